@@ -1,0 +1,1 @@
+"""Generalized linear latent and mixed models for statsmodels."""

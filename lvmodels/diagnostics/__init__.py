@@ -1,0 +1,1 @@
+"""Identification, equivalence, goodness of fit and profiles."""

@@ -1,0 +1,1 @@
+"""Likelihoods and their maximisation, on arrays alone."""

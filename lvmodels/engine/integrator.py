@@ -1,0 +1,58 @@
+"""What every way of integrating out the latent variables provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.problem import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The log-likelihood, constants included, and its derivatives by coefficient.
+
+    Totals carry the top-level weights; figures by cluster do not. Coefficients at which the
+    likelihood cannot be computed give a ``loglike`` that is not finite, never an exception.
+    """
+
+    loglike: float
+    cluster_loglike: Floats
+    score: Floats | None = None
+    hessian: Floats | None = None
+    cluster_scores: Floats | None = None  # (clusters, coefficients)
+
+
+class Integrator(ABC):
+    """One rule for one problem."""
+
+    problem: Problem
+    #: Whether coefficients are laid out as in ``Problem.live(on_factors=True)``.
+    on_factors: bool = False
+    #: Whether the result has no integration error.
+    exact: bool = False
+
+    @abstractmethod
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
+        """Derivatives up to ``order`` (0, 1 or 2), and each cluster's score if ``by_cluster``."""
+
+    def finer(self, clusters: Bools | None = None) -> "Integrator | None":
+        """A rule with a much smaller error, or None if none is affordable.
+
+        It is finer for at least the given clusters; None is all.
+        """
+        return None
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The rule in words, for the summary."""
+
+    @property
+    @abstractmethod
+    def dimensions(self) -> int:
+        """The dimensions that are integrated jointly by numerical means."""
+
+    @property
+    @abstractmethod
+    def work(self) -> float:
+        """Rough cost of a pass with the Hessian, in evaluations of a density (about 25 ns each)."""

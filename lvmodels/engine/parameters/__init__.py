@@ -1,0 +1,1 @@
+"""From the optimiser's coordinates to printed parameters and to coefficients."""

@@ -1,0 +1,148 @@
+"""A model and its data as arrays: all that the engine knows.
+
+Given the dimensions ``u``, a section's predictor is ``offset + design @ C[columns] @ [1, *u]``,
+where ``C`` is the section's own (columns, 1 + dimensions) matrix. The entries of every ``C`` that
+can be other than zero, section by section and row by row, make the vector of *coefficients*.
+Integrators differentiate by coefficients and know nothing of parameters.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.structure import Structure
+from lvmodels.families.base import Family
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The units of one level. Level 0 holds the independent clusters; each next nests in the last.
+
+    A model with no grouping has one level, with a unit per row. A weight multiplies its unit's
+    log-likelihood inside the integral above it; None is 1. Weights are never zero.
+    """
+
+    size: int
+    parent: Ints | None = None  # each unit's unit at the level before
+    frequency: Floats | None = None
+    sampling: Floats | None = None
+
+    @cached_property
+    def weight(self) -> Floats | None:
+        return multiply_weights(self.frequency, self.sampling)
+
+
+class Predictor(NamedTuple):
+    """One linear predictor. Its design multiplies columns ``start`` onwards of its section.
+
+    The predictors of a choice set share their columns; other families' have their own.
+    """
+
+    start: int
+    design: Floats  # (design rows, columns); no columns is allowed
+    offset: Floats | None = None  # (design rows,)
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + self.design.shape[1])
+
+
+class Terms(NamedTuple):
+    """What multiplies a section's columns: each adds ``weight * parameter * source`` to one.
+
+    The source is 1 if ``variable`` is -1. Otherwise it is that latent variable's part in ``u`` if
+    ``covariate`` is -1, or else its total coefficient ``(inverse(I - B) Gamma)`` on that structural
+    covariate, and the column then holds the loading's column times the covariate.
+    """
+
+    column: Ints
+    parameter: Ints  # -1 is the constant 1; a dispersion enters as its logarithm
+    variable: Ints
+    covariate: Ints
+    weight: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """Observations that share a family and a small dense design: often one item.
+
+    Observations with equal covariates point to one design row, which lets the engine collapse
+    equal clusters and tabulate. A discrete level's class probabilities are a section too, of the
+    membership family, with one observation for each of its units.
+    """
+
+    family: Family
+    predictors: tuple[Predictor, ...]
+    terms: Terms
+    y: Floats  # (observations,)
+    unit: Ints  # (observations,): the unit at `level`, in any order
+    level: int
+    row: Ints | None = None  # (observations,) design rows; None is one each, in order
+    trials: Floats | None = None
+    frequency: Floats | None = None
+    sampling: Floats | None = None
+
+    @property
+    def n_columns(self) -> int:
+        return max(predictor.columns.stop for predictor in self.predictors)
+
+    @cached_property
+    def weight(self) -> Floats | None:
+        return multiply_weights(self.frequency, self.sampling)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    structure: Structure
+    levels: tuple[Level, ...]
+    sections: tuple[Section, ...]
+
+    def live(self, on_factors: bool = False) -> list[Bools]:
+        """For each section, the entries of its ``C`` that are coefficients.
+
+        ``on_factors`` is as in `Structure.dimension_pattern`; the vector of coefficients then ends
+        with the value of each of `Structure.correlations`.
+        """
+        pattern = self.structure.dimension_pattern(on_factors)
+        # An added last row serves the index -1: no variable, or the constant parameter.
+        sources = np.zeros((len(pattern) + 1, 1 + pattern.shape[1]), dtype=bool)
+        sources[:-1, 1:] = pattern
+        sources[-1, 0] = True
+        present = np.append(self.structure.restrictions.fixed != 0, True)
+        masks = []
+        for section in self.sections:
+            terms = section.terms
+            source = sources[np.where(terms.covariate < 0, terms.variable, -1)]
+            term, slot = np.nonzero(source & present[terms.parameter, None])
+            mask = np.zeros((section.n_columns, sources.shape[1]), dtype=bool)
+            mask[terms.column[term], slot] = True
+            masks.append(mask)
+        return masks
+
+    def ancestors(self, units: Ints, level: int, outer: int) -> Ints:
+        """The units at level ``outer`` that hold these units of ``level``."""
+        for inner in self.levels[level:outer:-1]:
+            assert inner.parent is not None
+            units = inner.parent[units]
+        return units
+
+
+def multiply_weights(first: Floats | None, second: Floats | None) -> Floats | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first * second
+
+
+def coefficient_matrices(live: list[Bools], coefficients: Floats) -> list[Floats]:
+    """Each section's ``C``."""
+    matrices, start = [], 0
+    for mask in live:
+        matrix = np.zeros(mask.shape)
+        stop = start + np.count_nonzero(mask)
+        matrix[mask] = coefficients[start:stop]
+        matrices.append(matrix)
+        start = stop
+    return matrices

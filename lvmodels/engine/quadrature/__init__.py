@@ -1,0 +1,1 @@
+"""Quadrature over a tree of conditionally independent latent variables."""
