@@ -1,1 +1,5 @@
 """Generalized linear latent and mixed models for statsmodels."""
+
+from lvmodels import datasets
+
+__all__ = ["datasets"]
