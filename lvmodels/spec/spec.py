@@ -1,0 +1,63 @@
+"""A model's arguments as plain data."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+# For arguments by item, the key of the value that serves every item; for arguments by grouping,
+# the key of rows (long data) or subjects (wide data).
+ALL = ROWS = ""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the user asked for, checked as far as it can be without data.
+
+    Every field is made of dicts with text keys, lists, text, numbers and None. Arrays that the
+    user passed are named here and held as columns of the design's table.
+    """
+
+    wide: bool
+    responses: list[str]  # wide: each item's expression; long: the response[, the failures]
+    predictors: str  # the right side of the formula, lme4-style terms included
+    family: dict[str, str]
+    link: dict[str, str] = field(default_factory=dict)
+    item: str | None = None
+    choice_set: str | None = None
+    trials: dict[str, str | float] = field(default_factory=dict)
+    offset: dict[str, str | float] = field(default_factory=dict)
+    exposure: dict[str, str | float] = field(default_factory=dict)
+    scale: str | None = None
+    thresholds: str | None = None
+
+    # Confirmatory factors, then `Latent`s: name, groups, loadings and identify of each.
+    latent: list[dict[str, Any]] = field(default_factory=list)
+    exploratory: int = 0  # the number of exploratory factors
+    exploratory_identify: str | None = "auto"
+    own_effects: str | None = None  # a normal effect per item: "unique" or "correlated"
+    classes: int = 0  # the number of latent classes, each with its own coefficients
+    correlated: bool | list[list[str]] = True
+    structural: list[str] = field(default_factory=list)
+    mass_points: dict[str, int] = field(default_factory=dict)
+    membership: dict[str, str] = field(default_factory=dict)
+
+    constraints: list[str] = field(default_factory=list)
+    later_constraints: list[str] = field(default_factory=list)  # added by `constrain`
+
+    freq_weights: dict[str, str] = field(default_factory=dict)
+    sampling_weights: dict[str, str] = field(default_factory=dict)
+    bare_weights: list[str] = field(default_factory=list)  # arguments that named no level
+    weight_scaling: str | None = None
+    missing: str = "drop"
+
+    @property
+    def formula(self) -> str:
+        return f"{' + '.join(self.responses)} ~ {self.predictors}"
+
+    def to_plain(self) -> dict[str, Any]:
+        """The fields by name; ``Spec(**plain)`` restores them."""
+        return asdict(self)
+
+
+def for_item(values: dict[str, Any], label: str) -> Any:
+    """An argument's value for one item, or None."""
+    return values.get(label, values.get(ALL))
