@@ -1,0 +1,146 @@
+"""Rows laid out level by level in dense arrays, with units on the last axis."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.gaussian.rows import ZERO, Rows
+from lvmodels.engine.gaussian.runs import Runs
+from lvmodels.engine.problem import Problem
+
+# Numbers in the largest arrays of a block.
+_BLOCK_SIZE = 1 << 19
+
+
+@dataclass(frozen=True, eq=False)
+class Panel:
+    """The `Rows` of sections with one shape, stacked.
+
+    A unit has one or more tiles, each with ``depth`` rows of every section. Rows of zeros, which
+    add nothing, stand for missing responses and fill the last tile.
+    """
+
+    tiles: Runs  # by unit
+    data: Floats  # (sections, columns, depth, tiles)
+    index: Ints  # (sections, columns, 1 + dimensions)
+    origin: Floats  # (sections, columns)
+    scale: Floats  # (sections, scale columns, depth, tiles)
+    scale_index: Ints  # (sections, scale columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Tier:
+    """The units of a level, sorted by parent."""
+
+    own: range  # the level's places in [1, *u], with dimensions sorted by level
+    siblings: Runs  # by parent; at the top each unit stands alone
+    weight: Floats
+    total_weight: Floats  # the product of the unit's weight and those of all above it
+    panels: tuple[Panel, ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.weight)
+
+
+Forest = list[Tier]
+
+
+def bare_forest(problem: Problem) -> tuple[Forest, list[Ints]]:
+    """The levels without rows, and at each level the place of every unit. Clusters keep theirs."""
+    forest: Forest = []
+    places: list[Ints] = []
+    for number, level in enumerate(problem.levels):
+        weight = np.ones(level.size) if level.weight is None else level.weight
+        place = np.arange(level.size)
+        if level.parent is None:
+            start, siblings, total = 1, Runs(np.arange(level.size + 1)), weight
+        else:
+            above, parent = forest[-1], places[-1][level.parent]
+            order = np.argsort(parent, kind="stable")
+            place[order] = np.arange(level.size)
+            siblings = Runs.of_lengths(np.bincount(parent, minlength=above.size))
+            start, weight = above.own.stop, weight[order]
+            total = weight * siblings.spread(above.total_weight)
+        stop = start + int(np.count_nonzero(problem.structure.dimension_levels == number))
+        forest.append(Tier(range(start, stop), siblings, weight, total))
+        places.append(place)
+    return forest, places
+
+
+def with_rows(forest: Forest, sections: list[Rows]) -> Forest:
+    shapes: list[dict[tuple[int, int], list[Rows]]] = [defaultdict(list) for _ in forest]
+    for rows in sections:
+        shapes[rows.level][len(rows.data), len(rows.scale)].append(rows)
+    return [
+        replace(tier, panels=tuple(_stack(alike, tier.size) for alike in by_shape.values()))
+        for tier, by_shape in zip(forest, shapes, strict=True)
+    ]
+
+
+def _stack(sections: list[Rows], units: int) -> Panel:
+    longest = np.ones(units, dtype=int)
+    for rows in sections:
+        np.maximum(longest, np.bincount(rows.unit, minlength=units), out=longest)
+    depth = int(longest.max() if longest.max() <= 2 * longest.mean() else longest.mean())
+    tiles = Runs.of_lengths(-(-longest // depth))
+    shape = depth, tiles.edges[-1]
+    data = np.zeros((len(sections), len(sections[0].data), *shape))
+    scale = np.zeros((len(sections), len(sections[0].scale), *shape))
+    for number, rows in enumerate(sections):
+        place: tuple[int | slice | Ints, ...]
+        if shape == (1, units):
+            place = 0, slice(None) if len(rows.unit) == units else rows.unit
+        else:
+            runs = Runs.of_lengths(np.bincount(rows.unit, minlength=units))
+            rank = np.arange(len(rows.unit)) - runs.spread(runs.edges[:-1])
+            place = rank % depth, rank // depth + runs.spread(tiles.edges[:-1])
+        data[number][:, *place] = rows.data
+        scale[number][:, *place] = rows.scale
+    return Panel(
+        tiles,
+        data,
+        np.array([rows.index for rows in sections]),
+        np.array([rows.origin for rows in sections]),
+        scale,
+        np.array([rows.scale_index for rows in sections]),
+    )
+
+
+def cluster_sizes(forest: Forest) -> Floats:
+    """The numbers that each cluster adds to the largest arrays of a pass with the Hessian."""
+    below: Floats | float = 0.0
+    for tier in reversed(forest):
+        sizes, width = np.ones(tier.size) + below, tier.own.stop
+        for panel in tier.panels:
+            sections, columns, depth, _ = panel.data.shape
+            curved = np.count_nonzero(panel.index[..., 1:] != ZERO) + panel.scale_index.size
+            sizes += panel.tiles.lengths * sections * (columns + width) * depth
+            sizes += curved * width * (width - 1) / 2 + sections * columns * width
+        below = tier.siblings.sum(sizes)
+    return sizes
+
+
+def blocks(forest: Forest) -> list[Forest]:
+    """The forest in pieces of whole clusters."""
+    batches = Runs.of_lengths(cluster_sizes(forest)).batches(_BLOCK_SIZE)
+    return [forest] if len(batches) == 1 else [_cut(forest, batch) for batch in batches]
+
+
+def _cut(forest: Forest, units: slice) -> Forest:
+    block = []
+    for tier in forest:
+        siblings, units = tier.siblings.cut(units)
+        if units.start == units.stop:
+            break
+        panels = []
+        for panel in tier.panels:
+            tiles, part = panel.tiles.cut(units)
+            data, scale = panel.data[..., part], panel.scale[..., part]
+            panels.append(replace(panel, tiles=tiles, data=data, scale=scale))
+        weights = tier.weight[units], tier.total_weight[units]
+        block.append(Tier(tier.own, siblings, *weights, tuple(panels)))
+    return block

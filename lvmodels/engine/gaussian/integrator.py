@@ -1,0 +1,155 @@
+"""The closed form as an integrator."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.gaussian.derivatives import derivatives
+from lvmodels.engine.gaussian.forest import Forest, bare_forest, blocks, cluster_sizes, with_rows
+from lvmodels.engine.gaussian.rows import CONSTANTS, ZERO, Rows, section_rows
+from lvmodels.engine.gaussian.statistics import condense
+from lvmodels.engine.gaussian.whitening import cluster_loglikes, whiten
+from lvmodels.engine.integrator import Evaluation, Integrator
+from lvmodels.engine.problem import Problem, Section
+from lvmodels.engine.threads import map_blocks
+
+# With fewer observations than this, sufficient statistics cost more than they save.
+_FEW_OBSERVATIONS = 1500
+
+
+def closed_form(problem: Problem) -> Integrator | None:
+    """The exact integrator, or None unless the responses are jointly normal."""
+    if problem.structure.mixtures or any(s.family.name != "gaussian" for s in problem.sections):
+        return None
+    live = problem.live()
+    for section, mask in zip(problem.sections, live, strict=True):
+        if mask[section.predictors[1].columns, 1:].any():
+            return None
+    return ClosedForm(problem, live)
+
+
+class ClosedForm(Integrator):
+    """Totals come from sufficient statistics; figures by cluster take a pass over the rows.
+
+    So ``cluster_loglike`` is empty unless ``by_cluster`` is set.
+    """
+
+    exact = True
+
+    def __init__(self, problem: Problem, live: list[Bools]) -> None:
+        self.problem = problem
+        self._bare, self._places = bare_forest(problem)
+        slots = np.append(0, 1 + np.argsort(problem.structure.dimension_levels, kind="stable"))
+        self._indices: list[Ints] = []
+        self._count = 0
+        for section, mask in zip(problem.sections, live, strict=True):
+            index = np.full(mask.shape, ZERO)
+            index[mask] = self._count + np.arange(np.count_nonzero(mask))
+            self._indices.append(index[:, slots[: self._bare[section.level].own.stop]])
+            self._count += int(np.count_nonzero(mask))
+
+    @property
+    def description(self) -> str:
+        return "exact (closed form)"
+
+    @property
+    def dimensions(self) -> int:
+        return 0
+
+    @property
+    def work(self) -> float:
+        return sum(float(cluster_sizes(block).sum()) for block in self._condensed)
+
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
+        padded = np.append(coefficients, CONSTANTS)
+
+        def evaluate_block(block: Forest) -> Evaluation:
+            return _evaluate_block(block, padded, order, by_cluster)
+
+        loglike = float(self._normaliser @ padded[:-1])
+        score, hessian = self._normaliser[:-1].copy(), np.zeros((self._count,) * 2)
+        loglikes, scores = [], []
+        for part in map_blocks(evaluate_block, self._whole if by_cluster else self._condensed):
+            loglike += part.loglike
+            loglikes.append(part.cluster_loglike)
+            if part.score is not None:
+                score += part.score
+            if part.hessian is not None:
+                hessian += part.hessian
+            if part.cluster_scores is not None:
+                scores.append(part.cluster_scores)
+        cluster_loglike, cluster_scores = np.empty(0), None
+        if by_cluster:
+            cluster_loglike = np.concatenate(loglikes)
+            cluster_scores = np.concatenate(scores) if order else None
+            for coefficient, slope in self._cluster_normalisers():
+                cluster_loglike += padded[coefficient] * slope
+                if cluster_scores is not None and coefficient < self._count:
+                    cluster_scores[:, coefficient] += slope
+        return Evaluation(
+            loglike,
+            cluster_loglike,
+            score if order else None,
+            hessian if order == 2 else None,
+            cluster_scores,
+        )
+
+    def _rows(self) -> Iterator[Rows]:
+        for section, index in zip(self.problem.sections, self._indices, strict=True):
+            if len(section.y):
+                unit = self._places[section.level][section.unit] if section.level else section.unit
+                yield section_rows(section, index, unit)
+
+    @cached_property
+    def _whole(self) -> list[Forest]:
+        return blocks(with_rows(self._bare, list(self._rows())))
+
+    @cached_property
+    def _condensed(self) -> list[Forest]:
+        if sum(len(section.y) for section in self.problem.sections) < _FEW_OBSERVATIONS:
+            return self._whole
+        return [block for forest in condense(self._bare, self._rows()) for block in blocks(forest)]
+
+    @cached_property
+    def _normaliser(self) -> Floats:
+        """The total of ``-log(sigma * sqrt(2 pi))`` is this times the coefficients and a last 1."""
+        normaliser = np.zeros(self._count + 1)
+        for coefficient, slope in self._cluster_normalisers():
+            normaliser[coefficient] += slope @ self._bare[0].weight
+        return normaliser
+
+    def _cluster_normalisers(self) -> Iterator[tuple[int, Floats]]:
+        """Places in `_normaliser`, each with what every cluster adds to it."""
+        for section, index in zip(self.problem.sections, self._indices, strict=True):
+            log_sigma = section.predictors[1]
+            constant = np.full(len(log_sigma.design), np.log(2 * np.pi) / 2)
+            if log_sigma.offset is not None:
+                constant += log_sigma.offset
+            yield self._count, -self._cluster_sums(section, constant)
+            for number, column in zip(index[log_sigma.columns, 0], log_sigma.design.T, strict=True):
+                if number != ZERO:
+                    yield number, -self._cluster_sums(section, column)
+
+    def _cluster_sums(self, section: Section, column: Floats) -> Floats:
+        sums = column if section.row is None else column[section.row]
+        parent: Ints | None = section.unit
+        weight = section.weight
+        for level in self.problem.levels[section.level :: -1]:
+            assert parent is not None
+            sums = np.bincount(parent, sums if weight is None else sums * weight, level.size)
+            parent, weight = level.parent, level.weight
+        return sums
+
+
+def _evaluate_block(block: Forest, padded: Floats, order: int, by_cluster: bool) -> Evaluation:
+    count, top = len(padded) - len(CONSTANTS), block[0]
+    states = whiten(block, padded)
+    loglikes = cluster_loglikes(states)
+    loglike = float(loglikes @ top.weight)
+    if not order:
+        return Evaluation(loglike, loglikes)
+    scores, hessian = derivatives(states, count, order)
+    cluster_scores = scores.T if by_cluster else None
+    return Evaluation(loglike, loglikes, scores @ top.weight, hessian, cluster_scores)
