@@ -19,7 +19,9 @@ def active_predictors(section: Section) -> tuple[tuple[Predictor, ...], Ints | N
     if section.row is None:
         rows, row_categories, row = np.arange(len(categories)), categories, None
     else:
-        rows, row_categories = np.divmod(np.arange(len(section.predictors[0].design) * count), count)
+        rows, row_categories = np.divmod(
+            np.arange(len(section.predictors[0].design) * count), count
+        )
         row = section.row * count + categories
     active = section.family.active(row_categories)
     assert active is not None

@@ -1,0 +1,93 @@
+"""Products of arrays whose last two axes are nodes and units.
+
+With little work in each unit, units lie last in memory, so that NumPy's inner loops are long.
+With much, nodes lie last and each unit's product goes to BLAS. Shapes are the same either way.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lvmodels.arrays import Floats
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes_last: bool
+    dtype: DTypeLike = np.float64
+
+    def cast(self, array: Floats) -> Floats:
+        return array.astype(self.dtype, copy=False)
+
+    def empty(self, *shape: int) -> Floats:
+        if self.nodes_last:
+            return np.empty((*shape[:-2], shape[-1], shape[-2]), self.dtype).swapaxes(-1, -2)
+        return np.empty(shape, self.dtype)
+
+    def full(self, values: Floats | float, *shape: int) -> Floats:
+        array = self.empty(*shape)
+        array[...] = values
+        return array
+
+    def flat(self, array: Floats) -> Floats:
+        """Nodes and units as one axis, in the order of memory."""
+        ordered = array.swapaxes(-1, -2) if self.nodes_last else array
+        return ordered.reshape(*array.shape[:-2], array.shape[-2] * array.shape[-1])
+
+    def combine(self, slopes: Floats, u: Floats) -> Floats:
+        """(items, slots, rows, units) by (slots, nodes, units): (items, rows, nodes, units)."""
+        items, slots, rows, units = slopes.shape
+        out = self.empty(items, rows, *u.shape[1:])
+        merged = out.reshape(items * rows, *u.shape[1:])
+        if units == 1 or self.nodes_last:
+            left = np.ascontiguousarray(slopes.transpose(3, 0, 2, 1), self.dtype)
+            left = left.reshape(units, items * rows, slots)
+            if units == 1:
+                np.matmul(left[0], self.flat(u), out=self.flat(merged))
+            else:
+                np.matmul(left, u.transpose(2, 0, 1), out=merged.transpose(2, 0, 1))
+        else:
+            np.einsum("gsnu,squ->gnqu", self.cast(slopes), u, out=out)
+        return out
+
+    def sum_rows(self, design: Floats, values: Floats) -> Floats:
+        """(items, columns, rows, units) by (items, rows, nodes, units), summed over rows.
+
+        The result is (columns, items, nodes, units).
+        """
+        items, columns, rows, units = design.shape
+        design = self.cast(design)
+        if rows == columns == units == 1 and (design == 1).all():
+            return values.swapaxes(0, 1)
+        out = self.empty(columns, items, *values.shape[2:])
+        if rows == 1:
+            np.multiply(design.swapaxes(0, 1), values[:, 0], out=out)
+        elif units == 1:
+            np.matmul(design[..., 0], self.flat(values), out=self.flat(out).swapaxes(0, 1))
+        elif self.nodes_last and values.shape[2] > 1:
+            left = np.ascontiguousarray(design.transpose(3, 0, 1, 2))
+            np.matmul(left, values.transpose(3, 0, 1, 2), out=out.transpose(3, 1, 0, 2))
+        else:
+            np.einsum("gknu,gnqu->kgqu", design, values, out=out)
+        return out
+
+    def sum_nodes(self, values: Floats, weights: Floats, pooled: bool) -> Floats:
+        """(items, rows, nodes, units) by (sets, nodes, units), summed over nodes.
+
+        The result is (items, sets, rows, units); ``pooled`` sums over units too, leaving one.
+        """
+        items, rows, nodes, units = values.shape
+        if nodes == 1:
+            product = values.swapaxes(1, 2) * weights.sum(axis=1)[:, None]
+            return product.sum(axis=-1, keepdims=True) if pooled else product
+        merged = values.reshape(items * rows, nodes, units)
+        if pooled:
+            product = self.flat(merged) @ self.flat(weights).T
+            return product.reshape(items, rows, -1, 1).swapaxes(1, 2)
+        if self.nodes_last:
+            product = merged.transpose(2, 0, 1) @ weights.transpose(2, 1, 0)
+            return np.ascontiguousarray(
+                product.reshape(units, items, rows, -1).transpose(1, 3, 2, 0)
+            )
+        return np.einsum("gnqu,mqu->gmnu", values, weights)

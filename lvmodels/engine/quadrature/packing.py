@@ -1,0 +1,193 @@
+"""Sorting a problem's observations into blocks."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.problem import Problem, Section, multiply_weights
+from lvmodels.engine.quadrature.blocks import Block, Sheet, Tier
+from lvmodels.engine.quadrature.tree import Stack, Tree
+from lvmodels.engine.threads import map_blocks
+
+_BLOCK_OBSERVATIONS = 50_000
+# A further sheet costs about as much as this many padded observations.
+_SHEET_OVERHEAD = 1_000
+
+
+def pack(tree: Tree) -> list[Block]:
+    """Blocks of clusters of similar size. Within one, each level's units are in order of size."""
+    problem = tree.problem
+    tables = [[_Table(tree, s, branch.level) for s in branch.stacks] for branch in tree.branches]
+    sizes = [np.zeros(level.size, dtype=int) for level in problem.levels]
+    for branch, own in zip(tree.branches, tables, strict=True):
+        for table in own:
+            sizes[branch.level] += table.heights * table.items
+    for level in range(len(sizes) - 1, 0, -1):
+        parents = problem.ancestors(np.arange(len(sizes[level])), level, level - 1)
+        sizes[level - 1] += np.bincount(parents, sizes[level], len(sizes[level - 1])).astype(int)
+
+    by_size = stable_order(sizes[0])
+    before = np.cumsum(sizes[0][by_size]) - sizes[0][by_size]
+    total = max(1, int(sizes[0].sum()))
+    count = -(-total // _BLOCK_OBSERVATIONS)
+    count += count % 2 if count > 1 else 0  # so that two threads finish together
+    block_of = np.empty_like(by_size)
+    block_of[by_size] = np.minimum(before * count // total, count - 1)
+
+    members, places = [], []
+    for level, size in zip(problem.levels, sizes, strict=True):
+        if level.parent is not None:
+            block_of = block_of[level.parent]
+            by_size = stable_order(size)
+        order = by_size[stable_order(block_of[by_size])]
+        edges = np.searchsorted(block_of[order], np.arange(count + 1))
+        members.append(np.split(order, edges[1:-1]))
+        places.append(np.empty_like(order))
+        places[-1][order] = np.arange(len(order)) - edges[block_of[order]]
+
+    def build(number: int) -> Block:
+        tiers = []
+        for depth, level in enumerate(problem.levels):
+            units = members[depth][number]
+            parent = units if level.parent is None else places[depth - 1][level.parent[units]]
+            tiers.append(Tier(units, parent, None if level.weight is None else level.weight[units]))
+        levels = tuple(branch.level for branch in tree.branches)
+        sheets = tuple(
+            tuple(sheet for table in own for sheet in table.sheets(tiers[level].units))
+            for level, own in zip(levels, tables, strict=True)
+        )
+        return Block(tuple(tiers), sheets, levels)
+
+    return list(map_blocks(build, [n for n in range(count) if len(members[0][n])]))
+
+
+def cluster_constants(problem: Problem) -> Floats:
+    """The part of each cluster's log-likelihood that no coefficient changes."""
+    total = np.zeros(problem.levels[0].size)
+    for section in problem.sections:
+        constant = section.family.constant(section.y, section.trials)
+        if np.any(constant):
+            clusters, weight = lifted(problem, section, 0)
+            terms = np.broadcast_to(
+                constant if weight is None else constant * weight, len(clusters)
+            )
+            total += np.bincount(clusters, terms, len(total))
+    return total
+
+
+def lifted(problem: Problem, section: Section, level: int) -> tuple[Ints, Floats | None]:
+    """Each observation's unit at an outer level, and its weight within that unit."""
+    units, weight = section.unit, section.weight
+    for inner in range(section.level, level, -1):
+        if (unit_weight := problem.levels[inner].weight) is not None:
+            weight = multiply_weights(weight, unit_weight[units])
+        units = problem.ancestors(units, inner, inner - 1)
+    return units, weight
+
+
+def stable_order(keys: Ints) -> Ints:
+    """``argsort`` of non-negative integers; sorting keys joined to places is several times faster."""
+    places = np.arange(len(keys))
+    if (keys[1:] >= keys[:-1]).all():
+        return places
+    bits = len(keys).bit_length()
+    return np.sort((keys.astype(np.int64) << bits) | places) & ((1 << bits) - 1)
+
+
+class _Table:
+    """All observations of a stack, ordered by unit and item."""
+
+    def __init__(self, tree: Tree, stack: Stack, level: int) -> None:
+        problem = tree.problem
+        sections = [problem.sections[number] for number in stack.sections]
+        lengths = [len(section.y) for section in sections]
+        units, weights = zip(*(lifted(problem, s, level) for s in sections), strict=True)
+        self.stack, self.items = stack, len(sections)
+        keys = _join([unit.astype(int) * self.items + item for item, unit in enumerate(units)])
+        self.order = stable_order(keys)
+        counts = np.bincount(keys, minlength=problem.levels[level].size * self.items)
+        self.counts = counts.reshape(-1, self.items)
+        self.starts = (np.cumsum(counts) - counts).reshape(-1, self.items)
+        self.heights = self.counts.max(axis=1)
+        self.firsts = np.minimum(np.cumsum([0, *lengths[:-1]]), len(keys) - 1)
+        self.y = _join([section.y for section in sections])
+        self.trials = _join_optional([section.trials for section in sections], lengths, 1.0)
+        self.weight = _join_optional(weights, lengths, 1.0)
+
+        predictors, rows = zip(*(tree.active[number] for number in stack.sections), strict=True)
+        heights = [len(own[0].design) for own in predictors]
+        self.first_rows = np.cumsum([0, *heights[:-1]])
+        self.row = None
+        if any(row is not None for row in rows):
+            own_rows = [
+                np.arange(n) if r is None else r for r, n in zip(rows, lengths, strict=True)
+            ]
+            self.row = _join(
+                [r + first for r, first in zip(own_rows, self.first_rows, strict=True)]
+            )
+        self.predictors = []
+        for alike in zip(*predictors, strict=True):
+            offset = _join_optional([predictor.offset for predictor in alike], heights, 0.0)
+            uniform = offset is None and all(_is_uniform(p.design) for p in alike)
+            self.predictors.append((_join([p.design for p in alike]), offset, uniform))
+
+    def sheets(self, units: Ints) -> Iterator[Sheet]:
+        heights = self.heights[units]
+        for low, high in _height_classes(heights, self.items):
+            places = np.flatnonzero((heights >= low) & (heights <= high))
+            counts, starts = (a[units[places]].T[:, None] for a in (self.counts, self.starts))
+            rank = np.arange(high)[:, None]
+            index = np.take(self.order, starts + np.minimum(rank, counts - 1), mode="clip")
+            weight = None
+            if counts.min() < high:
+                index = np.where(counts > 0, index, self.firsts[:, None, None])
+                weight = np.ascontiguousarray(rank < counts, dtype=float)
+            index = np.ascontiguousarray(index)
+            if self.weight is not None:
+                weight = multiply_weights(weight, self.weight[index])
+            row = index if self.row is None else self.row[index]
+            same_row = np.broadcast_to(self.first_rows[:, None, None], (self.items, high, 1))
+            yield Sheet(
+                self.stack,
+                places,
+                self.y[index].astype(float, copy=False),
+                None if self.trials is None else self.trials[index].astype(float, copy=False),
+                weight,
+                tuple(_gather(d, same_row if same else row) for d, _, same in self.predictors),
+                tuple(None if offset is None else offset[row] for _, offset, _ in self.predictors),
+            )
+
+
+def _height_classes(heights: Ints, items: int) -> Iterator[tuple[int, int]]:
+    """Ranges of unit sizes, each as wide as it can be before its padding outweighs a new sheet."""
+    values, counts = np.unique(heights[heights > 0], return_counts=True)
+    while len(values):
+        padding = np.cumsum(((values[-1] - values) * counts)[::-1]) * items
+        joined = int(np.searchsorted(padding, _SHEET_OVERHEAD, side="right"))
+        yield int(values[-joined]), int(values[-1])
+        values, counts = values[:-joined], counts[:-joined]
+
+
+def _gather(design: Floats, row: Ints) -> Floats:
+    if design.flags.f_contiguous:
+        return np.ascontiguousarray(np.take(design.T, row, axis=1).swapaxes(0, 1))
+    return np.ascontiguousarray(np.take(design, row, axis=0).transpose(0, 3, 1, 2))
+
+
+def _is_uniform(design: Floats) -> bool:
+    return bool((design[:100] == design[:1]).all() and (design == design[:1]).all())
+
+
+def _join(arrays: Sequence[Floats]) -> Floats:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _join_optional(
+    arrays: Sequence[Floats | None], lengths: Sequence[int], default: float
+) -> Floats | None:
+    if all(array is None for array in arrays):
+        return None
+    return _join(
+        [np.full(n, default) if a is None else a for a, n in zip(arrays, lengths, strict=True)]
+    )

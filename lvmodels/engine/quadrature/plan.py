@@ -1,0 +1,80 @@
+"""A problem arranged for quadrature: what every rule for it shares."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.fingerprints import fingerprints, scramble
+from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.blocks import Block
+from lvmodels.engine.quadrature.modes import Normal, find_modes
+from lvmodels.engine.quadrature.packing import cluster_constants, pack
+from lvmodels.engine.quadrature.tree import Stack, Tree
+from lvmodels.engine.threads import map_blocks
+
+
+class Plan:
+    """The tree and the blocks of a problem; ``live`` and ``split`` are as for `Tree`."""
+
+    def __init__(self, problem: Problem, live: list[Bools] | None = None, split: str = "all"):
+        self.problem = problem
+        self.tree = Tree(problem, problem.live() if live is None else live, split)
+        self.blocks = pack(self.tree)
+        self.constants = cluster_constants(problem)
+        self._rotations: dict[int, Floats] = {}
+
+    @cached_property
+    def adaptable(self) -> bool:
+        """Whether clusters have a joint mode, which takes normal dimensions alone."""
+        return self.tree.dimensions > 0 and not any(b.discrete for b in self.tree.branches)
+
+    def modes(
+        self,
+        matrices: dict[Stack, Floats],
+        tolerance: float,
+        earlier: Sequence[Sequence[Normal]] | None = None,
+    ) -> list[list[Normal]]:
+        """`find_modes` for each block, starting from an ``earlier`` result if there is one."""
+
+        def find(number: int) -> list[Normal]:
+            start = None if earlier is None else [normal.mode for normal in earlier[number]]
+            return find_modes(self.tree, self.blocks[number], matrices, tolerance, start)
+
+        return list(map_blocks(find, range(len(self.blocks))))
+
+    def rotations(self, branch: int) -> Floats:
+        """(own, own, units): a random rotation for each unit, seeded by its content."""
+        if branch not in self._rotations:
+            own, level = len(self.tree.branches[branch].own), self.tree.branches[branch].level
+            entries = np.arange(own * own, dtype=np.uint64) + np.uint64(branch * own * own)
+            bits = scramble(self._fingerprints[level][:, None] + scramble(entries))
+            normal = special.ndtri(((bits >> np.uint64(12)) + 0.5) / 2.0**52)
+            turned, triangle = np.linalg.qr(normal.reshape(-1, own, own))
+            turned *= np.sign(np.diagonal(triangle, axis1=1, axis2=2))[:, None]
+            self._rotations[branch] = np.ascontiguousarray(turned.transpose(1, 2, 0))
+        return self._rotations[branch]
+
+    def load(self, block: Block) -> Floats:
+        """(branches, clusters): numbers held for each node, counting densities and scores."""
+        load = np.empty((len(self.tree.branches), block.size(0)))
+        for branch, sheets in zip(self.tree.branches, block.sheets, strict=True):
+            coefficients = branch.coefficients.stop - branch.coefficients.start
+            by_unit = np.full(block.size(branch.level), 1 + coefficients / 5)
+            for sheet in sheets:
+                by_unit[sheet.where] += sheet.y[..., 0].size * len(sheet.designs)
+            cluster = block.hand_down(np.arange(block.size(0)), 0, branch.level)
+            cluster = np.broadcast_to(cluster, by_unit.shape)
+            load[branch.number] = np.bincount(cluster, by_unit, block.size(0))
+        return load
+
+    @cached_property
+    def loads(self) -> list[Floats]:
+        return [self.load(block) for block in self.blocks]
+
+    @cached_property
+    def _fingerprints(self) -> list[Floats]:
+        # Single precision, so that rounding in a covariate's mean does not reseed every unit.
+        return fingerprints(self.problem, np.float32)

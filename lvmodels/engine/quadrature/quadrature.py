@@ -1,0 +1,211 @@
+"""The general integrator: any family, any tree, with a rule of its own for each cluster."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.integrator import Evaluation, Integrator
+from lvmodels.engine.quadrature.blocks import pick
+from lvmodels.engine.quadrature.layout import Layout
+from lvmodels.engine.quadrature.modes import Normal
+from lvmodels.engine.quadrature.nodes import place_nodes
+from lvmodels.engine.quadrature.plan import Plan
+from lvmodels.engine.quadrature.schemes import POINTS, Scheme, describe
+from lvmodels.engine.quadrature.sweep import Sweep
+from lvmodels.engine.threads import map_blocks
+
+Result = TypeVar("Result")
+
+# Numbers in the arrays of one chunk: enough to hide Python's overhead, few enough for the cache.
+_CHUNK_LOAD = 200_000
+# From this load for each unit, BLAS beats einsum.
+_NODES_LAST_LOAD = 400
+#: No rule may give one unit more nodes, or a pass more work, than these.
+MOST_NODES = 4_000_000
+MOST_WORK = 2e10
+
+
+class Chunk(NamedTuple):
+    block: int
+    clusters: Ints  # places in the block
+    scheme: Scheme
+    nodes_last: bool
+
+
+@dataclass
+class ModeMemory:
+    """The modes last found, from which the next search starts."""
+
+    coefficients: Floats | None = None
+    normals: list[list[Normal]] | None = None
+
+
+@dataclass(eq=False)
+class Quadrature(Integrator):
+    """Quadrature with nodes held fixed while differentiating.
+
+    ``sizes`` holds each cluster's `Scheme.size`. Without ``memory``, modes are found afresh and to
+    full precision, so that a result does not depend on earlier calls.
+    """
+
+    plan: Plan
+    method: str
+    sizes: Ints
+    memory: ModeMemory | None = None
+    dtype: type = field(default=np.float64)
+
+    def __post_init__(self) -> None:
+        self.problem = self.plan.problem
+        self.exact = self.plan.tree.dimensions == 0
+        self.adaptive = self.method != "hermite" and self.plan.adaptable
+
+    @classmethod
+    def uniform(cls, plan: Plan, method: str, size: int, remember: bool = False) -> "Quadrature":
+        sizes = np.full(plan.problem.levels[0].size, size)
+        return cls(plan, method, sizes, ModeMemory() if remember else None)
+
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
+        size, weight = len(coefficients), self.problem.levels[0].weight
+        loglike = self.plan.constants.copy()
+        if not np.isfinite(coefficients).all():
+            return Evaluation(-np.inf, loglike - np.inf)
+        score = np.zeros(size)
+        hessian = np.zeros((size, size)) if order > 1 else None
+        cluster_scores = np.zeros((len(loglike), size)) if by_cluster else None
+
+        def differentiate(sweep: Sweep) -> tuple:
+            clusters, top = sweep.block.clusters, sweep.block.tiers[0].weight
+            if order < 2 and not by_cluster:
+                return clusters, sweep.loglike, sweep.score() if order else 0, None, None
+            own, complete, variance = sweep.louis(order > 1)
+            total = own.sum(axis=1, dtype=float) if top is None else own @ top
+            if complete is not None:
+                complete += variance
+            return clusters, sweep.loglike, total, complete, own if by_cluster else None
+
+        found = self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
+        with np.errstate(all="ignore"):
+            for clusters, own_loglike, own_score, own_hessian, own_scores in found:
+                loglike[clusters] += own_loglike
+                score += own_score
+                if hessian is not None:
+                    hessian += own_hessian
+                if cluster_scores is not None:
+                    cluster_scores[clusters] = own_scores.T
+            total = float(loglike.sum() if weight is None else loglike @ weight)
+        back = np.argsort(self.plan.tree.order)
+        return Evaluation(
+            total,
+            loglike,
+            score[back] if order else None,
+            None if hessian is None else hessian[np.ix_(back, back)],
+            None if cluster_scores is None else cluster_scores[:, back],
+        )
+
+    def map_sweeps(
+        self, coefficients: Floats, order: int, function: Callable[[Sweep], Result]
+    ) -> Iterator[Result]:
+        """``function`` of a sweep over each chunk of clusters."""
+        plan, tree = self.plan, self.plan.tree
+        matrices = tree.matrices(coefficients)
+        normals = self.normals(coefficients) if self.adaptive else None
+        scheme = Scheme(self.method, int(self.sizes.max()))
+        rotations = [
+            plan.rotations(b.number) if self.adaptive and scheme.draws(b) else None
+            for b in tree.branches
+        ]
+
+        def run(chunk: Chunk) -> Result:
+            block, places = plan.blocks[chunk.block].take(chunk.clusters)
+            own_normals = [
+                normals[chunk.block][b.number].select(places[b.level]) if normals else None
+                for b in tree.branches
+            ]
+            own_rotations = [
+                None if turns is None else pick(turns, block.tiers[b.level].units)
+                for b, turns in zip(tree.branches, rotations, strict=True)
+            ]
+            layout = Layout(chunk.nodes_last, self.dtype)
+            rules = [chunk.scheme.rule(branch) for branch in tree.branches]
+            nodes = place_nodes(tree, block, rules, own_normals, own_rotations, layout)
+            return function(Sweep(tree, block, matrices, nodes, layout, order))
+
+        return map_blocks(run, self._chunks)
+
+    def normals(self, coefficients: Floats) -> list[list[Normal]]:
+        """The normal approximations on which nodes are placed, for each block and branch."""
+        memory, matrices = self.memory, self.plan.tree.matrices(coefficients)
+        if memory is None:
+            return self.plan.modes(matrices, 1e-7)
+        if memory.normals is None or not np.array_equal(memory.coefficients, coefficients):
+            # The automatic rule is checked as placed, so its centres need not be exact.
+            tolerance = 0.2 if self.method == "auto" else 1e-7
+            memory.normals = self.plan.modes(matrices, tolerance, memory.normals)
+            memory.coefficients = coefficients
+        return memory.normals
+
+    def finer(self, clusters: Bools | None = None) -> "Quadrature | None":
+        if self.exact or self.method != "auto":
+            return None
+        sizes = self.sizes + (1 if clusters is None else clusters)
+        if sizes.max() >= len(POINTS):
+            return None
+        finer = replace(self, sizes=sizes)
+        return finer if finer.affordable else None
+
+    @property
+    def most_nodes(self) -> float:
+        return max(Scheme(self.method, int(self.sizes.max())).nodes(self.plan.tree))
+
+    @property
+    def affordable(self) -> bool:
+        return self.most_nodes <= MOST_NODES and self.work <= MOST_WORK
+
+    @property
+    def description(self) -> str:
+        ends = (Scheme(self.method, int(size)) for size in (self.sizes.min(), self.sizes.max()))
+        return describe(self.plan.tree, *ends, adaptive=self.adaptive)
+
+    @property
+    def dimensions(self) -> int:
+        return self.plan.tree.dimensions
+
+    @cached_property
+    def work(self) -> float:  # type: ignore[override]
+        outer_products = 1 + len(self.plan.tree.order) / 250
+        return outer_products * sum(float(load.sum()) for *_, load in self._groups)
+
+    @cached_property
+    def _groups(self) -> list[tuple[int, Scheme, Ints, Floats]]:
+        """Each block's clusters by scheme, with the load of each cluster."""
+        groups = []
+        for number, block in enumerate(self.plan.blocks):
+            sizes = self.sizes[block.clusters]
+            for size in np.flatnonzero(np.bincount(sizes)):
+                scheme, places = Scheme(self.method, int(size)), np.flatnonzero(sizes == size)
+                load = np.array(scheme.nodes(self.plan.tree)) @ self.plan.loads[number]
+                groups.append((number, scheme, places, load[places]))
+        return groups
+
+    @cached_property
+    def _chunks(self) -> list[Chunk]:
+        chunks, tree = [], self.plan.tree
+        limit = max(_CHUNK_LOAD * np.sqrt(len(tree.branches)), 4 * len(tree.order) ** 2)
+        for number, scheme, places, load in self._groups:
+            block = self.plan.blocks[number]
+            share = len(places) / block.size(0)
+            units = share * sum(block.size(branch.level) for branch in tree.branches[-1:])
+            total = load.sum()
+            count = int(np.ceil(total / limit))
+            part = ((np.cumsum(load) - load / 2) * (count / total)).astype(int)
+            many_nodes = max(scheme.nodes(tree)) >= 16
+            nodes_last = units / count < 24 or (
+                many_nodes and total / len(tree.branches) > _NODES_LAST_LOAD * units
+            )
+            for own in np.split(places, np.flatnonzero(np.diff(part)) + 1):
+                chunks.append(Chunk(number, own, scheme, nodes_last))
+        return chunks
