@@ -31,7 +31,7 @@ def derivatives(states: list[Whitened], count: int, order: int) -> tuple[Floats,
         for panel, design, residual in zip(
             tier.panels, state.designs, state.residuals, strict=True
         ):
-            scores = _PanelScores(state, panel, design[:, :-1], residual)
+            scores = _PanelScores(state, panel, design, residual)
             by_degree[0].append(scores.constant())
             if hessian is not None:
                 by_degree[1].append(scores.linear())
@@ -65,56 +65,52 @@ def _join(expansions: list[Expansion]) -> Expansion:
 class _PanelScores:
     """The complete-data scores of a panel's coefficients, by unit.
 
-    With ``w = [1, *e]``, a coefficient of the mean has the score ``(pull @ w) * (basis @ w)``,
-    for its column's ``pull`` and its dimension's row of ``basis``. One of the scale has
+    With ``w = [1, *e]``, a coefficient of the mean has the score ``(pull @ w) * (row @ w)``, for
+    its column's ``pull`` and its dimension's ``row`` of the basis. One of the scale has
     ``w @ spread @ w``.
     """
 
     def __init__(self, state: Whitened, panel: Panel, design: Floats, residual: Floats) -> None:
         self.panel, self.design, self.residual = panel, design, residual
+        self.layout = layout = panel.layout
         self.basis, self.weight = state.basis, state.tier.total_weight
-        self.pull = -panel.tiles.sum(np.einsum("sckt,sikt->scit", design, residual))
+        pulls = -panel.tiles.sum(np.einsum("sckt,sikt->scit", design[:, :-1], residual))
+        pulls = pulls[layout.section, layout.column]
+        self.fixed_pulls, self.pulls = pulls[: layout.fixed], pulls[layout.fixed :]
+        self.rows = self.basis[layout.dimension[layout.fixed :]]
         self.scaled = panel.scale[:, :, None] * residual[:, None]
-        self.index = panel.index[:, :-1]
-        self.dimension, self.section, self.column = np.nonzero(self.index.transpose(2, 0, 1) >= 0)
-        self.fixed = int(np.count_nonzero(self.dimension == 0))
-        self.coefficients = np.concatenate(
-            [self.index[self.section, self.column, self.dimension], panel.scale_index.ravel()]
-        )
-        self.pulls = self.pull[self.section, self.column]
-        self.rows = self.basis[self.dimension[self.fixed :]]
+        self.squares = np.einsum("scikt,sikt->sckt", self.scaled, residual)
 
     def constant(self) -> Expansion:
-        squares = np.einsum("scikt,sikt->sct", self.scaled, self.residual)
         terms = [
-            self.pulls[: self.fixed, 0],
-            np.einsum("piu,piu->pu", self.pulls[self.fixed :], self.rows),
-            self.panel.tiles.sum(squares).reshape(-1, len(self.weight)),
+            self.fixed_pulls[:, 0],
+            np.einsum("piu,piu->pu", self.pulls, self.rows),
+            self.panel.tiles.sum(self.squares.sum(axis=2)).reshape(-1, len(self.weight)),
         ]
-        return Expansion(self.coefficients, np.concatenate(terms)[:, None])
+        return Expansion(self.layout.coefficients, np.concatenate(terms)[:, None])
 
     def linear(self) -> Expansion:
-        pulls, rows = self.pulls[self.fixed :], self.rows
-        terms = np.empty((len(self.coefficients), len(self.basis) - 1, len(self.weight)))
-        terms[: self.fixed] = self.pulls[: self.fixed, 1:]
-        terms[self.fixed : len(self.pulls)] = (
-            pulls[:, 1:] * rows[:, :1] + pulls[:, :1] * rows[:, 1:]
+        terms = np.concatenate(
+            [
+                self.fixed_pulls[:, 1:],
+                self.pulls[:, 1:] * self.rows[:, :1] + self.pulls[:, :1] * self.rows[:, 1:],
+                2 * self._spread(0, slice(1, None)),
+            ]
         )
-        terms[len(self.pulls) :] = 2 * self._spread(0, slice(1, None))
         terms *= np.sqrt(self.weight)
-        return Expansion(self.coefficients, terms)
+        return Expansion(self.layout.coefficients, terms)
 
     def quadratic(self) -> Expansion:
         root = np.sqrt(self.weight)
-        pulls, rows, width = self.pulls[self.fixed :] * root, self.rows, len(self.basis)
-        coefficients = self.coefficients[self.fixed :]
+        pulls, rows, width = self.pulls * root, self.rows, len(self.basis)
+        coefficients = self.layout.coefficients[self.layout.fixed :]
         terms = np.empty((len(coefficients), width * (width - 1) // 2, len(root)))
         for i in range(1, width):
             pairs, partners = terms[:, i * (i - 1) // 2 : i * (i + 1) // 2], slice(1, i + 1)
             np.multiply(pulls[:, i, None], rows[:, partners], out=pairs[: len(pulls)])
             pairs[: len(pulls)] += rows[:, i, None] * pulls[:, partners]
             np.multiply(self._spread(i, partners), 2 * root, out=pairs[len(pulls) :])
-            pairs[:, -1] *= np.sqrt(0.5)
+            pairs[:, -1] *= 0.5**0.5
         return Expansion(coefficients, terms)
 
     def _spread(self, row: int, columns: slice) -> Floats:
@@ -124,36 +120,28 @@ class _PanelScores:
 
     def add_mean_hessian(self, hessian: Floats) -> None:
         """Add the posterior mean of the complete-data Hessian."""
-        panel, design, residual, index = self.panel, self.design, self.residual, self.index
-        sections, columns, width = index.shape
-        weight = panel.tiles.spread(self.weight)
-        basis = panel.tiles.spread(self.basis)
-        moments = np.einsum("dit,eit->det", basis, basis * weight)
-        # The entries of C that any section uses, then the scale's coefficients.
-        dimension, column = np.nonzero((index >= 0).any(axis=0).T)
-        used = len(column)
-        numbers = np.concatenate([index[:, column, dimension], panel.scale_index], axis=1)
-        block = np.empty((sections, numbers.shape[1], numbers.shape[1]))
-        design = design[:, column]
-        for d in range(width):
-            mine = slice(*np.searchsorted(dimension, [d, d + 1]))
-            products = _inner(
-                design[:, mine], design[:, mine.start :] * moments[d, dimension[mine.start :], None]
-            )
-            block[:, mine, mine.start : used] = -products
-            block[:, mine.start : used, mine] = -products.transpose(0, 2, 1)
+        panel, layout = self.panel, self.layout
+        weight, basis = panel.tiles.spread(self.weight), panel.tiles.spread(self.basis)
+        moments = np.einsum("dit,eit->det", basis, basis * -weight)
+        design, dimension = self.design[:, layout.used_column], layout.used_dimension
+        edges = dimension.searchsorted(np.arange(len(basis) + 1)).tolist()
+        used = len(dimension)
+        block = np.empty(layout.in_blocks.shape)
+        for moment, start, stop in zip(moments, edges, edges[1:], strict=False):
+            later = design[:, start:] * moment[dimension[start:], None]
+            products = _inner(design[:, start:stop], later)
+            block[:, start:stop, start:used] = products
+            block[:, start:used, start:stop] = products.transpose(0, 2, 1)
         scale = panel.scale * (2 * weight)
-        fitted = np.einsum("sikt,dit->sdkt", residual, basis)
+        fitted = np.einsum("sikt,dit->sdkt", self.residual, basis)
         block[:, used:, :used] = _inner(scale, design * fitted[:, dimension])
         block[:, :used, used:] = block[:, used:, :used].transpose(0, 2, 1)
-        squares = np.einsum("scikt,sikt->sckt", self.scaled, residual)
-        block[:, used:, used:] = -_inner(scale, squares)
-        s, i, j = np.nonzero((numbers[:, :, None] >= 0) & (numbers[:, None] >= 0))
-        hessian[numbers[s, i], numbers[s, j]] += block[s, i, j]
+        block[:, used:, used:] = -_inner(scale, self.squares)
+        hessian[layout.in_hessian] += block[layout.in_blocks]
 
 
 def _inner(first: Floats, second: Floats) -> Floats:
     """Each section's cross-products of columns, over depth and tiles."""
-    rows = first.shape[2] * first.shape[3]
-    first, second = (array.reshape(*array.shape[:2], rows) for array in (first, second))
-    return first @ second.transpose(0, 2, 1)
+    sections, columns, depth, tiles = first.shape
+    second = second.reshape(sections, second.shape[1], depth * tiles)
+    return first.reshape(sections, columns, depth * tiles) @ second.transpose(0, 2, 1)

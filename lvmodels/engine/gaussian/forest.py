@@ -7,12 +7,34 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.gaussian.rows import ZERO, Rows
-from lvmodels.engine.gaussian.runs import Runs
+from lvmodels.engine.gaussian.rows import Rows
+from lvmodels.engine.gaussian.runs import Runs, sort_order
 from lvmodels.engine.problem import Problem
 
 # Numbers in the largest arrays of a block.
 _BLOCK_SIZE = 1 << 19
+
+
+class Layout:
+    """Where the coefficients of sections with one shape stand."""
+
+    def __init__(self, sections: list[Rows]) -> None:
+        self.index = np.array([rows.index for rows in sections])
+        self.origin = np.array([rows.origin for rows in sections])
+        self.scale_index = np.array([rows.scale_index for rows in sections])
+        # The mean's coefficients in order of dimension, the fixed ones first; then the scale's.
+        live = self.index.transpose(2, 0, 1) >= 0
+        self.dimension, self.section, self.column = live.nonzero()
+        self.fixed = int(live[0].sum())
+        of_mean = self.index[self.section, self.column, self.dimension]
+        self.coefficients = np.concatenate([of_mean, self.scale_index.ravel()])
+        # A section's block of the Hessian spans the entries of C that any of them uses.
+        self.used_dimension, self.used_column = live.any(axis=1).nonzero()
+        used = self.index[:, self.used_column, self.used_dimension]
+        numbers = np.concatenate([used, self.scale_index], axis=1)
+        self.in_blocks = (numbers[:, :, None] >= 0) & (numbers[:, None] >= 0)
+        section, first, second = self.in_blocks.nonzero()
+        self.in_hessian = numbers[section, first], numbers[section, second]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +47,8 @@ class Panel:
 
     tiles: Runs  # by unit
     data: Floats  # (sections, columns, depth, tiles)
-    index: Ints  # (sections, columns, 1 + dimensions)
-    origin: Floats  # (sections, columns)
     scale: Floats  # (sections, scale columns, depth, tiles)
-    scale_index: Ints  # (sections, scale columns)
+    layout: Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +80,7 @@ def bare_forest(problem: Problem) -> tuple[Forest, list[Ints]]:
             start, siblings, total = 1, Runs(np.arange(level.size + 1)), weight
         else:
             above, parent = forest[-1], places[-1][level.parent]
-            order = np.argsort(parent, kind="stable")
+            order = sort_order(parent)
             place[order] = np.arange(level.size)
             siblings = Runs.of_lengths(np.bincount(parent, minlength=above.size))
             start, weight = above.own.stop, weight[order]
@@ -100,34 +120,33 @@ def _stack(sections: list[Rows], units: int) -> Panel:
             place = rank % depth, rank // depth + runs.spread(tiles.edges[:-1])
         data[number][:, *place] = rows.data
         scale[number][:, *place] = rows.scale
-    return Panel(
-        tiles,
-        data,
-        np.array([rows.index for rows in sections]),
-        np.array([rows.origin for rows in sections]),
-        scale,
-        np.array([rows.scale_index for rows in sections]),
-    )
+    return Panel(tiles, data, scale, Layout(sections))
 
 
-def cluster_sizes(forest: Forest) -> Floats:
-    """The numbers that each cluster adds to the largest arrays of a pass with the Hessian."""
+def cluster_sizes(forest: Forest, hessian: bool) -> Floats:
+    """The numbers that each cluster adds to the largest arrays of a pass."""
     below: Floats | float = 0.0
     for tier in reversed(forest):
         sizes, width = np.ones(tier.size) + below, tier.own.stop
         for panel in tier.panels:
             sections, columns, depth, _ = panel.data.shape
-            curved = np.count_nonzero(panel.index[..., 1:] != ZERO) + panel.scale_index.size
             sizes += panel.tiles.lengths * sections * (columns + width) * depth
-            sizes += curved * width * (width - 1) / 2 + sections * columns * width
+            sizes += len(panel.layout.coefficients) * (
+                width * (width + 1) / 2 if hessian else width
+            )
         below = tier.siblings.sum(sizes)
     return sizes
 
 
-def blocks(forest: Forest) -> list[Forest]:
+def blocks(forest: Forest, hessian: bool) -> list[Forest]:
     """The forest in pieces of whole clusters."""
-    batches = Runs.of_lengths(cluster_sizes(forest)).batches(_BLOCK_SIZE)
-    return [forest] if len(batches) == 1 else [_cut(forest, batch) for batch in batches]
+    sizes = Runs.of_lengths(cluster_sizes(forest, hessian))
+    count = sum(len(panel.layout.coefficients) for tier in forest for panel in tier.panels)
+    # Each block fills a Hessian of its own, which must stay a small part of its work.
+    size = max(_BLOCK_SIZE, 4 * count**2 * hessian)
+    if sizes.edges[-1] <= size:
+        return [forest]
+    return [_cut(forest, batch) for batch in sizes.batches(size)]
 
 
 def _cut(forest: Forest, units: slice) -> Forest:

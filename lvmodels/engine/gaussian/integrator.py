@@ -43,6 +43,7 @@ class ClosedForm(Integrator):
         self._bare, self._places = bare_forest(problem)
         slots = np.append(0, 1 + np.argsort(problem.structure.dimension_levels, kind="stable"))
         self._indices: list[Ints] = []
+        self._cuts: dict[tuple[bool, bool], list[Forest]] = {}
         self._count = 0
         for section, mask in zip(problem.sections, live, strict=True):
             index = np.full(mask.shape, ZERO)
@@ -60,7 +61,7 @@ class ClosedForm(Integrator):
 
     @property
     def work(self) -> float:
-        return sum(float(cluster_sizes(block).sum()) for block in self._condensed)
+        return sum(float(cluster_sizes(forest, hessian=True).sum()) for forest in self._condensed)
 
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         padded = np.append(coefficients, CONSTANTS)
@@ -71,7 +72,7 @@ class ClosedForm(Integrator):
         loglike = float(self._normaliser @ padded[:-1])
         score, hessian = self._normaliser[:-1].copy(), np.zeros((self._count,) * 2)
         loglikes, scores = [], []
-        for part in map_blocks(evaluate_block, self._whole if by_cluster else self._condensed):
+        for part in map_blocks(evaluate_block, self._blocks(by_cluster, order == 2)):
             loglike += part.loglike
             loglikes.append(part.cluster_loglike)
             if part.score is not None:
@@ -96,6 +97,12 @@ class ClosedForm(Integrator):
             cluster_scores,
         )
 
+    def _blocks(self, by_cluster: bool, hessian: bool) -> list[Forest]:
+        if (by_cluster, hessian) not in self._cuts:
+            forests = self._whole if by_cluster else self._condensed
+            self._cuts[by_cluster, hessian] = [b for f in forests for b in blocks(f, hessian)]
+        return self._cuts[by_cluster, hessian]
+
     def _rows(self) -> Iterator[Rows]:
         for section, index in zip(self.problem.sections, self._indices, strict=True):
             if len(section.y):
@@ -104,13 +111,13 @@ class ClosedForm(Integrator):
 
     @cached_property
     def _whole(self) -> list[Forest]:
-        return blocks(with_rows(self._bare, list(self._rows())))
+        return [with_rows(self._bare, list(self._rows()))]
 
     @cached_property
     def _condensed(self) -> list[Forest]:
         if sum(len(section.y) for section in self.problem.sections) < _FEW_OBSERVATIONS:
             return self._whole
-        return [block for forest in condense(self._bare, self._rows()) for block in blocks(forest)]
+        return condense(self._bare, self._rows())
 
     @cached_property
     def _normaliser(self) -> Floats:

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.gaussian.runs import sort_order
 from lvmodels.engine.problem import Section
 
 # Indices into the coefficients with these two values appended.
 ONE, ZERO = -2, -1
 CONSTANTS = (1.0, 0.0)
+
+# Numbers in a batch of rows that stays in the cache.
+_BATCH_SIZE = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +33,29 @@ class Rows:
     scale: Floats  # (scale columns, rows)
     scale_index: Ints
 
-    @property
-    def latent(self) -> Bools:
-        """The columns that multiply a latent variable."""
-        return (self.index[:, 1:] != ZERO).any(axis=1)
+
+def batch_rows(width: int) -> int:
+    return max(_BATCH_SIZE // width, 8 * width)
+
+
+def multiplies_latent(index: Ints) -> Bools:
+    """For each column, whether it has a coefficient on some dimension."""
+    return (index[..., 1:] != ZERO).any(axis=-1)
 
 
 def section_rows(section: Section, index: Ints, unit: Ints) -> Rows:
     """``index`` numbers the entries of the section's ``C``; ``unit`` replaces its own units."""
     mean, log_sigma = section.predictors
-    order = slice(None) if (unit[1:] >= unit[:-1]).all() else np.argsort(unit, kind="stable")
+    order = slice(None) if (unit[1:] >= unit[:-1]).all() else sort_order(unit)
     row = order if section.row is None else section.row[order]
 
     used = np.flatnonzero((index[mean.columns] != ZERO).any(axis=1))
     data = np.empty((len(used) + 1, len(unit)))
-    for target, column in zip(data, used, strict=False):
-        target[:] = mean.design[:, column][row]
+    step = batch_rows(len(data))
+    for start in range(0, len(unit), step):
+        batch = slice(start, start + step)
+        design = mean.design[batch] if isinstance(row, slice) else mean.design[row[batch]]
+        data[:-1, batch] = design.T[used]
     np.negative(section.y[order], out=data[-1])
     if mean.offset is not None:
         data[-1] += mean.offset[row]
@@ -58,7 +69,11 @@ def section_rows(section: Section, index: Ints, unit: Ints) -> Rows:
         data *= np.exp(-log_sigma.offset)[row]
 
     scale_index = index[log_sigma.columns, 0]
-    scale = log_sigma.design.T[scale_index != ZERO][:, row]
+    scale = log_sigma.design.T[scale_index != ZERO]
+    if (scale == scale[:, :1]).all():
+        scale = np.broadcast_to(scale[:, :1].copy(), (len(scale), len(unit)))
+    else:
+        scale = scale[:, row]
     return Rows(
         section.level,
         unit[order],

@@ -18,6 +18,10 @@ class Runs:
     def of_lengths(cls, lengths: Ints) -> "Runs":
         return cls(np.concatenate([[0], np.cumsum(lengths)]))
 
+    @classmethod
+    def of_equal(cls, codes: Ints) -> "Runs":
+        return cls(np.concatenate([[0], 1 + np.flatnonzero(codes[1:] != codes[:-1]), [len(codes)]]))
+
     @cached_property
     def lengths(self) -> Ints:
         return np.diff(self.edges)
@@ -57,3 +61,13 @@ class Runs:
         tiles = Runs.of_lengths(-(-self.lengths // depth))
         shift = tiles.edges[:-1] * depth - self.edges[:-1]
         return tiles, np.arange(self.edges[-1]) + self.spread(shift)
+
+
+def sort_order(codes: Ints) -> Ints:
+    """A stable ``argsort``. NumPy sorts values several times faster than it sorts indices."""
+    bits = len(codes).bit_length()
+    keys = codes.astype(np.int64) << bits
+    keys |= np.arange(len(codes))
+    keys.sort()
+    keys &= (1 << bits) - 1
+    return keys

@@ -10,18 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.gaussian.forest import Forest, Tier, with_rows
-from lvmodels.engine.gaussian.rows import ZERO, Rows
-from lvmodels.engine.gaussian.runs import Runs
+from lvmodels.engine.gaussian.forest import Forest, Panel, Tier, with_rows
+from lvmodels.engine.gaussian.rows import Rows, batch_rows, multiplies_latent
+from lvmodels.engine.gaussian.runs import Runs, sort_order
 from lvmodels.engine.threads import map_blocks
-
-# Numbers in a batch of rows that stays in the cache.
-_BATCH_SIZE = 1 << 17
 
 
 def condense(forest: Forest, sections: Iterable[Rows]) -> list[Forest]:
     """Forests whose log-likelihoods add up to that of these rows in this bare forest."""
-    between, within = [], []
+    between: list[Rows] = []
+    within: list[Rows] = []
     for rows in sections:
         kept, remainder = _split_rows(rows, forest[rows.level].total_weight)
         between += kept
@@ -39,19 +37,19 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
 
     The others are pooled over units. Only rows with equal scale can be rotated together.
     """
-    latent, fixed = np.flatnonzero(rows.latent), np.flatnonzero(~rows.latent)
+    mask = multiplies_latent(rows.index)
+    latent, fixed = np.flatnonzero(mask), np.flatnonzero(~mask)
     count = len(rows.unit)
     if count <= 1.5 * len(latent) * (1 + np.count_nonzero(rows.unit[1:] != rows.unit[:-1])):
         return [rows], []
-    example, stratum = _distinct(rows.scale)
+    example, stratum = _distinct(rows.scale, count)
     if len(example) * len(fixed) * 4 > count:
         return [rows], []
     cell, order = rows.unit, None
     if len(example) > 1:
-        cell = stratum * len(weight) + cell
-        order = np.argsort(cell, kind="stable")
-        cell = cell[order]
-    cells = Runs(np.concatenate([[0], 1 + np.flatnonzero(cell[1:] != cell[:-1]), [count]]))
+        order = sort_order(stratum)
+        cell = (stratum * len(weight) + cell)[order]
+    cells = Runs.of_equal(cell)
     if count <= 1.5 * len(latent) * len(cells.lengths):
         return [rows], []
     stratum, unit = np.divmod(cell[cells.edges[:-1]], len(weight))
@@ -64,7 +62,7 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
         remainder = data[len(latent) :] * runs.spread(np.sqrt(weight[unit[batch]]))
         return leading, *_triangles(remainder, runs.spread(stratum[batch]))
 
-    parts = zip(*map_blocks(split, cells.batches(_BATCH_SIZE / len(columns))), strict=True)
+    parts = zip(*map_blocks(split, cells.batches(batch_rows(len(columns)))), strict=True)
     leading, remainder, owner = (np.concatenate(part, axis=-1) for part in parts)
     remainder, owner = _triangles(remainder, owner)
     within = Rows(
@@ -78,7 +76,7 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     )
     if not len(latent):
         return [], [within]
-    by_unit = np.argsort(unit, kind="stable")
+    by_unit = sort_order(unit)
     between = Rows(
         rows.level,
         unit[by_unit].repeat(len(latent)),
@@ -109,8 +107,8 @@ def _triangles(data: Floats, group: Ints) -> tuple[Floats, Ints]:
     """For each group of sorted rows, as many rows as columns with the same cross-products."""
     width = len(data)
     while True:
-        runs = Runs(np.concatenate([[0], 1 + np.flatnonzero(np.diff(group)), [len(group)]]))
-        depth = max(2 * width, min(int(runs.lengths.mean()), _BATCH_SIZE // width))
+        runs = Runs.of_equal(group)
+        depth = max(2 * width, min(int(runs.lengths.mean()), 2 * batch_rows(width)))
         tiles, place = runs.tiles(depth)
         if tiles.edges[-1] * depth > len(group):
             padded = np.zeros((width, tiles.edges[-1] * depth))
@@ -123,15 +121,20 @@ def _triangles(data: Floats, group: Ints) -> tuple[Floats, Ints]:
             return data, group
 
 
-def _distinct(columns: Floats) -> tuple[Ints, Ints]:
-    """An example of each distinct column, and each column's number among these."""
-    if (columns == columns[:, :1]).all():
-        return np.zeros(1, dtype=int), np.zeros(columns.shape[1], dtype=int)
-    digest = np.einsum("i,ij->j", np.random.default_rng(0).random(len(columns)), columns)
+def _distinct(columns: Iterable[Floats], count: int) -> tuple[Ints, Ints]:
+    """An example of each distinct row, and each row's number among these."""
+    varying = [column for column in columns if (column != column[0]).any()]
+    if not varying:
+        return np.zeros(1, dtype=int), np.zeros(count, dtype=int)
+    digest, unlike = np.zeros(count), np.zeros(count, dtype=bool)
+    for column, factor in zip(varying, np.random.default_rng(0).random(len(varying)), strict=True):
+        digest += factor * column
     _, example, number = np.unique(digest, return_index=True, return_inverse=True)
-    unlike = np.flatnonzero((columns != columns.take(example[number], axis=1)).any(axis=0))
-    number[unlike] = len(example) + np.arange(len(unlike))
-    return np.concatenate([example, unlike]), number
+    first = example[number]
+    for column in varying:
+        unlike |= column != column[first]
+    number[unlike] = len(example) + np.arange(np.count_nonzero(unlike))
+    return np.concatenate([example, np.flatnonzero(unlike)]), number
 
 
 def _pool_units(tier: Tier, top: bool) -> Tier:
@@ -142,52 +145,72 @@ def _pool_units(tier: Tier, top: bool) -> Tier:
     """
     if not tier.panels or not all(panel.tiles.single for panel in tier.panels):
         return tier
-    parent = tier.siblings.spread(np.arange(len(tier.siblings.lengths)))
-    keys, parts = [] if top else [parent[None]], []
-    masks = [(panel.index[..., 1:] == ZERO).all(axis=2) for panel in tier.panels]
-    for panel, fixed in zip(tier.panels, masks, strict=True):
-        keys += [panel.data[~fixed].reshape(-1, tier.size), panel.scale.reshape(-1, tier.size)]
-        parts.append(panel.data[fixed].reshape(-1, tier.size))
-    example, pattern = _distinct(np.concatenate(keys))
-    values = np.concatenate(parts)
-    varying, copies = _distinct(values.T)
-    points = len(varying) + 1
-    counts = np.bincount(pattern)
-    common = counts > 2 * points
+    keys = [] if top else [tier.siblings.spread(np.arange(len(tier.siblings.lengths)))]
+    for panel in tier.panels:
+        keys += [*panel.scale.reshape(-1, tier.size), *_by_unit(panel, latent=True)]
+    example, pattern = _distinct(keys, tier.size)
+    values = [column for panel in tier.panels for column in _by_unit(panel, latent=False)]
+    values, copies = _without_copies(values)
+    points = len(values) + 1
+    common = np.bincount(pattern) > 2 * points
     if not common.any():
         return tier
 
-    kept = np.flatnonzero(~common[pattern])
-    pooled = np.flatnonzero(common[pattern])
-    pooled = pooled[np.argsort(pattern[pooled], kind="stable")]
-    groups = Runs.of_lengths(counts[common])
-    stand_ins, weight = _simplices(
-        values[varying].take(pooled, axis=1), tier.weight[pooled], groups
-    )
+    kept, pooled = np.flatnonzero(~common[pattern]), np.flatnonzero(common[pattern])
+    corners, weight = _simplices(values, tier.weight, pooled[sort_order(pattern[pooled])], pattern)
     source = np.concatenate([kept, example[common].repeat(points)])
-    order = np.argsort(source, kind="stable")
+    order = sort_order(source)
     source, weight = source[order], np.concatenate([tier.weight[kept], weight])[order]
-    values = np.concatenate([values[:, kept], stand_ins[copies]], axis=1)[:, order]
-
-    singles, panels, start = Runs(np.arange(len(source) + 1)), [], 0
-    for panel, fixed, part in zip(tier.panels, masks, parts, strict=True):
-        data, scale = panel.data.take(source, axis=-1), panel.scale.take(source, axis=-1)
-        data[fixed] = values[start : start + len(part)].reshape(-1, *data.shape[2:])
-        panels.append(replace(panel, tiles=singles, data=data, scale=scale))
-        start += len(part)
+    singles = Runs(np.arange(len(source) + 1))
+    panels = tuple(
+        replace(p, tiles=singles, data=p.data.take(source, -1), scale=p.scale.take(source, -1))
+        for p in tier.panels
+    )
+    stand_ins = np.argsort(order)[len(kept) :]
+    targets = [column for panel in panels for column in _by_unit(panel, latent=False)]
+    for column, copy in zip(targets, copies, strict=True):
+        column[stand_ins] = corners[copy]
     siblings = singles if top else Runs(np.searchsorted(source, tier.siblings.edges))
-    total_weight = weight * (tier.total_weight / tier.weight)[source]
-    return Tier(tier.own, siblings, weight, total_weight, tuple(panels))
+    total_weight = weight * (tier.total_weight[source] / tier.weight[source])
+    return Tier(tier.own, siblings, weight, total_weight, panels)
 
 
-def _simplices(values: Floats, weight: Floats, groups: Runs) -> tuple[Floats, Floats]:
-    """For each group, the corners of a simplex with its mean and covariance, and their weights."""
-    width = len(values)
-    total = groups.sum(weight)
-    share = weight / groups.spread(total)
-    mean = groups.sum(values * share)
-    deviations = (values - groups.spread(mean)) * np.sqrt(share)
-    roots, _ = _triangles(deviations, groups.spread(np.arange(len(total))))
-    contrasts = np.linalg.qr(np.ones((width + 1, 1)), mode="complete")[0][:, 1:].T
-    corners = mean[..., None] + roots.reshape(width, -1, width) @ contrasts * np.sqrt(width + 1)
-    return corners.reshape(width, -1), (total / (width + 1)).repeat(width + 1)
+def _by_unit(panel: Panel, latent: bool) -> list[Floats]:
+    """Views of the data's latent columns or of the others, each with a value for every unit."""
+    chosen = np.argwhere(multiplies_latent(panel.layout.index) == latent)
+    return [layer for section, column in chosen for layer in panel.data[section, column]]
+
+
+def _without_copies(columns: list[Floats]) -> tuple[list[Floats], list[int]]:
+    """Items often share covariates. Returns the distinct columns, and each one's place there."""
+    distinct: list[Floats] = []
+    places, seen = [], dict[float, int]()
+    for column in columns:
+        total = float(column.sum())
+        if total not in seen or not np.array_equal(column, distinct[seen[total]]):
+            seen[total] = len(distinct)
+            distinct.append(column)
+        places.append(seen[total])
+    return distinct, places
+
+
+def _simplices(
+    columns: list[Floats], weight: Floats, units: Ints, pattern: Ints
+) -> tuple[Floats, Floats]:
+    """For each pattern, the corners of a simplex with its mean and covariance; and their weights.
+
+    ``units`` are sorted by pattern.
+    """
+    width = len(columns) + 1
+
+    def reduce(batch: Ints) -> tuple[Floats, Ints]:
+        data = np.array([np.ones(len(batch)), *(column[batch] for column in columns)])
+        return _triangles(data * np.sqrt(weight[batch]), pattern[batch])
+
+    batches = np.array_split(units, 1 + len(units) // batch_rows(width))
+    parts = zip(*map_blocks(reduce, batches), strict=True)
+    roots, _ = _triangles(*(np.concatenate(part, axis=-1) for part in parts))
+    # Only a triangle's first row has a constant. This rotation shares it equally among the rows.
+    rotation = np.linalg.qr(np.ones((width, 1)), mode="complete")[0].T
+    corners = (roots.reshape(-1, width) @ rotation).reshape(width, -1)
+    return corners[1:] / corners[0], np.square(corners[0])

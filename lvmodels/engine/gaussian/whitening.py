@@ -62,8 +62,8 @@ def _start(tier: Tier, coefficients: Floats) -> Whitened:
     designs, residuals = [], []
     for panel in tier.panels:
         design = panel.data * np.exp(-_log_sigma(panel, coefficients))[:, None]
-        matrix = coefficients[panel.index]
-        matrix[..., 0] -= panel.origin
+        matrix = coefficients[panel.layout.index]
+        matrix[..., 0] -= panel.layout.origin
         residual = matrix.transpose(0, 2, 1) @ design.reshape(*design.shape[:2], -1)
         designs.append(design)
         residuals.append(residual.reshape(*residual.shape[:2], *design.shape[2:]))
@@ -71,7 +71,7 @@ def _start(tier: Tier, coefficients: Floats) -> Whitened:
 
 
 def _log_sigma(panel: Panel, coefficients: Floats) -> Floats:
-    return np.einsum("sc,sckt->skt", coefficients[panel.scale_index], panel.scale)
+    return np.einsum("sc,sckt->skt", coefficients[panel.layout.scale_index], panel.scale)
 
 
 def _eliminate(states: list[Whitened]) -> tuple[list[Floats], float]:
