@@ -30,6 +30,8 @@ class Integrator(ABC):
     on_factors: bool = False
     #: Whether the result has no integration error.
     exact: bool = False
+    #: Whether its Hessian only approximates the derivative of its score, which is then differenced.
+    approximate_hessian: bool = False
 
     @abstractmethod
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
@@ -41,6 +43,10 @@ class Integrator(ABC):
         It is finer for at least the given clusters; None is all.
         """
         return None
+
+    def rough(self) -> "Integrator":
+        """The same rule at less cost, good enough to step with but not to report."""
+        return self
 
     @property
     @abstractmethod

@@ -31,6 +31,19 @@ class Plan:
         """Whether clusters have a joint mode, which takes normal dimensions alone."""
         return self.tree.dimensions > 0 and not any(b.discrete for b in self.tree.branches)
 
+    @cached_property
+    def suits_single_precision(self) -> bool:
+        """Whether every cluster's log-likelihood is a sum of few and small terms."""
+        largest = max(float(load.sum(axis=0).max()) for load in self.loads)
+        for section in self.problem.sections:
+            if section.family.name in ("gaussian", "gamma"):
+                return False
+            counts = section.y if section.trials is None else section.trials
+            weight = 1 if section.weight is None else section.weight.max(initial=1)
+            if largest * counts.max(initial=1) * weight > 20_000:
+                return False
+        return all(level.weight is None for level in self.problem.levels[1:])
+
     def modes(
         self,
         matrices: dict[Stack, Floats],

@@ -1,7 +1,7 @@
 """The general integrator: any family, any tree, with a rule of its own for each cluster."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -56,7 +56,8 @@ class Quadrature(Integrator):
     method: str
     sizes: Ints
     memory: ModeMemory | None = None
-    dtype: type = field(default=np.float64)
+    dtype: type = np.float64
+    included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
 
     def __post_init__(self) -> None:
         self.problem = self.plan.problem
@@ -157,6 +158,13 @@ class Quadrature(Integrator):
         finer = replace(self, sizes=sizes)
         return finer if finer.affordable else None
 
+    def rough(self) -> "Quadrature":
+        """Single precision, unless Louis' formula would cancel too many digits of it."""
+        return replace(self, dtype=np.float32) if self.plan.suits_single_precision else self
+
+    def only(self, clusters: Bools) -> "Quadrature":
+        return replace(self, included=clusters)
+
     @property
     def most_nodes(self) -> float:
         return max(Scheme(self.method, int(self.sizes.max())).nodes(self.plan.tree))
@@ -185,7 +193,9 @@ class Quadrature(Integrator):
         groups = []
         for number, block in enumerate(self.plan.blocks):
             sizes = self.sizes[block.clusters]
-            for size in np.flatnonzero(np.bincount(sizes)):
+            if self.included is not None:
+                sizes = np.where(self.included[block.clusters], sizes, -1)
+            for size in np.flatnonzero(np.bincount(sizes + 1)[1:]):
                 scheme, places = Scheme(self.method, int(size)), np.flatnonzero(sizes == size)
                 load = np.array(scheme.nodes(self.plan.tree)) @ self.plan.loads[number]
                 groups.append((number, scheme, places, load[places]))

@@ -1,0 +1,49 @@
+"""Finding the estimates that lie at the edge of their range."""
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.structure import Kind, Structure
+
+# An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs.
+_NEAR = 0.01
+_NEAR_IN_SE = 0.05
+
+
+def find_boundary(
+    structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
+) -> tuple[Floats, tuple[int, ...]]:
+    """The values with such SDs set to zero, and the parameters at an edge."""
+    free = np.isnan(structure.restrictions.fixed)
+    is_sd, is_corr, is_dispersion = (
+        structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
+    )
+    if not (is_sd | is_corr | is_dispersion).any():
+        return values, ()
+    signed, axes = np.linalg.eigh(information)
+    curvature = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max() + 1e-300)
+    along = jacobian @ axes
+    se = np.sqrt(np.square(along) @ (1 / curvature))
+    gap = np.where(is_corr, 1 - np.abs(values), values)
+    near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
+    at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < 1e-7)
+    # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
+    onward = along @ (score @ axes / curvature)
+    at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
+
+    correlations = np.eye(len(structure.variables))
+    for target, source, parameter in structure.correlations:
+        correlations[target, source] = correlations[source, target] = values[parameter]
+    if len(structure.correlations) > 1 and not at_edge[is_corr].any():
+        # Correlations can be singular together though none is 1; name the last variable's.
+        spectrum, combinations = np.linalg.eigh(correlations)
+        for null in combinations.T[spectrum < 1e-6]:
+            last = np.flatnonzero(np.abs(null) > 1e-3)[-1]
+            for link in structure.correlations:
+                at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
+
+    snapped = np.where(at_edge & is_sd, 0.0, values)
+    restrictions = structure.restrictions
+    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
+        values = snapped
+    return values, tuple(np.flatnonzero(at_edge).tolist())

@@ -1,0 +1,86 @@
+"""Choosing the integrator for a problem."""
+
+from functools import cached_property
+
+from lvmodels.engine.accuracy import CHEAP_WORK, FREE_WORK
+from lvmodels.engine.gaussian import closed_form
+from lvmodels.engine.grid import shared_grid
+from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.plan import Plan
+from lvmodels.engine.quadrature.quadrature import MOST_NODES, MOST_WORK, Quadrature
+from lvmodels.engine.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS
+
+METHODS = ("auto", "adaptive", "hermite", "laplace", "qmc")
+DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
+
+
+class Integrators:
+    """The integrators of one prepared problem.
+
+    With ``remember`` they start each search for modes from the last, as suits a fit.
+    """
+
+    def __init__(self, problem: Problem, remember: bool) -> None:
+        self.problem, self._remember = problem, remember
+
+    def first(self) -> Integrator:
+        """The automatic rule to start with: the fastest that the model's structure allows."""
+        return closed_form(self.problem) or shared_grid(self.problem) or self.general()
+
+    def finer(self, integrator: Integrator) -> Integrator | None:
+        """The next automatic rule. A fast path that can go no further hands over."""
+        finer = integrator.finer()
+        if finer or integrator.exact or isinstance(integrator, Quadrature):
+            return finer
+        return self.general()
+
+    def general(self) -> Quadrature:
+        plan = self._plan
+        if plan.tree.dimensions > MOST_PRODUCT_DIMENSIONS:
+            plan = self._joined_plan
+        # Nodes that cannot follow the posterior need to be many.
+        grade = 0 if plan.adaptable else POINTS.index(15)
+        rule = _checked(Quadrature.uniform(plan, "auto", grade, self._remember))
+        while (finer := rule.finer()) and finer.work <= (FREE_WORK if grade else CHEAP_WORK):
+            rule, grade = finer, grade + 1
+            if POINTS[grade] >= 15:
+                break
+        return rule
+
+    def named(self, method: str, points: int | None) -> Integrator:
+        size = points or DEFAULT_POINTS[method]
+        if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
+            return exact  # which these rules equal
+        plan = self._joined_plan if method == "qmc" else self._plan
+        if method in ("adaptive", "laplace") and plan.tree.dimensions and not plan.adaptable:
+            raise ValueError(
+                f"integration={method!r} needs a joint posterior mode, and a model with both "
+                "discrete and normal latent variables has none. Use 'auto' or 'hermite'."
+            )
+        return _checked(Quadrature.uniform(plan, method, size, self._remember))
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return Plan(self.problem)
+
+    @cached_property
+    def _joined_plan(self) -> Plan:
+        """Quasi-random nodes take a level's dimensions together, not one within another."""
+        return Plan(self.problem, split="forks")
+
+
+def _checked(rule: Quadrature) -> Quadrature:
+    if rule.affordable:
+        return rule
+    if rule.most_nodes > MOST_NODES:
+        need = f"{rule.most_nodes:.3g} nodes for each unit; the limit is {MOST_NODES:,}"
+    else:
+        need = f"{rule.work:.3g} evaluations for each step; the limit is {MOST_WORK:.3g}"
+    remedy = "Use fewer points, or integration='auto' or 'qmc'."
+    if rule.method == "auto":
+        remedy = "Use fewer latent variables, or integration='laplace'."
+    raise ValueError(
+        f"integration={rule.method!r} ({rule.description}, in {rule.dimensions} dimensions) "
+        f"needs {need}. {remedy}"
+    )

@@ -1,0 +1,121 @@
+"""The log-likelihood as a function of the optimiser's coordinates."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.integrator import Evaluation, Integrator
+from lvmodels.engine.parameters.charts import Chart
+from lvmodels.engine.parameters.coefficients import CoefficientMap
+from lvmodels.engine.prepare import Prepared
+
+_DIFFERENCE_STEP = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """The objective at ``x``. Derivatives are None where not asked for or not finite."""
+
+    x: Floats
+    loglike: float
+    cluster_loglike: Floats
+    score: Floats | None = None
+    information: Floats | None = None
+    cluster_scores: Floats | None = None
+
+
+class Objective:
+    """The log-likelihood at ``theta = origin + basis @ x``, over the mean sampling weight.
+
+    If ``scaled``, a step of length 1 in ``x`` changes the linear predictors by about 1 near the
+    origin, whatever the units and centring of the data. Otherwise the basis is the identity.
+    """
+
+    def __init__(self, prepared: Prepared, chart: Chart, values: Floats, scaled: bool = True):
+        self.prepared, self.chart = prepared, chart
+        self.origin = chart.point(values)
+        self._maps: dict[bool, CoefficientMap] = {}
+        self.basis = self._scaling() if scaled and chart.size else np.eye(chart.size)
+
+    def theta(self, x: Floats) -> Floats:
+        return self.origin + self.basis @ x
+
+    def values(self, x: Floats) -> Floats:
+        return self.chart.values(self.theta(x))
+
+    def jacobian(self, x: Floats) -> Floats:
+        """(parameters, coordinates): the derivative of `values`."""
+        return self.chart.jacobian(self.theta(x)) @ self.basis
+
+    def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
+        return self._map(integrator.on_factors).at(self.theta(x), 0).value
+
+    def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
+        mapped = self._map(integrator.on_factors).at(self.theta(x), max(order, int(by_cluster)))
+        if not np.isfinite(mapped.value).all():
+            return Point(x, -np.inf, np.full(self.prepared.problem.levels[0].size, -np.inf))
+        found = integrator.evaluate(mapped.value, order, by_cluster)
+        scale = self.prepared.weight_scale
+        point = Point(x, found.loglike / scale, found.cluster_loglike)
+        if not _is_finite(found):
+            return replace(point, loglike=-np.inf)
+        with np.errstate(all="ignore"):
+            chain = mapped.jacobian @ self.basis if order or by_cluster else self.basis
+            if found.cluster_scores is not None:
+                point = replace(point, cluster_scores=found.cluster_scores @ chain)
+            if order and found.score is not None:
+                point = replace(point, score=found.score @ chain / scale)
+            if order > 1 and found.hessian is not None:
+                bending = self.basis.T @ mapped.curvature(found.score) @ self.basis
+                hessian = chain.T @ found.hessian @ chain + bending
+                point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
+        return point
+
+    def exact_at(self, integrator: Integrator, x: Floats, by_cluster: bool = False) -> Point:
+        """`at` of order 2, by differences of the score if the integrator's Hessian is not its."""
+        if not integrator.approximate_hessian:
+            return self.at(integrator, x, 2, by_cluster)
+        point = self.at(integrator, x, 1, by_cluster)
+        if point.score is None:
+            return point
+        rows = np.zeros((len(x), len(x)))
+        for row, step in zip(rows, _DIFFERENCE_STEP * np.eye(len(x)), strict=True):
+            for sign in 1, -1:  # the second only at the edge of the parameter space
+                if (moved := self.at(integrator, x + sign * step, 1).score) is not None:
+                    row[:] = (point.score - moved) / (sign * _DIFFERENCE_STEP)
+                    break
+        return replace(point, information=(rows + rows.T) / 2)
+
+    def _map(self, on_factors: bool) -> CoefficientMap:
+        if on_factors not in self._maps:
+            self._maps[on_factors] = CoefficientMap(self.prepared.problem, self.chart, on_factors)
+        return self._maps[on_factors]
+
+    def _scaling(self) -> Floats:
+        jacobian = self._map(False).at(self.origin, 1).jacobian
+        rows, start = [], 0
+        for live, gram in zip(self.prepared.problem.live(), self.prepared.grams, strict=True):
+            column, slot = np.nonzero(live)
+            products = gram[column[:, None], column] * (slot[:, None] == slot)
+            # The ridge serves alternatives' columns, which may be dependent.
+            root = np.linalg.cholesky(products + np.diag(1e-12 * np.diag(products) + 1e-300))
+            rows.append(root.T @ jacobian[start : start + len(column)])
+            start += len(column)
+        change = np.vstack(rows) / np.sqrt(len(rows))
+        length = np.linalg.norm(change, axis=0)
+        length[length == 0] = 1
+        change /= length
+        triangle, failed = linalg.lapack.dpotrf(change.T @ change)
+        if not failed and np.diag(triangle).min() > 1e-3:
+            return linalg.lapack.dtrtri(triangle)[0] / length[:, None]
+        padded = np.vstack([change, np.zeros((max(0, len(length) - len(change)), len(length)))])
+        _, singular, directions = np.linalg.svd(padded, full_matrices=False)
+        # A direction that changes no predictor is not identified; it keeps its own length.
+        return directions.T / np.where(singular > 1e-11, singular, 1) / length[:, None]
+
+
+def _is_finite(found: Evaluation) -> bool:
+    parts = found.loglike, found.score, found.hessian
+    return all(part is None or np.isfinite(part).all() for part in parts)
