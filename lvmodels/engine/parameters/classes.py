@@ -1,0 +1,36 @@
+"""The probabilities of a discrete level's classes."""
+
+import numpy as np
+from scipy.special import softmax
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.parameters.coefficients import coefficients_at
+from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.engine.structure import Mixture
+
+
+def is_membership(section: Section) -> bool:
+    return section.family.name == "membership"
+
+
+def unit_weights(problem: Problem, level: int) -> Floats:
+    """How much each unit counts: its own weight times those of the units that hold it."""
+    weights = np.ones(problem.levels[0].size)
+    for units in problem.levels[: level + 1]:
+        weights = weights if units.parent is None else weights[units.parent]
+        weights = weights if units.weight is None else weights * units.weight
+    return weights
+
+
+def class_shares(problem: Problem, values: Floats, mixture: Mixture) -> Floats:
+    """The probability of each class, averaged over the level's units."""
+    if mixture.member.size == mixture.classes - 1:
+        return softmax(np.append(0, values[mixture.member] @ mixture.reference))
+    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
+    weights, shares = unit_weights(problem, mixture.level), np.zeros(mixture.classes)
+    for section, matrix in zip(problem.sections, matrices, strict=True):
+        if is_membership(section) and section.level == mixture.level:
+            log_odds = [p.design @ matrix[p.columns, 0] for p in section.predictors[1:]]
+            rows = softmax(np.column_stack([np.zeros(len(log_odds[0])), *log_odds]), axis=1)
+            shares += weights[section.unit] @ (rows if section.row is None else rows[section.row])
+    return shares / shares.sum()
