@@ -1,0 +1,151 @@
+"""Observations reduced to cells, and how often each cluster holds each cell.
+
+A cell is a section, a design row, a response and a number of trials. All observations in a cell
+have one density.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.active import active_predictors
+from lvmodels.engine.problem import Section
+from lvmodels.families.base import Family
+
+# Whole numbers below this are told apart by counting, which is much quicker than sorting.
+_COUNTABLE = 1 << 16
+
+
+class Coded(NamedTuple):
+    """A section, with the cell of each of its observations."""
+
+    section: Section
+    live: Bools  # (columns, 2): the coefficients that multiply 1, and the section's factor
+    first: int  # the number of its first coefficient
+    cell: Ints  # (observations,)
+    example: Ints  # (cells,): an observation in each
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Sections of one family and shape, which are tabulated together."""
+
+    family: Family
+    y: Floats  # (sections, cells, 1)
+    trials: Floats | None
+    # (sections, active predictors, 2, cells, coefficients): the parts that multiply 1 and the factor
+    design: Floats
+    offset: Floats  # (sections, active predictors, cells)
+    cells: slice  # among the factor's
+    coefficients: slice  # among the factor's
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """The cells that depend on one dimension."""
+
+    stacks: tuple[Stack, ...]
+    counts: Floats  # (cells, clusters): the observations' weights, added up
+    constant: Floats  # (cells,): the part of the log-density that is free of coefficients
+    coefficients: Ints  # their numbers in the problem
+    slopes: Bools  # which of them multiply the factor
+
+
+def code_cells(section: Section, most: float) -> tuple[Ints, Ints] | None:
+    """Each observation's cell and an observation in each cell; None if there are over ``most``."""
+    size = len(section.y)
+    rows = len(section.predictors[0].design)
+    if min(rows, size) > most:
+        return None
+    if section.row is None:
+        return np.arange(size), np.arange(size)
+    cell, count = section.row, rows
+    for column in (section.y, section.trials):
+        if column is not None:
+            codes, distinct = _codes(column)
+            cell, count = (codes if count == 1 else cell * distinct + codes), count * distinct
+    if count > max(size, _COUNTABLE):
+        _, example, cell = np.unique(cell, return_index=True, return_inverse=True)
+    else:
+        example = np.full(count, -1)
+        example[cell] = np.arange(size)
+        used = example >= 0
+        if not used.all():
+            cell, example = (np.cumsum(used) - 1)[cell], example[used]
+    return (cell, example) if len(example) <= most else None
+
+
+def _codes(values: Floats) -> tuple[Ints, int]:
+    largest = values.max()
+    if values.min() >= 0 and largest < _COUNTABLE:
+        whole = values.astype(np.intp)
+        if np.array_equal(whole, values):
+            return whole, int(largest) + 1
+    distinct, codes = np.unique(values, return_inverse=True)
+    return codes, len(distinct)
+
+
+def gather_factor(sections: list[Coded], clusters: int) -> Factor:
+    """The factor that these sections measure."""
+    alike: dict[Hashable, list[Coded]] = defaultdict(list)
+    for coded in sections:
+        shape = len(coded.example), np.count_nonzero(coded.live), coded.section.trials is None
+        alike[coded.section.family, shape].append(coded)
+    stacks, cell, coefficient = [], 0, 0
+    for members in alike.values():
+        stacks.append(_stack(members, cell, coefficient))
+        cell, coefficient = stacks[-1].cells.stop, stacks[-1].coefficients.stop
+    ordered = [coded for members in alike.values() for coded in members]
+    constants = [np.broadcast_to(s.family.constant(s.y, s.trials), s.y.shape) for s in stacks]
+    return Factor(
+        stacks=tuple(stacks),
+        counts=np.concatenate([_counts(coded, clusters) for coded in ordered]),
+        constant=np.concatenate(constants, axis=None),
+        coefficients=np.concatenate([c.first + np.arange(c.live.sum()) for c in ordered]),
+        slopes=np.concatenate([coded.live.nonzero()[1] == 1 for coded in ordered]),
+    )
+
+
+def _stack(members: list[Coded], cell: int, coefficient: int) -> Stack:
+    ys, trials, designs, offsets = [], [], [], []
+    for section, live, _, _, example in members:
+        rows = example if section.row is None else section.row[example]
+        predictors, active_rows = active_predictors(
+            replace(section, y=section.y[example], row=rows)
+        )
+        design = np.zeros((len(predictors), len(example), len(live)))
+        offset = np.zeros(design.shape[:2])
+        for place, predictor in enumerate(predictors):
+            design[place, :, predictor.columns] = predictor.design[active_rows]
+            if predictor.offset is not None:
+                offset[place] = predictor.offset[active_rows]
+        column, slot = live.nonzero()
+        designs.append(design[:, None, :, column] * (slot == np.arange(2)[:, None, None]))
+        offsets.append(offset)
+        ys.append(section.y[example, None])
+        if section.trials is not None:
+            trials.append(section.trials[example, None])
+    return Stack(
+        family=members[0].section.family,
+        y=np.array(ys, dtype=float),
+        trials=np.array(trials, dtype=float) if trials else None,
+        design=np.array(designs),
+        offset=np.array(offsets),
+        cells=slice(cell, cell + len(members) * len(ys[0])),
+        coefficients=slice(coefficient, coefficient + len(members) * designs[0].shape[-1]),
+    )
+
+
+def _counts(coded: Coded, clusters: int) -> Floats:
+    section, cells = coded.section, len(coded.example)
+    place = coded.cell * clusters + section.unit
+    if section.weight is None:
+        counts = np.zeros(cells * clusters, dtype=np.uint8)
+        counts[place] = 1
+        if np.count_nonzero(counts) == len(place):
+            return counts.reshape(cells, clusters)
+    return np.bincount(place, section.weight, cells * clusters).reshape(cells, clusters)

@@ -1,0 +1,92 @@
+"""Whether a problem suits the shared grid, and the first rule for it."""
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.grid.cells import Coded, code_cells, gather_factor
+from lvmodels.engine.grid.cost import Shape, affordable, grid_work
+from lvmodels.engine.grid.integrator import Rule, SharedGrid
+from lvmodels.engine.problem import Problem
+
+_MOST_FACTORS = 4
+# Counts are a dense (cells, clusters) matrix. It may be this large for each observation, or in all.
+_COUNTS_PER_OBSERVATION, _FEW_COUNTS = 100, 20_000
+# Below this work a pass is mostly overhead, so more nodes come free.
+_FREE_WORK = 3000
+# What one response says about its standardised factor, under typical loadings
+_INFORMATION = {"binomial": 0.4, "ordinal": 0.9, "multinomial": 0.5, "choice": 0.5}
+
+
+def shared_grid(problem: Problem) -> SharedGrid | None:
+    """The first rule on a shared grid, or None if adaptive quadrature is the better way.
+
+    The grid suits one level of normal latent variables, where each section depends on at most one
+    of them and the observations fall in few cells.
+    """
+    factors = _sections_by_factor(problem)
+    if factors is None:
+        return None
+    shape = Shape(
+        clusters=problem.levels[0].size,
+        observations=sum(len(section.y) for section in problem.sections),
+        correlations=len(problem.structure.correlations),
+        cells=tuple(sum(len(c.example) for c in each) for each in factors),
+        coefficients=tuple(int(sum(c.live.sum() for c in each)) for each in factors),
+        entries=tuple(int(sum(len(c.example) * c.live.sum() for c in each)) for each in factors),
+    )
+    rule = _first_rule(problem, factors, shape)
+    if not affordable(shape, len(rule.finer(len(factors)).nodes), share=1):
+        return None
+    gathered = tuple(gather_factor(each, shape.clusters) for each in factors)
+    return SharedGrid(problem, gathered, shape, rule)
+
+
+def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
+    structure = problem.structure
+    dimensions = len(structure.dimension_levels)
+    if len(problem.levels) > 1 or structure.mixtures or not 1 <= dimensions <= _MOST_FACTORS:
+        return None
+    masks = problem.live(on_factors=True)
+    used = np.array([mask[:, 1:].any(axis=0) for mask in masks])
+    if used.sum(axis=1).max() > 1 or not used.any(axis=0).all():
+        return None
+    observations = sum(len(section.y) for section in problem.sections)
+    room = max(_COUNTS_PER_OBSERVATION * observations, _FEW_COUNTS) / problem.levels[0].size
+    factors: list[list[Coded]] = [[] for _ in range(dimensions)]
+    first = 0
+    for section, mask, factor in zip(problem.sections, masks, used.argmax(axis=1), strict=True):
+        cells = code_cells(section, room) if len(section.y) else None
+        if cells is None:
+            return None
+        factors[factor].append(Coded(section, mask[:, [0, 1 + factor]], first, *cells))
+        first += np.count_nonzero(mask)
+        room -= len(cells[1])
+    return factors
+
+
+def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> Rule:
+    """Nodes about 1.3 posterior SDs apart, which leaves an error near 1e-5 in a cluster."""
+    information = max(sum(map(_information, each)) for each in factors) / shape.clusters
+    spacing = min(1.3 / np.sqrt(1 + information), 0.6)
+    structure = problem.structure
+    fixed = structure.restrictions.fixed[[link.parameter for link in structure.correlations]]
+    strongest = np.abs(np.nan_to_num(fixed)).max(initial=0)
+    spacing = min(spacing, 1.8 * np.sqrt(max(1 - strongest, 1e-6)))
+    rule = Rule(float(spacing), 4.8 if len(factors) == 1 else 4.2)
+    for _ in range(3):
+        finer = rule.finer(len(factors))
+        if grid_work(shape, len(finer.nodes)) < _FREE_WORK:
+            rule = finer
+    return rule
+
+
+def _information(coded: Coded) -> float:
+    """A guess at the information on the factor in all of a section's observations."""
+    section = coded.section
+    each: Floats | float = _INFORMATION.get(section.family.name, 1.0)
+    if section.family.name == "poisson":
+        each = 0.4 * section.y
+    for multiplier in (section.trials, section.weight):
+        if multiplier is not None:
+            each = each * multiplier
+    return float(np.mean(each)) * len(section.y)

@@ -1,0 +1,48 @@
+"""What a pass with the Hessian costs, on the shared grid and by adaptive quadrature."""
+
+from typing import NamedTuple
+
+# In evaluations of a density
+_MULTIPLY_ADD, _ELEMENT, _ADAPTIVE_OVERHEAD = 1 / 400, 1 / 40, 1e5
+_MOST_NODES, _MOST_TABLE_ENTRIES = 1_500_000, 20_000_000
+
+
+class Shape(NamedTuple):
+    clusters: int
+    observations: int
+    correlations: int
+    # For each factor
+    cells: tuple[int, ...]
+    coefficients: tuple[int, ...]
+    entries: tuple[int, ...]  # pairs of a cell and a coefficient of its section
+
+
+def grid_work(shape: Shape, nodes: int) -> float:
+    dimensions, cells, entries = len(shape.cells), sum(shape.cells), sum(shape.entries)
+    grid = nodes**dimensions if dimensions > 1 else 0
+    contractions = 3 + 2 * shape.correlations + dimensions * (dimensions - 1) // 2
+    products = (
+        nodes * (3 * cells + 2 * entries) + sum(shape.coefficients) ** 2 + grid * contractions
+    )
+    elements = 2 * entries + cells + 30 * nodes * dimensions
+    per_cluster = products * _MULTIPLY_ADD + elements * _ELEMENT
+    return (
+        shape.clusters * per_cluster + nodes * (2 * cells + entries / 4) + grid * contractions / 4
+    )
+
+
+def adaptive_work(shape: Shape) -> float:
+    dimensions = len(shape.cells)
+    nodes = (11, 9**2, 7**3, 6**4)[dimensions - 1] if shape.correlations else 11
+    # The modes cost a few nodes' worth, and each node adds an outer product of scores.
+    outer = shape.clusters * nodes * sum(shape.coefficients) ** 2 * _MULTIPLY_ADD / 2
+    return shape.observations * (nodes + 4) + outer + _ADAPTIVE_OVERHEAD
+
+
+def affordable(shape: Shape, nodes: int, share: float = 4) -> bool:
+    """Whether the grid fits in memory and takes at most this share of adaptive quadrature's work."""
+    return (
+        nodes ** len(shape.cells) <= _MOST_NODES
+        and nodes * sum(shape.entries) <= _MOST_TABLE_ENTRIES
+        and grid_work(shape, nodes) <= share * adaptive_work(shape)
+    )

@@ -1,0 +1,115 @@
+"""Each cell's log-density and its derivatives, at every node of its factor."""
+
+from functools import cached_property
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.grid.cells import Factor, Stack
+
+# A log-density this far below its cell's largest is cut off. The node then has no weight, and
+# matrix products meet no infinity.
+_DEPTH = 1e4
+
+
+class Table:
+    """One factor's cells at given coefficients. A cell that no node allows makes `value` NaN."""
+
+    def __init__(self, factor: Factor, coefficients: Floats, nodes: Floats, order: int) -> None:
+        self.factor, self.nodes = factor, nodes
+        self.coefficients = coefficients[factor.coefficients]
+        #: (cells, nodes), constants included
+        self.value = np.empty((len(factor.counts), len(nodes)))
+        #: For each stack, (sections, cells, coefficients, nodes)
+        self.scores: list[Floats] = []
+        self._second: list[Floats] = []
+        self._powers = nodes ** np.arange(3)[:, None]
+        for stack in factor.stacks:
+            self._tabulate(stack, order)
+        self.value += factor.constant[:, None]
+
+    def _tabulate(self, stack: Stack, order: int) -> None:
+        sections, predictors, _, cells, size = stack.design.shape
+        coefficients = self.coefficients[stack.coefficients].reshape(sections, size)
+        eta = np.einsum("skacp,sp->ksca", stack.design, coefficients) @ self._powers[:2]
+        eta += stack.offset.swapaxes(0, 1)[..., None]
+        density = stack.family.derivatives(stack.y, stack.trials, list(eta), order)
+        floor = np.fmax.reduce(density.value, axis=-1, keepdims=True) - _DEPTH
+        kept = density.value > floor
+        self.value[stack.cells] = np.where(kept, density.value, floor).reshape(sections * cells, -1)
+        if order >= 1:
+            first = np.zeros((sections, cells, predictors, 1, len(self.nodes)))
+            for k, derivative in density.first.items():
+                np.copyto(first[:, :, k, 0], derivative, where=kept)
+            by_slot = (first * self._powers[:2]).reshape(sections, cells, 2 * predictors, -1)
+            design = stack.design.reshape(sections, 2 * predictors, cells, size)
+            self.scores.append(design.transpose(0, 2, 3, 1) @ by_slot)
+        if order >= 2:
+            second = np.zeros((predictors, predictors, *kept.shape))
+            for (j, k), derivative in density.second.items():
+                np.copyto(second[j, k], derivative, where=kept)
+                second[k, j] = second[j, k]
+            self._second.append(second)
+
+    def total_score(self, mass: Floats) -> Floats:
+        """The complete-data score of (cells, nodes) expected counts."""
+        parts = [
+            np.einsum("scpq,scq->sp", score, mass[stack.cells].reshape(*score.shape[:2], -1))
+            for stack, score in zip(self.factor.stacks, self.scores, strict=True)
+        ]
+        return np.concatenate(parts, axis=None)
+
+    def total_hessian(self, mass: Floats) -> Floats:
+        """The complete-data Hessian of (cells, nodes) expected counts."""
+        hessian = np.zeros((len(self.coefficients),) * 2)
+        for stack, second in zip(self.factor.stacks, self._second, strict=True):
+            sections, predictors, _, cells, size = stack.design.shape
+            moments = (second * mass[stack.cells].reshape(sections, cells, -1)) @ self._powers.T
+            half = np.einsum("jkscab,skbcp->sjacp", moments[..., [[0, 1], [1, 2]]], stack.design)
+            shape = sections, predictors * 2 * cells, size
+            blocks = stack.design.reshape(shape).swapaxes(1, 2) @ half.reshape(shape)
+            place = stack.coefficients.start + np.arange(sections * size).reshape(sections, size)
+            hessian[place[:, :, None], place[:, None, :]] = blocks
+        return hessian
+
+    def cluster_scores(self, counts: Floats, weights: Floats) -> Floats:
+        """(coefficients, clusters): each cluster's score, summed with (nodes, clusters) weights."""
+        clusters = counts.shape[1]
+        sums = np.empty((len(self.coefficients), clusters), dtype=weights.dtype)
+        scores = self._single_scores if weights.dtype == np.float32 else self.scores
+        for stack, score in zip(self.factor.stacks, scores, strict=True):
+            sections, cells, size, nodes = score.shape
+            np.einsum(
+                "scpn,scn->spn",
+                (score.reshape(-1, nodes) @ weights).reshape(sections, cells, size, clusters),
+                counts[stack.cells].reshape(sections, cells, clusters),
+                out=sums[stack.coefficients].reshape(sections, size, clusters),
+            )
+        return sums
+
+    def node_scores(self, counts: Floats) -> Floats:
+        """(coefficients, nodes, clusters): every cluster's score at every node."""
+        parts = []
+        for stack, score in zip(self.factor.stacks, self.scores, strict=True):
+            sections, cells, size, nodes = score.shape
+            by_cell = score.reshape(sections, cells, size * nodes).swapaxes(1, 2)
+            sums = by_cell @ counts[stack.cells].reshape(sections, cells, -1)
+            parts.append(sums.reshape(sections * size, nodes, counts.shape[1]))
+        return np.concatenate(parts)
+
+    @cached_property
+    def stretch(self) -> Floats:
+        """(cells, nodes): the score for growing all loadings in proportion, or faster if small."""
+        direction = self.coefficients * self.factor.slopes
+        typical = np.sqrt(direction @ direction / max(self.factor.slopes.sum(), 1))
+        if 0 < typical < 1:
+            direction /= typical
+        parts = []
+        for stack, score in zip(self.factor.stacks, self.scores, strict=True):
+            along = direction[stack.coefficients].reshape(len(score), -1)
+            parts.append(np.einsum("scpq,sp->scq", score, along).reshape(-1, len(self.nodes)))
+        return np.concatenate(parts)
+
+    @cached_property
+    def _single_scores(self) -> list[Floats]:
+        return [score.astype(np.float32) for score in self.scores]
