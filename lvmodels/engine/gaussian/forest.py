@@ -8,8 +8,9 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.gaussian.rows import Rows
-from lvmodels.engine.gaussian.runs import Runs, sort_order
+from lvmodels.engine.gaussian.runs import Runs
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.packing import stable_order
 
 # Numbers in the largest arrays of a block.
 _BLOCK_SIZE = 1 << 19
@@ -29,7 +30,7 @@ class Layout:
         of_mean = self.index[self.section, self.column, self.dimension]
         self.coefficients = np.concatenate([of_mean, self.scale_index.ravel()])
         # A section's block of the Hessian spans the entries of C that any of them uses.
-        self.used_dimension, self.used_column = live.any(axis=1).nonzero()
+        self.used_dimension, self.used_column = np.nonzero(live.any(axis=1))
         used = self.index[:, self.used_column, self.used_dimension]
         numbers = np.concatenate([used, self.scale_index], axis=1)
         self.in_blocks = (numbers[:, :, None] >= 0) & (numbers[:, None] >= 0)
@@ -80,7 +81,7 @@ def bare_forest(problem: Problem) -> tuple[Forest, list[Ints]]:
             start, siblings, total = 1, Runs(np.arange(level.size + 1)), weight
         else:
             above, parent = forest[-1], places[-1][level.parent]
-            order = sort_order(parent)
+            order = stable_order(parent)
             place[order] = np.arange(level.size)
             siblings = Runs.of_lengths(np.bincount(parent, minlength=above.size))
             start, weight = above.own.stop, weight[order]

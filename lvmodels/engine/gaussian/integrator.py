@@ -12,7 +12,8 @@ from lvmodels.engine.gaussian.rows import CONSTANTS, ZERO, Rows, section_rows
 from lvmodels.engine.gaussian.statistics import condense
 from lvmodels.engine.gaussian.whitening import cluster_loglikes, whiten
 from lvmodels.engine.integrator import Evaluation, Integrator
-from lvmodels.engine.problem import Problem, Section
+from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.packing import lifted
 from lvmodels.engine.threads import map_blocks
 
 # With fewer observations than this, sufficient statistics cost more than they save.
@@ -131,23 +132,16 @@ class ClosedForm(Integrator):
         """Places in `_normaliser`, each with what every cluster adds to it."""
         for section, index in zip(self.problem.sections, self._indices, strict=True):
             log_sigma = section.predictors[1]
+            cluster, weight = lifted(self.problem, section, 0)
             constant = np.full(len(log_sigma.design), np.log(2 * np.pi) / 2)
             if log_sigma.offset is not None:
                 constant += log_sigma.offset
-            yield self._count, -self._cluster_sums(section, constant)
-            for number, column in zip(index[log_sigma.columns, 0], log_sigma.design.T, strict=True):
+            numbers = [self._count, *index[log_sigma.columns, 0]]
+            for number, column in zip(numbers, [constant, *log_sigma.design.T], strict=True):
                 if number != ZERO:
-                    yield number, -self._cluster_sums(section, column)
-
-    def _cluster_sums(self, section: Section, column: Floats) -> Floats:
-        sums = column if section.row is None else column[section.row]
-        parent: Ints | None = section.unit
-        weight = section.weight
-        for level in self.problem.levels[section.level :: -1]:
-            assert parent is not None
-            sums = np.bincount(parent, sums if weight is None else sums * weight, level.size)
-            parent, weight = level.parent, level.weight
-        return sums
+                    terms = column if section.row is None else column[section.row]
+                    terms = terms if weight is None else terms * weight
+                    yield number, -np.bincount(cluster, terms, self._bare[0].size)
 
 
 def _evaluate_block(block: Forest, padded: Floats, order: int, by_cluster: bool) -> Evaluation:

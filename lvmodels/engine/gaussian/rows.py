@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.gaussian.runs import sort_order
 from lvmodels.engine.problem import Section
+from lvmodels.engine.quadrature.packing import stable_order
 
 # Indices into the coefficients with these two values appended.
 ONE, ZERO = -2, -1
@@ -46,7 +46,7 @@ def multiplies_latent(index: Ints) -> Bools:
 def section_rows(section: Section, index: Ints, unit: Ints) -> Rows:
     """``index`` numbers the entries of the section's ``C``; ``unit`` replaces its own units."""
     mean, log_sigma = section.predictors
-    order = slice(None) if (unit[1:] >= unit[:-1]).all() else sort_order(unit)
+    order = slice(None) if (unit[1:] >= unit[:-1]).all() else stable_order(unit)
     row = order if section.row is None else section.row[order]
 
     used = np.flatnonzero((index[mean.columns] != ZERO).any(axis=1))

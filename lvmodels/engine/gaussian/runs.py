@@ -61,13 +61,3 @@ class Runs:
         tiles = Runs.of_lengths(-(-self.lengths // depth))
         shift = tiles.edges[:-1] * depth - self.edges[:-1]
         return tiles, np.arange(self.edges[-1]) + self.spread(shift)
-
-
-def sort_order(codes: Ints) -> Ints:
-    """A stable ``argsort``. NumPy sorts values several times faster than it sorts indices."""
-    bits = len(codes).bit_length()
-    keys = codes.astype(np.int64) << bits
-    keys |= np.arange(len(codes))
-    keys.sort()
-    keys &= (1 << bits) - 1
-    return keys

@@ -12,7 +12,8 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.gaussian.forest import Forest, Panel, Tier, with_rows
 from lvmodels.engine.gaussian.rows import Rows, batch_rows, multiplies_latent
-from lvmodels.engine.gaussian.runs import Runs, sort_order
+from lvmodels.engine.gaussian.runs import Runs
+from lvmodels.engine.quadrature.packing import stable_order
 from lvmodels.engine.threads import map_blocks
 
 
@@ -47,7 +48,7 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
         return [rows], []
     cell, order = rows.unit, None
     if len(example) > 1:
-        order = sort_order(stratum)
+        order = stable_order(stratum)
         cell = (stratum * len(weight) + cell)[order]
     cells = Runs.of_equal(cell)
     if count <= 1.5 * len(latent) * len(cells.lengths):
@@ -76,7 +77,7 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     )
     if not len(latent):
         return [], [within]
-    by_unit = sort_order(unit)
+    by_unit = stable_order(unit)
     between = Rows(
         rows.level,
         unit[by_unit].repeat(len(latent)),
@@ -157,9 +158,11 @@ def _pool_units(tier: Tier, top: bool) -> Tier:
         return tier
 
     kept, pooled = np.flatnonzero(~common[pattern]), np.flatnonzero(common[pattern])
-    corners, weight = _simplices(values, tier.weight, pooled[sort_order(pattern[pooled])], pattern)
+    corners, weight = _simplices(
+        values, tier.weight, pooled[stable_order(pattern[pooled])], pattern
+    )
     source = np.concatenate([kept, example[common].repeat(points)])
-    order = sort_order(source)
+    order = stable_order(source)
     source, weight = source[order], np.concatenate([tier.weight[kept], weight])[order]
     singles = Runs(np.arange(len(source) + 1))
     panels = tuple(
