@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
 from lvmodels.arrays import Floats, Ints
 
 
@@ -84,3 +86,105 @@ class Family(ABC):
         predictors outside ``wrt`` may be left out. Results are finite wherever the density is
         positive; impossible predictors, such as crossed cuts, give a value of -inf or NaN.
         """
+
+    # The members below take every predictor, not only the active ones, as arrays or numbers that
+    # broadcast against each other and against ``y`` and ``trials``. They work in float64.
+
+    @abstractmethod
+    def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
+        """A finite value for each predictor, near the best for a model with only constants."""
+
+    @abstractmethod
+    def mean(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """The expectation of ``y`` as it is coded: successes, or a category's number."""
+
+    @abstractmethod
+    def mean_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """(predictors, ...): the derivative of `mean` by each predictor."""
+
+    @abstractmethod
+    def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """The variance of ``y`` as it is coded."""
+
+    @abstractmethod
+    def draw(
+        self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        """A random ``y`` for each element."""
+
+    @abstractmethod
+    def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        """The largest `log_density` that any mean could give, with the dispersion as in ``eta``."""
+
+    def outcomes(self, trials: Floats | None = None) -> int | None:
+        """How many values ``y`` can take (with the most trials), or None if there is no limit."""
+        return None
+
+    def error_variance(self, eta: Sequence[Floats] | None = None) -> Floats | float | None:
+        """The variance of the error in the latent response, or None if there is no such response.
+
+        Without ``eta``, the scale is 1.
+        """
+        return None
+
+    def log_density(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        """The log-density with all its constants."""
+        return self._log_density(y, trials, eta, 0)[0]
+
+    def deviance(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        """The squared deviance residual, scaled by the dispersion."""
+        return np.maximum(
+            2 * (self.saturated(y, trials, eta) - self.log_density(y, trials, eta)), 0
+        )
+
+    def probabilities(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """(outcomes, ...): the probability of each category, or of each number of successes."""
+        return np.exp(self._each_outcome(eta, trials, 0)[0])
+
+    def probability_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """(predictors, outcomes, ...): the derivatives of `probabilities`."""
+        logs = self._each_outcome(eta, trials, 1)
+        probabilities = np.exp(logs[0])
+        return probabilities * np.where(probabilities > 0, logs[1:], 0)
+
+    def _each_outcome(self, eta: Sequence[Floats], trials: Floats | None, order: int) -> Floats:
+        count = self.outcomes(trials)
+        if count is None:
+            raise ValueError(
+                f"A {self.name} response has no finite list of outcomes to give probabilities for. "
+                "Ask for its mean instead."
+            )
+        axes = max(np.ndim(array) for array in (*eta, trials) if array is not None)
+        y = np.arange(count, dtype=float).reshape((count,) + (1,) * axes)
+        if trials is None:
+            return self._log_density(y, None, eta, order)
+        logs = self._log_density(np.minimum(y, trials), trials, eta, order)
+        logs[0] = np.where(y > trials, -np.inf, logs[0])
+        return logs
+
+    def _log_density(
+        self, y: Floats, trials: Floats | None, eta: Sequence[Floats], order: int
+    ) -> Floats:
+        """The log-density, followed if ``order`` is 1 by its derivative by each predictor."""
+        shape = np.broadcast_shapes(*(np.shape(a) for a in (y, trials, *eta) if a is not None))
+        y, *eta = (np.atleast_1d(np.asarray(array, dtype=float)) for array in (y, *eta))
+        if trials is not None:
+            trials = np.atleast_1d(np.asarray(trials, dtype=float))
+        active = self.active(y.astype(int).ravel())
+        numbers: Sequence[int | Ints] = range(len(eta))
+        if active is not None:
+            numbers = [place.reshape(y.shape) for place in active]
+            eta = [_select(place, eta) for place in numbers]
+        found = self.derivatives(y, trials, eta, order)
+        logs = np.zeros((1 + order * self.n_predictors, *found.value.shape))
+        logs[0] = found.value + self.constant(y, trials)
+        for place, slope in found.first.items():
+            for number in np.unique(numbers[place]):
+                if number >= 0:
+                    logs[1 + number] += np.where(numbers[place] == number, slope, 0)
+        return logs.reshape((len(logs), *shape))
+
+
+def _select(numbers: int | Ints, eta: Sequence[Floats]) -> Floats:
+    used = [number for number in np.unique(numbers) if number >= 0] or [0]
+    return np.select([np.equal(numbers, number) for number in used], [eta[n] for n in used], 0.0)

@@ -1,0 +1,142 @@
+"""Overdispersed counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.families import special
+from lvmodels.families.base import Derivatives
+from lvmodels.families.calculus import (
+    LARGE,
+    Table,
+    aligned,
+    as_derivatives,
+    collapsed,
+    compose,
+    doubled,
+    in_one_variable,
+    largest,
+    smallest,
+    wanted,
+)
+from lvmodels.families.log_link import LogLink, average_count, count_constant, log_count
+
+# From here down the distribution is Poisson to the last digit, and 1 / alpha is still finite.
+_LEAST_LOG_ALPHA = -600.0
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(LogLink):
+    """Predictors: the log mean and log alpha. The variance is ``mean + alpha * mean**2``."""
+
+    name: ClassVar[str] = "negbin"
+
+    @property
+    def n_predictors(self) -> int:
+        return 2
+
+    def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
+        return count_constant(y)
+
+    @np.errstate(all="ignore")
+    def derivatives(
+        self,
+        y: Floats,
+        trials: Floats | None,
+        eta: Sequence[Floats],
+        order: int,
+        wrt: Sequence[int] | None = None,
+    ) -> Derivatives:
+        y, (log_mean, log_alpha) = aligned(y, trials, eta)
+        dtype = y.dtype
+        log_alpha = collapsed(log_alpha)
+        near_poisson = smallest(log_alpha) < -np.log(LARGE)
+        if near_poisson or largest(y) > LARGE:
+            y, log_mean, log_alpha = doubled(y, log_mean, log_alpha)
+            log_alpha = np.maximum(log_alpha, _LEAST_LOG_ALPHA)
+        alpha_order = order if 1 in wanted(wrt, 2) else 0
+        gammas = [
+            term.astype(y.dtype) for term in _gamma_terms(*doubled(y, log_alpha), alpha_order)
+        ]
+        size = np.exp(-log_alpha)
+        log_total, *shares = special.logistic(log_mean + log_alpha, order, near_poisson)
+        table: Table = {(): y * log_mean}
+        table[()] -= (y + size) * log_total
+        table[()] += gammas[0]
+        if order:
+            p, q = shares
+            expected = size * p
+            table[0,] = slope = y * q
+            slope -= expected
+        if order > 1:
+            table[0, 0] = curvature = p * q
+            curvature *= -(y + size)
+        if order > 2:
+            table[0, 0, 0] = curvature * (q - p)
+        if alpha_order:
+            log_total *= size
+            excess = np.subtract(log_total, expected, out=log_total)
+            table[1,] = excess - y * p
+            table[1,] += gammas[1]
+        if alpha_order > 1:
+            table[0, 1] = cross = -p * slope
+            table[1, 1] = expected - excess
+            table[1, 1] += curvature
+            table[1, 1] += gammas[2]
+        if alpha_order > 2:
+            table[0, 0, 1] = cross * q - p * curvature
+            table[0, 1, 1] = cross * (q - p)
+            table[1, 1, 1] = excess + expected * (3 * q - 2) + table[0, 0, 0] + gammas[3]
+        return as_derivatives(table, dtype)
+
+    def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
+        mean = average_count(y, weight)
+        variance = np.average((y - mean) ** 2, weights=weight)
+        # Far below this the likelihood is too flat in log alpha to steer by.
+        least = 0.1 / max(mean, 1.0)
+        return np.log([mean, max((variance - mean) / mean**2, least)])
+
+    def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        mean = self.mean(eta)
+        return mean * (1 + np.exp(eta[1]) * mean)
+
+    def draw(
+        self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        mean = self.mean(eta)
+        alpha = np.exp(np.maximum(eta[1], _LEAST_LOG_ALPHA))
+        frailty = alpha * rng.standard_gamma(1 / alpha, size=np.shape(mean))
+        return np.asarray(rng.poisson(mean * frailty), dtype=float)
+
+
+def _gamma_terms(y: Floats, log_alpha: Floats, order: int) -> list[Floats]:
+    """The series, by log alpha, of the part of the log-density that is free of the mean."""
+    most = largest(y)
+    if (
+        log_alpha.size == 1
+        and 0 <= most < y.size / 2
+        and np.array_equal(y, counts := y.astype(int))
+    ):
+        series = _gamma_terms(np.arange(most + 1), log_alpha.ravel(), order)
+        return [term[counts] for term in series]
+    # With r = 1 / alpha, lgamma(y + r) - lgamma(r) - y log r is, by Stirling's formula,
+    # (y + r - 1/2) log(1 + y / r) - y plus a difference of two of that formula's errors.
+    size = np.exp(-log_alpha)
+    log_total, p, q = special.logistic(np.log(y) + log_alpha, 1, relative=True)
+    bend = p * q
+    log_sum = in_one_variable([log_total - log_alpha, -q, bend, bend * (q - p)])
+    errors = compose(special.stirling_error(log_sum[()], order), log_sum, (0,))
+    weight = y + size - 0.5
+    series = [
+        weight * log_total - y * log_count(y),
+        weight * p - size * log_total,
+        weight * bend + size * (log_total - 2 * p),
+        weight * log_sum[0, 0, 0] - size * (log_total - 3 * p * p),
+    ]
+    return [
+        series[n] + errors[(0,) * n] - (-1) ** n * error
+        for n, error in enumerate(special.stirling_error(-log_alpha, order))
+    ]

@@ -1,0 +1,138 @@
+"""Special functions with their first derivatives, accurate in the tails.
+
+A *series* is a list: a function's value, then its successive derivatives.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import digamma, expit, gammaln, ndtr
+
+from lvmodels.arrays import Floats
+from lvmodels.families.calculus import exp_limit, largest, smallest
+
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+# Stirling's series in 1/x, 1/x^3, ...; from `_STIRLING_FROM` on it is exact to rounding.
+_STIRLING = np.array([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156])
+_STIRLING_FROM = 12
+
+
+def logistic(z: Floats, order: int, relative: bool = False) -> list[Floats]:
+    """``log(1 + exp(z))``, then unless ``order`` is 0 ``expit(z)`` and ``expit(-z)``.
+
+    A logarithm near zero keeps its relative precision only if ``relative``, which is slower.
+    """
+    if largest(z) > exp_limit(z):
+        return [np.logaddexp(0, z), expit(z), expit(-z)][: 3 if order else 1]
+    odds = np.exp(z)
+    total = odds + 1
+    log_total = np.log1p(odds) if relative else np.log(total)
+    if order == 0:
+        return [log_total]
+    odds /= total
+    return [log_total, odds, np.divide(1, total, out=total)]
+
+
+def log_one_minus_exp(gap: Floats, order: int) -> list[Floats]:
+    """The series of ``log(1 - exp(-gap))``. An infinite gap gives zeros; a negative one, NaN."""
+    mass = -np.expm1(-gap)
+    series = [np.log(mass)]
+    if order:
+        slope = np.exp(-gap) / mass
+        curvature = -slope / mass
+        series += [slope, curvature, -curvature * (1 + 2 * slope)][:order]
+    return series
+
+
+def normal_density(z: Floats) -> Floats:
+    exponent = z * z
+    exponent *= -0.5
+    exponent -= LOG_ROOT_TWO_PI
+    return np.exp(exponent)
+
+
+def normal_tail_start(z: Floats) -> float:
+    """Below this, the usual formulas for the derivatives of log Phi lose their digits."""
+    return -5.0 if z.dtype == np.float32 else -12.0
+
+
+def normal_slopes(z: Floats, slope: Floats, order: int) -> list[Floats]:
+    """Derivatives of the log of a normal probability by one of its limits, from the first."""
+    slopes = [slope]
+    if order > 1:
+        fall = -z
+        fall -= slope
+        slopes.append(slope * fall)
+        if order > 2:
+            fall -= slope
+            fall *= slopes[1]
+            fall -= slope
+            slopes.append(fall)
+    return slopes
+
+
+def log_normal_cdf(
+    z: Floats, order: int, cdf: Floats | None = None, density: Floats | None = None
+) -> list[Floats]:
+    """The series of log Phi. The caller may already have Phi and its density."""
+    cdf = ndtr(z) if cdf is None else cdf
+    series = [np.log(cdf)]
+    if order:
+        series += normal_slopes(z, (normal_density(z) if density is None else density) / cdf, order)
+    if smallest(z) < normal_tail_start(z):
+        far = z < normal_tail_start(z)
+        for term, exact in zip(series, log_normal_tail(z[far]), strict=False):
+            term[far] = exact
+    return series
+
+
+def log_normal_tail(z: Floats) -> list[Floats]:
+    """The series of log Phi for z below -5, from the continued fraction of Mills' ratio."""
+    x = -z.astype(np.float64)
+    first = second = third = np.zeros_like(x)
+    for numerator in range(16, 0, -1):
+        first, second, third = numerator / (x + first), first, second
+    slope = x + first
+    value = -0.5 * x * x - LOG_ROOT_TWO_PI - np.log(slope)
+    return [value, slope, -slope * first, slope * first * first * second * (third - second)]
+
+
+def stirling_error(log_x: Floats, order: int) -> list[Floats]:
+    """The series, by log x, of ``lgamma(x) - (x - 1/2) log x + x - log sqrt(2 pi)``."""
+    big = log_x >= math.log(_STIRLING_FROM)
+    series = [np.empty(log_x.shape) for _ in range(order + 1)]
+    for part, function in ((big, _stirling_series), (~big, _stirling_by_recurrence)):
+        if part.any():
+            for term, values in zip(series, function(log_x[part], order), strict=False):
+                term[part] = values
+    return series
+
+
+def _stirling_series(log_x: Floats, order: int) -> list[Floats]:
+    inverse = np.exp(-log_x)
+    square = inverse * inverse
+    powers = -1.0 - 2 * np.arange(len(_STIRLING))
+    return [inverse * np.polyval((_STIRLING * powers**n)[::-1], square) for n in range(order + 1)]
+
+
+def _stirling_by_recurrence(log_x: Floats, order: int) -> list[Floats]:
+    x = np.exp(log_x)
+    series = [gammaln(1 + x) - (x + 0.5) * log_x + x - LOG_ROOT_TWO_PI]
+    if order:
+        excess = x * (digamma(1 + x) - log_x)
+        series.append(excess - 0.5)
+    if order > 1:
+        # Polygammas at 1 + x, stepped down from where the series holds: SciPy's are far slower.
+        far = x + _STIRLING_FROM
+        _, slope, curvature, third = _stirling_series(np.log(far), 3)
+        trigamma = (far + 0.5 + curvature - slope) / far**2
+        tetragamma = (third - 3 * curvature + 2 * slope - far - 1) / far**3
+        for step in range(1, _STIRLING_FROM):
+            inverse = 1 / (x + step)
+            square = inverse * inverse
+            trigamma += square
+            tetragamma -= 2 * square * inverse
+        bend = x * x * trigamma
+        series += [excess + bend - x, excess + 3 * bend + x * x * x * tetragamma - 2 * x]
+    return series
