@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from lvmodels.arrays import Bools
 from lvmodels.engine.accuracy import CHEAP_WORK, FREE_WORK
 from lvmodels.engine.gaussian import closed_form
 from lvmodels.engine.grid import shared_grid
@@ -10,6 +11,7 @@ from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.quadrature import MOST_NODES, MOST_WORK, Quadrature
 from lvmodels.engine.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS
+from lvmodels.engine.unique.reduction import Reduced, reduction
 
 METHODS = ("auto", "adaptive", "hermite", "laplace", "qmc")
 DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
@@ -21,19 +23,18 @@ class Integrators:
     With ``remember`` they start each search for modes from the last, as suits a fit.
     """
 
-    def __init__(self, problem: Problem, remember: bool) -> None:
-        self.problem, self._remember = problem, remember
+    def __init__(self, problem: Problem, remember: bool, live: list[Bools] | None = None) -> None:
+        self.problem, self._remember, self._live = problem, remember, live
 
     def first(self) -> Integrator:
         """The automatic rule to start with: the fastest that the model's structure allows."""
-        return closed_form(self.problem) or shared_grid(self.problem) or self.general()
+        if exact := closed_form(self.problem):
+            return exact
+        return shared_grid(self.problem) or self._reduced() or self.general()
 
     def finer(self, integrator: Integrator) -> Integrator | None:
-        """The next automatic rule. A fast path that can go no further hands over."""
-        finer = integrator.finer()
-        if finer or integrator.exact or isinstance(integrator, Quadrature):
-            return finer
-        return self.general()
+        """The next automatic rule. A shared grid that can go no further hands over."""
+        return integrator.finer() or (self.general() if integrator.on_factors else None)
 
     def general(self) -> Quadrature:
         plan = self._plan
@@ -60,14 +61,19 @@ class Integrators:
             )
         return _checked(Quadrature.uniform(plan, method, size, self._remember))
 
+    def _reduced(self) -> Reduced | None:
+        if not (found := reduction(self.problem)):
+            return None
+        return Reduced(found, Integrators(found.problem, self._remember, found.live).general())
+
     @cached_property
     def _plan(self) -> Plan:
-        return Plan(self.problem)
+        return Plan(self.problem, self._live)
 
     @cached_property
     def _joined_plan(self) -> Plan:
         """Quasi-random nodes take a level's dimensions together, not one within another."""
-        return Plan(self.problem, split="forks")
+        return Plan(self.problem, self._live, "forks")
 
 
 def _checked(rule: Quadrature) -> Quadrature:

@@ -25,8 +25,43 @@ class Derivatives:
     third: dict[tuple[int, int, int], Floats] = field(default_factory=dict)
 
 
+class Density(ABC):
+    """What quadrature needs of a distribution: its log-density by linear predictors."""
+
+    name: ClassVar[str]
+
+    def active(self, y: Ints) -> Ints | None:
+        """The predictors that each observation's density uses, if it does not use them all.
+
+        Shaped (active, observations), with -1 for a place that an observation leaves empty.
+        `derivatives` then receives and numbers only these, and 0 in an empty place.
+        """
+        return None
+
+    def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
+        """The part of the log-density that `derivatives` leaves out as free of predictors."""
+        return 0.0
+
+    @abstractmethod
+    def derivatives(
+        self,
+        y: Floats,
+        trials: Floats | None,
+        eta: Sequence[Floats],
+        order: int,
+        wrt: Sequence[int] | None = None,
+    ) -> Derivatives:
+        """The log-density less `constant`, with derivatives up to ``order`` (at most 3).
+
+        All inputs broadcast against each other and are left unchanged; results keep their dtype
+        (float32 or float64) and memory order. ``trials=None`` is one trial. Derivatives by
+        predictors outside ``wrt`` may be left out. Results are finite wherever the density is
+        positive; impossible predictors, such as crossed cuts, give a value of -inf or NaN.
+        """
+
+
 @dataclass(frozen=True)
-class Family(ABC):
+class Family(Density):
     """The distribution of one observation given its linear predictors.
 
     Cuts, log-scale and log-dispersion are predictors like the mean's. Equal families compare and
@@ -48,44 +83,13 @@ class Family(ABC):
     ===========  ========================================  ===========================
     """
 
-    name: ClassVar[str]
-
     @property
     @abstractmethod
     def n_predictors(self) -> int: ...
 
-    def active(self, y: Ints) -> Ints | None:
-        """The predictors that each observation's density uses, if it does not use them all.
-
-        Shaped (active, observations), with -1 for a place that an observation leaves empty.
-        `derivatives` then receives and numbers only these, and 0 in an empty place.
-        """
-        return None
-
-    def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
-        """The part of the log-density that `derivatives` leaves out as free of predictors."""
-        return 0.0
-
     def predictor_units(self, y: Floats) -> tuple[float, ...]:
         """A large change in each predictor: 1, unless it is measured in the response's units."""
         return (1.0,) * self.n_predictors
-
-    @abstractmethod
-    def derivatives(
-        self,
-        y: Floats,
-        trials: Floats | None,
-        eta: Sequence[Floats],
-        order: int,
-        wrt: Sequence[int] | None = None,
-    ) -> Derivatives:
-        """The log-density less `constant`, with derivatives up to ``order`` (at most 3).
-
-        All inputs broadcast against each other and are left unchanged; results keep their dtype
-        (float32 or float64) and memory order. ``trials=None`` is one trial. Derivatives by
-        predictors outside ``wrt`` may be left out. Results are finite wherever the density is
-        positive; impossible predictors, such as crossed cuts, give a value of -inf or NaN.
-        """
 
     # The members below take every predictor, not only the active ones, as arrays or numbers that
     # broadcast against each other and against ``y`` and ``trials``. They work in float64.

@@ -50,24 +50,61 @@ def graded(dimensions: int, points: int) -> Rule:
 
 @lru_cache(maxsize=32)
 def quasi_random(dimensions: int, count: int) -> Rule:
-    """Antithetic Sobol' directions at evenly spread radii, with exact second moments.
+    """Antithetic Sobol' directions, evened out, at evenly spread radii.
 
     The radii are those of a wider normal, with weights to match, as posteriors have heavier tails
-    than their curvature suggests. Each unit turns the set by its own rotation, so that errors
-    cancel across units.
+    than their curvature suggests. Each unit turns the set by its own rotation, so errors of
+    direction cancel across units. Those of radius would add up, so their low moments are exact.
     """
     from scipy.stats import qmc
 
     pairs = max(count // 2, dimensions)
     sobol = qmc.Sobol(dimensions, seed=0).random_base2((pairs - 1).bit_length())[:pairs]
-    direction = special.ndtri(sobol).T
-    direction /= np.linalg.norm(direction, axis=0)
-    widening = 1 + 2 / np.sqrt(dimensions)
-    squared = widening * special.chdtri(dimensions, (np.arange(pairs) + 0.5) / pairs)
-    log_weight = -0.5 * squared * (1 - 1 / widening)
-    half = _normalised(direction * np.sqrt(squared), log_weight)
-    z = np.linalg.solve(np.linalg.cholesky((half.z * np.exp(half.log_weight)) @ half.z.T), half.z)
-    return _normalised(np.hstack([z, -z]), np.tile(half.log_weight, 2))
+    direction = _unit_length(special.ndtri(sobol).T)
+    radius, weight = _radii(dimensions, pairs)
+    if dimensions > 1 and pairs <= 4096:
+        sets = -(-pairs // 256)
+        for first in range(sets):
+            own = slice(first, None, sets)
+            direction[:, own] = _spread_out(direction[:, own], radius[own], weight[own])
+    for _ in range(20):
+        z = direction * radius
+        spectrum, axes = np.linalg.eigh((z * weight) @ z.T)
+        z = (axes / np.sqrt(spectrum)) @ axes.T @ z
+        direction = _unit_length(z)
+    return _normalised(np.hstack([z, -z]), np.tile(np.log(weight), 2))
+
+
+def _radii(dimensions: int, count: int) -> tuple[Floats, Floats]:
+    widening = 1 + 2 / np.sqrt(max(dimensions, 4))
+    squared = widening * special.chdtri(dimensions, (np.arange(count) + 0.5) / count)
+    weight = np.exp(-0.5 * (squared - squared.min()) * (1 - 1 / widening))
+    weight /= weight.sum()
+    # Tilt the weights until the Laguerre polynomials, all but the first, have mean zero.
+    degrees = np.arange(min(4, max(1, count // 8)))[:, None]
+    polynomials = special.eval_genlaguerre(degrees, dimensions / 2 - 1, squared / 2)
+    for _ in range(10):
+        miss = (degrees[:, 0] == 0) - polynomials @ weight
+        tilt = np.linalg.solve((polynomials * weight) @ polynomials.T, miss) @ polynomials
+        weight *= np.exp(np.clip(tilt, -1, 1))
+    return np.sqrt(squared), weight
+
+
+def _spread_out(direction: Floats, radius: Floats, weight: Floats) -> Floats:
+    """Push apart directions of like radius, which makes fourth moments alike in all directions."""
+    mass = weight * radius**2
+    closeness = np.exp(-np.square(radius[:, None] - radius)) * mass[:, None]
+    for _ in range(40):
+        cosine = direction.T @ direction
+        force = closeness * cosine * cosine
+        push = direction @ (force * cosine)
+        push -= direction * (push * direction).sum(axis=0)
+        direction = _unit_length(direction - 0.5 * push / force.sum(axis=0))
+    return direction
+
+
+def _unit_length(vectors: Floats) -> Floats:
+    return vectors / np.linalg.norm(vectors, axis=0)
 
 
 def _product(z: Floats, log_weight: Floats, dimensions: int) -> Rule:
