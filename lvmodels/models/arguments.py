@@ -1,0 +1,97 @@
+"""Checks of the arguments that fitting and the likelihood take."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.structure import Kind, Structure
+
+_RULES = ("auto", "adaptive", "hermite", "laplace", "qmc")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse anything but None or a whole number from ``least`` up."""
+    if value is not None and not (_is_whole(value) and value >= least):
+        raise ValueError(f"{name}={value!r} must be a whole number of at least {least}, or None.")
+
+
+def check_jobs(n_jobs: Any) -> None:
+    if n_jobs is not None and not (_is_whole(n_jobs) and n_jobs):
+        raise ValueError(f"n_jobs={n_jobs!r} must be a number of threads, or -1 for all cores.")
+
+
+def check_rule(integration: Any, points: Any) -> None:
+    if integration not in _RULES:
+        raise ValueError(f"integration={integration!r} is not known. Use one of {_RULES}.")
+    check_count("points", points)
+    if points is not None and integration in ("auto", "laplace"):
+        raise ValueError(
+            f"points={points} has no meaning with integration={integration!r}. Leave it out, or "
+            "pass integration='adaptive', 'hermite' or 'qmc'."
+        )
+
+
+def values_from(structure: Structure, params: Any, argument: str, partial: bool = False) -> Floats:
+    """Every parameter's value, from a vector laid out as ``params``, a Series or a dict.
+
+    With ``partial``, parameters that are not named are NaN.
+    """
+    values = structure.restrictions.fixed.copy()
+    estimated = np.flatnonzero(np.isnan(values))
+    names = [structure.names[number] for number in estimated]
+    by_name = isinstance(params, Mapping) or (
+        isinstance(params, pd.Series) and not pd.api.types.is_integer_dtype(params.index)
+    )
+    if by_name:
+        given = dict(params.items())
+        _check_names(given, structure.names, [] if partial else names, argument)
+        params = [given.get(name, np.nan) for name in names]
+    try:
+        vector = np.asarray(params, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{argument} must hold numbers: {error}.") from None
+    if vector.shape != estimated.shape:
+        raise ValueError(
+            f"{argument} has shape {vector.shape}, but the model has {len(names)} parameters that "
+            f"are not fixed: {', '.join(names)}. Give a value for each, in that order or by name."
+        )
+    values[estimated] = vector
+    return values
+
+
+def start_values(structure: Structure, start_params: Any) -> Floats:
+    """``start_params`` as values, with NaN where the automatic start should serve."""
+    values = values_from(structure, start_params, "start_params", partial=True)
+    for outside, allowed in [
+        (np.isinf(values), "finite"),
+        (structure.of_kind(Kind.SD) & (values < 0), "zero or more"),
+        (structure.of_kind(Kind.DISPERSION) & (values <= 0), "above zero"),
+        (structure.of_kind(Kind.CORR) & (np.abs(values) > 1), "between -1 and 1"),
+    ]:
+        if outside.any():
+            number = outside.argmax()
+            raise ValueError(
+                f"start_params gives {structure.names[number]} = {values[number]:g}, which must be "
+                f"{allowed}. Values are on the scale that the summary prints."
+            )
+    return values
+
+
+def _check_names(given: dict[Any, Any], known: list[str], needed: list[str], argument: str) -> None:
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(str(name), known, n=1, cutoff=0.5)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else "See the model's param_table."
+            raise ValueError(f"{argument} names {name!r}, which is not a parameter. {advice}")
+    absent = [name for name in needed if name not in given]
+    if absent:
+        raise ValueError(f"{argument} lacks {', '.join(absent)}. Give a value for each.")
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -1,0 +1,7 @@
+"""Nonparametric maximum likelihood."""
+
+from lvmodels.models.core import ModelCore
+
+
+class DiscreteMixin(ModelCore):
+    pass

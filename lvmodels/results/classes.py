@@ -1,0 +1,7 @@
+"""Mass points and latent classes."""
+
+from lvmodels.results.core import ResultsCore
+
+
+class ClassMixin(ResultsCore):
+    pass

@@ -1,0 +1,118 @@
+"""The head of a summary: what was fitted, to which data, and how well it went."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lvmodels.design.design import Design
+from lvmodels.design.records import Response
+from lvmodels.engine.fit import Fit
+from lvmodels.results.core import integration_error
+from lvmodels.results.covariance import unit_frequencies
+from lvmodels.spec.spec import ROWS, for_item
+
+_MOST_LISTED = 12
+# Starts that end this close in log-likelihood found the same maximum.
+_SAME_MAXIMUM = 0.01
+
+
+def listed(names: Sequence[Any], separator: str = ", ") -> str:
+    """Names in a sentence; a long list keeps its ends."""
+    text = [str(name) for name in names]
+    if len(text) <= _MOST_LISTED:
+        return separator.join(text)
+    return f"{separator.join([*text[:3], '...', text[-1]])} ({len(text):,} in all)"
+
+
+def data_facts(design: Design) -> dict[str, str]:
+    spec = design.spec
+    alike = defaultdict(list)
+    for response in design.responses:
+        alike[_distribution(design, response)].append(response.label)
+    facts = {
+        "Response" if len(design.responses) == 1 else "Responses": ". ".join(
+            f"{listed(labels)}: {distribution}" for distribution, labels in alike.items()
+        )
+    }
+    if spec.item:
+        facts = {"Response": f"{spec.responses[0]}, by {spec.item}. {facts.popitem()[1]}"}
+    for title, columns in (("Offset", spec.offset), ("Exposure", spec.exposure)):
+        if columns:
+            facts[title] = listed(list(dict.fromkeys(columns.values())))
+    facts["Rows"] = _rows(design)
+    if units := _units(design):
+        facts["Units"] = units
+    kinds = {"Frequency weights": spec.freq_weights, "Sampling weights": spec.sampling_weights}
+    for title, weights in kinds.items():
+        if weights:
+            facts[title] = ", ".join(
+                column if level == ROWS else f"{column} for each {level}"
+                for level, column in weights.items()
+            )
+    if spec.weight_scaling:
+        facts["Weight scaling"] = spec.weight_scaling
+    return facts
+
+
+def fit_facts(fit: Fit) -> dict[str, str]:
+    rule = fit.integration
+    facts = {"Integration": rule.rule}
+    if rule.dimensions:
+        facts["Integration"] += f", in {_counted(rule.dimensions, 'dimension')}"
+        facts["Integration error"] = integration_error(fit)
+    steps = _counted(fit.iterations, "iteration")
+    facts["Converged"] = f"yes, in {steps}" if fit.converged else f"NO, stopped after {steps}"
+    if fit.start_loglikes:
+        reached = np.array(fit.start_loglikes)
+        found = np.count_nonzero(reached > reached.max() - _SAME_MAXIMUM)
+        facts["Starts"] = f"{found} of {len(reached)} reached the best maximum"
+    return facts
+
+
+def _distribution(design: Design, response: Response) -> str:
+    text = f"{response.family}, {response.link} link"
+    trials = for_item(design.spec.trials, response.label)
+    if response.family == "ordinal":
+        return f"{text}, categories {listed(response.categories, ' < ')}"
+    if response.family == "multinomial":
+        return f"{text}, categories {listed(response.categories)}; the first is the base"
+    if response.family == "choice":
+        return f"{text}, {response.event} marks the choice in each {design.spec.choice_set}"
+    if response.family != "binomial":
+        return text
+    if response.failures:
+        return f"{text}, events against the failures in {response.failures}"
+    if trials not in (None, 1):
+        return f"{text}, events out of {trials if isinstance(trials, str) else int(trials)}"
+    return f"{text}, the event is {response.event}"
+
+
+def _rows(design: Design) -> str:
+    dropped = {reason: len(rows) for reason, rows in design.dropped.items() if len(rows)}
+    text = f"{len(design.used):,} used"
+    if design.nobs != len(design.used):
+        text += f" ({design.nobs:,.10g} with their frequencies)"
+    text += f", {sum(dropped.values()):,} dropped"
+    if dropped:
+        text += f" ({', '.join(f'{count:,} {reason}' for reason, count in dropped.items())})"
+    if design.missing_cells:
+        text += f"; {_counted(design.missing_cells, 'response')} missing in the rows used"
+    return text
+
+
+def _units(design: Design) -> str:
+    parts, copies = [], np.ones(1)  # how many units each one stands for
+    for level, grouping in zip(design.problem.levels, design.groupings, strict=True):
+        copies = unit_frequencies(level) * (1 if level.parent is None else copies[level.parent])
+        if grouping.name is not None:
+            sizes = np.bincount(grouping.units)
+            least, most = sizes.min(), sizes.max()
+            rows = _counted(most, "row") if least == most else f"{least:,} to {most:,} rows"
+            parts.append(f"{grouping.name}: {copies.sum():,.10g}, each of {rows}")
+    return "; ".join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

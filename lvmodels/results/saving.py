@@ -1,0 +1,7 @@
+"""Saving."""
+
+from lvmodels.results.core import ResultsCore
+
+
+class SavingMixin(ResultsCore):
+    pass

@@ -1,0 +1,7 @@
+"""Latent scores."""
+
+from lvmodels.results.core import ResultsCore
+
+
+class ScoreMixin(ResultsCore):
+    pass
