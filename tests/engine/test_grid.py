@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_problems import random_problem
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
@@ -15,7 +16,14 @@ from lvmodels import families
 from lvmodels.engine.active import active_predictors
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.grid.integrator import Rule
+from lvmodels.engine.grid.variance import QUICK
+from lvmodels.engine.objective import Objective
+from lvmodels.engine.parameters.charts import printed_chart
+from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Level, Predictor, Problem, Section, Terms, coefficient_matrices
+from lvmodels.engine.quadrature.plan import Plan
+from lvmodels.engine.quadrature.posterior import posterior_moments
+from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind, Link, Parameter, Structure, Variable
 from lvmodels.engine.threads import threads
@@ -98,7 +106,7 @@ def grid_with(problem, rule):
         return replace(shared_grid(problem), rule=rule)
 
 
-def slow_loglikes(problem, coefficients, points, weights=None):
+def slow_joint(problem, coefficients, points, weights=None):
     """Every observation at every point. The default weights are the normal density's."""
     if weights is None:
         weights = multivariate_normal(cov=correlation_matrix(problem, coefficients)).pdf(points)
@@ -118,7 +126,7 @@ def slow_loglikes(problem, coefficients, points, weights=None):
         np.add.at(
             joint, section.unit, log * (1 if section.weight is None else section.weight[:, None])
         )
-    return logsumexp(joint, axis=1)
+    return joint
 
 
 def correlation_matrix(problem, coefficients):
@@ -136,10 +144,6 @@ def slope_along(function, point, direction, step=1e-5):
     return (function(point + step * direction) - function(point - step * direction)) / (2 * step)
 
 
-def standard_errors(hessian):
-    return np.sqrt(np.diag(np.linalg.inv(-hessian)))
-
-
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(
     seed=st.integers(0, 10**6),
@@ -151,7 +155,7 @@ def test_random_models_against_the_same_sum_and_its_derivatives(seed, kinds, fac
     problem, point = item_model(seed, kinds, factors, 40, answered=0.8, untidy=untidy)
     grid = grid_with(problem, Rule(0.9, 2.7))
     found = grid.evaluate(point, 2, by_cluster=True)
-    slow = slow_loglikes(problem, point, product_points(grid.rule.nodes, factors))
+    slow = logsumexp(slow_joint(problem, point, product_points(grid.rule.nodes, factors)), axis=1)
     weights = problem.levels[0].weight if untidy else np.ones(40)
     assert found.cluster_loglike == pytest.approx(slow, abs=1e-10)
     assert found.loglike == pytest.approx(weights @ slow)
@@ -161,3 +165,148 @@ def test_random_models_against_the_same_sum_and_its_derivatives(seed, kinds, fac
     assert found.cluster_scores @ direction == pytest.approx(slopes, abs=1e-5)
     bend = slope_along(lambda c: grid.evaluate(c, 1).score, point, direction)
     assert found.hessian @ direction == pytest.approx(bend, abs=1e-4 * np.abs(bend).max())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"kinds": ["logit"] * 30, "slope": 1.5},
+        {"kinds": ["logit"] * 30, "slope": 1.5, "answered": 0.98},
+        {"kinds": ["poisson", "multinomial", "logit"] * 3},
+        {"kinds": ["logit"] * 100, "slope": 1.5, "answered": 0.2},
+        {"kinds": ["probit"] * 8, "slope": 2.5},
+        {"kinds": ["logit"] * 8, "slope": 0.6},
+        {"kinds": ["probit", "negbin", "cloglog"] * 4, "untidy": True},
+        {"kinds": ["probit"] * 16, "factors": 2, "correlation": 0.85},
+        {"kinds": ["logit"] * 18, "factors": 3, "slope": 1.5, "answered": 0.9},
+    ],
+)
+def test_shortcuts_on_large_data_keep_standard_errors(model):
+    problem, point = item_model(1, clusters=5000, **model)
+    grid = grid_with(problem, Rule(0.5, 4) if "factors" in model else Rule(0.15, 4.5))
+    assert grid._precision is QUICK
+    found = grid.evaluate(point, 2)
+    rng = np.random.default_rng(0)
+    inverse = np.linalg.inv(found.hessian)
+    # The directions of least information suffer most from an error in the Hessian.
+    weakest = np.linalg.eigh(found.hessian)[1][:, -2:].T
+    for direction in [*weakest, *inverse[rng.choice(len(point), 3)]]:
+        direction = direction / np.linalg.norm(direction)
+        bend = slope_along(lambda c: grid.evaluate(c, 1).score, point, direction)
+        assert direction @ found.hessian @ direction == pytest.approx(direction @ bend, rel=2e-3)
+
+
+def test_a_rough_rule_is_near_enough_to_step_with_and_keeps_rare_responses():
+    problem, point = item_model(2, ["logit"] * 12, clusters=20_000, slope=1.5)
+    first = problem.sections[0]
+    rare = replace(first, y=first.y[:40], unit=first.unit[:40], row=first.row[:40])
+    grid = shared_grid(replace(problem, sections=(rare, *problem.sections[1:])))
+    exact, rough = grid.evaluate(point, 2), grid.rough().evaluate(point, 2)
+    assert grid.rough()._sample is not None
+    assert rough.loglike == pytest.approx(exact.loglike, abs=0.05)
+    assert rough.score == pytest.approx(exact.score, abs=0.01)
+    ratios = np.linalg.eigvals(np.linalg.solve(exact.hessian, rough.hessian))
+    assert np.abs(ratios - 1).max() < 0.4
+
+
+@pytest.mark.parametrize("factors", [1, 2, 3])
+def test_refining_reaches_the_integral_and_the_posterior_moments(factors):
+    problem, point = item_model(3, ["logit", "ordinal"] * 3, factors, 12, correlation=0.6)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(30)
+    u, weights = product_points(nodes, factors), product_points(weights, factors).prod(axis=1)
+    points = u @ np.linalg.cholesky(correlation_matrix(problem, point)).T
+    joint = slow_joint(problem, point, points, weights)
+    grid = grid_with(problem, Rule(0.6, 4.2).finer(factors).finer(factors).finer(factors))
+    expected = logsumexp(joint, axis=1)
+    assert grid.evaluate(point, 0).cluster_loglike == pytest.approx(expected, abs=1e-6)
+    posterior = np.exp(joint - expected[:, None])
+    mean, cov = grid.moments(point)
+    assert mean == pytest.approx(posterior @ u, abs=1e-5)
+    second = np.einsum("nq,qa,qb->nab", posterior, u, u)
+    assert cov + mean[:, :, None] * mean[:, None] == pytest.approx(second, abs=1e-4)
+
+
+def test_thousands_of_responses_in_a_cluster_do_not_underflow():
+    problem, point = item_model(4, ["logit"] * 4, factors=2, clusters=20)
+    sections = tuple(replace(s, frequency=np.full(20, 1500.0)) for s in problem.sections)
+    problem = replace(problem, sections=sections)
+    grid = grid_with(problem, Rule(0.1, 5))
+    found = grid.evaluate(point, 2)
+    slow = logsumexp(slow_joint(problem, point, product_points(grid.rule.nodes, 2)), axis=1)
+    assert slow.min() < -1000
+    assert found.cluster_loglike == pytest.approx(slow)
+    assert np.isfinite(found.hessian).all()
+
+
+def test_a_correlation_too_strong_for_a_rule_is_left_to_a_finer_one():
+    problem, point = item_model(5, ["ordinal"] * 8, factors=2, clusters=300)
+    grid = shared_grid(problem)
+    point[-1] = 0.99
+    assert np.isnan(grid.evaluate(point, 2).loglike)
+    assert grid.moments(point) is None
+    values = []
+    while grid := grid.finer():
+        values.append(grid.evaluate(point, 0).loglike)
+    assert values[-1] == pytest.approx(values[-2], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "place, value", [(-1, 1.0), (-1, -1.5), (0, np.inf), (1, np.nan), (2, 9.0)]
+)
+def test_impossible_coefficients_give_no_finite_likelihood(place, value):
+    problem, point = item_model(6, ["ordinal"] * 6, factors=2, clusters=100)
+    point[place] = value  # the last case crosses two cuts
+    assert not np.isfinite(shared_grid(problem).evaluate(point, 2, by_cluster=True).loglike)
+
+
+def test_results_do_not_depend_on_threads():
+    problem, point = item_model(7, ["probit"] * 10, clusters=10_000)
+    grid, found = shared_grid(problem), []
+    for count in 1, 2:
+        with threads(count):
+            found.append(grid.evaluate(point, 2))
+    assert np.array_equal(found[0].hessian, found[1].hessian)
+
+
+def test_other_structures_are_declined():
+    problem, _ = item_model(8, ["logit"] * 6, factors=2, clusters=2000)
+    first, *others = problem.sections
+    assert shared_grid(problem) is not None
+    covariate = Predictor(0, np.random.default_rng(0).normal(size=(2000, 1)))
+    none = np.full(3, -1)
+    both = Terms(np.zeros(3, dtype=int), none, np.array([-1, 0, 1]), none, np.ones(3))
+    for section in replace(first, predictors=(covariate,), row=None), replace(first, terms=both):
+        assert shared_grid(replace(problem, sections=(section, *others))) is None
+    nested = *problem.levels, Level(2000, parent=np.arange(2000))
+    assert shared_grid(replace(problem, levels=nested)) is None
+    assert shared_grid(item_model(8, ["logit"] * 10, factors=5)[0]) is None
+
+
+def suitable_problems(count):
+    """The first random problems that suit the grid, of each number of factors."""
+    found = {1: [], 2: [], 3: []}
+    for seed in range(1500):
+        problem, values = random_problem(seed)
+        own = found[len(problem.structure.variables)]
+        if len(own) < count and len(problem.levels) == 1 and shared_grid(problem):
+            own.append((problem, values))
+    return sum(found.values(), [])
+
+
+def test_the_general_path_gives_the_same_derivatives_by_parameter_and_the_same_moments():
+    for problem, values in suitable_problems(12):
+        prepared = prepare(problem)
+        chart = printed_chart(problem.structure)
+        objective = Objective(prepared, chart, values, scaled=False)
+        rules = (
+            grid_with(prepared.problem, Rule(0.2, 6.4)),
+            Quadrature.uniform(Plan(prepared.problem), "adaptive", 21),
+        )
+        fast, general = (objective.at(rule, np.zeros(chart.size), 2, True) for rule in rules)
+        for part in "cluster_loglike", "score", "information", "cluster_scores":
+            assert getattr(fast, part) == pytest.approx(getattr(general, part), abs=1e-4)
+        fast = posterior_moments(problem, values)[0]
+        with mock.patch("lvmodels.engine.quadrature.posterior.shared_grid", return_value=None):
+            general = posterior_moments(problem, values)[0]
+        assert fast.mean == pytest.approx(general.mean, abs=2e-3)
+        assert fast.cov == pytest.approx(general.cov, abs=2e-3)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.active import active_predictors
@@ -18,6 +19,8 @@ from lvmodels.families.base import Family
 
 # Whole numbers below this are told apart by counting, which is much quicker than sorting.
 _COUNTABLE = 1 << 16
+# Up to this many cells, a sparse matrix does not repay its overhead.
+_FEW_CELLS = 200
 
 
 class Coded(NamedTuple):
@@ -37,11 +40,26 @@ class Stack:
     family: Family
     y: Floats  # (sections, cells, 1)
     trials: Floats | None
-    # (sections, active predictors, 2, cells, coefficients): the parts that multiply 1 and the factor
+    # (sections, active predictors, 2, cells, coefficients): what multiplies 1, and the factor
     design: Floats
     offset: Floats  # (sections, active predictors, cells)
     cells: slice  # among the factor's
     coefficients: slice  # among the factor's
+
+
+class Counts(NamedTuple):
+    """The added weights of each cluster's observations on one factor."""
+
+    full: Floats  # (cells, clusters)
+    # The same in fewer rows: ones, then all cells but the first of each section that every cluster
+    # answered once. That halves the matrix products for binary items.
+    compact: Floats
+    complete: Bools  # (clusters,): answered every section once
+
+    def of(self, clusters: slice | Ints) -> "Counts":
+        if isinstance(clusters, slice):
+            return Counts(*(part[..., clusters] for part in self))
+        return Counts(*(part.take(clusters, axis=-1) for part in self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +67,8 @@ class Factor:
     """The cells that depend on one dimension."""
 
     stacks: tuple[Stack, ...]
-    counts: Floats  # (cells, clusters): the observations' weights, added up
+    counts: Counts
+    expansion: Floats | sparse.csr_array  # counts.full == expansion @ counts.compact
     constant: Floats  # (cells,): the part of the log-density that is free of coefficients
     coefficients: Ints  # their numbers in the problem
     slopes: Bools  # which of them multiply the factor
@@ -101,9 +120,11 @@ def gather_factor(sections: list[Coded], clusters: int) -> Factor:
         cell, coefficient = stacks[-1].cells.stop, stacks[-1].coefficients.stop
     ordered = [coded for members in alike.values() for coded in members]
     constants = [np.broadcast_to(s.family.constant(s.y, s.trials), s.y.shape) for s in stacks]
+    counts, expansion = _compact([_counts(coded, clusters) for coded in ordered])
     return Factor(
         stacks=tuple(stacks),
-        counts=np.concatenate([_counts(coded, clusters) for coded in ordered]),
+        counts=counts,
+        expansion=expansion,
         constant=np.concatenate(constants, axis=None),
         coefficients=np.concatenate([c.first + np.arange(c.live.sum()) for c in ordered]),
         slopes=np.concatenate([coded.live.nonzero()[1] == 1 for coded in ordered]),
@@ -138,6 +159,27 @@ def _stack(members: list[Coded], cell: int, coefficient: int) -> Stack:
         cells=slice(cell, cell + len(members) * len(ys[0])),
         coefficients=slice(coefficient, coefficient + len(members) * designs[0].shape[-1]),
     )
+
+
+def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]:
+    full = np.concatenate(sections)
+    sizes = np.array([len(counts) for counts in sections])
+    # Sums of bytes cannot wrap round unless there are this many.
+    once: Bools = np.array(
+        [c.sum(axis=0, dtype=c.dtype if len(c) < 256 else float) == 1 for c in sections]
+    )
+    implied, starts = np.asarray(once.all(axis=1)), np.cumsum(sizes) - sizes
+    kept = np.delete(np.arange(len(full)), starts[implied])
+    compact = np.ones((1 + len(kept), full.shape[1]), dtype=full.dtype)
+    compact[1:] = full[kept]
+    section = np.repeat(np.arange(len(sizes)), sizes)[kept]
+    others = np.flatnonzero(implied[section])
+    rows = np.concatenate([kept, starts[implied], starts[section[others]]])
+    columns = np.concatenate([1 + np.arange(len(kept)), 0 * starts[implied], 1 + others])
+    signs = np.repeat([1.0, -1.0], [len(full), len(others)])
+    expansion = sparse.csr_array((signs, (rows, columns)), shape=(len(full), len(compact)))
+    counts = Counts(full, compact, np.asarray(once.all(axis=0)))
+    return counts, expansion.toarray() if len(full) <= _FEW_CELLS else expansion
 
 
 def _counts(coded: Coded, clusters: int) -> Floats:

@@ -59,7 +59,7 @@ def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
         if cells is None:
             return None
         factors[factor].append(Coded(section, mask[:, [0, 1 + factor]], first, *cells))
-        first += np.count_nonzero(mask)
+        first += int(mask.sum())
         room -= len(cells[1])
     return factors
 

@@ -40,7 +40,7 @@ def adaptive_work(shape: Shape) -> float:
 
 
 def affordable(shape: Shape, nodes: int, share: float = 4) -> bool:
-    """Whether the grid fits in memory and takes at most this share of adaptive quadrature's work."""
+    """Whether the grid fits in memory and takes at most this share of the adaptive work."""
     return (
         nodes ** len(shape.cells) <= _MOST_NODES
         and nodes * sum(shape.entries) <= _MOST_TABLE_ENTRIES

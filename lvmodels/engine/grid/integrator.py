@@ -1,13 +1,15 @@
 """The shared grid as an integrator."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.grid.cells import Factor
+from lvmodels.engine.grid.cells import Counts, Factor
 from lvmodels.engine.grid.cost import Shape, affordable, grid_work
 from lvmodels.engine.grid.prior import Prior
 from lvmodels.engine.grid.sweep import Sums, Sweep
@@ -17,12 +19,15 @@ from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import map_blocks
 
+Result = TypeVar("Result")
+
 # Entries in a block's largest array: few enough for the cache, with long rows all the same.
-_BLOCK_ENTRIES = 300_000
+_BLOCK_ENTRIES = 700_000
 # Below this work per pass, nothing is gained by cutting the Hessian's precision.
 _LITTLE_WORK = 1e5
-# A rough Hessian is taken from about this many clusters, with at least this many for each cell.
-_SAMPLE, _SAMPLE_PER_CELL = 3000, 200
+# A rough Hessian is taken from a sample of clusters: this many at least, for each coefficient of a
+# factor, and for each cell.
+_SAMPLE, _SAMPLE_PER_COEFFICIENT, _SAMPLE_PER_CELL = 1000, 20, 100
 
 
 class Rule(NamedTuple):
@@ -42,8 +47,11 @@ class Rule(NamedTuple):
 
 
 class Clusters(NamedTuple):
-    counts: list[Floats]  # for each factor, (cells, clusters)
+    counts: list[Counts]  # for each factor
     weights: Floats
+
+    def of(self, clusters: slice | Ints) -> "Clusters":
+        return Clusters([each.of(clusters) for each in self.counts], self.weights[clusters])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,35 +69,43 @@ class SharedGrid(Integrator):
 
     on_factors = True
 
+    @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
-        if not np.isfinite(coefficients).all():
+        sweep = self._sweep(coefficients, order, by_cluster)
+        if sweep is None:
             return self._undefined(len(coefficients), order, by_cluster)
-        nodes = self.rule.nodes
-        with np.errstate(all="ignore"):
-            correlations = coefficients[len(coefficients) - self._links.shape[1] :]
-            prior = Prior(nodes, len(self.factors), self._links, correlations)
-            if not prior.resolved:
-                return self._undefined(len(coefficients), order, by_cluster)
-            depth = max(order, by_cluster)
-            tables = [Table(factor, coefficients, nodes, depth) for factor in self.factors]
-            sample = self._sample if order == 2 and self.sampled else None
-            sweep = Sweep(tables, prior, 1 if sample else order, by_cluster, self._precision)
-            sums = self._sum(sweep, self._clusters)
-            score = hessian = scores = None
-            if order >= 1:
-                score = sweep.score(sums.totals)[self._positions]
-            if sample:
-                sweep = Sweep(tables, prior, 2, False, self._precision)
-            if order == 2:
-                totals = self._sum(sweep, sample).totals if sample else sums.totals
-                hessian = sweep.hessian(totals)[self._positions][:, self._positions]
-            if sums.scores is not None:
-                scores = sums.scores[self._positions].T
-            loglike = float(self._clusters.weights @ sums.loglike)
+        sample = self._sample if order == 2 and self.sampled else None
+        sums = self._sum(replace(sweep, order=1) if sample else sweep, self._clusters)
+        place, score, hessian = self._positions, None, None
+        if order >= 1:
+            score = sweep.score(sums.totals)[place]
+        if order == 2:
+            totals = self._sum(sweep, sample).totals if sample else sums.totals
+            hessian = sweep.hessian(totals)[place][:, place]
+        scores = None if sums.scores is None else sums.scores[place].T
+        loglike = float(self._clusters.weights @ sums.loglike)
         return Evaluation(loglike, sums.loglike, score, hessian, scores)
 
+    @np.errstate(all="ignore")
+    def moments(self, coefficients: Floats) -> tuple[Floats, Floats] | None:
+        """Each cluster's posterior mean and covariance of the independent dimensions ``u``.
+
+        None if the correlations are too strong for this rule.
+        """
+        sweep = self._sweep(coefficients, 0, False)
+        if sweep is None:
+            return None
+
+        def block(clusters: Clusters) -> tuple[Floats, Floats]:
+            compact = [each.compact.astype(float) for each in clusters.counts]
+            return sweep.posterior(compact)[0].moments(self.rule.nodes)
+
+        mean, cov = map(np.concatenate, zip(*self._map(block, self._clusters), strict=True))
+        whiten = np.linalg.inv(np.linalg.cholesky(sweep.prior.correlation))
+        return mean @ whiten.T, np.einsum("ab,nbc,dc->nad", whiten, cov, whiten, optimize=True)
+
     def rough(self) -> "SharedGrid":
-        """The same log-likelihood and score, with a Hessian that is only good for stepping."""
+        """The same nodes, in single precision where that helps, with a sample's Hessian."""
         return replace(self, sampled=True)
 
     def finer(self, clusters: Bools | None = None) -> "SharedGrid | None":
@@ -111,25 +127,37 @@ class SharedGrid(Integrator):
     def work(self) -> float:
         return grid_work(self.shape, len(self.rule.nodes))
 
-    def _sum(self, sweep: Sweep, clusters: Clusters) -> Sums:
-        nodes = len(self.rule.nodes)
-        height = max(*self.shape.entries, 2 * nodes ** ((self.dimensions + 1) // 2))
+    def _sweep(self, coefficients: Floats, order: int, by_cluster: bool) -> Sweep | None:
+        if not np.isfinite(coefficients).all():
+            return None
+        nodes, links = self.rule.nodes, self._links
+        if links.size:
+            prior = Prior(nodes, self.dimensions, links, coefficients[-links.shape[1] :])
+        else:
+            prior = self._independent_prior
+        if not prior.resolved:
+            return None
+        tables = [Table(each, coefficients, nodes, max(order, by_cluster)) for each in self.factors]
+        return Sweep(tables, prior, order, by_cluster, self._precision)
+
+    def _map(self, function: Callable[[Clusters], Result], clusters: Clusters) -> Iterator[Result]:
+        height = max(*self.shape.entries, len(self.rule.nodes) ** ((self.dimensions + 1) // 2))
         size = len(clusters.weights)
-        blocks = -(-size // min(max(_BLOCK_ENTRIES // height, 256), 2048))
-        length = -(-size // blocks)
+        blocks = -(-size // min(max(_BLOCK_ENTRIES // height, 512), 4096))
+        if blocks > 1:
+            blocks += blocks % 2  # so that two threads finish together
+        edges = np.arange(blocks + 1) * size // blocks
+        return map_blocks(function, [clusters.of(slice(*ends)) for ends in pairwise(edges)])
 
-        def block(start: int) -> Sums:
-            part = slice(start, start + length)
-            return sweep.block([each[:, part] for each in clusters.counts], clusters.weights[part])
-
-        parts = map_blocks(block, range(0, size, length))
+    def _sum(self, sweep: Sweep, clusters: Clusters) -> Sums:
+        parts = self._map(lambda block: sweep.block(*block), clusters)
         first = next(parts)
         loglikes, scores = [first.loglike], [first.scores]
         for part in parts:
             loglikes.append(part.loglike)
             scores.append(part.scores)
             for key, total in first.totals.items():
-                total += part.totals[key]
+                first.totals[key] = np.add(total, part.totals[key], dtype=float)
         found = [each for each in scores if each is not None]
         return Sums(np.concatenate(loglikes), np.hstack(found) if found else None, first.totals)
 
@@ -148,6 +176,10 @@ class SharedGrid(Integrator):
         if self.work < _LITTLE_WORK:
             return STRICT
         return ROUGH if self.sampled else QUICK
+
+    @cached_property
+    def _independent_prior(self) -> Prior:
+        return Prior(self.rule.nodes, self.dimensions, self._links, np.zeros(0))
 
     @cached_property
     def _links(self) -> Ints:
@@ -169,21 +201,20 @@ class SharedGrid(Integrator):
 
     @cached_property
     def _sample(self) -> Clusters | None:
-        """A systematic sample in proportion to weight that keeps the rare cells, if it is small."""
+        """A sample in proportion to weight that keeps the rare cells; None if it saves little."""
         counts, weights = self._clusters
-        if len(weights) < 2 * _SAMPLE:
+        size = max(_SAMPLE, _SAMPLE_PER_COEFFICIENT * max(self.shape.coefficients))
+        if len(weights) < 2 * size:
             return None
-        chance = _SAMPLE * weights / weights.sum()
+        chance = size * weights / weights.sum()
         for count in counts:
-            for row in count:
+            for row in count.full:
                 rate = _SAMPLE_PER_CELL / np.count_nonzero(row)
-                if rate * len(weights) > _SAMPLE:
+                if rate * len(weights) > size:
                     np.maximum(chance, rate * (row > 0), out=chance)
         np.minimum(chance, 1, out=chance)
         # A fixed stride would fall in step with data that are laid out in a pattern.
         chosen = np.flatnonzero(np.random.default_rng(0).random(len(chance)) < chance)
         if 2 * len(chosen) > len(weights):
             return None
-        return Clusters(
-            [count.take(chosen, axis=1) for count in counts], (weights / chance)[chosen]
-        )
+        return Clusters(counts, weights / chance).of(chosen)

@@ -1,6 +1,7 @@
 """Each cell's log-density and its derivatives, at every node of its factor."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,21 +13,28 @@ from lvmodels.engine.grid.cells import Factor, Stack
 _DEPTH = 1e4
 
 
+class LinearScores(NamedTuple):
+    """A complete cluster's score as ``common + constant + (rates @ compact counts) * factor``."""
+
+    common: Floats  # (coefficients, nodes)
+    rates: Floats  # for the slopes only; the other coefficients' are zero
+
+
 class Table:
-    """One factor's cells at given coefficients. A cell that no node allows makes `value` NaN."""
+    """One factor's cells at given coefficients. A cell that no node allows makes its values NaN."""
 
     def __init__(self, factor: Factor, coefficients: Floats, nodes: Floats, order: int) -> None:
         self.factor, self.nodes = factor, nodes
         self.coefficients = coefficients[factor.coefficients]
-        #: (cells, nodes), constants included
-        self.value = np.empty((len(factor.counts), len(nodes)))
+        self._value = np.empty((len(factor.constant), len(nodes)))
         #: For each stack, (sections, cells, coefficients, nodes)
         self.scores: list[Floats] = []
         self._second: list[Floats] = []
         self._powers = nodes ** np.arange(3)[:, None]
         for stack in factor.stacks:
             self._tabulate(stack, order)
-        self.value += factor.constant[:, None]
+        #: The log-densities, constants included, that multiply `Counts.compact`
+        self.compact_value = factor.expansion.T @ (self._value + factor.constant[:, None])
 
     def _tabulate(self, stack: Stack, order: int) -> None:
         sections, predictors, _, cells, size = stack.design.shape
@@ -36,7 +44,9 @@ class Table:
         density = stack.family.derivatives(stack.y, stack.trials, list(eta), order)
         floor = np.fmax.reduce(density.value, axis=-1, keepdims=True) - _DEPTH
         kept = density.value > floor
-        self.value[stack.cells] = np.where(kept, density.value, floor).reshape(sections * cells, -1)
+        self._value[stack.cells] = np.where(kept, density.value, floor).reshape(
+            sections * cells, -1
+        )
         if order >= 1:
             first = np.zeros((sections, cells, predictors, 1, len(self.nodes)))
             for k, derivative in density.first.items():
@@ -52,7 +62,8 @@ class Table:
             self._second.append(second)
 
     def total_score(self, mass: Floats) -> Floats:
-        """The complete-data score of (cells, nodes) expected counts."""
+        """The complete-data score of expected `Counts.compact` at each node."""
+        mass = self.factor.expansion @ mass
         parts = [
             np.einsum("scpq,scq->sp", score, mass[stack.cells].reshape(*score.shape[:2], -1))
             for stack, score in zip(self.factor.stacks, self.scores, strict=True)
@@ -60,7 +71,8 @@ class Table:
         return np.concatenate(parts, axis=None)
 
     def total_hessian(self, mass: Floats) -> Floats:
-        """The complete-data Hessian of (cells, nodes) expected counts."""
+        """The complete-data Hessian of expected `Counts.compact` at each node."""
+        mass = self.factor.expansion @ mass
         hessian = np.zeros((len(self.coefficients),) * 2)
         for stack, second in zip(self.factor.stacks, self._second, strict=True):
             sections, predictors, _, cells, size = stack.design.shape
@@ -109,6 +121,24 @@ class Table:
             along = direction[stack.coefficients].reshape(len(score), -1)
             parts.append(np.einsum("scpq,sp->scq", score, along).reshape(-1, len(self.nodes)))
         return np.concatenate(parts)
+
+    @cached_property
+    def linear_scores(self) -> LinearScores | None:
+        """The scores in that form, which they have for canonical links without covariates."""
+        common = []
+        rates = np.zeros((len(self.coefficients), len(self.factor.constant)))
+        for stack, score in zip(self.factor.stacks, self.scores, strict=True):
+            sections, cells, size, nodes = score.shape
+            differences = score - score[:, :1]
+            if not np.abs(np.diff(differences, 2)).max(initial=0) < 1e-10:
+                return None
+            common.append(score[:, 0].reshape(-1, nodes))
+            rows = stack.coefficients.start + np.arange(sections * size).reshape(sections, 1, size)
+            columns = stack.cells.start + np.arange(sections * cells).reshape(sections, cells, 1)
+            rates[rows, columns] = (differences[..., -1] - differences[..., 0]) / np.ptp(self.nodes)
+        return LinearScores(
+            np.concatenate(common), rates[self.factor.slopes] @ self.factor.expansion
+        )
 
     @cached_property
     def _single_scores(self) -> list[Floats]:

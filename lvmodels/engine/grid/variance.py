@@ -7,13 +7,14 @@ coefficients of degree 1 and up, and these fall off quickly.
 
 from collections.abc import Iterator
 from itertools import combinations, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.grid.prior import Posterior
-from lvmodels.engine.grid.tables import Table
+from lvmodels.engine.grid.cells import Counts
+from lvmodels.engine.grid.posterior import Posterior
+from lvmodels.engine.grid.tables import LinearScores, Table
 
 # Nodes of less posterior weight are left out, which bounds the polynomials.
 _NEGLIGIBLE = 1e-13
@@ -22,14 +23,15 @@ _FEW_ENTRIES = 50_000
 
 
 class Precision(NamedTuple):
-    dtype: type
-    residual: float  # the variance that a cluster may leave out; its information is about 1
+    dtype: Any  # of the variance
+    residual: float  # the variance that a cluster may leave out, relative to its information
     shared_degree: int  # the highest that enters the covariance between two factors
+    single_likelihood: bool = False  # whether one factor's likelihood and score may be float32
 
 
 STRICT = Precision(np.float64, 1e-8, 12)
-QUICK = Precision(np.float32, 2e-4, 3)
-ROUGH = Precision(np.float32, 2e-2, 2)
+QUICK = Precision(np.float32, 1e-3, 3)
+ROUGH = Precision(np.float32, 1e-1, 2, single_likelihood=True)
 
 
 class Term(NamedTuple):
@@ -40,27 +42,23 @@ class Term(NamedTuple):
 
 def score_variance(
     tables: list[Table],
-    counts: list[Floats],
+    counts: list[Counts],
     posterior: Posterior,
     marginals: list[Floats],
     weights: Floats,
     precision: Precision,
 ) -> Floats:
     """The weighted sum of the clusters' variances, by the factors' coefficients in turn."""
-    if len(tables) == 1 and len(tables[0].coefficients) * marginals[0].size <= _FEW_ENTRIES:
-        return _variance_over_nodes(tables[0], counts[0], marginals[0], weights)
+    if len(tables) == 1:
+        return _one_factor(tables[0], counts[0], marginals[0], weights, precision)
     edges = np.cumsum([0] + [len(table.coefficients) for table in tables])
     own = [slice(start, stop) for start, stop in pairwise(edges)]
     variance = np.zeros((edges[-1], edges[-1]))
     leading = []
     for table, count, marginal, place in zip(tables, counts, marginals, own, strict=True):
-        terms = []
-        for degree, term in enumerate(_expand(table, count, marginal, weights, precision), 1):
-            variance[place, place] += term.scores @ term.scores.T
-            if len(tables) > 1 and degree <= precision.shared_degree:
-                terms.append(term)
-        if terms:
-            leading.append(_side_by_side(terms))
+        terms = list(_expand(table, count.full, marginal, weights, precision))
+        variance[place, place] = sum(term.scores @ term.scores.T for term in terms)
+        leading.append(_side_by_side(terms[: precision.shared_degree]))
     for (a, first), (b, second) in combinations(enumerate(leading), 2):
         moments = posterior.pair_moments(a, b, first.polynomial, second.polynomial)
         partner = np.einsum("jkn,kpn->jpn", moments.astype(precision.dtype), second.scores)
@@ -69,7 +67,53 @@ def score_variance(
     return variance
 
 
-def _variance_over_nodes(table: Table, counts: Floats, marginal: Floats, weights: Floats) -> Floats:
+def _one_factor(
+    table: Table, counts: Counts, marginal: Floats, weights: Floats, precision: Precision
+) -> Floats:
+    if len(table.coefficients) * marginal.size <= _FEW_ENTRIES:
+        return _over_nodes(table, counts.full, marginal, weights)
+    variance = np.zeros((len(table.coefficients),) * 2)
+    if counts.complete.mean() > 0.3 and (linear := table.linear_scores):
+        own_weights = weights * counts.complete
+        variance += _of_linear(table, linear, counts.compact, marginal, own_weights, precision)
+        rest = np.flatnonzero(~counts.complete)
+        if not len(rest):
+            return variance
+        counts, (marginal, weights) = counts.of(rest), _take((marginal, weights), rest)
+    for term in _expand(table, counts.full, marginal, weights, precision):
+        variance += term.scores @ term.scores.T
+    return variance
+
+
+def _of_linear(
+    table: Table,
+    linear: LinearScores,
+    compact: Floats,
+    marginal: Floats,
+    weights: Floats,
+    precision: Precision,
+) -> Floats:
+    """The exact variance where scores differ between clusters only by a line in the factor."""
+    dtype, slopes = precision.dtype, table.factor.slopes
+    nodes, root = table.nodes.astype(marginal.dtype), np.sqrt(weights)
+    scaled = marginal * root
+    # The covariance of the nodes' indicators; its rows sum to zero.
+    spread = -(scaled @ scaled.T).astype(float)
+    spread -= np.diag(spread.sum(axis=1))
+    variance = linear.common @ spread @ linear.common.T
+    centred = nodes[:, None] - nodes @ marginal
+    scaled *= centred
+    sd = np.sqrt(_dot(scaled, centred) * root)
+    rates = linear.rates.astype(dtype) @ compact.astype(dtype)
+    cross = rates @ (scaled * root).T.astype(dtype, copy=False) @ linear.common.T
+    rates *= sd.astype(dtype)
+    variance[slopes] += cross
+    variance[:, slopes] += cross.T
+    variance[np.ix_(slopes, slopes)] += rates @ rates.T
+    return variance
+
+
+def _over_nodes(table: Table, counts: Floats, marginal: Floats, weights: Floats) -> Floats:
     scores = table.node_scores(counts)
     scores -= np.einsum("pqn,qn->pn", scores, marginal)[:, None]
     scores *= np.sqrt(marginal * weights)
@@ -93,7 +137,8 @@ def _expand(
     probe = table.stretch.T.astype(dtype) @ counts
     probe -= _dot(mass, probe)
     left = _dot(mass * probe, probe)
-    allowed = precision.residual + 10 * np.finfo(dtype).eps * left
+    allowed = precision.residual * np.minimum(left, 1) + 10 * np.finfo(dtype).eps * left
+    allowed_in_all = allowed @ root**2 / 3
     clusters = np.arange(len(root))
     previous, norm = current, np.zeros_like(root)
     for _ in range(len(nodes) - 1):
@@ -109,7 +154,7 @@ def _expand(
         weighted /= root
         left = (left - _dot(weighted, probe) ** 2) * (scale > 0)
         wanted = np.flatnonzero(left > allowed)
-        if not len(wanted):
+        if not len(wanted) or left @ root**2 < allowed_in_all:
             return
         if len(wanted) < 0.7 * len(left):
             state = clusters, counts, root, mass, probe, left, allowed

@@ -6,12 +6,16 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.choice import Integrators
+from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
 from lvmodels.engine.quadrature.tree import Branch
+
+# In posterior SDs. The finer rule's results are kept, and their error is far smaller.
+_TOLERANCE = 0.005
 
 
 class Moments(NamedTuple):
@@ -24,7 +28,32 @@ class Moments(NamedTuple):
 def posterior_moments(problem: Problem, values: Floats) -> list[Moments]:
     """The moments at each level, refined for each cluster until a finer rule agrees."""
     prepared = prepare(problem, merge_clusters=len(problem.levels) == 1)
-    problem = prepared.problem
+    top, *inner = _on_grid(prepared.problem, values) or _adaptively(prepared.problem, values)
+    return [Moments(top.mean[prepared.cluster], top.cov[prepared.cluster]), *inner]
+
+
+def _on_grid(problem: Problem, values: Floats) -> list[Moments] | None:
+    """None if the shared grid does not suit the problem, or cannot be made fine enough."""
+    rule, coarse = shared_grid(problem), None
+    if rule is None:
+        return None
+    coefficients = coefficients_at(problem, values, on_factors=True)
+    while rule:
+        fine = rule.moments(coefficients)
+        if coarse and fine and _change(Moments(*coarse), Moments(*fine)).max() <= _TOLERANCE:
+            return [Moments(*fine)]
+        rule, coarse = rule.finer(), fine
+    return None
+
+
+def _change(old: Moments, new: Moments) -> Floats:
+    """For each unit, the largest change in a mean and its SD, in SDs."""
+    old_sd, sd = (np.sqrt(np.diagonal(each.cov, axis1=1, axis2=2)) for each in (old, new))
+    change = np.abs(old.mean - new.mean) + np.abs(old_sd - sd)
+    return (change / np.sqrt(sd**2 + 1e-4)).max(axis=1, initial=0)
+
+
+def _adaptively(problem: Problem, values: Floats) -> list[Moments]:
     coefficients = coefficients_at(problem, values)
     rule = Integrators(problem, remember=True).general()
     dimension_levels = problem.structure.dimension_levels
@@ -37,14 +66,12 @@ def posterior_moments(problem: Problem, values: Floats) -> list[Moments]:
     ]
     _update(moments, rule, coefficients)
     gaussian = all(section.family.name == "gaussian" for section in problem.sections)
-    # In posterior SDs. The finer rule's results are kept, and their error is far smaller.
-    tolerance = 0.05 if rule.dimensions > 3 else 0.005
+    tolerance = _TOLERANCE * (10 if rule.dimensions > 3 else 1)
     unsettled = np.full(problem.levels[0].size, not (gaussian and rule.adaptive))
     while unsettled.any() and (finer := rule.finer(unsettled)):
         rule = finer
         unsettled = _update(moments, rule.only(unsettled), coefficients) > tolerance
-    top = moments[0]
-    return [Moments(top.mean[prepared.cluster], top.cov[prepared.cluster]), *moments[1:]]
+    return moments
 
 
 def _update(moments: list[Moments], rule: Quadrature, coefficients: Floats) -> Floats:
@@ -57,13 +84,8 @@ def _update(moments: list[Moments], rule: Quadrature, coefficients: Floats) -> F
             units = sweep.block.tiers[level].units
             dimensions, own_mean, own_cov = _level_moments(sweep, level)
             rows, square = (units[:, None], dimensions), np.ix_(units, dimensions, dimensions)
-            variance = np.diagonal(own_cov, axis1=1, axis2=2)
-            old_variance = cov[units[:, None], dimensions, dimensions]
-            change = np.abs(mean[rows] - own_mean) + np.abs(
-                np.sqrt(old_variance) - np.sqrt(variance)
-            )
+            change = _change(Moments(mean[rows], cov[square]), Moments(own_mean, own_cov))
             mean[rows], cov[square] = own_mean, own_cov
-            change = (change / np.sqrt(variance + 1e-4)).max(axis=1, initial=0)
             changes.append(np.stack([problem.ancestors(units, level, 0), change]))
         return changes
 
