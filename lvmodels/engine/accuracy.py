@@ -51,7 +51,7 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
 
 
 def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:
-    """The change in the total, or what the clusters' changes make likely if they happen to cancel."""
+    """The change in the total, or the likely one if the clusters' changes happen to cancel."""
     if not np.isfinite(coarse.loglike + fine.loglike):
         return np.inf
     scatter = float(np.linalg.norm(_cluster_changes(objective, coarse, fine)))

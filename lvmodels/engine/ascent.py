@@ -9,21 +9,22 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.accuracy import Errors, compare, is_cheap, promised, worst_clusters
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.integrator import Integrator
-from lvmodels.engine.newton import Climber, Stop
+from lvmodels.engine.newton import Climber, Goal, Stop
 from lvmodels.engine.objective import Objective, Point
 
 Progress = Callable[[float, str], None]
 
-# Gains in log-likelihood. A gain of g is a distance of sqrt(2 g) standard errors.
-_ROUGH = 0.5
-_LAST_STEP = 5e-3  # from here one more step, not evaluated, lands within rounding of the top
-_TIGHT = 1e-10
+# A gain of g in the log-likelihood is a distance of sqrt(2 g) standard errors.
 _NEGLIGIBLE = 2e-4  # 2% of a standard error
+# Newton's error after a step is about the square of its length, so a short one needs no check.
+_ROUGH = Goal(0.5, 0.07)
+_NEAR = Goal(1e-4)
+_TIGHT = Goal(1e-10)
 _STEPS_BETWEEN_CHECKS = 12
 
 
 class Ascent:
-    """A climb from the origin of an objective."""
+    """A climb from the origin of an objective. Costly rules take their first steps roughly."""
 
     def __init__(
         self,
@@ -40,19 +41,20 @@ class Ascent:
         self._barrier = 0.0
         self._is_rough = not is_cheap(integrator)
         origin = np.zeros(objective.chart.size)
-        point = self._at(integrator.rough() if self._is_rough else integrator, origin, 2)
-        if point.score is None and self._is_rough:
-            point = self._at(integrator, origin, 2)
+        point = self._at(_for_stepping(integrator), origin, 2)
+        if point.score is None and integrator.on_factors:
+            self.integrator = integrators.general()
+            point = self._at(_for_stepping(self.integrator), origin, 2)
         self.climber = Climber(point, 1e-7 if integrator.exact else _NEGLIGIBLE)
 
     @property
     def point(self) -> Point:
         return self.climber.point
 
-    def approach(self, tolerance: float = _ROUGH) -> None:
+    def approach(self, goal: Goal = _ROUGH) -> None:
         """Come near the top as cheaply as possible."""
-        rule = self.integrator.rough() if self._is_rough else self.integrator
-        self._climb(rule, 2, tolerance, self._most_steps if rule.exact else 30, noisy=True)
+        steps = self._most_steps if self.integrator.exact else 30
+        self._climb(_for_stepping(self.integrator), 2, goal, steps)
 
     def finish_named(self, noisy: bool) -> None:
         """Maximise under this very rule."""
@@ -62,9 +64,9 @@ class Ascent:
             self.climber.point = self._at(rule, self.point.x, 2)
         order = 1 if rule.approximate_hessian else 2
         if rule.approximate_hessian:
-            self._climb(rule, 2, _ROUGH, 10)
+            self._climb(rule, 2, _ROUGH, 10, noisy=False)
         for _ in range(3):
-            self._climb(rule, order, 1e-6 if noisy else 1e-9, self._most_steps, noisy)
+            self._climb(rule, order, Goal(1e-6 if noisy else 1e-9), self._most_steps, noisy)
             if order == 2 or self.stop is Stop.OUT_OF_STEPS:
                 break
             self.climber.point = self._penalised(self.objective.exact_at(rule, self.point.x))
@@ -75,41 +77,65 @@ class Ascent:
 
     def finish_accurately(self) -> None:
         """Maximise, refining the rule until a finer one changes nothing that matters."""
-        if self._is_rough:
+        if not is_cheap(self.integrator):
             self.approach()
-            self._restart(self.integrator, self.point.x + self.climber.step().change)
-        last_excess = np.inf
-        while not self.integrator.exact:
-            rule = self.integrator
-            tolerance = 1e-4 if is_cheap(rule) else _ROUGH
-            self._climb(rule, 2, tolerance, _STEPS_BETWEEN_CHECKS, noisy=True)
-            finer = self.integrators.finer(rule)
-            if finer is None:
-                self.errors = self.errors if last_excess < np.inf else Errors(*[np.inf] * 3)
+            x = self.point.x + self.climber.step().change
+            if not self.integrator.exact and self.stop is Stop.CONVERGED:
+                limit = promised(self.point.loglike, self.integrator.dimensions).loglike
+                coefficients = self.objective.coefficients(self.integrator, x)
+                tolerance = 0.7 * limit * self.objective.prepared.weight_scale
+                self.integrator = self.integrator.suited(coefficients, tolerance)
+            self._restart(
+                self.integrator if self.integrator.exact else _for_stepping(self.integrator), x
+            )
+        if self.integrator.exact:
+            self._polish()
+            return
+        # A finer rule may lead far on, or show that a coarser one was misled, so check again there.
+        for _ in range(4):
+            self._refine()
+            checked_at = self.point.x
+            self._polish()
+            settled = np.linalg.norm(self.point.x - checked_at) < 0.1
+            if not self._steps_left or (settled and self.stop is Stop.CONVERGED):
                 break
-            coarse, fine = self.point, self._at(finer, self.point.x, 2)
+
+    def _refine(self) -> None:
+        """Climb and refine in turn, ending on the finer of two rules that agree if there are such."""
+        last_excess = np.inf
+        self.errors = Errors(np.inf, np.inf, np.inf)
+        while True:
+            rule, stepper = self.integrator, _for_stepping(self.integrator)
+            goal = _NEAR if is_cheap(rule) else self._last_step
+            self._climb(stepper, 2, goal, _STEPS_BETWEEN_CHECKS)
+            if rule.on_factors and self.stop in (Stop.STALLED, Stop.AT_EDGE):
+                finer: Integrator | None = self.integrators.general()
+            else:
+                finer = self.integrators.finer(rule)
+            # Approximate Hessians are compared with their like.
+            judge = finer.rough() if finer and stepper.approximate_hessian else finer
+            coarse = self.point
+            if not finer or not judge or (fine := self._at(judge, coarse.x, 2)).score is None:
+                self._restart(rule, coarse.x)
+                return
             self.errors = compare(self.objective, coarse, fine)
             # Where it costs little, keep the limits for few dimensions whatever their number.
             limits = promised(coarse.loglike, 0 if is_cheap(finer) else finer.dimensions)
             excess = self.errors.excess(limits)
-            if fine.score is None:
-                break
             if excess <= 1 and self.stop is Stop.OUT_OF_STEPS and self._steps_left:
                 continue
-            some = None
-            if 1 < excess < last_excess / 2 and not is_cheap(finer):
-                some = worst_clusters(self.objective, coarse, fine, excess)
-            partly_finer = None if some is None else rule.finer(some)
-            self.integrator, self.climber.point, last_excess = finer, fine, excess
-            if partly_finer:
-                self._restart(partly_finer, fine.x + self.climber.step().change)
+            self.integrator, self.climber.point = finer, fine
+            onward = fine.x + self.climber.step().change
             if excess <= 1 or not self._steps_left:
-                checked_at = self.point.x
-                self._polish()
-                moved = np.linalg.norm(self.point.x - checked_at)
-                if not self._steps_left or (moved < 0.1 and self.stop is not Stop.STALLED):
-                    return
-        self._polish()
+                if judge is not finer:
+                    self._restart(finer, onward if self._steps_left else fine.x)
+                return
+            if excess < last_excess / 2 and not is_cheap(finer) and not rule.on_factors:
+                some = worst_clusters(self.objective, coarse, fine, excess)
+                if some is not None and (partly_finer := rule.finer(some)):
+                    self.integrator = partly_finer
+                    self._restart(_for_stepping(partly_finer), onward)
+            last_excess = excess
 
     def check_named(self) -> None:
         """Measure the error of a named rule against automatic ones, as far as it takes to tell."""
@@ -131,42 +157,49 @@ class Ascent:
 
     def _polish(self) -> None:
         rule = self.integrator
-        tolerance = _TIGHT if is_cheap(rule) else _LAST_STEP
-        self._climb(rule, 2, tolerance, self._most_steps, noisy=not rule.exact)
+        self._climb(rule, 2, _TIGHT if is_cheap(rule) else self._last_step, self._most_steps)
         if self.stop is Stop.STALLED and self.climber.step().full_gain < _NEGLIGIBLE:
             self.stop = Stop.CONVERGED
 
+    @property
+    def _last_step(self) -> Goal:
+        """From where one more step, not evaluated, changes no standard error by 0.5%."""
+        clusters = self.objective.prepared.original.levels[0].size
+        return Goal(_NEGLIGIBLE, 0.004, min(0.5, 1e-5 * clusters))
+
     def _restart(self, rule: Integrator, x: Floats) -> None:
         """Go on under ``rule`` from ``x``, or from where we are if ``x`` is outside the space."""
-        point = self._at(rule, x, 2)
-        self.integrator = rule
-        self.climber.point = point if point.score is not None else self._at(rule, self.point.x, 2)
+        for start in x, self.point.x:
+            if (point := self._at(rule, start, 2)).score is not None:
+                self.climber.point = point
+                break
 
     def _climb(
-        self, rule: Integrator, order: int, tolerance: float, steps: int, noisy: bool = False
+        self, rule: Integrator, order: int, goal: Goal, steps: int, noisy: bool = True
     ) -> None:
         def report(loglike: float) -> None:
             if self._progress:
                 self._progress(loglike * self.objective.prepared.weight_scale, rule.description)
 
-        def run(tolerance: float) -> Stop:
+        def run(goal: Goal) -> Stop:
             return self.climber.climb(
                 lambda x: self._at(rule, x, order),
-                tolerance,
+                goal,
                 min(steps, self._steps_left),
-                noisy and not (rule.exact and rule is self.integrator),
+                noisy and not rule.exact,
                 report,
             )
 
-        self.stop = run(tolerance)
-        has_edge = self.objective.chart.barrier(self.objective.theta(self.point.x)) is not None
-        if self.stop is Stop.AT_EDGE and has_edge:
+        self.stop = run(goal)
+        if self.stop is not Stop.AT_EDGE or rule.on_factors:
+            return
+        if self.objective.chart.barrier(self.objective.theta(self.point.x)) is not None:
             # Slide along the edge from inside, behind a barrier that is then taken down.
-            steps = self._most_steps
-            self.climber.point = replace(self.point, x=0.9 * self.point.x)
+            steps, x = self._most_steps, 0.9 * self.point.x
             for self._barrier in 0.1, 1e-2, 1e-3, 1e-4, 1e-5:
-                self.climber.point, self.climber.radius = self._at(rule, self.point.x, 2), 0.5
-                self.stop = run(min(tolerance, self._barrier / 100))
+                self._restart(rule, x)
+                self.climber.radius = 0.5
+                self.stop, x = run(Goal(self._barrier / 100)), self.point.x
 
     def _at(self, rule: Integrator, x: Floats, order: int) -> Point:
         return self._penalised(self.objective.at(rule, x, order))
@@ -189,3 +222,7 @@ class Ascent:
             if information is None
             else information - weight * basis.T @ hessian @ basis,
         )
+
+
+def _for_stepping(rule: Integrator) -> Integrator:
+    return rule if is_cheap(rule) else rule.rough()

@@ -11,7 +11,7 @@ from lvmodels.engine.boundary import find_boundary
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import Fit, Integration
 from lvmodels.engine.integrator import Integrator
-from lvmodels.engine.newton import Stop, newton_step
+from lvmodels.engine.newton import Goal, Stop, newton_step
 from lvmodels.engine.objective import Objective, Point
 from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.parameters.charts import optimiser_chart
@@ -61,7 +61,7 @@ def maximise(
         if ascent.point.score is None:
             continue
         if starts > 1:
-            ascent.approach(1e-4)
+            ascent.approach(Goal(1e-4))
         reached.append(ascent.point.loglike * prepared.weight_scale)
         # A later start must be clearly better, so that rounding does not pick among equals.
         if best is None or ascent.point.loglike > best.point.loglike + 1e-3:

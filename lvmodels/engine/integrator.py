@@ -44,6 +44,10 @@ class Integrator(ABC):
         """
         return None
 
+    def suited(self, coefficients: Floats, tolerance: float) -> "Integrator":
+        """A cheap guess at the coarsest rule, from this one on, with so small an error in total."""
+        return self
+
     def rough(self) -> "Integrator":
         """The same rule at less cost, good enough to step with but not to report."""
         return self

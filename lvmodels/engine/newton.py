@@ -29,6 +29,10 @@ class Step(NamedTuple):
     full_gain: float  # the same without the trust region
     escape: Floats | None  # the direction of the most upward curvature, scaled to a gain of 1
 
+    @property
+    def length(self) -> float:
+        return float(np.linalg.norm(self.change))
+
 
 def newton_step(score: Floats, information: Floats, radius: float, negligible: float) -> Step:
     """The step, with upward curvature treated as downward.
@@ -51,11 +55,23 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
     full_gain, damping = float(slope**2 @ (1 / curvature)) / 2, 0.0
     while (length := np.linalg.norm(along := slope / (curvature + damping))) > 1.05 * radius:
         damping += (length / radius - 1) * length**2 / (along**2 @ (1 / (curvature + damping)))
-    gain = float(slope @ along - along**2 @ curvature / 2)
+    gain = float(slope @ along - along**2 @ curvature / 2) if damping else full_gain
     escape = None
     if signed[0] < -max(1e3 * floor, 10 * negligible):
         escape = axes[:, 0] * np.copysign(np.sqrt(-2 / signed[0]), score @ axes[:, 0])
     return Step(axes @ along, gain, full_gain, escape)
+
+
+class Goal(NamedTuple):
+    """Near enough: under ``gain`` to go, or a step under ``length`` that gains under ``most``."""
+
+    gain: float
+    length: float = 0.0
+    most: float = np.inf
+
+    def is_met(self, step: Step) -> bool:
+        short = step.gain == step.full_gain <= self.most and step.length <= self.length
+        return step.full_gain <= self.gain or short
 
 
 @dataclass
@@ -74,12 +90,12 @@ class Climber:
     def climb(
         self,
         evaluate: Callable[[Floats], Point],
-        tolerance: float,
+        goal: Goal,
         most_steps: int,
         noisy: bool = False,
         report: Callable[[float], None] | None = None,
     ) -> Stop:
-        """Step until the gain left is under ``tolerance`` and no direction curves upward.
+        """Step until the goal is met and no direction curves upward.
 
         Where ``evaluate`` gives no information, the last is updated by the BFGS formula. ``noisy``
         says that the score is not quite the gradient of the value, as when nodes move.
@@ -87,7 +103,7 @@ class Climber:
         last_step, outside, failures = self.steps + most_steps, 0, 0
         while True:
             step = self.step()
-            if step.full_gain <= tolerance:
+            if goal.is_met(step):
                 if step.escape is None or not self._escape(evaluate, step.escape):
                     return Stop.CONVERGED
             elif self.steps >= last_step:
@@ -108,7 +124,7 @@ class Climber:
                 report(self.point.loglike)
 
     def _accept(self, trial: Point, step: Step, noisy: bool) -> bool:
-        old, length = self.point, float(np.linalg.norm(step.change))
+        old, length = self.point, step.length
         assert old.score is not None and old.information is not None
         gain = trial.loglike - old.loglike
         if trial.score is not None and gain < 0.5 * step.gain:

@@ -67,7 +67,7 @@ class Objective:
                 point = replace(point, cluster_scores=found.cluster_scores @ chain)
             if order and found.score is not None:
                 point = replace(point, score=found.score @ chain / scale)
-            if order > 1 and found.hessian is not None:
+            if order > 1 and found.score is not None and found.hessian is not None:
                 bending = self.basis.T @ mapped.curvature(found.score) @ self.basis
                 hessian = chain.T @ found.hessian @ chain + bending
                 point = replace(point, information=(hessian + hessian.T) / (-2 * scale))

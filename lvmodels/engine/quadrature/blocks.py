@@ -138,7 +138,7 @@ class Block:
         """The clusters at these increasing places, and where their units lie in each tier."""
         if len(clusters) == self.size(0):
             return self, [slice(None)] * len(self.tiers)
-        tiers, places, renumber = [], [], []
+        tiers, places, renumber = [], [], list[Ints]()
         for tier in self.tiers:
             if renumber:
                 kept = np.flatnonzero(renumber[-1][tier.parent] >= 0)

@@ -136,11 +136,11 @@ def _newton_step(
         gains = np.zeros((len(branch.own), *path.shape))
         scales = np.empty_like(own[number])
         for slot in range(len(path) - 1, outer - 1, -1):
-            row = quadratic[slot, :slot]
-            row[0] += path[slot]
+            cross = quadratic[slot, :slot]
+            cross[0] += path[slot]
             variance = 1 / (1 + quadratic[slot, slot])
-            gain = np.multiply(row, -variance, out=gains[slot - outer, :slot])
-            quadratic[:slot, :slot] += gain[:, None] * row
+            gain = np.multiply(cross, -variance, out=gains[slot - outer, :slot])
+            quadratic[:slot, :slot] += gain[:, None] * cross
             np.sqrt(variance, out=scales[slot - outer])
         eliminated.append((gains, scales))
         if parent := branch.parent:

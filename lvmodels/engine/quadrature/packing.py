@@ -23,9 +23,9 @@ def pack(tree: Tree) -> list[Block]:
     for branch, own in zip(tree.branches, tables, strict=True):
         for table in own:
             sizes[branch.level] += table.heights * table.items
-    for level in range(len(sizes) - 1, 0, -1):
-        parents = problem.ancestors(np.arange(len(sizes[level])), level, level - 1)
-        sizes[level - 1] += np.bincount(parents, sizes[level], len(sizes[level - 1])).astype(int)
+    for depth in range(len(sizes) - 1, 0, -1):
+        parents = problem.ancestors(np.arange(len(sizes[depth])), depth, depth - 1)
+        sizes[depth - 1] += np.bincount(parents, sizes[depth], len(sizes[depth - 1])).astype(int)
 
     by_size = stable_order(sizes[0])
     before = np.cumsum(sizes[0][by_size]) - sizes[0][by_size]
@@ -87,7 +87,7 @@ def lifted(problem: Problem, section: Section, level: int) -> tuple[Ints, Floats
 
 
 def stable_order(keys: Ints) -> Ints:
-    """``argsort`` of non-negative integers; sorting keys joined to places is several times faster."""
+    """``argsort`` of non-negative integers, which is faster with places joined to the keys."""
     places = np.arange(len(keys))
     if (keys[1:] >= keys[:-1]).all():
         return places

@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 _CHUNK_LOAD = 200_000
 # From this load for each unit, BLAS beats einsum.
 _NODES_LAST_LOAD = 400
+_LEAST_SAMPLE, _SAMPLE_STRIDE = 12, 25
 #: No rule may give one unit more nodes, or a pass more work, than these.
 MOST_NODES = 4_000_000
 MOST_WORK = 2e10
@@ -40,7 +41,7 @@ class Chunk(NamedTuple):
 class ModeMemory:
     """The modes last found, from which the next search starts."""
 
-    coefficients: Floats | None = None
+    coefficients: bytes = b""
     normals: list[list[Normal]] | None = None
 
 
@@ -142,11 +143,11 @@ class Quadrature(Integrator):
         memory, matrices = self.memory, self.plan.tree.matrices(coefficients)
         if memory is None:
             return self.plan.modes(matrices, 1e-7)
-        if memory.normals is None or not np.array_equal(memory.coefficients, coefficients):
+        if memory.normals is None or memory.coefficients != coefficients.tobytes():
             # The automatic rule is checked as placed, so its centres need not be exact.
             tolerance = 0.2 if self.method == "auto" else 1e-7
             memory.normals = self.plan.modes(matrices, tolerance, memory.normals)
-            memory.coefficients = coefficients
+            memory.coefficients = coefficients.tobytes()
         return memory.normals
 
     def finer(self, clusters: Bools | None = None) -> "Quadrature | None":
@@ -157,6 +158,29 @@ class Quadrature(Integrator):
             return None
         finer = replace(self, sizes=sizes)
         return finer if finer.affordable else None
+
+    def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
+        """Judged on a sample of the clusters."""
+        count, weight = len(self.sizes), self.problem.levels[0].weight
+        stride = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
+        sample = np.zeros(count, dtype=bool)
+        for block in self.plan.blocks:
+            sample[block.clusters[stride // 2 :: stride]] = True
+        scale = stride * (1 if weight is None else weight[sample])
+
+        def loglikes(rule: Quadrature) -> Floats:
+            return scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
+
+        rule, coarse = self, loglikes(self)
+        while stride > 2 and (finer := rule.finer()):
+            fine = loglikes(finer)
+            change = fine - coarse
+            # The sample's own noise would pass for an error that adds up over all clusters.
+            scatter = float(np.linalg.norm(change))
+            if not max(abs(change.sum()) - scatter / 2, scatter / np.sqrt(stride)) > tolerance:
+                break
+            rule, coarse = finer, fine
+        return rule
 
     def rough(self) -> "Quadrature":
         """Single precision, unless Louis' formula would cancel too many digits of it."""
@@ -175,8 +199,10 @@ class Quadrature(Integrator):
 
     @property
     def description(self) -> str:
-        ends = (Scheme(self.method, int(size)) for size in (self.sizes.min(), self.sizes.max()))
-        return describe(self.plan.tree, *ends, adaptive=self.adaptive)
+        coarsest, finest = (
+            Scheme(self.method, int(size)) for size in (self.sizes.min(), self.sizes.max())
+        )
+        return describe(self.plan.tree, coarsest, finest, self.adaptive)
 
     @property
     def dimensions(self) -> int:
@@ -195,7 +221,7 @@ class Quadrature(Integrator):
             sizes = self.sizes[block.clusters]
             if self.included is not None:
                 sizes = np.where(self.included[block.clusters], sizes, -1)
-            for size in np.flatnonzero(np.bincount(sizes + 1)[1:]):
+            for size in np.flatnonzero(np.bincount(sizes + 1, minlength=2)[1:]):
                 scheme, places = Scheme(self.method, int(size)), np.flatnonzero(sizes == size)
                 load = np.array(scheme.nodes(self.plan.tree)) @ self.plan.loads[number]
                 groups.append((number, scheme, places, load[places]))

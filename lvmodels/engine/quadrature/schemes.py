@@ -6,7 +6,7 @@ from lvmodels.engine.quadrature import rules
 from lvmodels.engine.quadrature.tree import Branch, Tree
 
 #: Points for each dimension at successive grades.
-POINTS = (3, 5, 7, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
+POINTS = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
 #: With more dimensions than this in one branch, quasi-random nodes replace the product rule.
 MOST_PRODUCT_DIMENSIONS = 3
 _FEWEST_DRAWS = 32

@@ -117,7 +117,7 @@ class Tree:
         #: The place in the problem's coefficients of each one in the tree's order.
         self.order = np.empty(self._starts[-1], dtype=int)
         self._placed = 0
-        self._grow(np.arange(len(live)), 0, None, self._uses.any(axis=0))
+        self._grow(np.arange(len(live)), 0, None, self._uses.sum(axis=0) > 0)
 
     @cached_property
     def dimensions(self) -> int:

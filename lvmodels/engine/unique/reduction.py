@@ -39,6 +39,7 @@ class Reduction:
     original: Problem
     effects: list[_Effect]
     correlated: bool
+    _tabulated: bytes = b""  # the coefficients that the tables are for
 
     def __post_init__(self) -> None:
         self.live, sections = self.original.live(), list(self.original.sections)
@@ -48,9 +49,9 @@ class Reduction:
         slots = [1 + effect.dimension for effect in self.effects]
         self._factor = np.array([sources[e.section][e.column, slots] for e in self.effects], int)
         self._in_factor = np.array([self.live[e.section][e.column, slots] for e in self.effects])
-        for number, (section, column, dimension) in enumerate(self.effects):
-            live = self.live[section] = np.pad(self.live[section], ((0, 1), (0, 0)))
-            source = sources[section] = np.pad(sources[section], ((0, 1), (0, 0)))
+        for number, (own, column, dimension) in enumerate(self.effects):
+            live = self.live[own] = np.pad(self.live[own], ((0, 1), (0, 0)))
+            source = sources[own] = np.pad(sources[own], ((0, 1), (0, 0)))
             live[-1, 0], live[column, 1 + dimension] = True, self.correlated
             source[-1, 0] = self.size + number if self.correlated else source[column, 1 + dimension]
         self._source = np.concatenate(
@@ -90,7 +91,9 @@ class Reduction:
             extended = np.concatenate([coefficients, factor[1]])
             extended[places] = factor[0].value
         new = extended[self._source]
-        self._tabulate(new)
+        if self._tabulated != new.tobytes():
+            self._tabulate(new)
+            self._tabulated = new.tobytes()
         # The likelihood does not depend on how much is split off, so that is held fixed.
         kept = np.argsort(self._source)[: self.size]
 
@@ -157,6 +160,10 @@ class Reduced(Integrator):
     def finer(self, clusters: Bools | None = None) -> "Reduced | None":
         finer = self.rule.finer(clusters)
         return None if finer is None else Reduced(self.reduction, finer)
+
+    def suited(self, coefficients: Floats, tolerance: float) -> "Reduced":
+        new = self.reduction.apply(coefficients)[0]
+        return Reduced(self.reduction, self.rule.suited(new, tolerance))
 
     def rough(self) -> "Reduced":
         return Reduced(self.reduction, self.rule.rough())
