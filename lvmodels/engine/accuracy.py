@@ -79,8 +79,10 @@ def _cluster_changes(objective: Objective, coarse: Point, fine: Point) -> Floats
 
 #: Up to this `Integrator.work`, a pass costs little more than Python's overhead.
 FREE_WORK = 60_000
+#: Up to this, passes are not worth saving.
+CHEAP_WORK = 200_000
 #: Up to this, accuracy beyond the promise is worth its cost.
-CHEAP_WORK = 600_000
+MODEST_WORK = 2_000_000
 
 
 def is_cheap(integrator: Integrator) -> bool:

@@ -6,7 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import Errors, compare, is_cheap, promised, worst_clusters
+from lvmodels.engine.accuracy import (
+    MODEST_WORK,
+    Errors,
+    compare,
+    is_cheap,
+    promised,
+    worst_clusters,
+)
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.newton import Climber, Goal, Stop
@@ -120,7 +127,7 @@ class Ascent:
                 return
             self.errors = compare(self.objective, coarse, fine)
             # Where it costs little, keep the limits for few dimensions whatever their number.
-            limits = promised(coarse.loglike, 0 if is_cheap(finer) else finer.dimensions)
+            limits = promised(coarse.loglike, 0 if finer.work < MODEST_WORK else finer.dimensions)
             excess = self.errors.excess(limits)
             if excess <= 1 and self.stop is Stop.OUT_OF_STEPS and self._steps_left:
                 continue

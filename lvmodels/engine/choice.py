@@ -43,10 +43,12 @@ class Integrators:
         # Nodes that cannot follow the posterior need to be many.
         grade = 0 if plan.adaptable else POINTS.index(15)
         rule = _checked(Quadrature.uniform(plan, "auto", grade, self._remember))
-        while (finer := rule.finer()) and finer.work <= (FREE_WORK if grade else CHEAP_WORK):
-            rule, grade = finer, grade + 1
-            if POINTS[grade] >= 15:
+        while (finer := rule.finer()) and grade < POINTS.index(15):
+            # Three points are a poor guide, and worth it only where five cost far more.
+            poor = grade == 0 and finer.work < max(CHEAP_WORK, 3 * rule.work)
+            if finer.work > FREE_WORK and not poor:
                 break
+            rule, grade = finer, grade + 1
         return rule
 
     def named(self, method: str, points: int | None) -> Integrator:
