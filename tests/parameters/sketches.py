@@ -49,7 +49,7 @@ def sketch(
             terms.append((1, add(f"class{k}:{item}", Kind.FIXED), len(names) + k, -1, 1.0))
         predictors = Predictor(0, np.array([[1.0, 2], [1, -1]])), Predictor(2, np.ones((2, 1)))
         terms = Terms(*map(np.array, zip(*terms, strict=True)))
-        sections.append(Section(Gaussian(), predictors, terms, np.array([0.0, 2]), np.arange(2), 0))
+        sections.append(Section(Gaussian(), predictors, terms, np.array([0.0, 2]), np.arange(2), 1))
 
     numbers = {parameter.name: number for number, parameter in enumerate(parameters)}
     matrix = np.zeros((len(constraints), len(parameters)))
@@ -61,7 +61,7 @@ def sketch(
         tuple(variables), correlations, arrows, regressions, mixtures,
         np.array(loadings) if exploratory else None,
     )  # fmt: skip
-    return Problem(structure, (Level(2),), tuple(sections))
+    return Problem(structure, (Level(1), Level(2, np.zeros(2, dtype=int))), tuple(sections))
 
 
 def fix(**values):

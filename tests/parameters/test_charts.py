@@ -106,7 +106,8 @@ def test_coefficients_describe_the_printed_model(problem, seed):
 def test_derivatives_match_differences(problem, seed):
     rng, optimiser, theta = near_a_point(problem, seed)
     printed = printed_chart(problem.structure)
-    for chart, point in (optimiser, theta), (printed, printed.point(optimiser.values(theta))):
+    inside = printed.point(feasible_values(problem.structure, rng))
+    for chart, point in (optimiser, theta), (printed, inside):
         step = rng.normal(size=chart.size)
         assert_allclose(chart.jacobian(point) @ step, along(chart.values, point, step), 1e-5, 1e-6)
         for on_factors in (False, True):

@@ -5,13 +5,13 @@ from itertools import combinations
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.parameters.classes import class_shares
+from lvmodels.arrays import Floats
+from lvmodels.engine.parameters.classes import class_parameters, class_shares
 from lvmodels.engine.parameters.roles import Roles, allows_negation
 from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.restrictions import Restrictions
-from lvmodels.engine.structure import Kind, Mixture
+from lvmodels.engine.structure import Mixture
 
 
 def canonical_matrix(problem: Problem, values: Floats) -> Floats:
@@ -30,20 +30,6 @@ def canonical_matrix(problem: Problem, values: Floats) -> Floats:
                 if _preserves(problem.structure.restrictions, swap):
                     matrix, shares[pair] = swap @ matrix, shares[pair[::-1]]
     return matrix
-
-
-def class_parameters(roles: Roles, mixture: Mixture) -> Ints:
-    """(classes, parameters): what each class has its own value of, apart from its log-odds."""
-    structure = roles.structure
-    own: list[list[int]] = [[] for _ in range(mixture.classes)]
-    other = ~structure.of_kind(Kind.MEMBER)
-    for number, variable in enumerate(structure.variables):
-        if variable.level == mixture.level and variable.indicator >= 0:
-            own[variable.indicator].extend(np.flatnonzero((roles.owner == number) & other))
-        elif variable.level == mixture.level:
-            for parameters, location in zip(own, variable.locations, strict=True):
-                parameters.append(location)
-    return np.sort(np.array(own, dtype=int), axis=1)
 
 
 def _signs(roles: Roles, values: Floats) -> Floats:

@@ -1,12 +1,13 @@
-"""The probabilities of a discrete level's classes."""
+"""A discrete level's classes: their probabilities and their own parameters."""
 
 import numpy as np
 from scipy.special import softmax
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.coefficients import coefficients_at
+from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem, Section, coefficient_matrices
-from lvmodels.engine.structure import Mixture
+from lvmodels.engine.structure import Kind, Mixture
 
 
 def is_membership(section: Section) -> bool:
@@ -34,3 +35,17 @@ def class_shares(problem: Problem, values: Floats, mixture: Mixture) -> Floats:
             rows = softmax(np.column_stack([np.zeros(len(log_odds[0])), *log_odds]), axis=1)
             shares += weights[section.unit] @ (rows if section.row is None else rows[section.row])
     return shares / shares.sum()
+
+
+def class_parameters(roles: Roles, mixture: Mixture) -> Ints:
+    """(classes, parameters): what each class has its own value of, apart from its log-odds."""
+    structure = roles.structure
+    own: list[list[int]] = [[] for _ in range(mixture.classes)]
+    other = ~structure.of_kind(Kind.MEMBER)
+    for number, variable in enumerate(structure.variables):
+        if variable.level == mixture.level and variable.indicator >= 0:
+            own[variable.indicator].extend(np.flatnonzero((roles.owner == number) & other))
+        elif variable.level == mixture.level:
+            for parameters, location in zip(own, variable.locations, strict=True):
+                parameters.append(location)
+    return np.sort(np.array(own, dtype=int), axis=1)

@@ -65,7 +65,7 @@ class CoefficientMap:
         structure, terms = problem.structure, all_terms(problem)
         multipliers, sources = self._multipliers(), self._sources(on_factors)
 
-        live = np.concatenate(problem.live(on_factors))
+        self.live = live = np.concatenate(problem.live(on_factors))
         dimensions = live.shape[1] - 1
         used = np.zeros((len(terms.column), live.shape[1]), dtype=bool)
         used[:, 0] = (terms.variable < 0) | (terms.covariate >= 0)

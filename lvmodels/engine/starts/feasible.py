@@ -1,0 +1,43 @@
+"""Moving values to where the constraints hold and the model is defined."""
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.parameters.jets import semidefinite_cholesky
+from lvmodels.engine.parameters.roles import Roles
+from lvmodels.engine.parameters.slots import link_table
+from lvmodels.engine.starts.marginal import solve_scaled
+from lvmodels.engine.structure import Kind
+
+_ROUNDS = 400
+
+
+def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) -> Floats:
+    """Project in turn on the constraints and on the inside of the parameters' range.
+
+    ``held`` parameters move only as far as they must. If no values are feasible, neither is the
+    result.
+    """
+    structure, restrictions = roles.structure, roles.structure.restrictions
+    matrix, moving = restrictions.matrix, np.isnan(restrictions.fixed)
+    positive = structure.of_kind(Kind.SD, Kind.DISPERSION) & moving
+    first, second, correlations = link_table(structure.correlations)
+    tied = matrix[np.count_nonzero(matrix, axis=1) > 1].any(0)
+    freedom = np.where(positive & (values > 0), values, 1 / roles.sizes if tied.any() else 1)
+    mobility = freedom**2 if held is None else np.where(held, 1e-8, 1) * freedom**2
+    normal = (matrix * mobility) @ matrix.T
+
+    for margin in 0.2 * 0.98 ** np.arange(_ROUNDS):
+        if tied.any():
+            misfit = restrictions.constants - matrix @ values
+            values = values + mobility * (solve_scaled(normal, misfit) @ matrix)
+        values = restrictions.origin + restrictions.basis @ values[restrictions.free]
+        correlation = np.eye(len(structure.variables))
+        correlation[first, second] = correlation[second, first] = values[correlations]
+        if (values[positive] > 0).all() and np.isfinite(semidefinite_cholesky(correlation)).all():
+            break
+        inside = np.where(positive, np.maximum(values, margin * freedom), values)
+        spectrum, axes = np.linalg.eigh(correlation)
+        inside[correlations] = (axes * np.maximum(spectrum, margin) @ axes.T)[first, second]
+        values = inside if held is None else np.where(held, values, inside)
+    return values

@@ -1,0 +1,176 @@
+"""A first guess at the latent part, with the right signs and about the right sizes."""
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.parameters.classes import class_parameters
+from lvmodels.engine.parameters.roles import Roles
+from lvmodels.engine.parameters.slots import link_table
+from lvmodels.engine.starts.marginal import solve_scaled
+from lvmodels.engine.starts.pairs import Pairs
+from lvmodels.engine.structure import Kind, Mixture
+
+# Root mean square effects on a predictor: of a random coefficient, and the least of a factor.
+_TYPICAL_EFFECT, _LEAST_EFFECT = 0.6, 0.2
+
+
+def first_guess(roles: Roles, pairs: Pairs | None) -> Floats:
+    """Values that need not satisfy the constraints."""
+    structure = roles.structure
+    fixed = structure.restrictions.fixed
+    values = np.where(np.isnan(fixed), structure.of_kind(Kind.SD, Kind.DISPERSION), fixed)
+    if pairs is not None:
+        _Guess(roles, pairs, values).fill()
+    return values
+
+
+def class_directions(roles: Roles, parameters: Ints) -> Floats:
+    """(parameters, directions): ways to move a class's parameters that keep its cuts in order."""
+    group = np.arange(len(parameters))
+    cuts = roles.structure.of_kind(Kind.CUT)[parameters]
+    for section in roles.problem.sections if cuts.any() else ():
+        own = cuts & np.isin(parameters, section.terms.parameter)
+        group[own] = group[own][:1]
+    return 1.0 * (group[:, None] == np.unique(group))
+
+
+def inverse_root(gram: Floats) -> Floats:
+    """A root of the inverse; directions that the matrix does not see are left at their own size."""
+    length = np.sqrt(gram.diagonal())
+    length[length == 0] = 1
+    spectrum, axes = np.linalg.eigh(gram / np.outer(length, length))
+    return axes / np.sqrt(np.where(spectrum > 1e-12, spectrum, 1)) @ axes.T / length[:, None]
+
+
+def _contrasts(classes: int, count: int) -> Floats:
+    """(count, classes): patterns of mean 0 and variance 1, uncorrelated while there is room."""
+    waves = 1 + np.arange(count)[:, None] % max(classes - 1, 1)
+    return np.sqrt(2) * np.cos(np.pi * waves * (np.arange(classes) + 0.5) / classes)
+
+
+class _Guess:
+    def __init__(self, roles: Roles, pairs: Pairs, values: Floats) -> None:
+        self.roles, self.structure, self.pairs, self.values = roles, roles.structure, pairs, values
+        self.fixed = self.structure.restrictions.fixed
+        self.explained = np.zeros((len(pairs.design),) * 2)
+        variables = self.structure.variables
+        self.root = np.diag([values[v.sd] if v.sd >= 0 else 1.0 for v in variables])
+
+    def fill(self) -> None:
+        structure, restrictions = self.structure, self.structure.restrictions
+        variables, owner = structure.variables, self.roles.loading_of
+        effects = [self._effects(number) for number in range(len(variables))]
+        levels = np.array([variable.level for variable in variables])
+        reached = np.array([effect.any(1).sum() for effect in effects])
+        loaded = np.zeros(len(variables), dtype=bool)
+        loaded[owner[(owner >= 0) & np.isnan(self.fixed)]] = True
+        origin = np.append(restrictions.origin, 1)
+        known = np.column_stack([effect @ origin for effect in effects])
+
+        # Outer levels and general factors first, so that the rest see what those leave.
+        for number in np.lexsort((-reached, levels)):
+            if loaded[number] and reached[number]:
+                self._factor(number, effects[number][:, :-1], known[:, number])
+        indicators = np.array([variable.indicator >= 0 for variable in variables])
+        self._coefficients(known, ~loaded & ~indicators & known.any(0), levels)
+        self._paths(reached == 0)
+        self._write_root()
+        for mixture in structure.mixtures:
+            self._classes(mixture, effects)
+
+    def _effects(self, variable: int) -> Floats:
+        """(cells, parameters and the constant): what a unit of this variable adds to a cell."""
+        terms = self.roles.terms
+        own = np.flatnonzero((terms.variable == variable) & (terms.covariate < 0))
+        own = own[np.append(self.fixed, 1)[terms.parameter[own]] != 0]
+        effects = np.zeros((len(self.values) + 1, len(self.pairs.design)))
+        columns = self.pairs.design[:, terms.column[own]] * terms.weight[own]
+        np.add.at(effects, terms.parameter[own], columns.T)
+        return effects.T
+
+    def _principal_axis(self, level: int, cells: Bools) -> Floats:
+        """The factor on these cells that best explains what is left at this level."""
+        layer, block = self.pairs.layers[level], np.ix_(cells, cells)
+        precision = layer.precision[block]
+        weighted = precision * (layer.covariance - self.explained)[block]
+        length = np.sqrt(precision.sum(1) + 1e-3 * precision.sum(1).mean() + 1e-12)
+        axis = np.linalg.eigh(weighted / np.outer(length, length))[1][:, -1] / length
+        axis /= np.copysign(np.sqrt(np.mean(axis**2)), axis.sum())
+        variance = axis @ weighted @ axis / (axis**2 @ precision @ axis**2 + 1)
+        factor = np.zeros(len(cells))
+        factor[cells] = axis * np.sqrt(max(variance, _LEAST_EFFECT**2))
+        self.explained += np.outer(factor, factor)
+        return factor / np.sqrt(1 - np.minimum(factor**2 / self.pairs.error_variance, 0.7))
+
+    def _factor(self, number: int, effects: Floats, known: Floats) -> None:
+        """Loadings, and the SD if the constraints on them leave it the scale to carry."""
+        variable, restrictions = self.structure.variables[number], self.structure.restrictions
+        target = self._principal_axis(variable.level, effects.any(1) | (known != 0))
+        own = self.roles.loading_of == number
+        basis = restrictions.basis[own]
+        basis = basis[:, basis.any(0)]
+        free, sd = effects[:, own] @ basis, self.root[number, number] or 1.0
+        if known.any():
+            both = np.column_stack([known, free])
+            scale = solve_scaled(both.T @ both, target @ both)[0]
+            target = target * np.copysign(1, scale)
+            if variable.sd < 0 or np.isnan(self.fixed[variable.sd]):
+                least = 0.05 * np.sqrt(np.mean(target[target != 0] ** 2)) / np.abs(known).max()
+                sd = self.root[number, number] = max(abs(scale), least)
+        steps = solve_scaled(free.T @ free, (target / sd - known) @ free)
+        self.values[own] = restrictions.origin[own] + basis @ steps
+
+    def _coefficients(self, known: Floats, waiting: Bools, levels: Ints) -> None:
+        """Variables with known loadings vary equally in every direction that these span."""
+        discrete = np.array([variable.sd < 0 for variable in self.structure.variables])
+        together = self.structure.correlated | (discrete[:, None] & (levels[:, None] == levels))
+        while waiting.any():
+            block = together[waiting.argmax()] & waiting
+            columns = known[:, block] / np.sqrt(np.count_nonzero(known[:, block], axis=0))
+            self.root[np.ix_(block, block)] = _TYPICAL_EFFECT * inverse_root(columns.T @ columns)
+            waiting = waiting & ~block
+
+    def _paths(self, hidden: Bools) -> None:
+        """A variable that acts only through others explains a fair part of each."""
+        paths, root = self.structure.paths, self.root
+        for target, source, parameter in sorted(
+            paths, key=lambda path: self.structure.reach[:, path.source].sum()
+        ):
+            sd = self.structure.variables[source].sd
+            if hidden[source] and abs(self.fixed[parameter]) > 0 and np.isnan(self.fixed[sd]):
+                root[source, source] = (
+                    0.7 * np.linalg.norm(root[target]) / abs(self.fixed[parameter])
+                )
+        sds = np.linalg.norm(root, axis=1)
+        for target, source, parameter in paths:
+            if hidden[source] and np.isnan(self.fixed[parameter]) and sds[source]:
+                self.values[parameter] = 0.7 * sds[target] / sds[source]
+
+    def _write_root(self) -> None:
+        structure, values = self.structure, self.values
+        covariance = self.root @ self.root.T
+        sds = np.sqrt(covariance.diagonal())
+        first, second, correlations = link_table(structure.correlations)
+        values[correlations] = np.nan_to_num(covariance[first, second] / sds[first] / sds[second])
+        for variable, sd, row in zip(structure.variables, sds, self.root, strict=True):
+            if variable.sd >= 0:
+                values[variable.sd] = sd
+            elif variable.locations:
+                same = [
+                    bool(v.locations) and v.level == variable.level for v in structure.variables
+                ]
+                patterns = _contrasts(len(variable.locations), sum(same))
+                values[list(variable.locations)] = row[same] @ patterns
+
+    def _classes(self, mixture: Mixture, effects: list[Floats]) -> None:
+        """Latent classes are spread along the first principal axes."""
+        own = class_parameters(self.roles, mixture)
+        own = own[:, self.roles.owner[own[0]] >= 0]
+        if not own.size:
+            return
+        directions = class_directions(self.roles, own[0])
+        free = effects[self.roles.owner[own[0, 0]]][:, own[0]] @ directions
+        for pattern in _contrasts(mixture.classes, min(mixture.classes - 1, 2) * free.any()):
+            target = self._principal_axis(mixture.level, free.any(1))
+            step = directions @ solve_scaled(free.T @ free, target @ free)
+            self.values[own] += np.outer(pattern, step)
