@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.results.items import COMPLEX_STEP
 from lvmodels.results.rotation.methods import Method
 from lvmodels.results.rotation.search import best_matrix
 
-_COMPLEX_STEP = 1e-30
 _SINGULAR = 1e-9  # a ratio of singular values
 
 
@@ -85,9 +85,9 @@ class Rotation:
     def _moments(self) -> tuple[Floats, Floats]:
         """``loadings.T @ gradient``, and its derivative: a column for each entry."""
         turned = self._weighted @ self._unit_turns
-        stepped = self.method.criterion(self._weighted + 1j * _COMPLEX_STEP * turned)[1]
+        stepped = self.method.criterion(self._weighted + 1j * COMPLEX_STEP * turned)[1]
         gradient = stepped[0].real
-        derivative = gradient @ self._unit_turns.swapaxes(1, 2) + stepped.imag / _COMPLEX_STEP
+        derivative = gradient @ self._unit_turns.swapaxes(1, 2) + stepped.imag / COMPLEX_STEP
         return self._weighted.T @ gradient, derivative.reshape(self.matrix.size, -1).T
 
     @cached_property
@@ -135,9 +135,9 @@ class _Promax(Rotation):
         return replace(self, matrix=self.matrix @ arrangement, varimax=varimax)
 
     def derivative(self, changes: Floats) -> Floats:
-        first = self.varimax.matrix + 1j * _COMPLEX_STEP * self.varimax.derivative(changes)
-        loadings = (self.unrotated + 1j * _COMPLEX_STEP * changes) @ first
-        return (first @ _promax_matrix(loadings, self.method.power)).imag / _COMPLEX_STEP
+        first = self.varimax.matrix + 1j * COMPLEX_STEP * self.varimax.derivative(changes)
+        loadings = (self.unrotated + 1j * COMPLEX_STEP * changes) @ first
+        return (first @ _promax_matrix(loadings, self.method.power)).imag / COMPLEX_STEP
 
 
 def _promax_matrix(loadings: Floats, power: float) -> Floats:
