@@ -1,6 +1,7 @@
 """Tables of derivatives, and the chain rules that the families share."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -92,10 +93,10 @@ def add_to(table: Table, other: Table) -> None:
 
 def compose(outer: Sequence[Floats], inner: Table, variables: Sequence[int]) -> Table:
     """The table of f(g), from f's value and successive derivatives and the table of g."""
-    table = {(): outer[0]}
+    table: Table = {(): outer[0]}
     for key in keys(variables, len(outer) - 1):
         slopes = [inner[(variable,)] for variable in key]
-        term = outer[len(key)] * np.prod(np.broadcast_arrays(*slopes), axis=0)
+        term = outer[len(key)] * reduce(np.multiply, slopes)
         if len(key) > 1 and key in inner:
             term += outer[1] * inner[key]
         if len(key) == 3:

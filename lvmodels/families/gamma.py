@@ -61,7 +61,7 @@ class Gamma(LogLink):
         kernel *= shape
         kernel -= slope
         variables = wanted(wrt, 2)
-        errors = special.stirling_error(*doubled(log_shape), order if 1 in variables else 0)
+        errors = special.stirling_error(log_shape.astype(float), order if 1 in variables else 0)
         by_shape = [0.5 * log_shape, 0.5, 0.0, 0.0]
         table: Table = {}
         # The kernel is proportional to the shape, so a derivative by log shape leaves it as it is.

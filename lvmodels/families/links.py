@@ -120,7 +120,7 @@ class Logit(Link):
         # The probability is F(upper - location) (1 - F(lower - location)) (1 - exp(lower - upper)).
         log_total, *shares = self._beyond_cuts(location, cuts, order)
         gap = cuts.log_gap_factor(order if by_cuts else 0)
-        table = {(): np.subtract(gap.pop(()), log_total, out=log_total)}
+        table: Table = {(): np.subtract(gap.pop(()), log_total, out=log_total)}
         if order == 0:
             return table
         below, not_below, above, not_above = shares
@@ -215,7 +215,7 @@ class Probit(Link):
         mass = ndtr(sign * upper)
         mass -= ndtr(sign * lower)
         mass *= sign
-        table = {(): np.log(mass)}
+        table: Table = {(): np.log(mass)}
         if order:
             for cut, z, slope in ((1, lower, -mass), (2, upper, mass)):
                 np.divide(special.normal_density(z), slope, out=slope)
@@ -330,8 +330,9 @@ class CLogLog(Link):
         if smallest(z) < self._SERIES_BELOW:
             far = z < self._SERIES_BELOW
             small = hazard[far]
-            for n, (term, leading) in enumerate(zip(series, (z[far], 1, 0, 0), strict=False)):
-                term[far] = leading - small / 2 + 2**n / 24 * small * small
+            leading: list[Floats | int] = [z[far], 1, 0, 0]
+            for n, term in enumerate(series):
+                term[far] = leading[n] - small / 2 + 2**n / 24 * small * small
         return series
 
 

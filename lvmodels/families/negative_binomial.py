@@ -58,9 +58,8 @@ class NegativeBinomial(LogLink):
             y, log_mean, log_alpha = doubled(y, log_mean, log_alpha)
             log_alpha = np.maximum(log_alpha, _LEAST_LOG_ALPHA)
         alpha_order = order if 1 in wanted(wrt, 2) else 0
-        gammas = [
-            term.astype(y.dtype) for term in _gamma_terms(*doubled(y, log_alpha), alpha_order)
-        ]
+        gammas = _gamma_terms(y.astype(float), log_alpha.astype(float), alpha_order)
+        gammas = [term.astype(y.dtype, copy=False) for term in gammas]
         size = np.exp(-log_alpha)
         log_total, *shares = special.logistic(log_mean + log_alpha, order, near_poisson)
         table: Table = {(): y * log_mean}
@@ -117,7 +116,7 @@ def _gamma_terms(y: Floats, log_alpha: Floats, order: int) -> list[Floats]:
     most = largest(y)
     if (
         log_alpha.size == 1
-        and 0 <= most < y.size / 2
+        and 0 <= most < y.size / 2 - 1
         and np.array_equal(y, counts := y.astype(int))
     ):
         series = _gamma_terms(np.arange(most + 1), log_alpha.ravel(), order)
