@@ -1,7 +1,6 @@
 """Checks of the arguments that fitting and the likelihood take."""
 
 from collections.abc import Mapping
-from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
@@ -9,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
+from lvmodels.engine.choice import METHODS
 from lvmodels.engine.structure import Kind, Structure
-
-_RULES = ("auto", "adaptive", "hermite", "laplace", "qmc")
+from lvmodels.spec.text import suggestion
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
@@ -26,8 +25,8 @@ def check_jobs(n_jobs: Any) -> None:
 
 
 def check_rule(integration: Any, points: Any) -> None:
-    if integration not in _RULES:
-        raise ValueError(f"integration={integration!r} is not known. Use one of {_RULES}.")
+    if integration not in METHODS:
+        raise ValueError(f"integration={integration!r} is not known. Use one of {METHODS}.")
     check_count("points", points)
     if points is not None and integration in ("auto", "laplace"):
         raise ValueError(
@@ -85,8 +84,7 @@ def start_values(structure: Structure, start_params: Any) -> Floats:
 def _check_names(given: dict[Any, Any], known: list[str], needed: list[str], argument: str) -> None:
     for name in given:
         if name not in known:
-            nearest = get_close_matches(str(name), known, n=1, cutoff=0.5)
-            advice = f"Did you mean {nearest[0]!r}?" if nearest else "See the model's param_table."
+            advice = suggestion(str(name), known, "parameters")
             raise ValueError(f"{argument} names {name!r}, which is not a parameter. {advice}")
     absent = [name for name in needed if name not in given]
     if absent:

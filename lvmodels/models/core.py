@@ -15,7 +15,9 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.engine.fit import Fit
+from lvmodels.engine.fitting import maximise
 from lvmodels.engine.integrator import Evaluation
+from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
@@ -25,6 +27,7 @@ from lvmodels.results.core import shortfalls
 from lvmodels.results.covariance import CovarianceRequest
 from lvmodels.results.records import Findings, Listing
 from lvmodels.results.results import LatentResults
+from lvmodels.storage import Storable
 
 Results = TypeVar("Results", bound=LatentResults)
 
@@ -36,19 +39,21 @@ class Reporting(NamedTuple):
     rotate: Callable[[Any], Any]
 
 
-class ModelCore(GenericLikelihoodModel):
+class ModelCore(Storable, GenericLikelihoodModel):
+    _plain_design: dict[str, Any] = {}
+
     def __init__(self, design: Design) -> None:
         # statsmodels' constructor would copy the data and take the rank of the design.
         if not isinstance(design, Design):
             raise TypeError(f"Build the model with {type(self).__name__}.from_formula.")
         self._design = design
-        self.formula = design.spec.formula
-        self.nobs = design.nobs
-        names = Listing.of(design).param_names
         labels = design.spec.responses
-        self.data = SimpleNamespace(
-            ynames=labels[0] if len(labels) == 1 else labels, xnames=names, param_names=names
-        )
+        self._label(design.spec.formula, design.nobs, labels, Listing.of(design).param_names)
+
+    def _label(self, formula: str, nobs: float, responses: list[str], names: list[str]) -> None:
+        self.formula, self.nobs, self._responses = formula, nobs, responses
+        ynames = responses[0] if len(responses) == 1 else responses
+        self.data = SimpleNamespace(ynames=ynames, xnames=names, param_names=names)
 
     # ---- Before fitting
 
@@ -126,10 +131,8 @@ class ModelCore(GenericLikelihoodModel):
             return self._likelihood.at(values, order, by_cluster=by_cluster)
 
     @cached_property
-    def _likelihood(self) -> Any:
-        from lvmodels.engine.likelihood import Likelihood
-
-        return Likelihood(self._design.problem)
+    def _likelihood(self) -> Likelihood:
+        return Likelihood(self._fitted_design().problem)
 
     # ---- Fitting
 
@@ -213,8 +216,6 @@ class ModelCore(GenericLikelihoodModel):
         return start_values(self._design.problem.structure, start_params)
 
     def _maximise(self, problem: Problem, **options: Any) -> Fit:
-        from lvmodels.engine.fitting import maximise
-
         with threads():
             return maximise(problem, **options)
 
@@ -224,7 +225,7 @@ class ModelCore(GenericLikelihoodModel):
         cov_kwds: Mapping[str, Any] | None = None,
         rotation: Any = "varimax",
     ) -> Reporting:
-        covariance = CovarianceRequest.check(self._design, cov_type, cov_kwds)
+        covariance = CovarianceRequest.check(self._fitted_design(), cov_type, cov_kwds)
         return Reporting(covariance, self._rotator(rotation))
 
     def _finish(
@@ -262,5 +263,42 @@ class ModelCore(GenericLikelihoodModel):
         if names == self.data.param_names:
             return self
         model = copy(self)
-        model.data = SimpleNamespace(**vars(self.data) | {"xnames": names, "param_names": names})
+        model._label(self.formula, self.nobs, self._responses, names)
         return model
+
+    # ---- Saving
+
+    def _to_plain(self) -> dict[str, Any]:
+        return {
+            "design": self._plain_design or self._design.to_plain(),
+            "formula": self.formula,
+            "nobs": self.nobs,
+            "responses": self._responses,
+            "names": self.data.param_names,
+        }
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        model = object.__new__(cls)
+        model._plain_design = plain["design"]
+        model._label(plain["formula"], plain["nobs"], plain["responses"], plain["names"])
+        return model
+
+    @cached_property
+    def _design(self) -> Design:
+        """A loaded model builds its design only when something needs it."""
+        return Design.from_plain(self._plain_design)
+
+    def _without_rows(self) -> Self:
+        model = type(self)(self._design.without_rows())
+        model.nobs = self.nobs
+        return model
+
+    def _fitted_design(self) -> Design:
+        """`_design`, for work that needs the fitted rows."""
+        if not len(self._design.used):
+            raise ValueError(
+                "remove_data() has removed the rows that this needs. Pass new data where that is "
+                "possible, or use results that were saved with their data."
+            )
+        return self._design

@@ -1,5 +1,6 @@
 """Estimates and their uncertainty: what every other part of the results builds on."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,12 +16,13 @@ from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind
 from lvmodels.results.intervals import wald_intervals
 from lvmodels.results.records import Findings, Listing, Overview
+from lvmodels.storage import Storable
 
 # A parameter counts as moving along a flat direction beyond this share of its gradient.
 _FLAT_SHARE = 1e-3
 
 
-class ResultsCore(GenericLikelihoodModelResults):
+class ResultsCore(Storable, GenericLikelihoodModelResults):
     """The estimates of a fit. Results never change, so everything derived from them is cached.
 
     Parameters
@@ -73,8 +75,25 @@ class ResultsCore(GenericLikelihoodModelResults):
         """Hook: the model's design, changed to suit a transformed `_fit`."""
         return self._model._design
 
+    def _fitted_design(self) -> Design:
+        """`_design`, for work that needs the fitted rows."""
+        self._model._fitted_design()
+        return self._design
+
+    def _design_for(self, data: Any, **options: bool) -> Design:
+        """`Design.for_data`, with the parameters that `_fit` holds."""
+        if data is None:
+            self._fitted_design()
+        design = self._model._design.for_data(data, **options)
+        structure = self._design.problem.structure
+        return replace(design, problem=replace(design.problem, structure=structure))
+
     def _describe(self, overview: Overview) -> None:
         """Hook: add to the summary, after calling ``super()``."""
+
+    def _lasting_extras(self) -> dict[str, Any]:
+        """Hook: ``super()``'s extras, plus what must be worked out before the rows are removed."""
+        return self._extras
 
     def _replace(self, shown: Fit | None = None, **extras: Any) -> Self:
         """These results with other printed parameters, or with further ``extras``."""

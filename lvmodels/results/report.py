@@ -64,6 +64,12 @@ class Table(SimpleTable):
         return cls(title, rows, [str(column) for column in frame.columns])
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """What the constructor needs to make this table again."""
+        headings = self.headings and self.headings[1:]
+        return {"title": self.title, "rows": self.rows, "headings": headings}
+
+    @property
     def _cells(self) -> list[list[str]]:
         return self.rows if self.headings is None else [self.headings, *self.rows]
 

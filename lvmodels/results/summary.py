@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -58,10 +59,17 @@ class SummaryMixin(ResultsCore):
         )
         return Report([header, *self._blocks(xname, alpha), *overview.tables], overview.notes)
 
+    @property
+    def _data_facts(self) -> dict[str, str]:
+        return self._extras.get("data_facts") or data_facts(self._design)
+
+    def _lasting_extras(self) -> dict[str, Any]:
+        return super()._lasting_extras() | {"data_facts": self._data_facts}
+
     @cached_property
     def _overview(self) -> Overview:
         pseudo = "pseudo-" * bool(self._design.spec.sampling_weights)
-        facts = data_facts(self._design) | fit_facts(self._fit)
+        facts = self._data_facts | fit_facts(self._fit)
         facts["Standard errors"] = self.cov_kwds["description"]
         facts[f"Log {pseudo}likelihood" if pseudo else "Log-likelihood"] = f"{self.llf:.3f}"
         facts["Free parameters"] = f"{self.k_params:,}"
