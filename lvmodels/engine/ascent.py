@@ -15,6 +15,7 @@ from lvmodels.engine.accuracy import (
     worst_clusters,
 )
 from lvmodels.engine.choice import Integrators
+from lvmodels.engine.hessian_check import hessian_holds
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.newton import Climber, Goal, Stop
 from lvmodels.engine.objective import Objective, Point
@@ -66,7 +67,7 @@ class Ascent:
     def finish_named(self, noisy: bool) -> None:
         """Maximise under this very rule."""
         rule, self.climber.negligible = self.integrator, 1e-7
-        if self._is_rough:
+        if self._is_rough and rule.rough() is not rule:
             self.approach()
             self.climber.point = self._at(rule, self.point.x, 2)
         order = 1 if rule.approximate_hessian else 2
@@ -76,7 +77,10 @@ class Ascent:
             self._climb(rule, order, Goal(1e-6 if noisy else 1e-9), self._most_steps, noisy)
             if order == 2 or self.stop is Stop.OUT_OF_STEPS:
                 break
-            self.climber.point = self._penalised(self.objective.exact_at(rule, self.point.x))
+            point = self.objective.at(rule, self.point.x, 2)
+            if not hessian_holds(self.objective, rule, point):
+                point = self.objective.exact_at(rule, self.point.x)
+            self.climber.point = self._penalised(point)
             step = self.climber.step()
             if step.full_gain < 1e-6 and step.escape is None:
                 self.stop = Stop.CONVERGED

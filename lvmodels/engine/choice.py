@@ -8,6 +8,7 @@ from lvmodels.engine.gaussian import closed_form
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.moving_nodes import Laplace, MovingNodes
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.quadrature import MOST_NODES, MOST_WORK, Quadrature
 from lvmodels.engine.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS
@@ -55,13 +56,17 @@ class Integrators:
         size = points or DEFAULT_POINTS[method]
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
             return exact  # which these rules equal
-        plan = self._joined_plan if method == "qmc" else self._plan
+        is_laplace = method in ("adaptive", "laplace") and size == 1
+        plan = self._joined_plan if method == "qmc" or is_laplace else self._plan
         if method in ("adaptive", "laplace") and plan.tree.dimensions and not plan.adaptable:
             raise ValueError(
                 f"integration={method!r} needs a joint posterior mode, and a model with both "
                 "discrete and normal latent variables has none. Use 'auto' or 'hermite'."
             )
-        return _checked(Quadrature.uniform(plan, method, size, self._remember))
+        kind = Quadrature
+        if method in ("adaptive", "laplace") and plan.adaptable:
+            kind = Laplace if is_laplace else MovingNodes
+        return _checked(kind.uniform(plan, method, size, self._remember))
 
     def _reduced(self) -> Reduced | None:
         if not (found := reduction(self.problem)):
