@@ -1,9 +1,10 @@
 """Log-densities and their derivatives, against SciPy and differences."""
 
-from itertools import combinations, combinations_with_replacement
+from itertools import combinations
 
 import numpy as np
 import pytest
+from family_checks import assert_derivatives_match_differences, flat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -55,11 +56,6 @@ def active(family, y, eta):
     return [eta[0], *(small[place, np.arange(len(y))][:, None] for place in places[1:])]
 
 
-def flat(found):
-    first = {(number,): term for number, term in found.first.items()}
-    return {(): found.value, **first, **found.second, **found.third}
-
-
 def scipy_log_density(family, y, trials, eta):
     eta = np.array(np.broadcast_arrays(*eta))
     scale = np.exp(eta[-1]) if getattr(family, "scaled", False) else 1
@@ -85,22 +81,6 @@ def scipy_log_density(family, y, trials, eta):
         case "choice":
             logs = special.log_softmax(eta, axis=0)
     return np.take_along_axis(logs, y.astype(int)[None], 0)[0]
-
-
-def assert_derivatives_match_differences(family, y, trials, eta, step=1e-5, tolerance=2e-6):
-    table = flat(family.derivatives(y, trials, eta, 3))
-    for number in range(len(eta)):
-        up, down = (
-            flat(family.derivatives(y, trials, [*eta[:number], moved, *eta[number + 1 :]], 2))
-            for moved in (eta[number] + step, eta[number] - step)
-        )
-        for size in range(3):
-            for key in combinations_with_replacement(range(len(eta)), size):
-                difference = (up.get(key, 0) - down.get(key, 0)) / (2 * step)
-                exact = table.get(tuple(sorted((*key, number))), 0)
-                noise = 1 + 1e-3 * np.abs(table.get(key, 0))
-                error = np.abs(exact - difference) / (noise + np.abs(exact))
-                assert np.all(error < tolerance), (key, number, np.max(error))
 
 
 @densities

@@ -1,0 +1,26 @@
+"""Checks on a family's derivatives."""
+
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+
+def flat(found):
+    first = {(number,): term for number, term in found.first.items()}
+    return {(): found.value, **first, **found.second, **found.third}
+
+
+def assert_derivatives_match_differences(family, y, trials, eta, step=1e-5, tolerance=2e-6):
+    table = flat(family.derivatives(y, trials, eta, 3))
+    for number in range(len(eta)):
+        up, down = (
+            flat(family.derivatives(y, trials, [*eta[:number], moved, *eta[number + 1 :]], 2))
+            for moved in (eta[number] + step, eta[number] - step)
+        )
+        for size in range(3):
+            for key in combinations_with_replacement(range(len(eta)), size):
+                difference = (up.get(key, 0) - down.get(key, 0)) / (2 * step)
+                exact = table.get(tuple(sorted((*key, number))), 0)
+                noise = 1 + 1e-3 * np.abs(table.get(key, 0))
+                error = np.abs(exact - difference) / (noise + np.abs(exact))
+                assert np.all(error < tolerance), (key, number, np.max(error))
