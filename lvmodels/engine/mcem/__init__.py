@@ -1,0 +1,1 @@
+"""Monte Carlo EM for models with one level of normal latent variables."""

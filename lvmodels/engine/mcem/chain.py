@@ -1,0 +1,97 @@
+"""The iterations of Monte Carlo EM."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.mcem.surface import Curvature, Reading, Surface
+
+# Lengths are root-mean-square changes in the linear predictors.
+_LONGEST_STEP = 1.0
+_SURVEY_DISTANCE = 0.1
+_MOST_BETWEEN_SURVEYS = 25
+_MOST_RETREATS = 6
+
+
+class Iterate(NamedTuple):
+    x: Floats  # after the M-step
+    loglike: float  # of the E-step, before it
+    draws: int
+    score_variance: Floats  # by Monte Carlo, as last measured
+
+
+class Chain:
+    """Each iteration is an E-step with fresh draws, then a step up the expected log-likelihood.
+
+    The first step is EM's. Each later one may be accelerated three times as much as the last, and
+    one that lowers the likelihood by more than its Monte Carlo error is taken back and shortened.
+    """
+
+    def __init__(self, surface: Surface) -> None:
+        self.surface = surface
+        self.x = np.zeros(self.surface.objective.chart.size)
+        self.iterates: list[Iterate] = []
+        self._least_fraction, self._radius = 1.0, _LONGEST_STEP
+        self._surveyed_at, self._survey_due = self.x, 0
+        self.last: Reading
+        self.curvature: Curvature
+
+    def iterate(self, draws: int) -> None:
+        if self.iterates and draws != self.iterates[-1].draws:
+            self._survey_due = 0
+        reading = self._read(draws)
+        if not (self.iterates or np.isfinite(reading.loglike)):
+            raise ValueError(
+                "The likelihood is zero or undefined at the starting values. Check start_params "
+                "and the constraints."
+            )
+        for _ in range(_MOST_RETREATS):
+            if not self._fell_to(reading):
+                break
+            self._retreat()
+            reading = self._read(draws)
+        if not np.isfinite(reading.loglike):
+            reading = self.last
+        elif reading.curvature is not None:
+            self.curvature = reading.curvature
+        self.last = reading
+        self._step()
+        variance = self.curvature.spread.score_variance
+        self.iterates.append(Iterate(self.x, reading.loglike, draws, variance))
+        self._least_fraction /= 3
+        self._radius = min(2 * self._radius, _LONGEST_STEP)
+
+    @property
+    def gain(self) -> float:
+        """What a full step promised at the last E-step."""
+        return self.curvature.gain(self.last.score)
+
+    def _read(self, draws: int) -> Reading:
+        count = len(self.iterates)
+        if count < self._survey_due:
+            # Wandering by Monte Carlo error alone changes little that a survey measures.
+            is_climbing = self.gain > 4 * self.curvature.noise + 0.1
+            reach = _SURVEY_DISTANCE * (1 if is_climbing else 5)
+            if np.linalg.norm(self.x - self._surveyed_at) < reach:
+                return self.surface.read(self.x, draws)
+        self._surveyed_at, self._survey_due = self.x, count + min(1 + count, _MOST_BETWEEN_SURVEYS)
+        return self.surface.read(self.x, draws, survey=True)
+
+    def _fell_to(self, reading: Reading) -> bool:
+        if not self.iterates:
+            return False
+        noise = np.hypot(reading.loglike_error, self.last.loglike_error)
+        allowed = 0.2 + 4 * (noise + self.curvature.noise)
+        return not reading.loglike > self.last.loglike - allowed
+
+    def _retreat(self) -> None:
+        self._radius = float(np.linalg.norm(self.x - self.last.x)) / 4
+        self._least_fraction = min(1.0, 10 * max(self._least_fraction, 1e-3))
+        self._step()
+        self.iterates[-1] = self.iterates[-1]._replace(x=self.x)
+        self._survey_due = 0
+
+    def _step(self) -> None:
+        step = self.curvature.step(self.last.score, self._least_fraction, self._radius)
+        self.x = self.surface.inside(self.last.x, step)
