@@ -23,4 +23,4 @@ def assert_derivatives_match_differences(family, y, trials, eta, step=1e-5, tole
                 exact = table.get(tuple(sorted((*key, number))), 0)
                 noise = 1 + 1e-3 * np.abs(table.get(key, 0))
                 error = np.abs(exact - difference) / (noise + np.abs(exact))
-                assert np.all(error < tolerance), (key, number, np.max(error))
+                assert (error < tolerance).all(), (key, number, np.max(error))

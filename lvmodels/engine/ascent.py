@@ -15,10 +15,10 @@ from lvmodels.engine.accuracy import (
     worst_clusters,
 )
 from lvmodels.engine.choice import Integrators
-from lvmodels.engine.hessian_check import hessian_holds
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.newton import Climber, Goal, Stop
 from lvmodels.engine.objective import Objective, Point
+from lvmodels.engine.probing import probed_at
 
 Progress = Callable[[float, str], None]
 
@@ -77,10 +77,7 @@ class Ascent:
             self._climb(rule, order, Goal(1e-6 if noisy else 1e-9), self._most_steps, noisy)
             if order == 2 or self.stop is Stop.OUT_OF_STEPS:
                 break
-            point = self.objective.at(rule, self.point.x, 2)
-            if not hessian_holds(self.objective, rule, point):
-                point = self.objective.exact_at(rule, self.point.x)
-            self.climber.point = self._penalised(point)
+            self.climber.point = self._penalised(probed_at(self.objective, rule, self.point.x))
             step = self.climber.step()
             if step.full_gain < 1e-6 and step.escape is None:
                 self.stop = Stop.CONVERGED

@@ -46,7 +46,7 @@ def check_at_each(family, y, trials, eta, expected=None, step=1e-5):
                 cast = [array.astype(dtype) for array in own]
                 for key, term in flat(family.derivatives(cast[0], trials, cast[1:], 3)).items():
                     whole = np.broadcast_to(together[key], y.shape)[n]
-                    assert_allclose(term, whole, tolerance, tolerance, err_msg=f"{key} {own}")
+                    assert abs(term.item() - whole) <= tolerance * (1 + abs(whole)), (key, own)
 
 
 @pytest.mark.parametrize("link", LINKS)
