@@ -1,14 +1,41 @@
 """A model with its data: the engine's arrays, and their labels."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Ints
-from lvmodels.design.records import Covariate, Grouping, Loading, Response, Source
-from lvmodels.engine.problem import Problem
+from lvmodels.arrays import Bools, Ints
+from lvmodels.design.columns import EVERY_ROW, to_pandas
+from lvmodels.design.factor_checks import find_cautions
+from lvmodels.design.factors import UnseenLevel
+from lvmodels.design.notices import warn
+from lvmodels.design.plan import Plan, groups_name
+from lvmodels.design.recipe import Recipe
+from lvmodels.design.records import (
+    NO_RESPONSE,
+    ZERO_WEIGHT,
+    Covariate,
+    Grouping,
+    Loading,
+    Response,
+    Source,
+)
+from lvmodels.design.restrict import restrict
+from lvmodels.design.sample import Sample, inner_weights, read_sample
+from lvmodels.design.scope import Scope
+from lvmodels.design.sections import SectionBuilder
+from lvmodels.design.selection import Purpose
+from lvmodels.design.table import Table
+from lvmodels.design.values import Values, factors_of
+from lvmodels.engine.problem import Level, Problem, multiply_weights
+from lvmodels.engine.structure import Structure
+from lvmodels.spec.arguments import constraint_list
 from lvmodels.spec.spec import Spec
+from lvmodels.spec.text import listing, suggestion
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,40 +89,132 @@ class Design:
 
     spec: Spec
     problem: Problem
-    frame: pd.DataFrame
-    index: pd.Index
+    reasons: tuple[str, ...]
     used: Ints
-    placed: Ints
     dropped: dict[str, Ints]
     missing_cells: int
     nobs: float
-    responses: tuple[Response, ...]
     sources: tuple[Source, ...]
     groupings: tuple[Grouping, ...]
-    loadings: tuple[tuple[Loading, ...], ...]
-    roles: tuple[str, ...]
     covariates: tuple[Covariate, ...]
-    reasons: tuple[str, ...]
-    terms: dict[str, list[int]]
-    aliased: tuple[str, ...]
-    cautions: tuple[str, ...]
+    _recipe: Recipe = field(repr=False)
+    _table: Table = field(repr=False)
+
+    @classmethod
+    def build(cls, spec: Spec, table: Table, namespace: Mapping[str, Any]) -> "Design":
+        """``namespace`` holds the caller's variables, which formulas may use."""
+        scope = Scope(namespace)
+        plan = Plan(spec, table, scope)
+        scope.release()
+        design = cls._from_recipe(spec, table, *Recipe.learn(plan, table))
+        if design.aliased:
+            warn(
+                "Left out of the model, as each one's column is zero or a linear combination of "
+                f"earlier columns and any cuts or baselines: {listing(design.aliased, 20)}."
+            )
+        return design
+
+    @classmethod
+    def _from_recipe(
+        cls, spec: Spec, table: Table, recipe: Recipe, sample: Sample | None
+    ) -> "Design":
+        structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
+        rows = _row_fields(recipe, structure, sample)
+        return cls(spec=spec, reasons=reasons, _recipe=recipe, _table=table, **rows)
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return self._table.to_frame()
+
+    @property
+    def index(self) -> pd.Index:
+        return self._table.index
+
+    @cached_property
+    def placed(self) -> Ints:
+        reasons = [ZERO_WEIGHT, NO_RESPONSE] if self.spec.wide else [ZERO_WEIGHT]
+        others = [self.dropped[reason] for reason in reasons if reason in self.dropped]
+        return np.sort(np.concatenate([self.used, *others])) if others else self.used
+
+    @property
+    def responses(self) -> tuple[Response, ...]:
+        return tuple(self._recipe.outline.responses)
+
+    @property
+    def loadings(self) -> tuple[tuple[Loading, ...], ...]:
+        return self._recipe.layout.loadings
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(variable.role for variable in self._recipe.layout.declared)
+
+    @property
+    def terms(self) -> dict[str, list[int]]:
+        return self._recipe.layout.terms
+
+    @property
+    def aliased(self) -> tuple[str, ...]:
+        return tuple(self._recipe.aliased)
+
+    @property
+    def cautions(self) -> tuple[str, ...]:
+        return tuple(find_cautions(self.problem.structure, self.roles, self._recipe.one_trial))
+
+    @cached_property
+    def exog(self) -> pd.DataFrame:
+        """The formula's fixed-effect columns on the used rows."""
+        columns, factors = self._recipe.layout.fixed_columns, self._recipe.plan.factors
+        products = [column.parts for column in columns]
+        matrix = np.empty((0, len(columns)))
+        if len(self.used):
+            arrays = {
+                key: factors[key].evaluate(self._table, self.used) for key in factors_of(products)
+            }
+            matrix = Values(arrays, len(self.used)).matrix(products, EVERY_ROW)
+        return pd.DataFrame(matrix, self.index[self.used], [column.name for column in columns])
+
+    def column(self, values: Any, argument: str = "groups") -> pd.Series:
+        """Any column of the user's frame, or an array as long as it, on the rows of `frame`."""
+        name = values if isinstance(values, str) else getattr(values, "name", None)
+        return pd.Series(
+            to_pandas(self._table.peek(values, argument)), self.index, name=name, copy=True
+        )
 
     def level_of(self, groups: str | None) -> int:
         """The level of a grouping's name; None is the subjects of wide data."""
-        raise NotImplementedError
+        levels: dict[str, int] = {}
+        for level, names in enumerate(self._recipe.outline.levels):
+            for columns in names:
+                levels.setdefault(groups_name(columns), level)
+        if (groups or "") not in levels:
+            raise ValueError(
+                f"The model has no level for groups={groups!r}. "
+                + suggestion(str(groups), filter(None, levels), "groupings")
+            )
+        return levels[groups or ""]
 
     def constrain(self, constraints: Any) -> "Design":
         """This design with further constraints. It shares the arrays."""
-        raise NotImplementedError
+        later = self.spec.later_constraints + constraint_list(constraints)
+        spec, recipe = replace(self.spec, later_constraints=later), self._recipe
+        structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
+        problem = replace(self.problem, structure=structure)
+        return replace(self, spec=spec, problem=problem, reasons=reasons)
 
     def respecify(self, **changes: Any) -> "Design":
         """The same data under a spec with these fields changed.
 
         ``exploratory=3`` gives another number of factors, and ``mass_points={"g": 4}`` of points.
         """
-        raise NotImplementedError
+        spec, old = replace(self.spec, **changes), self._recipe.plan
+        plan = Plan(spec, self._table, old.scope)
+        if old.scope.lost:
+            plan.recall(old.memory())
+        return self._from_recipe(spec, self._table, *Recipe.learn(plan, self._table))
 
-    def for_data(self, data: Any = None, *, responses: bool = True, groups: bool = True) -> "Design":
+    def for_data(
+        self, data: Any = None, *, responses: bool = True, groups: bool = True
+    ) -> "Design":
         """This model, with its transforms, columns and Structure, on other rows.
 
         Parameters
@@ -110,12 +229,106 @@ class Design:
             If False no grouping is read: each row, subject or choice set is alone in its unit at
             every level.
         """
-        raise NotImplementedError
+        table = self._table if data is None else Table.read(data)
+        if data is None and not len(table):
+            raise ValueError("The model's data were removed. Pass the rows to use as data.")
+        plan, outline = self._recipe.plan, self._recipe.outline
+        weights = inner_weights(plan, outline, table) if responses and groups else []
+        purpose = Purpose(weights, fitting=False, responses=responses, groups=groups)
+        if data is None:
+            rows = self._own_rows(purpose)
+        else:
+            rows = self._rows(table, purpose)
+        return replace(self, _table=table, **rows)
+
+    def _rows(self, table: Table, purpose: Purpose) -> dict[str, Any]:
+        sample = read_sample(self._recipe.plan, table, purpose, self._recipe.outline)
+        return _row_fields(self._recipe, self.problem.structure, sample)
+
+    def _own_rows(self, purpose: Purpose) -> dict[str, Any]:
+        """Rows that were not fitted may hold what the model cannot take; they then stay out."""
+        unused: Bools = np.ones(len(self._table), dtype=bool)
+        unused[self.used] = False
+        excluded = np.zeros_like(unused)
+        while True:
+            try:
+                return self._rows(self._table, purpose._replace(excluded=excluded))
+            except ValueError as error:
+                faulty = unused
+                if isinstance(error, UnseenLevel):
+                    faulty = np.zeros_like(unused)
+                    faulty[error.rows] = error.among
+                if not (faulty & unused & ~excluded).any():
+                    raise
+                excluded |= faulty & unused
+
+    def without_rows(self) -> "Design":
+        """The model alone, which `for_data` can still apply to new rows."""
+        table = self._table.without_rows()
+        recipe = replace(self._recipe, plan=self._recipe.plan.without_rows(table))
+        rows = _row_fields(recipe, self.problem.structure, None) | {"nobs": self.nobs}
+        return replace(self, _recipe=recipe, _table=table, **rows)
 
     def to_plain(self) -> dict[str, Any]:
-        """The spec and the frame as dicts, lists, text, numbers and NumPy arrays."""
-        raise NotImplementedError
+        """The model and its frame as dicts, lists, text, numbers and NumPy arrays."""
+        return {
+            "spec": self.spec.to_plain(),
+            "table": self._table.to_plain(),
+            "scope": self._recipe.plan.scope.to_plain(),
+            "recipe": self._recipe.to_plain(),
+            "nobs": self.nobs,
+        }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Design":
-        raise NotImplementedError
+        spec, table = Spec(**plain["spec"]), Table.from_plain(plain["table"])
+        plan = Plan(spec, table, Scope.from_plain(plain["scope"]))
+        recipe, sample = Recipe.from_plain(plan, plain["recipe"]), None
+        if len(table):
+            sample = read_sample(plan, table, Purpose(plan.weights), recipe.outline)
+        return replace(cls._from_recipe(spec, table, recipe, sample), nobs=plain["nobs"])
+
+
+def _row_fields(recipe: Recipe, structure: Structure, sample: Sample | None) -> dict[str, Any]:
+    """The fields of a design that depend on its rows."""
+    if sample is None:
+        return _no_rows(recipe, structure)
+    used, wide = sample.selection.used, recipe.plan.spec.wide
+    covariates = recipe.covariates(sample)
+    built = list(SectionBuilder(recipe.layout, sample, wide).build())
+    return {
+        "problem": Problem(structure, tuple(sample.levels), tuple(one for one, _ in built)),
+        "used": used,
+        "dropped": sample.selection.dropped,
+        "missing_cells": sum(len(used) - len(own.y) for own in sample.observed) if wide else 0,
+        "nobs": _count_rows(sample),
+        "sources": tuple(source for _, source in built),
+        "groupings": tuple(sample.groupings),
+        "covariates": covariates,
+    }
+
+
+def _no_rows(recipe: Recipe, structure: Structure) -> dict[str, Any]:
+    none = np.arange(0)
+    names = [groups for groups, *_ in recipe.outline.levels]
+    levels = tuple(Level(0, none if number else None) for number in range(len(names)))
+    covariates = recipe.layout.covariates.items()
+    return {
+        "problem": Problem(structure, levels, ()),
+        "used": none,
+        "dropped": {},
+        "missing_cells": 0,
+        "nobs": 0,
+        "sources": (),
+        "groupings": tuple(Grouping(groups_name(g) or None, g, pd.Index([]), none) for g in names),
+        "covariates": tuple(Covariate(name, level, np.empty(0)) for name, (_, level) in covariates),
+    }
+
+
+def _count_rows(sample: Sample) -> float:
+    counts = sample.row_weights.get("frequency")
+    for level, grouping in zip(sample.levels, sample.groupings, strict=True):
+        if level.frequency is not None:
+            counts = multiply_weights(counts, level.frequency[grouping.units])
+    total = len(sample.selection.used) if counts is None else float(counts.sum())
+    return int(total) if total == int(total) else total

@@ -1,0 +1,79 @@
+"""Finding design columns that are linear combinations of earlier ones."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.design.columns import Rows, representatives
+from lvmodels.design.values import Product, Values, factors_of
+
+# What a column must add to the earlier ones. Measuring against its spread keeps the verdict free
+# of units and centring; the bound on its size is the rounding in computing that.
+_OF_SPREAD = 1e-7
+_OF_SIZE = 1e-13
+_BLOCK_CELLS = 2_000_000
+
+
+def independent(
+    values: Values, products: Sequence[Product], rows: Rows, against: Ints | None = None
+) -> Bools:
+    """Which columns add something to those before them, on these rows.
+
+    ``against`` gives each row another row to subtract, or -1: only differences count in a choice.
+    """
+    if against is None:
+        if all(parts == () for parts in products):
+            return np.arange(len(products)) == 0
+        rows, _ = values.distinct(factors_of(products), rows)
+    positions = values.rows[rows]
+    enough = 500 + 4 * len(products)
+    if len(positions) > 4 * enough:
+        # Columns that are independent on some rows are independent on all.
+        sample = [positions[:: len(positions) // enough]]
+        coded = {
+            p.factor: len(p.coding) for parts in products for p in parts if p.coding is not None
+        }
+        for key, count in coded.items():
+            sample.append(positions[representatives(values.arrays[key][rows], count)])
+        kept = _independent_on(values, products, np.concatenate(sample), against)
+        if kept.all():
+            return kept
+    return _independent_on(values, products, positions, against)
+
+
+def _independent_on(
+    values: Values, products: Sequence[Product], rows: Ints, against: Ints | None
+) -> Bools:
+    # A leading constant in the QR factor gives each column's spread without cancellation.
+    triangle = np.empty((0, 1 + len(products)))
+    step = max(_BLOCK_CELLS // (1 + len(products)), 2 * len(products))
+    for start in range(0, len(rows), step):
+        chosen = rows[start : start + step]
+        block = values.matrix([(), *products], chosen)
+        if against is not None:
+            paired = against[chosen] >= 0
+            block[paired, 1:] -= values.matrix(products, against[chosen][paired])
+        triangle = np.linalg.qr(np.vstack([triangle, block]) if start else block, mode="r")
+    columns = triangle[:, 1:]
+    least = _OF_SPREAD * np.linalg.norm(columns[1:], axis=0)
+    least += _OF_SIZE * np.linalg.norm(columns, axis=0)
+    diagonal = np.abs(np.linalg.qr(columns, mode="r").diagonal())
+    if len(diagonal) == len(products) and (diagonal > least).all():
+        return np.ones(len(products), dtype=bool)
+    return _sweep(columns, least)
+
+
+def _sweep(columns: Floats, least: Floats) -> Bools:
+    """Gram-Schmidt in order, passing over the columns that add too little."""
+    basis = np.empty((columns.shape[1], len(columns)))
+    kept = np.zeros(columns.shape[1], dtype=bool)
+    for number, residual in enumerate(columns.T):
+        earlier = basis[: np.count_nonzero(kept)]
+        for _ in range(2):
+            residual = residual - (earlier @ residual) @ earlier
+        length = np.linalg.norm(residual)
+        if length > least[number]:
+            basis[len(earlier)] = residual / length
+            kept[number] = True
+    return kept

@@ -1,0 +1,233 @@
+"""One Python expression of a formula, evaluated on a table."""
+
+import ast
+import warnings
+from copy import copy
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from patsy import EvalEnvironment, EvalFactor, PatsyError
+
+from lvmodels.design.columns import Coded, Column, Rows, categorise, clean, take, to_pandas
+from lvmodels.design.plain import column_from_plain, column_to_plain
+from lvmodels.design.scope import Scope
+from lvmodels.design.table import Table
+from lvmodels.spec.formula import BAR_SYNTAX
+from lvmodels.spec.text import listing, unquote
+
+
+def parse(code: str) -> ast.expr:
+    try:
+        tree = ast.parse(code.strip(), mode="eval").body
+    except SyntaxError:
+        tree = None
+    is_or = isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.BitOr)
+    if "|" in code and (tree is None or is_or):
+        raise ValueError(f"{code!r} cannot stand here. {BAR_SYNTAX}")
+    if tree is None:
+        raise ValueError(
+            f"{code!r} is neither a column nor an expression. Write a column name that has "
+            'spaces or punctuation as Q("name").'
+        )
+    return tree
+
+
+class Expression:
+    """A column, or Python code on columns that remembers what it learnt from the fitted rows."""
+
+    def __init__(self, code: str, table: Table, scope: Scope) -> None:
+        self.code = code
+        self.names: list[str] = []  # taken from the caller
+        self._table, self._scope = table, scope
+        self._rowwise = False  # it can be computed for any rows
+        self._values: Column | None = None  # on the fitted rows, in case it cannot
+        self._aliases: dict[str, str] = {}  # column by identifier in the rewritten code
+        name = unquote(code)
+        self.column = name if name in table else None
+        if self.column is None and (name != code.strip() or name.isidentifier()):
+            self.column = scope.column(name, table)
+            if self.column is None:
+                raise table.absent(name)
+        if self.column is None:
+            self._tree = self._bind(parse(code), table)
+        self.columns = [self.column] if self.column else list(self._aliases.values())
+
+    def _bind(self, node: ast.expr, table: Table, called: bool = False) -> ast.expr:
+        """Give columns private names, so that one called ``C`` or ``log`` hides no function."""
+        if isinstance(node, ast.Name):
+            column = None if called else self._scope.column(node.id, table)
+            if column is None and not self._scope.capture(node.id):
+                if called:
+                    raise ValueError(
+                        f"{self.code!r} calls {node.id!r}, which is not defined. Import it, or "
+                        "use NumPy's, as in np.log(x)."
+                    )
+                raise table.absent(node.id)
+            if column is None:
+                self.names.append(node.id)
+                return node
+        elif isinstance(node, ast.Call) and unquote(text := ast.unparse(node)) != text:
+            column = self._scope.column(unquote(text), table)
+            if column is None:
+                raise table.absent(unquote(text))
+        else:
+            return self._bind_children(node, table)
+        alias = next((key for key, known in self._aliases.items() if known == column), None)
+        alias = alias or f"_column{len(self._aliases)}"
+        self._aliases[alias] = column
+        return ast.Name(alias)
+
+    def _bind_children(self, node: Any, table: Table) -> Any:
+        if isinstance(node, ast.Lambda | ast.comprehension):
+            raise ValueError(
+                f"{self.code!r} has a lambda or comprehension, which formulas do not allow. "
+                "Compute it as a column of the data."
+            )
+        return _map_children(node, lambda child, field: self._bind(child, table, field == "func"))
+
+    def learn(self, table: Table, rows: Rows) -> Column:
+        """Evaluate on the fitted rows, and keep the means, knots and so on that they give."""
+        if self.column is not None or self._scope.loses(self.names):
+            return self.evaluate(table, rows)
+        self._fitted = np.arange(len(table))[rows]
+        data = self._data(table, rows)
+        environment = EvalEnvironment([self._scope.namespace])
+        tree = _map_children(self._tree, lambda child, _: _freeze(child, data, environment))
+        values = self._compute(data, len(self._fitted), self._prepare(ast.unparse(tree)))
+        self._rowwise = self._is_rowwise(values)
+        if not self._rowwise or self._scope.perishable(self.names):
+            self._values = values
+        return values
+
+    def _prepare(self, code: str) -> int:
+        """Set up patsy's stateful transforms; they need this many passes over the data."""
+        self._factor = EvalFactor(code)
+        self._state: dict[str, Any] = {}
+        environment = EvalEnvironment([self._scope.namespace])
+        return self._factor.memorize_passes_needed(self._state, environment)
+
+    def evaluate(self, table: Table, rows: Rows) -> Column:
+        if self.column is not None:
+            return take(table[self.column], rows)
+        positions = np.arange(len(table))[rows]
+        if self._rowwise:
+            return self._compute(self._data(table, rows), len(positions))
+        if self._values is not None and table is self._table:
+            if np.isin(positions, self._fitted).all():
+                return take(self._values, np.searchsorted(self._fitted, positions))
+        cause = "its value in one row depends on the other rows"
+        if self._scope.loses(self.names):
+            cause = f"it uses {listing(self._scope.loses(self.names))}, which could not be saved"
+        raise ValueError(
+            f"{self.code!r} cannot be computed for new data: {cause}. Make it a column of the "
+            "data, and fit with that column."
+        )
+
+    def memory(self) -> dict[str, Any]:
+        """What `learn` kept, as plain data."""
+        memory: dict[str, Any] = {}
+        if self._rowwise and not self._scope.perishable(self.names):
+            states = {name: dict(vars(kept)) for name, kept in self._state["transforms"].items()}
+            memory |= {"code": self._factor.code, "transforms": states}
+        if self._values is not None:
+            memory |= {"rows": self._fitted, "values": column_to_plain(self._values)}
+        return memory
+
+    def without_rows(self, empty: Table) -> "Expression":
+        bare = copy(self)
+        bare._table, bare._fitted, bare._values = empty, np.arange(0), None
+        return bare
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        if "code" in memory:
+            self._rowwise = True
+            self._prepare(memory["code"])
+            for name, state in memory["transforms"].items():
+                vars(self._state["transforms"][name]).update(state)
+        if "values" in memory:
+            self._fitted, self._values = memory["rows"], column_from_plain(memory["values"])
+
+    def _data(self, table: Table, rows: Rows) -> dict[str, pd.Series]:
+        data = {}
+        for alias, name in self._aliases.items():
+            column = take(table[name], rows)
+            data[alias] = pd.Series(to_pandas(column), name=name, copy=True)
+        return data
+
+    def _compute(self, data: dict[str, pd.Series], size: int, passes: int = 0) -> Column:
+        factor, state = self._factor, self._state
+        try:
+            # Invalid arithmetic is reported later, by the term's name.
+            with np.errstate(all="ignore"):
+                for number in range(passes):
+                    factor.memorize_chunk(state, number, data)
+                    factor.memorize_finish(state, number)
+                result = factor.eval(state, data)
+        except PatsyError as error:
+            raise ValueError(self._failure(error.__cause__ or error)) from None
+        if np.shape(result)[:1] != (size,) or np.ndim(result) > 2:
+            raise ValueError(
+                f"{self.code!r} gives values of shape {np.shape(result)} for {size:,} rows. "
+                "Write it in terms of the data's columns."
+            )
+        if np.ndim(result) == 2:
+            matrix = np.asarray(result, dtype=float)
+            return matrix[:, 0] if matrix.shape[1] == 1 else matrix
+        return clean(pd.Series(result), self.code)
+
+    def _failure(self, error: BaseException) -> str:
+        if isinstance(error, NotImplementedError) and "knots" in str(error):
+            return (
+                f"{self.code!r} is not defined outside the range of the fitted data. Keep to that "
+                "range, or fit with wider lower_bound= and upper_bound=."
+            )
+        return (
+            f"{self.code!r} cannot be computed from {listing(self.columns)}: "
+            f"{type(error).__name__}: {error}. Check the expression and the columns' types."
+        )
+
+    def _is_rowwise(self, values: Column) -> bool:
+        """Whether a few rows get the same values on their own, as new data will need."""
+        table, fitted = self._table, self._fitted
+        few = np.unique(np.linspace(0, len(fitted) - 1, 7).astype(int)[1:-1])
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                alone = self._compute(self._data(table, fitted[few]), len(few))
+        except ValueError:
+            return False
+        among = take(values, few)
+        if isinstance(alone, Coded) or isinstance(among, Coded):
+            return _labels(alone) == _labels(among)
+        return alone.shape == among.shape and np.allclose(alone, among, rtol=1e-9, atol=0)
+
+
+def _labels(column: Column) -> list[Any]:
+    coded = categorise(column)
+    return coded.levels[coded.codes].tolist()
+
+
+def _map_children(node: Any, change: Any) -> Any:
+    """A copy of a syntax node with ``change(child, field)`` for each child expression."""
+
+    def mapped(child: Any, field: str) -> Any:
+        if isinstance(child, list):
+            return [mapped(entry, field) for entry in child]
+        if isinstance(child, ast.keyword):
+            return _map_children(child, change)
+        return change(child, field) if isinstance(child, ast.expr) else child
+
+    return type(node)(**{field: mapped(child, field) for field, child in ast.iter_fields(node)})
+
+
+def _freeze(node: ast.expr, data: dict[str, pd.Series], environment: EvalEnvironment) -> ast.expr:
+    """Replace summaries such as ``x.mean()`` by their values, so that new data reuse them."""
+    if isinstance(node, ast.Call):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = environment.eval(ast.unparse(node), inner_namespace=data)
+        except Exception:  # evaluating the whole expression reports it
+            return node
+        if isinstance(value, int | float | np.number) and np.isfinite(value):
+            return ast.parse(repr(np.asarray(value).item()), mode="eval").body
+    return _map_children(node, lambda child, _: _freeze(child, data, environment))

@@ -1,0 +1,104 @@
+"""All that a model learns from its rows, from which it can be applied to any rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.design.columns import EVERY_ROW
+from lvmodels.design.factor_checks import check_exploratory, one_trial_items
+from lvmodels.design.hierarchy import unit_values
+from lvmodels.design.layout import Layout
+from lvmodels.design.plan import Plan
+from lvmodels.design.records import Covariate, Response
+from lvmodels.design.regressors import Regressor
+from lvmodels.design.sample import Outline, Sample, read_sample
+from lvmodels.design.screen import Screen
+from lvmodels.design.selection import Purpose
+from lvmodels.design.table import Table
+from lvmodels.engine.structure import Structure
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    plan: Plan
+    outline: Outline
+    layout: Layout
+    omitted: list[str]  # parameters whose columns add nothing
+    aliased: list[str]  # those of them that the user asked for
+    references: list[Floats]  # for each discrete level, the average row of its membership design
+    one_trial: list[str]  # items that are a single categorical answer
+
+    @classmethod
+    def learn(cls, plan: Plan, table: Table) -> tuple["Recipe", Sample]:
+        sample = read_sample(plan, table, Purpose(plan.weights), None)
+        check_exploratory(plan, sample)
+        screen = Screen(sample)
+        layout = Layout(plan, sample.outline, screen)
+        references = [
+            _average_row(sample, level, columns)
+            for level, (columns, _) in layout.membership.items()
+        ]
+        found = (screen.omitted, screen.aliased, references, one_trial_items(sample))
+        return cls(plan, sample.outline, layout, *found), sample
+
+    @property
+    def unrestricted(self) -> Structure:
+        return replace(self.layout.unrestricted, mixtures=self.layout.mixtures(self.references))
+
+    def covariates(self, sample: Sample) -> tuple[Covariate, ...]:
+        remedy = (
+            "It can explain a latent variable only if it is constant in that variable's clusters; "
+            "put it in the formula instead, or use its cluster mean."
+        )
+        return tuple(
+            Covariate(name, level, _of_units(sample, level, column, "structural", remedy))
+            for name, (column, level) in self.layout.covariates.items()
+        )
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "plan": self.plan.memory(),
+            "responses": [
+                {**response._asdict(), "categories": list(response.categories)}
+                for response in self.outline.responses
+            ],
+            "levels": [[list(groups) for groups in names] for names in self.outline.levels],
+            "omitted": self.omitted,
+            "aliased": self.aliased,
+            "references": self.references,
+            "one_trial": self.one_trial,
+        }
+
+    @classmethod
+    def from_plain(cls, plan: Plan, plain: dict[str, Any]) -> "Recipe":
+        plan.recall(plain["plan"])
+        outline = Outline(
+            [
+                Response(**{**one, "categories": tuple(one["categories"])})
+                for one in plain["responses"]
+            ],
+            [[tuple(groups) for groups in names] for names in plain["levels"]],
+        )
+        layout = Layout(plan, outline, Screen(None, plain["omitted"]))
+        found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))
+        return cls(plan, outline, layout, *found)
+
+
+def _of_units(sample: Sample, level: int, column: Regressor, argument: str, remedy: str) -> Floats:
+    values = sample.values.matrix([column.parts], EVERY_ROW)[:, 0]
+    subject = f"The {argument} covariate {column.name!r}"
+    return unit_values(values, sample.groupings[level], subject, remedy)
+
+
+def _average_row(sample: Sample, level: int, columns: list[Regressor]) -> Floats:
+    weights = np.ones(sample.levels[0].size)
+    for own in sample.levels[: level + 1]:
+        weights = weights if own.parent is None else weights[own.parent]
+        weights = weights if own.weight is None else weights * own.weight
+    remedy = "A cluster belongs to one class, so use a covariate that is constant within it."
+    totals = [
+        _of_units(sample, level, column, "membership", remedy) @ weights for column in columns
+    ]
+    return np.array(totals) / weights.sum()

@@ -1,0 +1,264 @@
+"""The latent variables that a model declares, and the links between them."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from lvmodels.design.limits import check_parameters
+from lvmodels.design.plan import Plan, groups_name
+from lvmodels.design.regressors import INTERCEPT, Regressor, regressors
+from lvmodels.design.sample import Outline
+from lvmodels.design.screen import Screen
+from lvmodels.spec.text import label_text, listing, suggestion, unquote
+
+
+class Mean(NamedTuple):
+    """A linear predictor with its own coefficients: of an item, a category, or all rows."""
+
+    prefix: str  # "y1", "status[2]"; empty for the one that long data's responses share
+    responses: tuple[int, ...]
+
+    def name(self, *parts: str) -> str:
+        return ":".join(part for part in (self.prefix, *parts) if part)
+
+
+class Effect(NamedTuple):
+    """A column through which a latent variable acts."""
+
+    label: str
+    means: tuple[Mean, ...]
+    regressor: Regressor = INTERCEPT
+
+
+@dataclass
+class Declared:
+    name: str
+    level: int
+    role: str  # as in `Design.roles`
+    effects: list[Effect] = field(default_factory=list)
+    block: Hashable = None  # variables of one block are correlated by default
+    identify: str | None = None
+    indicator: int = -1
+
+
+def response_prefixes(plan: Plan, outline: Outline) -> list[list[str]]:
+    """For each response, the prefixes of its means."""
+    prefixes = []
+    for response in outline.responses:
+        name = response.label if plan.spec.wide else unquote(plan.spec.responses[0])
+        if response.family == "multinomial":
+            prefixes.append([f"{name}[{label_text(k)}]" for k in response.categories[1:]])
+        else:
+            prefixes.append([name if plan.spec.wide else ""])
+    return prefixes
+
+
+def find_means(prefixes: list[list[str]]) -> list[Mean]:
+    users: dict[str, list[int]] = {}
+    for number, own in enumerate(prefixes):
+        for prefix in own:
+            users.setdefault(prefix, []).append(number)
+    return [Mean(prefix, tuple(numbers)) for prefix, numbers in users.items()]
+
+
+def declare(plan: Plan, outline: Outline, means: list[Mean], screen: Screen) -> list[Declared]:
+    variables = _bar_variables(plan, outline, means, screen)
+    subjects = outline.level_of(())
+    if plan.spec.exploratory:
+        assert subjects is not None
+        effects = [Effect(mean.prefix, (mean,)) for mean in means]
+        identify = plan.spec.exploratory_identify
+        names = plan.exploratory_names
+        variables += [Declared(name, subjects, "factor", effects, None, identify) for name in names]
+    variables += [_factor(plan, outline, means, screen, latent) for latent in plan.latent]
+    variables += _own_effects(plan, outline, means)
+    for groups, count in plan.mass_points.items():
+        level = outline.level_of(groups)
+        assert level is not None
+        if not plan.spec.classes and all(variable.level != level for variable in variables):
+            raise ValueError("mass_points needs a factor at that level. Give one with factors=.")
+        check_parameters(count, f"{count:,} classes", "Use fewer.")
+        prefix = f"{groups_name(groups)}:" if groups and len(plan.mass_points) > 1 else ""
+        variables += [
+            Declared(f"{prefix}class[{k + 1}]", level, "class", indicator=k) for k in range(count)
+        ]
+    seen = set()
+    for variable in variables:
+        if variable.name in seen:
+            raise ValueError(
+                f"Two latent variables are named {variable.name!r}. Rename one, or remove the "
+                "repeated term; (0 + x | g) is a slope without an intercept."
+            )
+        seen.add(variable.name)
+    return variables
+
+
+def _bar_variables(
+    plan: Plan, outline: Outline, means: list[Mean], screen: Screen
+) -> list[Declared]:
+    variables = []
+    for number, bar in enumerate(plan.bars):
+        level, name = outline.level_of(bar.groups), groups_name(bar.groups)
+        assert level is not None
+        columns = regressors(bar.effects, plan.factors)
+        own = [
+            Declared(
+                label,
+                level,
+                "effect",
+                [Effect(column.name, (mean,), column)],
+                (number, None if bar.correlated else column.name),
+            )
+            for mean in means
+            for label, column in screen.keep(
+                [(mean.name(name, column.name), column) for column in columns],
+                mean.responses,
+                within_sets=True,
+            )
+        ]
+        if not own:
+            raise ValueError(_no_effect(f"The term ({bar.effects} | {name})", outline))
+        variables += own
+    return variables
+
+
+def _no_effect(subject: str, outline: Outline) -> str:
+    if any(response.family == "choice" for response in outline.responses):
+        return (
+            f"{subject} cancels, as it is the same for every alternative of a choice set. Use a "
+            "column that varies within sets, as in (0 + price | id)."
+        )
+    return f"{subject} has no column that is other than zero. Give it one, or remove it."
+
+
+def _factor(
+    plan: Plan, outline: Outline, means: list[Mean], screen: Screen, latent: dict[str, Any]
+) -> Declared:
+    name, loadings, level = latent["name"], latent["loadings"], outline.level_of(latent["groups"])
+    assert level is not None
+    variable = Declared(name, level, "factor", [], ("factor", level), latent["identify"])
+    if loadings is None:
+        return variable
+    if not plan.spec.wide:
+        columns = regressors(loadings, plan.factors)
+        for mean in means:
+            named = [(f"loading[{name},{mean.name(column.name)}]", column) for column in columns]
+            kept = screen.keep(named, mean.responses, within_sets=True)
+            variable.effects += [Effect(mean.name(c.name), (mean,), c) for _, c in kept]
+        if not variable.effects:
+            raise ValueError(_no_effect(f"Latent {name!r} with loadings={loadings!r}", outline))
+    elif loadings == "1":
+        variable.effects = [Effect("Intercept", tuple(means))]
+    else:
+        of_item: dict[str, list[Effect]] = {response.label: [] for response in outline.responses}
+        for mean in means:
+            of_item[outline.responses[mean.responses[0]].label].append(Effect(mean.prefix, (mean,)))
+        for item in dict.fromkeys(loadings):
+            if item not in of_item:
+                raise ValueError(
+                    f"The factor {name!r} lists {item!r}, which is not among the model's items. "
+                    + suggestion(item, of_item, "items")
+                )
+            variable.effects += of_item[item]
+    return variable
+
+
+def _own_effects(plan: Plan, outline: Outline, means: list[Mean]) -> list[Declared]:
+    role = plan.spec.own_effects
+    if role is None:
+        return []
+    block = role if role == "correlated" else None
+    variables = [
+        Declared(mean.prefix, len(outline.levels) - 1, role, [Effect(mean.prefix, (mean,))], block)
+        for mean in means
+        if outline.responses[mean.responses[0]].family not in ("gaussian", "multinomial")
+    ]
+    if not variables:
+        raise ValueError(
+            "unique=True adds nothing to these items: a Gaussian item's sigma is already its "
+            "unique SD, and a multinomial item cannot identify one. Use unique=False."
+        )
+    return variables
+
+
+def number_of(name: str, variables: list[Declared], argument: str) -> int:
+    numbers = {one.name: k for k, one in enumerate(variables) if one.role != "class"}
+    if name not in numbers:
+        raise ValueError(
+            f"{argument} names {name!r}, which is not a latent variable. "
+            + suggestion(name, numbers, "latent variables")
+        )
+    return numbers[name]
+
+
+def find_paths(plan: Plan, variables: list[Declared]) -> list[tuple[int, int]]:
+    """The (target, source) of each regression of one latent variable on another."""
+    paths = [
+        (number_of(equation.target, variables, "structural"), number_of(s, variables, "structural"))
+        for equation in plan.equations
+        for s in equation.sources
+    ]
+    try:
+        TopologicalSorter({one.target: one.sources for one in plan.equations}).prepare()
+    except CycleError as error:
+        raise ValueError(
+            f"structural has a cycle: {' -> '.join(error.args[1])}. Remove one of these paths; a "
+            "latent variable cannot depend on itself."
+        ) from None
+    for target, source in paths:
+        if variables[source].level > variables[target].level:
+            raise ValueError(
+                f"structural regresses {variables[target].name!r} on {variables[source].name!r}, "
+                "which varies within its clusters. A path must come from the same level or a "
+                "higher one; reverse it."
+            )
+    sources = {source for _, source in paths}
+    for number, variable in enumerate(variables):
+        if variable.role == "factor" and not variable.effects and number not in sources:
+            raise ValueError(
+                f"{variable.name!r} has no loadings and explains no other latent variable. Give "
+                f"it loadings, or a path such as structural='other ~ {variable.name}'."
+            )
+    return paths
+
+
+def find_correlations(
+    plan: Plan, variables: list[Declared], paths: list[tuple[int, int]], discrete: set[int]
+) -> list[tuple[int, int]]:
+    """The pairs, earlier variable first, whose correlation is a parameter."""
+    wanted = plan.spec.correlated
+    if isinstance(wanted, list):
+        return sorted({_pair(plan, names, variables, discrete) for names in wanted})
+    explained = {target for target, _ in paths}
+    blocks: dict[Hashable, list[int]] = {}
+    for number, variable in enumerate(variables):
+        if wanted and number not in explained and variable.level not in discrete:
+            blocks.setdefault(variable.block, []).append(number)
+    blocks.pop(None, None)
+    for block in blocks.values():
+        check_parameters(
+            len(block) * (len(block) - 1) // 2,
+            f"Correlating {listing((variables[k].name for k in block), 3)}",
+            "Use fewer latent variables, or make them independent.",
+        )
+    return sorted(pair for block in blocks.values() for pair in combinations(block, 2))
+
+
+def _pair(
+    plan: Plan, names: list[str], variables: list[Declared], discrete: set[int]
+) -> tuple[int, int]:
+    first, second = sorted(number_of(name, variables, "correlated") for name in names)
+    fault = None
+    if first == second:
+        fault = "they are the same variable"
+    elif variables[first].level != variables[second].level:
+        fault = "they are at different levels"
+    elif variables[first].level in discrete:
+        fault = "mass points have locations, not correlations"
+    elif plan.spec.exploratory > 1 and set(names) & set(plan.exploratory_names):
+        fault = "exploratory factors get their correlations from an oblique rotation"
+    if fault:
+        raise ValueError(f"correlated lists {listing(names)}, but {fault}. Remove that pair.")
+    return first, second

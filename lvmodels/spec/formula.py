@@ -1,0 +1,125 @@
+"""Formulas taken apart: the two sides, lme4-style terms, and structural equations."""
+
+import re
+from collections.abc import Callable, Container
+from functools import lru_cache
+from typing import NamedTuple
+
+from patsy import INTERCEPT, ModelDesc, PatsyError, Term
+
+from lvmodels.spec.text import depths, split, unquote
+
+BAR_SYNTAX = (
+    "Add each random term to the formula in its own parentheses: (1 + x | g), (x || g), "
+    "(1 | a/b) or (1 | a:b). For a logical or, write I(a | b)."
+)
+
+
+class BarTerm(NamedTuple):
+    effects: str
+    groups: tuple[str, ...]
+    correlated: bool
+
+
+class Equation(NamedTuple):
+    """One latent variable's regression."""
+
+    target: str
+    sources: tuple[str, ...]  # latent variables
+    covariates: str  # a formula
+    has_mean: bool  # the user wrote 1
+
+
+def sides(formula: str) -> tuple[list[str], str]:
+    """The terms on the left of ``~``, and the text on its right."""
+    parts = split(formula, "~") if isinstance(formula, str) else []
+    if len(parts) != 2 or not parts[1]:
+        raise ValueError(f"The formula {formula!r} must be text of the form 'y ~ x', or 'y ~ 1'.")
+    left = split(parts[0], "+") if parts[0] else []
+    if "" in left:
+        raise ValueError(f"The left side of the formula {formula!r} has a stray '+'. Remove it.")
+    return left, parts[1]
+
+
+def right_side(formula: str, argument: str) -> str:
+    """A formula that has no response, without its optional ``~``."""
+    parts = split(formula, "~") if isinstance(formula, str) else []
+    if not parts or not parts[-1] or parts[:-1] not in ([], [""]):
+        raise ValueError(
+            f"{argument} must be the right side of a formula, such as 'x + z'; got {formula!r}."
+        )
+    return parts[-1]
+
+
+@lru_cache(maxsize=256)
+def parse_terms(formula: str) -> tuple[Term, ...]:
+    try:
+        return tuple(ModelDesc.from_formula(formula).rhs_termlist)
+    except PatsyError as error:
+        advice = BAR_SYNTAX if "|" in formula else 'Write an unusual column name as Q("name").'
+        raise ValueError(f"The formula {formula!r} cannot be read: {error}\n{advice}") from None
+
+
+def grouping_columns(groups: str, columns: Container[str] = ()) -> tuple[str, ...]:
+    """The columns of ``g`` or ``a:b``. Text that is itself one of ``columns`` stays whole."""
+    if groups in columns:
+        return (groups,)
+    return tuple(unquote(re.sub(r"^C\((.*)\)$", r"\1", part)) for part in split(groups, ":"))
+
+
+def separate_bars(predictors: str) -> tuple[str, list[BarTerm]]:
+    """The fixed part of a formula's right side, and its lme4-style terms."""
+    fixed, terms, done, opened = "", [], 0, 0
+    for at, token, depth in depths(predictors):
+        if depth == 0 and token == "(":
+            opened = at
+        elif depth == 0 and token == ")":
+            before, after = predictors[:opened].rstrip(), predictors[at + 1 :].lstrip()
+            parts = split(predictors[opened + 1 : at], "|")
+            if len(parts) > 1 and before[-1:] in ("", "+") and after[:1] in ("", "+", "-"):
+                terms += _bar_terms(parts, predictors[opened : at + 1])
+                fixed += predictors[done:opened].rstrip().removesuffix("+")
+                done = at + 1
+    fixed = (fixed + predictors[done:]).strip().removeprefix("+").strip()
+    return fixed or "1", terms
+
+
+def _bar_terms(parts: list[str], text: str) -> list[BarTerm]:
+    effects, *between, groups = parts
+    if not effects or not groups or between not in ([], [""]) or len(split(groups, "+*")) > 1:
+        raise ValueError(f"The term {text} cannot be read. {BAR_SYNTAX}")
+    terms = []
+    columns: tuple[str, ...] = ()
+    for nested in split(groups, "/"):
+        columns += grouping_columns(nested)
+        terms.append(BarTerm(effects, columns, correlated=not between))
+    return terms
+
+
+def parse_structural(formulas: list[str], is_latent: Callable[[str], bool]) -> list[Equation]:
+    """One equation for each latent variable on the left of any formula."""
+    pieces: dict[str, list[str]] = {}
+    for formula in formulas:
+        targets, right = sides(formula)
+        if not targets:
+            raise ValueError(
+                f"structural={formula!r} needs a latent variable on the left, as in 'f ~ age'."
+            )
+        for target in targets:
+            pieces.setdefault(unquote(target), []).extend(
+                split(re.sub(r"-\s*1\s*(?=$|\+)", "+ 0", right), "+")
+            )
+    equations = []
+    for target, terms in pieces.items():
+        sources = dict.fromkeys(unquote(term) for term in terms if is_latent(unquote(term)))
+        covariates = " + ".join(term for term in terms if term and unquote(term) not in sources)
+        written = parse_terms(f"0 + {covariates}") if covariates else ()
+        for factor in (factor for term in written for factor in term.factors):
+            if is_latent(unquote(factor.code)):
+                raise ValueError(
+                    f"In the structural equation of {target!r}, the latent variable "
+                    f"{factor.code!r} can only be added as a term of its own. For an interaction "
+                    "with a covariate, put the covariate in its loadings."
+                )
+        equations.append(Equation(target, tuple(sources), covariates or "0", INTERCEPT in written))
+    return equations
