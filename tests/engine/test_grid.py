@@ -15,7 +15,7 @@ from scipy.stats import multivariate_normal
 from lvmodels import families
 from lvmodels.engine.active import active_predictors
 from lvmodels.engine.grid import shared_grid
-from lvmodels.engine.grid.integrator import Rule
+from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.grid.variance import QUICK
 from lvmodels.engine.objective import Objective
 from lvmodels.engine.parameters.charts import printed_chart
@@ -202,7 +202,7 @@ def test_a_rough_rule_is_near_enough_to_step_with_and_keeps_rare_responses():
     rare = replace(first, y=first.y[:40], unit=first.unit[:40], row=first.row[:40])
     grid = shared_grid(replace(problem, sections=(rare, *problem.sections[1:])))
     exact, rough = grid.evaluate(point, 2), grid.rough().evaluate(point, 2)
-    assert grid.rough()._sample is not None
+    assert grid.data.sample is not None
     assert rough.loglike == pytest.approx(exact.loglike, abs=0.05)
     assert rough.score == pytest.approx(exact.score, abs=0.01)
     ratios = np.linalg.eigvals(np.linalg.solve(exact.hessian, rough.hessian))
@@ -257,6 +257,15 @@ def test_impossible_coefficients_give_no_finite_likelihood(place, value):
     problem, point = item_model(6, ["ordinal"] * 6, factors=2, clusters=100)
     point[place] = value  # the last case crosses two cuts
     assert not np.isfinite(shared_grid(problem).evaluate(point, 2, by_cluster=True).loglike)
+
+
+def test_steep_items_are_given_a_finer_rule():
+    problem, point = item_model(9, ["probit"] * 10, clusters=5000, slope=3)
+    first = shared_grid(problem)
+    rules = first, first.suited(point, 0.01), replace(first, rule=Rule(0.02, 7))
+    coarse, suited, exact = (rule.evaluate(point, 0).loglike for rule in rules)
+    assert abs(suited - exact) < 0.03 < abs(coarse - exact)
+    assert rules[1].rule.size < 200
 
 
 def test_results_do_not_depend_on_threads():

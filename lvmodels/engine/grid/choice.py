@@ -5,7 +5,8 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.engine.grid.cells import Coded, code_cells, gather_factor
 from lvmodels.engine.grid.cost import Shape, affordable, grid_work
-from lvmodels.engine.grid.integrator import Rule, SharedGrid
+from lvmodels.engine.grid.integrator import Data, SharedGrid
+from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.problem import Problem
 
 _MOST_FACTORS = 4
@@ -35,10 +36,10 @@ def shared_grid(problem: Problem) -> SharedGrid | None:
         entries=tuple(int(sum(len(c.example) * c.live.sum() for c in each)) for each in factors),
     )
     rule = _first_rule(problem, factors, shape)
-    if not affordable(shape, len(rule.finer(len(factors)).nodes), share=1):
+    if not affordable(shape, rule.finer(len(factors)).size, share=1):
         return None
     gathered = tuple(gather_factor(each, shape.clusters) for each in factors)
-    return SharedGrid(problem, gathered, shape, rule)
+    return SharedGrid(problem, Data(problem, gathered, shape), rule)
 
 
 def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
@@ -65,23 +66,25 @@ def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
 
 
 def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> Rule:
-    """Nodes about 1.3 posterior SDs apart, which leaves an error near 1e-5 in a cluster."""
-    information = max(sum(map(_information, each)) for each in factors) / shape.clusters
-    spacing = min(1.3 / np.sqrt(1 + information), 0.6)
+    """Nodes 1.3 typical posterior SDs apart, which leaves an error near 1e-5 in a cluster."""
+    spacing = 0.6
+    for sections in factors:
+        precision = 1 + sum(_information(coded, shape.clusters) for coded in sections)
+        spacing = min(spacing, 1.3 / np.sqrt(np.mean(precision)), 2 / np.sqrt(np.max(precision)))
     structure = problem.structure
     fixed = structure.restrictions.fixed[[link.parameter for link in structure.correlations]]
     strongest = np.abs(np.nan_to_num(fixed)).max(initial=0)
     spacing = min(spacing, 1.8 * np.sqrt(max(1 - strongest, 1e-6)))
-    rule = Rule(float(spacing), 4.8 if len(factors) == 1 else 4.2)
+    rule = Rule(float(spacing), 5.0 if len(factors) == 1 else 4.4)
     for _ in range(3):
         finer = rule.finer(len(factors))
-        if grid_work(shape, len(finer.nodes)) < _FREE_WORK:
+        if grid_work(shape, finer.size) < _FREE_WORK:
             rule = finer
     return rule
 
 
-def _information(coded: Coded) -> float:
-    """A guess at the information on the factor in all of a section's observations."""
+def _information(coded: Coded, clusters: int) -> Floats | float:
+    """A guess at the information on the factor that a section gives each cluster."""
     section = coded.section
     each: Floats | float = _INFORMATION.get(section.family.name, 1.0)
     if section.family.name == "poisson":
@@ -89,4 +92,6 @@ def _information(coded: Coded) -> float:
     for multiplier in (section.trials, section.weight):
         if multiplier is not None:
             each = each * multiplier
-    return float(np.mean(each)) * len(section.y)
+    if isinstance(each, float) and len(section.y) <= clusters:
+        return each * len(section.y) / clusters
+    return np.bincount(section.unit, np.broadcast_to(each, len(section.y)), clusters)

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.grid.cells import Counts, Factor
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.accuracy import is_cheap
+from lvmodels.engine.grid.cells import Factor
+from lvmodels.engine.grid.clusters import Clusters, Sample, draw_sample
 from lvmodels.engine.grid.cost import Shape, affordable, grid_work
 from lvmodels.engine.grid.prior import Prior
+from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.grid.sweep import Sums, Sweep
 from lvmodels.engine.grid.tables import Table
 from lvmodels.engine.grid.variance import QUICK, ROUGH, STRICT, Precision
@@ -23,35 +26,27 @@ Result = TypeVar("Result")
 
 # Entries in a block's largest array: few enough for the cache, with long rows all the same.
 _BLOCK_ENTRIES = 700_000
-# Below this work per pass, nothing is gained by cutting the Hessian's precision.
-_LITTLE_WORK = 1e5
-# A rough Hessian is taken from a sample of clusters: this many at least, for each coefficient of a
-# factor, and for each cell.
-_SAMPLE, _SAMPLE_PER_COEFFICIENT, _SAMPLE_PER_CELL = 1000, 20, 100
 
 
-class Rule(NamedTuple):
-    """Equally spaced nodes on each standardised factor, one of them at zero."""
+class Data:
+    """What all the rules for one problem have in common."""
 
-    spacing: float
-    reach: float
+    def __init__(self, problem: Problem, factors: tuple[Factor, ...], shape: Shape) -> None:
+        self.factors, self.shape = factors, shape
+        weights = problem.levels[0].weight
+        self.clusters = Clusters(
+            [factor.counts for factor in factors],
+            np.ones(shape.clusters) if weights is None else weights.astype(float),
+        )
+        #: (2, correlations): the two dimensions of each
+        self.links = np.array(problem.structure.correlations, dtype=int).reshape(-1, 3).T[:2]
+        own = np.argsort(np.concatenate([factor.coefficients for factor in factors]))
+        #: Where each of the problem's coefficients stands among the factors'
+        self.positions = np.append(own, len(own) + np.arange(shape.correlations))
 
-    @property
-    def nodes(self) -> Floats:
-        half = round(self.reach / self.spacing)
-        return self.spacing * np.arange(-half, half + 1)
-
-    def finer(self, dimensions: int) -> "Rule":
-        # The error is about exp(-constant / spacing**2), so a small step is a large gain.
-        return Rule(self.spacing / (1.4 if dimensions == 1 else 1.25), min(self.reach + 0.6, 12))
-
-
-class Clusters(NamedTuple):
-    counts: list[Counts]  # for each factor
-    weights: Floats
-
-    def of(self, clusters: slice | Ints) -> "Clusters":
-        return Clusters([each.of(clusters) for each in self.counts], self.weights[clusters])
+    @cached_property
+    def sample(self) -> Sample | None:
+        return draw_sample(self.clusters, max(self.shape.coefficients))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +57,9 @@ class SharedGrid(Integrator):
     """
 
     problem: Problem
-    factors: tuple[Factor, ...]
-    shape: Shape
+    data: Data
     rule: Rule
-    sampled: bool = False  # whether the Hessian is rough
+    approximate_hessian: bool = False
 
     on_factors = True
 
@@ -74,16 +68,16 @@ class SharedGrid(Integrator):
         sweep = self._sweep(coefficients, order, by_cluster)
         if sweep is None:
             return self._undefined(len(coefficients), order, by_cluster)
-        sample = self._sample if order == 2 and self.sampled else None
-        sums = self._sum(replace(sweep, order=1) if sample else sweep, self._clusters)
-        place, score, hessian = self._positions, None, None
+        sample = self.data.sample if order == 2 and self.approximate_hessian else None
+        sums = self._sum(replace(sweep, order=1) if sample else sweep, self.data.clusters)
+        place, score, hessian = self.data.positions, None, None
         if order >= 1:
             score = sweep.score(sums.totals)[place]
         if order == 2:
-            totals = self._sum(sweep, sample).totals if sample else sums.totals
+            totals = self._sum(sweep, sample.clusters).totals if sample else sums.totals
             hessian = sweep.hessian(totals)[place][:, place]
         scores = None if sums.scores is None else sums.scores[place].T
-        loglike = float(self._clusters.weights @ sums.loglike)
+        loglike = float(self.data.clusters.weights @ sums.loglike)
         return Evaluation(loglike, sums.loglike, score, hessian, scores)
 
     @np.errstate(all="ignore")
@@ -100,48 +94,70 @@ class SharedGrid(Integrator):
             compact = [each.compact.astype(float) for each in clusters.counts]
             return sweep.posterior(compact)[0].moments(self.rule.nodes)
 
-        mean, cov = map(np.concatenate, zip(*self._map(block, self._clusters), strict=True))
+        mean, cov = map(np.concatenate, zip(*self._map(block, self.data.clusters), strict=True))
         whiten = np.linalg.inv(np.linalg.cholesky(sweep.prior.correlation))
         return mean @ whiten.T, np.einsum("ab,nbc,dc->nad", whiten, cov, whiten, optimize=True)
 
     def rough(self) -> "SharedGrid":
         """The same nodes, in single precision where that helps, with a sample's Hessian."""
-        return replace(self, sampled=True)
+        return self if is_cheap(self) else replace(self, approximate_hessian=True)
 
     def finer(self, clusters: Bools | None = None) -> "SharedGrid | None":
         rule = self.rule.finer(self.dimensions)
-        if not affordable(self.shape, len(rule.nodes)):
+        if not affordable(self.data.shape, rule.size):
             return None
-        return replace(self, rule=rule, sampled=False)
+        return replace(self, rule=rule, approximate_hessian=False)
+
+    @np.errstate(all="ignore")
+    def suited(self, coefficients: Floats, tolerance: float) -> "SharedGrid":
+        """The first rule from this one on that a finer one seems to confirm, going by a sample."""
+        clusters, chance = self.data.sample or (self.data.clusters, np.ones(1))
+
+        def loglikes(rule: SharedGrid) -> Floats:
+            sweep = rule.rough()._sweep(coefficients, 0, False)
+            return np.full(1, np.nan) if sweep is None else rule._sum(sweep, clusters).loglike
+
+        rule, coarse = self, loglikes(self)
+        while finer := rule.finer():
+            fine = loglikes(finer)
+            change = (fine - coarse) * clusters.weights
+            scatter = np.sqrt(np.sum(change**2 * chance))
+            sampling_error = np.sqrt(np.sum(change**2 * (1 - chance)))
+            if np.maximum(scatter, abs(change.sum()) - 2 * sampling_error) <= tolerance:
+                break
+            rule, coarse = finer, fine
+        return rule
 
     @property
     def description(self) -> str:
-        points = " x ".join([str(len(self.rule.nodes))] * self.dimensions)
+        points = " x ".join([str(self.rule.size)] * self.dimensions)
         return f"shared grid of {points} equally spaced points"
 
     @property
     def dimensions(self) -> int:
-        return len(self.factors)
+        return len(self.data.factors)
 
     @cached_property
     def work(self) -> float:
-        return grid_work(self.shape, len(self.rule.nodes))
+        return grid_work(self.data.shape, self.rule.size)
 
     def _sweep(self, coefficients: Floats, order: int, by_cluster: bool) -> Sweep | None:
         if not np.isfinite(coefficients).all():
             return None
-        nodes, links = self.rule.nodes, self._links
+        nodes, links = self.rule.nodes, self.data.links
         if links.size:
             prior = Prior(nodes, self.dimensions, links, coefficients[-links.shape[1] :])
         else:
             prior = self._independent_prior
         if not prior.resolved:
             return None
-        tables = [Table(each, coefficients, nodes, max(order, by_cluster)) for each in self.factors]
+        tables = [
+            Table(each, coefficients, nodes, max(order, by_cluster)) for each in self.data.factors
+        ]
         return Sweep(tables, prior, order, by_cluster, self._precision)
 
     def _map(self, function: Callable[[Clusters], Result], clusters: Clusters) -> Iterator[Result]:
-        height = max(*self.shape.entries, len(self.rule.nodes) ** ((self.dimensions + 1) // 2))
+        height = max(*self.data.shape.entries, self.rule.size ** ((self.dimensions + 1) // 2))
         size = len(clusters.weights)
         blocks = -(-size // min(max(_BLOCK_ENTRIES // height, 512), 4096))
         if blocks > 1:
@@ -162,7 +178,7 @@ class SharedGrid(Integrator):
         return Sums(np.concatenate(loglikes), np.hstack(found) if found else None, first.totals)
 
     def _undefined(self, size: int, order: int, by_cluster: bool) -> Evaluation:
-        clusters = self.shape.clusters
+        clusters = self.data.shape.clusters
         return Evaluation(
             np.nan,
             np.full(clusters, np.nan),
@@ -173,48 +189,10 @@ class SharedGrid(Integrator):
 
     @property
     def _precision(self) -> Precision:
-        if self.work < _LITTLE_WORK:
+        if is_cheap(self):
             return STRICT
-        return ROUGH if self.sampled else QUICK
+        return ROUGH if self.approximate_hessian else QUICK
 
     @cached_property
     def _independent_prior(self) -> Prior:
-        return Prior(self.rule.nodes, self.dimensions, self._links, np.zeros(0))
-
-    @cached_property
-    def _links(self) -> Ints:
-        return np.array(self.problem.structure.correlations, dtype=int).reshape(-1, 3).T[:2]
-
-    @cached_property
-    def _positions(self) -> Ints:
-        """Where each of the problem's coefficients stands among the factors'."""
-        own = np.argsort(np.concatenate([factor.coefficients for factor in self.factors]))
-        return np.append(own, len(own) + np.arange(self._links.shape[1]))
-
-    @cached_property
-    def _clusters(self) -> Clusters:
-        weights = self.problem.levels[0].weight
-        return Clusters(
-            [factor.counts for factor in self.factors],
-            np.ones(self.shape.clusters) if weights is None else weights.astype(float),
-        )
-
-    @cached_property
-    def _sample(self) -> Clusters | None:
-        """A sample in proportion to weight that keeps the rare cells; None if it saves little."""
-        counts, weights = self._clusters
-        size = max(_SAMPLE, _SAMPLE_PER_COEFFICIENT * max(self.shape.coefficients))
-        if len(weights) < 2 * size:
-            return None
-        chance = size * weights / weights.sum()
-        for count in counts:
-            for row in count.full:
-                rate = _SAMPLE_PER_CELL / np.count_nonzero(row)
-                if rate * len(weights) > size:
-                    np.maximum(chance, rate * (row > 0), out=chance)
-        np.minimum(chance, 1, out=chance)
-        # A fixed stride would fall in step with data that are laid out in a pattern.
-        chosen = np.flatnonzero(np.random.default_rng(0).random(len(chance)) < chance)
-        if 2 * len(chosen) > len(weights):
-            return None
-        return Clusters(counts, weights / chance).of(chosen)
+        return Prior(self.rule.nodes, self.dimensions, self.data.links, np.zeros(0))
