@@ -24,6 +24,13 @@ def check_jobs(n_jobs: Any) -> None:
         raise ValueError(f"n_jobs={n_jobs!r} must be a number of threads, or -1 for all cores.")
 
 
+def check_rng(rng: Any) -> np.random.Generator | None:
+    try:
+        return None if rng is None else np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise ValueError(f"rng={rng!r} must be a whole number or a NumPy Generator.") from None
+
+
 def check_rule(integration: Any, points: Any) -> None:
     if integration not in METHODS:
         raise ValueError(f"integration={integration!r} is not known. Use one of {METHODS}.")

@@ -21,7 +21,14 @@ from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
-from lvmodels.models.arguments import check_count, check_jobs, check_rule, start_values, values_from
+from lvmodels.models.arguments import (
+    check_count,
+    check_jobs,
+    check_rng,
+    check_rule,
+    start_values,
+    values_from,
+)
 from lvmodels.progress import progress_bar
 from lvmodels.results.core import shortfalls
 from lvmodels.results.covariance import CovarianceRequest
@@ -56,6 +63,25 @@ class ModelCore(Storable, GenericLikelihoodModel):
         self.data = SimpleNamespace(ynames=ynames, xnames=names, param_names=names)
 
     # ---- Before fitting
+
+    @cached_property
+    def endog(self) -> Floats:
+        """The coded responses of the rows used; on wide data, a column for each item."""
+        design = self._fitted_design()
+        table = np.full(
+            (len(design.index), len(self._responses) if design.spec.wide else 1), np.nan
+        )
+        for section, source in zip(design.problem.sections, design.sources, strict=True):
+            if source.rows.ndim == 2:
+                table[source.rows, 0] = section.y[:, None] == np.arange(source.rows.shape[1])
+            elif source.response >= 0:
+                table[source.rows, source.response if design.spec.wide else 0] = section.y
+        return table[design.used] if design.spec.wide else table[design.used, 0]
+
+    @property
+    def exog(self) -> Floats:
+        """The formula's fixed-effect columns on the rows used."""
+        return self._fitted_design().exog.to_numpy()
 
     @property
     def param_table(self) -> pd.DataFrame:
@@ -205,7 +231,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
                 method=integration,
                 points=points,
                 starts=starts,
-                rng=None if rng is None else np.random.default_rng(rng),
+                rng=check_rng(rng),
                 maxiter=maxiter,
                 by_cluster=reporting.covariance.by_cluster,
                 progress=lambda loglike, rule: advance(f"log-likelihood {loglike:.3f}, {rule}"),
@@ -290,9 +316,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
         return Design.from_plain(self._plain_design)
 
     def _without_rows(self) -> Self:
-        model = type(self)(self._design.without_rows())
-        model.nobs = self.nobs
-        return model
+        return type(self)(self._design.without_rows())
 
     def _fitted_design(self) -> Design:
         """`_design`, for work that needs the fitted rows."""

@@ -363,7 +363,12 @@ def integration_error(fit: Fit) -> str:
     rule = fit.integration
     if not np.isfinite(rule.llf_error):
         return "its error could not be measured"
+
+    def small(change: float) -> str:
+        return "<0.001" if change < 0.001 else f"{change:.3f}"
+
+    errors = "<0.1%" if rule.se_change < 0.001 else f"{rule.se_change:.1%}"
     return (
-        f"a finer rule changes the log-likelihood by {rule.llf_error:.2g}, estimates by up to "
-        f"{rule.estimate_shift:.2g} SE and standard errors by up to {rule.se_change:.1%}"
+        f"a finer rule moves the log-likelihood by {small(rule.llf_error)}, estimates by "
+        f"{small(rule.estimate_shift)} SE and standard errors by {errors}"
     )

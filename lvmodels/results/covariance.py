@@ -102,7 +102,7 @@ def unit_frequencies(level: Level) -> Floats:
 
 
 def _higher_clusters(design: Design, groups: Any, name: str) -> Ints:
-    codes, _ = pd.factorize(design.column(groups).iloc[design.used])
+    codes, _ = pd.factorize(design.column(groups, "cov_kwds['groups']").iloc[design.used])
     if codes.min() < 0:
         raise ValueError(
             f"The clusters in {name} are missing for {np.count_nonzero(codes < 0):,} of the rows "

@@ -96,7 +96,8 @@ def _rows(design: Design) -> str:
         text += f" ({design.nobs:,.10g} with their frequencies)"
     text += f", {sum(dropped.values()):,} dropped"
     if dropped:
-        text += f" ({', '.join(f'{count:,} {reason}' for reason, count in dropped.items())})"
+        causes = [f"{count:,} {reason}" for reason, count in dropped.items()]
+        text += f" ({', '.join(causes if len(causes) > 1 else dropped)})"
     if design.missing_cells:
         text += f"; {_counted(design.missing_cells, 'response')} missing in the rows used"
     return text
@@ -108,11 +109,11 @@ def _units(design: Design) -> str:
         copies = unit_frequencies(level) * (1 if level.parent is None else copies[level.parent])
         if grouping.name is not None:
             sizes = np.bincount(grouping.units)
-            least, most = sizes.min(), sizes.max()
+            least, most = int(sizes.min()), int(sizes.max())
             rows = _counted(most, "row") if least == most else f"{least:,} to {most:,} rows"
             parts.append(f"{grouping.name}: {copies.sum():,.10g}, each of {rows}")
     return "; ".join(parts)
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,17 +1,20 @@
-"""Wald tests of linear hypotheses."""
+"""Wald tests of linear hypotheses, and statsmodels' other covariances."""
 
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from patsy import DesignInfo, PatsyError
+from patsy import DesignInfo
 from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Floats
+from lvmodels.design.restrict import _parse
 from lvmodels.results.core import ResultsCore
+from lvmodels.results.covariance import inverse_information, unit_frequencies
 
 # Hypotheses whose estimates correlate more closely than this count as one.
 _REDUNDANT = 1e-10
@@ -107,6 +110,25 @@ class HypothesisMixin(ResultsCore):
         )
         return WaldTestResults(None, "chi2", None, table=table)
 
+    @property
+    def covjac(self) -> Floats:
+        """The covariance from the outer product of the clusters' scores."""
+        jacobian = self._fit.jacobian[self._listing.estimated]
+        return jacobian @ np.linalg.pinv(self._outer_product, hermitian=True) @ jacobian.T
+
+    @property
+    def covjhj(self) -> Floats:
+        """The sandwich over top-level clusters, without the factor G / (G - 1)."""
+        bread = inverse_information(self._fit.information, self._findings.flat)
+        half = self._fit.jacobian[self._listing.estimated] @ bread
+        return half @ self._outer_product @ half.T
+
+    @cached_property
+    def _outer_product(self) -> Floats:
+        # statsmodels' own would square the frequencies, and count tied parameters separately.
+        scores = self.model.score_obs(self.params) @ self._fit.jacobian[self._listing.estimated]
+        return (scores.T / unit_frequencies(self._design.problem.levels[0])) @ scores
+
     def _term_test(self, hypotheses: Any) -> tuple[float, float, int]:
         matrix, _ = self._hypotheses(hypotheses)
         if np.isnan(self._contrast_errors(matrix, None)).any():
@@ -117,11 +139,21 @@ class HypothesisMixin(ResultsCore):
         return float(test.statistic), float(test.pvalue), int(test.df_denom)
 
     def _hypotheses(self, hypotheses: Any) -> tuple[Floats, Floats]:
-        try:
+        """``matrix @ params == constants``. In text, a fixed parameter stands for its value."""
+        texts = [hypotheses] if isinstance(hypotheses, str) else hypotheses
+        if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
             parsed = DesignInfo(self._listing.param_names).linear_constraint(hypotheses)
-        except PatsyError as error:
-            raise ValueError(f"{error}\nUse the names in params.") from None
-        return parsed.coefs, parsed.constants.ravel()
+            return parsed.coefs, parsed.constants.ravel()
+        structure = self._design.problem.structure
+        equalities = _parse(list(texts), structure, list(self._design.aliased))
+        if not equalities:
+            raise ValueError(f"{hypotheses!r} holds no hypothesis. Write one like 'a = b'.")
+        matrix = np.zeros((len(equalities), len(structure.names)))
+        for row, equality in zip(matrix, equalities, strict=True):
+            row[list(equality.weights)] = list(equality.weights.values())
+        constants = [equality.constant for equality in equalities]
+        fixed = np.nan_to_num(structure.restrictions.fixed)
+        return matrix[:, self._listing.estimated], constants - matrix @ fixed
 
     def _contrast_errors(self, matrix: Floats, cov_p: Any) -> Floats:
         """Standard errors, exactly zero for what the model's constraints already impose."""

@@ -114,11 +114,13 @@ class LatentScores:
         if variable is not None and variable not in names:
             raise ValueError(f"variable={variable!r} is not at this level. Use one of {names}.")
         names, reach = names if variable is None else [variable], critical_value(alpha)
-        axes = [ax]
+        axes: Any = [ax]
         if ax is None:
             size = (7, 1 + 2.6 * len(names))
-            axes = plt.subplots(len(names), squeeze=False, figsize=size, layout="constrained")[1]
-        for panel, name in zip(np.ravel(axes), names, strict=False):  # type: ignore[arg-type]
+            axes = plt.subplots(len(names), squeeze=False, figsize=size, layout="constrained")[
+                1
+            ].flat
+        for panel, name in zip(axes, names, strict=False):
             _caterpillar(panel, self.mean[name], reach * self.sd[name].to_numpy(), alpha)
         return panel.figure
 
@@ -136,7 +138,8 @@ class LatentScores:
 def _crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
     """Every pair of labels. Either index may have several levels, or repeat labels."""
     pairs = np.divmod(np.arange(len(outer) * len(inner)), len(inner))
-    levels, codes = [], []
+    levels: list[Any] = []
+    codes: list[Any] = []
     for index, places in zip((outer, inner), pairs, strict=True):
         for level in range(index.nlevels):
             own_codes, labels = index.get_level_values(level).factorize()

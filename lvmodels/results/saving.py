@@ -46,7 +46,7 @@ class SavingMixin(SummaryMixin):
         Estimates, tests and the summary remain, as do predictions and scores for new data.
         """
         plain = self._state() | {"extras": self._lasting_extras()}
-        self.__dict__ = vars(self._assemble(self._model._without_rows(), plain))
+        self.__dict__ = self._assemble(self._model._without_rows(), plain).__dict__
 
     def _to_plain(self) -> dict[str, Any]:
         return {"model": pack(self._model), **self._state()}
@@ -97,4 +97,5 @@ def _fit_to_plain(fit: Fit) -> dict[str, Any]:
 
 
 def _fit_from_plain(plain: dict[str, Any]) -> Fit:
-    return Fit(**plain | {"integration": Integration(**plain["integration"])}, cluster_scores=None)
+    fields = {name: plain[name] for name in _FIT}
+    return Fit(**fields, integration=Integration(**plain["integration"]), cluster_scores=None)

@@ -8,6 +8,7 @@ import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
+from lvmodels.design.records import NO_RESPONSE, ZERO_WEIGHT
 from lvmodels.engine.parameters.classes import class_shares, unit_weights
 from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.problem import Problem
@@ -45,7 +46,7 @@ class ScoreMixin(ResultsCore):
         --------
         >>> import lvmodels as lv
         >>> res = lv.FactorModel.from_formula(
-        ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors={"frailty": "y1 + y2 + y3"},
+        ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
         ...     family="binomial", freq_weights="count").fit()
         >>> res.latent_scores().mean.iloc[[0, -1]].round(1)
             frailty
@@ -135,7 +136,8 @@ class ScoreMixin(ResultsCore):
     def _scored_design(self) -> Design:
         """The fitted rows, with a place for units that have no response or no weight."""
         design = self._fitted_design()
-        return design if len(design.placed) == len(design.used) else self._design_for(None)
+        absent = any(len(design.dropped.get(reason, ())) for reason in (NO_RESPONSE, ZERO_WEIGHT))
+        return self._design_for(None) if absent else design
 
     @cached_property
     def _posterior(self) -> list[Moments]:

@@ -136,10 +136,13 @@ class SummaryMixin(ResultsCore):
         restricted = defaultdict(list)
         is_fixed = ~np.isnan(structure.restrictions.fixed)
         for name, fixed, reason in zip(listing.names, is_fixed, listing.reasons, strict=True):
-            if reason:
-                restricted["Fixed" if fixed else "Tied", reason].append(name)
-        for (status, reason), names in restricted.items():
-            yield f"{status} ({reason}): {listed(names)}."
+            if fixed:
+                by_user = reason.startswith("constraint") and "identify" not in reason
+                restricted[f"Fixed by {'constraints' if by_user else reason}"].append(name)
+            elif reason:
+                restricted[f"Tied by {reason}"].append(name)
+        for cause, names in restricted.items():
+            yield f"{cause}." if cause.startswith("Tied") else f"{cause}: {listed(names)}."
         explained = {link.target for link in structure.paths + structure.regressions}
         if names := [structure.variables[variable].name for variable in sorted(explained)]:
             yield (

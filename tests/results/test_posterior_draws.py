@@ -6,7 +6,6 @@ from random_problems import random_problem
 
 from lvmodels.engine.quadrature.posterior import posterior_moments
 from lvmodels.engine.quadrature.posterior_draws import posterior_draws
-from lvmodels.engine.quadrature.posterior_modes import posterior_modes
 from lvmodels.engine.threads import threads
 
 seeds = given(st.integers(0, 10_000))
