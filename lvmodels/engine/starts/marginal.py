@@ -18,6 +18,8 @@ _MOST_STEPS, _SMALL_GAIN = 12, 0.1
 
 def solve_scaled(matrix: Floats, right: Floats) -> Floats:
     """Solve a positive semidefinite system, leaving alone what it does not determine."""
+    if len(right) == 1:
+        return right / matrix[0] if matrix[0, 0] else np.zeros(1)
     length = np.sqrt(np.abs(matrix.diagonal()))
     inverse = np.divide(1, length, out=np.zeros(len(length)), where=length > 0)
     cosines = matrix * inverse * inverse[:, None]

@@ -39,8 +39,9 @@ class _Residuals(NamedTuple):
     cell: Ints  # by observation, as are the next two
     score: Floats
     information: Floats
-    design: Floats  # by cell, as is the next
+    design: Floats  # by cell, as are the rest
     bend: Floats  # the inverse link's second derivative over its first
+    error_variance: Floats
 
 
 def residual_pairs(
@@ -58,7 +59,7 @@ def residual_pairs(
                 designs.append(np.zeros((len(part.design), n_columns)))
                 designs[-1][:, fit.columns] = part.design
                 bends.append(part.bend)
-                errors.append(np.full(len(part.design), fit.error_variance))
+                errors.append(part.error_variance)
                 cells += len(part.design)
     if not found:
         return None
@@ -100,11 +101,17 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
         eta = [typical + np.array([[-0.1], [0.1]]), np.zeros(1)]
         low, high = np.log(family.mean_slopes(eta[: family.n_predictors])[0])
         bend = np.nan_to_num((high - low) / 0.2)
-    elif fit.name == "gaussian":
-        unit = np.sqrt(members @ fit.by_row(ones) / total)
-        score, information = score * unit[cell], information * unit[cell] ** 2
-        design /= unit[:, None]
-    return _Residuals(cell, score, information, design, bend)
+    # No latent part varies more than the residuals do, so where they are small they are the unit.
+    spread = np.sqrt(members @ fit.by_row(score**2 / np.maximum(information, 1e-300)) / total)
+    unit = np.where(spread > 0, spread if fit.name == "gaussian" else np.minimum(spread, 1), 1)
+    return _Residuals(
+        cell,
+        score * unit[cell],
+        information * unit[cell] ** 2,
+        design / unit[:, None],
+        bend * unit,
+        fit.error_variance / unit**2,
+    )
 
 
 def _cells(design: Floats) -> Ints:
