@@ -29,6 +29,7 @@ _ROUGH = Goal(0.5, 0.07)
 _NEAR = Goal(1e-4)
 _TIGHT = Goal(1e-10)
 _STEPS_BETWEEN_CHECKS = 12
+_BARRIERS = (0.3, 0.03, 3e-3, 3e-4, 3e-5, 3e-6)
 
 
 class Ascent:
@@ -47,7 +48,6 @@ class Ascent:
         self.errors = Errors(0.0, 0.0, 0.0)
         self.stop = Stop.OUT_OF_STEPS
         self._barrier = 0.0
-        self._is_rough = not is_cheap(integrator)
         origin = np.zeros(objective.chart.size)
         point = self._at(_for_stepping(integrator), origin, 2)
         if point.score is None and integrator.on_factors:
@@ -64,24 +64,33 @@ class Ascent:
         steps = self._most_steps if self.integrator.exact else 30
         self._climb(_for_stepping(self.integrator), 2, goal, steps)
 
-    def finish_named(self, noisy: bool) -> None:
-        """Maximise under this very rule."""
-        rule, self.climber.negligible = self.integrator, 1e-7
-        if self._is_rough and rule.rough() is not rule:
-            self.approach()
-            self.climber.point = self._at(rule, self.point.x, 2)
+    def finish_named(self, rule: Integrator, noisy: bool) -> None:
+        """Maximise under this very rule. The climb may have started on a cheaper one."""
+        if self.integrator is not rule:
+            self.approach(Goal(0.002))
+            self.integrator = rule
+            self._restart(_for_stepping(rule), self.point.x)
+        self.climber.negligible = 1e-7
+        if _for_stepping(rule) is not rule:
+            self.approach(Goal(1e-4, 0.01))
+            self._restart(rule, self.point.x + self.climber.step().change)
         order = 1 if rule.approximate_hessian else 2
         if rule.approximate_hessian:
             self._climb(rule, 2, _ROUGH, 10, noisy=False)
         for _ in range(3):
-            self._climb(rule, order, Goal(1e-6 if noisy else 1e-9), self._most_steps, noisy)
+            goal = Goal(1e-6 if noisy else 1e-9, 0 if is_cheap(rule) else 0.004, 1e-6)
+            self._climb(rule, order, goal, self._most_steps, noisy)
             if order == 2 or self.stop is Stop.OUT_OF_STEPS:
                 break
-            self.climber.point = self._penalised(probed_at(self.objective, rule, self.point.x))
+            probed = probed_at(self.objective, rule, self.point.x)
+            self.climber.point = self._penalised(probed, self._barrier)
             step = self.climber.step()
             if step.full_gain < 1e-6 and step.escape is None:
                 self.stop = Stop.CONVERGED
                 break
+        # With huge counts, rounding in the value hides the last small gain.
+        if self.stop is Stop.STALLED and self.climber.step().full_gain < _NEGLIGIBLE:
+            self.stop = Stop.CONVERGED
 
     def finish_accurately(self) -> None:
         """Maximise, refining the rule until a finer one changes nothing that matters."""
@@ -196,40 +205,47 @@ class Ascent:
                 min(steps, self._steps_left),
                 noisy and not rule.exact,
                 report,
+                impatient=has_edge and not self._barrier,
             )
 
+        has_edge = not rule.on_factors and self._edge(self.point.x) is not None
         self.stop = run(goal)
-        if self.stop is not Stop.AT_EDGE or rule.on_factors:
+        if self.stop is not Stop.AT_EDGE or not has_edge:
             return
-        if self.objective.chart.barrier(self.objective.theta(self.point.x)) is not None:
-            # Slide along the edge from inside, behind a barrier that is then taken down.
-            steps, x = self._most_steps, 0.9 * self.point.x
-            for self._barrier in 0.1, 1e-2, 1e-3, 1e-4, 1e-5:
-                self._restart(rule, x)
-                self.climber.radius = 0.5
-                self.stop, x = run(Goal(self._barrier / 100)), self.point.x
+        # Keep off the edge behind a barrier, and take it down as soon as the way is clear.
+        steps = self._most_steps
+        for weight in _BARRIERS:
+            self._set_barrier(weight)
+            self.climber.radius = 0.5
+            self.stop = run(Goal(weight / 10))
+            self._set_barrier(0.0)
+            edge = self._edge(self.point.x + 2 * self.climber.step().change)
+            if edge and np.isfinite(edge[0]) and (stop := run(goal)) is not Stop.AT_EDGE:
+                self.stop = stop
+                return
+        self._set_barrier(_BARRIERS[-1])
+
+    def _edge(self, x: Floats) -> tuple[float, Floats, Floats] | None:
+        return self.objective.chart.barrier(self.objective.theta(x))
+
+    def _set_barrier(self, weight: float) -> None:
+        self.climber.point = self._penalised(self.point, weight - self._barrier)
+        self._barrier = weight
 
     def _at(self, rule: Integrator, x: Floats, order: int) -> Point:
-        return self._penalised(self.objective.at(rule, x, order))
+        return self._penalised(self.objective.at(rule, x, order), self._barrier)
 
-    def _penalised(self, point: Point) -> Point:
-        if not self._barrier or point.score is None:
+    def _penalised(self, point: Point, weight: float) -> Point:
+        if not weight or point.score is None or not (edge := self._edge(point.x)):
             return point
-        basis, weight = self.objective.basis, self._barrier
-        barrier = self.objective.chart.barrier(self.objective.theta(point.x))
-        assert barrier is not None
-        value, gradient, hessian = barrier
+        (value, gradient, hessian), basis = edge, self.objective.basis
         if not np.isfinite(value):
             return Point(point.x, -np.inf, point.cluster_loglike)
         information = point.information
-        return replace(
-            point,
-            loglike=point.loglike + weight * value,
-            score=point.score + weight * gradient @ basis,
-            information=None
-            if information is None
-            else information - weight * basis.T @ hessian @ basis,
-        )
+        if information is not None:
+            information = information - weight * basis.T @ hessian @ basis
+        loglike, score = point.loglike + weight * value, point.score + weight * gradient @ basis
+        return replace(point, loglike=loglike, score=score, information=information)
 
 
 def _for_stepping(rule: Integrator) -> Integrator:

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from lvmodels.arrays import Bools
-from lvmodels.engine.accuracy import CHEAP_WORK, FREE_WORK
+from lvmodels.engine.accuracy import CHEAP_WORK, FREE_WORK, MODEST_WORK
 from lvmodels.engine.gaussian import closed_form
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.integrator import Integrator
@@ -39,7 +39,9 @@ class Integrators:
 
     def general(self) -> Quadrature:
         plan = self._plan
-        if plan.tree.dimensions > MOST_PRODUCT_DIMENSIONS:
+        # With few clusters a product rule is affordable in more dimensions, and far more exact.
+        seven_points = Quadrature.uniform(plan, "adaptive", 7)
+        if plan.tree.dimensions > MOST_PRODUCT_DIMENSIONS and seven_points.work > MODEST_WORK:
             plan = self._joined_plan
         # Nodes that cannot follow the posterior need to be many.
         grade = 0 if plan.adaptable else POINTS.index(15)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import is_cheap, promised
+from lvmodels.engine.accuracy import MODEST_WORK, is_cheap, promised
 from lvmodels.engine.ascent import Ascent, Progress
 from lvmodels.engine.boundary import find_boundary
 from lvmodels.engine.choice import Integrators
@@ -46,7 +46,11 @@ def maximise(
     """The maximum under a rule; ``start`` holds NaN where the automatic start should serve."""
     prepared = prepare(problem)
     integrators = Integrators(prepared.problem, remember=True)
-    rule = integrators.first() if method == "auto" else integrators.named(method, points)
+    rule = named = integrators.first() if method == "auto" else integrators.named(method, points)
+    if method not in ("auto", "laplace") and named.work > MODEST_WORK:
+        rule = min(
+            named, integrators.first(), key=lambda each: each.work * (1 if each is named else 5)
+        )
     first = start_values(problem) if start is None else complete_start(problem, start)
     if starts is None:
         starts = _default_starts(problem, rule) if start is None else 1
@@ -75,7 +79,7 @@ def maximise(
     if method == "auto":
         best.finish_accurately()
     else:
-        best.finish_named(noisy=method == "qmc")
+        best.finish_named(named, noisy=method == "qmc")
         best.check_named()
 
     rule, errors = best.integrator, best.errors

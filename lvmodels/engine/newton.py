@@ -94,11 +94,13 @@ class Climber:
         most_steps: int,
         noisy: bool = False,
         report: Callable[[float], None] | None = None,
+        impatient: bool = False,
     ) -> Stop:
         """Step until the goal is met and no direction curves upward.
 
         Where ``evaluate`` gives no information, the last is updated by the BFGS formula. ``noisy``
         says that the score is not quite the gradient of the value, as when nodes move.
+        ``impatient`` gives up at once if steps keep leaving the parameter space.
         """
         last_step, outside, failures = self.steps + most_steps, 0, 0
         while True:
@@ -110,10 +112,10 @@ class Climber:
                 return Stop.OUT_OF_STEPS
             else:
                 trial = evaluate(self.point.x + step.change)
-                outside += trial.score is None and step.gain < 0.3 * step.full_gain
+                outside += trial.score is None and (impatient or step.gain < 0.3 * step.full_gain)
                 if not self._accept(trial, step, noisy):
                     failures += step.gain < 1
-                    if outside > 8:
+                    if outside > (1 if impatient else 8):
                         return Stop.AT_EDGE
                     if self.radius < _SMALLEST_RADIUS or failures > (3 if noisy else 40):
                         self.radius = 0.5
@@ -130,7 +132,7 @@ class Climber:
         if trial.score is not None and gain < 0.5 * step.gain:
             # Near the top the value drowns in noise before the score does, so trust the score.
             by_score = float((old.score + trial.score) @ step.change) / 2
-            noise = 0.5 if noisy else 1e-11 * (1 + abs(old.loglike))
+            noise = min(0.01 + step.gain**0.5, 1) if noisy else 1e-11 * (1 + abs(old.loglike))
             left = newton_step(trial.score, old.information, np.inf, self.negligible).full_gain
             if abs(gain - by_score) < noise and left < step.full_gain:
                 gain = by_score

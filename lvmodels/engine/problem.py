@@ -141,7 +141,7 @@ def coefficient_matrices(live: list[Bools], coefficients: Floats) -> list[Floats
     matrices, start = [], 0
     for mask in live:
         matrix = np.zeros(mask.shape)
-        stop = start + np.count_nonzero(mask)
+        stop = start + int(np.count_nonzero(mask))
         matrix[mask] = coefficients[start:stop]
         matrices.append(matrix)
         start = stop

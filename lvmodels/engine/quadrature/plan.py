@@ -9,11 +9,13 @@ from scipy import special
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.fingerprints import fingerprints, scramble
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.quadrature.blocks import Block
+from lvmodels.engine.quadrature.blocks import Block, Sheet
 from lvmodels.engine.quadrature.modes import Normal, find_modes
 from lvmodels.engine.quadrature.packing import cluster_constants, pack
 from lvmodels.engine.quadrature.tree import Stack, Tree
 from lvmodels.engine.threads import map_blocks
+
+_SINGLE_PRECISION_SIZE = 1_000
 
 
 class Plan:
@@ -32,17 +34,26 @@ class Plan:
         return self.tree.dimensions > 0 and not any(b.discrete for b in self.tree.branches)
 
     @cached_property
+    def single_precision(self) -> list[bool]:
+        """For each block, whether its clusters are small enough for single precision.
+
+        Louis' formula loses digits as the square of a cluster's information.
+        """
+
+        def is_small(block: Block) -> bool:
+            sizes = np.zeros(block.size(0))
+            for level, sheets in zip(block.branch_levels, block.sheets, strict=True):
+                by_unit = np.zeros(block.size(level))
+                for sheet in sheets:
+                    by_unit[sheet.where] += _information(sheet)
+                sizes += block.sum_up(by_unit, level, 0)
+            return bool(sizes.max() <= _SINGLE_PRECISION_SIZE)
+
+        return list(map(is_small, self.blocks))
+
+    @property
     def suits_single_precision(self) -> bool:
-        """Whether every cluster's log-likelihood is a sum of few and small terms."""
-        largest = max(float(load.sum(axis=0).max()) for load in self.loads)
-        for section in self.problem.sections:
-            if section.family.name in ("gaussian", "gamma"):
-                return False
-            counts = section.y if section.trials is None else section.trials
-            weight = 1 if section.weight is None else section.weight.max(initial=1)
-            if largest * counts.max(initial=1) * weight > 20_000:
-                return False
-        return all(level.weight is None for level in self.problem.levels[1:])
+        return all(self.single_precision)
 
     def modes(
         self,
@@ -91,3 +102,14 @@ class Plan:
     def _fingerprints(self) -> list[Floats]:
         # Single precision, so that rounding in a covariate's mean does not reseed every unit.
         return fingerprints(self.problem, np.float32)
+
+
+def _information(sheet: Sheet) -> Floats | float:
+    """Roughly, how many binary responses each unit's observations are worth."""
+    name = sheet.stack.family.name
+    if name == "gaussian":
+        return np.inf
+    worth = {"poisson": 1 + sheet.y / 4, "gamma": 10.0, "smoothed": 5.0}.get(name, 1.0)
+    for factor in sheet.trials, sheet.weight:
+        worth = worth if factor is None else worth * factor
+    return worth * sheet.y[..., 0].size if np.isscalar(worth) else np.sum(worth, axis=(0, 1))

@@ -131,7 +131,9 @@ class Quadrature(Integrator):
                 None if turns is None else pick(turns, block.tiers[b.level].units)
                 for b, turns in zip(tree.branches, rotations, strict=True)
             ]
-            layout = Layout(chunk.nodes_last, self.dtype)
+            layout = Layout(
+                chunk.nodes_last, self.dtype if plan.single_precision[chunk.block] else float
+            )
             rules = [chunk.scheme.rule(branch) for branch in tree.branches]
             nodes = place_nodes(tree, block, rules, own_normals, own_rotations, layout)
             return function(Sweep(tree, block, matrices, nodes, layout, order))
@@ -171,20 +173,22 @@ class Quadrature(Integrator):
         def loglikes(rule: Quadrature) -> Floats:
             return scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
 
+        scheme = Scheme(self.method, int(self.sizes.max()))
+        doubt = 2.5 if any(map(scheme.draws, self.plan.tree.branches)) else 0.5
         rule, coarse = self, loglikes(self)
         while stride > 2 and (finer := rule.finer()):
             fine = loglikes(finer)
             change = fine - coarse
             # The sample's own noise would pass for an error that adds up over all clusters.
             scatter = float(np.linalg.norm(change))
-            if not max(abs(change.sum()) - scatter / 2, scatter / np.sqrt(stride)) > tolerance:
+            if not max(abs(change.sum()) - doubt * scatter, scatter / np.sqrt(stride)) > tolerance:
                 break
             rule, coarse = finer, fine
         return rule
 
     def rough(self) -> "Quadrature":
-        """Single precision, unless Louis' formula would cancel too many digits of it."""
-        return replace(self, dtype=np.float32) if self.plan.suits_single_precision else self
+        """Single precision, for the blocks that can bear it."""
+        return replace(self, dtype=np.float32) if any(self.plan.single_precision) else self
 
     def only(self, clusters: Bools) -> "Quadrature":
         return replace(self, included=clusters)

@@ -1,0 +1,163 @@
+"""Timings that need no peer: small fits, families, layouts, scaling, and methods after the fit.
+
+python benchmarks/corners.py [small families layouts methods scaling import]
+"""
+
+import resource
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import numpy as np
+import simulate
+from timing import median_seconds
+
+import lvmodels as lv
+
+OUTBREAKS = "y1 + y2 + y3 + y4 ~ 1"
+
+
+def influenza_factor(flu):
+    return lv.FactorModel.from_formula(
+        OUTBREAKS, flu, factors={"frailty": "y1 + y2 + y3 + y4"}, family="binomial", link="probit",
+        identify="first", constraints="loading[frailty,y2] = 1, loading[frailty,y3] = 1",
+        freq_weights="count",
+    )  # fmt: skip
+
+
+def influenza_bln(flu):
+    pattern = [
+        "sd[y1] = sd[y2] = sd[y3] = sd[y4]",
+        "corr[y1,y2] = corr[y1,y3] = corr[y2,y3]",
+        "corr[y1,y4] = corr[y2,y4] = corr[y3,y4]",
+    ]
+    return lv.BinomialNormalModel.from_formula(
+        OUTBREAKS, flu, constraints=pattern, freq_weights="count"
+    )
+
+
+def timed(label, function, beside=None, repeats=5):
+    seconds, result = median_seconds(function, repeats)
+    print(
+        f"| {label} | {seconds:.3g} | {f'{seconds / beside:.2f}' if beside else ''} |", flush=True
+    )
+    return seconds, result
+
+
+def timed_fit(label, data, description, beside=None):
+    return timed(label, lambda: description.model(data).fit(), beside)
+
+
+def small():
+    flu = lv.datasets.load_influenza()
+    _, results = timed("influenza, factor model", lambda: influenza_factor(flu).fit().summary())
+    timed("influenza, BLN", lambda: influenza_bln(flu).fit())
+    timed(
+        "influenza, BLN, 160,000 points",
+        lambda: influenza_bln(flu).fit(integration="hermite", points=20),
+    )
+    results = influenza_factor(flu).fit()
+    timed("influenza, 1,000 bootstrap replicates", lambda: results.bootstrap(1000, rng=0))
+
+
+def families():
+    """200,000 rows with a random intercept; the ratio is to the logit fit."""
+    logit = None
+    for family, link in [
+        ("binomial", None), ("binomial", "probit"), ("binomial", "cloglog"), ("poisson", None),
+        ("negbin", None), ("gamma", None), ("gaussian", None), ("ordinal", "logit"),
+        ("ordinal", "probit"), ("ordinal", "cloglog"), ("multinomial", None),
+    ]:  # fmt: skip
+        made = simulate.mixed(40, np.full(20_000, 10), [1.0], family=family, link=link)
+        seconds, _ = timed_fit(f"{family} {link or ''}", *made, logit)
+        logit = logit or seconds
+    offers, _ = simulate.mixed(41, np.full(5_000, 40), [1.0])
+    offers["set"] = offers.index // 4
+    taste = np.random.default_rng(0).normal(size=5_000)[offers["g"]]
+    utility = (0.8 + taste) * offers["x1"] + np.random.default_rng(1).gumbel(size=len(offers))
+    offers["y"] = utility == utility.groupby(offers["set"]).transform("max")
+    formula, options = "y ~ x1 + x2 + (0 + x1 | g)", {"family": "choice", "choice_set": "set"}
+    timed("choice", lambda: lv.GLLAMM.from_formula(formula, offers, **options).fit(), logit)
+
+
+def layouts():
+    """One item model, wide and long; a tied pair of loadings; the ratio is to the wide fit."""
+    wide, description = simulate.two_parameter(42, 20_000, 30)
+    seconds, _ = timed_fit("2PL, wide", wide, description)
+    long = wide.reset_index(names="subject").melt("subject", var_name="item", value_name="y")
+    ability = lv.Latent("ability", groups="subject", loadings="0 + item", identify="variance")
+    timed(
+        "2PL, long",
+        lambda: lv.GLLAMM.from_formula(
+            "y ~ 0 + item", long, family="binomial", latent=[ability]
+        ).fit(),
+        seconds,
+    )
+    tie = "loading[F1,i01] = loading[F1,i02]"
+    timed("2PL, wide, constrained", lambda: description.model(wide).constrain(tie).fit(), seconds)
+
+
+def methods():
+    """Each method on new results, so that nothing is cached; the ratio is to the fit."""
+    for name, (data, description) in {
+        "random intercept": simulate.mixed(43, np.full(20_000, 10), [1.5], covariates=5),
+        "2PL": simulate.two_parameter(44, 50_000, 40),
+        "binomial factors": simulate.binomial_factors(45),
+    }.items():
+        seconds, _ = timed_fit(f"{name}: fit", data, description)
+        for method, call in {
+            "summary": lambda r: str(r.summary()),
+            "latent_scores": lambda r: r.latent_scores().sd,
+            "predict": lambda r: r.predict(),
+            "predict, posterior": lambda r: r.predict(latent="posterior"),
+            "get_prediction": lambda r: r.get_prediction().summary_frame(),
+            "simulate": lambda r: r.simulate(rng=0),
+            "get_influence": lambda r: r.get_influence().summary_frame(),
+            "identification": lambda r: r.identification(),
+        }.items():
+            fresh = [description.model(data).fit() for _ in range(3)]
+            timed(f"{name}: {method}", lambda call=call, fresh=fresh: call(fresh.pop()), seconds, 3)
+
+
+def _fit_rows(rows):
+    data, description = simulate.mixed(46, np.full(rows // 10, 10), [1.5], covariates=5)
+    seconds, _ = median_seconds(lambda: description.model(data).fit())
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def scaling():
+    """A random-intercept logit; the ratio is to a tenth of the rows. Memory is as Linux counts it."""
+    last = None
+    for rows in 10**5, 10**6, 10**7:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            seconds, peak = process.submit(_fit_rows, rows).result()
+        # Six covariate columns, the response and the cluster.
+        label = f"{rows:,} rows: peak {peak:.0f} MB with the frame, design arrays {rows * 64 / 2**20:.0f} MB"
+        print(
+            f"| {label} | {seconds:.3g} | {f'{seconds / last:.1f}' if last else ''} |", flush=True
+        )
+        last = seconds
+
+
+def imports():
+    code = "import statsmodels.base.model, time; t = time.perf_counter(); import lvmodels; print(time.perf_counter() - t)"
+    seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
+    print(f"| import lvmodels, after statsmodels' base model | {np.median(seconds):.3g} | |")
+
+
+PARTS = {
+    "small": small,
+    "families": families,
+    "layouts": layouts,
+    "methods": methods,
+    "scaling": scaling,
+    "import": imports,
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", lv.IdentificationWarning)
+    for part in sys.argv[1:] or PARTS:
+        print(f"\n| {part.capitalize()} | Seconds | Ratio |\n|---|---|---|")
+        PARTS[part]()
