@@ -11,6 +11,7 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.integrator import Evaluation
 from lvmodels.models.arguments import check_count
 from lvmodels.models.core import ModelCore
+from lvmodels.results.comparison import compare
 from lvmodels.results.rotation.parameters import Exploratory
 from lvmodels.results.rotation.request import checked_method
 
@@ -30,8 +31,6 @@ class ExploratoryMixin(ModelCore):
         DataFrame
             The table of `lvmodels.compare`, with a row for each number.
         """
-        from lvmodels.results.comparison import compare
-
         if not self._design.spec.exploratory:
             raise ValueError(
                 "compare_factors needs exploratory factors, but this model states its own "

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
+from lvmodels.results import figures
 from lvmodels.results.header import listed
 from lvmodels.results.item_response import Curves
 from lvmodels.results.items import Item, ItemModel, Items
+from lvmodels.spec.text import label_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,12 +20,11 @@ if TYPE_CHECKING:
 
 _THETA = np.linspace(-4, 4, 161)
 _MOST_NAMED = 20  # lines in a legend
-_MOST_ACROSS = 3  # panels in a row
 
 
 def heat_map(table: pd.DataFrame, title: str, ax: "Axes | None") -> "Figure":
     rows, columns = table.shape
-    figure, (ax,) = _panels(ax, 1, (2.8 + 0.8 * columns, min(1.2 + 0.27 * rows, 40)))
+    figure, (ax,) = figures.panels(ax, 1, (2.8 + 0.8 * columns, min(1.2 + 0.27 * rows, 40)))
     cells = table.to_numpy()
     reach = max(1.0, np.abs(cells).max())
     image = ax.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
@@ -59,7 +60,7 @@ class ItemPlots:
                 item = self._by_name[name]
                 family, categories = item.family.name, item.response.categories
                 if family == "multinomial" or (family == "ordinal" and len(chosen) == 1):
-                    labels = [f"{name} = {category}" for category in categories]
+                    labels = [f"{name} = {label_text(category)}" for category in categories]
                     lines |= dict(zip(labels, curves.probabilities(), strict=True))
                     quantities.add("Probability")
                 elif family == "ordinal":
@@ -105,7 +106,7 @@ class ItemPlots:
                 f"None of the items {list(asked)} loads on {factor or 'any factor'}. Choose items "
                 "and a factor that std_loadings joins."
             )
-        figure, axes = _panels(ax, len(panels), (5.6, 3.8))
+        figure, axes = figures.panels(ax, len(panels), (5.6, 3.8))
         shown = {}
         for panel, (number, chosen) in zip(axes, panels.items(), strict=False):
             panel.set_xlabel(f"{self._factors[number]} (standard deviations)", parse_math=False)
@@ -130,19 +131,6 @@ def _scores(categories: Sequence[Any]) -> Floats:
     """An ordinal item's own numbers, or else 1, 2, ..."""
     numeric = all(isinstance(category, Real) for category in categories)
     return np.array(categories, dtype=float) if numeric else 1.0 + np.arange(len(categories))
-
-
-def _panels(
-    ax: "Axes | None", count: int, size: tuple[float, float]
-) -> tuple["Figure", list["Axes"]]:
-    """The user's axes alone, or a new figure with panels of this size."""
-    if ax is not None:
-        return ax.figure.figure, [ax]
-    import matplotlib.pyplot as plt
-
-    across, down = min(count, _MOST_ACROSS), -(-count // _MOST_ACROSS)
-    figure = plt.figure(figsize=(size[0] * across, size[1] * down), layout="constrained")
-    return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
 
 
 def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -186,10 +186,16 @@ class FactorMixin(RotationMixin):
         steps = np.diag(np.isin(np.arange(len(values)), moving).astype(float))
         slopes = np.nan_to_num(directional(function, values, steps))
         errors = self._delta_errors(slopes.reshape(len(values), -1).T)
-        return np.where(errors > 0, errors, np.nan).reshape(slopes.shape[1:])
+        errors = errors.reshape(slopes.shape[1:])
+        # What the model fixes, such as a standardised loading of 1, moves only by rounding.
+        return np.where(errors > 1e-12 * np.abs(function(values[None])[0]), errors, np.nan)
 
     def _by_item(self, table: Floats, columns: list[str]) -> pd.DataFrame:
         return pd.DataFrame(table, index=self._items.labels, columns=columns, copy=True)
+
+    def _lasting_extras(self) -> dict[str, Any]:
+        has_items = hasattr(self, "_items")
+        return super()._lasting_extras() | ({"items": self._item_layout} if has_items else {})
 
     def _describe(self, overview: Overview) -> None:
         super()._describe(overview)

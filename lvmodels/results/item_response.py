@@ -7,6 +7,7 @@ from numpy.polynomial.hermite_e import hermegauss
 
 from lvmodels.arrays import Floats
 from lvmodels.results.items import Item, ItemModel, Items
+from lvmodels.spec.text import label_text
 
 _UNIQUE_NODES = 41
 # With more outcomes than this, information comes from a response's mean and variance.
@@ -27,7 +28,8 @@ def irt_table(items: Items, factors: list[str], values: Floats) -> tuple[list[st
         eta = model.constants[:, item.predictors].T
         thresholds = {"difficulty": 0.0}
         if item.family.name == "ordinal":
-            cuts = [f"difficulty[{low}|{high}]" for low, high in pairwise(item.response.categories)]
+            labels = map(label_text, item.response.categories)
+            cuts = [f"difficulty[{below}|{above}]" for below, above in pairwise(labels)]
             thresholds = dict(zip(cuts, eta[1:], strict=False))
         for row in item.rows:
             location = model.constants[:, items.row_predictors[row]]
@@ -51,7 +53,7 @@ class Curves:
         self, items: Items, model: ItemModel, item: Item, factor: int, theta: Floats
     ) -> None:
         self._family = item.family
-        self._trials = np.array(item.trials) if item.family.name == "binomial" else None
+        self._trials = np.array(item.trials, float) if item.family.name == "binomial" else None
         places = items.row_predictors[item.rows] - item.predictors.start
         self._slopes, sds = np.zeros((2, item.family.n_predictors))
         self._slopes[places] = model.slopes[0, item.rows, factor]

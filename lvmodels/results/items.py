@@ -13,6 +13,7 @@ from scipy import sparse
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.design.records import Response
+from lvmodels.design.sections import engine_family
 from lvmodels.engine.structure import Kind, Structure
 from lvmodels.families.base import Family
 
@@ -59,10 +60,10 @@ class Items:
         self.labels = [label for label, _, _ in layout["rows"]]
         self.row_predictors = np.array([predictor for _, _, predictor in layout["rows"]])
         self.items = []
-        for section, response, start, trials in layout["items"]:
-            family = design.problem.sections[section].family
-            predictors = slice(start, start + family.n_predictors)
-            self.items.append(Item(design.responses[response], family, predictors, trials, []))
+        for response, start, count, trials in layout["items"]:
+            record = design.responses[response]
+            family, predictors = engine_family(record, count), slice(start, start + count)
+            self.items.append(Item(record, family, predictors, trials, []))
         for row, (_, item, _) in enumerate(layout["rows"]):
             self.items[item].rows.append(row)
 

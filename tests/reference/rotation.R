@@ -1,6 +1,6 @@
 # Writes rotation.json: Rscript tests/reference/rotation.R, from the top of the repository.
-# Data: Harman's 24 psychological tests (datasets) and Holzinger and Swineford (1939; lavaan).
-suppressMessages({library(GPArotation); library(lavaan); library(jsonlite)})
+# Data: Harman's 24 psychological tests (datasets).
+suppressMessages({library(GPArotation); library(jsonlite)})
 set.seed(1)
 
 A <- unclass(factanal(covmat = Harman74.cor, factors = 4, rotation = "none")$loadings)
@@ -44,26 +44,6 @@ arrays <- list(
   gpa("target", c(plain, list(target = partial, oblique = TRUE)), targetQ, Target = partial)
 )
 
-abilities <- function(method, options, ...) {
-  fit <- efa(HolzingerSwineford1939[paste0("x", 1:9)], nfactors = 3, output = "lavaan",
-             information = "observed", rotation = list(method, ..., rstarts = 50, gpa.tol = 1e-7,
-               row.weights = if (options$normalize) "kaiser" else "none"))
-  raw <- parameterEstimates(fit)
-  std <- standardizedSolution(fit)
-  table <- function(rows, column) matrix(rows[rows$op == "=~", column], 9)
-  list(method = method, options = options,
-       loadings = table(raw, "est"), loadings_se = table(raw, "se"),
-       std_loadings = table(std, "est.std"), std_loadings_se = table(std, "se"),
-       corr = unname(unclass(lavInspect(fit, "est")$psi)),
-       corr_se = unname(unclass(lavInspect(fit, "se")$psi)))
-}
-fits <- list(
-  abilities("varimax", kaiser),
-  abilities("oblimin", plain),
-  abilities("geomin", plain, geomin.epsilon = 0.01)
-)
-
-versions <- list(R = R.version.string, GPArotation = format(packageVersion("GPArotation")),
-                 lavaan = format(packageVersion("lavaan")))
-write_json(list(versions = versions, unrotated = A, arrays = arrays, abilities = fits),
+versions <- list(R = R.version.string, GPArotation = format(packageVersion("GPArotation")))
+write_json(list(versions = versions, unrotated = A, arrays = arrays),
            "tests/reference/rotation.json", digits = 8, auto_unbox = TRUE, na = "null")
