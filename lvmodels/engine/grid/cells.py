@@ -17,8 +17,7 @@ from lvmodels.engine.active import active_predictors
 from lvmodels.engine.problem import Section
 from lvmodels.families.base import Family
 
-# Whole numbers below this are told apart by counting, which is much quicker than sorting.
-_COUNTABLE = 1 << 16
+_BYTE = 256
 # Up to this many cells, a sparse matrix does not repay its overhead.
 _FEW_CELLS = 200
 
@@ -86,24 +85,30 @@ def code_cells(section: Section, most: float) -> tuple[Ints, Ints] | None:
     for column in (section.y, section.trials):
         if column is not None:
             codes, distinct = _codes(column)
-            cell, count = (codes if count == 1 else cell * distinct + codes), count * distinct
-    if count > max(size, _COUNTABLE):
+            cell = codes if count == 1 else cell.astype(np.intp) * distinct + codes
+            count *= distinct
+    if count > max(size, _BYTE):
         _, example, cell = np.unique(cell, return_index=True, return_inverse=True)
     else:
         example = np.full(count, -1)
-        example[cell] = np.arange(size)
+        # The first few observations usually show every cell.
+        for seen in min(size, 500), size:
+            if example.min() < 0:
+                example[cell[:seen]] = np.arange(seen)
         used = example >= 0
         if not used.all():
             cell, example = (np.cumsum(used) - 1)[cell], example[used]
-    return (cell, example) if len(example) <= most else None
+    return (
+        (cell.astype(np.min_scalar_type(len(example))), example) if len(example) <= most else None
+    )
 
 
 def _codes(values: Floats) -> tuple[Ints, int]:
-    largest = values.max()
-    if values.min() >= 0 and largest < _COUNTABLE:
-        whole = values.astype(np.intp)
-        if np.array_equal(whole, values):
-            return whole, int(largest) + 1
+    """Small whole numbers are their own codes, which spares sorting them."""
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.uint8)
+    if np.array_equal(whole, values):
+        return whole, int(whole.max()) + 1
     distinct, codes = np.unique(values, return_inverse=True)
     return codes, len(distinct)
 
@@ -166,7 +171,7 @@ def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]
     sizes = np.array([len(counts) for counts in sections])
     # Sums of bytes cannot wrap round unless there are this many.
     once: Bools = np.array(
-        [c.sum(axis=0, dtype=c.dtype if len(c) < 256 else float) == 1 for c in sections]
+        [c.sum(axis=0, dtype=c.dtype if len(c) < _BYTE else float) == 1 for c in sections]
     )
     implied, starts = np.asarray(once.all(axis=1)), np.cumsum(sizes) - sizes
     kept = np.delete(np.arange(len(full)), starts[implied])
@@ -184,7 +189,10 @@ def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]
 
 def _counts(coded: Coded, clusters: int) -> Floats:
     section, cells = coded.section, len(coded.example)
-    place = coded.cell * clusters + section.unit
+    in_order = len(section.unit) == clusters and (section.unit[1:] > section.unit[:-1]).all()
+    if section.weight is None and in_order:
+        return (coded.cell == np.arange(cells, dtype=coded.cell.dtype)[:, None]).view(np.uint8)
+    place = coded.cell.astype(np.intp) * clusters + section.unit
     if section.weight is None:
         counts = np.zeros(cells * clusters, dtype=np.uint8)
         counts[place] = 1

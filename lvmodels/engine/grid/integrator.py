@@ -9,10 +9,11 @@ from typing import TypeVar
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.engine.accuracy import is_cheap
+from lvmodels.engine.accuracy import FREE_WORK, is_cheap
 from lvmodels.engine.grid.cells import Factor
 from lvmodels.engine.grid.clusters import Clusters, Sample, draw_sample
 from lvmodels.engine.grid.cost import Shape, affordable, grid_work
+from lvmodels.engine.grid.posterior import Posterior
 from lvmodels.engine.grid.prior import Prior
 from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.grid.sweep import Sums, Sweep
@@ -92,7 +93,8 @@ class SharedGrid(Integrator):
 
         def block(clusters: Clusters) -> tuple[Floats, Floats]:
             compact = [each.compact.astype(float) for each in clusters.counts]
-            return sweep.posterior(compact)[0].moments(self.rule.nodes)
+            posterior = Posterior(sweep.prior.weights, sweep.likelihoods(compact)[0])
+            return posterior.moments(self.rule.nodes)
 
         mean, cov = map(np.concatenate, zip(*self._map(block, self.data.clusters), strict=True))
         whiten = np.linalg.inv(np.linalg.cholesky(sweep.prior.correlation))
@@ -189,7 +191,7 @@ class SharedGrid(Integrator):
 
     @property
     def _precision(self) -> Precision:
-        if is_cheap(self):
+        if self.work <= FREE_WORK:
             return STRICT
         return ROUGH if self.approximate_hessian else QUICK
 

@@ -20,39 +20,41 @@ class Posterior:
     The factors are split in two halves, and a matrix product sums over one half.
     """
 
-    def __init__(
-        self, weights: Floats, likelihoods: list[Floats], total: Floats | None = None
-    ) -> None:
-        self._likelihoods = likelihoods
-        self._weights = weights.astype(likelihoods[0].dtype, copy=False)
+    def __init__(self, weights: Floats, likelihoods: list[Floats], single: bool = False) -> None:
+        if single:
+            weights = np.maximum(weights, _SINGLE_LEAST_WEIGHT, dtype=np.float32)
+            likelihoods = [
+                np.multiply(each, _SINGLE_SCALE, dtype=np.float32) for each in likelihoods
+            ]
+            for each in likelihoods:
+                np.maximum(each, _SINGLE_LEAST, out=each)
+        self._weights, self._likelihoods = weights, likelihoods
         self._products: dict[tuple[int, ...], Floats] = {}
         self._sums: dict[tuple[int, ...], Floats] = {}
         dimensions = tuple(range(len(likelihoods)))
         middle = (len(dimensions) + 1) // 2
         self._halves = dimensions[:middle], dimensions[middle:]
-        if total is None:
-            rest, first = self._prior_sums(self._halves[0]), self._product(self._halves[0])
-            total = np.einsum("qn,qn->n", rest.reshape(len(first), -1), first)
+        rest, first = self._prior_sums(self._halves[0]), self._product(self._halves[0])
+        self._total = np.einsum("qn,qn->n", rest.reshape(len(first), -1), first)
         #: (clusters,): the sum over all nodes of weight times likelihoods
-        self.total: Floats = total
+        self.total = self._total.astype(float) / (_SINGLE_SCALE ** len(dimensions) if single else 1)
 
-    def in_single_precision(self) -> "Posterior":
-        """The same at half the cost, unless some cluster's factors disagree too much for that."""
-        if len(self._likelihoods) < 3 or self.total.min() < _SINGLE_LEAST_TOTAL:
-            return self
-        scaled = [np.maximum(each * _SINGLE_SCALE, _SINGLE_LEAST) for each in self._likelihoods]
-        return Posterior(
-            np.maximum(self._weights, _SINGLE_LEAST_WEIGHT),
-            [each.astype(np.float32) for each in scaled],
-            (self.total * _SINGLE_SCALE ** len(scaled)).astype(np.float32),
-        )
+    @classmethod
+    def in_single_precision(cls, weights: Floats, likelihoods: list[Floats]) -> "Posterior":
+        """At half the cost, unless some cluster lies too far out in the prior's tail for that."""
+        single = cls(weights, likelihoods, single=True)
+        if single.total.min() >= _SINGLE_LEAST_TOTAL:
+            return single
+        return cls(weights, [each.astype(float) for each in likelihoods])
 
     def marginals(self, tilt: Floats | None = None) -> list[Floats]:
         """Each factor's (nodes, clusters) posterior, times the mean of ``tilt`` given that factor.
 
         ``tilt`` is a function on the whole grid.
         """
-        weights = None if tilt is None else np.multiply(tilt, self._weights, dtype=self.total.dtype)
+        weights = (
+            None if tilt is None else np.multiply(tilt, self._weights, dtype=self._total.dtype)
+        )
         marginals = []
         for half in filter(None, self._halves):
             rest = self._prior_sums(half) if weights is None else self._sum_others(weights, half)
@@ -62,12 +64,12 @@ class Posterior:
                 a, b = (self._likelihoods[dimension] for dimension in half)
                 marginals.append(np.einsum("abn,bn->an", rest, b) * a)
                 marginals.append(np.einsum("abn,an->bn", rest, a) * b)
-        scale = 1 / self.total
+        scale = 1 / self._total
         return [np.multiply(marginal, scale, out=marginal) for marginal in marginals]
 
     def pair_moments(self, a: int, b: int, of_a: Floats, of_b: Floats) -> Floats:
         """(j, k, clusters): the posterior means of ``of_a[j] * of_b[k]``, functions of a and b."""
-        rest, weighted = self._prior_sums((a, b)), of_b * (self._likelihoods[b] / self.total)
+        rest, weighted = self._prior_sums((a, b)), of_b * (self._likelihoods[b] / self._total)
         if len(self._likelihoods) == 2:
             inner = rest[..., 0] @ weighted
         else:
@@ -77,8 +79,8 @@ class Posterior:
     def mass(self, cluster_weights: Floats) -> Floats:
         """The weighted sum of the clusters' joint posteriors."""
         first, second = (self._product(half) for half in self._halves)
-        sums = first @ (second * (cluster_weights / self.total)).T
-        return self._weights * sums.reshape(self._weights.shape)
+        sums = first @ (second / self._total * cluster_weights.astype(first.dtype)).T
+        return np.multiply(self._weights, sums.reshape(self._weights.shape), dtype=float)
 
     def moments(self, nodes: Floats) -> tuple[Floats, Floats]:
         """The factors' (clusters, factors) means and (clusters, factors, factors) covariances."""

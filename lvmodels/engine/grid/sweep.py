@@ -9,11 +9,11 @@ from lvmodels.engine.grid.cells import Counts
 from lvmodels.engine.grid.posterior import Posterior
 from lvmodels.engine.grid.prior import Prior
 from lvmodels.engine.grid.tables import Table
-from lvmodels.engine.grid.variance import Precision, score_variance
+from lvmodels.engine.grid.variance import QUICK, Precision, score_variance
 
-# Log-likelihoods further below a cluster's best node count as this, so that their product with the
-# prior does not underflow: for four factors in double precision, and for one in single.
-_FLOOR = {"float64": -140.0, "float32": -45.0}
+# Log-likelihoods further below a cluster's best node count as this, so that a product of four with
+# the prior does not underflow.
+_FLOOR = {"float64": -140.0, "float32": -80.0}
 
 Totals = dict[tuple[str, int], Floats]
 
@@ -37,8 +37,8 @@ class Sweep:
     by_cluster: bool
     precision: Precision
 
-    def posterior(self, compact: list[Floats]) -> tuple[Posterior, Floats]:
-        """The posterior and log-likelihoods of clusters with these `Counts.compact`."""
+    def likelihoods(self, compact: list[Floats]) -> tuple[list[Floats], Floats]:
+        """Each factor's likelihood divided by its largest, and the log of all the divisors."""
         likelihoods, shift = [], np.zeros(compact[0].shape[1])
         for table, count in zip(self.tables, compact, strict=True):
             log = table.compact_value.T.astype(count.dtype, copy=False) @ count
@@ -46,16 +46,16 @@ class Sweep:
             log -= best
             likelihoods.append(np.exp(np.maximum(log, _FLOOR[log.dtype.name], out=log), out=log))
             shift += best
-        posterior = Posterior(self.prior.weights, likelihoods)
-        return posterior, shift + np.log(posterior.total)
+        return likelihoods, shift
 
     def block(self, counts: list[Counts], weights: Floats) -> Sums:
         """The sums for clusters with these counts on each factor."""
-        single = self.precision.single_likelihood and len(counts) == 1
-        dtype = np.float32 if single else np.float64
-        compact = [count.compact.astype(dtype) for count in counts]
-        posterior, loglike = self.posterior(compact)
-        sums, weights = Sums(loglike), weights.astype(dtype, copy=False)
+        single = self.precision.single_likelihood
+        compact = [count.compact.astype(np.float32 if single else float) for count in counts]
+        likelihoods, shift = self.likelihoods(compact)
+        form = Posterior.in_single_precision if single else Posterior
+        posterior = form(self.prior.weights, likelihoods)
+        sums, weights = Sums(shift + np.log(posterior.total)), weights.astype(compact[0].dtype)
         if self.order == 0 and not self.by_cluster:
             return sums
 
@@ -67,8 +67,9 @@ class Sweep:
         if self.order < 2 and not self.by_cluster:
             return sums
 
-        if self.precision.dtype is np.float32 and not self.by_cluster:
-            posterior = posterior.in_single_precision()
+        # With three factors or more, the rest is mostly products with the prior.
+        if self.precision is QUICK and len(counts) > 2 and not self.by_cluster:
+            posterior = Posterior.in_single_precision(self.prior.weights, likelihoods)
         tilted = [posterior.marginals(tilt) for tilt in tilts]
         means = np.array([each[0].sum(axis=0) for each in tilted]).reshape(-1, len(weights))
         if self.by_cluster:

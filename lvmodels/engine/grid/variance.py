@@ -26,10 +26,10 @@ class Precision(NamedTuple):
     dtype: Any  # of the variance
     residual: float  # the variance that a cluster may leave out, relative to its information
     shared_degree: int  # the highest that enters the covariance between two factors
-    single_likelihood: bool = False  # whether one factor's likelihood and score may be float32
+    single_likelihood: bool = False  # whether the likelihood and score may be float32
 
 
-STRICT = Precision(np.float64, 1e-8, 12)
+STRICT = Precision(np.float64, 1e-7, 12)
 QUICK = Precision(np.float32, 1e-3, 3)
 ROUGH = Precision(np.float32, 1e-1, 2, single_likelihood=True)
 
