@@ -152,7 +152,12 @@ class Expansion:
         The result is the derivative, at fixed ``u``, of ``shift . grad f + spread : hess f / 2``,
         where f is the log joint density and the shift carries the change in the mode.
         """
+        whole = means is None
         pulls = [np.zeros(root.shape[1:]) for root in self.roots]
+        if whole:
+            # f's gradient is zero but for rounding, which large counts would magnify in the score.
+            for pull, root, normal in zip(pulls, self.roots, self.normals, strict=True):
+                pull -= np.einsum("dxu,du->xu", root[len(root) - len(normal.mode) :], normal.mode)
         kept = []
         for rows in self.rows:
             number, where = rows.branch.number, rows.sheet.where
@@ -165,6 +170,8 @@ class Expansion:
                 for a, b in product(spread, repeat=2)
             }
             by_eta = [rows.third_along(k, variances) for k in range(len(rows.slopes))]
+            if whole:
+                by_eta = [term + rows.found.first[k] for k, term in enumerate(by_eta)]
             for a, direction in rows.directions.items():
                 weighted = rows.weighted(by_eta[a])[:, 0]
                 pulls[number][:, where] += np.einsum("gxnu,gnu->xu", direction, weighted)
@@ -180,7 +187,7 @@ class Expansion:
         }
         for rows, (spread, by_eta) in zip(self.rows, kept, strict=True):
             shift = pick(shifts[rows.branch.number], rows.sheet.where)
-            _add_scores(by_stack[rows.sheet.stack], rows, shift, spread, by_eta, means is None)
+            _add_scores(by_stack[rows.sheet.stack], rows, shift, spread, by_eta)
         scores = np.empty((len(self.tree.order), self.block.size(0)))
         for branch in self.tree.branches:
             for stack in branch.stacks:
@@ -195,7 +202,6 @@ def _add_scores(
     shift: Floats,
     spread: dict[int, Floats],
     by_eta: list[Floats],
-    whole: bool,
 ) -> None:
     first, second = rows.found.first, rows.found.second
     moves = {a: np.einsum("gxnu,xu->gnu", d, shift)[:, None] for a, d in rows.directions.items()}
@@ -203,8 +209,6 @@ def _add_scores(
         if not runs:
             continue
         slope = by_eta[k] + rows.along(second, k, moves)
-        if whole:
-            slope = slope + first[k]
         for run in runs:
             values = slope
             if run.slot:

@@ -15,8 +15,8 @@ from lvmodels.engine.quadrature.complete import complete_hessian
 from lvmodels.engine.quadrature.expansion import Expansion, Rows
 from lvmodels.engine.quadrature.layout import Layout
 
-# Second derivatives of g need the families' fourth, so they come from nodes this many posterior
-# SDs from the mode. The relative error is about a tenth of its square.
+# Second derivatives of g need the families' fourth, so they come from nodes about this far from
+# the mode. The relative error is about a tenth of its square.
 _STENCIL_STEP = 2e-3
 
 
@@ -82,25 +82,35 @@ def _add_mixed(
         rows.add_by_coefficient(_own_coefficients(out, rows), k, run, values)
 
 
+def _stencil(rows: Rows, shift: Floats) -> tuple[Floats, Floats]:
+    """Nodes (slots, nodes, units) and signed weights (nodes, units) that sum f to g."""
+    count = len(shift) if rows.directions else 0
+    # Narrow posteriors allow a longer step, and need one: their terms are large and cancel.
+    reach = np.abs(shift).max(axis=0, initial=_STENCIL_STEP)
+    for direction in rows.directions.values():
+        reach = np.maximum(reach, np.abs(direction).max(axis=(0, 1, 2)))
+    step = _STENCIL_STEP / np.minimum(reach, 1)
+    axes = np.eye(len(shift), count)
+    x = np.hstack([axes, -axes])[:, :, None] * step + step**2 / max(count, 1) * shift[:, None]
+    u = np.repeat(rows.mode[:, None], 1 + 2 * count, axis=1)
+    u[:, 1:] += np.einsum("sxu,xqu->squ", rows.root, x)
+    rule = np.tile(0.5 / step**2, (1 + 2 * count, 1))
+    rule[0] = 1 - rule[1:].sum(axis=0)
+    return u, rule
+
+
 def _add_stencil(
     hessian: Floats, mixed: Floats, bend: Floats, rows: Rows, shift: Floats, weight: Floats
 ) -> None:
     """Add g's second derivatives: by coefficients, by ``x`` and coefficient, and by ``x``."""
     sheet, stack, layout = rows.sheet, rows.sheet.stack, Layout(nodes_last=False)
-    count = len(shift) if rows.directions else 0
-    steps = _STENCIL_STEP * np.hstack([np.eye(len(shift), count), -np.eye(len(shift), count)])
-    x = steps[:, :, None] + (_STENCIL_STEP**2 / max(count, 1)) * shift[:, None]
-    u = np.repeat(rows.mode[:, None], 1 + 2 * count, axis=1)
-    u[:, 1:] += np.einsum("sxu,xqu->squ", rows.root, x)
-    rule = np.full(1 + 2 * count, 0.5 / _STENCIL_STEP**2)
-    rule[0] = 1 - rule[1:].sum()
-
+    u, rule = _stencil(rows, shift)
     eta = [s.swapaxes(1, 2) if s.shape[1] == 1 else layout.combine(s, u) for s in rows.slopes]
     trials = None if sheet.trials is None else sheet.trials[:, :, None]
     found = stack.family.derivatives(sheet.y[:, :, None], trials, eta, 2)
     within = stack.positions[:, :, None], stack.positions[:, None]
-    hessian[within] += complete_hessian(sheet, found, u, rule[:, None] * weight, layout)
-    if not count:
+    hessian[within] += complete_hessian(sheet, found, u, rule * weight, layout)
+    if not rows.directions:
         return
 
     def sum_nodes(term: Floats, moments: Floats) -> Floats:
@@ -108,7 +118,7 @@ def _add_stencil(
             moments = moments.sum(axis=1, keepdims=True)
         return np.einsum("gnqu,squ->gsnu", term, moments)
 
-    moments, latent = u * rule[:, None], set(stack.latent)
+    moments, latent = u * rule, set(stack.latent)
     first = {k: sum_nodes(found.first[k], moments[:1]) for k in latent}
     second = {pair: sum_nodes(t, moments) for pair, t in found.second.items() if latent & set(pair)}
     _add_mixed(mixed, rows, first, second)
