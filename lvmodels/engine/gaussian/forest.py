@@ -143,8 +143,9 @@ def blocks(forest: Forest, hessian: bool) -> list[Forest]:
     """The forest in pieces of whole clusters."""
     sizes = Runs.of_lengths(cluster_sizes(forest, hessian))
     count = sum(len(panel.layout.coefficients) for tier in forest for panel in tier.panels)
-    # Each block fills a Hessian of its own, which must stay a small part of its work.
-    size = max(_BLOCK_SIZE, 4 * count**2 * hessian)
+    # A block's Hessian is the product of a matrix with a row for each coefficient. Its rows must be
+    # long for that to be efficient.
+    size = max(_BLOCK_SIZE, hessian * count * max(_BLOCK_SIZE // 64, 4 * count))
     if sizes.edges[-1] <= size:
         return [forest]
     return [_cut(forest, batch) for batch in sizes.batches(size)]

@@ -34,7 +34,8 @@ def closed_form(problem: Problem) -> Integrator | None:
 class ClosedForm(Integrator):
     """Totals come from sufficient statistics; figures by cluster take a pass over the rows.
 
-    So ``cluster_loglike`` is empty unless ``by_cluster`` is set.
+    So ``cluster_loglike`` is empty unless ``by_cluster`` is set. The Hessian's relative error is
+    about ``1e-16 * rows * (sd / sigma)**2``, for a unit's rows; the value and score lose far less.
     """
 
     exact = True
@@ -60,7 +61,7 @@ class ClosedForm(Integrator):
     def dimensions(self) -> int:
         return 0
 
-    @property
+    @cached_property
     def work(self) -> float:
         return sum(float(cluster_sizes(forest, hessian=True).sum()) for forest in self._condensed)
 
