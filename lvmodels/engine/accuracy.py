@@ -55,7 +55,7 @@ def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:
     if not np.isfinite(coarse.loglike + fine.loglike):
         return np.inf
     scatter = float(np.linalg.norm(_cluster_changes(objective, coarse, fine)))
-    return max(abs(fine.loglike - coarse.loglike), scatter)
+    return max(abs(fine.loglike - coarse.loglike), 1.5 * scatter)
 
 
 def worst_clusters(objective: Objective, coarse: Point, fine: Point, excess: float) -> Bools | None:

@@ -149,7 +149,8 @@ class Ascent:
                 return
             if excess < last_excess / 2 and not is_cheap(finer) and not rule.on_factors:
                 some = worst_clusters(self.objective, coarse, fine, excess)
-                if some is not None and (partly_finer := rule.finer(some)):
+                partly_finer = None if some is None else rule.finer(some)
+                if partly_finer and partly_finer.work < 0.9 * finer.work:
                     self.integrator = partly_finer
                     self._restart(_for_stepping(partly_finer), onward)
             last_excess = excess

@@ -155,7 +155,8 @@ class Quadrature(Integrator):
     def finer(self, clusters: Bools | None = None) -> "Quadrature | None":
         if self.exact or self.method != "auto":
             return None
-        sizes = self.sizes + (1 if clusters is None else clusters)
+        # Errors of quasi-random nodes are luck, so they do not single out any clusters.
+        sizes = self.sizes + (1 if clusters is None or self._quasi_random else clusters)
         if sizes.max() >= len(POINTS):
             return None
         finer = replace(self, sizes=sizes)
@@ -173,8 +174,7 @@ class Quadrature(Integrator):
         def loglikes(rule: Quadrature) -> Floats:
             return scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
 
-        scheme = Scheme(self.method, int(self.sizes.max()))
-        doubt = 2.5 if any(map(scheme.draws, self.plan.tree.branches)) else 0.5
+        doubt = 2.5 if self._quasi_random else 0.5
         rule, coarse = self, loglikes(self)
         while stride > 2 and (finer := rule.finer()):
             fine = loglikes(finer)
@@ -192,6 +192,10 @@ class Quadrature(Integrator):
 
     def only(self, clusters: Bools) -> "Quadrature":
         return replace(self, included=clusters)
+
+    @property
+    def _quasi_random(self) -> bool:
+        return any(map(Scheme(self.method, 1).draws, self.plan.tree.branches))
 
     @property
     def most_nodes(self) -> float:

@@ -50,11 +50,10 @@ def graded(dimensions: int, points: int) -> Rule:
 
 @lru_cache(maxsize=32)
 def quasi_random(dimensions: int, count: int) -> Rule:
-    """Antithetic Sobol' directions, evened out, at evenly spread radii.
+    """Antithetic Sobol' directions, evened out, with exact second moments.
 
-    The radii are those of a wider normal, with weights to match, as posteriors have heavier tails
-    than their curvature suggests. Each unit turns the set by its own rotation, so errors of
-    direction cancel across units. Those of radius would add up, so their low moments are exact.
+    Each unit turns the set by its own rotation, so errors of direction cancel across units. Errors
+    of radius would add up, so the radii are a Gauss rule.
     """
     from scipy.stats import qmc
 
@@ -76,18 +75,23 @@ def quasi_random(dimensions: int, count: int) -> Rule:
 
 
 def _radii(dimensions: int, count: int) -> tuple[Floats, Floats]:
-    widening = 1 + 2 / np.sqrt(max(dimensions, 4))
-    squared = widening * special.chdtri(dimensions, (np.arange(count) + 0.5) / count)
-    weight = np.exp(-0.5 * (squared - squared.min()) * (1 - 1 / widening))
-    weight /= weight.sum()
-    # Tilt the weights until the Laguerre polynomials, all but the first, have mean zero.
-    degrees = np.arange(min(4, max(1, count // 8)))[:, None]
-    polynomials = special.eval_genlaguerre(degrees, dimensions / 2 - 1, squared / 2)
-    for _ in range(10):
-        miss = (degrees[:, 0] == 0) - polynomials @ weight
-        tilt = np.linalg.solve((polynomials * weight) @ polynomials.T, miss) @ polynomials
-        weight *= np.exp(np.clip(tilt, -1, 1))
-    return np.sqrt(squared), weight
+    """Radii and weights from a wider normal, as posteriors have heavier tails than their curvature.
+
+    On a line they are evenly spread quantiles. Otherwise they lie on a few Gauss-Laguerre shells.
+    """
+    if dimensions == 1:
+        radius = np.sqrt(2) * special.ndtri(0.5 + (np.arange(count) + 0.5) / (2 * count))
+        weight = np.exp(-(radius**2) / 4)
+        return radius, weight / weight.sum()
+    widening = 1 + 0.55 / np.sqrt(dimensions)
+    shells = min(count, max(count.bit_length(), round(count ** (1 / dimensions))), 40)
+    half_squares, weight = special.roots_genlaguerre(shells, dimensions / 2 - 1)
+    weight *= np.exp((1 - widening) * half_squares)
+    # Each shell gets directions in proportion to the spread that it adds.
+    need = np.cumsum(np.sqrt(weight) * half_squares)
+    sizes = 1 + np.diff(np.round(need / need[-1] * (count - shells)), prepend=0).astype(int)
+    radius = np.sqrt(2 * widening * half_squares)
+    return np.repeat(radius, sizes), np.repeat(weight / weight.sum() / sizes, sizes)
 
 
 def _spread_out(direction: Floats, radius: Floats, weight: Floats) -> Floats:
