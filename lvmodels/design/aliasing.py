@@ -22,9 +22,22 @@ def independent(
 
     ``against`` gives each row another row to subtract, or -1: only differences count in a choice.
     """
+    # Repeats, and a constant in choice sets, are settled without a pass over every row.
+    first = {parts: number for number, parts in reversed(list(enumerate(products)))}
+    if against is not None and against[rows].min() >= 0:
+        first.pop((), None)
+    numbers = sorted(first.values())
+    kept = np.zeros(len(products), dtype=bool)
+    kept[numbers] = True
+    if factors_of(first):
+        kept[numbers] = _independent(values, [products[k] for k in numbers], rows, against)
+    return kept
+
+
+def _independent(
+    values: Values, products: Sequence[Product], rows: Rows, against: Ints | None
+) -> Bools:
     if against is None:
-        if all(parts == () for parts in products):
-            return np.arange(len(products)) == 0
         rows, _ = values.distinct(factors_of(products), rows)
     positions = values.rows[rows]
     enough = 500 + 4 * len(products)
@@ -54,14 +67,18 @@ def _independent_on(
         if against is not None:
             paired = against[chosen] >= 0
             block[paired, 1:] -= values.matrix(products, against[chosen][paired])
-        triangle = np.linalg.qr(np.vstack([triangle, block]) if start else block, mode="r")
+        triangle = _triangle(np.vstack([triangle, block]) if start else block)
     columns = triangle[:, 1:]
     least = _OF_SPREAD * np.linalg.norm(columns[1:], axis=0)
     least += _OF_SIZE * np.linalg.norm(columns, axis=0)
-    diagonal = np.abs(np.linalg.qr(columns, mode="r").diagonal())
+    diagonal = np.abs(_triangle(columns).diagonal())
     if len(diagonal) == len(products) and (diagonal > least).all():
         return np.ones(len(products), dtype=bool)
     return _sweep(columns, least)
+
+
+def _triangle(matrix: Floats) -> Floats:
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _sweep(columns: Floats, least: Floats) -> Bools:

@@ -179,6 +179,12 @@ def spelt_alike(column: Coded, ignore_case: bool = True) -> list[Any]:
     if column.declared or column.levels.dtype.kind not in "OU":
         return []
     levels = column.levels.tolist()
+    whole = "".join(map(str, levels))
+    if column.levels.inferred_type == "string" and whole.split() in (
+        [whole.lower()],
+        [whole.upper()],
+    ):
+        return []
     keys = [" ".join(str(level).split()) for level in levels]
     folded = pd.Index([key.casefold() for key in keys] if ignore_case else keys, dtype=object)
     if folded.is_unique:

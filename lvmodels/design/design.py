@@ -235,10 +235,7 @@ class Design:
         plan, outline = self._recipe.plan, self._recipe.outline
         weights = inner_weights(plan, outline, table) if responses and groups else []
         purpose = Purpose(weights, fitting=False, responses=responses, groups=groups)
-        if data is None:
-            rows = self._own_rows(purpose)
-        else:
-            rows = self._rows(table, purpose)
+        rows = self._own_rows(purpose) if data is None else self._rows(table, purpose)
         return replace(self, _table=table, **rows)
 
     def _rows(self, table: Table, purpose: Purpose) -> dict[str, Any]:
@@ -266,7 +263,8 @@ class Design:
         """The model alone, which `for_data` can still apply to new rows."""
         table = self._table.without_rows()
         recipe = replace(self._recipe, plan=self._recipe.plan.without_rows(table))
-        rows = _row_fields(recipe, self.problem.structure, None) | {"nobs": self.nobs}
+        rows = _no_rows(recipe, self.problem.structure)
+        rows["nobs"] = self.nobs
         return replace(self, _recipe=recipe, _table=table, **rows)
 
     def to_plain(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from patsy import EvalEnvironment, EvalFactor, PatsyError
 
-from lvmodels.design.columns import Coded, Column, Rows, categorise, clean, take, to_pandas
+from lvmodels.design.columns import Coded, Column, Rows, categorise, clean, gaps, take, to_pandas
 from lvmodels.design.plain import column_from_plain, column_to_plain
 from lvmodels.design.scope import Scope
 from lvmodels.design.table import Table
@@ -95,7 +95,7 @@ class Expression:
         environment = EvalEnvironment([self._scope.namespace])
         tree = _map_children(self._tree, lambda child, _: _freeze(child, data, environment))
         values = self._compute(data, len(self._fitted), self._prepare(ast.unparse(tree)))
-        self._rowwise = self._is_rowwise(values)
+        self._rowwise = gaps(values) is None and self._is_rowwise(values)
         if not self._rowwise or self._scope.perishable(self.names):
             self._values = values
         return values
@@ -113,9 +113,9 @@ class Expression:
         positions = np.arange(len(table))[rows]
         if self._rowwise:
             return self._compute(self._data(table, rows), len(positions))
-        if self._values is not None and table is self._table:
-            if np.isin(positions, self._fitted).all():
-                return take(self._values, np.searchsorted(self._fitted, positions))
+        kept = self._values if table is self._table else None
+        if kept is not None and np.isin(positions, self._fitted).all():
+            return take(kept, np.searchsorted(self._fitted, positions))
         cause = "its value in one row depends on the other rows"
         if self._scope.loses(self.names):
             cause = f"it uses {listing(self._scope.loses(self.names))}, which could not be saved"
@@ -199,7 +199,8 @@ class Expression:
         among = take(values, few)
         if isinstance(alone, Coded) or isinstance(among, Coded):
             return _labels(alone) == _labels(among)
-        return alone.shape == among.shape and np.allclose(alone, among, rtol=1e-9, atol=0)
+        rounding = 1e-10 * np.abs(among[np.isfinite(among)].astype(float)).max(initial=0)
+        return alone.shape == among.shape and np.allclose(alone, among, rtol=0, atol=rounding)
 
 
 def _labels(column: Column) -> list[Any]:

@@ -143,6 +143,12 @@ class Layout:
         coding[responses] = 1
         return (Part(ITEM, str(responses), coding=coding),)
 
+    def _baselines(self, groups: list[list[int]], responses: int) -> list[Product]:
+        """Columns that span a constant for each group, out of so many responses."""
+        if sum(map(len, groups)) < responses:
+            return list(map(self._indicator, groups))
+        return [(), *map(self._indicator, groups[1:])]
+
     def _copies(self) -> list[tuple[str, int]]:
         """The prefix and variable of each copy of the coefficients: one for each latent class."""
         if not self._plan.spec.classes:
@@ -177,11 +183,10 @@ class Layout:
         self.fixed_columns = self._columns(self._plan.fixed)
         kept = []
         for mean in means:
-            in_cuts = [
-                self._indicator([number]) + parts
-                for number in mean.responses
-                if number in shifts
-                for parts in ((), *(column.parts for column in shifts[number]))
+            ordinal = [number for number in mean.responses if number in shifts]
+            in_cuts = self._baselines([[number] for number in ordinal], len(mean.responses))
+            in_cuts += [
+                self._indicator([k]) + column.parts for k in ordinal for column in shifts[k]
             ]
             named = [(mean.name(column.name), column) for column in self.fixed_columns]
             kept.append(self._screen.keep(named, mean.responses, in_cuts, within_sets=True))
@@ -268,7 +273,7 @@ class Layout:
             )
         unit_scale = self._of_family("binomial", "ordinal")
         baselines = [[number] for number in scaled if number not in unit_scale] + [unit_scale]
-        absorbed = list(dict.fromkeys(self._indicator(own) for own in baselines if own))
+        absorbed = self._baselines([own for own in baselines if own], len(scaled))
         named = [(f"scale[{column.name}]", column) for column in self._columns(formula)]
         kept = self._screen.keep(named, scaled, absorbed)
         for number in unit_scale if kept else []:

@@ -23,7 +23,7 @@ from lvmodels.design.responses import check_counts, encode, with_categories
 from lvmodels.design.selection import Purpose, Selection, argument_for, groups_read, select
 from lvmodels.design.table import Table
 from lvmodels.design.values import ITEM, Values
-from lvmodels.design.weights import read_weights, refuse_ambiguous
+from lvmodels.design.weights import check_zeros, read_weights, refuse_ambiguous
 from lvmodels.engine.problem import Level
 
 
@@ -82,6 +82,7 @@ def read_sample(plan: Plan, table: Table, purpose: Purpose, outline: Outline | N
     groupings = _groupings(outline, named, alone)
     if learning:
         refuse_ambiguous(plan, table, selection, groupings)
+        check_zeros(plan, table, selection)
     placed = [(weight, outline.level_of(weight.groups)) for weight in purpose.weights]
     weights = read_weights(plan, table, selection, placed, groupings)
     if any(own.sets is not None for own in observed):

@@ -7,9 +7,9 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Ints
 from lvmodels.design import columns
+from lvmodels.design.choices import idle_choices
 from lvmodels.design.columns import EVERY_ROW, Rows
 from lvmodels.design.factors import match_levels
-from lvmodels.design.choices import idle_choices
 from lvmodels.design.hierarchy import label_of
 from lvmodels.design.limits import check_items
 from lvmodels.design.plan import Groups, Plan, Weight
@@ -215,11 +215,11 @@ def _select_long(
         if response.family == "choice" and purpose.responses:
             own = np.ones(len(mask.kept), dtype=bool) if item is None else item == number
             available = mask.kept if unanswered is None else mask.kept & ~unanswered
-            for reason, rows in idle_choices(plan, mask.table, response, own, available).items():
+            for reason, idle in idle_choices(plan, mask.table, response, own, available).items():
                 if purpose.fitting:
-                    mask.drop(rows, reason)
+                    mask.drop(idle, reason)
                 else:
-                    unanswered = _either(unanswered, rows)
+                    unanswered = _either(unanswered, idle)
     rows = mask.rows()
     answered = EVERY_ROW if unanswered is None else _true_rows(~unanswered[rows])
     if item is None:

@@ -181,7 +181,7 @@ def _subset_rows(index: pd.Index, subset: Any) -> Rows:
         raise ValueError(
             f"subset must be booleans, such as data.age > 18, or index labels; got {subset!r}."
         )
-    values = subset if isinstance(subset, pd.Series) else pd.Series(list(subset))
+    values = pd.Series(subset if isinstance(subset, pd.Series | np.ndarray) else list(subset))
     if pd.api.types.infer_dtype(values) == "boolean":
         if isinstance(subset, pd.Series):
             values = _aligned(values, index, "subset")

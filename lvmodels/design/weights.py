@@ -7,9 +7,9 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.design import columns
 from lvmodels.design.columns import Rows
-from lvmodels.design.hierarchy import is_constant_within, unit_values
+from lvmodels.design.hierarchy import is_constant_within, read_grouping, unit_values
 from lvmodels.design.plan import Plan, Weight
-from lvmodels.design.records import Grouping
+from lvmodels.design.records import ZERO_WEIGHT, Grouping
 from lvmodels.design.selection import Selection
 from lvmodels.design.table import Table
 
@@ -32,21 +32,36 @@ def read_weights(
 ) -> Weights:
     """``placed`` gives each weight's level; None is the rows within the last."""
     weights = Weights([{} for _ in groupings], {})
-    for (argument, _, name), level in placed:
+    for weight, level in placed:
+        argument, _, name = weight
         values, rows = _positive(table, name, selection)
         if level is None:
             target, values = weights.rows, _spread(values, rows, len(selection.used))
         else:
             grouping = groupings[level]._replace(units=groupings[level].units[rows])
-            advice = (
-                f"Give each one weight, or make it a row weight: {argument}={{None: {name!r}}}."
-            )
-            values = unit_values(values, grouping, f"The weight {name!r}", advice)
+            values = _of_units(values, grouping, weight)
             target = weights.levels[level]
         target[FIELDS[argument]] = target.get(FIELDS[argument], 1) * values
     if plan.spec.weight_scaling:
         _scale(plan, weights, placed, groupings, selection)
     return weights
+
+
+def _of_units(values: Floats, grouping: Grouping, weight: Weight) -> Floats:
+    argument, _, name = weight
+    advice = f"Give each one weight, or make it a row weight: {argument}={{None: {name!r}}}."
+    return unit_values(values, grouping, f"The weight {name!r}", advice)
+
+
+def check_zeros(plan: Plan, table: Table, selection: Selection) -> None:
+    """A cluster's weight of zero must be on all its rows, or it would only thin the cluster."""
+    if ZERO_WEIGHT not in selection.dropped:
+        return
+    rows = np.concatenate([selection.used, selection.dropped[ZERO_WEIGHT]])
+    for weight in plan.weights:
+        if weight.groups:
+            values = columns.numbers(columns.take(table[weight.column], rows), weight.column)
+            _of_units(values.astype(float), read_grouping(table, weight.groups, rows), weight)
 
 
 def _positive(table: Table, name: str, selection: Selection) -> tuple[Floats, Rows]:

@@ -15,7 +15,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def design_from(arguments: Mapping[str, Any], wide: bool, **implied: Any) -> Design:
-    """The design for the ``locals()`` of a ``from_formula``, and the arguments its class implies."""
+    """The design for the ``locals()`` of a ``from_formula``, and what its class implies."""
     namespace = arguments["eval_env"]
     if not isinstance(namespace, Mapping):
         namespace = EvalEnvironment.capture(namespace, reference=2).namespace
@@ -50,8 +50,8 @@ _ENTRIES = {
     ),
     "identify": (
         '{"auto", "first", "variance", None} or dict by factor',
-        '``"auto"`` fixes a factor\'s SD at 1 unless ``constraints`` set its scale. The others are\n'
-        "as in `Latent`.",
+        '``"auto"`` fixes a factor\'s SD at 1 unless ``constraints`` set its scale. The others\n'
+        "are as in `Latent`.",
     ),
     "unique": ("bool", "Whether each item has a normal unique factor in its linear predictor."),
     "classes": ("int", "The number of latent classes."),

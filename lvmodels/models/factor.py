@@ -96,7 +96,9 @@ class BinomialFactorModel(FactorModel):
     >>> rng = np.random.default_rng(0)
     >>> logit = rng.normal(size=(300, 1)) + 0.7 * rng.normal(size=(300, 4))
     >>> answers = pd.DataFrame(rng.binomial(6, 1 / (1 + np.exp(-logit))), columns=list("abcd"))
-    >>> model = lv.BinomialFactorModel.from_formula("a + b + c + d ~ 1", answers, factors=1, trials=6)
+    >>> model = lv.BinomialFactorModel.from_formula(
+    ...     "a + b + c + d ~ 1", answers, factors=1, trials=6
+    ... )
     >>> model.fit().k_params
     12
     """

@@ -122,7 +122,7 @@ def _families(family: Any, link: Any) -> tuple[dict[str, str], dict[str, str]]:
     named = {key: name_family(one) for key, one in (_by_item(family) or {ALL: None}).items()}
     links = {key: name_link(one) for key, one in _by_item(link).items()}
     for key, (_, own) in named.items():
-        if own is not None and links.setdefault(key, links.get(ALL, own)) != own:
+        if own is not None and links.setdefault(key, own) != own:
             raise ValueError(
                 f"link={links[key]!r} disagrees with the {own} link of the statsmodels family. "
                 "Give the family by name, or put the link inside it."

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from patsy import DesignInfo, PatsyError
 
 from lvmodels.spec.text import split, suggestion
@@ -47,7 +48,7 @@ def parse_constraints(
                 )
             try:
                 rows = _linear_rows(equation) if equation else []
-            except (PatsyError, ValueError):
+            except (PatsyError, ValueError, FloatingPointError):
                 raise ValueError(
                     f"The constraint {written!r} is not a linear equality among parameters. "
                     "Write it like 'a = 1', 'a = b = c' or 'a + 2 * b = 0'."
@@ -90,7 +91,8 @@ def _unknown_name(equation: str) -> str | None:
 @lru_cache(maxsize=1024)
 def _linear_rows(equation: str) -> list[tuple[list[tuple[int, float]], float]]:
     places = sorted({int(place) for place in _STAND_IN.findall(equation)})
-    parsed = DesignInfo([f"§{place}§" for place in places]).linear_constraint(equation)
+    with np.errstate(all="raise"):
+        parsed = DesignInfo([f"§{place}§" for place in places]).linear_constraint(equation)
     return [
         ([(place, weight) for place, weight in zip(places, row, strict=True) if weight], constant)
         for row, constant in zip(parsed.coefs.tolist(), parsed.constants[:, 0], strict=True)

@@ -38,7 +38,7 @@ def sides(formula: str) -> tuple[list[str], str]:
     left = split(parts[0], "+") if parts[0] else []
     if "" in left:
         raise ValueError(f"The left side of the formula {formula!r} has a stray '+'. Remove it.")
-    return left, parts[1]
+    return list(map(_without_c, left)), parts[1]
 
 
 def right_side(formula: str, argument: str) -> str:
@@ -64,7 +64,13 @@ def grouping_columns(groups: str, columns: Container[str] = ()) -> tuple[str, ..
     """The columns of ``g`` or ``a:b``. Text that is itself one of ``columns`` stays whole."""
     if groups in columns:
         return (groups,)
-    return tuple(unquote(re.sub(r"^C\((.*)\)$", r"\1", part)) for part in split(groups, ":"))
+    return tuple(unquote(_without_c(part)) for part in split(groups, ":"))
+
+
+def _without_c(code: str) -> str:
+    """``x`` for ``C(x)``: groups and responses need no marking as categorical."""
+    inner = re.fullmatch(r"C\((.*)\)", code)
+    return inner[1].strip() if inner and len(split(inner[1], ",")) == 1 else code
 
 
 def separate_bars(predictors: str) -> tuple[str, list[BarTerm]]:
