@@ -44,6 +44,11 @@ class Link(ABC):
 
     variance: float
 
+    @property
+    def mirrored(self) -> "Link":
+        """The distribution of minus the error, ``1 - F(-z)``: the same, if it is symmetric."""
+        return self
+
     @abstractmethod
     def cdf(self, z: Floats) -> Floats: ...
 
@@ -261,6 +266,10 @@ class CLogLog(Link):
     variance = math.pi**2 / 6
     _SERIES_BELOW = -9.0
 
+    @property
+    def mirrored(self) -> Link:
+        return _LINKS["loglog"]
+
     @np.errstate(over="ignore")
     def cdf(self, z: Floats) -> Floats:
         return -np.expm1(-np.exp(z))
@@ -336,4 +345,46 @@ class CLogLog(Link):
         return series
 
 
-_LINKS: dict[str, Link] = {"logit": Logit(), "probit": Probit(), "cloglog": CLogLog()}
+class LogLog(Link):
+    """F(z) = exp(-exp(-z))."""
+
+    variance = CLogLog.variance
+
+    @property
+    def mirrored(self) -> Link:
+        return _LINKS["cloglog"]
+
+    def cdf(self, z: Floats) -> Floats:
+        return self.mirrored.survival(-z)
+
+    def survival(self, z: Floats) -> Floats:
+        return self.mirrored.cdf(-z)
+
+    def density(self, z: Floats) -> Floats:
+        return self.mirrored.density(-z)
+
+    def quantile(self, probability: Floats) -> Floats:
+        return -np.log(-np.log(probability))
+
+    def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
+        series = self.mirrored.binomial(-z, (1 if trials is None else trials) - y, trials, order)
+        for term in series[1::2]:
+            term *= -1
+        return series
+
+    def interval(self, location: Floats, cuts: Interval, order: int, by_cuts: bool) -> Table:
+        turned = Interval(-cuts.upper, -cuts.lower, cuts.has_upper, cuts.has_lower)
+        table = {}
+        for key, term in self.mirrored.interval(-location, turned, order, by_cuts).items():
+            if len(key) % 2:
+                term *= -1
+            table[tuple(sorted((0, 2, 1)[variable] for variable in key))] = term
+        return table
+
+
+_LINKS: dict[str, Link] = {
+    "logit": Logit(),
+    "probit": Probit(),
+    "cloglog": CLogLog(),
+    "loglog": LogLog(),
+}

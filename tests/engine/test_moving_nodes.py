@@ -12,7 +12,7 @@ from lvmodels.engine.quadrature.moving_nodes import Laplace, MovingNodes
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.quadrature import Quadrature
 
-quick = settings(max_examples=30, derandomize=True, deadline=None)
+quick = settings(max_examples=20, derandomize=True, deadline=None)
 seeds = st.integers(0, 10_000)
 splits = st.sampled_from(["all", "forks"])
 

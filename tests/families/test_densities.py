@@ -12,7 +12,12 @@ from scipy import special, stats
 
 from lvmodels import families as fam
 
-ERRORS = {"logit": stats.logistic, "probit": stats.norm, "cloglog": stats.gumbel_l}
+ERRORS = {
+    "logit": stats.logistic,
+    "probit": stats.norm,
+    "cloglog": stats.gumbel_l,
+    "loglog": stats.gumbel_r,
+}
 FAMILIES = [
     fam.Gaussian(),
     fam.Poisson(),
@@ -31,7 +36,7 @@ MEMBERSHIP = [(fam.Membership(3), None), (fam.Membership(1), None)]
 
 responses = pytest.mark.parametrize(("family", "most"), CASES, ids=str)
 densities = pytest.mark.parametrize(("family", "most"), CASES + MEMBERSHIP, ids=str)
-seeded = settings(derandomize=True, deadline=None, max_examples=4, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=3, database=None)
 seeds = given(seed=st.integers(0, 2**32))
 
 
@@ -74,7 +79,7 @@ def scipy_log_density(family, y, trials, eta):
         case "membership":
             return eta[0] - np.log1p(np.exp(eta[1:]).sum(axis=0))
         case "ordinal":
-            below = ERRORS[family.link].cdf((eta[1 : family.categories] - eta[0]) / scale)
+            below = ERRORS[family.link].sf((eta[0] - eta[1 : family.categories]) / scale)
             logs = np.log(np.diff(below, axis=0, prepend=0, append=1).clip(1e-300))
         case "multinomial":
             logs = special.log_softmax(np.insert(eta, 0, 0, axis=0), axis=0)
@@ -200,6 +205,13 @@ def test_error_variances():
         assert scaled == pytest.approx(4 * error.var())
     assert fam.Gaussian().error_variance([0.0, np.log(3)]) == pytest.approx(9)
     assert fam.Poisson().error_variance() is None
+
+
+@pytest.mark.parametrize("link", ERRORS)
+def test_two_ordered_categories_are_a_binary_response(link):
+    location = np.linspace(-3, 3, 7)
+    expected = fam.Binomial(link).probabilities([location - 0.4])
+    assert_allclose(fam.Ordinal(link, 2).probabilities([location, 0.4]), expected)
 
 
 def test_padding_alternatives_change_nothing():

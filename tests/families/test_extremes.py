@@ -14,12 +14,14 @@ from lvmodels import families as fam
 
 FAR = np.array([-800.0, -720, -90, -50, -13, -9.5, -6, 0.25, 4.5, 6, 6.625, 13, 50, 90, 720, 800])
 SHORT = Context(prec=30)
-LINKS = ["logit", "probit", "cloglog"]
+LINKS = ["logit", "probit", "cloglog", "loglog"]
 
 
 @cache
 def exact_log_interval(link, lower, upper):
     """log(F(upper) - F(lower))."""
+    if link == "loglog":
+        return exact_log_interval("cloglog", -upper, -lower)
     if link == "probit":
         far, near = special.log_ndtr(sorted([lower, upper] if lower < -upper else [-lower, -upper]))
         return near + np.log(-np.expm1(far - near))
@@ -30,17 +32,16 @@ def exact_log_interval(link, lower, upper):
         return float(-low + (1 - (low - high).exp()).ln(SHORT))
 
 
-def check_at_each(family, y, trials, eta, expected=None, step=1e-5):
+def check_at_each(family, y, trials, eta, expected):
     """Each element alone takes its own path, and must agree with all together, in both dtypes."""
     y, *eta = (array.copy() for array in np.broadcast_arrays(float(y), *eta))
     trials = None if trials is None else np.full(1, float(trials))
     together = flat(family.derivatives(y, trials, eta, 3))
     value = together[()] + family.constant(y, trials)
-    if expected is not None:
-        assert_allclose(value, expected, rtol=1e-11, atol=1e-12)
+    assert_allclose(value, expected, rtol=1e-11, atol=1e-12)
     for n in np.flatnonzero(value > -1e300):
         own = [array[n : n + 1] for array in (y, *eta)]
-        assert_derivatives_match_differences(family, own[0], trials, own[1:], step)
+        assert_derivatives_match_differences(family, own[0], trials, own[1:])
         for dtype, tolerance in (np.float64, 1e-8), (np.float32, 2e-3):
             if value[n] > -1e-8 * np.finfo(dtype).max:
                 cast = [array.astype(dtype) for array in own]
@@ -67,7 +68,7 @@ def test_binomial_tails(link, y, trials):
     [(0, -np.inf, 0.5), (1, -1, 0.5), (1, 0.5, 0.53125), (1, -60, 70), (2, 0.5, np.inf)],
 )
 def test_ordinal_tails(link, y, lower, upper):
-    expected = [exact_log_interval(link, lower - z, upper - z) for z in FAR]
+    expected = [exact_log_interval(link, z - upper, z - lower) for z in FAR]
     cuts = np.nan_to_num([lower, upper], posinf=0, neginf=0)
     check_at_each(fam.Ordinal(link, 3), y, None, [FAR, *cuts], expected)
 
