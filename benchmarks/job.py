@@ -31,7 +31,7 @@ def write(folder, workload):
 
 
 def ours(data, description, threads):
-    import lvmodels
+    import lvmodels  # noqa: F401  (so that the import is not timed)
 
     def fit():
         model, mcem = description.model(data), getattr(description, "mcem", None)
@@ -42,7 +42,7 @@ def ours(data, description, threads):
         return results, results.bse
 
     seconds, (results, _) = median_seconds(fit)
-    return {"seconds": seconds, "version": lvmodels.__version__, "params": results.params.to_dict()}
+    return {"seconds": seconds, "version": version("lvmodels"), "params": results.params.to_dict()}
 
 
 def peer(data, description, name, *options):

@@ -48,7 +48,7 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
         if length <= radius and (length < _LONG_STEP or gain > 100 * negligible):
             return Step(change, gain, gain, None)
     signed, axes = np.linalg.eigh(information)
-    floor = 1e-13 * max(np.abs(signed).max(), 1e-100)
+    floor = 1e-15 * max(np.abs(signed).max(), 1e-100)
     curvature, slope = np.maximum(np.abs(signed), floor), score @ axes
     slope[(np.abs(slope) > _LONG_STEP * curvature) & (slope**2 < 2 * negligible * curvature)] = 0
     slope[(curvature < negligible) & (np.abs(slope) < negligible)] = 0
