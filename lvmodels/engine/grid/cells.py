@@ -17,7 +17,6 @@ from lvmodels.engine.active import active_predictors
 from lvmodels.engine.problem import Section
 from lvmodels.families.base import Family
 
-_BYTE = 256
 # Up to this many cells, a sparse matrix does not repay its overhead.
 _FEW_CELLS = 200
 
@@ -87,7 +86,7 @@ def code_cells(section: Section, most: float) -> tuple[Ints, Ints] | None:
             codes, distinct = _codes(column)
             cell = codes if count == 1 else cell.astype(np.intp) * distinct + codes
             count *= distinct
-    if count > max(size, _BYTE):
+    if count > max(size, 256):
         _, example, cell = np.unique(cell, return_index=True, return_inverse=True)
     else:
         example = np.full(count, -1)
@@ -169,10 +168,7 @@ def _stack(members: list[Coded], cell: int, coefficient: int) -> Stack:
 def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]:
     full = np.concatenate(sections)
     sizes = np.array([len(counts) for counts in sections])
-    # Sums of bytes cannot wrap round unless there are this many.
-    once: Bools = np.array(
-        [c.sum(axis=0, dtype=c.dtype if len(c) < _BYTE else float) == 1 for c in sections]
-    )
+    once = np.array([counts.sum(axis=0, dtype=counts.dtype) == 1 for counts in sections])
     implied, starts = np.asarray(once.all(axis=1)), np.cumsum(sizes) - sizes
     kept = np.delete(np.arange(len(full)), starts[implied])
     compact = np.ones((1 + len(kept), full.shape[1]), dtype=full.dtype)
@@ -193,9 +189,10 @@ def _counts(coded: Coded, clusters: int) -> Floats:
     if section.weight is None and in_order:
         return (coded.cell == np.arange(cells, dtype=coded.cell.dtype)[:, None]).view(np.uint8)
     place = coded.cell.astype(np.intp) * clusters + section.unit
-    if section.weight is None:
-        counts = np.zeros(cells * clusters, dtype=np.uint8)
-        counts[place] = 1
-        if np.count_nonzero(counts) == len(place):
-            return counts.reshape(cells, clusters)
-    return np.bincount(place, section.weight, cells * clusters).reshape(cells, clusters)
+    if section.weight is not None:
+        return np.bincount(place, section.weight, cells * clusters).reshape(cells, clusters)
+    # The smallest type that holds a cluster's total
+    dtype = np.min_scalar_type(np.bincount(section.unit).max())
+    counts = np.zeros(cells * clusters, dtype=dtype)
+    np.add.at(counts, place, dtype.type(1))
+    return counts.reshape(cells, clusters)

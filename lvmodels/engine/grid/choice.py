@@ -10,10 +10,11 @@ from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.problem import Problem
 
 _MOST_FACTORS = 4
-# Counts are a dense (cells, clusters) matrix. It may be this large for each observation, or in all.
-_COUNTS_PER_OBSERVATION, _FEW_COUNTS = 100, 20_000
+# Counts are a dense (cells, clusters) matrix. It may take this many bytes for each observation, or
+# this many in all. It never pays with more than this many entries for each observation.
+_BYTES_PER_OBSERVATION, _BYTES, _CELLS_PER_OBSERVATION = 16, 60_000_000, 100
 # Below this work a pass is mostly overhead, so more nodes come free.
-_FREE_WORK = 3000
+_OVERHEAD = 3000
 # What one response says about its standardised factor, under typical loadings
 _INFORMATION = {"binomial": 0.4, "ordinal": 0.9, "multinomial": 0.5, "choice": 0.5}
 
@@ -51,8 +52,7 @@ def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
     used = np.array([mask[:, 1:].any(axis=0) for mask in masks])
     if used.sum(axis=1).max() > 1 or not used.any(axis=0).all():
         return None
-    observations = sum(len(section.y) for section in problem.sections)
-    room = max(_COUNTS_PER_OBSERVATION * observations, _FEW_COUNTS) / problem.levels[0].size
+    room = _most_cells(problem)
     factors: list[list[Coded]] = [[] for _ in range(dimensions)]
     first = 0
     for section, mask, factor in zip(problem.sections, masks, used.argmax(axis=1), strict=True):
@@ -63,6 +63,13 @@ def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
         first += int(mask.sum())
         room -= len(cells[1])
     return factors
+
+
+def _most_cells(problem: Problem) -> float:
+    observations = sum(len(section.y) for section in problem.sections)
+    width = 8 if any(section.weight is not None for section in problem.sections) else 1
+    entries = max(_BYTES_PER_OBSERVATION * observations, _BYTES) / width
+    return min(entries, _CELLS_PER_OBSERVATION * observations) / problem.levels[0].size
 
 
 def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> Rule:
@@ -78,7 +85,7 @@ def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> R
     rule = Rule(float(spacing), 5.0 if len(factors) == 1 else 4.4)
     for _ in range(3):
         finer = rule.finer(len(factors))
-        if grid_work(shape, finer.size) < _FREE_WORK:
+        if grid_work(shape, finer.size) < _OVERHEAD:
             rule = finer
     return rule
 

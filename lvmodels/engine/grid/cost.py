@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 # In evaluations of a density
 _MULTIPLY_ADD, _ELEMENT, _ADAPTIVE_OVERHEAD = 1 / 400, 1 / 40, 1e5
-_MOST_NODES, _MOST_TABLE_ENTRIES = 1_500_000, 20_000_000
+_MOST_NODES, _MOST_TABLE_ENTRIES = 800_000, 20_000_000
 
 
 class Shape(NamedTuple):

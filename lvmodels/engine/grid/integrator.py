@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 
 # Entries in a block's largest array: few enough for the cache, with long rows all the same.
 _BLOCK_ENTRIES = 700_000
+# Posteriors that lie further out are better followed by adaptive nodes.
+_MOST_REACH = 10
 
 
 class Data:
@@ -106,7 +108,7 @@ class SharedGrid(Integrator):
 
     def finer(self, clusters: Bools | None = None) -> "SharedGrid | None":
         rule = self.rule.finer(self.dimensions)
-        if not affordable(self.data.shape, rule.size):
+        if rule.reach > _MOST_REACH or not affordable(self.data.shape, rule.size):
             return None
         return replace(self, rule=rule, approximate_hessian=False)
 

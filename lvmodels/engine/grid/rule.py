@@ -6,9 +6,6 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 
-# Further out, the prior's weight is below the floors that guard against underflow.
-_MOST_REACH = 12.0
-
 
 class Rule(NamedTuple):
     """Equally spaced nodes on a standardised factor, one of them at zero."""
@@ -27,4 +24,4 @@ class Rule(NamedTuple):
     def finer(self, dimensions: int) -> "Rule":
         # The error is about exp(-constant / spacing**2), so a small step is a large gain.
         spacing = self.spacing / (1.4 if dimensions == 1 else 1.25)
-        return Rule(spacing, min(self.size * self.spacing / 2 + 0.55, _MOST_REACH))
+        return Rule(spacing, self.size * self.spacing / 2 + 0.55)
