@@ -90,7 +90,10 @@ def inverse_information(information: Floats, flat: Floats) -> Floats:
     """The inverse across the directions that are orthogonal to the columns of ``flat``."""
     if not np.isfinite(information).all():
         return np.full_like(information, np.nan)
-    kept = null_space(flat.T) if flat.shape[1] else np.eye(len(information))
+    # A unit diagonal keeps the digits of a weak direction beside a very sharp one.
+    scale = np.sqrt(np.maximum(np.abs(np.diag(information)), 1))
+    kept = null_space(flat.T / scale) if flat.shape[1] else np.eye(len(information))
+    kept = kept / scale[:, None]
     curvatures, directions = np.linalg.eigh(kept.T @ information @ kept)
     directions = kept @ directions
     with np.errstate(all="ignore"):

@@ -11,11 +11,16 @@ from lvmodels.design.records import Response
 from lvmodels.engine.fit import Fit
 from lvmodels.results.core import integration_error
 from lvmodels.results.covariance import unit_frequencies
-from lvmodels.spec.spec import ROWS, for_item
+from lvmodels.spec.spec import for_item
 
 _MOST_LISTED = 12
 # Starts that end this close in log-likelihood found the same maximum.
 _SAME_MAXIMUM = 0.01
+_VARIANCES = {
+    "gaussian": ", residual SD sigma",
+    "negbin": ", variance mean + alpha * mean^2",
+    "gamma": ", variance mean^2 / shape",
+}
 
 
 def listed(names: Sequence[Any], separator: str = ", ") -> str:
@@ -42,14 +47,12 @@ def data_facts(design: Design) -> dict[str, str]:
         if columns:
             facts[title] = listed(list(dict.fromkeys(columns.values())))
     facts["Rows"] = _rows(design)
-    if units := _units(design):
-        facts["Units"] = units
+    facts |= _units(design)
     kinds = {"Frequency weights": spec.freq_weights, "Sampling weights": spec.sampling_weights}
     for title, weights in kinds.items():
         if weights:
             facts[title] = ", ".join(
-                column if level == ROWS else f"{column} for each {level}"
-                for level, column in weights.items()
+                f"{column} for each {level or 'row'}" for level, column in weights.items()
             )
     if spec.weight_scaling:
         facts["Weight scaling"] = spec.weight_scaling
@@ -60,15 +63,21 @@ def fit_facts(fit: Fit) -> dict[str, str]:
     rule = fit.integration
     facts = {"Integration": rule.rule}
     if rule.dimensions:
-        facts["Integration"] += f", in {_counted(rule.dimensions, 'dimension')}"
+        facts["Integration"] = f"{_counted(rule.dimensions, 'dimension')} by {rule.rule}"
         facts["Integration error"] = integration_error(fit)
     steps = _counted(fit.iterations, "iteration")
     facts["Converged"] = f"yes, in {steps}" if fit.converged else f"NO, stopped after {steps}"
     if fit.start_loglikes:
-        reached = np.array(fit.start_loglikes)
-        found = np.count_nonzero(reached > reached.max() - _SAME_MAXIMUM)
-        facts["Starts"] = f"{found} of {len(reached)} reached the best maximum"
+        facts["Starts"] = (
+            f"{times_found(fit)} of {len(fit.start_loglikes)} reached the best maximum"
+        )
     return facts
+
+
+def times_found(fit: Fit) -> int:
+    """How many of several starts reached the best maximum."""
+    best = max(fit.start_loglikes, default=0.0)
+    return sum(bool(reached > best - _SAME_MAXIMUM) for reached in fit.start_loglikes)
 
 
 def _distribution(design: Design, response: Response) -> str:
@@ -81,7 +90,7 @@ def _distribution(design: Design, response: Response) -> str:
     if response.family == "choice":
         return f"{text}, {response.event} marks the choice in each {design.spec.choice_set}"
     if response.family != "binomial":
-        return text
+        return text + _VARIANCES.get(response.family, "")
     if response.failures:
         return f"{text}, events against the failures in {response.failures}"
     if trials not in (None, 1):
@@ -103,16 +112,16 @@ def _rows(design: Design) -> str:
     return text
 
 
-def _units(design: Design) -> str:
-    parts, copies = [], np.ones(1)  # how many units each one stands for
+def _units(design: Design) -> dict[str, str]:
+    facts, copies = {}, np.ones(1)  # how many units each one stands for
     for level, grouping in zip(design.problem.levels, design.groupings, strict=True):
         copies = unit_frequencies(level) * (1 if level.parent is None else copies[level.parent])
         if grouping.name is not None:
             sizes = np.bincount(grouping.units)
             least, most = int(sizes.min()), int(sizes.max())
             rows = _counted(most, "row") if least == most else f"{least:,} to {most:,} rows"
-            parts.append(f"{grouping.name}: {copies.sum():,.10g}, each of {rows}")
-    return "; ".join(parts)
+            facts[f"Units of {grouping.name}"] = f"{copies.sum():,.10g}, with {rows} each"
+    return facts
 
 
 def _counted(count: int, noun: str) -> str:

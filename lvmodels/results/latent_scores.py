@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
+from lvmodels.results.figures import panels
 from lvmodels.results.intervals import critical_value
 
 if TYPE_CHECKING:
@@ -108,21 +109,14 @@ class LatentScores:
             Intervals are normal approximations that cover with probability ``1 - alpha``.
         ax : matplotlib Axes, optional
         """
-        import matplotlib.pyplot as plt
-
         names = list(self.mean.columns)
         if variable is not None and variable not in names:
             raise ValueError(f"variable={variable!r} is not at this level. Use one of {names}.")
         names, reach = names if variable is None else [variable], critical_value(alpha)
-        axes: Any = [ax]
-        if ax is None:
-            size = (7, 1 + 2.6 * len(names))
-            axes = plt.subplots(len(names), squeeze=False, figsize=size, layout="constrained")[
-                1
-            ].flat
+        figure, axes = panels(ax, len(names), (7, 3), across=1 + len(names) // 4)
         for panel, name in zip(axes, names, strict=False):
             _caterpillar(panel, self.mean[name], reach * self.sd[name].to_numpy(), alpha)
-        return panel.figure
+        return figure
 
     def __repr__(self) -> str:
         return repr(pd.concat({"mean": self.mean, "sd": self.sd}, axis=1))

@@ -14,6 +14,7 @@ from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
 _WIDTH = 78
+_LABELS = 24  # the usual width of the first column
 _GAP = 2
 _NUMBER = re.compile(r"-?\d[\d.]*(e[+-]\d+)?")
 _LATEX = str.maketrans(
@@ -87,12 +88,11 @@ class Table(SimpleTable):
                 _wrap(text, width, name.ljust(len(indent)), indent) for name, text in self.rows
             ]
             return "\n".join([self.title.center(width).rstrip(), "=" * width, *lines])
-        first = max(first, width - sum(others))
+        first = max(first, min(_LABELS, width - sum(others)))
         head, *lines = [
             (label.ljust(first) + "".join(map(str.rjust, cells, others))).rstrip()
             for label, *cells in self._cells
         ]
-        width = first + sum(others)
         return "\n".join(["=" * width, self.title, head, "-" * width, *lines])
 
     def as_html(self, **_: Any) -> str:

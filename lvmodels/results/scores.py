@@ -14,7 +14,8 @@ from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.posterior import Moments, posterior_moments
 from lvmodels.engine.quadrature.posterior_draws import posterior_draws
-from lvmodels.engine.quadrature.posterior_modes import posterior_modes
+from lvmodels.engine.quadrature.posterior_modes import has_normal_posterior, posterior_modes
+from lvmodels.engine.structure import Structure
 from lvmodels.engine.threads import threads
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.latent_scores import LatentScores
@@ -60,13 +61,14 @@ class ScoreMixin(ResultsCore):
         problem, variables = design.problem, self._scored_variables[level]
         if method == "mode" and not problem.structure.mixtures:
             with threads():
-                moments = posterior_modes(problem, values, level)
+                moments = posterior_modes(problem, values)[level]
         else:
             moments = (self._posterior if data is None else self._posterior_of(design))[level]
             if method == "mode":
                 moments = _likeliest_classes(design, moments)
 
-        maps, prior = latent_map(problem.structure, values), _prior(problem, values)
+        maps = latent_map(problem.structure, values)
+        prior = _prior(problem.structure, _shares(problem, values))
         total, explained = (
             maps.total[variables],
             _explained(design, level, maps.covariates[variables]),
@@ -127,10 +129,17 @@ class ScoreMixin(ResultsCore):
         """
         structure = self._design.problem.structure
         variables = np.flatnonzero(~np.isin(self._design.roles, ["unique", "class"]))
-        prior = _prior(self._design.problem, self._fit.values)
+        prior = _prior(structure, self._fitted_shares)
         own = latent_map(structure, self._fit.values).disturbances[variables]
         names = [structure.variables[variable].name for variable in variables]
         return pd.DataFrame(own @ prior.cov @ own.T, index=names, columns=names)
+
+    @property
+    def _fitted_shares(self) -> list[Floats]:
+        return self._extras.get("shares") or _shares(self._design.problem, self._fit.values)
+
+    def _lasting_extras(self) -> dict[str, Any]:
+        return super()._lasting_extras() | {"shares": self._fitted_shares}
 
     @cached_property
     def _scored_design(self) -> Design:
@@ -145,8 +154,11 @@ class ScoreMixin(ResultsCore):
         return self._posterior_of(self._scored_design)
 
     def _posterior_of(self, design: Design) -> list[Moments]:
+        normal = has_normal_posterior(design.problem) and bool(self._scored_variables)
         with threads():
-            return posterior_moments(design.problem, self._fit.values)
+            return (posterior_modes if normal else posterior_moments)(
+                design.problem, self._fit.values
+            )
 
     @cached_property
     def _scored_variables(self) -> dict[int, Ints]:
@@ -191,13 +203,17 @@ class ScoreMixin(ResultsCore):
         return spread
 
 
-def _prior(problem: Problem, values: Floats) -> Moments:
+def _shares(problem: Problem, values: Floats) -> list[Floats]:
+    return [class_shares(problem, values, mixture) for mixture in problem.structure.mixtures]
+
+
+def _prior(structure: Structure, all_shares: list[Floats]) -> Moments:
     """The mean and covariance of the dimensions, over all units."""
-    levels = problem.structure.dimension_levels
+    levels = structure.dimension_levels
     mean, cov = np.zeros(len(levels)), np.eye(len(levels))
-    for mixture in problem.structure.mixtures:
+    for mixture, shares in zip(structure.mixtures, all_shares, strict=True):
         classes = np.flatnonzero(levels == mixture.level)
-        mean[classes] = shares = class_shares(problem, values, mixture)
+        mean[classes] = shares
         cov[np.ix_(classes, classes)] = np.diag(shares) - np.outer(shares, shares)
     return Moments(mean, cov)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lvmodels.engine.structure import Kind
 from lvmodels.results.core import ResultsCore, shortfalls
-from lvmodels.results.header import data_facts, fit_facts, listed
+from lvmodels.results.header import data_facts, fit_facts, listed, times_found
 from lvmodels.results.records import Overview
 from lvmodels.results.report import Report, Table, number
 
@@ -111,8 +111,7 @@ class SummaryMixin(ResultsCore):
         design, rule = self._design, self.integration
         if rule.method != "auto" and rule.dimensions and not rule.accurate:
             yield "The rule that was asked for is less accurate here than the default integration."
-        reached = np.sort(self._fit.start_loglikes)
-        if len(reached) > 1 and reached[-1] - reached[-2] > 0.01:
+        if times_found(self._fit) == 1:
             yield "Only one start reached this maximum, so a higher one may exist. Raise starts."
         if design.spec.sampling_weights:
             yield (

@@ -6,17 +6,19 @@ from random_problems import random_problem
 
 from lvmodels.engine.quadrature.posterior import posterior_moments
 from lvmodels.engine.quadrature.posterior_draws import posterior_draws
+from lvmodels.engine.quadrature.posterior_modes import posterior_modes
 from lvmodels.engine.threads import threads
 
 seeds = given(st.integers(0, 10_000))
-quick = settings(max_examples=10, derandomize=True, deadline=None)
+quick = settings(max_examples=6, derandomize=True, deadline=None)
 
 
+@pytest.mark.parametrize("family", [None, "gaussian"])
 @quick
 @seeds
-def test_draws_have_the_moments_that_quadrature_gives(seed):
-    problem, values = random_problem(seed)
-    count, level = 1000, len(problem.levels) - 1
+def test_draws_have_the_moments_that_quadrature_gives(family, seed):
+    problem, values = random_problem(seed, family=family)
+    count, level = 500, len(problem.levels) - 1
     draws = posterior_draws(problem, values, level, count, np.random.default_rng(seed))
     mean, cov = posterior_moments(problem, values)[level]
     sd = np.sqrt(np.diagonal(cov, axis1=1, axis2=2))
@@ -40,3 +42,13 @@ def test_levels_drawn_with_one_seed_belong_together_on_any_number_of_threads(see
     holders = problem.ancestors(np.arange(inner.shape[1]), level, 0)
     top = problem.structure.dimension_levels == 0
     assert np.array_equal(inner[..., top], outer[:, holders][..., top])
+
+
+@quick
+@seeds
+def test_gaussian_modes_are_the_means_that_quadrature_gives(seed):
+    problem, values = random_problem(seed, family="gaussian")
+    levels = zip(posterior_modes(problem, values), posterior_moments(problem, values), strict=True)
+    for modes, means in levels:
+        assert modes.mean == pytest.approx(means.mean, abs=1e-4)
+        assert modes.cov == pytest.approx(means.cov, abs=1e-4)

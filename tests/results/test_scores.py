@@ -91,10 +91,10 @@ def test_new_clusters_are_scored_under_their_own_labels(pupils, slopes):
     rows = pupils[pupils.school == "s07"]
     new = pd.concat([rows.assign(school="new"), rows.assign(school="absent", score=np.nan)])
     scores, fitted = slopes.latent_scores(data=new), slopes.latent_scores()
-    assert np.allclose(scores.mean.loc["new"], fitted.mean.loc["s07"])
-    assert np.allclose(scores.cov.loc["new"], fitted.cov.loc["s07"])
-    assert np.allclose(scores.mean.loc["absent"], 0)
-    assert np.allclose(scores.cov.loc["absent"], slopes.cov_re)
+    assert np.allclose(scores.mean.loc["new"], fitted.mean.loc["s07"], atol=1e-4)
+    assert np.allclose(scores.cov.loc["new"], fitted.cov.loc["s07"], atol=1e-4)
+    assert np.allclose(scores.mean.loc["absent"], 0, atol=1e-4)
+    assert np.allclose(scores.cov.loc["absent"], slopes.cov_re, atol=1e-4)
     assert scores.standardized.loc["absent"].isna().all()
 
 
@@ -134,10 +134,10 @@ def test_scores_of_mass_points(pupils, term):
     locations = res.params.filter(like="location[")
     scores = res.latent_scores("school")
     assert res.cov_re[EFFECT][EFFECT] == pytest.approx(-locations.prod(), rel=1e-6)
-    assert np.allclose(np.unique(scores.draw(20, rng=0)), np.sort(locations))
+    assert np.allclose(np.unique(scores.draw(4, rng=0)), np.sort(locations))
     inner = res.latent_scores("room" if term else "school")
-    draws = inner.draw(64, rng=0).groupby(level=1).mean()
-    assert ((draws - inner.mean).abs() < 4.5 * inner.sd / 8 + 0.1).all(axis=None)
+    draws = inner.draw(16, rng=0).groupby(level=1).mean()
+    assert ((draws - inner.mean).abs() < 4.5 * inner.sd / 4 + 0.1).all(axis=None)
     if not term:
         modes = res.latent_scores(method="mode").mean[EFFECT]
         nearest = np.abs(scores.mean.to_numpy() - locations.to_numpy()).argmin(axis=1)

@@ -24,7 +24,8 @@ def test_the_header_accounts_for_the_data(pupils):
     for expected in [
         "passed: binomial, logit link, the event is yes",
         "537 used, 3 dropped (missing x)",
-        "school: 30, each of 15 to 18 rows; school:room: 90, each of 3 to 6 rows",
+        "Units of school: 30, with 15 to 18 rows each",
+        "Units of school:room: 90, with 3 to 6 rows each",
         res.integration.rule,
         f"Log-likelihood: {res.llf:.3f}",
     ]:

@@ -3,7 +3,8 @@
 Given the draws above it, and with the levels below it integrated out, a branch has a density that
 a sweep evaluates at many candidates at once. Each draw is the end of its own independence
 Metropolis chain through such candidates. Their tails are heavier than the posterior's, so the
-chain forgets its start at a geometric rate. Classes are drawn directly.
+chain forgets its start at a geometric rate. Classes, and a posterior that is exactly normal, are
+drawn directly.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from lvmodels.engine.quadrature.blocks import Block
 from lvmodels.engine.quadrature.layout import Layout
 from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.plan import Plan
+from lvmodels.engine.quadrature.posterior_modes import has_normal_posterior
 from lvmodels.engine.quadrature.schemes import POINTS, Scheme
 from lvmodels.engine.quadrature.sweep import Nodes, Sweep
 from lvmodels.engine.quadrature.tree import Branch, Stack, Tree
@@ -30,6 +32,7 @@ _CANDIDATES = 20
 _CANDIDATES_PER_DIMENSION = 4
 # Beside a discrete level there is no mode to centre on, and candidates come from the prior.
 _BLIND_CANDIDATES = 500
+_MOST_INNER_NODES = 50
 _DRAWS_AT_ONCE = 64
 _JOB_LOAD = 1_000_000
 
@@ -45,11 +48,13 @@ def posterior_draws(
     plan = Plan(problem, split="levels")
     tree, matrices = plan.tree, plan.tree.matrices(coefficients_at(problem, values))
     normals = plan.modes(matrices, 1e-3) if plan.adaptable else None
-    scheme = Scheme("auto", POINTS.index(7 if normals else 45))
+    exact = normals is not None and has_normal_posterior(problem)
+    scheme = _inner_scheme(plan)
+    layout = Layout(False, np.float32 if plan.suits_single_precision else np.float64)
     jobs = [
         (number, clusters, slice(first, min(first + _DRAWS_AT_ONCE, count)))
         for number, first in product(range(len(plan.blocks)), range(0, count, _DRAWS_AT_ONCE))
-        for clusters in _divide(plan, number, scheme, min(count, _DRAWS_AT_ONCE))
+        for clusters in _divide(plan, number, None if exact else scheme, min(count, _DRAWS_AT_ONCE))
     ]
     seeds = np.random.SeedSequence(rng.integers(2**63)).spawn(len(jobs))
     draws = _prior_draws(problem, level, count, rng)
@@ -62,9 +67,10 @@ def posterior_draws(
             for b in tree.branches
         ]
         generator = np.random.default_rng(seeds[job])
-        sampler = _Sampler(tree, block, matrices, own_normals, scheme, generator)
+        sampler = _Sampler(tree, block, matrices, own_normals, scheme, layout, generator)
         units = block.tiers[level].units
-        for branch, u in sampler.draw(level, span.stop - span.start).items():
+        draw = sampler.draw_normal if exact else sampler.draw
+        for branch, u in draw(level, span.stop - span.start).items():
             own = block.hand_down(u[branch.outer :], branch.level, level)
             draws[span, units[:, None], branch.own] = own.transpose(1, 2, 0)
 
@@ -79,6 +85,7 @@ class _Sampler:
     matrices: dict[Stack, Floats]
     normals: Sequence[Normal | None]
     scheme: Scheme  # for the levels below the one being drawn
+    layout: Layout
     rng: np.random.Generator
 
     def draw(self, innermost: int, count: int) -> dict[Branch, Floats]:
@@ -87,7 +94,7 @@ class _Sampler:
         waiting = self.tree.branches[:1]
         while waiting:
             nodes = self._nodes(drawn, waiting, count)
-            sweep = Sweep(self.tree, self.block, self.matrices, nodes, Layout(False), 0)
+            sweep = Sweep(self.tree, self.block, self.matrices, nodes, self.layout, 0)
             for branch in waiting:
                 shape = (count, -1, self.block.size(branch.level))
                 weights = sweep.conditional[branch.number].reshape(shape)
@@ -98,15 +105,30 @@ class _Sampler:
             waiting = [c for branch in waiting for c in branch.children if c.level <= innermost]
         return drawn
 
+    def draw_normal(self, innermost: int, count: int) -> dict[Branch, Floats]:
+        """`draw` for a posterior that is exactly normal."""
+        drawn: dict[Branch, Floats] = {}
+        for branch in sorted(self.tree.branches, key=lambda branch: branch.level):
+            if branch.level <= innermost:
+                above = self._above(branch, drawn[branch.parent] if branch.parent else None, count)
+                shape = (len(branch.own), count, 1, self.block.size(branch.level))
+                z = self.rng.standard_normal(shape)
+                drawn[branch] = self._place(branch, above, z, np.zeros(1)).u
+        return drawn
+
+    def _above(self, branch: Branch, outer: Floats | None, count: int) -> Floats:
+        if branch.parent is None or outer is None:
+            return np.ones((1, count, 1))
+        return self.block.hand_down(outer, branch.parent.level, branch.level)
+
     def _nodes(self, drawn: dict[Branch, Floats], waiting: list[Branch], count: int) -> list[Nodes]:
         nodes: list[Nodes] = []
         for branch in self.tree.branches:
             if branch in drawn:
                 nodes.append(Nodes(drawn[branch], np.zeros((count, 1))))
                 continue
-            above = np.ones((1, count, 1))
-            if parent := branch.parent:
-                above = self.block.hand_down(nodes[parent.number].u, parent.level, branch.level)
+            outer = nodes[branch.parent.number].u if branch.parent else None
+            above = self._above(branch, outer, count)
             if branch in waiting and len(branch.own) and not branch.discrete:
                 z, log_weight = self._candidates(branch, count)
             else:
@@ -126,7 +148,7 @@ class _Sampler:
 
     def _place(self, branch: Branch, above: Floats, z: Floats, log_weight: Floats) -> Nodes:
         shape = (above.shape[1], z.shape[2], self.block.size(branch.level))
-        u = np.empty((1 + len(branch.path), *shape))
+        u = np.empty((1 + len(branch.path), *shape), self.layout.dtype)
         u[: branch.outer], u[branch.outer :] = above[:, :, None], z
         if normal := self.normals[branch.number]:
             own = u[branch.outer :]
@@ -154,12 +176,25 @@ def _chain_length(dimensions: int, centred: bool) -> int:
     return _CANDIDATES + _CANDIDATES_PER_DIMENSION * dimensions if centred else _BLIND_CANDIDATES
 
 
-def _divide(plan: Plan, block: int, scheme: Scheme, draws: int) -> list[Ints]:
-    """A block's clusters in sets that are small enough for the cache."""
-    nodes = np.array(scheme.nodes(plan.tree))
-    root = plan.tree.branches[0]
-    candidates = 1 if root.discrete else _chain_length(len(root.own), plan.adaptable)
-    load = draws * candidates * (nodes / nodes[0]) @ plan.loads[block]
+def _inner_scheme(plan: Plan) -> Scheme:
+    """A small rule serves, as its errors are much alike for all the candidates above it."""
+    if not plan.adaptable:
+        return Scheme("auto", POINTS.index(31))
+    for points in (7, 5, 3):
+        scheme = Scheme("auto", POINTS.index(points))
+        nodes = scheme.nodes(plan.tree)
+        if max(nodes) <= _MOST_INNER_NODES * nodes[0]:
+            break
+    return scheme
+
+
+def _divide(plan: Plan, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
+    """A block's clusters in sets that are small enough for the cache; no scheme, no sweeps."""
+    nodes = np.ones(len(plan.tree.branches))
+    if scheme is not None:
+        root, nodes = plan.tree.branches[0], np.array(scheme.nodes(plan.tree), dtype=float)
+        nodes *= (1 if root.discrete else _chain_length(len(root.own), plan.adaptable)) / nodes[0]
+    load = draws * nodes @ plan.loads[block]
     job = np.cumsum(load) // _JOB_LOAD
     return np.split(np.arange(len(load)), np.flatnonzero(np.diff(job)) + 1)
 

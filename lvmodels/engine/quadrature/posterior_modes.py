@@ -6,16 +6,29 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.posterior import Moments
 
 
-def posterior_modes(problem: Problem, values: Floats, level: int) -> Moments:
-    """The normal approximation for a level's units. Every dimension must be normal."""
-    problem = prepare(problem, merge_clusters=False).problem
-    plan = Plan(problem, split="levels")
-    normals = plan.modes(plan.tree.matrices(coefficients_at(problem, values)), 1e-7)
-    known, size = problem.structure.dimension_levels <= level, problem.levels[level].size
+def has_normal_posterior(problem: Problem) -> bool:
+    """Whether the modes and curvatures are the whole posterior."""
+    return all(section.family.name == "gaussian" for section in problem.sections)
+
+
+def posterior_modes(problem: Problem, values: Floats) -> list[Moments]:
+    """The normal approximation at each level. Every dimension must be normal."""
+    merge = len(problem.levels) == 1 and not has_normal_posterior(problem)
+    prepared = prepare(problem, merge_clusters=merge)
+    plan = Plan(prepared.problem, split="levels")
+    normals = plan.modes(plan.tree.matrices(coefficients_at(plan.problem, values)), 1e-5)
+    top, *inner = (_at_level(plan, normals, level) for level in range(len(problem.levels)))
+    return [Moments(top.mean[prepared.cluster], top.cov[prepared.cluster]), *inner]
+
+
+def _at_level(plan: Plan, normals: list[list[Normal]], level: int) -> Moments:
+    known = plan.problem.structure.dimension_levels <= level
+    size = plan.problem.levels[level].size
     mode = np.zeros((size, len(known)))
     root = np.tile(np.diag(1.0 * known), (size, 1, 1))  # u = mode + root @ z
     for block, own_normals in zip(plan.blocks, normals, strict=True):
