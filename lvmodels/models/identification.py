@@ -8,13 +8,15 @@ from lvmodels.results.core import moves_along
 from lvmodels.results.records import Findings
 
 _FLAT = 1e-9
+# However sharp other directions are, one with this much curvature is not flat.
+_CURVED = 1e-3
 
 
 class IdentificationMixin(ModelCore):
     def _examine(self, fit: Fit) -> Findings:
         structure = self._design.problem.structure
         curvatures, directions = np.linalg.eigh(np.nan_to_num(fit.information))
-        flat = directions[:, curvatures <= _FLAT * curvatures.max(initial=0)]
+        flat = directions[:, curvatures <= min(_FLAT * curvatures.max(initial=0), _CURVED)]
         # A variable that does not vary has no correlations.
         undefined = [
             link.parameter
