@@ -16,6 +16,12 @@ from lvmodels.design.table import Table
 from lvmodels.spec.formula import BAR_SYNTAX
 from lvmodels.spec.text import listing, unquote
 
+_FROM_R = {
+    "cbind": "Write 'successes + failures ~ ...'.",
+    "factor": "Write C(x).",
+    "offset": "Pass offset=column.",
+}
+
 
 def parse(code: str) -> ast.expr:
     try:
@@ -30,6 +36,9 @@ def parse(code: str) -> ast.expr:
             f"{code!r} is neither a column nor an expression. Write a column name that has "
             'spaces or punctuation as Q("name").'
         )
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
+            raise ValueError(f"In {code!r}, ^ is Python's exclusive or. Write a power as I(x**2).")
     return tree
 
 
@@ -59,9 +68,9 @@ class Expression:
             column = None if called else self._scope.column(node.id, table)
             if column is None and not self._scope.capture(node.id):
                 if called:
+                    advice = _FROM_R.get(node.id, "Import it, or use NumPy's, as in np.log(x).")
                     raise ValueError(
-                        f"{self.code!r} calls {node.id!r}, which is not defined. Import it, or "
-                        "use NumPy's, as in np.log(x)."
+                        f"{self.code!r} calls {node.id!r}, which is not defined. {advice}"
                     )
                 raise table.absent(node.id)
             if column is None:
@@ -91,10 +100,10 @@ class Expression:
         if self.column is not None or self._scope.loses(self.names):
             return self.evaluate(table, rows)
         self._fitted = np.arange(len(table))[rows]
-        data = self._data(table, rows)
+        data, index = self._data(table, rows)
         environment = EvalEnvironment([self._scope.namespace])
         tree = _map_children(self._tree, lambda child, _: _freeze(child, data, environment))
-        values = self._compute(data, len(self._fitted), self._prepare(ast.unparse(tree)))
+        values = self._compute(data, index, self._prepare(ast.unparse(tree)))
         self._rowwise = gaps(values) is None and self._is_rowwise(values)
         if not self._rowwise or self._scope.perishable(self.names):
             self._values = values
@@ -110,9 +119,9 @@ class Expression:
     def evaluate(self, table: Table, rows: Rows) -> Column:
         if self.column is not None:
             return take(table[self.column], rows)
-        positions = np.arange(len(table))[rows]
         if self._rowwise:
-            return self._compute(self._data(table, rows), len(positions))
+            return self._compute(*self._data(table, rows))
+        positions = np.arange(len(table))[rows]
         kept = self._values if table is self._table else None
         if kept is not None and np.isin(positions, self._fitted).all():
             return take(kept, np.searchsorted(self._fitted, positions))
@@ -128,7 +137,7 @@ class Expression:
         """What `learn` kept, as plain data."""
         memory: dict[str, Any] = {}
         if self._rowwise and not self._scope.perishable(self.names):
-            states = {name: dict(vars(kept)) for name, kept in self._state["transforms"].items()}
+            states = {name: _portable(kept) for name, kept in self._state["transforms"].items()}
             memory |= {"code": self._factor.code, "transforms": states}
         if self._values is not None:
             memory |= {"rows": self._fitted, "values": column_to_plain(self._values)}
@@ -148,14 +157,15 @@ class Expression:
         if "values" in memory:
             self._fitted, self._values = memory["rows"], column_from_plain(memory["values"])
 
-    def _data(self, table: Table, rows: Rows) -> dict[str, pd.Series]:
-        data = {}
-        for alias, name in self._aliases.items():
-            column = take(table[name], rows)
-            data[alias] = pd.Series(to_pandas(column), name=name, copy=True)
-        return data
+    def _data(self, table: Table, rows: Rows) -> tuple[dict[str, pd.Series], pd.Index]:
+        index = table.index[rows]
+        data = {
+            alias: pd.Series(to_pandas(take(table[name], rows)), index, name=name, copy=True)
+            for alias, name in self._aliases.items()
+        }
+        return data, index
 
-    def _compute(self, data: dict[str, pd.Series], size: int, passes: int = 0) -> Column:
+    def _compute(self, data: dict[str, pd.Series], index: pd.Index, passes: int = 0) -> Column:
         factor, state = self._factor, self._state
         try:
             # Invalid arithmetic is reported later, by the term's name.
@@ -166,10 +176,11 @@ class Expression:
                 result = factor.eval(state, data)
         except PatsyError as error:
             raise ValueError(self._failure(error.__cause__ or error)) from None
-        if np.shape(result)[:1] != (size,) or np.ndim(result) > 2:
+        aligned = not isinstance(result, pd.Series | pd.DataFrame) or result.index.equals(index)
+        if np.shape(result)[:1] != index.shape or np.ndim(result) > 2 or not aligned:
             raise ValueError(
-                f"{self.code!r} gives values of shape {np.shape(result)} for {size:,} rows. "
-                "Write it in terms of the data's columns."
+                f"{self.code!r} does not give a value for each of the {len(index):,} rows used, "
+                "in their order. Write it in terms of the data's columns."
             )
         if np.ndim(result) == 2:
             matrix = np.asarray(result, dtype=float)
@@ -193,7 +204,7 @@ class Expression:
         few = np.unique(np.linspace(0, len(fitted) - 1, 7).astype(int)[1:-1])
         try:
             with warnings.catch_warnings(action="ignore"):
-                alone = self._compute(self._data(table, fitted[few]), len(few))
+                alone = self._compute(*self._data(table, fitted[few]))
         except ValueError:
             return False
         among = take(values, few)
@@ -201,6 +212,14 @@ class Expression:
             return _labels(alone) == _labels(among)
         rounding = 1e-10 * np.abs(among[np.isfinite(among)].astype(float)).max(initial=0)
         return alone.shape == among.shape and np.allclose(alone, among, rtol=0, atol=rounding)
+
+
+def _portable(transform: Any) -> dict[str, Any]:
+    """A transform's state. Patsy sums in long doubles, whose layout depends on the machine."""
+    return {
+        name: value.astype(float) if getattr(value, "dtype", None) == np.longdouble else value
+        for name, value in vars(transform).items()
+    }
 
 
 def _labels(column: Column) -> list[Any]:

@@ -69,6 +69,9 @@ def _parts(factor: Factor, full_rank: bool) -> list[Part]:
                 f"The contrast of {factor.code!r} has {len(coding.matrix)} rows for "
                 f"{len(factor.levels)} levels. Give it a row for each level in use."
             )
+        if not coding.column_suffixes:
+            # One level has no contrast. A column of zeros is left out with a warning.
+            return [Part(factor.code, coding=np.zeros(1))]
         return [
             Part(factor.code, suffix, coding=np.asarray(values, dtype=float))
             for suffix, values in zip(coding.column_suffixes, coding.matrix.T, strict=True)

@@ -36,17 +36,25 @@ def with_categories(
             # An item that everyone passes takes the other items' pair of answers.
             fitting = [two for two in pairs if len(two) == 2 and found[number][0] in two]
             if response.family not in _YES_OR_NO or len(fitting) != 1:
-                raise ValueError(
-                    f"The {response.family} response {describe(response)} has only the value "
-                    f"{found[number][0]!r}. It needs at least two; leave it out."
-                )
+                raise ValueError(_one_value(response, found[number][0]))
             found[number] = fitting[0]
     return [r._replace(categories=own) for r, own in zip(responses, found, strict=True)]
+
+
+def _one_value(response: Response, value: Any) -> str:
+    return (
+        f"The {response.family} response {describe(response)} has only the value {value!r}. It "
+        "needs at least two; leave it out."
+    )
 
 
 def _categories(response: Response, column: Column, has_trials: bool) -> tuple[Any, ...]:
     if response.family in _YES_OR_NO:
         return () if has_trials else _yes_and_no(response, column)
+    if response.family in ("gaussian", "gamma"):
+        values = columns.numbers(column, response.label)
+        if len(values) > 1 and values.min() == values.max():
+            raise ValueError(_one_value(response, values[0].item()))
     if response.family not in ("ordinal", "multinomial"):
         return ()
     if not isinstance(column, Coded):

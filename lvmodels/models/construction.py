@@ -62,8 +62,8 @@ _ENTRIES = {
     ),
     "link": (
         "str or dict by item, optional",
-        '``"logit"`` (the default), ``"probit"`` or ``"cloglog"`` for binomial and ordinal\n'
-        "responses. The other families have one link each.",
+        '``"logit"`` (the default), ``"probit"``, ``"cloglog"`` or ``"loglog"`` for binomial and\n'
+        "ordinal responses. The other families have one link each.",
     ),
     "item": (
         "str, optional",

@@ -8,11 +8,11 @@ from lvmodels.spec.text import listing, suggestion
 # The first link is the default.
 LINKS = {
     "gaussian": ("identity",),
-    "binomial": ("logit", "probit", "cloglog"),
+    "binomial": ("logit", "probit", "cloglog", "loglog"),
     "poisson": ("log",),
     "negbin": ("log",),
     "gamma": ("log",),
-    "ordinal": ("logit", "probit", "cloglog"),
+    "ordinal": ("logit", "probit", "cloglog", "loglog"),
     "multinomial": ("logit",),
     "choice": ("logit",),
 }

@@ -135,3 +135,9 @@ def test_what_is_constant_in_a_choice_set_is_left_out(offers):
             "bought ~ price + person + (price | person)", offers, family="choice", choice_set="trip"
         )
     assert list(model.param_table.index) == ["price", "sd[person:price]"]
+
+
+def test_a_factor_with_one_level_is_left_out_by_name(long):
+    with pytest.warns(SpecificationWarning, match="'arm'"):
+        model = lv.GLLAMM.from_formula("z ~ arm + x", long, subset=long.arm == "drug")
+    assert list(model.param_table.index) == ["Intercept", "x", "sigma"]
