@@ -12,6 +12,7 @@ from lvmodels.engine.fit import Fit
 from lvmodels.results.core import integration_error
 from lvmodels.results.covariance import unit_frequencies
 from lvmodels.spec.spec import for_item
+from lvmodels.spec.text import label_text
 
 _MOST_LISTED = 12
 # Starts that end this close in log-likelihood found the same maximum.
@@ -25,7 +26,7 @@ _VARIANCES = {
 
 def listed(names: Sequence[Any], separator: str = ", ") -> str:
     """Names in a sentence; a long list keeps its ends."""
-    text = [str(name) for name in names]
+    text = [label_text(name) for name in names]
     if len(text) <= _MOST_LISTED:
         return separator.join(text)
     return f"{separator.join([*text[:3], '...', text[-1]])} ({len(text):,} in all)"
@@ -88,14 +89,14 @@ def _distribution(design: Design, response: Response) -> str:
     if response.family == "multinomial":
         return f"{text}, categories {listed(response.categories)}; the first is the base"
     if response.family == "choice":
-        return f"{text}, {response.event} marks the choice in each {design.spec.choice_set}"
+        return f"{text}, {label_text(response.event)} marks the choice in each {design.spec.choice_set}"
     if response.family != "binomial":
         return text + _VARIANCES.get(response.family, "")
     if response.failures:
         return f"{text}, events against the failures in {response.failures}"
     if trials not in (None, 1):
         return f"{text}, events out of {trials if isinstance(trials, str) else int(trials)}"
-    return f"{text}, the event is {response.event}"
+    return f"{text}, the event is {label_text(response.event)}"
 
 
 def _rows(design: Design) -> str:

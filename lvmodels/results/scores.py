@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.design.records import NO_RESPONSE, ZERO_WEIGHT
 from lvmodels.engine.parameters.classes import class_shares, unit_weights
@@ -14,7 +14,7 @@ from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.posterior import Moments, posterior_moments
 from lvmodels.engine.quadrature.posterior_draws import posterior_draws
-from lvmodels.engine.quadrature.posterior_modes import has_normal_posterior, posterior_modes
+from lvmodels.engine.quadrature.posterior_modes import posterior_modes
 from lvmodels.engine.structure import Structure
 from lvmodels.engine.threads import threads
 from lvmodels.results.core import ResultsCore
@@ -50,9 +50,9 @@ class ScoreMixin(ResultsCore):
         ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
         ...     family="binomial", freq_weights="count").fit()
         >>> res.latent_scores().mean.iloc[[0, -1]].round(1)
-            frailty
-        0      -0.3
-        15      1.8
+             F1
+        0  -0.4
+        15  2.0
         """
         if method not in ("mean", "mode"):
             raise ValueError(f"method={method!r} is not known. Use 'mean' or 'mode'.")
@@ -63,7 +63,7 @@ class ScoreMixin(ResultsCore):
             with threads():
                 moments = posterior_modes(problem, values)[level]
         else:
-            moments = (self._posterior if data is None else self._posterior_of(design))[level]
+            moments = self._moments_for_scores(design, level, fitted=data is None)
             if method == "mode":
                 moments = _likeliest_classes(design, moments)
 
@@ -96,7 +96,9 @@ class ScoreMixin(ResultsCore):
         Those of the units within it follow, as ``name[label]``. `latent_scores` gives the same
         figures as a table for each level.
         """
-        design, (top, *inner) = self._scored_design, self._scored_levels()
+        if not self._scored_variables:
+            return {}
+        design, (top, *inner) = self._scored_design, self._scored_variables
         means = self._scores_at(top).mean
         if not inner:
             names = means.columns
@@ -116,7 +118,9 @@ class ScoreMixin(ResultsCore):
     @cached_property
     def random_effects_cov(self) -> dict[Any, pd.DataFrame]:
         """The posterior covariance of each outermost cluster's own latent variables."""
-        scores = self._scores_at(self._scored_levels()[0])
+        if not self._scored_variables:
+            return {}
+        scores = self._scores_at(min(self._scored_variables))
         labels, names = scores.mean.axes
         matrices = zip(labels, scores._cov, strict=True)
         return {label: pd.DataFrame(cov, index=names, columns=names) for label, cov in matrices}
@@ -153,12 +157,17 @@ class ScoreMixin(ResultsCore):
         """The posterior of the dimensions for the units of `_scored_design`."""
         return self._posterior_of(self._scored_design)
 
-    def _posterior_of(self, design: Design) -> list[Moments]:
-        normal = has_normal_posterior(design.problem) and bool(self._scored_variables)
+    def _posterior_of(self, design: Design, unwanted: Bools | None = None) -> list[Moments]:
         with threads():
-            return (posterior_modes if normal else posterior_moments)(
-                design.problem, self._fit.values
-            )
+            return posterior_moments(design.problem, self._fit.values, unwanted)
+
+    def _moments_for_scores(self, design: Design, level: int, fitted: bool) -> Moments:
+        unwanted = np.isin(design.roles, ["unique"])
+        unwanted[self._scored_variables[level]] = False
+        if unwanted.any():
+            dimensions = design.problem.structure.own_dimensions[unwanted].any(axis=0)
+            return self._posterior_of(design, dimensions)[level]
+        return (self._posterior if fitted else self._posterior_of(design))[level]
 
     @cached_property
     def _scored_variables(self) -> dict[int, Ints]:
@@ -171,13 +180,10 @@ class ScoreMixin(ResultsCore):
             scored[int(level)] = np.flatnonzero(here & main if (here & main).any() else here)
         return scored
 
-    def _scored_levels(self) -> list[int]:
-        if not self._scored_variables:
-            raise ValueError("The model has no latent variables, so it has no scores.")
-        return list(self._scored_variables)
-
     def _scored_level(self, groups: str | None) -> int:
-        levels, design = self._scored_levels(), self._design
+        levels, design = list(self._scored_variables), self._design
+        if not levels:
+            raise ValueError("The model has no latent variables, so it has no scores.")
         if groups is None and len(levels) == 1:
             return levels[0]
         level = None if groups is None and not design.spec.wide else design.level_of(groups)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_problems import random_problem
 
-from lvmodels.engine.quadrature.posterior import posterior_moments
+from lvmodels.engine.quadrature.posterior import _adaptively, posterior_moments
 from lvmodels.engine.quadrature.posterior_draws import posterior_draws
 from lvmodels.engine.quadrature.posterior_modes import posterior_modes
 from lvmodels.engine.threads import threads
@@ -48,7 +48,7 @@ def test_levels_drawn_with_one_seed_belong_together_on_any_number_of_threads(see
 @seeds
 def test_gaussian_modes_are_the_means_that_quadrature_gives(seed):
     problem, values = random_problem(seed, family="gaussian")
-    levels = zip(posterior_modes(problem, values), posterior_moments(problem, values), strict=True)
+    levels = zip(posterior_modes(problem, values), _adaptively(problem, values), strict=True)
     for modes, means in levels:
         assert modes.mean == pytest.approx(means.mean, abs=1e-4)
         assert modes.cov == pytest.approx(means.cov, abs=1e-4)

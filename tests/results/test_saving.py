@@ -134,3 +134,17 @@ def test_saving_keeps_a_files_permissions_and_takes_an_open_file(logit, tmp_path
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="Upgrade"):
         storage.restore(storage.FORMAT + 1, {})
+
+
+def test_what_monte_carlo_em_and_classes_add_is_saved(pupils, frailty):
+    mcem = frailty.model.fit_mcem(iterations=20, draws=50, rng=0)
+    loaded = pickle.loads(pickle.dumps(mcem))
+    assert type(loaded) is lv.MCEMResults
+    assert loaded.trace.equals(mcem.trace) and loaded.mc_se.equals(mcem.mc_se)
+    options = {"mass_points": {"school": 2}, "membership": {"school": "funds"}}
+    classes = lv.GLLAMM.from_formula("score ~ x + (1 | school)", pupils, **options).fit(starts=2)
+    bare = copy.copy(classes)
+    bare.remove_data()
+    bare = pickle.loads(pickle.dumps(bare))
+    assert bare.cov_re.equals(classes.cov_re)
+    assert str(bare.summary()) == str(classes.summary())

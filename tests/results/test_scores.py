@@ -169,3 +169,16 @@ def test_the_caterpillar_plot_orders_labelled_units(slopes):
     assert [label.get_text() for label in ax.get_xticklabels()] == list(ordered.index)
     assert np.allclose(ax.lines[-1].get_ydata(), ordered)
     plt.close("all")
+
+
+def test_common_factors_are_scored_alike_with_the_unique_ones_integrated_apart():
+    rng = np.random.default_rng(0)
+    linear = rng.normal(size=(300, 1)) + 0.7 * rng.normal(size=(300, 4))
+    items = pd.DataFrame(rng.binomial(6, special.expit(linear))).add_prefix("y")
+    res = lv.BinomialFactorModel.from_formula(
+        "y0 + y1 + y2 + y3 ~ 1", items, factors=1, trials=6
+    ).fit()
+    scores, (joint,) = res.latent_scores(), res._posterior
+    assert list(scores.mean) == ["F1"]
+    assert np.allclose(scores.mean.F1, joint.mean[:, 0], atol=2e-3)
+    assert np.allclose(scores.sd.F1**2, joint.cov[:, 0, 0], atol=2e-3)

@@ -1,34 +1,39 @@
 """Posterior means and covariances of the dimensions."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.posterior_modes import (
+    Moments,
+    has_normal_posterior,
+    posterior_modes,
+)
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
 from lvmodels.engine.quadrature.tree import Branch
+from lvmodels.engine.unique.reduction import reduction
 
 # In posterior SDs. The finer rule's results are kept, and their error is far smaller.
 _TOLERANCE = 0.005
 
 
-class Moments(NamedTuple):
-    """For a level's units, over the dimensions of that level and those above; the rest are 0."""
+def posterior_moments(
+    problem: Problem, values: Floats, unwanted: Bools | None = None
+) -> list[Moments]:
+    """The moments at each level, refined for each cluster until a finer rule agrees.
 
-    mean: Floats  # (units, dimensions)
-    cov: Floats  # (units, dimensions, dimensions)
-
-
-def posterior_moments(problem: Problem, values: Floats) -> list[Moments]:
-    """The moments at each level, refined for each cluster until a finer rule agrees."""
+    The entries of ``unwanted`` dimensions may be left at their prior, where that saves work.
+    """
+    if has_normal_posterior(problem) and len(problem.structure.variables):
+        return posterior_modes(problem, values)
     prepared = prepare(problem, merge_clusters=len(problem.levels) == 1)
-    top, *inner = _on_grid(prepared.problem, values) or _adaptively(prepared.problem, values)
+    problem = prepared.problem
+    top, *inner = _on_grid(problem, values) or _adaptively(problem, values, unwanted)
     return [Moments(top.mean[prepared.cluster], top.cov[prepared.cluster]), *inner]
 
 
@@ -40,8 +45,11 @@ def _on_grid(problem: Problem, values: Floats) -> list[Moments] | None:
     coefficients = coefficients_at(problem, values, on_factors=True)
     while rule:
         fine = rule.moments(coefficients)
-        if coarse and fine and _change(Moments(*coarse), Moments(*fine)).max() <= _TOLERANCE:
-            return [Moments(*fine)]
+        if coarse and fine:
+            change = _change(Moments(*coarse), Moments(*fine))
+            # One grid serves every cluster, and the few most extreme should not set its cost.
+            if np.quantile(change, 0.99) <= _TOLERANCE and change.max() <= 4 * _TOLERANCE:
+                return [Moments(*fine)]
         rule, coarse = rule.finer(), fine
     return None
 
@@ -53,9 +61,13 @@ def _change(old: Moments, new: Moments) -> Floats:
     return (change / np.sqrt(sd**2 + 1e-4)).max(axis=1, initial=0)
 
 
-def _adaptively(problem: Problem, values: Floats) -> list[Moments]:
-    coefficients = coefficients_at(problem, values)
-    rule = Integrators(problem, remember=True).general()
+def _adaptively(problem: Problem, values: Floats, unwanted: Bools | None = None) -> list[Moments]:
+    coefficients, integrators = coefficients_at(problem, values), Integrators(problem, True)
+    reduced = None if unwanted is None else reduction(problem)
+    if reduced and unwanted is not None and all(unwanted[e.dimension] for e in reduced.effects):
+        coefficients = reduced.apply(coefficients)[0]
+        integrators = Integrators(reduced.problem, True, reduced.live)
+    rule = integrators.general()
     dimension_levels = problem.structure.dimension_levels
     moments = [
         Moments(
@@ -65,9 +77,8 @@ def _adaptively(problem: Problem, values: Floats) -> list[Moments]:
         for depth, level in enumerate(problem.levels)
     ]
     _update(moments, rule, coefficients)
-    gaussian = all(section.family.name == "gaussian" for section in problem.sections)
     tolerance = _TOLERANCE * (10 if rule.dimensions > 3 else 1)
-    unsettled = np.full(problem.levels[0].size, not (gaussian and rule.adaptive))
+    unsettled = np.full(problem.levels[0].size, True)
     while unsettled.any() and (finer := rule.finer(unsettled)):
         rule = finer
         unsettled = _update(moments, rule.only(unsettled), coefficients) > tolerance

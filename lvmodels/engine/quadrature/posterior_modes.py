@@ -1,5 +1,7 @@
 """The joint posterior mode of each cluster, with the inverse of its curvature."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lvmodels.arrays import Floats
@@ -8,7 +10,13 @@ from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.plan import Plan
-from lvmodels.engine.quadrature.posterior import Moments
+
+
+class Moments(NamedTuple):
+    """For a level's units, over the dimensions of that level and those above; the rest are 0."""
+
+    mean: Floats  # (units, dimensions)
+    cov: Floats  # (units, dimensions, dimensions)
 
 
 def has_normal_posterior(problem: Problem) -> bool:
