@@ -62,15 +62,17 @@ def fit_npml(
         while (larger := search.add_point(best)) and best.size < most_points:
             best = search.prune(larger)
         # The other parameters can make a local maximum that no single new point leaves.
-        again = search.fit(best.size, best.fit.values, starts if best.size > 1 else 1)
-        improved = again.fit.loglike > best.fit.loglike + search.least_gain
-        best = search.prune(again)
-        if not improved:
+        again = search.fit(best.size, starts=starts if best.size > 1 else 1)
+        if again.fit.loglike < best.fit.loglike + search.least_gain:
             break
+        best = search.prune(again)
+    fit = best.fit
+    if again.fit.start_loglikes:
+        fit = replace(fit, start_loglikes=(fit.loglike, *again.fit.start_loglikes))
     if larger:
         message = f"more than max_points={most_points} mass points would raise the likelihood"
-        return best.size, replace(best.fit, converged=False, message=message)
-    return best.size, best.fit
+        fit = replace(fit, converged=False, message=message)
+    return best.size, fit
 
 
 class _Search:

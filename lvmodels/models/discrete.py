@@ -44,7 +44,7 @@ class DiscreteMixin(ModelCore):
         max_points : int
             If more would help, the fit stops here and reports that it has not converged.
         starts : int
-            Starting points for the fit with the final number of mass points.
+            Fresh starting points that are tried with the final number of mass points.
         rng : int or numpy.random.Generator, optional
             For the search. Without it, every fit gives the same answer.
         cov_type, cov_kwds, n_jobs, disp
@@ -59,12 +59,15 @@ class DiscreteMixin(ModelCore):
         Examples
         --------
         >>> import lvmodels as lv
-        >>> flu = lv.datasets.load_influenza().melt("count", ignore_index=False).reset_index()
+        >>> import pandas as pd
+        >>> litters = pd.DataFrame({"litter": range(8), "ill": [1, 2, 2, 3, 2, 2, 15, 15]})
         >>> model = lv.GLLAMM.from_formula(
-        ...     "value ~ variable + (1 | index)", flu, family="binomial",
-        ...     freq_weights={"index": "count"})
-        >>> len(model.fit_npml().mass_points("index"))
-        1
+        ...     "ill ~ 1 + (1 | litter)", litters, family="binomial", trials=20)
+        >>> model.fit_npml().mass_points("litter").round(2)
+               litter:Intercept  probability
+        class
+        1                 -0.82         0.75
+        2                  2.47         0.25
         """
         from lvmodels.engine.npml import fit_npml
 

@@ -5,24 +5,20 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.engine.parameters.classes import is_membership, unit_weights
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.prepare.clusters import keep_clusters
-from lvmodels.engine.problem import Problem, Section
+from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.feasible import nearest_feasible
 from lvmodels.engine.starts.guess import first_guess
 from lvmodels.engine.starts.marginal import MarginalFit
 from lvmodels.engine.starts.matching import Matcher
 from lvmodels.engine.starts.pairs import residual_pairs
+from lvmodels.engine.starts.subsample import subsample
 from lvmodels.engine.structure import Kind
-
-# A subsample has at least this many of each.
-_OBSERVATIONS, _CLUSTERS, _OBSERVATIONS_PER_SECTION = 20_000, 300, 2_000
-_GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
 
 
 @np.errstate(all="ignore")
 def start_values(problem: Problem) -> Floats:
     """Values near the maximum that satisfy the constraints."""
-    problem = _subsample(problem)
+    problem = subsample(problem)
     weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
     if (sampling := problem.levels[0].sampling) is not None:
         weights = [weight / sampling.mean() for weight in weights]
@@ -60,29 +56,3 @@ def complete_start(problem: Problem, values: Floats) -> Floats:
     automatic = start_values(problem)
     values = np.select([missing, stuck], [automatic, automatic / 4], values)
     return nearest_feasible(Roles(problem), values, held=~(missing | stuck))
-
-
-def _subsample(problem: Problem) -> Problem:
-    """Evenly spread clusters of a large problem."""
-    top, sizes = problem.levels[0], [len(section.y) for section in problem.sections]
-    wanted = max(_OBSERVATIONS, _OBSERVATIONS_PER_SECTION * len(sizes))
-    share = max(wanted / sum(sizes), _CLUSTERS / top.size)
-    if share > 0.5 or any(map(_has_varying_cuts, problem.sections)):
-        return problem
-    kept = np.arange(top.size) * _GOLDEN_RATIO % 1 < share
-    for section in problem.sections:
-        # No section may lose most of its few observations, nor an ordinal one a category.
-        needed = section.unit[: 100 if len(section.y) * share < 100 else 0]
-        if section.family.name == "ordinal":
-            examples = np.full(int(section.y.max()) + 1, section.unit[0])
-            examples[section.y.astype(int)] = section.unit
-            needed = np.append(needed, examples)
-        kept[problem.ancestors(needed, section.level, 0)] = True
-    weight = np.ones(top.size) if top.weight is None else top.weight
-    return keep_clusters(problem, kept, weight[kept] / weight.mean())
-
-
-def _has_varying_cuts(section: Section) -> bool:
-    """Such cuts could cross at an observation that a subsample leaves out."""
-    cuts = section.predictors[1:] if section.family.name == "ordinal" else ()
-    return any((cut.design != cut.design[0]).any() for cut in cuts)

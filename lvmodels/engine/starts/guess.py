@@ -59,34 +59,36 @@ class _Guess:
     def fill(self) -> None:
         structure, restrictions = self.structure, self.structure.restrictions
         variables, owner = structure.variables, self.roles.loading_of
-        effects = [self._effects(number) for number in range(len(variables))]
         levels = np.array([variable.level for variable in variables])
-        reached = np.array([effect.any(1).sum() for effect in effects])
         loaded = np.zeros(len(variables), dtype=bool)
         loaded[owner[(owner >= 0) & np.isnan(self.fixed)]] = True
         origin = np.append(restrictions.origin, 1)
-        known = np.column_stack([effect @ origin for effect in effects])
+        # What a unit of each variable adds to each cell when its free loadings are zero.
+        known, touched = np.zeros((2, len(self.pairs.design), len(variables)))
+        for number in range(len(variables)):
+            parameters, effects = self._effects(number)
+            known[:, number], touched[:, number] = effects @ origin[parameters], effects.any(1)
+        reached = touched.sum(0)
 
         # Outer levels and general factors first, so that the rest see what those leave.
         for number in np.lexsort((-reached, levels)):
             if loaded[number] and reached[number]:
-                self._factor(number, effects[number][:, :-1], known[:, number])
+                self._factor(number, touched[:, number] > 0, known[:, number])
         indicators = np.array([variable.indicator >= 0 for variable in variables])
         self._coefficients(known, ~loaded & ~indicators & known.any(0), levels)
         self._paths(reached == 0)
         self._write_root()
         for mixture in structure.mixtures:
-            self._classes(mixture, effects)
+            self._classes(mixture)
 
-    def _effects(self, variable: int) -> Floats:
-        """(cells, parameters and the constant): what a unit of this variable adds to a cell."""
+    def _effects(self, variable: int) -> tuple[Ints, Floats]:
+        """The parameters that multiply a variable, and what a unit of each adds to each cell."""
         terms = self.roles.terms
         own = np.flatnonzero((terms.variable == variable) & (terms.covariate < 0))
         own = own[np.append(self.fixed, 1)[terms.parameter[own]] != 0]
-        effects = np.zeros((len(self.values) + 1, len(self.pairs.design)))
+        parameters = np.unique(terms.parameter[own])
         columns = self.pairs.design[:, terms.column[own]] * terms.weight[own]
-        np.add.at(effects, terms.parameter[own], columns.T)
-        return effects.T
+        return parameters, columns @ (terms.parameter[own, None] == parameters)
 
     def _principal_axis(self, level: int, cells: Bools) -> Floats:
         """The factor on these cells that best explains what is left at this level."""
@@ -102,14 +104,16 @@ class _Guess:
         self.explained += np.outer(factor, factor)
         return factor / np.sqrt(1 - np.minimum(factor**2 / self.pairs.error_variance, 0.7))
 
-    def _factor(self, number: int, effects: Floats, known: Floats) -> None:
+    def _factor(self, number: int, cells: Bools, known: Floats) -> None:
         """Loadings, and the SD if the constraints on them leave it the scale to carry."""
         variable, restrictions = self.structure.variables[number], self.structure.restrictions
-        target = self._principal_axis(variable.level, effects.any(1) | (known != 0))
+        target = self._principal_axis(variable.level, cells)
         own = self.roles.loading_of == number
         basis = restrictions.basis[own]
         basis = basis[:, basis.any(0)]
-        free, sd = effects[:, own] @ basis, self.root[number, number] or 1.0
+        parameters, effects = self._effects(number)
+        free = effects @ (parameters[:, None] == np.flatnonzero(own)) @ basis
+        sd = self.root[number, number] or 1.0
         if known.any():
             both = np.column_stack([known, free])
             scale = solve_scaled(both.T @ both, target @ both)[0]
@@ -162,14 +166,15 @@ class _Guess:
                 patterns = _contrasts(len(variable.locations), sum(same))
                 values[list(variable.locations)] = row[same] @ patterns
 
-    def _classes(self, mixture: Mixture, effects: list[Floats]) -> None:
+    def _classes(self, mixture: Mixture) -> None:
         """Latent classes are spread along the first principal axes."""
         own = class_parameters(self.roles, mixture)
         own = own[:, self.roles.owner[own[0]] >= 0]
         if not own.size:
             return
         directions = class_directions(self.roles, own[0])
-        free = effects[self.roles.owner[own[0, 0]]][:, own[0]] @ directions
+        parameters, effects = self._effects(self.roles.owner[own[0, 0]])
+        free = effects @ (parameters[:, None] == own[0]) @ directions
         for pattern in _contrasts(mixture.classes, min(mixture.classes - 1, 2) * free.any()):
             target = self._principal_axis(mixture.level, free.any(1))
             step = directions @ solve_scaled(free.T @ free, target @ free)
