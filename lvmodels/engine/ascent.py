@@ -29,6 +29,8 @@ _ROUGH = Goal(0.5, 0.07)
 _NEAR = Goal(1e-4)
 _TIGHT = Goal(1e-10)
 _STEPS_BETWEEN_CHECKS = 12
+# A grid this far from the limits does not resolve the posteriors; adaptive nodes will.
+_HOPELESS_EXCESS = 100
 _BARRIERS = (0.3, 0.03, 3e-3, 3e-4, 3e-5, 3e-6)
 
 
@@ -48,11 +50,7 @@ class Ascent:
         self.errors = Errors(0.0, 0.0, 0.0)
         self.stop = Stop.OUT_OF_STEPS
         self._barrier = 0.0
-        origin = np.zeros(objective.chart.size)
-        point = self._at(_for_stepping(integrator), origin, 2)
-        if point.score is None and integrator.on_factors:
-            self.integrator = integrators.general()
-            point = self._at(_for_stepping(self.integrator), origin, 2)
+        self.integrator, point = self._enter(integrator, np.zeros(objective.chart.size))
         self.climber = Climber(point, 1e-7 if integrator.exact else _NEGLIGIBLE)
 
     @property
@@ -153,14 +151,17 @@ class Ascent:
                 if partly_finer and partly_finer.work < 0.9 * finer.work:
                     self.integrator = partly_finer
                     self._restart(_for_stepping(partly_finer), onward)
+            elif rule.on_factors and is_cheap(rule) and excess > _HOPELESS_EXCESS:
+                self.integrator = self.integrators.general()
+                self._restart(_for_stepping(self.integrator), fine.x)
             last_excess = excess
 
     def check_named(self) -> None:
         """Measure the error of a named rule against automatic ones, as far as it takes to tell."""
         if self.integrator.exact or self.point.score is None:
             return
-        rule, x = self.integrators.first(), self.point.x
-        reference = self._at(rule, x, 2)
+        x = self.point.x
+        rule, reference = self._enter(self.integrators.first(), x)
         while finer := self.integrators.finer(rule):
             coarse, reference, rule = reference, self._at(finer, x, 2), finer
             limits = promised(reference.loglike, rule.dimensions)
@@ -168,6 +169,13 @@ class Ascent:
             if compare(self.objective, coarse, reference).excess(limits) <= max(1, named / 3):
                 break
         self.errors = compare(self.objective, self.point, reference)
+
+    def _enter(self, rule: Integrator, x: Floats) -> tuple[Integrator, Point]:
+        """The first point under a rule, or under the general one if a grid cannot give it."""
+        point = self._at(_for_stepping(rule), x, 2)
+        if point.score is None and rule.on_factors:
+            return self._enter(self.integrators.general(), x)
+        return rule, point
 
     @property
     def _steps_left(self) -> int:

@@ -8,6 +8,7 @@ from lvmodels.engine.gaussian import closed_form
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.quadrature.automatic import Automatic
 from lvmodels.engine.quadrature.moving_nodes import Laplace, MovingNodes
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.quadrature import MOST_NODES, MOST_WORK, Quadrature
@@ -45,7 +46,9 @@ class Integrators:
             plan = self._joined_plan
         # Nodes that cannot follow the posterior need to be many.
         grade = 0 if plan.adaptable else POINTS.index(15)
-        rule = _checked(Quadrature.uniform(plan, "auto", grade, self._remember))
+        # A tabulated density has no third derivatives, which narrow posteriors would need.
+        kind = Automatic if self._live is None else Quadrature
+        rule = _checked(kind.uniform(plan, "auto", grade, self._remember))
         while (finer := rule.finer()) and grade < POINTS.index(15):
             # Three points are a poor guide, and worth it only where five cost far more.
             poor = grade == 0 and finer.work < max(CHEAP_WORK, 3 * rule.work)

@@ -20,8 +20,6 @@ from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts import complete_start, random_start, start_values
 
 MOST_STEPS = 200
-_MIXTURE_STARTS = 20
-_EXPLORATORY_STARTS = 3
 
 _REASONS = {
     Stop.CONVERGED: "",
@@ -51,15 +49,19 @@ def maximise(
         rule = min(
             named, integrators.first(), key=lambda each: each.work * (1 if each is named else 5)
         )
+    problem = prepared.problem
     first = start_values(problem) if start is None else complete_start(problem, start)
+    most_starts = starts or 1
     if starts is None:
-        starts = _default_starts(problem, rule) if start is None else 1
+        starts, most_starts = _default_starts(problem, rule) if start is None else (1, 1)
     generator = np.random.default_rng(0 if rng is None else rng)
 
-    best, reached = None, []
-    for number in range(starts):
+    best, reached = None, list[float]()
+    for number in range(most_starts):
+        if number >= starts and sum(each > max(reached) - 0.01 for each in reached) > 1:
+            break
         values = random_start(problem, first, generator) if number else first
-        objective = Objective(prepared, optimiser_chart(problem, values), values)
+        objective = Objective(prepared, optimiser_chart(prepared.original, values), values)
         steps = MOST_STEPS if maxiter is None else maxiter
         ascent = Ascent(objective, integrators, rule, steps, progress)
         if ascent.point.score is None:
@@ -154,9 +156,10 @@ def _last_step(objective: Objective, point: Point, negligible: float) -> Point:
     return Point(x, point.loglike + step.gain, point.cluster_loglike, score, point.information)
 
 
-def _default_starts(problem: Problem, rule: Integrator) -> int:
+def _default_starts(problem: Problem, rule: Integrator) -> tuple[int, int]:
+    """How many starts to try, and how many at most until the best has been reached twice."""
     if any(mixture.classes > 1 for mixture in problem.structure.mixtures):
-        return _MIXTURE_STARTS
+        return 20, 60
     if problem.structure.exploratory is not None and is_cheap(rule):
-        return _EXPLORATORY_STARTS
-    return 1
+        return 3, 6
+    return 1, 1

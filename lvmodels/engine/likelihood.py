@@ -61,6 +61,9 @@ class Likelihood:
         if rule.exact:
             return rule
         coarse = objective.at(rule, x, 0)
+        if rule.on_factors and not np.isfinite(coarse.loglike):
+            rule = self._integrators.general()  # no grid resolves correlations near 1
+            coarse = objective.at(rule, x, 0)
         while np.isfinite(coarse.loglike) and (finer := self._integrators.finer(rule)):
             fine = objective.at(finer, x, 0)
             cheap = is_cheap(finer)

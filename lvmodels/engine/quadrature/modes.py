@@ -9,6 +9,8 @@ from lvmodels.engine.quadrature.blocks import Block, Sheet, pick
 from lvmodels.engine.quadrature.tree import Branch, Index, Stack, Tree
 
 _MOST_STEPS = 200
+# A step this short that is no longer shrinking is rounding, as with counts in the billions.
+_ROUNDING_DISTANCE = 1e-3
 # Clusters that still move are taken out of their block when that saves this many observations.
 _WORTH_TAKING = 3_000
 
@@ -46,10 +48,15 @@ def find_modes(
     best = start or [np.zeros((len(b.own), block.size(b.level))) for b in tree.branches]
     trial, direction = best, best
     best_value, length = np.full(block.size(0), -np.inf), np.ones(block.size(0))
+    last_distance = np.full(block.size(0), np.inf)
     for step in range(steps):
         value, normals, distance = _newton_step(tree, block, slopes, trial)
-        improved = (value >= best_value - 1e-9 * (1 + np.abs(value))) & np.isfinite(distance)
-        moving = np.flatnonzero(~improved | (distance > tolerance))
+        close = distance < _ROUNDING_DISTANCE
+        improved = (value >= best_value - 1e-9 * (1 + np.abs(value))) & np.isfinite(
+            distance
+        ) | close
+        settled = (distance <= tolerance) | close & (distance > last_distance / 2)
+        moving, last_distance = np.flatnonzero(~(improved & settled)), distance
         if not len(moving):
             break
         if improved.all():

@@ -4,20 +4,19 @@ With few points a rule's value depends on where its nodes are, and they move wit
 The score therefore includes the derivative through each cluster's mode and curvature.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.integrator import Evaluation
 from lvmodels.engine.quadrature.expansion import Expansion
 from lvmodels.engine.quadrature.laplace_hessian import laplace_hessian
 from lvmodels.engine.quadrature.layout import Layout
 from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.nodes import place_nodes
-from lvmodels.engine.quadrature.quadrature import Chunk, Quadrature
+from lvmodels.engine.quadrature.quadrature import Chunk, Part, Quadrature
 from lvmodels.engine.quadrature.rules import Rule
 from lvmodels.engine.quadrature.schemes import Scheme
 from lvmodels.engine.quadrature.sweep import Sweep
@@ -30,29 +29,17 @@ _CHUNK_LOAD = 400_000
 _POINTS_TO_HOLD_STILL = 5
 
 
-class Part(NamedTuple):
-    """Some clusters' results, in the tree's order of coefficients."""
-
-    loglike: Floats
-    scores: Floats | None = None  # (coefficients, clusters)
-    pooled_score: Floats | float = 0.0  # what `scores` leaves out of the total
-    hessian: Floats | None = None
-
-
 @dataclass(eq=False)
 class MovingNodes(Quadrature):
     """Adaptive Gauss-Hermite with two points or more. The Hessian holds the nodes still."""
 
     approximate_hessian = True
 
-    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
-        if not np.isfinite(coefficients).all():
-            return super().evaluate(coefficients, order, by_cluster)
-        plan, tree, size = self.plan, self.plan.tree, len(coefficients)
+    def parts(
+        self, coefficients: Floats, order: int, by_cluster: bool
+    ) -> Iterator[tuple[Ints, Part]]:
+        plan, tree = self.plan, self.plan.tree
         matrices, normals = tree.matrices(coefficients), self.normals(coefficients)
-        back, loglike = np.argsort(tree.order), plan.constants.copy()
-        weight = self.problem.levels[0].weight
-        weight = np.ones(len(loglike)) if weight is None else weight
 
         def run(chunk: Chunk) -> tuple[Ints, Part]:
             block, places = plan.blocks[chunk.block].take(chunk.clusters)
@@ -60,25 +47,7 @@ class MovingNodes(Quadrature):
             expansion = Expansion(tree, block, matrices, own, 3 if order or by_cluster else 0)
             return block.clusters, self._part(expansion, matrices, chunk, order, by_cluster)
 
-        score, hessian = np.zeros(size), np.zeros((size, size) if order > 1 else (0, 0))
-        cluster_scores = np.zeros((len(loglike), size)) if by_cluster else None
-        with np.errstate(all="ignore"):
-            for clusters, part in map_blocks(run, self._chunks):
-                loglike[clusters] += part.loglike
-                if part.scores is not None:
-                    score += part.scores @ weight[clusters] + part.pooled_score
-                    if cluster_scores is not None:
-                        cluster_scores[clusters] = part.scores[back].T
-                if part.hessian is not None:
-                    hessian += part.hessian
-            total = float(loglike @ weight)
-        return Evaluation(
-            total,
-            loglike,
-            score[back] if order else None,
-            hessian[np.ix_(back, back)] if order > 1 else None,
-            cluster_scores,
-        )
+        return map_blocks(run, self._chunks)
 
     def normals(self, coefficients: Floats) -> list[list[Normal]]:
         """With the curvature taken at the very mode, since the value depends on it."""
@@ -163,7 +132,10 @@ class Laplace(MovingNodes):
                 load += width * (2 * observations + width * size * units / 4)
             part = (np.cumsum(load) - load / 2) // (load.sum() / np.ceil(load.sum() / limit))
             for places in np.split(np.arange(len(load)), np.flatnonzero(np.diff(part)) + 1):
-                chunks.append(Chunk(number, places, Scheme(self.method, 1), False))
+                if self.included is not None:
+                    places = places[self.included[block.clusters[places]]]
+                if len(places):
+                    chunks.append(Chunk(number, places, Scheme(self.method, 1), False))
         return chunks
 
 

@@ -37,6 +37,15 @@ class Chunk(NamedTuple):
     nodes_last: bool
 
 
+class Part(NamedTuple):
+    """Some clusters' results, in the tree's order of coefficients."""
+
+    loglike: Floats
+    scores: Floats | None = None  # (coefficients, clusters)
+    pooled_score: Floats | float = 0.0  # what `scores` leaves out of the total
+    hessian: Floats | None = None
+
+
 @dataclass
 class ModeMemory:
     """The modes last found, from which the next search starts."""
@@ -75,38 +84,45 @@ class Quadrature(Integrator):
         loglike = self.plan.constants.copy()
         if not np.isfinite(coefficients).all():
             return Evaluation(-np.inf, loglike - np.inf)
-        score = np.zeros(size)
-        hessian = np.zeros((size, size)) if order > 1 else None
+        weight = np.ones(len(loglike)) if weight is None else weight
+        back, score = np.argsort(self.plan.tree.order), np.zeros(size)
+        hessian = np.zeros((size, size) if order > 1 else (0, 0))
         cluster_scores = np.zeros((len(loglike), size)) if by_cluster else None
-
-        def differentiate(sweep: Sweep) -> tuple:
-            clusters, top = sweep.block.clusters, sweep.block.tiers[0].weight
-            if order < 2 and not by_cluster:
-                return clusters, sweep.loglike, sweep.score() if order else 0, None, None
-            own, complete, variance = sweep.louis(order > 1)
-            total = own.sum(axis=1, dtype=float) if top is None else own @ top
-            if complete is not None:
-                complete += variance
-            return clusters, sweep.loglike, total, complete, own if by_cluster else None
-
-        found = self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
         with np.errstate(all="ignore"):
-            for clusters, own_loglike, own_score, own_hessian, own_scores in found:
-                loglike[clusters] += own_loglike
-                score += own_score
-                if hessian is not None:
-                    hessian += own_hessian
-                if cluster_scores is not None:
-                    cluster_scores[clusters] = own_scores.T
-            total = float(loglike.sum() if weight is None else loglike @ weight)
-        back = np.argsort(self.plan.tree.order)
+            for clusters, part in self.parts(coefficients, order, by_cluster):
+                loglike[clusters] += part.loglike
+                score += part.pooled_score
+                if part.scores is not None:
+                    score += part.scores @ weight[clusters]
+                    if cluster_scores is not None:
+                        cluster_scores[clusters] = part.scores[back].T
+                if part.hessian is not None:
+                    hessian += part.hessian
+            total = float(loglike @ weight)
         return Evaluation(
             total,
             loglike,
             score[back] if order else None,
-            None if hessian is None else hessian[np.ix_(back, back)],
-            None if cluster_scores is None else cluster_scores[:, back],
+            hessian[np.ix_(back, back)] if order > 1 else None,
+            cluster_scores,
         )
+
+    def parts(
+        self, coefficients: Floats, order: int, by_cluster: bool
+    ) -> Iterator[tuple[Ints, Part]]:
+        """Each chunk's clusters and their results."""
+
+        def differentiate(sweep: Sweep) -> tuple[Ints, Part]:
+            if order < 2 and not by_cluster:
+                return sweep.block.clusters, Part(
+                    sweep.loglike, None, sweep.score() if order else 0.0
+                )
+            scores, hessian, variance = sweep.louis(order > 1)
+            if hessian is not None:
+                hessian += variance
+            return sweep.block.clusters, Part(sweep.loglike, scores, 0.0, hessian)
+
+        return self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
 
     def map_sweeps(
         self, coefficients: Floats, order: int, function: Callable[[Sweep], Result]

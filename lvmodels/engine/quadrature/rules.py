@@ -42,7 +42,14 @@ def graded(dimensions: int, points: int) -> Rule:
         stretch, limit = 2.5, 2.2 * np.sqrt(points)
         t = np.linspace(-1, 1, points) * np.arcsinh(limit / stretch)
         z = stretch * np.sinh(t)
-        rule = _product(z, np.log(np.cosh(t)) - 0.5 * z * z, dimensions)
+        weight = np.cosh(t) * np.exp(np.maximum(-0.5 * z * z, -600))
+        weight /= weight.sum()
+        # Louis' formula magnifies any error in the low moments, so tilt the weights to remove it.
+        even = special.eval_hermitenorm(np.arange(0, 8, 2)[:, None], z)
+        tilt = np.linalg.solve((even * weight) @ even.T, [1, 0, 0, 0] - even @ weight) @ even
+        rule = _product(
+            z, np.log(np.cosh(t)) - 0.5 * z * z + np.log1p(np.clip(tilt, -0.1, 0.1)), dimensions
+        )
         reach = 1.05 * limit**2
     kept = np.square(rule.z).sum(axis=0) <= reach
     return _normalised(rule.z[:, kept], rule.log_weight[kept])
