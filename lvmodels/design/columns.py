@@ -1,6 +1,7 @@
 """Columns in two clean forms: a NumPy array of numbers or booleans, or codes with labels."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ Rows = Ints | slice
 EVERY_ROW = slice(None)
 
 _NUMERAL = re.compile(r"\s*[-+−]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£]?\s*")
+_TIDY = re.compile(r"[-_0-9a-z]*|[-_0-9A-Z]*")
 _PLACEHOLDER = re.compile(r"\W*(na|n/a|n\.a|nan|null|none|missing|[a-z]?)\W*", re.IGNORECASE)
 
 
@@ -174,19 +176,18 @@ def refuse_numbers_as_text(column: Coded, name: str, otherwise: str = "") -> Non
     )
 
 
-def spelt_alike(column: Coded, ignore_case: bool = True) -> list[Any]:
-    """Text levels that differ only in spacing or case: the first such set."""
+def spelt_alike(column: Coded, loosely: bool = True) -> list[Any]:
+    """The first set of text levels that differ only in spacing or in how accents are encoded.
+
+    ``loosely`` also overlooks case and a final full stop.
+    """
     if column.declared or column.levels.dtype.kind not in "OU":
         return []
     levels = column.levels.tolist()
-    whole = "".join(map(str, levels))
-    if column.levels.inferred_type == "string" and whole.split() in (
-        [whole.lower()],
-        [whole.upper()],
-    ):
+    if column.levels.inferred_type == "string" and _TIDY.fullmatch("".join(levels)):
         return []
-    keys = [" ".join(str(level).split()) for level in levels]
-    folded = pd.Index([key.casefold() for key in keys] if ignore_case else keys, dtype=object)
+    keys = [" ".join(unicodedata.normalize("NFKC", str(level)).split()) for level in levels]
+    folded = pd.Index([k.casefold().rstrip(".") for k in keys] if loosely else keys, dtype=object)
     if folded.is_unique:
         return []
     repeated = folded[folded.duplicated()][0]
@@ -195,13 +196,13 @@ def spelt_alike(column: Coded, ignore_case: bool = True) -> list[Any]:
 
 def spelling_message(name: str, alike: list[Any]) -> str:
     return (
-        f"{name!r} has values that differ only in case, spacing or type: {listing(alike)}. Make "
+        f"{name!r} has values that differ only in case, spacing or form: {listing(alike)}. Make "
         "them one, as with .str.strip().str.lower(); if they do differ, use .astype('category')."
     )
 
 
-def refuse_misspelling(column: Coded, name: str, ignore_case: bool = True) -> None:
-    alike = spelt_alike(column, ignore_case)
+def refuse_misspelling(column: Coded, name: str, loosely: bool = True) -> None:
+    alike = spelt_alike(column, loosely)
     if alike:
         raise ValueError(spelling_message(name, alike))
 

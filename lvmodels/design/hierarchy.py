@@ -56,7 +56,7 @@ def check_labels(table: Table, groups: Groups, rows: Rows) -> None:
         if isinstance(table[name], columns.Coded):
             coded = columns.categorise(columns.take(table[name], rows))
             if alike := columns.spelt_alike(coded):
-                columns.refuse_misspelling(coded, name, ignore_case=False)
+                columns.refuse_misspelling(coded, name, loosely=False)
                 message = columns.spelling_message(name, alike)
                 warn(message)
 

@@ -86,7 +86,10 @@ class Table:
 
     def absent(self, name: str) -> ValueError:
         known = {**self.columns, **self._places}
-        return ValueError(f"The data have no column {name!r}. {suggestion(name, known, 'columns')}")
+        advice = suggestion(name, known, "columns")
+        if len(known) == 1 and name in next(iter(known)):
+            advice = f"They have only one column, {listing(known)}; check sep= when reading them."
+        return ValueError(f"The data have no column {name!r}. {advice}")
 
     def find(self, identifier: str) -> str | None:
         """The column that a Python identifier means; the parser normalises accents and symbols."""
