@@ -3,7 +3,7 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.parameters.classes import is_membership, unit_weights
+from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.feasible import nearest_feasible
@@ -11,6 +11,7 @@ from lvmodels.engine.starts.guess import first_guess
 from lvmodels.engine.starts.marginal import MarginalFit
 from lvmodels.engine.starts.matching import Matcher
 from lvmodels.engine.starts.pairs import residual_pairs
+from lvmodels.engine.starts.stacks import stack_sections
 from lvmodels.engine.starts.subsample import subsample
 from lvmodels.engine.structure import Kind
 
@@ -22,21 +23,18 @@ def start_values(problem: Problem) -> Floats:
     weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
     if (sampling := problem.levels[0].sampling) is not None:
         weights = [weight / sampling.mean() for weight in weights]
-    variables = problem.structure.variables
-    # Variables that the classes' own coefficients multiply; the last entry serves the constant.
-    in_mean = np.array([variable.indicator >= 0 for variable in variables] + [True])
-    fits, start = [], 0
-    for section in problem.sections:
-        if not is_membership(section):
-            terms = section.terms
-            means = in_mean[terms.variable] | (terms.covariate >= 0)
-            latent = (terms.variable >= 0) & (terms.covariate < 0)
-            columns = terms.column[means], terms.column[latent]
-            fits.append(MarginalFit(section, start, *columns, weights[section.level]))
-        start += section.n_columns
-
     roles = Roles(problem)
-    pairs = residual_pairs(problem, fits, weights, start)
+    terms, n_columns = roles.terms, sum(section.n_columns for section in problem.sections)
+    # The last entry serves the constant.
+    indicators = np.array([v.indicator >= 0 for v in problem.structure.variables] + [True])
+    in_mean, latent = np.zeros((2, n_columns), dtype=bool)
+    in_mean[terms.column[indicators[terms.variable] | (terms.covariate >= 0)]] = True
+    latent[terms.column[(terms.variable >= 0) & (terms.covariate < 0)]] = True
+    fits = [
+        MarginalFit(stack, weights[stack.parts[0].level])
+        for stack in stack_sections(problem, in_mean, latent)
+    ]
+    pairs = residual_pairs(problem, fits, weights, n_columns)
     matcher = Matcher(roles, nearest_feasible(roles, first_guess(roles, pairs)))
     if pairs is not None:
         matcher.match_covariances(pairs)

@@ -1,10 +1,13 @@
-"""A section's fit without latent variables, and how latent variables distort it."""
+"""Sections' fits without latent variables, and how latent variables distort them."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Floats
 from lvmodels.engine.active import active_predictors
-from lvmodels.engine.problem import Predictor, Section
+from lvmodels.engine.problem import Predictor
+from lvmodels.engine.starts.stacks import Stack
 from lvmodels.families.base import Derivatives
 
 LOG_LINK = ("poisson", "negbin", "gamma")
@@ -17,52 +20,52 @@ _MOST_STEPS, _SMALL_GAIN = 12, 0.1
 
 
 def solve_scaled(matrix: Floats, right: Floats) -> Floats:
-    """Solve a positive semidefinite system, leaving alone what it does not determine."""
-    if len(right) == 1:
-        return right / matrix[0] if matrix[0, 0] else np.zeros(1)
-    length = np.sqrt(np.abs(matrix.diagonal()))
-    inverse = np.divide(1, length, out=np.zeros(len(length)), where=length > 0)
-    cosines = matrix * inverse * inverse[:, None]
-    cosines.flat[:: len(length) + 1] = 1 + 1e-12
-    return inverse * np.linalg.solve(cosines, inverse * right)
+    """Solve positive semidefinite systems, leaving alone what they do not determine."""
+    diagonal = np.arange(right.shape[-1])
+    length = np.sqrt(np.abs(matrix[..., diagonal, diagonal]))
+    inverse = 1 / np.where(length > 0, length, np.inf)
+    cosines = matrix * inverse[..., None] * inverse[..., None, :]
+    cosines[..., diagonal, diagonal] = 1 + 1e-12
+    return inverse * np.linalg.solve(cosines, (inverse * right)[..., None])[..., 0]
 
 
 class MarginalFit:
-    """A GLM with a free coefficient for each of ``mean_columns``.
+    """A GLM for each part of a stack, with a free coefficient for each column in the mean.
 
-    ``start`` numbers the section's first column among all sections' columns.
+    The first axis of coefficients, and of anything by design row, is the part.
     """
 
-    def __init__(
-        self,
-        section: Section,
-        start: int,
-        mean_columns: Ints,
-        latent_columns: Ints,
-        unit_weights: Floats,
-    ) -> None:
-        self.section, self.name = section, section.family.name
-        self.columns = slice(start, start + section.n_columns)
-        self.free, self.latent = np.zeros((2, section.n_columns), dtype=bool)
-        self.free[mean_columns] = self.latent[latent_columns] = True
+    def __init__(self, stack: Stack, unit_weights: Floats) -> None:
+        self.section = section = stack.joined()
+        self.name, self.columns, self.latent = section.family.name, stack.columns, stack.latent
+        free = stack.in_mean.copy()
         if getattr(section.family, "scaled", False):
-            self.free[section.predictors[-1].columns] = False
+            free[section.predictors[-1].columns] = False
+        self._free = np.outer(free, free)
         self.weight = unit_weights[section.unit]
         if section.weight is not None:
             self.weight = self.weight * section.weight
-        self.active, self.row = active_predictors(section)
+        active, self.row = active_predictors(section)
+        self.active = [self._by_part(predictor) for predictor in active]
+        self._predictors = [self._by_part(predictor) for predictor in section.predictors]
 
-        self._units = section.family.predictor_units(section.y)
-        self._gram = np.zeros((section.n_columns,) * 2)
-        for predictor, unit in zip(section.predictors, self._units, strict=True):
-            own, design = predictor.columns, predictor.design
-            self._gram[own, own] += design.T @ design / (len(design) * unit**2)
-        self._gram *= np.outer(self.free, self.free)
-        constants = section.family.start(section.y, section.trials, self.weight)
-        for number, predictor in enumerate(section.predictors):
-            if predictor.offset is not None and self.name != "choice":
-                constants[number] -= predictor.offset.mean()
-        self.coefficients = self._project(dict(enumerate(constants)))
+        family, stops = section.family, np.cumsum([len(part.y) for part in stack.parts])
+        units = np.array([family.predictor_units(part.y) for part in stack.parts])
+        constants = np.array(
+            [
+                family.start(part.y, part.trials, self.weight[stop - len(part.y) : stop])
+                for part, stop in zip(stack.parts, stops, strict=True)
+            ]
+        )
+        self._precision = 1 / (self._predictors[0].design.shape[1] * units**2)
+        self._gram = np.zeros((len(units), *self._free.shape))
+        for number, (own, design, offset) in enumerate(self._predictors):
+            products = design.swapaxes(1, 2) @ design
+            self._gram[:, own, own] += products * self._precision[:, number, None, None]
+            if offset is not None and self.name != "choice":
+                constants[:, number] -= offset.mean(1)
+        self._gram *= self._free
+        self.coefficients = self._project(dict(enumerate(constants.T[:, :, None])))
         self._maximise()
 
     @property
@@ -76,55 +79,61 @@ class MarginalFit:
         return np.inf
 
     def by_row(self, by_observation: Floats) -> Floats:
-        """Weighted sums for each row of the active designs."""
-        weighted = self.weight * by_observation
-        if self.row is None:
-            return weighted
-        return np.bincount(self.row, weighted, len(self.active[0].design))
+        """(parts, rows): weighted sums for each row of the active designs."""
+        weighted, shape = self.weight * by_observation, self.active[0].design.shape[:2]
+        if self.row is not None:
+            weighted = np.bincount(self.row, weighted, shape[0] * shape[1])
+        return weighted.reshape(shape)
 
     def conditional(self, roots: Floats) -> Floats:
-        """The coefficients given the latent variables, if theirs have this covariance root."""
-        predictors = self.section.predictors
-        roots = roots[:, roots.any(0)]
-        if not roots.size or self.name == "choice":
+        """The coefficients given the latent variables, if theirs have these covariance roots."""
+        predictors = self._predictors
+        if not roots.any() or self.name == "choice":
             return self.coefficients
-        eta = [_predictor(predictor, self.coefficients) for predictor in predictors]
 
         def variance(number: int) -> Floats:
-            own = predictors[number]
-            return ((own.design @ roots[own.columns]) ** 2).sum(1)
+            effects = predictors[number].design @ roots[:, predictors[number].columns]
+            return np.einsum("prd,prd->pr", effects, effects)
 
+        first = variance(0)
         if self.name == "ordinal":  # one factor for all rows keeps the cuts in order
-            return self.coefficients * np.sqrt(1 + variance(0).mean() / self.error_variance)
+            return self.coefficients * np.sqrt(1 + first.mean(1)[:, None] / self.error_variance)
+        eta = [predictor.at(self.coefficients) for predictor in predictors]
         if self.name == "gaussian":
-            changes = {1: np.log(np.maximum(1 - variance(0) * np.exp(-2 * eta[1]), 0.03)) / 2}
-            if np.ptp(eta[1]) < 1e-8:
-                changes = {
-                    1: np.log(max(1 - variance(0).mean() * np.exp(-2 * eta[1][0]), 0.03)) / 2
-                }
+            share = first * np.exp(-2 * eta[1])
+            one_sigma = np.ptp(eta[1], axis=1, keepdims=True) < 1e-8
+            share = np.where(one_sigma, share.mean(1, keepdims=True), share)
+            changes = {1: np.log(np.maximum(1 - share, 0.03)) / 2}
         elif self.name in LOG_LINK:
-            changes = {0: -variance(0) / 2}
+            changes = {0: -first / 2}
             if len(predictors) > 1:
                 sign = 1 if self.name == "negbin" else -1
                 excess = np.exp(sign * eta[1])
-                left = ((1 + excess) * np.exp(-variance(0)) - 1) / excess
+                left = ((1 + excess) * np.exp(-first) - 1) / excess
                 changes[1] = sign * np.log(np.maximum(left, 0.2))
         else:
+            others = range(1, len(predictors)) if self.name == "multinomial" else ()
             changes = {
-                number: eta[number] * (np.sqrt(1 + variance(number) / self.error_variance) - 1)
-                for number in range(len(predictors) if self.name == "multinomial" else 1)
+                number: eta[number] * (np.sqrt(1 + own / self.error_variance) - 1)
+                for number, own in enumerate([first, *map(variance, others)])
             }
         return self.coefficients + self._project(changes)
 
+    def _by_part(self, predictor: Predictor) -> "_Predictors":
+        shape = len(self.columns), len(predictor.design) // len(self.columns)
+        return _Predictors(
+            predictor.columns,
+            predictor.design.reshape(*shape, predictor.design.shape[1]),
+            None if predictor.offset is None else predictor.offset.reshape(shape),
+        )
+
     def _project(self, changes: dict[int, Floats]) -> Floats:
         """The coefficients that come nearest to these values of the predictors."""
-        right = np.zeros(len(self.free))
+        right = np.zeros(self.columns.shape)
         for number, change in changes.items():
-            predictor = self.section.predictors[number]
-            rows = np.full(len(predictor.design), 1 / len(predictor.design))
-            right[predictor.columns] += (
-                (rows * change) @ predictor.design / self._units[number] ** 2
-            )
+            predictor = self._predictors[number]
+            weights = np.ones(predictor.design.shape[1]) * self._precision[:, [number]]
+            right[:, predictor.columns] += predictor.sums(weights * change)
         return solve_scaled(self._gram, right)
 
     def _maximise(self) -> None:
@@ -132,9 +141,9 @@ class MarginalFit:
         value, self.eta, self.derivatives = self._evaluate(first)
         for steps_left in range(_MOST_STEPS, -1, -1):
             score, self.information = self._score_and_information()
-            score -= _PRIOR * self._gram @ (self.coefficients - first)
+            score -= _PRIOR * (self._gram @ (self.coefficients - first)[:, :, None])[:, :, 0]
             step = solve_scaled(self.information, score)
-            if not (steps_left and score @ step / 2 > _SMALL_GAIN):
+            if not (steps_left and (score * step).sum(1).max() / 2 > _SMALL_GAIN):
                 return
             if self.name in _WITH_DISPERSION:
                 step = self._tempered(step)
@@ -149,27 +158,27 @@ class MarginalFit:
 
     def _tempered(self, step: Floats) -> Floats:
         """Newton's step overshoots badly in a log dispersion."""
-        predictor = self.section.predictors[1]
-        change = predictor.design @ step[predictor.columns]
+        predictor = self._predictors[1]._replace(offset=None)
+        change = predictor.at(step)
         if self.name == "gaussian":  # exact where groups of rows have their own sigma
             change = -np.log(np.maximum(1 - 2 * change, 1e-3)) / 2
         else:
             change = change.clip(-1, 1)
-        step[predictor.columns] = 0
+        step[:, predictor.columns] = 0
         return step + self._project({1: change})
 
     def _evaluate(self, coefficients: Floats) -> tuple[float, list[Floats], Derivatives]:
         section = self.section
-        eta = [_predictor(predictor, coefficients) for predictor in self.active]
+        eta = [predictor.at(coefficients).ravel() for predictor in self.active]
         if self.row is not None and len(eta[0]) > 1:
             eta = [by_row[self.row] for by_row in eta]
         derivatives = section.family.derivatives(section.y, section.trials, eta, 2)
         return float(self.weight @ derivatives.value), eta, derivatives
 
     def _score_and_information(self) -> tuple[Floats, Floats]:
-        score, information = np.zeros(len(self.free)), _PRIOR * self._gram
+        score, information = np.zeros(self.columns.shape), _PRIOR * self._gram
         for number, slope in self.derivatives.first.items():
-            score[self.active[number].columns] += self.by_row(slope) @ self.active[number].design
+            score[:, self.active[number].columns] += self.active[number].sums(self.by_row(slope))
         for (first, second), bend in self.derivatives.second.items():
             one, other = self.active[first], self.active[second]
             # A dispersion is nearly orthogonal to the mean, and is safest taken alone.
@@ -177,13 +186,23 @@ class MarginalFit:
                 if first != second:
                     continue
                 bend = -np.abs(bend)
-            block = (one.design.T * self.by_row(bend)) @ other.design
-            information[one.columns, other.columns] -= block
+            block = (one.design.swapaxes(1, 2) * self.by_row(bend)[:, None]) @ other.design
+            information[:, one.columns, other.columns] -= block
             if first != second:
-                information[other.columns, one.columns] -= block.T
-        return score, information * np.outer(self.free, self.free)
+                information[:, other.columns, one.columns] -= block.swapaxes(1, 2)
+        return score, information * self._free
 
 
-def _predictor(predictor: Predictor, coefficients: Floats) -> Floats:
-    eta = predictor.design @ coefficients[predictor.columns]
-    return eta if predictor.offset is None else eta + predictor.offset
+class _Predictors(NamedTuple):
+    """One predictor of every part."""
+
+    columns: slice
+    design: Floats  # (parts, rows, columns)
+    offset: Floats | None
+
+    def at(self, coefficients: Floats) -> Floats:
+        eta = (self.design @ coefficients[:, self.columns, None])[:, :, 0]
+        return eta if self.offset is None else eta + self.offset
+
+    def sums(self, by_row: Floats) -> Floats:
+        return (by_row[:, None] @ self.design)[:, 0]

@@ -99,7 +99,7 @@ class Matcher:
         target, information = np.zeros(len(matrix)), np.zeros((len(matrix),) * 2)
         for fit in fits:
             target[fit.columns] = fit.conditional(roots[fit.columns])
-            information[fit.columns, fit.columns] = fit.information
+            information[fit.columns[:, :, None], fit.columns[:, None]] = fit.information
         share, column = self._mean[self._place], self._column
         by_coefficient = information[column][:, column] * np.outer(share, share)
 

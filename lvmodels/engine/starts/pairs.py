@@ -34,7 +34,7 @@ class Pairs(NamedTuple):
 
 
 class _Residuals(NamedTuple):
-    """For one predictor of one section."""
+    """For one predictor of a stack, whose parts have equally many cells."""
 
     cell: Ints  # by observation, as are the next two
     score: Floats
@@ -57,7 +57,8 @@ def residual_pairs(
                 part = _residuals(fit, number)
                 found[-1][1].append(part._replace(cell=part.cell + cells))
                 designs.append(np.zeros((len(part.design), n_columns)))
-                designs[-1][:, fit.columns] = part.design
+                columns = np.repeat(fit.columns, len(part.design) // len(fit.columns), axis=0)
+                np.put_along_axis(designs[-1], columns, part.design, axis=1)
                 bends.append(part.bend)
                 errors.append(part.error_variance)
                 cells += len(part.design)
@@ -82,27 +83,34 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
     if fit.name in LOG_LINK:  # the observed information grows with the residual
         second = {(0, 0): -(family.mean(fit.eta) ** 2) / family.variance(fit.eta)}
     information = -second[number, number] * ones
-    row_cell = _cells(own.design[:, fit.latent[own.columns]])
-    members = row_cell == np.arange(row_cell.max() + 1)[:, None]
-    row_information = fit.by_row(information)
-    total = np.maximum(members @ row_information, 1e-300)
+    latent = own.design[:, :, fit.latent[own.columns]]
+    row_cell = np.zeros(latent.shape[:2], dtype=int)
+    for part in np.flatnonzero((latent != latent[:, :1]).any((1, 2))):
+        row_cell[part] = _cells(latent[part])
+    members = row_cell[:, None] == np.arange(row_cell.max() + 1)[:, None]
+    row_cell = (row_cell + members.shape[1] * np.arange(len(members))[:, None]).ravel()
+    cell = row_cell if fit.row is None else row_cell[fit.row]
 
-    design = np.zeros((len(members), len(fit.latent)))
+    def by_cell(by_observation: Floats) -> Floats:
+        return np.bincount(cell, fit.weight * by_observation, members.shape[0] * members.shape[1])
+
+    total = np.maximum(by_cell(information), 1e-300)
+    design = np.zeros((*members.shape[:2], len(fit.latent)))
     for other, predictor in enumerate(fit.active):
         key = min(number, other), max(number, other)
         if key in second and fit.latent[predictor.columns].any():
-            design[:, predictor.columns] -= (members * fit.by_row(second[key])) @ predictor.design
-    design *= fit.latent / total[:, None]
-    cell = row_cell if fit.row is None else row_cell[fit.row]
+            weights = members * fit.by_row(second[key])[:, None]
+            design[:, :, predictor.columns] -= weights @ predictor.design
+    design = design.reshape(len(total), -1) * fit.latent / total[:, None]
 
-    bend = np.full(len(members), float(fit.name in LOG_LINK))
+    bend = np.full(len(total), float(fit.name in LOG_LINK))
     if fit.name == "binomial":
-        typical = members @ fit.by_row(information * fit.eta[0]) / total
+        typical = by_cell(information * fit.eta[0]) / total
         eta = [typical + np.array([[-0.1], [0.1]]), np.zeros(1)]
         low, high = np.log(family.mean_slopes(eta[: family.n_predictors])[0])
         bend = np.nan_to_num((high - low) / 0.2)
     # No latent part varies more than the residuals do, so where they are small they are the unit.
-    spread = np.sqrt(members @ fit.by_row(score**2 / np.maximum(information, 1e-300)) / total)
+    spread = np.sqrt(by_cell(score**2 / np.maximum(information, 1e-300)) / total)
     unit = np.where(spread > 0, spread if fit.name == "gaussian" else np.minimum(spread, 1), 1)
     return _Residuals(
         cell,
@@ -117,8 +125,6 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
 def _cells(design: Floats) -> Ints:
     """Distinct rows if there are few; else each row's most extreme direction, with its sign."""
     varying = design[:, (design != design[0]).any(0)]
-    if not varying.size:
-        return np.zeros(len(design), dtype=int)
     centred = varying - varying.mean(0)
     centred /= np.sqrt(np.einsum("ij,ij->j", centred, centred))
     count = centred.shape[1]
@@ -206,4 +212,4 @@ def _add_overdispersion(products: Floats, fit: MarginalFit, part: _Residuals) ->
 
 
 def _gram(sums: Floats, weights: Floats) -> Floats:
-    return (sums * weights[:, None]).swapaxes(1, 2) @ sums
+    return np.array([half.T @ half for half in sums * np.sqrt(weights)[:, None]])
