@@ -7,6 +7,7 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.engine.structure import Kind
+from lvmodels.results import figures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +25,6 @@ _TITLES = {
     Kind.DISPERSION: "Dispersion",
     Kind.SCALE: "Effects on the log of the scale",
 }
-_ACROSS = 3
 _MOST_NAMED = 15  # lines in a panel
 _LABEL_GAP = 0.06  # of a panel's height
 
@@ -55,13 +55,10 @@ def parameter_panels(design: Design, values: Floats) -> Panels:
 
 
 def plot_trace(panels: Panels, loglikes: Floats, llf: float, draws: Ints, window: int) -> "Figure":
-    import matplotlib.pyplot as plt
     from matplotlib.ticker import MaxNLocator
 
-    count, last = len(panels) + 2, len(draws)
-    across, down = min(count, _ACROSS), -(-count // _ACROSS)
-    figure = plt.figure(figsize=(4.2 * across, 3 * down), layout="constrained")
-    axes = [figure.add_subplot(down, across, place + 1) for place in range(count)]
+    figure, axes = figures.panels(None, len(panels) + 2, (4.2, 3))
+    last = len(draws)
     iterations = np.arange(1, last + 1)
     # An item keeps its colour from panel to panel.
     labels = dict.fromkeys(label for lines in panels.values() for label in lines)

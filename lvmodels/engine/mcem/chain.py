@@ -34,6 +34,7 @@ class Chain:
         self.iterates: list[Iterate] = []
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
         self._surveyed_at, self._survey_due = self.x, 0
+        self._spoiled = 0
         self.last: Reading
         self.curvature: Curvature
 
@@ -68,13 +69,18 @@ class Chain:
         return self.curvature.gain(self.last.score)
 
     def _read(self, draws: int) -> Reading:
+        """A survey, unless the last one still serves and a much cheaper E-step will do."""
         count = len(self.iterates)
-        if count < self._survey_due:
-            # Wandering by Monte Carlo error alone changes little that a survey measures.
-            is_climbing = self.gain > 4 * self.curvature.noise + 0.1
-            reach = _SURVEY_DISTANCE * (1 if is_climbing else 5)
+        if count < self._survey_due and self._spoiled <= 1 + count / 20:
+            usual = 5 * self.curvature.noise
+            # Wandering by Monte Carlo error alone changes the curvature little.
+            reach = _SURVEY_DISTANCE * (1 if self.gain > usual + 0.1 else 5)
             if np.linalg.norm(self.x - self._surveyed_at) < reach:
-                return self.surface.read(self.x, draws)
+                reading = self.surface.read(self.x, draws)
+                # Where posteriors are narrow, old centres and the plain score are too noisy.
+                if self.curvature.gain(reading.score) < usual + self.gain:
+                    return reading
+                self._spoiled += 1
         self._surveyed_at, self._survey_due = self.x, count + min(1 + count, _MOST_BETWEEN_SURVEYS)
         return self.surface.read(self.x, draws, survey=True)
 

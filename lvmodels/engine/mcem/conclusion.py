@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import Errors, compare, loglike_error
+from lvmodels.engine.accuracy import Errors, compare, is_cheap, loglike_error
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import Integration
+from lvmodels.engine.fitting import maximise
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.mcem.chain import Chain
 from lvmodels.engine.mcem.estimate import Estimate
 from lvmodels.engine.mcem.expectation import MOST_DRAWS
 from lvmodels.engine.mcem.surface import Curvature, Reading
 from lvmodels.engine.objective import Point
+from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.structure import Kind
 
 # What the last E-step, or quadrature in its place, aims for; and what is still acceptable.
@@ -24,6 +26,9 @@ _LIMIT = Errors(loglike=0.5, shift=np.inf, se=0.2)
 # Work is in evaluations of a density. A long run may spend as much again here.
 _LEAST_WORK, _MOST_WORK = 2e6, 4e7
 _FEWEST_DRAWS = 256
+# With less information than this, the predictors are uncertain by more than 2.
+_FLAT = 0.25
+_WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1
 _FEWEST_DEGREES_OF_FREEDOM = 100
 
 
@@ -66,7 +71,11 @@ class Conclusion:
 
     @cached_property
     def monte_carlo_covariance(self) -> Floats:
-        """Of the estimate, over runs with other draws: that of an average of Newton's steps."""
+        """Of the estimate, over runs with other draws.
+
+        It is midway between what the noise of the score implies for an average of Newton's steps
+        and what the iterates' own scatter does, which alone would show a drift.
+        """
         weight, count = self._surface.sampler.weight, len(self._window)
         variances = [iterate.score_variance for iterate in self._window]
         # Each cluster gives one degree of freedom, so a few clusters need a few more E-steps.
@@ -76,7 +85,9 @@ class Conclusion:
             if reading.curvature is not None:
                 variances += [reading.curvature.spread.score_variance] * count
         inverse = self.curvature.covariance
-        return inverse @ np.mean(variances, axis=0) @ inverse / count
+        implied = inverse @ np.mean(variances, axis=0) @ inverse
+        scatter = self._estimate.scatter if count > 1 else implied
+        return (implied + scatter) / (2 * count)
 
     @cached_property
     def loglike(self) -> Figure:
@@ -89,11 +100,39 @@ class Conclusion:
         reading = self._surface.read(x, draws) if draws > self._draws else self.reading
         return Figure(np.array(reading.loglike), reading.loglike_error, _sampling(draws))
 
+    @property
+    def is_saddle(self) -> bool:
+        """Whether the likelihood curves upward in some direction."""
+        return bool(np.linalg.eigvalsh(self._local_information.value).min(initial=0) < -_FLAT)
+
     @cached_property
     def information(self) -> Figure:
-        """By Monte Carlo, unless so much information is missing that its error is large."""
-        error = self._se_error()
-        if error > _AIM.se and (found := self._by_quadrature(2)):
+        """That at the estimate, or at the exact maximum nearby if it shows a ridge there.
+
+        Off the crest of a curved ridge, however slightly, the information is not singular, and
+        parameters that are not identified would seem to have standard errors.
+        """
+        local, objective = self._local_information, self._objective
+        least = np.linalg.eigvalsh(local.value).min(initial=np.inf)
+        is_weak = least < _FLAT or self._least_fraction < _WEAK_FRACTION
+        if not (is_weak and is_cheap(self._first_rule)):
+            return local
+        problem, values = objective.prepared.original, objective.values(self.reading.x)
+        exact = maximise(problem, start=values)
+        jacobian = canonical_matrix(problem, values) @ objective.jacobian(self.reading.x)
+        change = np.linalg.lstsq(exact.jacobian, jacobian)[0]
+        there = change.T @ exact.information @ change / objective.prepared.weight_scale
+        if least > 0 and np.linalg.eigvalsh(there)[0] > 0.1 * least:
+            return local
+        return Figure(there, exact.integration.se_change, exact.integration.rule)
+
+    @cached_property
+    def _local_information(self) -> Figure:
+        """By Monte Carlo, unless that is in doubt and quadrature is affordable."""
+        error, first = self._se_error(), self._first_rule
+        # With much information missing the error is often larger than two halves show.
+        in_doubt = self._least_fraction < _DOUBTFUL_FRACTION and (first.exact or is_cheap(first))
+        if (error > _AIM.se or in_doubt) and (found := self._by_quadrature(2)):
             rule, point, errors = found
             assert point.information is not None
             return Figure(self._estimate.apart(point.information), errors.se, rule.description)
@@ -154,7 +193,7 @@ class Conclusion:
     def _by_quadrature(self, order: int) -> tuple[Integrator, Point, Errors] | None:
         """The first automatic rule that is accurate enough, or None if that costs too much."""
         objective, most_work = self._objective, self._most_work * (1 if order else 3)
-        rule: Integrator | None = self._integrators.first()
+        rule: Integrator | None = self._first_rule
         coarse = None
         while rule is not None and (rule.exact or rule.work <= most_work):
             fine = objective.at(rule, self.reading.x, order)
@@ -167,6 +206,14 @@ class Conclusion:
                 return rule, fine, errors
             coarse, rule = fine, self._integrators.finer(rule)
         return None
+
+    @property
+    def _least_fraction(self) -> float:
+        return float(self.curvature.fractions.min(initial=1))
+
+    @cached_property
+    def _first_rule(self) -> Integrator:
+        return self._integrators.first()
 
     @cached_property
     def _integrators(self) -> Integrators:

@@ -23,7 +23,11 @@ class Estimate:
         # The sign of an SD means nothing unless a correlation shares it.
         unsigned = is_sd & ~np.isin(chart.coordinates, sds[structure.correlated.sum(axis=1) > 1])
         thetas = np.array([objective.theta(x) for x in points])
-        self._theta = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas).mean(axis=0)
+        thetas = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas)
+        self._theta = thetas.mean(axis=0)
+        deviations = (thetas - self._theta) @ self._moves.T
+        #: The covariance of the iterates.
+        self.scatter = deviations.T @ deviations / max(len(points) - 1, 1)
         self._zero: Bools = (
             is_sd
             & (np.abs(self._bending(curvature)) < _NEAR_IN_SE**2)

@@ -13,14 +13,14 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.mcem.draws import random_shifts, standard_draws
-from lvmodels.engine.mcem.louis import Entries, common_patterns
+from lvmodels.engine.mcem.entries import Entries, common_patterns
+from lvmodels.engine.mcem.louis import Louis
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.blocks import Block
 from lvmodels.engine.quadrature.layout import Layout
 from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.sweep import Nodes, Sweep
-from lvmodels.engine.quadrature.tree import Stack
 from lvmodels.engine.threads import map_blocks
 
 #: For each cluster in one E-step.
@@ -55,7 +55,8 @@ class Expectation:
 
 class _Chunk(NamedTuple):
     block: Block
-    normal: Normal
+    mode: Floats  # (clusters, dimensions)
+    factor: Floats  # (clusters, dimensions, dimensions)
     weight: Floats
 
 
@@ -101,16 +102,15 @@ class Sampler:
         self, coefficients: Floats, draws: int, spread: bool = False, by_cluster: bool = False
     ) -> Expectation:
         """An E-step with fresh draws. Figures by cluster come only with the `Spread`."""
-        matrices = self._entries.matrices(coefficients)
         shifts = random_shifts(self._rng, (2, self.clusters, self.dimensions))
         counts = [draws - draws // 2, draws // 2]
         integrate = self._second_moments if spread else self._first_moments
 
         def run(chunk: _Chunk) -> _Sums:
             own = list(shifts[:, chunk.block.clusters])
-            sums = integrate(chunk, matrices, own, counts, self._dtype)
+            sums = integrate(chunk, coefficients, own, counts, self._dtype)
             if self._dtype is np.float32 and not np.isfinite(sums.totals).all():
-                return integrate(chunk, matrices, own, counts, np.float64)
+                return integrate(chunk, coefficients, own, counts, np.float64)
             return sums
 
         size, chunks = len(coefficients), self._chunks_for(draws)
@@ -122,7 +122,7 @@ class Sampler:
                 if sums.spread is not None:
                     moments += sums.spread
                 if cluster_scores is not None and sums.cluster_scores is not None:
-                    cluster_scores[chunk.block.clusters] = sums.cluster_scores.T
+                    cluster_scores[chunk.block.clusters] = sums.cluster_scores
         finite = np.isfinite(totals).all() and np.isfinite(moments).all()
         return Expectation(
             float(totals[0] + self.plan.constants @ self.weight) if finite else -np.inf,
@@ -136,12 +136,12 @@ class Sampler:
     def _first_moments(
         self,
         chunk: _Chunk,
-        matrices: dict[Stack, Floats],
+        coefficients: Floats,
         shifts: list[Ints],
         counts: list[int],
         dtype: type,
     ) -> _Sums:
-        sweep = self._sweep(chunk, matrices, shifts, counts, dtype, 1)
+        sweep = self._sweep(chunk, coefficients, shifts, counts, dtype, 1)
         posterior = sweep.conditional[0][0]
         first, second = posterior[: counts[0]], posterior[counts[0] :]
         effective = _effective_draws(posterior) / sum(counts)
@@ -155,56 +155,52 @@ class Sampler:
     def _second_moments(
         self,
         chunk: _Chunk,
-        matrices: dict[Stack, Floats],
+        coefficients: Floats,
         shifts: list[Ints],
         counts: list[int],
         dtype: type,
     ) -> _Sums:
-        def half(shift: Ints, count: int) -> tuple[Floats, ...]:
-            sweep = self._sweep(chunk, matrices, [shift], [count], dtype, 2)
-            parts = (
-                sweep.loglike,
-                _effective_draws(sweep.conditional[0][0]),
-                *self._entries.louis(sweep),
-            )
-            return tuple(np.asarray(part, dtype=float) for part in parts)
-
-        loglike, effective, scores, complete, variance = zip(
-            *map(half, shifts, counts), strict=True
-        )
-        lead = np.tanh((loglike[0] - loglike[1]) / 2)
-        gap = (scores[0] - scores[1]) / 2
-        cluster_scores = (scores[0] + scores[1]) / 2 + lead * (2 - lead**2) * gap
-        pooled = np.logaddexp(*loglike) - np.log(2)
-        figures = _loglike_figures(chunk, pooled, lead, sum(effective) / sum(counts))
-        weighted_gap = gap * chunk.weight
-        hessians = [a + b for a, b in zip(complete, variance, strict=True)]
-        # The variance within a half lacks that of the half's own mean.
-        between = 2 * weighted_gap @ gap.T
+        sweeps = [
+            self._sweep(chunk, coefficients, [shift], [count], dtype, 2)
+            for shift, count in zip(shifts, counts, strict=True)
+        ]
+        halves = [Louis(self._entries, sweep, coefficients, chunk.weight) for sweep in sweeps]
+        covariance = chunk.factor @ chunk.factor.swapaxes(1, 2)
+        one, other = (halves[n].terms(halves[1 - n].cross @ covariance) for n in (0, 1))
+        loglikes = [sweep.loglike.astype(float) for sweep in sweeps]
+        effective = [_effective_draws(sweep.conditional[0][0]) for sweep in sweeps]
+        lead = np.tanh((loglikes[0] - loglikes[1]) / 2)
+        gap = (one.cluster_scores - other.cluster_scores) / 2
+        cluster_scores = other.cluster_scores + (1 + lead * (2 - lead**2))[:, None] * gap
+        pooled = np.logaddexp(*loglikes) - np.log(2)
+        figures = _loglike_figures(chunk, pooled, lead, np.add(*effective) / sum(counts))
+        weighted_gap = gap.T * chunk.weight
+        observed = [terms.complete - terms.missing for terms in (one, other)]
         spread = Spread(
-            -(complete[0] + complete[1]) / 2,
-            -(hessians[0] + hessians[1]) / 2 - between,
-            (hessians[0] - hessians[1]) / 2,
+            (one.complete + other.complete) / 2,
+            # The variance within a half lacks that of the half's own mean.
+            (observed[0] + observed[1]) / 2 - 2 * weighted_gap @ gap,
+            (observed[0] - observed[1]) / 2,
             weighted_gap @ weighted_gap.T,
         )
-        totals = np.concatenate([figures, cluster_scores @ chunk.weight])
+        totals = np.concatenate([figures, chunk.weight @ cluster_scores])
         return _Sums(totals, np.array(spread), cluster_scores)
 
     def _sweep(
         self,
         chunk: _Chunk,
-        matrices: dict[Stack, Floats],
+        coefficients: Floats,
         shifts: list[Ints],
         counts: list[int],
         dtype: type,
         order: int,
     ) -> Sweep:
         """A pass over antithetic pairs of draws for each of the shifts, one after another."""
-        layout, normal = Layout(True, dtype), chunk.normal
+        layout, matrices = Layout(True, dtype), self._entries.matrices(coefficients)
         u = layout.empty(1 + self.dimensions, sum(counts), len(chunk.weight))
         u[0] = 1
-        factor = np.ascontiguousarray(normal.factor.transpose(2, 0, 1), dtype)
-        mode, log_weight = layout.cast(normal.mode.T[:, :, None]), layout.empty(*u.shape[1:])
+        factor, mode = layout.cast(chunk.factor), layout.cast(chunk.mode[:, :, None])
+        log_weight = layout.empty(*u.shape[1:])
         for shift, count, start in zip(shifts, counts, (0, counts[0]), strict=False):
             pairs = count // 2
             z, log_density = standard_draws(shift, count - pairs, dtype)
@@ -215,7 +211,7 @@ class Sampler:
                 [log_density[:, :pairs], log_density]
             )
         log_weight -= 0.5 * np.einsum("dqu,dqu->qu", u[1:], u[1:])
-        log_scale = np.log(np.diagonal(normal.factor)).sum(axis=1)
+        log_scale = np.log(np.diagonal(chunk.factor, 0, 1, 2)).sum(axis=1)
         log_weight += layout.cast(log_scale - np.log(sum(counts)))
         sweep = Sweep(self.plan.tree, chunk.block, matrices, [Nodes(u, log_weight)], layout, order)
         # Far in the tails a score can be large enough to outweigh the least weight a sweep gives.
@@ -235,7 +231,8 @@ class Sampler:
                 for own in np.split(np.arange(len(load)), np.flatnonzero(np.diff(part)) + 1):
                     block, places = whole.take(own)
                     normal = normals[0].select(places[0])
-                    chunks.append(_Chunk(block, normal, self.weight[block.clusters]))
+                    factor = np.ascontiguousarray(normal.factor.transpose(2, 0, 1))
+                    chunks.append(_Chunk(block, normal.mode.T, factor, self.weight[block.clusters]))
         return self._chunks[draws]
 
 

@@ -10,7 +10,7 @@ from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import record
 from lvmodels.engine.mcem.chain import Chain
 from lvmodels.engine.mcem.conclusion import Conclusion
-from lvmodels.engine.mcem.schedule import Pace, Schedule
+from lvmodels.engine.mcem.schedule import PROMISE, Pace, Schedule
 from lvmodels.engine.mcem.scope import root_at_latent_level
 from lvmodels.engine.mcem.surface import Surface
 from lvmodels.engine.objective import Objective
@@ -19,9 +19,6 @@ from lvmodels.engine.parameters.charts import optimiser_chart
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts import complete_start, start_values
-
-# In log-likelihood, below the maximum.
-_PROMISE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +64,7 @@ def maximise_by_mcem(
                 break
 
     failure = ""
-    if conclusion.shortfall > _PROMISE or (schedule.iterations is None and not pace.is_precise):
+    if conclusion.shortfall > PROMISE or (schedule.iterations is None and not pace.is_precise):
         failure = (
             f"after {len(chain.iterates)} iterations of up to {chain.iterates[-1].draws:,} draws "
             f"the log-likelihood seems {conclusion.shortfall:.2g} below its maximum, and "

@@ -10,10 +10,12 @@ _MOST_ITERATIONS = 300
 _FIRST_DRAWS = 32
 _WINDOW = 4
 _WINDOW_SHARE = 0.15  # of a fixed schedule: 30 of 200, as in Minozzo and Ferrari (2012)
-_MOST_AT_ONE_SIZE = 15
+_MOST_AT_ONE_SIZE = 10
+_MOST_REJECTIONS = 3  # of a stop at what may be a saddle
 _MOST_WORK = 3e8  # of an E-step whose draws were not given, in evaluations of a density
-# In log-likelihood: the check that ends a run, and the Monte Carlo error to aim for.
-_SHORTFALL = 0.2
+# In log-likelihood: the promise, the check that ends a run, and the Monte Carlo error to aim for.
+PROMISE = 0.5
+_LEAST_SHORTFALL = 0.02
 _LOSS_EACH, _MOST_LOSS = 0.001, 0.1
 
 
@@ -72,8 +74,10 @@ class Pace:
 
     def accepts(self, conclusion: Conclusion) -> bool:
         """Whether the last, larger E-step bears out the stop. If not, the run goes on."""
-        is_saddle = conclusion.curvature.is_saddle and self._rejected < 2
-        if conclusion.shortfall < _SHORTFALL and not is_saddle:
+        allowed = max(2 * self._aim, _LEAST_SHORTFALL) + conclusion.curvature.noise
+        if conclusion.shortfall < min(allowed * 2**self._rejected, PROMISE) and (
+            self._rejected >= _MOST_REJECTIONS or not conclusion.is_saddle
+        ):
             return True
         self._rejected += 1
         self._grow(2)

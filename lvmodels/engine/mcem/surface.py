@@ -36,9 +36,13 @@ class Curvature:
         whiten = turn / roots
         self.fractions, own = np.linalg.eigh(whiten.T @ spread.observed @ whiten)
         self._axes, self._duals = whiten @ own, (turn * roots) @ own
-        errors = np.linalg.norm(self._axes.T @ spread.observed_error @ self._axes, axis=0)
-        self._safe = np.maximum(np.abs(self.fractions), errors + 1e-12)
-        self._upward = self.fractions < -3 * errors
+        noise = self._axes.T @ spread.observed_error @ self._axes
+        most = np.linalg.norm(noise, axis=0) + 1e-12
+        # Noise that joins axes with very different fractions changes them only to second order.
+        nearness = most / np.maximum(np.abs(self.fractions[:, None] - self.fractions), most)
+        errors = np.hypot(np.linalg.norm(noise * nearness, axis=0), most / np.sqrt(len(most)))
+        self._likely, self._safe = (np.maximum(np.abs(self.fractions), e) for e in (errors, most))
+        self._upward = self.fractions < -2 * errors
 
     @property
     def is_saddle(self) -> bool:
@@ -46,8 +50,8 @@ class Curvature:
 
     @cached_property
     def covariance(self) -> Floats:
-        """The inverse of the information, as far as it is safe."""
-        return (self._axes / self._safe) @ self._axes.T
+        """The inverse of the information, as far as it stands clear of its error."""
+        return (self._axes / self._likely) @ self._axes.T
 
     @cached_property
     def noise(self) -> float:
