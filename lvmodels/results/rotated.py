@@ -1,8 +1,9 @@
 """Results under a rotation of their exploratory factors."""
 
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -13,13 +14,18 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.results.core import ResultsCore
+from lvmodels.results.header import listed
 from lvmodels.results.item_layout import item_layout
 from lvmodels.results.items import Items
 from lvmodels.results.records import Overview
+from lvmodels.results.rotation.estimates import Rotator
 from lvmodels.results.rotation.methods import Method
 from lvmodels.results.rotation.parameters import Exploratory
 from lvmodels.results.rotation.request import checked_method
 from lvmodels.results.rotation.solution import Rotation
+
+# A variance, in the optimiser's coordinates, at which a direction is as good as flat.
+_VAGUE = 1e3
 
 
 class RotationMixin(ResultsCore):
@@ -95,19 +101,24 @@ class RotationMixin(ResultsCore):
         """The matrix by which the loadings of ``rotate("none")`` are multiplied to give these."""
         if checked_method(self._model._design, "none") is None:
             return pd.DataFrame(1.0, index=["F1"], columns=["F1"])
-        axes = self._rotation_of(self._maximum.values, Method.named("none")).matrix
+        axes = self._rotator.rotation(self._maximum.values, Method.named("none")).matrix
         names = self._exploratory.names
         return pd.DataFrame(axes.T @ self._extras["rotation"]["matrix"], index=names, columns=names)
 
     def _rotated(self, method: Method | None, stacklevel: int) -> Self:
         if method is None:
             return self._replace()
-        rotation = self._rotation_of(self._maximum.values, method)
+        rotation = self._rotator.rotation(self._maximum.values, method)
         trouble = _trouble(method, rotation)
         if trouble:
             warnings.warn(trouble, ConvergenceWarning, stacklevel=stacklevel)
-        record = {"method": asdict(rotation.method), "matrix": rotation.matrix, "trouble": trouble}
-        shown = self._exploratory.rotated_fit(self._unrotated_items, self._maximum, rotation)
+        notes = [trouble] if trouble else []
+        if left_out := list(compress(self._exploratory.labels, ~self._rotator.counted)):
+            notes.append(f"The rotation ignores the undetermined loadings of {listed(left_out)}.")
+        # A promax rotation that fails is left at its varimax step.
+        applied = replace(rotation.method, target=method.target)
+        record = {"method": asdict(applied), "matrix": rotation.matrix, "notes": notes}
+        shown = self._rotator.rotated_fit(rotation)
         return self._replace(shown, rotation=record, items=self._item_layout)
 
     def _shown_values(self, values: Floats) -> Floats:
@@ -121,17 +132,12 @@ class RotationMixin(ResultsCore):
         """Another fit's values under this rotation method, with factors matched to these."""
         if self._rotation_method is None:
             return values
-        rotation = self._rotation_of(values, self._rotation_method)
-        rows = self._exploratory.loadings
-        ours, theirs = self._fit.values[rows], values[rows] @ rotation.matrix
-        weights = (rotation.unrotated**2).sum(axis=1) / (values[rows] ** 2).sum(axis=1)
-        agreement = (ours.T * np.nan_to_num(weights)) @ theirs
+        rotation = self._rotator.rotation(values, self._rotation_method)
+        unrotated = self._rotator.standardised(self._maximum.values[None])[0]
+        agreement = (unrotated @ self._extras["rotation"]["matrix"]).T @ rotation.loadings
         places, order = linear_sum_assignment(np.abs(agreement), maximize=True)
         matrix = rotation.matrix[:, order] * np.copysign(1, agreement[places, order])
         return self._exploratory.turn(values, matrix, self._rotation_method.oblique)
-
-    def _rotation_of(self, values: Floats, method: Method) -> Rotation:
-        return self._exploratory.rotation(self._unrotated_items, values, method)
 
     @cached_property
     def _rotation_method(self) -> Method | None:
@@ -147,8 +153,13 @@ class RotationMixin(ResultsCore):
         return self._extras.get("items") or item_layout(self._model._design)
 
     @cached_property
-    def _unrotated_items(self) -> Items:
-        return Items(self._model._design, self._item_layout)
+    def _rotator(self) -> Rotator:
+        items = Items(self._model._design, self._item_layout)
+        flat = self._findings.flat
+        if np.trace(self._covariance) > _VAGUE:
+            variances, directions = np.linalg.eigh(self._covariance)
+            flat = np.hstack([flat, directions[:, variances > _VAGUE]])
+        return Rotator(self._exploratory, items, self._maximum, flat)
 
     def _shown_design(self) -> Design:
         if self._rotation_method is not None and self._rotation_method.oblique:
@@ -159,7 +170,7 @@ class RotationMixin(ResultsCore):
         super()._describe(overview)
         if self._rotation_method is not None:
             overview.facts["Rotation"] = str(self._rotation_method)
-            overview.notes += filter(None, [self._extras["rotation"]["trouble"]])
+            overview.notes += self._extras["rotation"]["notes"]
 
 
 def _trouble(method: Method, rotation: Rotation) -> str:

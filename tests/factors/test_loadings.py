@@ -35,7 +35,11 @@ def test_irt_params_match_mirt(request, peers, kind):
     assert errors == pytest.approx(np.array(peers[kind]["errors"]), rel=0.01)
 
 
-def test_long_data_give_the_same_tables(care, binary):
+@pytest.mark.parametrize("split", [False, True])
+def test_long_data_give_the_same_tables(care, binary, monkeypatch, split):
+    if split:  # as a large design is, into several sections
+        monkeypatch.setattr("lvmodels.design.sections._SPLIT_CELLS", 0)
+        monkeypatch.setattr("lvmodels.design.sections._SPLIT_LEVELS", 2)
     long = (care > 4).reset_index().melt("index", var_name="item", value_name="y")
     for loadings, rows in [
         ("0 + item", ["item[C1]", "item[C2]", "item[C3]"]),
@@ -64,6 +68,28 @@ def test_each_family_has_its_own_error(bfi):
     assert list(res.unique_variances) == pytest.approx(errors)
     assert same(res.std_loadings["F1"], loadings / np.sqrt(loadings**2 + errors), 1e-12)
     assert "for N1 by the SD of the linear predictor" in " ".join(str(res.summary()).split())
+
+
+def test_a_factor_of_clusters_adds_to_an_items_variance(bfi):
+    res = lv.FactorModel.from_formula(
+        "N1 + N2 + N3 ~ 1",
+        bfi,
+        factors=1,
+        family="gaussian",
+        latent=[lv.Latent("cohort", groups="age", loadings="N1 + N2 + N3")],
+    ).fit()
+    slopes = res.loadings * [1, res.params["sd[cohort]"]]
+    sds = np.sqrt((slopes**2).sum(axis=1) + res.unique_variances)
+    assert same(res.std_loadings, slopes.div(sds, axis=0), 1e-12)
+
+
+def test_mass_points_are_standardised_by_their_spread(bfi):
+    res = lv.FactorModel.from_formula(
+        "N1 + N2 + N3 ~ 1", bfi, factors=1, family="gaussian", mass_points=3
+    ).fit(starts=2)
+    points = res.mass_points()
+    sd = np.sqrt(points["probability"] @ points["F1"] ** 2)
+    assert same(res.irt_params()["discrimination"], res.loadings["F1"] * sd, 1e-10)
 
 
 def test_a_unique_factor_at_zero_leaves_other_errors_known(bfi):

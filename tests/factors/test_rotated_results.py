@@ -1,10 +1,14 @@
 """Exploratory fits under rotation."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
+
+import lvmodels as lv
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +113,25 @@ def test_an_undetermined_rotation_has_no_standard_errors(varimax):
     assert caught[0].filename == __file__
     assert res.bse.filter(like="loading").isna().all() and res.bse_fe.notna().all()
     assert "equally good" in " ".join(str(res.summary()).split())
+
+
+def test_an_item_that_everyone_passes_does_not_steer_the_rotation():
+    rng, items = np.random.default_rng(0), list("abcdefgh")
+    responses = rng.normal(size=(1000, 2)).repeat(4, axis=1) + rng.logistic(size=(1000, 8))
+    answers = pd.DataFrame(responses > 0, columns=items).assign(easy=1)
+
+    def fit(items):
+        return lv.FactorModel.from_formula(
+            "~ 1", answers, items=items, factors=2, family="binomial"
+        ).fit(rotation="promax", starts=1)
+
+    with warnings.catch_warnings(action="ignore", category=lv.IdentificationWarning):
+        res = fit(["easy", *items])
+    without = fit(items)
+    names = without.params.index
+    assert ((res.params[names] - without.params).abs() < 0.05 * without.bse).all()
+    assert res.bse[names].to_numpy() == pytest.approx(without.bse.to_numpy(), rel=0.02)
+    assert "ignores the undetermined loadings of easy" in str(res.summary())
 
 
 def test_another_fit_is_matched_to_the_same_factors(varimax, oblimin):

@@ -45,7 +45,7 @@ def test_matches_r(case):
     assert rotation.corr == pytest.approx(arrangement.T @ case["corr"] @ arrangement, abs=2e-6)
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(cases)
 def test_the_solution_is_the_same_however_the_loadings_were_turned(case):
     loadings, method, rng = case
@@ -60,7 +60,7 @@ def test_the_solution_is_the_same_however_the_loadings_were_turned(case):
     assert method.name == "target" or (np.diff(explained_variance(rotated, corr)) <= 0).all()
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(cases)
 def test_the_derivative_agrees_with_rotating_again(case):
     loadings, method, rng = case

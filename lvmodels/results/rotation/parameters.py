@@ -5,14 +5,10 @@ from itertools import combinations
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
-from lvmodels.engine.fit import Fit
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind, Link, Parameter
-from lvmodels.results.items import COMPLEX_STEP, Items, directional
-from lvmodels.results.rotation.methods import Method
-from lvmodels.results.rotation.solution import Rotation, rotate
 
 
 class Exploratory:
@@ -32,38 +28,15 @@ class Exploratory:
         self.corr_names = [f"corr[{a},{b}]" for a, b in combinations(self.names, 2)]
         self._pairs = np.triu_indices(len(self.factors), 1)
 
-        # What the factors explain turns as the loadings do; what explains them, as the factors do.
-        reversed_paths = [Link(source, target, path) for target, source, path in structure.paths]
-        self._outward = np.vstack([self.loadings, self._by_factor(reversed_paths)])
-        self._inward = np.vstack(
-            [self._by_factor(list(links)) for links in (structure.paths, structure.regressions)]
-        )
-
-    def rotation(self, items: Items, values: Floats, method: Method) -> Rotation:
-        return rotate(self._standardised(items, values[None])[0], method)
-
-    def rotated_fit(self, items: Items, fit: Fit, rotation: Rotation) -> Fit:
-        """The same maximum in rotated parameters.
-
-        They get no derivatives, and so no standard errors, from a rotation that failed.
-        """
-        oblique, steps = rotation.method.oblique, np.nan_to_num(fit.jacobian.T)
-        changes = directional(lambda values: self._standardised(items, values), fit.values, steps)
-        matrices = rotation.matrix + 1j * COMPLEX_STEP * rotation.derivative(changes)
-        jacobian = directional(lambda at: self.turn(at, matrices, oblique), fit.values, steps).T
-        jacobian[: len(fit.values)][~np.isfinite(fit.jacobian)] = np.nan
-        if not (rotation.converged and rotation.determined):
-            jacobian[self._outward] = jacobian[self._inward] = jacobian[len(fit.values) :] = np.nan
-        values = self.turn(fit.values, rotation.matrix, oblique)
-        return replace(fit, values=values, jacobian=jacobian)
+        self.paths = np.vstack([self._into(structure.paths), self._into(structure.regressions)])
 
     def turn(self, values: Floats, matrix: Floats, oblique: bool) -> Floats:
         """Values of uncorrelated factors, rotated by this matrix. Both may be stacks."""
         inverse = np.linalg.inv(matrix)
         transposed = inverse.swapaxes(-2, -1)
         turned = values.copy()
-        turned[..., self._outward] = values[..., self._outward] @ matrix
-        turned[..., self._inward] = values[..., self._inward] @ transposed
+        turned[..., self.loadings] = values[..., self.loadings] @ matrix
+        turned[..., self.paths] = values[..., self.paths] @ transposed
         if not oblique:
             return turned
         corr = (inverse @ transposed)[..., self._pairs[0], self._pairs[1]]
@@ -98,23 +71,13 @@ class Exploratory:
         )
         return replace(self._design, problem=replace(problem, structure=structure))
 
-    def _standardised(self, items: Items, values: Floats) -> Floats:
-        """(stack, items, factors): the loadings that the rotation acts on."""
-        return (
-            values[:, self.loadings] / np.sqrt(items.at(values).total)[:, self._rows(items), None]
-        )
-
-    def _rows(self, items: Items) -> list[int]:
-        row = {label: number for number, label in enumerate(items.labels)}
-        return [row[label] for label in self.labels]
-
     @property
     def labels(self) -> list[str]:
         """The items, in the order of `loadings`."""
         label = {one.parameter: one.label for one in self._design.loadings[self.factors[0]]}
         return [label[parameter] for parameter in self.loadings[:, 0]]
 
-    def _by_factor(self, links: list[Link]) -> Floats:
+    def _into(self, links: tuple[Link, ...]) -> Ints:
         """(sources, factors): the parameters of the links whose target is a factor."""
         parameter = {(target, source): number for target, source, number in links}
         sources = sorted({source for target, source in parameter if target in self.factors})

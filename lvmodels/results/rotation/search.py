@@ -13,7 +13,7 @@ from lvmodels.results.rotation.methods import Method
 
 _STARTS = 32
 # Gradients, relative to the size of the criterion: enough to rank the starts, and to finish.
-_ROUGH, _TIGHT = 1e-4, 1e-11
+_ROUGH, _TIGHT = 1e-3, 1e-11
 _MOST_STEPS = 1000
 # An oblique criterion that has no minimum draws axes together until they coincide.
 _LEAST_VOLUME = 1e-7
