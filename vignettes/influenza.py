@@ -10,6 +10,7 @@
 
 # %%
 import pandas as pd
+from scipy.special import xlogy
 
 import lvmodels as lv
 
@@ -67,8 +68,14 @@ table3 = pd.concat({link: estimates(res) for link, res in fits.items()}, axis=1)
 print("\nTable 3 of Rabe-Hesketh and Skrondal (2001)")
 print(table3.round(2))
 
+saturated = xlogy(flu["count"], flu["count"] / flu["count"].sum()).sum()
+for link, res in fits.items():
+    print(f"G2 of the {link} model: {2 * (saturated - res.llf):.3f}")
+
 # %% [markdown]
-# Every estimate and standard error agrees with the paper to the two decimals that it prints.
+# Every estimate and standard error agrees with the paper to the two decimals that it prints. So
+# does the probit model's deviance $G^2$. For the logit model the paper prints 6.58, but its own
+# estimates give the value shown here. On 9 degrees of freedom, both models fit well.
 #
 # ## The answer
 #

@@ -173,6 +173,20 @@ class Design:
             matrix = Values(arrays, len(self.used)).matrix(products, EVERY_ROW)
         return pd.DataFrame(matrix, self.index[self.used], [column.name for column in columns])
 
+    def level_coding(self, term: str) -> pd.DataFrame:
+        """The fixed-effect columns of one categorical covariate, with a row for each level."""
+        found: dict[str, tuple[str, dict[str, Any]]] = {}
+        for name, own_term, parts in self._recipe.layout.fixed_columns:
+            if len(parts) == 1 and parts[0].coding is not None:
+                found.setdefault(own_term, (parts[0].factor, {}))[1][name] = parts[0].coding
+        if term not in found:
+            raise ValueError(
+                f"{term!r} is not a categorical term of the formula. "
+                + suggestion(str(term), found, "categorical terms")
+            )
+        factor, columns = found[term]
+        return pd.DataFrame(columns, index=self._recipe.plan.factors[factor].levels)
+
     def column(self, values: Any, argument: str = "groups") -> pd.Series:
         """Any column of the user's frame, or an array as long as it, on the rows of `frame`."""
         name = values if isinstance(values, str) else getattr(values, "name", None)

@@ -25,7 +25,7 @@ def restrict(
 ) -> tuple[Structure, tuple[str, ...]]:
     """The structure with its restrictions, and why each parameter is fixed or tied."""
     first, later = (
-        [_Row(one, f"constraint {one.text}") for one in _parse(texts, structure, aliased)]
+        [_Row(one, f"constraint {one.text}") for one in parse_equalities(texts, structure, aliased)]
         for texts in (spec.constraints, spec.later_constraints)
     )
     _refuse_rotated(first + later, structure)
@@ -48,7 +48,9 @@ def restrict(
     return structure, reasons
 
 
-def _parse(constraints: list[str], structure: Structure, aliased: list[str]) -> list[Equality]:
+def parse_equalities(
+    constraints: list[str], structure: Structure, aliased: list[str]
+) -> list[Equality]:
     numbers = {name: number for number, name in enumerate(structure.names)}
     for later, earlier, parameter in structure.correlations if constraints else ():
         turned = f"corr[{structure.variables[later].name},{structure.variables[earlier].name}]"

@@ -49,9 +49,9 @@ class Reporting(NamedTuple):
 class ModelCore(Storable, GenericLikelihoodModel):
     _plain_design: dict[str, Any] = {}
 
-    def __init__(self, design: Design) -> None:
+    def __init__(self, design: Design, *arrays: Any, **options: Any) -> None:
         # statsmodels' constructor would copy the data and take the rank of the design.
-        if not isinstance(design, Design):
+        if not isinstance(design, Design) or arrays or options:
             raise TypeError(f"Build the model with {type(self).__name__}.from_formula.")
         self._design = design
         labels = design.spec.responses

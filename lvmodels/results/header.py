@@ -83,20 +83,20 @@ def times_found(fit: Fit) -> int:
 
 def _distribution(design: Design, response: Response) -> str:
     text = f"{response.family}, {response.link} link"
-    trials = for_item(design.spec.trials, response.label)
+    trials, event = for_item(design.spec.trials, response.label), label_text(response.event)
     if response.family == "ordinal":
         return f"{text}, categories {listed(response.categories, ' < ')}"
     if response.family == "multinomial":
         return f"{text}, categories {listed(response.categories)}; the first is the base"
     if response.family == "choice":
-        return f"{text}, {label_text(response.event)} marks the choice in each {design.spec.choice_set}"
+        return f"{text}, {event} marks the choice in each {design.spec.choice_set}"
     if response.family != "binomial":
         return text + _VARIANCES.get(response.family, "")
     if response.failures:
         return f"{text}, events against the failures in {response.failures}"
     if trials not in (None, 1):
         return f"{text}, events out of {trials if isinstance(trials, str) else int(trials)}"
-    return f"{text}, the event is {label_text(response.event)}"
+    return f"{text}, the event is {event}"
 
 
 def _rows(design: Design) -> str:

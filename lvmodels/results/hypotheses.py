@@ -1,20 +1,27 @@
 """Wald tests of linear hypotheses, and statsmodels' other covariances."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from patsy import DesignInfo
-from statsmodels.stats.contrast import ContrastResults, WaldTestResults
+from statsmodels.stats.contrast import (
+    ContrastResults,
+    MultiCompResult,
+    WaldTestResults,
+    t_test_multi,
+)
 from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Floats
-from lvmodels.design.restrict import _parse
+from lvmodels.design.restrict import parse_equalities
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.covariance import inverse_information, unit_frequencies
+from lvmodels.spec.text import label_text
 
 # Hypotheses whose estimates correlate more closely than this count as one.
 _REDUNDANT = 1e-10
@@ -110,6 +117,45 @@ class HypothesisMixin(ResultsCore):
         )
         return WaldTestResults(None, "chi2", None, table=table)
 
+    def t_test_pairwise(
+        self,
+        term_name: str,
+        method: str | list[str] = "hs",
+        alpha: float = 0.05,
+        factor_labels: Sequence[str] | None = None,
+    ) -> MultiCompResult:
+        """Compare each pair of a categorical term's levels, within each item or category.
+
+        The arguments are statsmodels': ``method`` corrects the p-values for their number. The
+        table is the ``result_frame`` of what is returned.
+        """
+        coding, listing = self._design.level_coding(term_name), self._listing
+        labels = list(map(label_text, coding.index if factor_labels is None else factor_labels))
+        if len(labels) != len(coding):
+            raise ValueError(f"factor_labels must name each of {list(coding.index)}.")
+        effects: dict[str, Floats] = {}  # (levels, parameters), by the prefix that names an item
+        for number in listing.terms[term_name]:
+            name = listing.names[number]
+            column = max(filter(name.endswith, map(str, coding)), key=len)
+            shape = (len(coding), len(listing.names))
+            effects.setdefault(name.removesuffix(column), np.zeros(shape))[:, number] = coding[
+                column
+            ]
+        pairs = list(combinations(range(len(coding)), 2))
+        matrix = np.array([own[b] - own[a] for own in effects.values() for a, b in pairs])
+        if (matrix @ np.nan_to_num(self._design.problem.structure.restrictions.fixed)).any():
+            raise ValueError(f"Constraints fix part of {term_name!r}. Compare levels with t_test.")
+        matrix = matrix[:, listing.estimated]
+        names = [f"{prefix}{labels[b]}-{labels[a]}" for prefix in effects for a, b in pairs]
+        table = t_test_multi(self, matrix, method, alpha, contrast_names=names)
+        return MultiCompResult(
+            result_frame=table,
+            contrasts=matrix,
+            term=term_name,
+            contrast_labels=names,
+            term_encoding_matrix=coding.to_numpy(),
+        )
+
     @property
     def covjac(self) -> Floats:
         """The covariance from the outer product of the clusters' scores."""
@@ -142,10 +188,16 @@ class HypothesisMixin(ResultsCore):
         """``matrix @ params == constants``. In text, a fixed parameter stands for its value."""
         texts = [hypotheses] if isinstance(hypotheses, str) else hypotheses
         if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
-            parsed = DesignInfo(self._listing.param_names).linear_constraint(hypotheses)
+            try:
+                parsed = DesignInfo(self._listing.param_names).linear_constraint(hypotheses)
+            except ValueError as error:
+                raise ValueError(
+                    f"r_matrix cannot be read: {error}. Give equations such as 'a = b', or a "
+                    f"matrix with a column for each of the {len(self.params)} params."
+                ) from None
             return parsed.coefs, parsed.constants.ravel()
         structure = self._design.problem.structure
-        equalities = _parse(list(texts), structure, list(self._design.aliased))
+        equalities = parse_equalities(list(texts), structure, list(self._design.aliased))
         if not equalities:
             raise ValueError(f"{hypotheses!r} holds no hypothesis. Write one like 'a = b'.")
         matrix = np.zeros((len(equalities), len(structure.names)))

@@ -12,6 +12,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.results.figures import panels
 from lvmodels.results.intervals import critical_value
+from lvmodels.spec.text import label_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -129,6 +130,11 @@ class LatentScores:
         return pd.DataFrame(figures, index=self.mean.index, columns=self.mean.columns)
 
 
+def unit_text(label: Any) -> str:
+    """A unit's label as text; one with several parts is written ``a:b``."""
+    return ":".join(map(label_text, label if isinstance(label, tuple) else [label]))
+
+
 def _crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
     """Every pair of labels. Either index may have several levels, or repeat labels."""
     pairs = np.divmod(np.arange(len(outer) * len(inner)), len(inner))
@@ -154,10 +160,7 @@ def _caterpillar(ax: "Axes", scores: pd.Series, reach: Floats, alpha: float) -> 
     ax.plot(ranks + 1, centre, "o", color="C0", markersize=4 if few else 2)
     units = ":".join(str(name) for name in scores.index.names if name is not None) or "unit"
     if few:
-        labels = [
-            ":".join(map(str, label)) if isinstance(label, tuple) else str(label)
-            for label in scores.index[order]
-        ]
+        labels = list(map(unit_text, scores.index[order]))
         crowded = count * max(map(len, labels)) > 60
         ax.set_xticks(ranks + 1, labels, rotation=90 * crowded, parse_math=False)
     ax.set_xlabel(units if few else f"rank of {units}", parse_math=False)

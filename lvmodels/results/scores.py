@@ -18,7 +18,7 @@ from lvmodels.engine.quadrature.posterior_modes import posterior_modes
 from lvmodels.engine.structure import Structure
 from lvmodels.engine.threads import threads
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.latent_scores import LatentScores
+from lvmodels.results.latent_scores import LatentScores, unit_text
 
 
 class ScoreMixin(ResultsCore):
@@ -52,7 +52,7 @@ class ScoreMixin(ResultsCore):
         >>> res.latent_scores().mean.iloc[[0, -1]].round(1)
              F1
         0  -0.4
-        15  2.0
+        15  1.8
         """
         if method not in ("mean", "mode"):
             raise ValueError(f"method={method!r} is not known. Use 'mean' or 'mode'.")
@@ -107,7 +107,7 @@ class ScoreMixin(ResultsCore):
         parts, owners = [], []
         for level in (top, *inner):
             frame = self._scores_at(level).mean
-            ends = [""] * len(frame) if level == top else [f"[{label}]" for label in frame.index]
+            ends = [""] * len(frame) if level == top else [f"[{unit_text(u)}]" for u in frame.index]
             labels = [name + end for end in ends for name in frame.columns]
             parts.append(pd.Series(frame.to_numpy().ravel(), index=labels))
             units = np.arange(len(frame)).repeat(frame.shape[1])
@@ -165,7 +165,7 @@ class ScoreMixin(ResultsCore):
         unwanted = np.isin(design.roles, ["unique"])
         unwanted[self._scored_variables[level]] = False
         if unwanted.any():
-            dimensions = design.problem.structure.own_dimensions[unwanted].any(axis=0)
+            dimensions = unwanted @ design.problem.structure.own_dimensions
             return self._posterior_of(design, dimensions)[level]
         return (self._posterior if fitted else self._posterior_of(design))[level]
 

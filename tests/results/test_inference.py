@@ -42,6 +42,23 @@ def test_tests_are_statsmodels_own(both, hypothesis):
     pd.testing.assert_frame_equal(*tables, rtol=5e-3, check_dtype=False)
 
 
+def test_pairwise_comparisons_are_statsmodels_own_for_each_item(both, pupils):
+    frames = [r.t_test_pairwise("arm").result_frame for r in both]
+    pd.testing.assert_frame_equal(*frames, atol=5e-3)
+    families = {"score": "gaussian", "passed": "binomial"}
+    wide = lv.FactorModel.from_formula(
+        "score + passed ~ arm",
+        pupils,
+        factors=1,
+        family=families,
+        constraints="loading[F1,score] = loading[F1,passed]",
+    ).fit()
+    expected = wide.params["passed:arm[T.c]"] - wide.params["passed:arm[T.b]"]
+    assert wide.t_test_pairwise("arm").result_frame.coef["passed:c-b"] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="'x' is not a categorical term"):
+        both[0].t_test_pairwise("x")
+
+
 def test_a_wald_test_does_not_depend_on_units(pupils, logit):
     tiny = fit(pupils.assign(x=pupils.x * 1e9), FORMULA + " + (1 | school)")
     hypothesis = "x = 0, arm[T.b] = 0"

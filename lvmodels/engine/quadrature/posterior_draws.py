@@ -66,8 +66,8 @@ def posterior_draws(
             normals[number][b.number].select(places[b.level]) if normals else None
             for b in tree.branches
         ]
-        generator = np.random.default_rng(seeds[job])
-        sampler = _Sampler(tree, block, matrices, own_normals, scheme, layout, generator)
+        generators = list(map(np.random.default_rng, seeds[job].spawn(len(tree.branches))))
+        sampler = _Sampler(tree, block, matrices, own_normals, scheme, layout, generators)
         units = block.tiers[level].units
         draw = sampler.draw_normal if exact else sampler.draw
         for branch, u in draw(level, span.stop - span.start).items():
@@ -86,7 +86,7 @@ class _Sampler:
     normals: Sequence[Normal | None]
     scheme: Scheme  # for the levels below the one being drawn
     layout: Layout
-    rng: np.random.Generator
+    rngs: list[np.random.Generator]  # one for each branch, so that none disturbs another's
 
     def draw(self, innermost: int, count: int) -> dict[Branch, Floats]:
         """(1 + path, draws, units) for each branch down to a level."""
@@ -98,7 +98,7 @@ class _Sampler:
             for branch in waiting:
                 shape = (count, -1, self.block.size(branch.level))
                 weights = sweep.conditional[branch.number].reshape(shape)
-                chosen = self._choose(weights) if branch.discrete else self._chain(weights)
+                chosen = (_choose if branch.discrete else _chain)(weights, self.rngs[branch.number])
                 u = nodes[branch.number].u
                 u = np.take_along_axis(u.reshape(len(u), *shape), chosen[None, :, None], axis=2)
                 drawn[branch] = u[:, :, 0]
@@ -108,11 +108,11 @@ class _Sampler:
     def draw_normal(self, innermost: int, count: int) -> dict[Branch, Floats]:
         """`draw` for a posterior that is exactly normal."""
         drawn: dict[Branch, Floats] = {}
-        for branch in sorted(self.tree.branches, key=lambda branch: branch.level):
+        for branch in self.tree.branches:
             if branch.level <= innermost:
                 above = self._above(branch, drawn[branch.parent] if branch.parent else None, count)
                 shape = (len(branch.own), count, 1, self.block.size(branch.level))
-                z = self.rng.standard_normal(shape)
+                z = self.rngs[branch.number].standard_normal(shape)
                 drawn[branch] = self._place(branch, above, z, np.zeros(1)).u
         return drawn
 
@@ -139,10 +139,10 @@ class _Sampler:
 
     def _candidates(self, branch: Branch, count: int) -> tuple[Floats, Floats]:
         """(own, draws, candidates, units), with log-weights against the standard normal."""
-        own = len(branch.own)
+        own, rng = len(branch.own), self.rngs[branch.number]
         length = _chain_length(own, self.normals[branch.number] is not None)
-        z = self.rng.standard_normal((own, count, length, self.block.size(branch.level)))
-        z *= np.sqrt(_TAIL_FREEDOM / self.rng.chisquare(_TAIL_FREEDOM, z.shape[1:]))
+        z = rng.standard_normal((own, count, length, self.block.size(branch.level)))
+        z *= np.sqrt(_TAIL_FREEDOM / rng.chisquare(_TAIL_FREEDOM, z.shape[1:]))
         squared = np.square(z).sum(axis=0)
         return z, (_TAIL_FREEDOM + own) / 2 * np.log1p(squared / _TAIL_FREEDOM) - squared / 2
 
@@ -160,16 +160,20 @@ class _Sampler:
             np.broadcast_to(log_weight, shape).reshape(-1, shape[2]),
         )
 
-    def _choose(self, weights: Floats) -> Ints:
-        running = weights.cumsum(axis=1)
-        return (running < self.rng.random(running[:, -1:].shape) * running[:, -1:]).sum(axis=1)
 
-    def _chain(self, weights: Floats) -> Ints:
-        held, chosen = weights[:, 0], np.zeros(weights[:, 0].shape, dtype=int)
-        for step in range(1, weights.shape[1]):
-            moves = self.rng.random(held.shape) * held < weights[:, step]
-            held, chosen[moves] = np.where(moves, weights[:, step], held), step
-        return chosen
+def _choose(weights: Floats, rng: np.random.Generator) -> Ints:
+    """One of each draw's (draws, choices, units) in proportion to its weight."""
+    running = weights.cumsum(axis=1)
+    return (running < rng.random(running[:, -1:].shape) * running[:, -1:]).sum(axis=1)
+
+
+def _chain(weights: Floats, rng: np.random.Generator) -> Ints:
+    """Where a Metropolis chain through each draw's candidates ends."""
+    held, chosen = weights[:, 0], np.zeros(weights[:, 0].shape, dtype=int)
+    for step in range(1, weights.shape[1]):
+        moves = rng.random(held.shape) * held < weights[:, step]
+        held, chosen[moves] = np.where(moves, weights[:, step], held), step
+    return chosen
 
 
 def _chain_length(dimensions: int, centred: bool) -> int:
