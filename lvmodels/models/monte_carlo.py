@@ -25,6 +25,7 @@ class MonteCarloMixin(ModelCore):
         average_last: int | None = None,
         rng: Any = None,
         start_params: Any = None,
+        starts: int | None = None,
         maxiter: int | None = None,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
@@ -53,6 +54,9 @@ class MonteCarloMixin(ModelCore):
             The same seed gives the same result. Without one, runs differ by about ``mc_se``.
         start_params : array_like, Series or dict, optional
             Starting values on the printed scale. A Series or dict may name only some parameters.
+        starts : int, optional
+            Runs from different starting points, of which the best is kept. By default there is one,
+            or three for two or more exploratory factors in a small sample.
         maxiter : int, default 300
             The most iterations of a run that stops by itself.
         cov_type, cov_kwds, n_jobs, disp, rotation
@@ -85,14 +89,17 @@ class MonteCarloMixin(ModelCore):
         50
         """
         schedule = _checked(Schedule(iterations, draws, average_last, maxiter))
+        check_count("starts", starts)
         check_jobs(n_jobs)
         reporting = self._reporting(cov_type, cov_kwds, rotation)
-        with progress_bar(disp, "Monte Carlo EM", iterations) as advance, threads(n_jobs):
+        steps = iterations and iterations * (starts or 1)
+        with progress_bar(disp, "Monte Carlo EM", steps) as advance, threads(n_jobs):
             fit, run = maximise_by_mcem(
                 self._design.problem,
                 schedule,
                 np.random.default_rng(rng),
                 start=None if start_params is None else self._start(start_params),
+                starts=starts,
                 by_cluster=reporting.covariance.by_cluster,
                 progress=lambda llf, count: advance(f"log-likelihood {llf:.1f}, {count:,} draws"),
             )

@@ -88,11 +88,15 @@ class MCEMResults(LatentResults):
             "Monte Carlo error": "none" if np.isnan(ratio) else f"up to {ratio:.2f} SE (see mc_se)",
             "Likelihood by": f"{rule.rule}; error about {rule.llf_error:.1g}",
             "Information by": f"Louis' formula, with {run['information_rule']}; error in standard "
-            f"errors up to about {rule.se_change:.0%}",
+            f"errors up to about {max(rule.se_change, 0.01):.0%}",
         }
         facts: dict[str, str] = {}
         for name, text in overview.facts.items():
             if name != "Integration error":
                 facts |= own if name == "Integration" else {name: text}
         overview.facts = facts
+        if run["starts"] > 1:
+            overview.notes.append(
+                f"The trace and estimates are of the best of {run['starts']} runs."
+            )
         overview.title += " by Monte Carlo EM"

@@ -1,5 +1,6 @@
 """The plot of a Monte Carlo EM run."""
 
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,7 +26,8 @@ _TITLES = {
     Kind.DISPERSION: "Dispersion",
     Kind.SCALE: "Effects on the log of the scale",
 }
-_MOST_NAMED = 15  # lines in a panel
+_COLOURS = [*(f"C{number}" for number in range(10)), "black", "navy", "darkred", "teal", "indigo"]
+_MOST_NAMED = len(_COLOURS)  # lines in a panel
 _LABEL_GAP = 0.06  # of a panel's height
 
 
@@ -62,7 +64,7 @@ def plot_trace(panels: Panels, loglikes: Floats, llf: float, draws: Ints, window
     iterations = np.arange(1, last + 1)
     # An item keeps its colour from panel to panel.
     labels = dict.fromkeys(label for lines in panels.values() for label in lines)
-    colours = {label: f"C{number}" for number, label in enumerate(labels)}
+    colours = dict(zip(labels, cycle(_COLOURS), strict=False))
     for ax, lines in zip(axes, panels.values(), strict=False):
         for label, line in lines.items():
             ax.plot(iterations, line, color=colours[label], linewidth=1, label=label)

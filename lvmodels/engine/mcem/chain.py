@@ -34,11 +34,11 @@ class Chain:
         self.iterates: list[Iterate] = []
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
         self._surveyed_at, self._survey_due = self.x, 0
-        self._spoiled = 0
+        self._spoiled = self._retry_at = 0
         self.last: Reading
         self.curvature: Curvature
 
-    def iterate(self, draws: int) -> None:
+    def iterate(self, draws: int, least_fraction: float) -> None:
         if self.iterates and draws != self.iterates[-1].draws:
             self._survey_due = 0
         reading = self._read(draws)
@@ -57,6 +57,7 @@ class Chain:
         elif reading.curvature is not None:
             self.curvature = reading.curvature
         self.last = reading
+        self._least_fraction = max(self._least_fraction, least_fraction)
         self._step()
         variance = self.curvature.spread.score_variance
         self.iterates.append(Iterate(self.x, reading.loglike, draws, variance))
@@ -71,15 +72,17 @@ class Chain:
     def _read(self, draws: int) -> Reading:
         """A survey, unless the last one still serves and a much cheaper E-step will do."""
         count = len(self.iterates)
-        if count < self._survey_due and self._spoiled <= 1 + count / 20:
-            usual = 5 * self.curvature.noise
+        if self._retry_at <= count < self._survey_due:
+            usual = 10 * self.curvature.noise
             # Wandering by Monte Carlo error alone changes the curvature little.
             reach = _SURVEY_DISTANCE * (1 if self.gain > usual + 0.1 else 5)
             if np.linalg.norm(self.x - self._surveyed_at) < reach:
                 reading = self.surface.read(self.x, draws)
                 # Where posteriors are narrow, old centres and the plain score are too noisy.
                 if self.curvature.gain(reading.score) < usual + self.gain:
+                    self._spoiled = max(self._spoiled - 1, 0)
                     return reading
+                self._retry_at = count + 2**self._spoiled
                 self._spoiled += 1
         self._surveyed_at, self._survey_due = self.x, count + min(1 + count, _MOST_BETWEEN_SURVEYS)
         return self.surface.read(self.x, draws, survey=True)

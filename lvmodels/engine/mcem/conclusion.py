@@ -45,12 +45,12 @@ class Conclusion:
 
     def __init__(self, chain: Chain, window: int, by_cluster: bool) -> None:
         self._surface, self._objective = chain.surface, chain.surface.objective
-        self._by_cluster, self._window = by_cluster, chain.iterates[-window:]
+        self._by_cluster, self.window = by_cluster, chain.iterates[-window:]
         self._load = self._surface.sampler.load
         self._most_work = max(_MOST_WORK, self._load * sum(it.draws for it in chain.iterates))
         least = max(_LEAST_WORK / self._load, _FEWEST_DRAWS)
-        self._draws = _rounded(max(2 * self._window[-1].draws, least))
-        points = np.array([iterate.x for iterate in self._window])
+        self._draws = _rounded(max(2 * self.window[-1].draws, least))
+        points = np.array([iterate.x for iterate in self.window])
         self._estimate = Estimate(self._objective, points, chain.curvature)
         self.reading = self._read()
         while self._estimate.release(self.reading):
@@ -76,12 +76,12 @@ class Conclusion:
         It is midway between what the noise of the score implies for an average of Newton's steps
         and what the iterates' own scatter does, which alone would show a drift.
         """
-        weight, count = self._surface.sampler.weight, len(self._window)
-        variances = [iterate.score_variance for iterate in self._window]
+        weight, count = self._surface.sampler.weight, len(self.window)
+        variances = [iterate.score_variance for iterate in self.window]
         # Each cluster gives one degree of freedom, so a few clusters need a few more E-steps.
         clusters = np.square(weight).sum() ** 2 / (weight**4).sum()
         for _ in range(min(int(_FEWEST_DEGREES_OF_FREEDOM / clusters), 10)):
-            reading = self._surface.read(self.reading.x, self._window[-1].draws, survey=True)
+            reading = self._surface.read(self.reading.x, self.window[-1].draws, survey=True)
             if reading.curvature is not None:
                 variances += [reading.curvature.spread.score_variance] * count
         inverse = self.curvature.covariance
@@ -97,7 +97,9 @@ class Conclusion:
             rule, point, errors = found
             return Figure(np.array(point.loglike), errors.loglike, rule.description)
         draws = self._draws_for(error / _AIM.loglike)
-        reading = self._surface.read(x, draws) if draws > self._draws else self.reading
+        reading = self.reading
+        if draws > self._draws:
+            reading = self._surface.read(x, draws)
         return Figure(np.array(reading.loglike), reading.loglike_error, _sampling(draws))
 
     @property
@@ -194,7 +196,8 @@ class Conclusion:
         """The first automatic rule that is accurate enough, or None if that costs too much."""
         objective, most_work = self._objective, self._most_work * (1 if order else 3)
         rule: Integrator | None = self._first_rule
-        coarse = None
+        # A dear rule need not be as exact: its error is mostly far below the last change.
+        looser, coarse = _AIM._replace(loglike=3 * _AIM.loglike), None
         while rule is not None and (rule.exact or rule.work <= most_work):
             fine = objective.at(rule, self.reading.x, order)
             errors = Errors(0.0 if rule.exact else np.inf, 0.0, 0.0)
@@ -202,7 +205,10 @@ class Conclusion:
                 errors = compare(objective, coarse, fine)._replace(loglike=0.0)
             elif coarse is not None:
                 errors = errors._replace(loglike=loglike_error(objective, coarse, fine))
-            if np.isfinite(fine.loglike) and errors.excess(_AIM) <= 1:
+            if (
+                np.isfinite(fine.loglike)
+                and errors.excess(_AIM if rule.work < _MOST_WORK / 4 else looser) <= 1
+            ):
                 return rule, fine, errors
             coarse, rule = fine, self._integrators.finer(rule)
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import record
 from lvmodels.engine.mcem.chain import Chain
-from lvmodels.engine.mcem.conclusion import Conclusion
+from lvmodels.engine.mcem.conclusion import Conclusion, Figure
+from lvmodels.engine.mcem.expectation import Sampler
 from lvmodels.engine.mcem.schedule import PROMISE, Pace, Schedule
 from lvmodels.engine.mcem.scope import root_at_latent_level
 from lvmodels.engine.mcem.surface import Surface
@@ -18,7 +20,14 @@ from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.parameters.charts import optimiser_chart
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.starts import complete_start, start_values
+from lvmodels.engine.starts import complete_start, random_start, start_values
+
+Progress = Callable[[float, int], None]
+
+# Exploratory factors have local maxima, above all in small samples, where more starts are cheap.
+_EXPLORATORY_STARTS = 3
+_SMALL_LOAD = 10_000
+_SAME_MAXIMUM = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +38,17 @@ class Run:
     loglikes: Floats  # each E-step's estimate, from before its M-step
     draws: Ints
     window: int  # the last iterations, whose average is the estimate
+    starts: int
     covariance: Floats  # of the Monte Carlo error, in the optimiser's coordinates
     effective_share: float
     information_rule: str
+
+
+class _Attempt(NamedTuple):
+    chain: Chain
+    conclusion: Conclusion
+    loglike: Figure  # taken while the draws are still centred for this chain
+    failure: str
 
 
 def maximise_by_mcem(
@@ -40,39 +57,36 @@ def maximise_by_mcem(
     rng: np.random.Generator,
     *,
     start: Floats | None = None,
+    starts: int | None = None,
     by_cluster: bool = False,
-    progress: Callable[[float, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> tuple[Fit, Run]:
     """``progress(loglike, draws)`` is called after each iteration."""
     rooted = root_at_latent_level(problem)
     prepared = prepare(rooted.problem)
-    first = (
-        start_values(prepared.problem) if start is None else complete_start(prepared.problem, start)
-    )
-    chain = Chain(Surface(prepared, first, rng))
-    pace, scale = Pace(chain, schedule), prepared.weight_scale
-    while True:
-        chain.iterate(pace.draws)
-        if progress:
-            progress(chain.last.loglike * scale, pace.draws)
-        pace.update()
-        is_last = len(chain.iterates) == schedule.most_iterations
-        if is_last or (pace.is_precise and schedule.iterations is None):
-            window = pace.window
-            conclusion = Conclusion(chain, window, by_cluster)
-            if is_last or pace.accepts(conclusion):
-                break
+    problem, scale = prepared.problem, prepared.weight_scale
+    first = start_values(problem) if start is None else complete_start(problem, start)
+    sampler = Sampler(problem, rng)
+    if starts is None:
+        loadings = problem.structure.exploratory
+        is_risky = loadings is not None and loadings.shape[1] > 1 and sampler.load < _SMALL_LOAD
+        is_automatic = start is None and schedule.iterations is None
+        starts = _EXPLORATORY_STARTS if is_risky and is_automatic else 1
 
-    failure = ""
-    if conclusion.shortfall > PROMISE or (schedule.iterations is None and not pace.is_precise):
-        failure = (
-            f"after {len(chain.iterates)} iterations of up to {chain.iterates[-1].draws:,} draws "
-            f"the log-likelihood seems {conclusion.shortfall:.2g} below its maximum, and "
-            + ("more iterations or draws are needed" if schedule.iterations else "is not settled")
-        )
-    point, objective = conclusion.point, chain.surface.objective
-    scores, iterations = conclusion.reading.cluster_scores, len(chain.iterates)
-    fit = record(objective, point, scores, conclusion.integration, failure, iterations)
+    def attempt(values: Floats) -> _Attempt:
+        return _run(Chain(Surface(prepared, sampler, values)), schedule, by_cluster, progress)
+
+    best = attempt(first)
+    for _ in range(starts - 1):
+        other = attempt(random_start(problem, first, rng))
+        old, new = best.loglike, other.loglike
+        if new.value > old.value + _SAME_MAXIMUM + np.hypot(old.error, new.error):
+            best = other
+
+    chain, conclusion, _, failure = best
+    point, objective, count = conclusion.point, chain.surface.objective, len(chain.iterates)
+    scores = conclusion.reading.cluster_scores
+    fit = record(objective, point, scores, conclusion.integration, failure, count)
     if fit.cluster_scores is not None:
         fit = replace(fit, cluster_scores=rooted.original_scores(fit.cluster_scores))
     points, loglikes, draws = map(np.array, zip(*(it[:3] for it in chain.iterates), strict=True))
@@ -80,11 +94,32 @@ def maximise_by_mcem(
         _aligned(objective, points, point.x),
         loglikes * scale,
         draws,
-        window,
+        len(conclusion.window),
+        starts,
         conclusion.monte_carlo_covariance,
         conclusion.reading.effective_share,
         conclusion.information.rule,
     )
+
+
+def _run(chain: Chain, schedule: Schedule, by_cluster: bool, progress: Progress | None) -> _Attempt:
+    pace, scale = Pace(chain, schedule), chain.surface.objective.prepared.weight_scale
+    while True:
+        chain.iterate(pace.draws, pace.least_fraction)
+        if progress:
+            progress(chain.last.loglike * scale, pace.draws)
+        pace.update()
+        is_last = len(chain.iterates) == schedule.most_iterations
+        if is_last or (pace.is_precise and schedule.iterations is None):
+            conclusion = Conclusion(chain, pace.window, by_cluster)
+            if is_last or pace.accepts(conclusion):
+                break
+    after = f"after {len(chain.iterates)} iterations of up to {chain.iterates[-1].draws:,} draws"
+    failure = "" if schedule.iterations or pace.is_precise else f"{after} it had not settled"
+    if conclusion.shortfall > PROMISE:
+        failure = f"{after} the log-likelihood seems {conclusion.shortfall:.2g} below its maximum"
+        failure += ", so the schedule needs more of either" if schedule.iterations else ""
+    return _Attempt(chain, conclusion, conclusion.loglike, failure)
 
 
 def _aligned(objective: Objective, points: Floats, estimate: Floats) -> Floats:

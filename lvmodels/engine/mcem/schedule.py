@@ -10,6 +10,7 @@ _MOST_ITERATIONS = 300
 _FIRST_DRAWS = 32
 _WINDOW = 4
 _WINDOW_SHARE = 0.15  # of a fixed schedule: 30 of 200, as in Minozzo and Ferrari (2012)
+_LONG_SCHEDULE, _CALM_FRACTION = 50, 0.2
 _MOST_AT_ONE_SIZE = 10
 _MOST_REJECTIONS = 3  # of a stop at what may be a saddle
 _MOST_WORK = 3e8  # of an E-step whose draws were not given, in evaluations of a density
@@ -52,6 +53,13 @@ class Pace:
     def is_precise(self) -> bool:
         noise = self._chain.curvature.noise
         return self._settled >= max(self._least_window, noise / (2 * self._aim))
+
+    @property
+    def least_fraction(self) -> float:
+        """A long fixed schedule has time to spare, so near the top it takes calmer steps."""
+        is_long = (self._schedule.iterations or 0) >= _LONG_SCHEDULE
+        is_near = self._at_this_size and self._chain.gain < 5 * self._chain.curvature.noise + 1
+        return _CALM_FRACTION if is_long and is_near else 0.0
 
     @property
     def window(self) -> int:

@@ -90,8 +90,8 @@ class Reading:
 class Surface:
     """The log-likelihood near some values, read by Monte Carlo."""
 
-    def __init__(self, prepared: Prepared, values: Floats, rng: np.random.Generator) -> None:
-        self.sampler = Sampler(prepared.problem, rng)
+    def __init__(self, prepared: Prepared, sampler: Sampler, values: Floats) -> None:
+        self.sampler = sampler
         self.objective = Objective(prepared, optimiser_chart(prepared.original, values), values)
         self._map = CoefficientMap(prepared.problem, self.objective.chart)
 
