@@ -113,10 +113,10 @@ def _npml_level(design: Design, groups: str | None) -> int:
             f"fit_npml() cannot be combined with membership={design.spec.membership[name]!r}. Give "
             "the number of mass_points and use fit()."
         )
-    constrained = structure.restrictions.matrix.any(axis=0)
     for mixture in structure.mixtures:
         own = [p for v in structure.variables if v.level == level for p in v.locations]
-        if mixture.level == level and constrained[[*own, *mixture.member.ravel()]].any():
+        named = structure.restrictions.matrix[:, [*own, *mixture.member.ravel()]].any()
+        if mixture.level == level and named:
             raise ValueError(
                 "fit_npml() moves and renumbers the mass points, so constraints cannot name them. "
                 "Remove those constraints, or use fit()."

@@ -46,3 +46,9 @@ def test_given_values_are_kept_and_their_ties_follow():
     values = dict(zip(names, complete_start(problem, given), strict=True))
     assert [values["sd_c"], values["sd_a"], values["mean1"]] == pytest.approx([3, 6, -7], rel=1e-4)
     assert values["sd_b"] > 0
+
+
+def test_values_give_way_to_a_new_constraint():
+    values = start_values(sketch("abc", ALL, constraints=fix(r_ab=0.8, r_ac=0.8, r_cb=0.8)))
+    problem = sketch("abc", ALL, constraints=fix(r_ab=-0.8))
+    assert_feasible(problem, complete_start(problem, values))

@@ -5,6 +5,7 @@ few small nonlinear functions of the slots; most models need none of those.
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,7 +147,7 @@ class CoefficientMap:
 
 
 class Coefficients:
-    """The ``value`` at one point, its ``jacobian`` (coefficients, coordinates) and `curvature`."""
+    """The ``value`` at one point, and its derivatives."""
 
     def __init__(self, mapping: CoefficientMap, slots: Floats, order: int) -> None:
         self._map = mapping
@@ -159,15 +160,13 @@ class Coefficients:
         self.value = np.bincount(mapping.target, mapping.weight * first * second, mapping.size)
         if not np.isfinite(factors).all():
             self.value = np.full(mapping.size, np.nan)
-        if order:
-            self._slope = self._factor_slope()
-            self._by_factor = mapping.matrix(
-                np.concatenate([mapping.weight * second, mapping.weight * first]),
-                np.concatenate([mapping.target, mapping.target]),
-                np.concatenate([mapping.first, mapping.second]),
-                mapping.size,
-            )
-            self.jacobian: Floats = self._dense(self._by_factor @ self._slope)
+        self._partners = np.concatenate([second, first])
+
+    @cached_property
+    def jacobian(self) -> Floats:
+        """(coefficients, coordinates)"""
+        with np.errstate(all="ignore"):
+            return self._dense(self._by_factor @ self._slope)
 
     def curvature(self, score: Floats) -> Floats:
         """The sum of each coefficient's Hessian times its entry of ``score``."""
@@ -183,7 +182,18 @@ class Coefficients:
                 curvature[own[:, None], own] += jet.curvature(by_factor[piece.entries])
         return curvature
 
-    def _factor_slope(self) -> Any:
+    @cached_property
+    def _by_factor(self) -> Any:
+        mapping = self._map
+        return mapping.matrix(
+            np.concatenate([mapping.weight, mapping.weight]) * self._partners,
+            np.concatenate([mapping.target, mapping.target]),
+            np.concatenate([mapping.first, mapping.second]),
+            mapping.size,
+        )
+
+    @cached_property
+    def _slope(self) -> Any:
         mapping = self._map
         if not mapping.pieces:
             return mapping.slot_slope

@@ -46,11 +46,14 @@ def complete_start(problem: Problem, values: Floats) -> Floats:
     """These values with the automatic start for each NaN, and free SDs moved off zero."""
     structure = problem.structure
     fixed = structure.restrictions.fixed
+    overruled = (np.abs(values - fixed) > 0).any()
     values = np.where(np.isnan(fixed), values, fixed)
     missing = np.isnan(values)
     stuck = structure.of_kind(Kind.SD) & (values == 0) & np.isnan(fixed)
-    if not (missing.any() or stuck.any()):
+    if missing.any() or stuck.any():
+        automatic = start_values(problem)
+        values = np.select([missing, stuck], [automatic, automatic / 4], values)
+    elif not overruled:
         return values
-    automatic = start_values(problem)
-    values = np.select([missing, stuck], [automatic, automatic / 4], values)
-    return nearest_feasible(Roles(problem), values, held=~(missing | stuck))
+    # Values from a model with fewer constraints may have to give way, as in a profile.
+    return nearest_feasible(Roles(problem), values, None if overruled else ~(missing | stuck))

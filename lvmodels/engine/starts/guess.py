@@ -54,6 +54,7 @@ class _Guess:
         self.fixed = self.structure.restrictions.fixed
         self.explained = np.zeros((len(pairs.design),) * 2)
         variables = self.structure.variables
+        self.factors = np.zeros((len(variables), len(pairs.design)))  # on the marginal scale
         self.root = np.diag([values[v.sd] if v.sd >= 0 else 1.0 for v in variables])
 
     def fill(self) -> None:
@@ -78,6 +79,7 @@ class _Guess:
         self._coefficients(known, ~loaded & ~indicators & known.any(0), levels)
         self._paths(reached == 0)
         self._write_root()
+        self._correlate_factors(levels)
         for mixture in structure.mixtures:
             self._classes(mixture)
 
@@ -102,12 +104,16 @@ class _Guess:
         factor = np.zeros(len(cells))
         factor[cells] = axis * np.sqrt(max(variance, _LEAST_EFFECT**2))
         self.explained += np.outer(factor, factor)
+        return factor
+
+    def _conditional(self, factor: Floats) -> Floats:
         return factor / np.sqrt(1 - np.minimum(factor**2 / self.pairs.error_variance, 0.7))
 
     def _factor(self, number: int, cells: Bools, known: Floats) -> None:
         """Loadings, and the SD if the constraints on them leave it the scale to carry."""
         variable, restrictions = self.structure.variables[number], self.structure.restrictions
-        target = self._principal_axis(variable.level, cells)
+        self.factors[number] = self._principal_axis(variable.level, cells)
+        target = self._conditional(self.factors[number])
         own = self.roles.loading_of == number
         basis = restrictions.basis[own]
         basis = basis[:, basis.any(0)]
@@ -117,7 +123,8 @@ class _Guess:
         if known.any():
             both = np.column_stack([known, free])
             scale = solve_scaled(both.T @ both, target @ both)[0]
-            target = target * np.copysign(1, scale)
+            if scale < 0:
+                target, self.factors[number] = -target, -self.factors[number]
             if variable.sd < 0 or np.isnan(self.fixed[variable.sd]):
                 least = 0.05 * np.sqrt(np.mean(target[target != 0] ** 2)) / np.abs(known).max()
                 sd = self.root[number, number] = max(abs(scale), least)
@@ -166,6 +173,24 @@ class _Guess:
                 patterns = _contrasts(len(variable.locations), sum(same))
                 values[list(variable.locations)] = row[same] @ patterns
 
+    def _correlate_factors(self, levels: Ints) -> None:
+        first, second, parameters = link_table(self.structure.correlations)
+        found = np.count_nonzero(self.factors, axis=1) > 0
+        wanted = found[first] & found[second] & np.isnan(self.fixed[parameters])
+        for level in np.unique(levels[first[wanted]]):
+            own, layer = wanted & (levels[first] == level), self.pairs.layers[level]
+            left = layer.precision * (layer.covariance - self.explained)
+            precision = self.factors**2 @ layer.precision @ self.factors.T**2
+            estimates = (self.factors @ left @ self.factors.T / (precision + 1))[
+                first, second
+            ] * own
+            matrix = np.zeros(precision.shape)
+            matrix[first, second] = matrix[second, first] = estimates
+            # Shrunk until the correlation matrix is well clear of singular.
+            self.values[parameters[own]] = estimates[own] / max(
+                1, -np.linalg.eigvalsh(matrix)[0] / 0.9
+            )
+
     def _classes(self, mixture: Mixture) -> None:
         """Latent classes are spread along the first principal axes."""
         own = class_parameters(self.roles, mixture)
@@ -176,6 +201,6 @@ class _Guess:
         parameters, effects = self._effects(self.roles.owner[own[0, 0]])
         free = effects @ (parameters[:, None] == own[0]) @ directions
         for pattern in _contrasts(mixture.classes, min(mixture.classes - 1, 2) * free.any()):
-            target = self._principal_axis(mixture.level, free.any(1))
+            target = self._conditional(self._principal_axis(mixture.level, free.any(1)))
             step = directions @ solve_scaled(free.T @ free, target @ free)
             self.values[own] += np.outer(pattern, step)

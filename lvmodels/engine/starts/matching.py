@@ -18,8 +18,8 @@ from lvmodels.engine.structure import Kind
 # The precision with which effects are held to the first guess: it keeps variances off zero.
 _PRIOR = 4.0
 
-# A cost, and a function for its gradient and Gauss-Newton matrix.
-Cost = tuple[float, Callable[[], tuple[Floats, Floats]]]
+# A cost, and a function from the coefficients' Jacobian to its gradient and Gauss-Newton matrix.
+Cost = tuple[float, Callable[[Floats], tuple[Floats, Floats]]]
 
 
 class Matcher:
@@ -30,6 +30,7 @@ class Matcher:
         self.chart = optimiser_chart(roles.problem, values)
         self.theta = self.chart.point(values)
         self._map = CoefficientMap(roles.problem, self.chart)
+        self._mapped = self._map.at(self.theta, 1)
         self._live = self._map.live
         self._column, self._place = np.nonzero(self._live)
         self._levels = structure.dimension_levels
@@ -54,7 +55,7 @@ class Matcher:
         # An effect is what one dimension adds to one cell.
         cell, dimension = np.nonzero((pairs.design != 0) @ self._live @ (self._root != 0))
         mixing = pairs.design[cell][:, self._column] * self._root[self._place][:, dimension].T
-        first = mixing @ self._map.at(self.theta, 0).value
+        first = mixing @ self._mapped.value
         same_cell, error = cell[:, None] == cell, pairs.error_variance[cell]
         layers = [
             (layer, self._levels[dimension] <= layer.level, layer.precision[cell][:, cell])
@@ -64,7 +65,7 @@ class Matcher:
 
         def cost(coefficients: Floats) -> Cost:
             effects = mixing @ coefficients
-            flattening = 1 / np.sqrt(1 + same_cell @ effects**2 / error)
+            flattening = 1 / np.sqrt(1 + np.bincount(cell, effects**2)[cell] / error)
             value, parts = _PRIOR * (effects - first) @ (effects - first) / 2, []
             for layer, shared, _ in layers:
                 root = np.zeros((len(pairs.design), len(self._levels)))
@@ -73,19 +74,22 @@ class Matcher:
                 value += np.sum(layer.precision * misfit**2) / 4
                 parts.append((root, layer.precision * misfit))
 
-            def derivatives() -> tuple[Floats, Floats]:
+            def derivatives(jacobian: Floats) -> tuple[Floats, Floats]:
                 gradient, matrix = np.zeros(len(cell)), np.zeros(same_cell.shape)
-                for (layer, shared, precision), (root, misfit) in zip(layers, parts, strict=True):
-                    gradient += (misfit @ root)[cell, dimension] * shared
+                for (layer, _, precision), (root, misfit) in zip(layers, parts, strict=True):
+                    gradient += (misfit @ root)[cell, dimension]
                     columns = root[:, dimension]
                     own = same_cell * ((layer.precision[cell] * columns.T) @ columns)
                     crossed = columns[cell] * columns[cell].T * precision
-                    matrix += (own + crossed) * np.outer(shared, shared)
-                chain = same_cell * np.outer(-effects * flattening**3 / error, effects)
-                chain = chain @ mixing + flattening[:, None] * mixing
+                    matrix += own + crossed  # the root's other columns are zero
+                plain = mixing @ jacobian
+                chain = flattening[:, None] * plain
+                if np.isfinite(error).any():
+                    by_cell = same_cell @ (effects[:, None] * plain)
+                    chain -= (effects * flattening**3 / error)[:, None] * by_cell
                 return (
-                    gradient @ chain + _PRIOR * (effects - first) @ mixing,
-                    chain.T @ matrix @ chain + _PRIOR * mixing.T @ mixing,
+                    gradient @ chain + _PRIOR * (effects - first) @ plain,
+                    chain.T @ (matrix @ chain) + _PRIOR * (plain.T @ plain),
                 )
 
             return float(value), derivatives
@@ -94,19 +98,25 @@ class Matcher:
 
     def match_means(self, fits: list[MarginalFit]) -> None:
         matrix = np.zeros(self._live.shape)
-        matrix[self._live] = self._map.at(self.theta, 0).value
+        matrix[self._live] = self._mapped.value
         roots = matrix @ self._root
         target, information = np.zeros(len(matrix)), np.zeros((len(matrix),) * 2)
         for fit in fits:
             target[fit.columns] = fit.conditional(roots[fit.columns])
             information[fit.columns[:, :, None], fit.columns[:, None]] = fit.information
         share, column = self._mean[self._place], self._column
-        by_coefficient = information[column][:, column] * np.outer(share, share)
 
         def cost(coefficients: Floats) -> Cost:
             misfit = np.bincount(column, share * coefficients, len(target)) - target
             pull = information @ misfit
-            return float(misfit @ pull / 2), lambda: (share * pull[column], by_coefficient)
+
+            def derivatives(jacobian: Floats) -> tuple[Floats, Floats]:
+                chain = np.zeros((len(target), jacobian.shape[1]))
+                used = np.flatnonzero(share)
+                np.add.at(chain, column[used], share[used, None] * jacobian[used])
+                return pull @ chain, chain.T @ information @ chain
+
+            return float(misfit @ pull / 2), derivatives
 
         # Only general constraints on dispersions make this other than a linear problem.
         self._minimise(cost, self._in_mean, 30 if len(self.chart.positive) else 1)
@@ -115,12 +125,10 @@ class Matcher:
         """Gauss-Newton steps, which stay clear of any edge."""
         if not free.any():
             return
-        mapped = self._map.at(self.theta, 1)
+        mapped = self._mapped
         (value, derivatives), barrier = cost(mapped.value), self.chart.barrier(self.theta)
         for _ in range(most_steps):
-            gradient, matrix = derivatives()
-            jacobian = mapped.jacobian[:, free]
-            gradient, matrix = gradient @ jacobian, jacobian.T @ matrix @ jacobian
+            gradient, matrix = derivatives(mapped.jacobian[:, free])
             if barrier is not None:
                 gradient, matrix = gradient - barrier[1][free], matrix - barrier[2][free][:, free]
             step, before = np.zeros(len(free)), value - (barrier[0] if barrier else 0)
@@ -134,6 +142,6 @@ class Matcher:
                     break
             else:
                 return
-            self.theta = theta
+            self.theta, self._mapped = theta, mapped
             if gain < 0.5 + 0.01 * value:
                 return

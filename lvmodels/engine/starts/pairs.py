@@ -17,6 +17,8 @@ from lvmodels.engine.starts.marginal import LOG_LINK, MarginalFit
 _TYPICAL_VARIANCE = 0.3
 # The largest correlation of latent responses that the first-order estimate is trusted to show.
 _MOST_CORRELATION = 0.8
+# A count's residual is cut off at this many, plus this multiple of its usual size.
+_WILD_COUNT, _WILD_RESIDUAL = 3, 20
 
 
 class Layer(NamedTuple):
@@ -103,6 +105,10 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
             design[:, :, predictor.columns] -= weights @ predictor.design
     design = design.reshape(len(total), -1) * fit.latent / total[:, None]
 
+    if fit.name == "poisson":  # with no dispersion to absorb it, one wild count would rule
+        root = np.sqrt(information)
+        usual = by_cell(np.abs(score) / root) / np.maximum(by_cell(ones), 1e-300)
+        score = np.fmin(score, _WILD_COUNT + _WILD_RESIDUAL * usual[cell] * root)
     bend = np.full(len(total), float(fit.name in LOG_LINK))
     if fit.name == "binomial":
         typical = by_cell(information * fit.eta[0]) / total
