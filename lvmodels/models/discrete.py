@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from lvmodels.design.design import Design
+from lvmodels.engine.parameters.classes import is_membership
+from lvmodels.engine.problem import Problem
+from lvmodels.engine.structure import Kind
 from lvmodels.engine.threads import threads
 from lvmodels.models.arguments import check_count, check_jobs
 from lvmodels.models.core import ModelCore
@@ -121,4 +124,21 @@ def _npml_level(design: Design, groups: str | None) -> int:
                 "fit_npml() moves and renumbers the mass points, so constraints cannot name them. "
                 "Remove those constraints, or use fit()."
             )
+    _check_bounded(design.problem, level)
     return level
+
+
+def _check_bounded(problem: Problem, level: int) -> None:
+    """With a point for each unit, too few continuous responses are fitted without error."""
+    structure = problem.structure
+    sections = [s for s in problem.sections if s.level >= level and not is_membership(s)]
+    free = np.isnan(structure.restrictions.fixed[structure.of_kind(Kind.DISPERSION)]).any()
+    if free and all(section.family.name in ("gaussian", "gamma") for section in sections):
+        units = np.concatenate([problem.ancestors(s.unit, s.level, level) for s in sections])
+        most = np.bincount(units).max()
+        if most <= sum(v.level == level and v.indicator < 0 for v in structure.variables):
+            raise ValueError(
+                f"fit_npml() has no maximum here: with at most {most} continuous response(s) in a "
+                "cluster, the likelihood grows without limit as the residual variance goes to "
+                "zero. Fix sigma or shape by a constraint, or give the number of mass_points."
+            )

@@ -128,3 +128,8 @@ def test_classes_keep_the_numbers_that_constraints_use(survey):
     results = survey_model(survey, constraints="class[1]:cut[a,0|1] = -2.5").fit(starts=6)
     assert results.class_probs[1] < results.class_probs[2]
     assert results.class_profiles.loc["a[0]", 1] == pytest.approx(expit(-2.5))
+
+
+def test_npml_refuses_an_unbounded_likelihood(litters):
+    with pytest.raises(ValueError, match="no maximum"):
+        lv.GLLAMM.from_formula("ill ~ 1 + (1 | litter)", litters).fit_npml()

@@ -91,3 +91,16 @@ def test_one_wild_count_does_not_take_over_the_factor():
     family = dict.fromkeys(data, "binomial") | {"count": "poisson"}
     model = lv.FactorModel.from_formula("~ 1", data, items=list(data), factors=1, family=family)
     assert_allclose(start_of(model).filter(like="loading"), [1.5] * 5 + [0.5], atol=0.3)
+
+
+@pytest.mark.parametrize(
+    "constraints, start",
+    [("cut[0|1] = 4", None), ("cut[0|1] = 4, cut[2|3] = 4.2", None), (None, {"cut[0|1]": 3})],
+)
+def test_other_cuts_make_room_for_a_given_one(constraints, start):
+    data = clustered(40, 5)
+    data["y"] = data.y + 2 * (np.arange(len(data)) % 2)
+    model = lv.GLLAMM.from_formula(
+        "y ~ x + (1 | g)", data, family="ordinal", constraints=constraints
+    )
+    assert model.fit(start).converged

@@ -6,8 +6,10 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.parameters.jets import semidefinite_cholesky
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.parameters.slots import link_table
+from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.marginal import solve_scaled
 from lvmodels.engine.structure import Kind
+from lvmodels.families.ordinal import Ordinal
 
 _ROUNDS = 400
 
@@ -27,17 +29,45 @@ def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) ->
     mobility = freedom**2 if held is None else np.where(held, 1e-8, 1) * freedom**2
     normal = (matrix * mobility) @ matrix.T
 
-    for margin in 0.2 * 0.98 ** np.arange(_ROUNDS):
+    # Cuts that are all free come in order from the marginal fit.
+    gaps = np.zeros((0, len(values)))
+    if held is not None or matrix[:, structure.of_kind(Kind.CUT)].any():
+        gaps = _cut_gaps(roles.problem)
+    movable = moving if held is None else moving & ~held
+
+    for number, margin in enumerate(0.2 * 0.98 ** np.arange(_ROUNDS)):
         if tied.any():
             misfit = restrictions.constants - matrix @ values
             values = values + mobility * (solve_scaled(normal, misfit) @ matrix)
         values = restrictions.origin + restrictions.basis @ values[restrictions.free]
         correlation = np.eye(len(structure.variables))
         correlation[first, second] = correlation[second, first] = values[correlations]
-        if (values[positive] > 0).all() and np.isfinite(semidefinite_cholesky(correlation)).all():
+        narrow = gaps[gaps @ values <= (margin / 2 if number else 0)]
+        in_range = (values[positive] > 0).all() and not len(narrow)
+        if in_range and np.isfinite(semidefinite_cholesky(correlation)).all():
             break
         inside = np.where(positive, np.maximum(values, margin * freedom), values)
         spectrum, axes = np.linalg.eigh(correlation)
         inside[correlations] = (axes * np.maximum(spectrum, margin) @ axes.T)[first, second]
-        values = inside if held is None else np.where(held, values, inside)
+        pushes = narrow * movable
+        inside += solve_scaled(pushes @ pushes.T, margin - narrow @ values) @ pushes
+        values = np.where(movable, inside, values)
     return values
+
+
+def _cut_gaps(problem: Problem) -> Floats:
+    """(gaps, parameters): the distances between neighbouring cuts at the average row, by class."""
+    size = len(problem.structure.parameters)
+    gaps = [np.zeros((0, size))]
+    for section in problem.sections:
+        if not isinstance(section.family, Ordinal):
+            continue
+        averages = np.zeros((section.family.categories - 1, section.n_columns))
+        for row, cut in zip(averages, section.predictors[1:], strict=False):
+            row[cut.columns] = cut.design.mean(0)
+        terms = section.terms
+        by_term = np.diff(averages, axis=0)[:, terms.column] * terms.weight
+        for variable in np.unique(terms.variable[by_term.any(0)]):
+            own = np.flatnonzero(terms.variable == variable)
+            gaps.append(by_term[:, own] @ (terms.parameter[own, None] == np.arange(size)))
+    return np.vstack(gaps)
