@@ -2,32 +2,47 @@
 
 import numpy as np
 
+from lvmodels.diagnostics.identification.diagnosis import diagnose_model, examine
 from lvmodels.engine.fit import Fit
+from lvmodels.engine.threads import threads
 from lvmodels.models.core import ModelCore
-from lvmodels.results.core import moves_along
+from lvmodels.results.identification import Identification
 from lvmodels.results.records import Findings
-
-_FLAT = 1e-9
-# However sharp other directions are, one with this much curvature is not flat.
-_CURVED = 1e-3
+from lvmodels.results.verdict import Verdict
 
 
 class IdentificationMixin(ModelCore):
+    def identification(self) -> Identification:
+        """Whether any responses at this design could determine the parameters.
+
+        The rank is that of the map from the parameters to the distribution of the data, at generic
+        points. A model of full rank may still be empirically underidentified, which only
+        `LatentResults.identification` can tell.
+
+        Returns
+        -------
+        Identification
+            Its ``remedy`` fixes parameters at the customary 0 or 1.
+
+        Examples
+        --------
+        >>> import lvmodels as lv
+        >>> model = lv.FactorModel.from_formula(
+        ...     "y1 + y2 ~ 1", lv.datasets.load_influenza(), factors=1, family="binomial",
+        ...     freq_weights="count")
+        >>> model.identification()
+        <Identification: underidentified, rank 3 of 4>
+        """
+        design = self._fitted_design()
+        with threads():
+            diagnosis = diagnose_model(design.problem)
+        return Identification(Verdict.of(design.problem.structure, diagnosis, design.cautions))
+
     def _examine(self, fit: Fit) -> Findings:
-        structure = self._design.problem.structure
-        curvatures, directions = np.linalg.eigh(np.nan_to_num(fit.information))
-        flat = directions[:, curvatures <= min(_FLAT * curvatures.max(initial=0), _CURVED)]
-        # A variable that does not vary has no correlations.
-        undefined = [
-            link.parameter
-            for link in structure.correlations
-            if any(structure.variables[end].sd in fit.boundary for end in link[:2])
-            and np.isnan(structure.restrictions.fixed[link.parameter])
-        ]
-        moving = moves_along(fit.jacobian, flat)
-        moving[[*fit.boundary, *undefined]] = False
-        warnings = list(self._design.cautions)
-        if moving.any() and fit.converged:
-            names = ", ".join(structure.names[number] for number in np.flatnonzero(moving))
-            warnings.append(f"The model is underidentified: the data do not determine {names}.")
-        return Findings(flat, tuple(undefined), tuple(warnings))
+        design = self._design
+        diagnosis, flat, undetermined = examine(design.problem, fit)
+        lacking = tuple(np.flatnonzero(undetermined).tolist())
+        if not (diagnosis.troubles or design.cautions):
+            return Findings(flat, lacking)
+        verdict = Verdict.of(design.problem.structure, diagnosis, design.cautions)
+        return Findings(flat, lacking, verdict.warnings, verdict.notes)

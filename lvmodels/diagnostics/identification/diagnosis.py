@@ -1,0 +1,133 @@
+"""The verdict on a model, and on a fit.
+
+A fit whose information is clearly positive definite costs one Cholesky factorisation. The rank,
+separation and the looseness of each parameter are looked into only if it is not.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack, null_space
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.diagnostics.identification.looseness import LOOSE, Looseness, undefined_parameters
+from lvmodels.diagnostics.identification.pivots import choose_pivots, preferences, rotating
+from lvmodels.diagnostics.identification.rank import Rank, generic_rank
+from lvmodels.diagnostics.identification.records import Cause, Diagnosis, Trouble
+from lvmodels.diagnostics.identification.separation import SEPARABLE, diverging_directions
+from lvmodels.engine.fit import Fit
+from lvmodels.engine.parameters.classes import unit_weights
+from lvmodels.engine.parameters.roles import Roles
+from lvmodels.engine.problem import Problem
+from lvmodels.engine.structure import Kind
+
+# The most curvature that convergence and integration error lend to a flat direction, per cluster
+# and per unit of what is left of the score; and that a fit leaves on a separated observation.
+_PER_CLUSTER, _PER_SCORE, _PER_OBSERVATION = 1e-3, 3.0, 3e-3
+# A rule that misjudges standard errors by more than this can hide a flat direction altogether.
+_POOR_RULE = 0.15
+
+
+class Examination(NamedTuple):
+    diagnosis: Diagnosis
+    flat: Floats  # (free, directions): orthonormal; the covariance must hold them fixed
+    undetermined: Bools  # parameters that get no standard error
+
+
+def diagnose_model(problem: Problem) -> Diagnosis:
+    """What no responses at this design could determine."""
+    rank, structure = generic_rank(problem), problem.structure
+    if not rank.deficiency:
+        return Diagnosis(0, (), rank.values)
+    moving = _moving(problem, rank)
+    # An SD that only shares a variance with a dispersion is dropped; any other sets a scale.
+    shared = (moving & structure.of_kind(Kind.DISPERSION)).any()
+    shared &= not (moving & structure.of_kind(Kind.LOADING)).any()
+    ones = structure.of_kind(Kind.LOADING, Kind.DISPERSION) | structure.of_kind(Kind.SD) & ~shared
+    pivots = choose_pivots(rank.directions, preferences(structure))
+    return Diagnosis(rank.deficiency, (_trouble(Cause.STRUCTURE, moving, pivots),), 1.0 * ones)
+
+
+def weight_scale(problem: Problem) -> float:
+    """The mean top-level sampling weight, on which no verdict may depend."""
+    top = problem.levels[0]
+    return 1.0 if top.sampling is None else float(np.average(top.sampling, weights=top.frequency))
+
+
+def examine(problem: Problem, fit: Fit) -> Examination:
+    """What these responses fail to determine."""
+    information = fit.information / weight_scale(problem)
+    undetermined = undefined_parameters(problem, fit)
+    may_lack_rank = may_separate = False
+    if len(information) and np.isfinite(information).all():
+        may_lack_rank = _may_lack_rank(problem, fit, information)
+        may_separate = _may_separate(problem, fit, information)
+    if not (may_lack_rank or may_separate):
+        return Examination(Diagnosis(0, (), fit.values), information[:, :0], undetermined)
+
+    undetermined[list(fit.boundary)] = True
+    looseness = Looseness(problem, fit, information, undetermined)
+    weights = preferences(problem.structure) * np.where(undetermined, 0.01, 1)
+    troubles, null = [], information[:, :0]
+    if may_lack_rank and (rank := generic_rank(problem)).deficiency:
+        moving = _moving(problem, rank)
+        null = looseness.flattest(moving, rank.deficiency)
+        pivots = choose_pivots(looseness.shares @ null, weights * moving)
+        troubles.append(_trouble(Cause.STRUCTURE, moving, pivots))
+    if may_separate and (directions := diverging_directions(problem)).size:
+        effects = np.linalg.qr(directions * Roles(problem).sizes[:, None])[0]
+        moving = np.linalg.norm(effects, axis=1) > 1e-7
+        troubles.append(_trouble(Cause.SEPARATION, moving, choose_pivots(effects, weights)))
+    for trouble in troubles:
+        looseness.hold(trouble.pivots)
+    if edges := looseness.edges():
+        troubles.append(edges)
+    for trouble in troubles:
+        undetermined[list(trouble.parameters)] = True
+    # Far from the maximum, curvature says nothing of what the data determine.
+    if fit.converged or np.linalg.norm(fit.score) < weight_scale(problem):
+        swamped = looseness.swamped()
+        while trouble_found := looseness.next_trouble():
+            troubles.append(trouble_found)
+            undetermined[list(trouble_found.parameters)] |= swamped[list(trouble_found.parameters)]
+    flat = np.hstack([null, looseness.flattest(undetermined)])
+    axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)
+    diagnosis = Diagnosis(null.shape[1], tuple(troubles), fit.values)
+    return Examination(diagnosis, axes[:, sizes > 0.1], undetermined)
+
+
+def _may_lack_rank(problem: Problem, fit: Fit, information: Floats) -> bool:
+    clusters = unit_weights(problem, 0).sum() / weight_scale(problem)
+    leftover = np.linalg.norm(fit.score) / weight_scale(problem)
+    least = max(LOOSE**-2, _PER_CLUSTER * clusters) + _PER_SCORE * leftover
+    return fit.integration.se_change > _POOR_RULE or not _exceeds(information, least)
+
+
+def _may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
+    if not any(section.family.name in SEPARABLE for section in problem.sections):
+        return False
+    weights = unit_weights(problem, 0)
+    observations = sum(len(section.y) for section in problem.sections) * weights.mean()
+    least = max(LOOSE**-2, _PER_OBSERVATION * observations / weight_scale(problem))
+    if not fit.converged:
+        return True
+    if _exceeds(information, least):
+        return False
+    others = np.nan_to_num(fit.jacobian[~problem.structure.of_kind(Kind.FIXED, Kind.CUT)])
+    lengths = np.linalg.norm(others, axis=1)
+    within = null_space(others[lengths > 0] / lengths[lengths > 0, None], rcond=1e-6)
+    return not _exceeds(within.T @ information @ within, least)
+
+
+def _exceeds(information: Floats, least: float) -> bool:
+    """Whether every eigenvalue does."""
+    return not lapack.dpotrf(information - least * np.eye(len(information)))[1]
+
+
+def _moving(problem: Problem, rank: Rank) -> Bools:
+    mixed = rotating(problem.structure)
+    return rank.moving | mixed & (rank.moving & mixed).any()
+
+
+def _trouble(cause: Cause, moving: Bools, pivots: tuple[int, ...]) -> Trouble:
+    return Trouble(cause, tuple(np.flatnonzero(moving).tolist()), pivots)

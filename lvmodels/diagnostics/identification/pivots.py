@@ -1,0 +1,46 @@
+"""Choosing the parameters to fix."""
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.structure import Kind, Structure
+
+# Users would rather fix a scale or a latent mean than an intercept.
+_PREFERENCE = {Kind.SD: 30, Kind.PATH: 10, Kind.CORR: 10, Kind.LOADING: 5, Kind.MEMBER: 3}
+
+
+def preferences(structure: Structure) -> Floats:
+    """How gladly each parameter is fixed; zero if it is fixed already."""
+    weights = np.array([_PREFERENCE.get(one.kind, 1.0) for one in structure.parameters])
+    weights[rotating(structure)] = 1e-3
+    return weights * np.isnan(structure.restrictions.fixed)
+
+
+def rotating(structure: Structure) -> Bools:
+    """The parameters that rotation mixes, and that therefore take no constraints."""
+    mixed = np.zeros(len(structure.parameters), dtype=bool)
+    if structure.exploratory is not None and (factors := structure.exploratory.shape[1]) > 1:
+        mixed[structure.exploratory] = True
+        for link in structure.paths + structure.regressions:
+            mixed[link.parameter] |= link.target < factors
+    return mixed
+
+
+def choose_pivots(movements: Floats, weights: Floats) -> tuple[int, ...]:
+    """A parameter for each column of ``movements``, such that fixing them stops all movement."""
+    pivots = []
+    for _ in range(movements.shape[1]):
+        sizes = np.linalg.norm(movements, axis=1) * weights
+        if not sizes.max() > 0:
+            break
+        # The first among equals, so that rounding does not choose.
+        pivots.append(int(np.argmax(sizes >= (1 - 1e-6) * sizes.max())))
+        movements = holding(movements, movements[pivots[-1]])
+    return tuple(pivots)
+
+
+def holding(movements: Floats, held: Floats) -> Floats:
+    """What is left of each row's movement when the one with the row ``held`` stays put."""
+    if not (length := np.linalg.norm(held)):
+        return movements
+    return movements - np.outer(movements @ held / length, held / length)

@@ -1,0 +1,135 @@
+"""Separation: coefficients that make some responses certain as they grow, at no cost to others.
+
+Each observation bounds the change in its predictors from one side or both. The coefficients
+diverge if some change keeps all these bounds and clears one, which linear programming decides from
+the data alone, however far the fit has gone.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import null_space
+from scipy.optimize import linprog
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.parameters.classes import is_membership
+from lvmodels.engine.problem import Problem, Section
+from lvmodels.engine.starts.guess import inverse_root
+from lvmodels.engine.structure import Kind
+
+SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")
+# Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
+_SLACK, _CLEARED = 1e-7, 1e-5
+_ADDED_BOUNDS = 200
+
+
+class _Bounds(NamedTuple):
+    """``rows @ change[coordinates] >= 0``."""
+
+    coordinates: Bools
+    rows: Floats
+
+
+def diverging_directions(problem: Problem) -> Floats:
+    """(parameters, directions): the changes that affect only perfectly predicted responses."""
+    structure = problem.structure
+    basis = structure.restrictions.basis
+    linear = structure.of_kind(Kind.FIXED, Kind.CUT)
+    for section in problem.sections:
+        linear[
+            section.terms.parameter[(section.terms.variable >= 0) & (section.terms.parameter >= 0)]
+        ] = False
+    basis = basis[:, ~basis[~linear].any(0)]
+    groups: list[_Bounds] = []
+    for section in problem.sections:
+        if not is_membership(section) and (bounds := _bounds(section, basis)).coordinates.any():
+            joined = [one for one in groups if (one.coordinates & bounds.coordinates).any()]
+            groups = [one for one in groups if not (one.coordinates & bounds.coordinates).any()]
+            groups.append(_join([*joined, bounds]))
+    found = [np.zeros((len(basis), 0))]
+    found += [basis[:, group.coordinates] @ _unbounded(group.rows) for group in groups]
+    return np.hstack(found)
+
+
+def _bounds(section: Section, basis: Floats) -> _Bounds:
+    terms, name = section.terms, section.family.name
+    own = (terms.variable < 0) & (terms.parameter >= 0)
+    mixing = np.zeros((section.n_columns, basis.shape[1]))
+    np.add.at(mixing, terms.column[own], terms.weight[own, None] * basis[terms.parameter[own]])
+    coordinates = mixing.any(0)
+    effects = [p.design @ mixing[p.columns][:, coordinates] for p in section.predictors]
+
+    def seen(observations: Bools) -> Bools:
+        """The design rows of these observations."""
+        if section.row is None:
+            return observations
+        return np.bincount(section.row[observations], minlength=len(effects[0])) > 0
+
+    y, location = section.y, effects[0]
+    if name in ("multinomial", "choice"):
+        utilities = [0 * location] * (name == "multinomial") + effects
+        # A smaller choice set is padded with alternatives that are never available.
+        offered = [True] * (name == "multinomial") + [
+            True if p.offset is None else p.offset > -1e3 for p in section.predictors
+        ]
+        rows = [
+            (chosen - other)[seen(y == number) & available]
+            for number, chosen in enumerate(utilities)
+            for other, available in zip(utilities, offered, strict=True)
+            if other is not chosen
+        ]
+    elif name == "ordinal":
+        rows = []
+        for number, cut in enumerate(effects[1 : section.family.outcomes()]):
+            rows += [(cut - location)[seen(y == number)], (location - cut)[seen(y == number + 1)]]
+    elif name in SEPARABLE:
+        most = (1 if section.trials is None else section.trials) if name == "binomial" else np.inf
+        rows = [location[seen(y > 0)], -location[seen(y < most)]]
+    else:
+        rows = [location, -location]
+    return _Bounds(coordinates, np.vstack(rows))
+
+
+def _join(parts: list[_Bounds]) -> _Bounds:
+    coordinates = np.any([part.coordinates for part in parts], axis=0)
+    places = np.eye(len(coordinates), dtype=bool)
+    rows = [part.rows @ places[part.coordinates][:, coordinates] for part in parts]
+    return _Bounds(coordinates, np.vstack(rows))
+
+
+def _unbounded(rows: Floats) -> Floats:
+    """A basis for the changes that affect only the bounds which some change can clear."""
+    rows = rows[rows.any(axis=1)]
+    whitening = inverse_root(rows.T @ rows)
+    rows = rows @ whitening
+    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    binding = np.ones(len(rows), dtype=bool)
+    while binding.any() and (cleared := _cleared(rows[binding])).any():
+        binding[binding] = ~cleared
+    if binding.all():
+        return whitening[:, :0]
+    held = np.vstack([rows[binding], np.zeros(rows.shape[1])])
+    free = null_space(np.linalg.qr(held, mode="r"), rcond=_SLACK)
+    # What changes no bound at all is not identified, but does not diverge.
+    _, sizes, axes = np.linalg.svd(rows[~binding] @ free, full_matrices=False)
+    return whitening @ free @ axes[sizes > _CLEARED].T
+
+
+def _cleared(rows: Floats) -> Bools:
+    """The bounds that the most separating change clears. Only those that it broke are imposed."""
+    if rows.shape[1] == 1:
+        signs = np.sign(rows[:, 0])
+        return np.full(len(rows), (signs == signs[0]).all())
+    imposed = np.zeros(len(rows), dtype=bool)
+    imposed[:: 1 + len(rows) // _ADDED_BOUNDS] = True
+    gain = rows.sum(axis=0)
+    while True:
+        zeros = np.zeros(np.count_nonzero(imposed))
+        change = linprog(-gain, -rows[imposed], zeros, bounds=(-1, 1)).x
+        if change is None:
+            return np.zeros(len(rows), dtype=bool)
+        margins = rows @ change
+        broken = np.flatnonzero((margins < -_SLACK) & ~imposed)
+        if not len(broken):
+            return margins > _CLEARED
+        imposed[broken[np.argsort(margins[broken])[: _ADDED_BOUNDS + rows.shape[1]]]] = True
