@@ -30,7 +30,7 @@ class Table:
 
     @classmethod
     def read(cls, data: Any, subset: Any = None) -> "Table":
-        frame = _as_frame(data)
+        frame = as_frame(data)
         chosen = EVERY_ROW if subset is None else _subset_rows(frame.index, subset)
         table = cls(frame.index[chosen].copy(), {})
         table._frame, table._chosen = frame.copy(deep=False), chosen
@@ -143,7 +143,7 @@ class Table:
         return cls(index_from_plain(plain["index"]), columns)
 
 
-def _as_frame(data: Any) -> pd.DataFrame:
+def as_frame(data: Any) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame):
         return data
     if hasattr(data, "to_pandas"):

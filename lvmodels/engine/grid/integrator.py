@@ -93,14 +93,19 @@ class SharedGrid(Integrator):
         if sweep is None:
             return None
 
-        def block(clusters: Clusters) -> tuple[Floats, Floats]:
-            compact = [each.compact.astype(float) for each in clusters.counts]
-            posterior = Posterior(sweep.prior.weights, sweep.likelihoods(compact)[0])
-            return posterior.moments(self.rule.nodes)
-
-        mean, cov = map(np.concatenate, zip(*self._map(block, self.data.clusters), strict=True))
+        parts = self._map_posteriors(sweep, lambda posterior: posterior.moments(self.rule.nodes))
+        mean, cov = map(np.concatenate, zip(*parts, strict=True))
         whiten = np.linalg.inv(np.linalg.cholesky(sweep.prior.correlation))
         return mean @ whiten.T, np.einsum("ab,nbc,dc->nad", whiten, cov, whiten, optimize=True)
+
+    @np.errstate(all="ignore")
+    def marginals(self, coefficients: Floats) -> list[Floats] | None:
+        """Each standardised factor's (nodes, clusters) posterior; None as for `moments`."""
+        sweep = self._sweep(coefficients, 0, False)
+        if sweep is None:
+            return None
+        parts = self._map_posteriors(sweep, Posterior.marginals)
+        return list(map(np.hstack, zip(*parts, strict=True)))
 
     def rough(self) -> "SharedGrid":
         """The same nodes, in single precision where that helps, with a sample's Hessian."""
@@ -168,6 +173,15 @@ class SharedGrid(Integrator):
             blocks += blocks % 2  # so that two threads finish together
         edges = np.arange(blocks + 1) * size // blocks
         return map_blocks(function, [clusters.of(slice(*ends)) for ends in pairwise(edges)])
+
+    def _map_posteriors(
+        self, sweep: Sweep, function: Callable[[Posterior], Result]
+    ) -> Iterator[Result]:
+        def block(clusters: Clusters) -> Result:
+            compact = [each.compact.astype(float) for each in clusters.counts]
+            return function(Posterior(sweep.prior.weights, sweep.likelihoods(compact)[0]))
+
+        return self._map(block, self.data.clusters)
 
     def _sum(self, sweep: Sweep, clusters: Clusters) -> Sums:
         parts = self._map(lambda block: sweep.block(*block), clusters)
