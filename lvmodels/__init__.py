@@ -11,6 +11,8 @@ from lvmodels.results.monte_carlo import MCEMResults
 from lvmodels.results.results import LatentResults
 from lvmodels.spec.latent import Latent
 
+__version__ = "0.1.0"
+
 __all__ = [
     "GLLAMM",
     "BinomialFactorModel",
