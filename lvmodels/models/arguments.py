@@ -1,7 +1,6 @@
 """Checks of the arguments that fitting and the likelihood take."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,25 +9,8 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.engine.choice import METHODS
 from lvmodels.engine.structure import Kind, Structure
+from lvmodels.spec.options import check_count
 from lvmodels.spec.text import suggestion
-
-
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    """Refuse anything but None or a whole number from ``least`` up."""
-    if value is not None and not (_is_whole(value) and value >= least):
-        raise ValueError(f"{name}={value!r} must be a whole number of at least {least}, or None.")
-
-
-def check_jobs(n_jobs: Any) -> None:
-    if n_jobs is not None and not (_is_whole(n_jobs) and n_jobs):
-        raise ValueError(f"n_jobs={n_jobs!r} must be a number of threads, or -1 for all cores.")
-
-
-def check_rng(rng: Any) -> np.random.Generator | None:
-    try:
-        return None if rng is None else np.random.default_rng(rng)
-    except (TypeError, ValueError):
-        raise ValueError(f"rng={rng!r} must be a whole number or a NumPy Generator.") from None
 
 
 def check_rule(integration: Any, points: Any) -> None:
@@ -73,6 +55,11 @@ def values_from(structure: Structure, params: Any, argument: str, partial: bool 
 def start_values(structure: Structure, start_params: Any) -> Floats:
     """``start_params`` as values, with NaN where the automatic start should serve."""
     values = values_from(structure, start_params, "start_params", partial=True)
+    check_ranges(structure, values, "start_params")
+    return values
+
+
+def check_ranges(structure: Structure, values: Floats, argument: str) -> None:
     for outside, allowed in [
         (np.isinf(values), "finite"),
         (structure.of_kind(Kind.SD) & (values < 0), "zero or more"),
@@ -82,10 +69,9 @@ def start_values(structure: Structure, start_params: Any) -> Floats:
         if outside.any():
             number = outside.argmax()
             raise ValueError(
-                f"start_params gives {structure.names[number]} = {values[number]:g}, which must be "
+                f"{argument} gives {structure.names[number]} = {values[number]:g}, which must be "
                 f"{allowed}. Values are on the scale that the summary prints."
             )
-    return values
 
 
 def _check_names(given: dict[Any, Any], known: list[str], needed: list[str], argument: str) -> None:
@@ -96,7 +82,3 @@ def _check_names(given: dict[Any, Any], known: list[str], needed: list[str], arg
     absent = [name for name in needed if name not in given]
     if absent:
         raise ValueError(f"{argument} lacks {', '.join(absent)}. Give a value for each.")
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)

@@ -21,19 +21,13 @@ from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
-from lvmodels.models.arguments import (
-    check_count,
-    check_jobs,
-    check_rng,
-    check_rule,
-    start_values,
-    values_from,
-)
+from lvmodels.models.arguments import check_rule, start_values, values_from
 from lvmodels.progress import progress_bar
 from lvmodels.results.core import shortfalls
 from lvmodels.results.covariance import CovarianceRequest
 from lvmodels.results.records import Findings, Listing
 from lvmodels.results.results import LatentResults
+from lvmodels.spec.options import check_count, check_jobs, check_rng
 from lvmodels.storage import Storable
 
 Results = TypeVar("Results", bound=LatentResults)

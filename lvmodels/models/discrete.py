@@ -11,11 +11,11 @@ from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind
 from lvmodels.engine.threads import threads
-from lvmodels.models.arguments import check_count, check_jobs
 from lvmodels.models.core import ModelCore
 from lvmodels.progress import progress_bar
 from lvmodels.results.classes import choose_level
 from lvmodels.results.results import LatentResults
+from lvmodels.spec.options import check_count, check_jobs
 from lvmodels.spec.spec import ROWS
 
 

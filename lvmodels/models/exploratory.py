@@ -9,11 +9,11 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.integrator import Evaluation
-from lvmodels.models.arguments import check_count
 from lvmodels.models.core import ModelCore
 from lvmodels.results.comparison import compare
 from lvmodels.results.rotation.parameters import Exploratory
 from lvmodels.results.rotation.request import checked_method
+from lvmodels.spec.options import check_count
 
 
 class ExploratoryMixin(ModelCore):

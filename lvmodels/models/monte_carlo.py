@@ -10,10 +10,10 @@ from lvmodels.engine.mcem.expectation import FEWEST_DRAWS, MOST_DRAWS
 from lvmodels.engine.mcem.fitting import maximise_by_mcem
 from lvmodels.engine.mcem.schedule import Schedule
 from lvmodels.engine.threads import threads
-from lvmodels.models.arguments import check_count, check_jobs
 from lvmodels.models.core import ModelCore
 from lvmodels.progress import progress_bar
 from lvmodels.results.monte_carlo import MCEMResults
+from lvmodels.spec.options import check_count, check_jobs
 
 
 class MonteCarloMixin(ModelCore):

@@ -71,7 +71,7 @@ class ScoreMixin(ResultsCore):
         prior = _prior(problem.structure, _shares(problem, values))
         total, explained = (
             maps.total[variables],
-            _explained(design, level, maps.covariates[variables]),
+            explained_part(design, level, maps.covariates[variables]),
         )
 
         def sample(count: int, rng: np.random.Generator) -> Floats:
@@ -224,7 +224,7 @@ def _prior(structure: Structure, all_shares: list[Floats]) -> Moments:
     return Moments(mean, cov)
 
 
-def _explained(design: Design, level: int, coefficients: Floats) -> Floats:
+def explained_part(design: Design, level: int, coefficients: Floats) -> Floats:
     """(units, variables): the part of each variable that structural covariates give."""
     units = np.arange(design.problem.levels[level].size)
     explained = np.zeros((len(units), len(coefficients)))
