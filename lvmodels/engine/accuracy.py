@@ -7,6 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.objective import Objective, Point
+from lvmodels.engine.structure import Kind
 
 # Along a direction with less information, the predictors are uncertain by more than 3. No rule
 # settles such standard errors, and the identification check reports them.
@@ -42,7 +43,10 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
     whiten = axes[:, firm] / np.sqrt(np.abs(signed[firm]))
     spread = objective.jacobian(fine.x) @ whiten
     se = np.linalg.norm(spread, axis=1)
-    spread = spread[se > 0] / se[se > 0, None]
+    # An SD of zero has no standard error to get right.
+    is_sd = objective.prepared.problem.structure.of_kind(Kind.SD)
+    judged = (se > 0) & ~(is_sd & (objective.values(fine.x) < 0.05 * se))
+    spread = spread[judged] / se[judged, None]
     shift = np.abs(spread @ ((fine.score - coarse.score) @ whiten)).max(initial=0)
     # To first order, a variance changes by this quadratic form and a standard error by half.
     change = whiten.T @ (best - coarse.information) @ whiten

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from lvmodels.arrays import Bools
-from lvmodels.engine.accuracy import CHEAP_WORK, FREE_WORK, MODEST_WORK
+from lvmodels.engine.accuracy import FREE_WORK, MODEST_WORK
 from lvmodels.engine.gaussian import closed_form
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.integrator import Integrator
@@ -34,6 +34,15 @@ class Integrators:
             return exact
         return shared_grid(self.problem) or self._reduced() or self.general()
 
+    def starting(self, method: str, points: int | None) -> tuple[Integrator, Integrator]:
+        """The rule to take the first steps with, and the one that was asked for."""
+        wanted = self.first() if method == "auto" else self.named(method, points)
+        if method not in ("auto", "laplace") and wanted.work > MODEST_WORK:
+            automatic = self.first()
+            if 5 * automatic.work < wanted.work:
+                return automatic, wanted
+        return wanted, wanted
+
     def finer(self, integrator: Integrator) -> Integrator | None:
         """The next automatic rule. A shared grid that can go no further hands over."""
         return integrator.finer() or (self.general() if integrator.on_factors else None)
@@ -45,13 +54,13 @@ class Integrators:
         if plan.tree.dimensions > MOST_PRODUCT_DIMENSIONS and seven_points.work > MODEST_WORK:
             plan = self._joined_plan
         # Nodes that cannot follow the posterior need to be many.
-        grade = 0 if plan.adaptable else POINTS.index(15)
+        grade = 0 if plan.centred else POINTS.index(15)
         # A tabulated density has no third derivatives, which narrow posteriors would need.
         kind = Automatic if self._live is None else Quadrature
         rule = _checked(kind.uniform(plan, "auto", grade, self._remember))
         while (finer := rule.finer()) and grade < POINTS.index(15):
             # Three points are a poor guide, and worth it only where five cost far more.
-            poor = grade == 0 and finer.work < max(CHEAP_WORK, 3 * rule.work)
+            poor = grade == 0 and finer.work < max(MODEST_WORK / 2, 3 * rule.work)
             if finer.work > FREE_WORK and not poor:
                 break
             rule, grade = finer, grade + 1

@@ -5,24 +5,26 @@ from typing import Any
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import MODEST_WORK, is_cheap, promised
+from lvmodels.engine.accuracy import promised
 from lvmodels.engine.ascent import Ascent, Progress
 from lvmodels.engine.boundary import find_boundary
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import Fit, Integration
-from lvmodels.engine.integrator import Integrator
-from lvmodels.engine.newton import Goal, Stop, newton_step
+from lvmodels.engine.multistart import default_starts, try_starts
+from lvmodels.engine.named import finish_named
+from lvmodels.engine.newton import Stop, newton_step
 from lvmodels.engine.objective import Objective, Point
 from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.parameters.charts import optimiser_chart
 from lvmodels.engine.prepare import Prepared, prepare
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.starts import complete_start, random_start, start_values
+from lvmodels.engine.refinement import finish_accurately
+from lvmodels.engine.starts import complete_start, start_values
+from lvmodels.engine.structure import Kind
 
 MOST_STEPS = 200
 
 _REASONS = {
-    Stop.CONVERGED: "",
     Stop.OUT_OF_STEPS: "it reached the limit on iterations",
     Stop.STALLED: "no step raised the likelihood, though the score is not zero",
     Stop.AT_EDGE: "it ran into values at which the likelihood cannot be computed",
@@ -44,47 +46,31 @@ def maximise(
     """The maximum under a rule; ``start`` holds NaN where the automatic start should serve."""
     prepared = prepare(problem)
     integrators = Integrators(prepared.problem, remember=True)
-    rule = named = integrators.first() if method == "auto" else integrators.named(method, points)
-    if method not in ("auto", "laplace") and named.work > MODEST_WORK:
-        rule = min(
-            named, integrators.first(), key=lambda each: each.work * (1 if each is named else 5)
-        )
-    problem = prepared.problem
-    first = start_values(problem) if start is None else complete_start(problem, start)
-    most_starts = starts or 1
-    if starts is None:
-        starts, most_starts = _default_starts(problem, rule) if start is None else (1, 1)
-    generator = np.random.default_rng(0 if rng is None else rng)
-
-    best, reached = None, list[float]()
-    for number in range(most_starts):
-        if number >= starts and sum(each > max(reached) - 0.01 for each in reached) > 1:
-            break
-        values = random_start(problem, first, generator) if number else first
-        objective = Objective(prepared, optimiser_chart(prepared.original, values), values)
-        steps = MOST_STEPS if maxiter is None else maxiter
-        ascent = Ascent(objective, integrators, rule, steps, progress)
-        if ascent.point.score is None:
-            continue
-        if starts > 1:
-            ascent.approach(Goal(1e-4))
-        reached.append(ascent.point.loglike * prepared.weight_scale)
-        # A later start must be clearly better, so that rounding does not pick among equals.
-        if best is None or ascent.point.loglike > best.point.loglike + 1e-3:
-            best = ascent
-    if best is None:
+    rule, wanted = integrators.starting(method, points)
+    problem, steps = prepared.problem, MOST_STEPS if maxiter is None else maxiter
+    values = start_values(problem) if start is None else complete_start(problem, start)
+    batches = [starts or 1] if starts or start is not None else default_starts(problem, rule)
+    best, reached = None, tuple[float, ...]()
+    if sum(batches) > 1:
+        generator = np.random.default_rng(0 if rng is None else rng)
+        search = values, batches, generator, steps, progress
+        best, reached = try_starts(prepared, (method, points), *search)
+    values, x = (best.start, best.x) if best else (values, None)
+    objective = Objective(prepared, optimiser_chart(prepared.original, values), values)
+    ascent = Ascent(objective, integrators, rule, steps, progress, x)
+    ascent.climber.steps = best.steps if best else 0
+    if ascent.point.score is None:
         raise ValueError(
             "The likelihood is zero or undefined at the starting values. Check start_params and "
             "the constraints: cuts must increase, SDs and dispersions be positive, and "
             "correlations form a positive definite matrix."
         )
     if method == "auto":
-        best.finish_accurately()
+        errors = finish_accurately(ascent)
     else:
-        best.finish_named(named, noisy=method == "qmc")
-        best.check_named()
+        errors = finish_named(ascent, wanted, noisy=method == "qmc")
 
-    rule, errors = best.integrator, best.errors
+    rule, point = ascent.rule, ascent.point
     integration = Integration(
         method,
         rule.description,
@@ -93,21 +79,13 @@ def maximise(
         errors.loglike * prepared.weight_scale,
         errors.shift,
         errors.se,
-        errors.excess(promised(best.point.loglike, rule.dimensions)) <= 1,
+        errors.excess(promised(point.loglike, rule.dimensions)) <= 1,
     )
-    point = best.point
-    if best.stop is Stop.CONVERGED:
-        point = _last_step(best.objective, point, best.climber.negligible)
-    scores = best.objective.at(rule, point.x, 1, True).cluster_scores if by_cluster else None
-    return record(
-        best.objective,
-        point,
-        scores,
-        integration,
-        _REASONS[best.stop],
-        best.climber.steps,
-        tuple(reached) if starts > 1 else (),
-    )
+    if ascent.stop is Stop.CONVERGED:
+        point = _last_step(objective, point, ascent.climber.negligible)
+    scores = objective.at(rule, point.x, 1, True).cluster_scores if by_cluster else None
+    failure = _REASONS.get(ascent.stop) or _divergence(ascent)
+    return record(objective, point, scores, integration, failure, ascent.climber.steps, reached)
 
 
 def record(
@@ -156,10 +134,21 @@ def _last_step(objective: Objective, point: Point, negligible: float) -> Point:
     return Point(x, point.loglike + step.gain, point.cluster_loglike, score, point.information)
 
 
-def _default_starts(problem: Problem, rule: Integrator) -> tuple[int, int]:
-    """How many starts to try, and how many at most until the best has been reached twice."""
-    if any(mixture.classes > 1 for mixture in problem.structure.mixtures):
-        return 20, 60
-    if problem.structure.exploratory is not None and is_cheap(rule):
-        return 3, 6
-    return 1, 1
+def _divergence(ascent: Ascent) -> str:
+    """Which parameter runs away, if that is why the climb stopped."""
+    if ascent.stop is not Stop.DIVERGING:
+        return ""
+    objective, x = ascent.objective, ascent.point.x
+    structure = objective.prepared.problem.structure
+    unit = np.linalg.norm(objective.jacobian(0 * x), axis=1)
+    growth = (np.abs(objective.values(x)) - np.abs(objective.values(0 * x))) / np.maximum(
+        unit, 1e-300
+    )
+    name = structure.names[
+        np.argmax(growth * structure.of_kind(Kind.LOADING, Kind.SD) * (unit > 0))
+    ]
+    if structure.exploratory is not None:
+        name = (
+            f"the loadings of {name.partition(',')[2][:-1]}"  # which factor is up to the rotation
+        )
+    return f"{name} kept growing with each finer rule, so there may be no finite maximum"

@@ -21,6 +21,7 @@ class Stop(Enum):
     OUT_OF_STEPS = auto()
     STALLED = auto()  # no step helps, though the derivatives say that one should
     AT_EDGE = auto()  # the step leaves the parameter space
+    DIVERGING = auto()
 
 
 class Step(NamedTuple):
@@ -93,13 +94,16 @@ class Climber:
         goal: Goal,
         most_steps: int,
         noisy: bool = False,
-        report: Callable[[float], None] | None = None,
+        patience: int = 40,
+        after_step: Callable[[Point], bool] | None = None,
         impatient: bool = False,
     ) -> Stop:
         """Step until the goal is met and no direction curves upward.
 
         Where ``evaluate`` gives no information, the last is updated by the BFGS formula. ``noisy``
         says that the score is not quite the gradient of the value, as when nodes move.
+        It stalls after more than ``patience`` small steps have failed, and stops when ``after_step``
+        returns False.
         ``impatient`` gives up at once if steps keep leaving the parameter space.
         """
         last_step, outside, failures = self.steps + most_steps, 0, 0
@@ -112,18 +116,19 @@ class Climber:
                 return Stop.OUT_OF_STEPS
             else:
                 trial = evaluate(self.point.x + step.change)
-                outside += trial.score is None and (impatient or step.gain < 0.3 * step.full_gain)
+                outside += trial.score is None and (impatient or step.gain < step.full_gain)
                 if not self._accept(trial, step, noisy):
-                    failures += step.gain < 1
-                    if outside > (1 if impatient else 8):
+                    belied = _gain_by_score(self.point, trial) > step.gain / 2
+                    failures += trial.score is not None and (step.gain < 1 or belied)
+                    if outside > (1 if impatient else 12):
                         return Stop.AT_EDGE
-                    if self.radius < _SMALLEST_RADIUS or failures > (3 if noisy else 40):
+                    if self.radius < _SMALLEST_RADIUS or failures > patience:
                         self.radius = 0.5
                         return Stop.STALLED
                     continue
             self.steps += 1
-            if report:
-                report(self.point.loglike)
+            if after_step and not after_step(self.point):
+                return Stop.OUT_OF_STEPS
 
     def _accept(self, trial: Point, step: Step, noisy: bool) -> bool:
         old, length = self.point, step.length
@@ -131,7 +136,7 @@ class Climber:
         gain = trial.loglike - old.loglike
         if trial.score is not None and gain < 0.5 * step.gain:
             # Near the top the value drowns in noise before the score does, so trust the score.
-            by_score = float((old.score + trial.score) @ step.change) / 2
+            by_score = _gain_by_score(old, trial)
             noise = min(0.01 + step.gain**0.5, 1) if noisy else 1e-11 * (1 + abs(old.loglike))
             left = newton_step(trial.score, old.information, np.inf, self.negligible).full_gain
             if abs(gain - by_score) < noise and left < step.full_gain:
@@ -161,6 +166,12 @@ class Climber:
                 self.point = replace(trial, information=known)
                 return True
         return False
+
+
+def _gain_by_score(old: Point, new: Point) -> float:
+    if old.score is None or new.score is None:
+        return -np.inf
+    return float((old.score + new.score) @ (new.x - old.x)) / 2
 
 
 def _bfgs(information: Floats, change: Floats, fall: Floats) -> Floats:

@@ -1,11 +1,12 @@
 """The log-likelihood as a function of the optimiser's coordinates."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.parameters.charts import Chart
 from lvmodels.engine.parameters.coefficients import CoefficientMap
@@ -52,6 +53,12 @@ class Objective:
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
         return self._map(integrator.on_factors).at(self.theta(x), 0).value
 
+    def steepness(self, x: Floats) -> float:
+        """The most that a predictor changes with one normal dimension, in root mean square."""
+        return float(
+            np.abs(self._map(False).at(self.theta(x), 0).value * self._slope_sizes).max(initial=0)
+        )
+
     def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
         mapped = self._map(integrator.on_factors).at(self.theta(x), max(order, int(by_cluster)))
         if not np.isfinite(mapped.value).all():
@@ -88,6 +95,21 @@ class Objective:
                     break
         return replace(point, information=(rows + rows.T) / 2)
 
+    @cached_property
+    def _slope_sizes(self) -> Floats:
+        """For each coefficient, its column's size; zero unless it multiplies a normal dimension."""
+        structure = self.prepared.problem.structure
+        discrete = np.isin(structure.dimension_levels, [each.level for each in structure.mixtures])
+        normal = np.append(False, ~discrete)
+        pairs = zip(self._live, self.prepared.grams, strict=True)
+        return np.concatenate(
+            [np.outer(np.sqrt(np.diag(gram)), normal)[live] for live, gram in pairs]
+        )
+
+    @cached_property
+    def _live(self) -> list[Bools]:
+        return self.prepared.problem.live()
+
     def _map(self, on_factors: bool) -> CoefficientMap:
         if on_factors not in self._maps:
             self._maps[on_factors] = CoefficientMap(self.prepared.problem, self.chart, on_factors)
@@ -96,7 +118,7 @@ class Objective:
     def _scaling(self) -> Floats:
         jacobian = self._map(False).at(self.origin, 1).jacobian
         rows, start = [], 0
-        for live, gram in zip(self.prepared.problem.live(), self.prepared.grams, strict=True):
+        for live, gram in zip(self._live, self.prepared.grams, strict=True):
             column, slot = np.nonzero(live)
             products = gram[column[:, None], column] * (slot[:, None] == slot)
             # The ridge serves alternatives' columns, which may be dependent.

@@ -20,7 +20,7 @@ class Automatic(Quadrature):
     def parts(
         self, coefficients: Floats, order: int, by_cluster: bool
     ) -> Iterator[tuple[Ints, Part]]:
-        narrow = self._narrow(coefficients) if order > 1 and self.adaptive else None
+        narrow = self._narrow(coefficients) if order > 1 and self.plan.adaptable else None
         if narrow is None or not narrow.any():
             yield from super().parts(coefficients, order, by_cluster)
             return

@@ -38,14 +38,17 @@ def find_modes(
     start: list[Floats] | None = None,
     steps: int = _MOST_STEPS,
 ) -> list[Normal]:
-    """The normal approximation at each branch. All dimensions must be normal.
+    """The normal approximation at each branch. Class indicators are held at their average.
 
     It stops when no cluster's next step is over ``tolerance`` posterior standard deviations. That
     step is included in the mode, but the curvature is from before it.
     """
     slopes = [[sheet.slopes(matrices[sheet.stack]) for sheet in own] for own in block.sheets]
     observations = sum(sheet.y.size for own in block.sheets for sheet in own)
-    best = start or [np.zeros((len(b.own), block.size(b.level))) for b in tree.branches]
+    best = start or [
+        np.full((len(b.own), block.size(b.level)), 1 / len(b.own) if b.discrete else 0.0)
+        for b in tree.branches
+    ]
     trial, direction = best, best
     best_value, length = np.full(block.size(0), -np.inf), np.ones(block.size(0))
     last_distance = np.full(block.size(0), np.inf)
@@ -141,8 +144,8 @@ def _newton_step(
         for sheet, own_slopes in zip(block.sheets[number], slopes[number], strict=True):
             _add_sheet(sheet, own_slopes, path, values[number], quadratic)
         gains = np.zeros((len(branch.own), *path.shape))
-        scales = np.empty_like(own[number])
-        for slot in range(len(path) - 1, outer - 1, -1):
+        scales = np.zeros_like(own[number])
+        for slot in () if branch.discrete else range(len(path) - 1, outer - 1, -1):
             cross = quadratic[slot, :slot]
             cross[0] += path[slot]
             variance = 1 / (1 + quadratic[slot, slot])

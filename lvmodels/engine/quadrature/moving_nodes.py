@@ -77,7 +77,7 @@ class MovingNodes(Quadrature):
         rules = [chunk.scheme.rule(branch) for branch in tree.branches]
         nodes = place_nodes(tree, block, rules, expansion.normals, [None] * len(rules), layout)
         # Two points see no variance in a squared node, which Louis' formula cannot do without.
-        louis = order > 1 and chunk.scheme.points > 2
+        louis = order > 1 and chunk.scheme.size > 2
         sweep = Sweep(tree, block, matrices, nodes, layout, louis + bool(order or by_cluster))
         if not (order or by_cluster):
             return Part(sweep.loglike)

@@ -34,6 +34,12 @@ class Plan:
         return self.tree.dimensions > 0 and not any(b.discrete for b in self.tree.branches)
 
     @cached_property
+    def centred(self) -> bool:
+        """Whether nodes can follow the posteriors, which classes within a normal level prevent."""
+        above = [b.parent for b in self.tree.branches if b.discrete and b.parent]
+        return self.tree.dimensions > 0 and all(b.discrete or not len(b.own) for b in above)
+
+    @cached_property
     def single_precision(self) -> list[bool]:
         """For each block, whether its clusters are small enough for single precision.
 

@@ -72,7 +72,7 @@ class Quadrature(Integrator):
     def __post_init__(self) -> None:
         self.problem = self.plan.problem
         self.exact = self.plan.tree.dimensions == 0
-        self.adaptive = self.method != "hermite" and self.plan.adaptable
+        self.adaptive = self.method != "hermite" and self.plan.centred
 
     @classmethod
     def uniform(cls, plan: Plan, method: str, size: int, remember: bool = False) -> "Quadrature":
@@ -140,7 +140,9 @@ class Quadrature(Integrator):
         def run(chunk: Chunk) -> Result:
             block, places = plan.blocks[chunk.block].take(chunk.clusters)
             own_normals = [
-                normals[chunk.block][b.number].select(places[b.level]) if normals else None
+                normals[chunk.block][b.number].select(places[b.level])
+                if normals and not b.discrete
+                else None
                 for b in tree.branches
             ]
             own_rotations = [

@@ -7,6 +7,8 @@ from lvmodels.engine.quadrature.tree import Branch, Tree
 
 #: Points for each dimension at successive grades.
 POINTS = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
+# A unit that holds many inner units has a nearly normal posterior.
+_CROWDED_POINTS = (3, 4, 5, 6, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227)
 #: With more dimensions than this in one branch, quasi-random nodes replace the product rule.
 MOST_PRODUCT_DIMENSIONS = 3
 _FEWEST_DRAWS = 32
@@ -29,9 +31,10 @@ class Scheme:
             return max(_FEWEST_DRAWS, 1 << (4 * len(branch.own)).bit_length()) << self.size
         return None
 
-    @property
-    def points(self) -> int:
-        return POINTS[self.size] if self.method == "auto" else self.size
+    def points(self, branch: Branch) -> int:
+        if self.method != "auto":
+            return self.size
+        return (_CROWDED_POINTS if branch.crowded else POINTS)[self.size]
 
     def rule(self, branch: Branch) -> rules.Rule:
         if branch.discrete:
@@ -39,13 +42,17 @@ class Scheme:
         if draws := self.draws(branch):
             return rules.quasi_random(len(branch.own), draws)
         product = rules.graded if self.method == "auto" else rules.gauss_hermite
-        return product(len(branch.own), self.points)
+        return product(len(branch.own), self.points(branch))
 
     def nodes(self, tree: Tree) -> list[float]:
         """At most how many nodes each branch has, counting those above it. It builds no rule."""
         counts: list[float] = []
         for branch in tree.branches:
-            own = len(branch.own) if branch.discrete else float(self.points) ** len(branch.own)
+            own = (
+                len(branch.own)
+                if branch.discrete
+                else float(self.points(branch)) ** len(branch.own)
+            )
             above = counts[branch.parent.number] if branch.parent else 1
             counts.append(above * (self.draws(branch) or own))
         return counts
@@ -64,7 +71,8 @@ def describe(tree: Tree, coarsest: Scheme, finest: Scheme, adaptive: bool) -> st
         kind = "adaptive quadrature" if adaptive else "quadrature"
         if finest.method != "auto":
             kind = kind.replace("quadrature", "Gauss-Hermite")
-        parts.append(f"{kind}, {span(coarsest.points, finest.points)} points")
+        points = [scheme.points(branch) for scheme in (coarsest, finest) for branch in normal]
+        parts.append(f"{kind}, {span(min(points), max(points))} points")
     if any(branch.discrete for branch in tree.branches):
         parts.append("exact sum over classes")
     return "; ".join(parts) or "none needed"

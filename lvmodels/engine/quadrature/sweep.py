@@ -5,6 +5,7 @@ the complete-data Hessian plus the posterior variance of that score (Louis 1982)
 is a sum over branches of the variance given the branches above.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,8 @@ from lvmodels.families.base import Derivatives
 _PIECE_ELEMENTS = 400_000
 # A cluster with more observations times nodes has its derivatives computed twice, not kept.
 _KEPT_ELEMENTS = 4_000_000
+# A log-density below this is a density of zero.
+_HOPELESS = -1e25
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,7 @@ class Sweep:
         self.conditional = [own.log_weight for own in nodes]
         #: Each cluster's log-likelihood, less the families' constants.
         self.loglike = self._integrate(tree.branches[0])[0]
+        self.loglike[self.loglike < _HOPELESS / 1e3] = -np.inf
 
     @cached_property
     def weights(self) -> list[Floats]:
@@ -120,7 +124,10 @@ class Sweep:
                 ]
                 y = layout.cast(sheet.y[:, :, None])
                 trials = None if sheet.trials is None else layout.cast(sheet.trials[:, :, None])
-                yield sheet, u, sheet.stack.family.derivatives(y, trials, eta, order)
+                found = sheet.stack.family.derivatives(y, trials, eta, order)
+                if found.value.min() < _HOPELESS:
+                    _disarm(found)
+                yield sheet, u, found
 
     def _integrate(self, branch: Branch) -> Floats:
         """(outer nodes, units): the log-likelihood of each unit given the branches above."""
@@ -139,8 +146,10 @@ class Sweep:
         peak = joint.max(axis=1, keepdims=True)
         joint -= peak
         # Weights too small to matter would become subnormal numbers, which are slow.
-        np.maximum(joint, 0.4 * np.log(np.finfo(joint.dtype).tiny), out=joint)
-        np.exp(joint, out=joint)
+        # They are made exactly zero, as the derivatives at such nodes can be vast.
+        floor = 0.4 * float(np.log(np.finfo(joint.dtype).tiny))
+        np.exp(np.maximum(joint, floor, out=joint), out=joint)
+        np.maximum(joint - 2 * math.exp(floor), 0, out=joint)
         total = joint.sum(axis=1, keepdims=True)
         joint *= 1 / total
         self.conditional[branch.number] = joint
@@ -175,3 +184,10 @@ class Sweep:
             flat = self.layout.flat(scores)
             variance[span, span] += flat @ flat.T
         return mean
+
+
+def _disarm(found: Derivatives) -> None:
+    """Make everything finite at far nodes where it overflowed, so that zero weights cancel it."""
+    np.maximum(found.value, _HOPELESS, out=found.value)
+    for derivative in *found.first.values(), *found.second.values():
+        np.clip(np.nan_to_num(derivative, copy=False), _HOPELESS, -_HOPELESS, out=derivative)

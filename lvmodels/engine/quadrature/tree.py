@@ -90,6 +90,7 @@ class Branch:
     discrete: bool
     stacks: list[Stack] = field(default_factory=list)
     children: list["Branch"] = field(default_factory=list)
+    crowded: bool = False  # whether its units hold many units of each child
     coefficients: slice = field(default_factory=lambda: slice(0))  # its own and its children's
 
     @property
@@ -144,6 +145,10 @@ class Tree:
             used = left & self._uses[part].any(axis=0)
             self._grow(part, int(self._levels[used].min()), branch, used)
         branch.coefficients = slice(first, self._placed)
+        fewest = min(
+            (self.problem.levels[child.level].size for child in branch.children), default=0
+        )
+        branch.crowded = fewest >= 4 * self.problem.levels[level].size
 
     def _common_dimensions(self, sections: Ints, level: int, left: Bools) -> Bools:
         """The dimensions of this level to integrate before any others."""
