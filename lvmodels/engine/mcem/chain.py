@@ -12,6 +12,7 @@ _LONGEST_STEP = 1.0
 _SURVEY_DISTANCE = 0.1
 _MOST_BETWEEN_SURVEYS = 25
 _MOST_RETREATS = 6
+_CALM_FRACTION = 0.2
 
 
 class Iterate(NamedTuple):
@@ -35,10 +36,13 @@ class Chain:
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
         self._surveyed_at, self._survey_due = self.x, 0
         self._spoiled = self._retry_at = 0
+        self._calm = False
         self.last: Reading
         self.curvature: Curvature
 
-    def iterate(self, draws: int, least_fraction: float) -> None:
+    def iterate(self, draws: int, calm: bool) -> None:
+        """``calm`` accelerates less and minds noise less, as suits a long run near the top."""
+        self._calm = calm
         if self.iterates and draws != self.iterates[-1].draws:
             self._survey_due = 0
         reading = self._read(draws)
@@ -57,7 +61,7 @@ class Chain:
         elif reading.curvature is not None:
             self.curvature = reading.curvature
         self.last = reading
-        self._least_fraction = max(self._least_fraction, least_fraction)
+        self._least_fraction = max(self._least_fraction, _CALM_FRACTION * calm)
         self._step()
         variance = self.curvature.spread.score_variance
         self.iterates.append(Iterate(self.x, reading.loglike, draws, variance))
@@ -73,13 +77,15 @@ class Chain:
         """A survey, unless the last one still serves and a much cheaper E-step will do."""
         count = len(self.iterates)
         if self._retry_at <= count < self._survey_due:
-            usual = 10 * self.curvature.noise
+            usual = (10 if self._calm else 3) * self.curvature.noise
             # Wandering by Monte Carlo error alone changes the curvature little.
             reach = _SURVEY_DISTANCE * (1 if self.gain > usual + 0.1 else 5)
             if np.linalg.norm(self.x - self._surveyed_at) < reach:
                 reading = self.surface.read(self.x, draws)
                 # Where posteriors are narrow, old centres and the plain score are too noisy.
-                if self.curvature.gain(reading.score) < usual + self.gain:
+                if self.curvature.gain(reading.score) < usual + self.gain * (
+                    1 if self._calm else 0.5
+                ):
                     self._spoiled = max(self._spoiled - 1, 0)
                     return reading
                 self._retry_at = count + 2**self._spoiled

@@ -25,7 +25,7 @@ _AIM = Errors(loglike=0.05, shift=np.inf, se=0.05)
 _LIMIT = Errors(loglike=0.5, shift=np.inf, se=0.2)
 # Work is in evaluations of a density. A long run may spend as much again here.
 _LEAST_WORK, _MOST_WORK = 2e6, 4e7
-_FEWEST_DRAWS = 256
+_FEWEST_DRAWS = 64
 # With less information than this, the predictors are uncertain by more than 2.
 _FLAT = 0.25
 _WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1

@@ -105,7 +105,7 @@ def maximise_by_mcem(
 def _run(chain: Chain, schedule: Schedule, by_cluster: bool, progress: Progress | None) -> _Attempt:
     pace, scale = Pace(chain, schedule), chain.surface.objective.prepared.weight_scale
     while True:
-        chain.iterate(pace.draws, pace.least_fraction)
+        chain.iterate(pace.draws, pace.is_calm)
         if progress:
             progress(chain.last.loglike * scale, pace.draws)
         pace.update()

@@ -10,7 +10,7 @@ _MOST_ITERATIONS = 300
 _FIRST_DRAWS = 32
 _WINDOW = 4
 _WINDOW_SHARE = 0.15  # of a fixed schedule: 30 of 200, as in Minozzo and Ferrari (2012)
-_LONG_SCHEDULE, _CALM_FRACTION = 50, 0.2
+_LONG_SCHEDULE = 50
 _MOST_AT_ONE_SIZE = 10
 _MOST_REJECTIONS = 3  # of a stop at what may be a saddle
 _MOST_WORK = 3e8  # of an E-step whose draws were not given, in evaluations of a density
@@ -55,11 +55,11 @@ class Pace:
         return self._settled >= max(self._least_window, noise / (2 * self._aim))
 
     @property
-    def least_fraction(self) -> float:
-        """A long fixed schedule has time to spare, so near the top it takes calmer steps."""
+    def is_calm(self) -> bool:
+        """A long fixed schedule has time to spare, once near the top."""
         is_long = (self._schedule.iterations or 0) >= _LONG_SCHEDULE
-        is_near = self._at_this_size and self._chain.gain < 5 * self._chain.curvature.noise + 1
-        return _CALM_FRACTION if is_long and is_near else 0.0
+        is_near = self._at_this_size > 0 and self._chain.gain < 5 * self._chain.curvature.noise + 1
+        return is_long and is_near
 
     @property
     def window(self) -> int:
@@ -75,7 +75,9 @@ class Pace:
         if self.draws < self._most_draws and not self._settled:
             if is_swamped and excess > 1:
                 return self._grow(4 if excess > 6 else 2)
-            if not is_swamped and self._at_this_size >= _MOST_AT_ONE_SIZE:
+            # Skewed weights can leave more error than the halves show.
+            patience = 3 if self._chain.gain < 10 * noise else _MOST_AT_ONE_SIZE
+            if not is_swamped and self._at_this_size > patience:
                 return self._grow(2)
         self._settled = self._settled + 1 if is_swamped else 0
         return None
