@@ -34,6 +34,21 @@ def independent(
     return kept
 
 
+def combinations(
+    values: Values, products: Sequence[Product], kept: Bools, rows: Rows, against: Ints | None
+) -> Floats:
+    """(kept, others): each column that `independent` left out, in terms of those that it kept."""
+    if against is None:
+        rows, _ = values.distinct(factors_of(products), rows)
+    columns = _reduced(values, products, values.rows[rows], against)[:, 1:]
+    sizes = np.linalg.norm(columns, axis=0)
+    sizes[sizes == 0] = 1
+    columns = columns / sizes
+    shares = np.linalg.lstsq(columns[:, kept], columns[:, ~kept], rcond=None)[0]
+    shares[np.abs(shares) < _OF_SPREAD] = 0
+    return np.asarray(shares * sizes[~kept] / sizes[kept, None])
+
+
 def _independent(
     values: Values, products: Sequence[Product], rows: Rows, against: Ints | None
 ) -> Bools:
@@ -55,10 +70,10 @@ def _independent(
     return _independent_on(values, products, positions, against)
 
 
-def _independent_on(
+def _reduced(
     values: Values, products: Sequence[Product], rows: Ints, against: Ints | None
-) -> Bools:
-    # A leading constant in the QR factor gives each column's spread without cancellation.
+) -> Floats:
+    """The QR factor of a constant and the columns; it gives their spread without cancellation."""
     triangle = np.empty((0, 1 + len(products)))
     step = max(_BLOCK_CELLS // (1 + len(products)), 2 * len(products))
     for start in range(0, len(rows), step):
@@ -68,7 +83,13 @@ def _independent_on(
             paired = against[chosen] >= 0
             block[paired, 1:] -= values.matrix(products, against[chosen][paired])
         triangle = _triangle(np.vstack([triangle, block]) if start else block)
-    columns = triangle[:, 1:]
+    return triangle
+
+
+def _independent_on(
+    values: Values, products: Sequence[Product], rows: Ints, against: Ints | None
+) -> Bools:
+    columns = _reduced(values, products, rows, against)[:, 1:]
     least = _OF_SPREAD * np.linalg.norm(columns[1:], axis=0)
     least += _OF_SIZE * np.linalg.norm(columns, axis=0)
     diagonal = np.abs(_triangle(columns).diagonal())

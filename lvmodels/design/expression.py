@@ -2,6 +2,8 @@
 
 import ast
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -9,10 +11,12 @@ import numpy as np
 import pandas as pd
 from patsy import EvalEnvironment, EvalFactor, PatsyError
 
+from lvmodels.arrays import Floats
 from lvmodels.design.columns import Coded, Column, Rows, categorise, clean, gaps, take, to_pandas
 from lvmodels.design.plain import column_from_plain, column_to_plain
 from lvmodels.design.scope import Scope
 from lvmodels.design.table import Table
+from lvmodels.design.transforms import repeats
 from lvmodels.spec.formula import BAR_SYNTAX
 from lvmodels.spec.text import listing, unquote
 
@@ -95,19 +99,29 @@ class Expression:
             )
         return _map_children(node, lambda child, field: self._bind(child, table, field == "func"))
 
-    def learn(self, table: Table, rows: Rows) -> Column:
+    def learn(self, table: Table, rows: Rows, frequencies: Floats | None = None) -> Column:
         """Evaluate on the fitted rows, and keep the means, knots and so on that they give."""
         if self.column is not None or self._scope.loses(self.names):
             return self.evaluate(table, rows)
         self._fitted = np.arange(len(table))[rows]
         data, index = self._data(table, rows)
-        environment = EvalEnvironment([self._scope.namespace])
-        tree = _map_children(self._tree, lambda child, _: _freeze(child, data, environment))
-        values = self._compute(data, index, self._prepare(ast.unparse(tree)))
+        code = self._frozen(data)
+        passes = self._prepare(code)
+        if frequencies is not None and (passes or code != ast.unparse(self._tree)):
+            repeated = self._data(table, np.repeat(self._fitted, repeats(frequencies)))[0]
+            self._memorize(repeated, self._prepare(self._frozen(repeated)))
+        else:
+            self._memorize(data, passes)
+        values = self._compute(data, index)
         self._rowwise = gaps(values) is None and self._is_rowwise(values)
         if not self._rowwise or self._scope.perishable(self.names):
             self._values = values
         return values
+
+    def _frozen(self, data: dict[str, pd.Series]) -> str:
+        environment = EvalEnvironment([self._scope.namespace])
+        tree = _map_children(self._tree, lambda child, _: _freeze(child, data, environment))
+        return ast.unparse(tree)
 
     def _prepare(self, code: str) -> int:
         """Set up patsy's stateful transforms; they need this many passes over the data."""
@@ -165,17 +179,24 @@ class Expression:
         }
         return data, index
 
-    def _compute(self, data: dict[str, pd.Series], index: pd.Index, passes: int = 0) -> Column:
-        factor, state = self._factor, self._state
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
             # Invalid arithmetic is reported later, by the term's name.
             with np.errstate(all="ignore"):
-                for number in range(passes):
-                    factor.memorize_chunk(state, number, data)
-                    factor.memorize_finish(state, number)
-                result = factor.eval(state, data)
+                yield
         except PatsyError as error:
             raise ValueError(self._failure(error.__cause__ or error)) from None
+
+    def _memorize(self, data: dict[str, pd.Series], passes: int) -> None:
+        with self._explained():
+            for number in range(passes):
+                self._factor.memorize_chunk(self._state, number, data)
+                self._factor.memorize_finish(self._state, number)
+
+    def _compute(self, data: dict[str, pd.Series], index: pd.Index) -> Column:
+        with self._explained():
+            result = self._factor.eval(self._state, data)
         aligned = not isinstance(result, pd.Series | pd.DataFrame) or result.index.equals(index)
         if np.shape(result)[:1] != index.shape or np.ndim(result) > 2 or not aligned:
             raise ValueError(

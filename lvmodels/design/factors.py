@@ -79,8 +79,8 @@ class Factor:
         if options.levels is not None:
             self.levels = tuple(map(plain_label, pd.Index(options.levels).tolist()))
 
-    def learn(self, table: Table, rows: Rows) -> Floats:
-        column = self._complete(self.expression.learn(table, rows))
+    def learn(self, table: Table, rows: Rows, frequencies: Floats | None) -> Floats:
+        column = self._complete(self.expression.learn(table, rows, frequencies))
         name = self.expression.column or self.code
         if self.levels is not None:
             return match_levels(column, self.levels, name, rows)

@@ -11,7 +11,7 @@ from lvmodels.design.plan import Plan, groups_name
 from lvmodels.design.records import Loading
 from lvmodels.design.regressors import Part, Regressor, regressors
 from lvmodels.design.sample import Outline
-from lvmodels.design.screen import Screen
+from lvmodels.design.screen import Absorbed, Screen
 from lvmodels.design.values import ITEM, Product
 from lvmodels.design.variables import (
     Mean,
@@ -143,11 +143,14 @@ class Layout:
         coding[responses] = 1
         return (Part(ITEM, str(responses), coding=coding),)
 
-    def _baselines(self, groups: list[list[int]], responses: int) -> list[Product]:
+    def _baselines(
+        self, groups: list[list[int]], offsets: list[dict[str, float]], responses: int
+    ) -> list[Absorbed]:
         """Columns that span a constant for each group, out of so many responses."""
+        own = list(zip(map(self._indicator, groups), offsets, strict=True))
         if sum(map(len, groups)) < responses:
-            return list(map(self._indicator, groups))
-        return [(), *map(self._indicator, groups[1:])]
+            return own
+        return [((), {name: move for one in offsets for name, move in one.items()}), *own[1:]]
 
     def _copies(self) -> list[tuple[str, int]]:
         """The prefix and variable of each copy of the coefficients: one for each latent class."""
@@ -162,6 +165,9 @@ class Layout:
         labels = map(label_text, response.categories)
         return [f"cut[{item}{below}|{above}]" for below, above in pairwise(labels)]
 
+    def _rising_cuts(self, number: int, suffix: str = "") -> dict[str, float]:
+        return {name + suffix: 1.0 for name in self._cut_names(number)}
+
     def _threshold_columns(self) -> dict[int, list[Regressor]]:
         """For each ordinal response, the covariates that shift its cuts."""
         ordinal, formula = self._of_family("ordinal"), self._plan.spec.thresholds
@@ -174,22 +180,31 @@ class Layout:
             )
         columns, shifts = self._columns(formula), {}
         for number in ordinal:
-            first = self._cut_names(number)[0]
+            first, *_ = cuts = self._cut_names(number)
             named = [(f"{first}:{column.name}", column) for column in columns]
-            shifts[number] = [column for _, column in self._screen.keep(named, [number], [()])]
+            copies = [prefix + cut for prefix, _ in self._copies() for cut in cuts]
+            kept = self._screen.keep(
+                named, [number], [((), {first: -1.0})], stem=first, copies=copies
+            )
+            shifts[number] = [column for _, column in kept]
         return shifts
 
     def _add_fixed_effects(self, means: list[Mean], shifts: dict[int, list[Regressor]]) -> None:
         self.fixed_columns = self._columns(self._plan.fixed)
-        kept = []
+        kept, copies = [], [prefix for prefix, _ in self._copies()]
         for mean in means:
             ordinal = [number for number in mean.responses if number in shifts]
-            in_cuts = self._baselines([[number] for number in ordinal], len(mean.responses))
+            offsets = [self._rising_cuts(number) for number in ordinal]
+            in_cuts = self._baselines([[k] for k in ordinal], offsets, len(mean.responses))
             in_cuts += [
-                self._indicator([k]) + column.parts for k in ordinal for column in shifts[k]
+                (self._indicator([k]) + column.parts, self._rising_cuts(k, f":{column.name}"))
+                for k in ordinal
+                for column in shifts[k]
             ]
             named = [(mean.name(column.name), column) for column in self.fixed_columns]
-            kept.append(self._screen.keep(named, mean.responses, in_cuts, within_sets=True))
+            kept.append(
+                self._screen.keep(named, mean.responses, in_cuts, within_sets=True, copies=copies)
+            )
         for prefix, variable in self._copies():
             for mean, own in zip(means, kept, strict=True):
                 for name, column in own:
@@ -234,7 +249,7 @@ class Layout:
             # An intercept that the user did not write sets the contrasts, and is then left out.
             implied = not equation.has_mean and any(not column.parts for column in columns)
             named = [(f"path[{equation.target},{column.name}]", column) for column in columns]
-            for name, column in self._screen.keep(named, absorbed=[()] if implied else []):
+            for name, column in self._screen.keep(named, absorbed=[((), {})] if implied else []):
                 level = self.declared[target].level
                 level = min(level, self.covariates.get(column.name, (column, level))[1])
                 self.covariates[column.name] = (column, level)
@@ -255,10 +270,13 @@ class Layout:
                     for mean in effect.means:
                         self._enter(mean.prefix, loading.parameter, product, number, source)
 
+    def _dispersion_name(self, number: int) -> str:
+        response = self._responses[number]
+        return DISPERSIONS[response.family] + (f"[{response.label}]" if self._by_item else "")
+
     def _add_dispersions(self) -> None:
         for number in self._of_family(*DISPERSIONS):
-            response = self._responses[number]
-            name = DISPERSIONS[response.family] + (f"[{response.label}]" if self._by_item else "")
+            name = self._dispersion_name(number)
             self.keys[number].append((number, "scale"))
             self._enter((number, "scale"), self._add(name, Kind.DISPERSION))
 
@@ -272,8 +290,12 @@ class Layout:
                 f"{self._responses[0].family!r}. Leave it out."
             )
         unit_scale = self._of_family("binomial", "ordinal")
-        baselines = [[number] for number in scaled if number not in unit_scale] + [unit_scale]
-        absorbed = self._baselines([own for own in baselines if own], len(scaled))
+        baselines = [[number] for number in scaled if number not in unit_scale]
+        offsets = [{self._dispersion_name(number): -1.0} for (number,) in baselines]
+        if unit_scale:
+            baselines.append(unit_scale)
+            offsets.append({})
+        absorbed = self._baselines(baselines, offsets, len(scaled))
         named = [(f"scale[{column.name}]", column) for column in self._columns(formula)]
         kept = self._screen.keep(named, scaled, absorbed)
         for number in unit_scale if kept else []:
@@ -295,12 +317,14 @@ class Layout:
             groups = self._outline.levels[level][0]
             which = f"{groups_name(groups)}," if groups and len(self._classes) > 1 else ""
             columns = self._columns(self._plan.membership.get(groups, "1"))
-            named = [(f"member[{which}2]:{column.name}", column) for column in columns]
-            columns = [column for _, column in self._screen.keep(named)]
+            stem = f"member[{which}2]"
+            named = [(f"{stem}:{column.name}", column) for column in columns]
+            copies = [f"member[{which}{k + 1}]" for k in range(1, len(indicators))]
+            columns = [column for _, column in self._screen.keep(named, stem=stem, copies=copies)]
             member = np.zeros((len(indicators) - 1, len(columns)), dtype=int)
             for k, place in np.ndindex(member.shape):
                 column = columns[place]
-                parameter = self._add(f"member[{which}{k + 2}]:{column.name}", Kind.MEMBER)
+                parameter = self._add(f"{copies[k]}:{column.name}", Kind.MEMBER)
                 member[k, place] = parameter
                 self._enter((level, "member", 0), parameter, column.parts, indicators[k + 1])
                 self._enter((level, "member", k + 1), parameter, column.parts)

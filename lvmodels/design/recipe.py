@@ -1,5 +1,6 @@
 """All that a model learns from its rows, from which it can be applied to any rows."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from lvmodels.design.layout import Layout
 from lvmodels.design.plan import Plan
 from lvmodels.design.records import Covariate, Response
 from lvmodels.design.regressors import Regressor
+from lvmodels.design.reprieve import reprieved
 from lvmodels.design.sample import Outline, Sample, read_sample
 from lvmodels.design.screen import Screen
 from lvmodels.design.selection import Purpose
@@ -34,13 +36,19 @@ class Recipe:
     def learn(cls, plan: Plan, table: Table) -> tuple["Recipe", Sample]:
         sample = read_sample(plan, table, Purpose(plan.weights), None)
         check_exploratory(plan, sample)
-        screen = Screen(sample)
+        screen = Screen(sample, directions=bool(plan.spec.constraints))
         layout = Layout(plan, sample.outline, screen)
+        omitted, aliased = screen.omitted, screen.aliased
+        if screen.flat:
+            whole = Layout(plan, sample.outline, Screen(None, _less(omitted, screen.flat)))
+            stay = reprieved(plan.spec.constraints, whole.unrestricted, screen.flat)
+            omitted, aliased = _less(omitted, stay), _less(aliased, stay)
+            layout = Layout(plan, sample.outline, Screen(None, omitted))
         references = [
             _average_row(sample, level, columns)
             for level, (columns, _) in layout.membership.items()
         ]
-        found = (screen.omitted, screen.aliased, references, one_trial_items(sample))
+        found = (omitted, aliased, references, one_trial_items(sample))
         return cls(plan, sample.outline, layout, *found), sample
 
     @property
@@ -84,6 +92,10 @@ class Recipe:
         layout = Layout(plan, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))
         return cls(plan, outline, layout, *found)
+
+
+def _less(names: list[str], others: Container[str]) -> list[str]:
+    return [name for name in names if name not in others]
 
 
 def _of_units(sample: Sample, level: int, column: Regressor, argument: str, remedy: str) -> Floats:

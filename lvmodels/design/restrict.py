@@ -58,7 +58,10 @@ def parse_equalities(
 
     def explain(name: str) -> str | None:
         if name in aliased:
-            return "Its column repeats others, so it was left out; remove one from the formula."
+            return (
+                "Its column repeats others, so it was left out. Remove one from the formula, or "
+                "give from_formula constraints that identify it."
+            )
         return None
 
     return parse_constraints(constraints, numbers, explain)

@@ -23,7 +23,7 @@ from lvmodels.design.responses import check_counts, encode, with_categories
 from lvmodels.design.selection import Purpose, Selection, argument_for, groups_read, select
 from lvmodels.design.table import Table
 from lvmodels.design.values import ITEM, Values
-from lvmodels.design.weights import check_zeros, read_weights, refuse_ambiguous
+from lvmodels.design.weights import check_zeros, read_weights, refuse_ambiguous, row_frequencies
 from lvmodels.engine.problem import Level
 
 
@@ -63,8 +63,9 @@ def read_sample(plan: Plan, table: Table, purpose: Purpose, outline: Outline | N
     learning = outline is None
     selection = select(plan, table, purpose, None if outline is None else outline.responses)
     rows = selection.rows
+    frequencies = row_frequencies(plan, table, rows) if learning else None
     arrays = {
-        code: factor.learn(table, rows) if learning else factor.evaluate(table, rows)
+        code: factor.learn(table, rows, frequencies) if learning else factor.evaluate(table, rows)
         for code, factor in plan.factors.items()
     }
     if selection.item is not None:
@@ -219,8 +220,11 @@ class _Reader:
     def _evaluate(self, expression: Expression, rows: Rows) -> Column:
         if not len(self._values.rows[rows]):
             return np.empty(0)
-        evaluate = expression.learn if self._learning else expression.evaluate
-        answers = evaluate(self._table, self._selection.in_table(rows))
+        table, rows = self._table, self._selection.in_table(rows)
+        if self._learning and expression.column is None:
+            answers = expression.learn(table, rows, row_frequencies(self._plan, table, rows))
+        else:
+            answers = expression.evaluate(table, rows)
         if not isinstance(answers, columns.Coded) and answers.ndim > 1:
             raise ValueError(f"The response {expression.code!r} has several columns. Give one.")
         return answers

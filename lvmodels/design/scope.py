@@ -16,8 +16,10 @@ import numpy as np
 import patsy.builtins
 
 from lvmodels.design.table import Table
+from lvmodels.design.transforms import standardize
 
 _PROVIDED = {"np": np, **{name: getattr(patsy.builtins, name) for name in patsy.builtins.__all__}}
+_PROVIDED |= {"standardize": standardize, "scale": standardize}
 
 
 class Scope:

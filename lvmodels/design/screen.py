@@ -1,11 +1,12 @@
 """The decision to leave a design column out of a model."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Ints
-from lvmodels.design.aliasing import independent
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.design.aliasing import combinations, independent
 from lvmodels.design.columns import EVERY_ROW, Rows, representatives
 from lvmodels.design.limits import check_parameters
 from lvmodels.design.regressors import Regressor
@@ -13,13 +14,25 @@ from lvmodels.design.sample import Sample
 from lvmodels.design.values import Product
 
 Named = tuple[str, Regressor]  # a column, under the name of the parameter that it would have
+# A column that the model has already, and how other parameters move to offset a unit of it.
+Absorbed = tuple[Product, dict[str, float]]
+
+
+class Direction(NamedTuple):
+    """A change of parameters that leaves the likelihood as it is."""
+
+    parameter: str  # of the aliased column
+    moves: dict[str, float]
 
 
 class Screen:
     """Decides from a sample, or repeats the decisions that were made from one."""
 
-    def __init__(self, sample: Sample | None, omitted: Sequence[str] = ()) -> None:
-        self._sample = sample
+    def __init__(
+        self, sample: Sample | None, omitted: Sequence[str] = (), directions: bool = False
+    ) -> None:
+        self._sample, self._directions = sample, directions
+        self.flat: dict[str, list[Direction]] = {}  # if asked for: one for each copy of the aliased
         self.omitted = list(omitted)
         self.aliased: list[str] = []  # those that the user should hear of
         self._on_every_row: dict[tuple[Product, ...], Bools] = {}
@@ -29,38 +42,58 @@ class Screen:
         self,
         candidates: list[Named],
         responses: Sequence[int] | None = None,
-        absorbed: Sequence[Product] = (),
+        absorbed: Sequence[Absorbed] = (),
         within_sets: bool = False,
+        stem: str = "",
+        copies: Sequence[str] = ("",),
     ) -> list[Named]:
         """The candidates that add something, on these responses' rows, to ``absorbed``.
 
-        With ``within_sets``, what is constant within a choice set adds nothing.
+        With ``within_sets``, what is constant within a choice set adds nothing. A column has a
+        parameter for each of ``copies``, which replaces the ``stem`` that starts its name.
         """
         self._count += len(candidates)
         check_parameters(self._count, "The model", "Use fewer columns, items or categories.")
         if self._sample is not None and candidates:
-            products = (*absorbed, *(regressor.parts for _, regressor in candidates))
-            kept = self._independent(self._sample, products, responses, within_sets)
+            columns = [*absorbed, *((one.parts, {name: -1.0}) for name, one in candidates)]
+            products = tuple(product for product, _ in columns)
+            rows = _rows(self._sample, responses)
+            against = _first_alternatives(self._sample, responses) if within_sets else None
+            kept = self._independent(self._sample, products, rows, against)
             for (name, regressor), stays in zip(candidates, kept[len(absorbed) :], strict=True):
                 self.omitted += [] if stays else [name]
                 self.aliased += [] if stays or not regressor.parts else [name]
+            if self._directions and not kept.all():
+                shares = combinations(self._sample.values, products, kept, rows, against)
+                offsets = [columns[number][1] for number in np.flatnonzero(kept)]
+                for number, own in zip(
+                    np.flatnonzero(~kept) - len(absorbed), shares.T, strict=True
+                ):
+                    if number >= 0 and candidates[number][1].parts:
+                        name = candidates[number][0]
+                        self.flat[name] = [_direction(name, own, offsets, stem, c) for c in copies]
         omitted = set(self.omitted)
         return [candidate for candidate in candidates if candidate[0] not in omitted]
 
     def _independent(
-        self,
-        sample: Sample,
-        products: tuple[Product, ...],
-        responses: Sequence[int] | None,
-        within_sets: bool,
+        self, sample: Sample, products: tuple[Product, ...], rows: Rows, against: Ints | None
     ) -> Bools:
-        rows = _rows(sample, responses)
-        against = _first_alternatives(sample, responses) if within_sets else None
         if against is not None or rows is not EVERY_ROW:
             return independent(sample.values, products, rows, against)
         if products not in self._on_every_row:
             self._on_every_row[products] = independent(sample.values, products, rows)
         return self._on_every_row[products]
+
+
+def _direction(
+    name: str, shares: Floats, offsets: list[dict[str, float]], stem: str, copy: str
+) -> Direction:
+    moves = {name: 1.0}
+    for number in np.flatnonzero(shares):
+        for other, move in offsets[number].items():
+            moves[other] = moves.get(other, 0.0) + shares[number] * move
+    renamed = {copy + other.removeprefix(stem): move for other, move in moves.items()}
+    return Direction(copy + name.removeprefix(stem), renamed)
 
 
 def _rows(sample: Sample, responses: Sequence[int] | None) -> Rows:

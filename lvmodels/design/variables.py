@@ -103,6 +103,9 @@ def _bar_variables(
         level, name = outline.level_of(bar.groups), groups_name(bar.groups)
         assert level is not None
         columns = regressors(bar.effects, plan.factors)
+        # Independent effects can each add a variance even where their columns are aliased.
+        together = bar.correlated and plan.spec.correlated is True
+        blocks = [columns] if together else [[column] for column in columns]
         own = [
             Declared(
                 label,
@@ -112,8 +115,9 @@ def _bar_variables(
                 (number, None if bar.correlated else column.name),
             )
             for mean in means
+            for block in blocks
             for label, column in screen.keep(
-                [(mean.name(name, column.name), column) for column in columns],
+                [(mean.name(name, column.name), column) for column in block],
                 mean.responses,
                 within_sets=True,
             )

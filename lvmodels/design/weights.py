@@ -47,6 +47,13 @@ def read_weights(
     return weights
 
 
+def row_frequencies(plan: Plan, table: Table, rows: Rows) -> Floats | None:
+    """How often each of these fitted rows occurs, by the frequencies of every level."""
+    names = [weight.column for weight in plan.weights if weight.argument == "freq_weights"]
+    counts = [columns.numbers(columns.take(table[name], rows), name) for name in names]
+    return np.prod(counts, axis=0, dtype=float) if counts else None
+
+
 def _of_units(values: Floats, grouping: Grouping, weight: Weight) -> Floats:
     argument, _, name = weight
     advice = f"Give each one weight, or make it a row weight: {argument}={{None: {name!r}}}."
