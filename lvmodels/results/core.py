@@ -19,7 +19,7 @@ from lvmodels.results.records import Findings, Listing, Overview
 from lvmodels.storage import Storable
 
 # A parameter counts as moving along a flat direction beyond this share of its gradient.
-_FLAT_SHARE = 1e-3
+FLAT_SHARE = 1e-3
 
 
 class ResultsCore(Storable, GenericLikelihoodModelResults):
@@ -340,7 +340,7 @@ def moves_along(jacobian: Floats, directions: Floats) -> Bools:
     """The parameters that change along any of these orthonormal directions."""
     with np.errstate(invalid="ignore"):
         along = np.linalg.norm(jacobian @ directions, axis=1)
-    return along > _FLAT_SHARE * np.linalg.norm(jacobian, axis=1)
+    return along > FLAT_SHARE * np.linalg.norm(jacobian, axis=1)
 
 
 def shortfalls(fit: Fit) -> list[str]:

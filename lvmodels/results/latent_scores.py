@@ -50,7 +50,7 @@ class LatentScores:
     def cov(self) -> pd.DataFrame:
         """Posterior covariances: ``cov.loc[unit]`` is a unit's matrix."""
         units, variables = self.mean.axes
-        index = _crossed(units, variables.rename("variable"))
+        index = crossed(units, variables.rename("variable"))
         return pd.DataFrame(self._cov.reshape(len(index), -1), index=index, columns=variables)
 
     @cached_property
@@ -94,7 +94,7 @@ class LatentScores:
                 "For more, call draw again with another rng."
             )
         draws = self._sample(int(n), np.random.default_rng(rng))
-        index = _crossed(pd.RangeIndex(n, name="draw"), self.mean.index)
+        index = crossed(pd.RangeIndex(n, name="draw"), self.mean.index)
         return pd.DataFrame(draws.reshape(len(index), -1), index=index, columns=self.mean.columns)
 
     def plot(
@@ -135,7 +135,7 @@ def unit_text(label: Any) -> str:
     return ":".join(map(label_text, label if isinstance(label, tuple) else [label]))
 
 
-def _crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
+def crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
     """Every pair of labels. Either index may have several levels, or repeat labels."""
     pairs = np.divmod(np.arange(len(outer) * len(inner)), len(inner))
     levels: list[Any] = []

@@ -1,0 +1,26 @@
+"""The data's columns that a model's formulas read."""
+
+from typing import Any, NamedTuple
+
+from lvmodels.design.design import Design
+
+
+class Input(NamedTuple):
+    """How the formulas use a column."""
+
+    levels: tuple[Any, ...] | None  # if it is taken as categories; the reference comes first
+    stepped: bool  # some term makes categories from it, as ``I(x > 3)`` does
+
+
+def covariate_columns(design: Design) -> dict[str, Input]:
+    inputs: dict[str, Input] = {}
+    for factor in design._recipe.plan.factors.values():
+        for name in factor.expression.columns:
+            levels, stepped = inputs.get(name, (None, False))
+            if factor.levels is not None and factor.expression.column is None:
+                stepped = True
+            elif factor.levels is not None and levels is None:
+                reference = factor.levels[factor.coding(False).matrix.any(axis=1).argmin()]
+                levels = (reference, *(level for level in factor.levels if level != reference))
+            inputs[name] = Input(levels, stepped)
+    return inputs

@@ -1,0 +1,315 @@
+"""Averages over each cluster's posterior, refined until a finer rule agrees."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.choice import Integrators
+from lvmodels.engine.grid import shared_grid
+from lvmodels.engine.parameters.coefficients import coefficients_at
+from lvmodels.engine.prediction.population import predictor_slopes
+from lvmodels.engine.prepare import prepare
+from lvmodels.engine.problem import Predictor, Problem, Section, Terms, coefficient_matrices
+from lvmodels.engine.quadrature.packing import stable_order
+from lvmodels.engine.quadrature.posterior import posterior_moments
+from lvmodels.engine.quadrature.quadrature import Quadrature
+from lvmodels.engine.quadrature.sweep import Sweep
+from lvmodels.engine.quadrature.tree import Branch
+from lvmodels.families import Binomial
+
+Function = Callable[[Sequence[Floats], Floats, Floats | None], Floats]
+
+# The relative change that ends refinement. The finer rule's results are kept, and are far closer.
+_TOLERANCE = 1e-3
+# Random nodes converge slowly, so they get this much more room and few refinements.
+_DRAWN_SLACK, _DRAWN_REFINEMENTS = 10, 4
+_ELEMENTS = 100_000
+
+
+class Target(NamedTuple):
+    """Observations, in units of the innermost level, and a function of them to average."""
+
+    section: Section
+    function: Function  # of the predictors, y and trials; its first axis holds the outputs
+    outputs: int
+    floor: float  # below this size, the error allowed is absolute
+    linear: bool = False  # in the dimensions, so that their means serve
+    reads_response: bool = False
+
+
+def posterior_averages(problem: Problem, values: Floats, targets: list[Target]) -> list[Floats]:
+    """(outputs, observations) for each target, given the responses in ``problem``."""
+    found = [np.empty((target.outputs, len(target.section.y))) for target in targets]
+    if not len(problem.structure.variables) or all(target.linear for target in targets):
+        mean = np.ones((problem.levels[-1].size, 1))
+        if len(problem.structure.variables):
+            mean = np.hstack([mean, posterior_moments(problem, values)[-1].mean])
+        for piece in _pieces(problem, values, targets, found, slice(None), on_factors=False):
+            u = mean[piece.unit[:, None], piece.slots].T[:, None]
+            piece.write(slice(None), piece.evaluate(piece.kind, u)[:, 0])
+        return found
+
+    prepared = prepare(problem, merge_clusters=len(problem.levels) == 1)
+    pieces = partial(_pieces, prepared.problem, values, targets, found, prepared.cluster)
+    if not _on_grid(prepared.problem, values, pieces):
+        merged = not isinstance(prepared.cluster, slice)
+        _adaptively(prepared.problem, values, list(pieces(on_factors=False)), merged)
+    return found
+
+
+@dataclass(eq=False)
+class _Piece:
+    """Some of a target's observations that use the same dimensions.
+
+    Observations of one *kind* have the same predictors and response.
+    """
+
+    target: Target
+    found: Floats  # the target's results
+    observations: Ints | slice
+    unit: Ints
+    kind: Ints
+    slots: Ints  # in ``[1, *u]``
+    slopes: Floats  # (predictors, slots, kinds)
+    y: Floats
+    trials: Floats | None
+
+    def __post_init__(self) -> None:
+        self._random = self.slopes[:, 1:].any(axis=(1, 2))
+        self._random[0] = True
+
+    def evaluate(self, kind: Ints, u: Floats) -> Floats:
+        """(outputs, nodes, kinds) at (slots, nodes, kinds or 1)."""
+        eta = []
+        for slopes, random in zip(np.take(self.slopes, kind, axis=2), self._random, strict=True):
+            own = slopes[:1]
+            if random:
+                own = own + (slopes[1] * u[1] if len(u) > 1 else 0 * u[0])
+                for slope, dimension in zip(slopes[2:], u[2:], strict=True):
+                    own += slope * dimension
+            eta.append(own)
+        trials = None if self.trials is None else self.trials[kind]
+        with np.errstate(all="ignore"):
+            return self.target.function(eta, self.y[kind], trials)
+
+    def average(self, kind: Ints, u: Floats, weights: Floats, place: Ints) -> Floats:
+        """(outputs, kinds), each under the nodes and weights at its place on their last axis."""
+        mean = np.empty((self.target.outputs, len(kind)))
+        width = max(1, _ELEMENTS // (len(weights) * len(self.slopes)))
+        for start in range(0, len(kind), width):
+            own = slice(start, start + width)
+            nodes = u if u.shape[2] == 1 else u[:, :, place[own]]
+            at_nodes = self.evaluate(kind[own], nodes)
+            mean[:, own] = np.einsum("oqn,qn->on", at_nodes, weights[:, place[own]])
+        return mean
+
+    def write(self, which: Ints | slice, mean: Floats) -> None:
+        places = which if isinstance(self.observations, slice) else self.observations[which]
+        self.found[:, places] = mean
+
+    def change(self, old: Floats, new: Floats) -> Floats:
+        with np.errstate(invalid="ignore"):
+            return (np.abs(new - old) / (np.abs(new) + self.target.floor)).max(axis=0)
+
+
+def _pieces(
+    problem: Problem,
+    values: Floats,
+    targets: list[Target],
+    found: list[Floats],
+    cluster: Ints | slice,
+    on_factors: bool,
+) -> Iterator[_Piece]:
+    problem = replace(problem, sections=tuple(target.section for target in targets))
+    live = problem.live(on_factors)
+    matrices = coefficient_matrices(live, coefficients_at(problem, values, on_factors))
+    for target, results, mask, matrix in zip(targets, found, live, matrices, strict=True):
+        section = target.section
+        unit = section.unit if isinstance(cluster, slice) else cluster[section.unit]
+        kind, example = _kinds(section, target.reads_response)
+        rows = example if section.row is None else section.row[example]
+        for own, dimensions in _by_dimensions(section, mask[:, 1:], rows):
+            slots = np.append(0, 1 + np.flatnonzero(dimensions))
+            observations: Ints | slice = slice(None)
+            own_kind = kind
+            if not own.all():
+                observations = np.flatnonzero(own[kind])
+                own_kind = (np.cumsum(own) - 1)[kind[observations]]
+            whole = section.row is None and own.all()
+            slopes = predictor_slopes(
+                section, matrix[:, slots], slice(None) if whole else rows[own]
+            )
+            trials = None if section.trials is None else section.trials[example[own]]
+            y = section.y[example[own]]
+            yield _Piece(
+                target,
+                results,
+                observations,
+                unit[observations],
+                own_kind,
+                slots,
+                slopes,
+                y,
+                trials,
+            )
+
+
+def _kinds(section: Section, by_response: bool) -> tuple[Ints, Ints]:
+    """Each observation's kind, and an observation of each kind."""
+    each = np.arange(len(section.y))
+    if section.row is None:
+        return each, each
+    key = section.row.astype(np.int64)
+    for counts in (section.y, section.trials) if by_response else ():
+        if counts is not None:
+            if section.family.name in ("gaussian", "gamma") or counts.max() > 1000:
+                return each, each
+            key = key * int(counts.max() + 1) + counts.astype(np.int64)
+    return _distinct(key)
+
+
+def _distinct(key: Ints) -> tuple[Ints, Ints]:
+    """Each key's number among the distinct ones, and a place where each of those occurs."""
+    if key.max() > 4 * len(key):
+        return np.unique(key, return_index=True, return_inverse=True)[:0:-1]
+    example = np.full(key.max() + 1, -1)
+    example[key] = np.arange(len(key))
+    return (np.cumsum(example >= 0) - 1)[key], example[example >= 0]
+
+
+def _by_dimensions(section: Section, live: Bools, rows: Ints) -> Iterator[tuple[Bools, Bools]]:
+    """Design rows in sets, with the dimensions of each. Long data may hold many items' rows."""
+    left, every = np.ones(len(rows), dtype=bool), live.any(axis=0)
+    if every.sum() < 2:
+        yield left, every
+        return
+    uses = np.zeros((len(rows), len(every)), dtype=bool)
+    for predictor in section.predictors:
+        own = live[predictor.columns]
+        loaded = own.any(axis=1)
+        uses |= (predictor.design[:, loaded] != 0)[rows].astype(np.float32) @ own[loaded] > 0
+    counts = uses.sum(axis=1)
+    while left.any():
+        dimensions = uses[(counts * left + left).argmax()]
+        covered = left & ~uses[:, ~dimensions].any(axis=1)
+        left = left & ~covered
+        yield covered, dimensions
+
+
+def _on_grid(problem: Problem, values: Floats, make: Callable[..., Iterator[_Piece]]) -> bool:
+    """False if the shared grid does not suit, or cannot be made fine enough."""
+    rule = shared_grid(problem)
+    pieces = list(make(on_factors=True)) if rule else []
+    if any(len(piece.slots) > 2 for piece in pieces):
+        return False
+    coefficients, coarse = coefficients_at(problem, values, on_factors=True), None
+    while rule:
+        fine = rule.marginals(coefficients), rule.rule.nodes
+        if coarse and coarse[0] and fine[0]:
+            for piece in pieces:
+                old, new = (_grid_mean(piece, *each) for each in (coarse, fine))  # type: ignore[arg-type]
+                change = piece.change(old, new)
+                # One grid serves every cluster, and the few most extreme should not set its cost.
+                if np.mean(change > _TOLERANCE) > 0.01 or (change > 4 * _TOLERANCE).any():
+                    break
+                piece.write(slice(None), new)
+            else:
+                return True
+        rule, coarse = rule.finer(), fine
+    return False
+
+
+def _grid_mean(piece: _Piece, marginals: list[Floats], nodes: Floats) -> Floats:
+    weights = marginals[piece.slots[-1] - 1]
+    u = np.array([np.ones_like(nodes), nodes])[: len(piece.slots), :, None]
+    kinds, clusters = piece.slopes.shape[2], weights.shape[1]
+    if kinds * clusters > 16 * len(piece.kind):
+        return piece.average(piece.kind, u, weights, piece.unit)
+    table = piece.evaluate(np.arange(kinds), u).swapaxes(1, 2) @ weights
+    return np.take(table.reshape(len(table), -1), piece.kind * clusters + piece.unit, axis=1)
+
+
+class _Placed:
+    """A piece at the first branch that holds its dimensions, as distinct pairs by unit."""
+
+    def __init__(self, piece: _Piece, rule: Quadrature, merged: bool) -> None:
+        problem, dimensions = rule.problem, piece.slots[1:] - 1
+        self.piece = piece
+        self.branch: Branch = next(
+            branch for branch in rule.plan.tree.branches if np.isin(dimensions, branch.path).all()
+        )
+        place = np.zeros(1 + len(problem.structure.dimension_levels), dtype=int)
+        place[1 + self.branch.path] = 1 + np.arange(len(self.branch.path))
+        self._slots, level = place[piece.slots], self.branch.level
+        unit = problem.ancestors(piece.unit, len(problem.levels) - 1, level)
+        self.pair: Ints | slice = slice(None)
+        self._kind = piece.kind
+        if merged:
+            self.pair, example = _distinct(unit * piece.slopes.shape[2] + piece.kind)
+            unit, self._kind = unit[example], piece.kind[example]
+        self.cluster = problem.ancestors(unit, level, 0)
+        self._order = stable_order(unit)
+        self._counts = np.bincount(unit, minlength=problem.levels[level].size)
+        self._ends = np.cumsum(self._counts)
+        self.mean = np.zeros((piece.target.outputs, len(unit)))
+
+    def update(self, sweep: Sweep, posterior: list[Floats]) -> None:
+        units = sweep.block.tiers[self.branch.level].units
+        counts = self._counts[units]
+        place = np.repeat(np.arange(len(units)), counts)
+        pairs = self._order[np.arange(len(place)) + (self._ends[units] - np.cumsum(counts))[place]]
+        u, weights = sweep.nodes[self.branch.number].u[self._slots], posterior[self.branch.number]
+        self.mean[:, pairs] = self.piece.average(self._kind[pairs], u, weights, place)
+
+
+def _adaptively(problem: Problem, values: Floats, pieces: list[_Piece], merged: bool) -> None:
+    problem, live, coefficients = _covering(problem, values, pieces)
+    rule = Integrators(problem, True, live).general()
+    drawn = rule.dimensions > 3
+    # Rules of three and five points seldom pass, so in few dimensions they are not worth trying.
+    while rule.sizes.max() < 3 - rule.dimensions and (finer := rule.finer()):
+        rule = finer
+    placed = [_Placed(piece, rule, merged) for piece in pieces]
+
+    def update(sweep: Sweep) -> None:
+        posterior = sweep.posterior(np.ones(1))
+        for each in placed:
+            each.update(sweep, posterior)
+
+    list(rule.map_sweeps(coefficients, 0, update))
+    unsettled, refinements = np.full(problem.levels[0].size, True), 0
+    while unsettled.any() and (finer := rule.finer(unsettled)):
+        rule, before = finer, [each.mean.copy() for each in placed]
+        list(rule.only(unsettled).map_sweeps(coefficients, 0, update))
+        unsettled, refinements = np.zeros_like(unsettled), refinements + 1
+        if drawn and refinements == _DRAWN_REFINEMENTS:
+            break
+        for each, old in zip(placed, before, strict=True):
+            change = each.piece.change(old, each.mean)
+            unsettled[each.cluster[change > _TOLERANCE * (_DRAWN_SLACK if drawn else 1)]] = True
+    for each in placed:
+        each.piece.write(slice(None), each.mean[:, each.pair])
+
+
+def _covering(
+    problem: Problem, values: Floats, pieces: list[_Piece]
+) -> tuple[Problem, list[Bools], Floats]:
+    """The problem, its live entries and its coefficients, with each piece's dimensions on a path.
+
+    An item that nobody answered would be on none. It gets an observation that says nothing.
+    """
+    live, coefficients = problem.live(), coefficients_at(problem, values)
+    sections, uses = list(problem.sections), [mask.any(axis=0) for mask in live]
+    for piece in pieces:
+        if not any(own[piece.slots[1:]].all() for own in uses):
+            uses.append(np.isin(np.arange(len(uses[0])), piece.slots))
+            live.append(uses[-1][None])
+            coefficients = np.append(coefficients, np.zeros(len(piece.slots)))
+            none, nothing = np.arange(0), (Predictor(0, np.ones((1, 1))),)
+            terms, level = Terms(none, none, none, none, np.empty(0)), len(problem.levels) - 1
+            sections.append(Section(Binomial(), nothing, terms, np.zeros(1), piece.unit[:1], level))
+    return replace(problem, sections=tuple(sections)), live, coefficients

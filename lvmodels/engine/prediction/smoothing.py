@@ -1,0 +1,160 @@
+"""A link's curve, or a softmax, averaged over normal predictors.
+
+The rule is the trapezoid's. For a curve that is analytic within ``d`` of the real line, its error
+against a standard normal is about ``exp(d**2 / 2 - 2 pi d / step)``, so the step shrinks as one
+over the SD. Gauss-Hermite nodes would have to grow with its square.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.engine.quadrature.rules import quasi_random
+from lvmodels.families.links import link_named
+
+_ELEMENTS = 60_000  # of rows times nodes at a time
+_BANDS_PER_OCTAVE = 4
+# Beyond this SD the curve is a step to the eye, and the nodes stay as they are.
+_MOST_SD = 1000.0
+_MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES, _DRAWS = 3, 250_000, 4096
+
+
+def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
+    """``E F(mean + sd z)`` for flat arrays, then if ``slopes`` its derivatives by mean and SD."""
+    curve = link_named(link)
+    if link == "probit":
+        shrink = 1 / np.sqrt(1 + sd**2)
+        parts = [curve.cdf(mean * shrink)]
+        if slopes:
+            by_mean = curve.density(mean * shrink) * shrink
+            parts += [by_mean, -by_mean * mean * sd * shrink**2]
+        return np.array(parts)
+
+    found = np.empty((3 if slopes else 1, len(mean)))
+    bands = _band(sd)
+    for band in np.unique(bands):
+        rows, top = np.flatnonzero(bands == band), _band_top(band)
+        # A rare event comes from the tail of z, so the nodes follow it there.
+        peak = min(top, np.abs(mean[rows]).max() / top, 30) if top else 0
+        strip = np.pi if link == "logit" else 1.4
+        z, weight = _trapezoid(_step(strip, top, 21), 6.5 + np.ceil(peak)) if top else _CENTRE
+        height = max(1, _ELEMENTS // len(z))
+        for start in range(0, len(rows), height):
+            own = rows[start : start + height]
+            eta = mean[own] + np.outer(z, sd[own])
+            found[0, own] = weight @ (_logistic(eta) if link == "logit" else curve.cdf(eta))
+            if slopes:
+                density = _logistic_density(eta) if link == "logit" else curve.density(eta)
+                found[1:, own] = np.array([weight, weight * z]) @ density
+    return found
+
+
+def smoothed_softmax(
+    mean: Floats, slopes: Floats, derivatives: bool
+) -> tuple[Floats, Floats | None]:
+    """``E softmax(mean + slopes u)`` for (outcomes, rows) and (outcomes, dimensions, rows).
+
+    The derivatives are (outcomes, outcomes, 1 + dimensions, rows): by each mean, then its slopes.
+    """
+    count, rows = mean.shape
+    slopes = (slopes - slopes.mean(axis=0)).transpose(2, 0, 1)
+    if (slopes == slopes[:1]).all():
+        slopes = slopes[:1]
+    axes = np.eye(slopes.shape[2])[None]
+    if slopes.shape[2] >= count or (len(slopes) == 1 and slopes.size):
+        # The differences between utilities span no more than this many directions.
+        axes = np.linalg.svd(slopes, full_matrices=False)[2][:, : count - 1]
+    spread = slopes @ axes.swapaxes(1, 2)
+    z, weight = _softmax_rule(tuple(_band(np.ptp(spread, axis=1).max(axis=0)).tolist()))
+    moments = np.vstack([weight, weight * z]).T
+
+    value = np.empty((rows, count))
+    jacobian = np.empty((rows, count, count, 1 + len(z))) if derivatives else None
+    height = max(1, 4 * _ELEMENTS // (len(weight) * count))
+    shared = _odds(spread[0] @ z, 0) if len(spread) == 1 and np.abs(spread).sum() < 40 else None
+    for start in range(0, rows, height):
+        own = slice(start, start + height)
+        if shared is not None and jacobian is None:
+            odds = _odds(mean[:, own].T, 1)
+            value[own] = odds * ((weight / (odds @ shared)) @ shared.T)
+            continue
+        p = _odds(mean[:, own].T[:, :, None] + (spread[own] if len(spread) > 1 else spread) @ z, 1)
+        p /= p.sum(axis=1, keepdims=True)
+        first = p @ moments
+        value[own] = first[..., 0]
+        if jacobian is not None:
+            for slot, tilted in enumerate(moments.T):
+                jacobian[own, :, :, slot] = -(p * tilted) @ p.swapaxes(1, 2)
+            jacobian[own, np.arange(count), np.arange(count)] += first
+    if jacobian is None:
+        return value.T, None
+    by_slopes = jacobian[..., 1:] @ axes[:, None]
+    return value.T, np.concatenate([jacobian[..., :1], by_slopes], axis=3).transpose(1, 2, 3, 0)
+
+
+_CENTRE = np.zeros(1), np.ones(1)
+_NO_SPREAD = -1000
+
+
+def _band(sd: Floats) -> Floats:
+    """SDs in classes, each of which has one rule."""
+    octaves = np.log2(np.clip(sd, 0.125, _MOST_SD))
+    return np.where(sd > 1e-10, np.ceil(_BANDS_PER_OCTAVE * octaves), _NO_SPREAD)
+
+
+def _band_top(band: float) -> float:
+    return 0.0 if band == _NO_SPREAD else float(2 ** (band / _BANDS_PER_OCTAVE))
+
+
+def _step(strip: float, sd: float, accuracy: float) -> float:
+    """The step whose error is about ``exp(-accuracy)``."""
+    distance = min(strip / sd, np.sqrt(2 * accuracy))
+    return float(2 * np.pi * distance / (accuracy + distance**2 / 2))
+
+
+def _trapezoid(step: float, reach: float) -> tuple[Floats, Floats]:
+    half = int(reach / step + 0.5)
+    z = step * np.arange(-half, half + 1)
+    weight = np.exp(-0.5 * z * z)
+    return z, weight / weight.sum()
+
+
+@lru_cache(maxsize=16)
+def _softmax_rule(bands: tuple[float, ...]) -> tuple[Floats, Floats]:
+    """(directions, nodes) and their weights."""
+    reach, tops = 5.6, np.array([_band_top(band) for band in bands])
+    if (count := int(np.count_nonzero(tops))) > _MOST_PRODUCT_DIMENSIONS:
+        nodes, log_weight = quasi_random(count, _DRAWS)
+        weight = np.exp(log_weight)
+    else:
+        steps = np.array([_step(np.pi, top, 16) for top in tops[tops > 0]])
+        while np.prod(2 * reach / steps) > _MOST_PRODUCT_NODES:
+            steps[steps.argmin()] *= 1.05
+        nodes, weight = np.empty((0, 1)), np.ones(1)
+        for step in steps:
+            line, own = _trapezoid(step, reach)
+            nodes = np.vstack([nodes.repeat(len(line), axis=1), np.tile(line, len(weight))])
+            weight = np.outer(weight, own).ravel()
+        kept = np.square(nodes).sum(axis=0) < (reach + 0.6) ** 2
+        nodes, weight = nodes[:, kept], weight[kept]
+    z = np.zeros((len(tops), len(weight)))
+    z[tops > 0] = nodes
+    return z, weight / weight.sum()
+
+
+def _odds(eta: Floats, axis: int) -> Floats:
+    return np.exp(eta - eta.max(axis=axis, keepdims=True))
+
+
+def _logistic(eta: Floats) -> Floats:
+    """Several times faster than ``expit``; an overflow rightly gives zero."""
+    odds = np.negative(eta)
+    np.exp(odds, out=odds)
+    odds += 1
+    return np.reciprocal(odds, out=odds)
+
+
+def _logistic_density(eta: Floats) -> Floats:
+    odds = np.exp(-np.abs(eta))
+    return odds / np.square(1 + odds)

@@ -1,0 +1,1 @@
+"""Predictions under the labels of the user's data."""

@@ -1,0 +1,119 @@
+"""Rows to predict, placed among the clusters whose responses are known."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.design.design import Design
+from lvmodels.engine.parameters.classes import is_membership
+from lvmodels.engine.prediction.posterior import Target, posterior_averages
+from lvmodels.engine.prepare.clusters import keep_clusters, keep_observations
+from lvmodels.engine.problem import Level, Problem, Section
+from lvmodels.results.latent_scores import unit_text
+
+
+def match_labels(known: pd.Index, wanted: pd.Index) -> Ints:
+    """Each wanted label's place among the known ones, or -1. The text "7" matches the number."""
+    places = np.full(len(wanted), -1)
+    if known.nlevels == wanted.nlevels:
+        places = known.get_indexer(wanted)
+        if len(wanted) and places.max() < 0:
+            texts = {unit_text(label): place for place, label in enumerate(known)}
+            places = np.array([texts.get(unit_text(label), -1) for label in wanted])
+    return places
+
+
+class Conditioning:
+    """The units of ``rows`` matched with those of ``observed``.
+
+    Groupings match by label. Subjects match by position if both designs hold the same frame.
+    A new unit within a known cluster joins it without any response.
+    """
+
+    def __init__(self, rows: Design, observed: Design, same_frame: bool) -> None:
+        problem, own = observed.problem, rows.problem
+        self._units: Ints | None = None
+        #: For each innermost unit of ``rows``, whether any response bears on it.
+        self.informed: Bools = np.ones(own.levels[-1].size, dtype=bool)
+        if rows is observed:
+            self._problem = problem
+            return
+        answered = np.zeros(problem.levels[0].size + 1, dtype=bool)
+        for section in problem.sections:
+            if not is_membership(section):
+                answered[problem.ancestors(section.unit, section.level, 0)] = True
+        units = _match(rows, observed, 0, same_frame)
+        units[~answered[units]] = -1
+        needed = np.zeros(problem.levels[0].size, dtype=bool)
+        needed[units[units >= 0]] = True
+
+        levels, sections = [problem.levels[0]], list(problem.sections)
+        for depth, level in enumerate(problem.levels[1:], 1):
+            assert level.parent is not None
+            parents, units = (
+                units[own.levels[depth].parent],
+                _match(rows, observed, depth, same_frame),
+            )
+            units[level.parent[units] != parents] = -1
+            new = np.flatnonzero((units < 0) & (parents >= 0))
+            units[new] = level.size + np.arange(len(new))
+            levels.append(_extended(level, parents[new]))
+            for section in own.sections:
+                if is_membership(section) and section.level == depth and len(new):
+                    sections.append(replace(keep_observations(section, new), unit=units[new]))
+        problem = Problem(problem.structure, tuple(levels), tuple(sections))
+        self.informed = units >= 0
+        if needed.any() and not needed.all():
+            kept = needed[problem.ancestors(np.arange(levels[-1].size), len(levels) - 1, 0)]
+            units = (np.cumsum(kept) - 1)[units]
+            problem = keep_clusters(problem, needed, np.ones(needed.sum()))
+            problem = replace(problem, sections=tuple(s for s in problem.sections if len(s.y)))
+        self._problem, self._units = problem, units
+
+    def averages(self, values: Floats, targets: list[Target]) -> list[Floats]:
+        """For each target, (outputs, observations); NaN where no response bears on the unit."""
+        informed = [self.informed[target.section.unit] for target in targets]
+        wanted = [number for number, own in enumerate(informed) if own.any()]
+        moved = [
+            targets[n]._replace(section=self._moved(targets[n].section, informed[n]))
+            for n in wanted
+        ]
+        means = dict(
+            zip(wanted, moved and posterior_averages(self._problem, values, moved), strict=True)
+        )
+        found = []
+        for number, (target, own) in enumerate(zip(targets, informed, strict=True)):
+            found.append(
+                means[number] if own.all() else np.full((target.outputs, len(own)), np.nan)
+            )
+            if number in means and not own.all():
+                found[-1][:, own] = means[number]
+        return found
+
+    def _moved(self, section: Section, informed: Bools) -> Section:
+        if not informed.all():
+            section = keep_observations(section, np.flatnonzero(informed))
+        return section if self._units is None else replace(section, unit=self._units[section.unit])
+
+
+def _match(rows: Design, observed: Design, level: int, same_frame: bool) -> Ints:
+    own, known = rows.groupings[level], observed.groupings[level]
+    units = np.full(len(own.labels), -1)
+    if same_frame:
+        by_row = np.full(len(rows.index), -1)
+        by_row[observed.used] = known.units
+        np.maximum.at(units, own.units, by_row[rows.used])
+    elif own.columns:
+        units = match_labels(known.labels, own.labels)
+    return units
+
+
+def _extended(level: Level, parents: Ints) -> Level:
+    assert level.parent is not None
+    frequency, sampling = (
+        None if weights is None else np.append(weights, np.ones(len(parents)))
+        for weights in (level.frequency, level.sampling)
+    )
+    return Level(level.size + len(parents), np.append(level.parent, parents), frequency, sampling)

@@ -1,0 +1,205 @@
+"""Predictions and residuals for the rows of a frame."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Floats
+from lvmodels.design.covariates import covariate_columns
+from lvmodels.design.design import Design
+from lvmodels.design.table import as_frame
+from lvmodels.engine.prediction.latent_part import GivenPart, LatentPart
+from lvmodels.engine.prediction.population import Population
+from lvmodels.engine.prediction.posterior import Target
+from lvmodels.engine.prediction.readouts import Linear, Readout
+from lvmodels.engine.prediction.residuals import Residual
+from lvmodels.results.core import ResultsCore
+from lvmodels.results.prediction.conditioning import Conditioning
+from lvmodels.results.prediction.given import Given
+from lvmodels.results.prediction.layout import Layout, Output, category_scores
+
+_RESIDUALS = ("response", "pearson", "deviance", "anscombe")
+# Below these sizes, posterior averages are held to an absolute error.
+_MEAN_FLOOR, _RESIDUAL_FLOOR = 0.02, 1.0
+
+
+def is_posterior(latent: Any) -> bool:
+    return isinstance(latent, str) and latent == "posterior"
+
+
+def rows_to_predict(results: ResultsCore, exog: Any, groups: bool) -> Design:
+    """The model on ``exog``, or on every row of its own frame."""
+    if exog is None:
+        design = results._fitted_design()
+        if len(design.used) == len(design.index) and not design.missing_cells:
+            return design
+    return results._design_for(exog, responses=False, groups=groups)
+
+
+class PriorRows:
+    """Rows whose latent variables are averaged over the prior, at zero or at given values.
+
+    ``design`` holds the rows, if they are at hand.
+    """
+
+    def __init__(
+        self, results: ResultsCore, exog: Any, which: str, latent: Any, design: Design | None = None
+    ) -> None:
+        values, known = results._fit.values, None
+        if isinstance(latent, str) and latent in ("marginal", "zero"):
+            if latent == "zero" and results._design.spec.classes:
+                raise ValueError(
+                    "latent='zero' has no meaning for latent classes. Use 'marginal' or "
+                    "'posterior', or give each class[k] the value 0 or 1 in a DataFrame."
+                )
+            design = design or rows_to_predict(results, exog, groups=False)
+            part = LatentPart(design.problem, values, random=latent == "marginal")
+        else:
+            given, model = Given(latent, results._design), results._design
+            alone = exog is None and design is None and not covariate_columns(model)
+            if alone and given.stands_alone(model.index, model):
+                exog = pd.DataFrame(index=given.index)
+            by_unit = given.by_unit(model.index if exog is None else as_frame(exog).index, model)
+            design = design or rows_to_predict(results, exog, groups=by_unit)
+            part, known = (
+                GivenPart(design.problem, values, given.variables),
+                given.known(design, by_unit),
+            )
+        self.layout, self.part = Layout(design, which), part
+        self.populations = [
+            Population(part, output.section, None if known is None else known[output.rows_of(0)])
+            for output in self.layout.outputs
+        ]
+
+    def __iter__(self) -> Any:
+        return zip(self.layout.outputs, self.populations, strict=True)
+
+    def means(self) -> list[Floats]:
+        return [_prior_mean(output, population) for output, population in self]
+
+
+def _prior_mean(output: Output, population: Population) -> Floats:
+    blocks = population.map(output.readout, False, lambda _, value, __: value)
+    return population.by_observation(np.hstack(list(blocks)))
+
+
+def posterior_means(
+    results: ResultsCore, exog: Any, which: str, given: Any
+) -> tuple[Layout, list[Floats]]:
+    rows = rows_to_predict(results, exog, groups=True)
+    observed, same_frame = _observed(results, exog, given)
+    return Layout(rows, which), averaged_means(results, rows, observed, same_frame, which)
+
+
+def averaged_means(
+    results: ResultsCore, rows: Design, observed: Design | None, same_frame: bool, which: str
+) -> list[Floats]:
+    """Posterior means, and the prior's for clusters that have no response."""
+    prior = PriorRows(results, None, which, "marginal", rows)
+    if observed is None:
+        return prior.means()
+    targets = [
+        Target(
+            population.section,
+            partial(_read_out, output.readout),
+            output.readout.outputs,
+            _MEAN_FLOOR,
+            linear=isinstance(output.readout, Linear),
+        )
+        for output, population in prior
+    ]
+    conditioning = Conditioning(rows, observed, same_frame)
+    found = conditioning.averages(results._fit.values, targets)
+    for means, (output, population) in zip(found, prior, strict=True):
+        if (new := ~conditioning.informed[population.section.unit]).any():
+            means[:, new] = _prior_mean(output, population)[:, new]
+    return found
+
+
+def _read_out(readout: Readout, eta: Sequence[Floats], y: Floats, trials: Floats | None) -> Floats:
+    return readout.at(eta)
+
+
+def _observed(results: ResultsCore, exog: Any, given: Any) -> tuple[Design | None, bool]:
+    """The responses to condition on, and whether they are those of the rows to predict."""
+    model = results._design
+    if given is None and exog is not None and model.spec.wide:
+        frame, items = as_frame(exog), [response.column for response in model.responses]
+        present = set(map(str, frame.columns))
+        if None in items or present.intersection(items):
+            absent = {item: np.nan for item in items if item is not None and item not in present}
+            return results._design_for(frame.assign(**absent)), True
+        if not model.groupings[0].columns:
+            return None, False
+    if given is not None:
+        return results._design_for(given), given is exog
+    if not len(model.index):
+        raise ValueError(
+            "latent='posterior' needs the clusters' responses, and the model's data were removed. "
+            "Pass rows that hold them as given=, or use latent='marginal'."
+        )
+    return model, exog is None
+
+
+def residuals(
+    results: ResultsCore, kind: str, latent: Any, means: list[Floats] | None
+) -> tuple[Layout, list[Floats]]:
+    """For the fitted observations. ``means`` are their posterior means, if ``latent`` asks."""
+    if kind not in _RESIDUALS:
+        raise ValueError(f"kind={kind!r} is not known. Use one of {', '.join(_RESIDUALS)}.")
+    design = results._fitted_design()
+    prior = PriorRows(results, None, "mean", latent if means is None else "marginal", design)
+    raw = [
+        _observed_values(output, population) - mean
+        for (output, population), mean in zip(prior, means or prior.means(), strict=True)
+    ]
+    if kind == "response":
+        return prior.layout, raw
+    if kind == "anscombe" and any(each.family == "ordinal" for each in design.responses):
+        raise ValueError("An ordinal response has no Anscombe residual. Use kind='pearson'.")
+    functions = [Residual(population.section.family, kind) for _, population in prior]
+    if means is None:
+        found = [_at_point(prior, *pair) for pair in zip(prior.populations, functions, strict=True)]
+    else:
+        gaussian = not design.spec.classes and all(r.family == "gaussian" for r in design.responses)
+        targets = [
+            Target(
+                population.section,
+                function,
+                output.readout.outputs,
+                _RESIDUAL_FLOOR,
+                gaussian,
+                True,
+            )
+            for (output, population), function in zip(prior, functions, strict=True)
+        ]
+        found = Conditioning(design, design, True).averages(results._fit.values, targets)
+    for output, own, difference in zip(prior.layout.outputs, found, raw, strict=True):
+        if kind == "deviance" and output.response.family == "ordinal":
+            own *= np.sign(difference)
+    return prior.layout, found
+
+
+def _at_point(prior: PriorRows, population: Population, residual: Residual) -> Floats:
+    eta = population.predictors(slice(None), prior.part.matrices)
+    if prior.part.random and eta[:, 1 + prior.part.known :].any():
+        raise ValueError(
+            f"kind={residual.kind!r} needs latent='posterior', latent='zero' or a value for every "
+            "latent variable. Other choices of latent have only kind='response'."
+        )
+    section = population.section
+    return residual(list(population.by_observation(eta[:, 0])), section.y, section.trials)
+
+
+def _observed_values(output: Output, population: Population) -> Floats:
+    """(outputs, observations): the responses on the scale of their predicted means."""
+    section, family = population.section, output.response.family
+    if family in ("multinomial", "choice"):
+        return 1.0 * (np.arange(output.readout.outputs)[:, None] == section.y)
+    if family == "ordinal":
+        return category_scores(output.response)[section.y.astype(int)][None]
+    with np.errstate(invalid="ignore"):
+        return (section.y if section.trials is None else section.y / section.trials)[None]

@@ -1,0 +1,51 @@
+"""The delta method for predictions."""
+
+from functools import cached_property
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.results.core import FLAT_SHARE, ResultsCore
+
+
+class Uncertainty:
+    """Standard errors of functions of some entries, whose ``jacobian`` is by `params`.
+
+    A parameter on the boundary is held there. A function that changes along a direction which the
+    data do not determine gets NaN; one that merely involves such parameters does not.
+    """
+
+    def __init__(self, results: ResultsCore, jacobian: Floats) -> None:
+        fit, estimated = results._fit, results._listing.estimated
+        chart = fit.jacobian[estimated]
+        held = np.isin(estimated, fit.boundary)
+        unknown = ~np.isfinite(chart).all(axis=1) | np.isin(
+            estimated, results._findings.undetermined
+        )
+        self._unknown = jacobian[:, unknown & ~held]
+        self._slope = jacobian @ np.where((held | unknown)[:, None], 0, chart)
+        self._flat = self._slope @ results._findings.flat
+        self.covariance = self._slope @ results._covariance @ self._slope.T
+
+    def errors(self, gradient: Floats) -> Floats:
+        """(..., functions) from gradients shaped (..., entries, functions)."""
+        variance = _quadratic(self.covariance, gradient)
+        if self._unknown.any():
+            variance[(self._unknown.T @ gradient).any(axis=-2)] = np.nan
+        if self._flat.any():
+            along = np.square(self._flat.T @ gradient).sum(axis=-2)
+            variance[along > FLAT_SHARE**2 * _quadratic(self._gram, gradient)] = np.nan
+        return np.sqrt(np.maximum(variance, 0))
+
+    @cached_property
+    def _gram(self) -> Floats:
+        return self._slope @ self._slope.T
+
+
+def derived_errors(results: ResultsCore, gradients: Floats) -> Floats:
+    """The standard errors of functions with these (functions, params) gradients."""
+    return Uncertainty(results, np.eye(gradients.shape[1])).errors(gradients.T)
+
+
+def _quadratic(matrix: Floats, gradient: Floats) -> Floats:
+    return np.einsum("...en,...en->...n", matrix @ gradient, gradient)
