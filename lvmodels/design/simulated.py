@@ -51,7 +51,7 @@ class Population:
         """The user's frame with each section's ``y`` as its responses."""
         frame = _user_frame(self.design._table).take(self._rows.origin)
         labels = {str(label): label for label in frame.columns}
-        changed = self._answers(responses) | self._new_labels() | self._unit_frequencies()
+        changed = self._answers(responses) | self._new_labels() | self._counts_of_one()
         stale = {name for one in self._answer_expressions for name in one.columns} - self._inputs
         frame = frame.drop(columns=[labels[name] for name in stale - {*changed} if name in labels])
         for name, column in changed.items():
@@ -142,7 +142,7 @@ class Population:
 
     # ---- Frequencies
 
-    def _unit_frequencies(self) -> dict[str, pd.Series]:
+    def _counts_of_one(self) -> dict[str, pd.Series]:
         table, ones = self.design._table, pd.Series(1, range(len(self._rows.origin)), "Int64")
         # A row that was left out for a missing count stays out, as it has no response.
         names = [name for name in self._plan.spec.freq_weights.values() if name in table]

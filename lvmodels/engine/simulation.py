@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,11 @@ class Simulator:
                 u[:, own] = rng.standard_normal((level.size, len(own)))
             drawn.append(u)
         return drawn
+
+
+def fresh_seed(rng: Any) -> tuple[int, ...]:
+    """The seed of a stream of our own, so that no draw repeats a covariate made from ``rng``."""
+    return tuple(np.random.default_rng(rng).integers(2**63, size=2).tolist())
 
 
 def with_responses(problem: Problem, responses: Sequence[Floats]) -> Problem:

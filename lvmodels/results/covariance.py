@@ -11,6 +11,7 @@ from scipy.linalg import null_space
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.engine.fit import Fit
+from lvmodels.engine.parameters.classes import unit_frequencies
 from lvmodels.engine.problem import Level
 
 _COV_TYPES = ("nonrobust", "robust", "cluster")
@@ -98,10 +99,6 @@ def inverse_information(information: Floats, flat: Floats) -> Floats:
     directions = kept @ directions
     with np.errstate(all="ignore"):
         return (directions / curvatures) @ directions.T
-
-
-def unit_frequencies(level: Level) -> Floats:
-    return np.ones(level.size) if level.frequency is None else level.frequency
 
 
 def _higher_clusters(design: Design, groups: Any, name: str) -> Ints:

@@ -9,8 +9,8 @@ import numpy as np
 from lvmodels.design.design import Design
 from lvmodels.design.records import Response
 from lvmodels.engine.fit import Fit
+from lvmodels.engine.parameters.classes import unit_frequencies
 from lvmodels.results.core import integration_error
-from lvmodels.results.covariance import unit_frequencies
 from lvmodels.spec.spec import for_item
 from lvmodels.spec.text import label_text
 

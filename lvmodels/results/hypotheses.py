@@ -19,8 +19,9 @@ from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Floats
 from lvmodels.design.restrict import parse_equalities
+from lvmodels.engine.parameters.classes import unit_frequencies
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.covariance import inverse_information, unit_frequencies
+from lvmodels.results.covariance import inverse_information
 from lvmodels.spec.text import label_text
 
 # Hypotheses whose estimates correlate more closely than this count as one.

@@ -9,7 +9,7 @@ from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.design.simulated import Population
 from lvmodels.engine.parameters.coefficients import latent_map
-from lvmodels.engine.simulation import Draw, Simulator
+from lvmodels.engine.simulation import Draw, Simulator, fresh_seed
 from lvmodels.results.scores import explained_part
 
 
@@ -20,7 +20,7 @@ def simulate(design: Design, values: Floats, data: Any, latent: Any, rng: Any) -
             "latent values to the frame."
         )
     population = Population(design, data)
-    draw = Simulator(population.problem, values).draw(np.random.default_rng(rng))
+    draw = Simulator(population.problem, values).draw(np.random.default_rng(fresh_seed(rng)))
     frame = population.frame(draw.responses)
     if not latent:
         return frame

@@ -3,6 +3,7 @@
 from itertools import combinations
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Floats
@@ -29,6 +30,31 @@ def canonical_matrix(problem: Problem, values: Floats) -> Floats:
                 swap = _swap(roles, mixture, pair)
                 if _preserves(problem.structure.restrictions, swap):
                     matrix, shares[pair] = swap @ matrix, shares[pair[::-1]]
+    return matrix
+
+
+def aligning_matrix(problem: Problem, values: Floats, target: Floats, errors: Floats) -> Floats:
+    """``A`` such that ``A @ values`` is the same model with the signs and classes of ``target``.
+
+    ``errors`` are the positive distances within which the target's values are known.
+    """
+    roles, structure = Roles(problem), problem.structure
+    # Compressed, so that one value that ran off cannot outvote the rest.
+    agreement = np.arcsinh(values / errors) * np.arcsinh(target / errors)
+    matrix = np.diag(_signs(roles, agreement))
+    for mixture in structure.mixtures:
+        own = class_parameters(roles, mixture)
+        gaps = ((matrix @ values)[own] - target[own][:, None]) / errors[own][:, None]
+        cost, swaps = np.log1p(gaps**2).sum(axis=2), {}
+        for first, second in combinations(range(mixture.classes), 2):
+            swaps[first, second] = _swap(roles, mixture, [first, second])
+            if not _preserves(structure.restrictions, swaps[first, second]):
+                cost[first, second] = cost[second, first] = np.inf
+        held = list(range(mixture.classes))
+        for place, wanted in zip(*linear_sum_assignment(cost), strict=True):
+            if (other := held.index(wanted)) != place:
+                matrix = swaps[place, other] @ matrix
+                held[place], held[other] = held[other], held[place]
     return matrix
 
 

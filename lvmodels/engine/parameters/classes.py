@@ -6,12 +6,16 @@ from scipy.special import softmax
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.engine.problem import Level, Problem, Section, coefficient_matrices
 from lvmodels.engine.structure import Kind, Mixture
 
 
 def is_membership(section: Section) -> bool:
     return section.family.name == "membership"
+
+
+def unit_frequencies(level: Level) -> Floats:
+    return np.ones(level.size) if level.frequency is None else level.frequency
 
 
 def unit_weights(problem: Problem, level: int) -> Floats:

@@ -1,0 +1,152 @@
+"""The results of a bootstrap."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from lvmodels.arrays import Floats
+from lvmodels.results.header import listed
+from lvmodels.results.intervals import critical_value, estimate_table
+from lvmodels.results.refitting import failure_text
+from lvmodels.results.report import Report, Table, number
+
+_INTERVALS = {"percentile": "percentile", "bc": "bias-corrected percentile"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BootstrapResults:
+    """Replicates of a fit's parameters. As in statsmodels, it unpacks as ``mean, bse, replicates``.
+
+    Attributes
+    ----------
+    params : Series
+        The original estimates.
+    replicates : DataFrame
+        A row for each refit that succeeded, under its number. An estimate that ran off is
+        infinite, and one that the replicate's data do not determine is NaN.
+    nrep : int
+        The replicates that were drawn.
+    failures : dict
+        How many refits failed, by reason.
+    description : str
+        How the data were drawn.
+    """
+
+    params: pd.Series
+    replicates: pd.DataFrame
+    nrep: int
+    failures: dict[str, int]
+    description: str
+
+    @property
+    def n_failed(self) -> int:
+        """The number of refits that failed."""
+        return sum(self.failures.values())
+
+    @property
+    def mean(self) -> pd.Series:
+        """The mean of each parameter's finite replicates."""
+        return self._finite.mean()
+
+    @property
+    def bse(self) -> pd.Series:
+        """The standard deviation of each parameter's finite replicates."""
+        return self._finite.std()
+
+    @property
+    def bias(self) -> pd.Series:
+        """`mean` less the original estimates."""
+        return self.mean - self.params
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of each pair of parameters, over the replicates where both are finite."""
+        return self._finite.cov()
+
+    def conf_int(self, alpha: float = 0.05, method: str = "percentile") -> pd.DataFrame:
+        """Confidence intervals, in columns 0 and 1. Infinite replicates count.
+
+        Parameters
+        ----------
+        alpha : float
+        method : {"percentile", "bc"}
+            Quantiles of the replicates; ``"bc"`` shifts them for the replicates' median bias.
+        """
+        if method not in _INTERVALS:
+            raise ValueError(f"method={method!r} is not known. Use 'percentile' or 'bc'.")
+        reach = critical_value(alpha) * np.array([-1, 1])
+        limits = [
+            _limits(draws[~np.isnan(draws)], estimate, reach, corrected=method == "bc")
+            for draws, estimate in zip(self.replicates.to_numpy().T, self.params, strict=True)
+        ]
+        return pd.DataFrame(np.reshape(limits, (-1, 2)), index=self.params.index)
+
+    def summary_frame(self, alpha: float = 0.05, method: str = "percentile") -> pd.DataFrame:
+        """Estimates, standard errors, intervals, bias and the number of finite replicates."""
+        limits = self.conf_int(alpha, method).to_numpy()
+        table = estimate_table(
+            self.params.index, self.params.to_numpy(), self.bse.to_numpy(), limits
+        )
+        return table.assign(bias=self.bias, finite=self._finite.count())
+
+    def summary(self, alpha: float = 0.05, method: str = "percentile") -> Report:
+        """`summary_frame` as a report, with notes on the replicates that fell short."""
+        frame = self.summary_frame(alpha, method)
+        facts = [
+            ["Data", self.description],
+            ["Replicates", f"{self.nrep:,}, of which {self.n_failed:,} failed"],
+            ["Intervals", _INTERVALS[method]],
+        ]
+        rows = [
+            [str(name), *map(number, figures)]
+            for name, figures in zip(frame.index, frame.to_numpy()[:, :-1], strict=True)
+        ]
+        headings = ["estimate", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]", "bias"]
+        notes = [failure_text(self.failures, self.nrep)] if self.failures else []
+        tables = [Table("Bootstrap", facts), Table("Parameters", rows, headings)]
+        return Report(tables, notes + self._shortfalls())
+
+    def _shortfalls(self) -> list[str]:
+        """What the replicates that are not finite mean for the results."""
+        notes = []
+        for marked, happened, consequence in [
+            (np.isinf, "ran off to infinity", "count in intervals but not in standard errors"),
+            (np.isnan, "were not determined by the data", "are left out"),
+        ]:
+            counts = marked(self.replicates).sum()
+            if names := [f"{name} in {count:,}" for name, count in counts.items() if count]:
+                notes.append(
+                    f"Of {len(self.replicates):,} replicates, some estimates {happened}: "
+                    f"{listed(names)}. These {consequence}."
+                )
+        return notes
+
+    @property
+    def _finite(self) -> pd.DataFrame:
+        return self.replicates.where(np.isfinite(self.replicates))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.mean, self.bse, self.replicates))
+
+    def __getitem__(self, place: int) -> Any:
+        return tuple(self)[place]
+
+    def __repr__(self) -> str:
+        return f"<BootstrapResults: {self.nrep:,} replicates, {self.n_failed:,} failed>"
+
+
+def _limits(draws: Floats, estimate: float, reach: Floats, corrected: bool) -> Floats:
+    if len(draws) < 2:
+        return np.full(2, np.nan)
+    if corrected:
+        below = (np.sum(draws < estimate) + np.sum(draws <= estimate) + 1) / (2 * len(draws) + 2)
+        reach = reach + 2 * ndtri(below)
+    # Interpolation is undefined beside an infinite replicate, so the limit moves out to it.
+    with np.errstate(invalid="ignore"):
+        limits = np.quantile(draws, ndtr(reach))
+    low, high = ndtr(reach)
+    outer = np.quantile(draws, low, method="lower"), np.quantile(draws, high, method="higher")
+    return np.where(np.isnan(limits), outer, limits)

@@ -1,0 +1,109 @@
+"""Running a fit's replicates, and putting what they return on the printed scale."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.parallel import map_many_jobs
+from lvmodels.engine.replicates import Refitter, Replicate
+from lvmodels.engine.simulation import fresh_seed
+from lvmodels.engine.structure import Kind
+from lvmodels.progress import progress_bar
+from lvmodels.results.rotated import RotationMixin
+from lvmodels.spec.options import check_count, check_jobs, check_rng
+
+Outcome = TypeVar("Outcome")
+
+MOST_REPLICATES = 1_000_000
+# A loose estimate that moved this many standard errors ran off; one that stayed had no data.
+_RUNAWAY = 5
+
+
+def seeds(nrep: Any, rng: Any) -> list[Any]:
+    """A seed for each replicate, which depends only on ``rng`` and the replicate's number."""
+    check_count("nrep", nrep or 0, least=2)
+    if nrep > MOST_REPLICATES:
+        raise ValueError(f"nrep={nrep:,} is past the limit of {MOST_REPLICATES:,}. Use fewer.")
+    entropy = fresh_seed(check_rng(rng))
+    return [(*entropy, number) for number in range(nrep)]
+
+
+@dataclass(frozen=True)
+class Runner:
+    title: str
+    n_jobs: int | None
+    disp: bool | None
+
+    def run(
+        self,
+        job: Callable[[Any], Outcome | str],
+        items: Sequence[Any],
+    ) -> tuple[dict[int, Outcome], dict[str, int]]:
+        """The outcomes by number, and how many jobs failed for each reason."""
+        check_jobs(self.n_jobs)
+        failures = Counter[str]()
+        with progress_bar(self.disp, self.title, len(items)) as advance:
+
+            def done(outcome: Outcome | str) -> None:
+                if isinstance(outcome, str):
+                    failures[outcome] += 1
+                advance(f"{failures.total()} failed")
+
+            outcomes = map_many_jobs(job, items, self.n_jobs, done)
+        if failures:
+            warnings.warn(failure_text(failures, len(items)), ConvergenceWarning, stacklevel=3)
+        kept = {number: one for number, one in enumerate(outcomes) if not isinstance(one, str)}
+        return kept, dict(failures.most_common())
+
+
+def failure_text(failures: dict[str, int], total: int) -> str:
+    reasons = "; ".join(f"{count:,} because {why.rstrip('.')}" for why, count in failures.items())
+    return f"{sum(failures.values()):,} of {total:,} refits failed and are left out: {reasons}."
+
+
+class RefittingMixin(RotationMixin):
+    def _refitter(self, starts: int | None = 1) -> Refitter:
+        check_count("starts", starts)
+        if not self.converged:
+            raise ValueError(
+                "This fit did not converge, so replicates have no estimate to be compared with. "
+                "Refit with a larger maxiter, other start_params or a simpler model."
+            )
+        maximum, structure = self._maximum, self._model._design.problem.structure
+        # At an edge or far out the likelihood is flat, and would hold a refit where it began.
+        stuck = np.zeros(len(maximum.values), dtype=bool)
+        stuck[[*maximum.boundary, *self._findings.undetermined]] = True
+        correlations = structure.of_kind(Kind.CORR)
+        stuck |= correlations & (stuck & correlations).any()
+        return Refitter(maximum, np.where(stuck, np.nan, maximum.values), starts or 1)
+
+    def _replicate_params(self, replicates: dict[int, Replicate], count: int) -> Floats:
+        """(count, params): NaN for what is not determined, and infinite for what ran off."""
+        estimated, params, bse = (
+            self._listing.estimated,
+            self.params.to_numpy(),
+            self.bse.to_numpy(),
+        )
+        table = np.full((count, len(estimated)), np.nan)
+        loose = np.zeros((count, len(self._listing.names)), dtype=bool)
+        for number, replicate in replicates.items():
+            table[number] = self._rotated_alike(replicate.values)[estimated]
+            loose[number, : len(replicate.loose)] = replicate.loose
+        loose, change = loose[:, estimated], table - params
+        bounded = self._params_of_kind(Kind.CORR) | (
+            self._params_of_kind(Kind.SD, Kind.DISPERSION) & (change < 0)
+        )
+        far = np.abs(change) > _RUNAWAY * bse
+        table = np.where(loose & far & ~bounded, np.copysign(np.inf, change), table)
+        return np.where(loose & ~far | self._unidentified, np.nan, table)
+
+    @property
+    def _unidentified(self) -> Bools:
+        """The params whose replicates would only echo their starts. Those at an edge can move."""
+        return self.bse.isna().to_numpy() & ~self._param_index.isin(self.on_boundary)
