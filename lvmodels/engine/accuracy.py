@@ -55,11 +55,10 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
 
 
 def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:
-    """The change in the total, or the likely one if the clusters' changes happen to cancel."""
-    if not np.isfinite(coarse.loglike + fine.loglike):
+    if not np.isfinite(coarse.loglike + fine.loglike) or fine.rule is None:
         return np.inf
-    scatter = float(np.linalg.norm(_cluster_changes(objective, coarse, fine)))
-    return max(abs(fine.loglike - coarse.loglike), 1.5 * scatter)
+    likely = fine.rule.likely_error(_cluster_changes(objective, coarse, fine))
+    return max(abs(fine.loglike - coarse.loglike), likely)
 
 
 def worst_clusters(objective: Objective, coarse: Point, fine: Point, excess: float) -> Bools | None:

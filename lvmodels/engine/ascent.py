@@ -98,7 +98,7 @@ class Ascent:
         patience: int = 3,
         strayed: Callable[[Floats], bool] | None = None,
     ) -> None:
-        """`Climber.climb` under a rule; ``noisy`` and ``patience`` matter only if it is not exact."""
+        """`Climber.climb` under a rule; ``noisy`` and ``patience`` apply to inexact ones."""
         noisy = noisy and not rule.exact
         has_edge = not rule.on_factors and self._edge(self.point.x) is not None
 

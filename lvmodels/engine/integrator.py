@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
+
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.problem import Problem
 
@@ -49,8 +51,15 @@ class Integrator(ABC):
         return self
 
     def rough(self) -> "Integrator":
-        """The same rule at less cost, good enough to step with but not to report."""
+        """The same rule at less cost: in single precision, perhaps with an approximate Hessian."""
         return self
+
+    def likely_error(self, changes: Floats) -> float:
+        """The error in the total that clusters' weighted changes from a coarser rule suggest.
+
+        By default errors are taken to cancel as if at random, though perhaps by luck too well.
+        """
+        return max(abs(float(changes.sum())), 1.5 * float(np.linalg.norm(changes)))
 
     @property
     @abstractmethod

@@ -102,8 +102,8 @@ class Climber:
 
         Where ``evaluate`` gives no information, the last is updated by the BFGS formula. ``noisy``
         says that the score is not quite the gradient of the value, as when nodes move.
-        It stalls after more than ``patience`` small steps have failed, and stops when ``after_step``
-        returns False.
+        It stalls after more than ``patience`` small steps have failed, and stops when
+        ``after_step`` returns False.
         ``impatient`` gives up at once if steps keep leaving the parameter space.
         """
         last_step, outside, failures = self.steps + most_steps, 0, 0

@@ -25,6 +25,7 @@ class Point:
     score: Floats | None = None
     information: Floats | None = None
     cluster_scores: Floats | None = None
+    rule: Integrator | None = None
 
 
 class Objective:
@@ -65,7 +66,7 @@ class Objective:
             return Point(x, -np.inf, np.full(self.prepared.problem.levels[0].size, -np.inf))
         found = integrator.evaluate(mapped.value, order, by_cluster)
         scale = self.prepared.weight_scale
-        point = Point(x, found.loglike / scale, found.cluster_loglike)
+        point = Point(x, found.loglike / scale, found.cluster_loglike, rule=integrator)
         if not _is_finite(found):
             return replace(point, loglike=-np.inf)
         with np.errstate(all="ignore"):

@@ -54,7 +54,7 @@ def _skip_ahead(ascent: Ascent) -> None:
     if x is not None and np.isfinite(coefficients := objective.coefficients(ascent.rule, x)).all():
         limit = promised(ascent.point.loglike, ascent.rule.dimensions).loglike
         ascent.rule = ascent.rule.suited(
-            coefficients, 0.7 * limit * objective.prepared.weight_scale
+            coefficients, 0.9 * limit * objective.prepared.weight_scale
         )
         ascent.restart(for_stepping(ascent.rule), x)
 
@@ -70,6 +70,8 @@ def _refine(ascent: Ascent) -> Errors:
             finer: Integrator | None = ascent.integrators.general()
         else:
             finer = ascent.integrators.finer(rule)
+        if finer and finer.work > MODEST_WORK / 2 and not finer.rough().approximate_hessian:
+            finer = finer.rough()  # its rounding is a small part of the error that is allowed
         # Approximate Hessians are compared with their like.
         judge = finer.rough() if finer and for_stepping(rule).approximate_hessian else finer
         coarse = ascent.point

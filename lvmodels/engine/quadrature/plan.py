@@ -115,7 +115,9 @@ def _information(sheet: Sheet) -> Floats | float:
     name = sheet.stack.family.name
     if name == "gaussian":
         return np.inf
-    worth = {"poisson": 1 + sheet.y / 4, "gamma": 10.0, "smoothed": 5.0}.get(name, 1.0)
+    worth = np.full((1, 1, 1), {"gamma": 10.0, "smoothed": 5.0}.get(name, 1.0))
+    if name == "poisson":
+        worth = 1 + sheet.y / 4
     for factor in sheet.trials, sheet.weight:
         worth = worth if factor is None else worth * factor
-    return worth * sheet.y[..., 0].size if np.isscalar(worth) else np.sum(worth, axis=(0, 1))
+    return worth.mean(axis=(0, 1)) * sheet.y[..., 0].size

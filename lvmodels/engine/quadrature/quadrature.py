@@ -192,17 +192,23 @@ class Quadrature(Integrator):
         def loglikes(rule: Quadrature) -> Floats:
             return scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
 
-        doubt = 2.5 if self._quasi_random else 0.5
         rule, coarse = self, loglikes(self)
         while stride > 2 and (finer := rule.finer()):
             fine = loglikes(finer)
-            change = fine - coarse
-            # The sample's own noise would pass for an error that adds up over all clusters.
-            scatter = float(np.linalg.norm(change))
-            if not max(abs(change.sum()) - doubt * scatter, scatter / np.sqrt(stride)) > tolerance:
+            error = self.likely_error(change := fine - coarse)
+            if self._quasi_random:
+                # The sample's own noise would pass for an error that adds up over all clusters.
+                scatter = float(np.linalg.norm(change))
+                error = max(abs(change.sum()) - 2.5 * scatter, 1.5 * scatter / np.sqrt(stride))
+            if not error > tolerance:
                 break
             rule, coarse = finer, fine
         return rule
+
+    def likely_error(self, changes: Floats) -> float:
+        """Gauss-Hermite's errors swing with the points, so cancelling counts for little."""
+        swing = 0.0 if self._quasi_random else 0.7 * float(np.abs(changes).sum())
+        return max(swing, super().likely_error(changes))
 
     def rough(self) -> "Quadrature":
         """Single precision, for the blocks that can bear it."""

@@ -165,6 +165,9 @@ class Reduced(Integrator):
         new = self.reduction.apply(coefficients)[0]
         return Reduced(self.reduction, self.rule.suited(new, tolerance))
 
+    def likely_error(self, changes: Floats) -> float:
+        return self.rule.likely_error(changes)
+
     def rough(self) -> "Reduced":
         return Reduced(self.reduction, self.rule.rough())
 

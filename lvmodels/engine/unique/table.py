@@ -17,7 +17,7 @@ from lvmodels.families.base import Density, Derivatives
 
 _COARSE_SPACING = 0.35
 _MOST_COARSE = 2_000
-_FINE_STEPS = 16
+_FINE_STEPS = 32
 _STENCIL = 8
 _INNER_POINTS = (11, 15, 21, 31, 45, 67, 101, 151, 227)
 _INNER_TOLERANCE = 2e-6
