@@ -123,7 +123,7 @@ def test_subset_applies_to_arrays_and_the_callers_variables(long, point, subset)
 
 
 def test_an_item_that_everyone_passes_takes_the_others_answers(wide):
-    answers = wide[["y1", "y2"]].map(["no", "yes"].__getitem__).assign(y3="yes")
+    answers = wide[["y1", "y2"]].astype(str).replace({"0": "no", "1": "yes"}).assign(y3="yes")
     design = lv.FactorModel.from_formula(
         "y1 + y2 + y3 ~ 1", answers, factors=1, family="binomial"
     )._design

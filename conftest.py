@@ -1,0 +1,12 @@
+"""Settings that the tests share with the doctests in lvmodels/."""
+
+import matplotlib.pyplot as plt
+import pytest
+
+plt.switch_backend("agg")
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
