@@ -1,7 +1,79 @@
 """Matching another model's latent moments."""
 
+import numpy as np
+import pandas as pd
+
+from lvmodels.design.design import Design
+from lvmodels.diagnostics.moment_matching import matching_values, side_by_side
+from lvmodels.engine.parameters.canonical import canonical_matrix
+from lvmodels.engine.starts import start_values
+from lvmodels.engine.threads import threads
 from lvmodels.models.core import ModelCore
+from lvmodels.results.comparison import check_results
+from lvmodels.results.results import LatentResults
 
 
 class MomentMixin(ModelCore):
-    pass
+    def match_moments(self, results: LatentResults) -> pd.Series:
+        """This model's parameters that give the latent responses the moments of another fit.
+
+        The thresholds and correlations of `LatentResults.latent_moments` are matched, at all
+        values of the covariates. This is the general form of equations 23 to 26 of Rabe-Hesketh
+        and Skrondal (2001). Between probit models the likelihood is then the same. If the moments
+        do not determine every parameter, the result is one of the solutions.
+
+        Parameters
+        ----------
+        results : LatentResults
+            A fit of any model with this one's items.
+
+        Returns
+        -------
+        Series
+            Laid out as ``params``, for `loglike` or as ``start_params``.
+
+        Raises
+        ------
+        ValueError
+            If no parameters match. It names the moment that is out of reach, or the correlation
+            that would have to exceed 1.
+
+        Examples
+        --------
+        >>> import lvmodels as lv
+        >>> flu = lv.datasets.load_influenza()
+        >>> options = {"factors": 1, "family": "binomial", "freq_weights": "count"}
+        >>> logit = lv.FactorModel.from_formula("y1 + y2 + y3 + y4 ~ 1", flu, **options).fit()
+        >>> probit = lv.FactorModel.from_formula(
+        ...     "y1 + y2 + y3 + y4 ~ 1", flu, link="probit", **options)
+        >>> print(f"{(logit.params / probit.match_moments(logit)).mean():.4f}")  # pi / sqrt(3)
+        1.8138
+        """
+        check_results({"results": results})
+        design = self._fitted_design()
+        problem = design.problem
+        if problem.structure.mixtures:
+            raise ValueError(
+                "Means and correlations do not determine latent classes or mass points. Call "
+                "match_moments on a model with normal latent variables."
+            )
+        own, other = design, results._model._design
+        if own.spec.wide == other.spec.wide and _has_columns_for(own, other):
+            # This model's rows serve both, whatever data the other was fitted to.
+            rows = own.frame.iloc[own.used]
+            own, other = (one.for_data(rows, responses=False) for one in (own, other))
+        else:
+            results._fitted_design()
+        with threads():
+            side, source = side_by_side(own, other)
+            values = matching_values(
+                side, source.at(results._maximum.values), start_values(problem)
+            )
+        values = canonical_matrix(problem, values) @ values
+        estimated = np.isnan(problem.structure.restrictions.fixed)
+        return pd.Series(values, index=problem.structure.names)[estimated]
+
+
+def _has_columns_for(own: Design, other: Design) -> bool:
+    weights = {*other.spec.freq_weights.values(), *other.spec.sampling_weights.values()}
+    return {*other.frame} - weights <= {*own.frame}

@@ -1,0 +1,344 @@
+"""The M2 test of Maydeu-Olivares and Joe (2005), on one-way and two-way margins.
+
+Residual margins are standardised by their covariance under the model, and what a change of the
+parameters could remove is projected out. Ordinal items enter pairs by their codes, as in the C2 of
+Cai and Monroe (2014). A margin counts the subjects who answered its items.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.sparse.csgraph import connected_components
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.diagnostics.margins import Coefficients, Item, Layout, Moments, margin_moments
+from lvmodels.diagnostics.observations import Observations, hash_numbers
+from lvmodels.engine.fingerprints import scramble
+from lvmodels.engine.objective import Objective
+from lvmodels.engine.parameters.charts import optimiser_chart
+from lvmodels.engine.parameters.classes import is_membership
+from lvmodels.engine.parameters.coefficients import CoefficientMap
+from lvmodels.engine.prepare import prepare
+from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.engine.quadrature.rules import Rule, graded, quasi_random
+
+MOST_MARGINS = 5_050  # 100 binary items
+_MOST_WORK = 3e11  # multiplications under one rule
+_MOST_TRIALS = 200
+# Groups of subjects with equal covariates get margins of their own if each has this many.
+_SEPARATE_SIZE = 30
+_BLOCK = 2_000_000
+_POINTS = {1: (31, 61, 121, 241), 2: (21, 31, 51, 101), 3: (16, 21, 31, 45)}
+_DRAWS = (1024, 4096, 16384, 65536)
+
+
+class LimitedInformation(NamedTuple):
+    statistic: float
+    df: int
+    error: float  # how far the last refinement of the rule moved the statistic
+    pooled: bool  # whether margins are summed over covariates, for want of large groups
+
+    @property
+    def accurate(self) -> bool:
+        return self.error <= 0.02 * np.sqrt(2 * max(self.df, self.statistic, 1))
+
+
+class _Block(NamedTuple):
+    """Subjects whose margins are summed."""
+
+    items: list[Item]
+    membership: Item | None
+    sizes: Floats  # of the groups with equal covariates
+    observed: Floats
+    # (margins, margins): the subjects who count in both, if one group stands for them all
+    overlap: Floats | None
+
+
+def limited_information(
+    observations: Observations, values: Floats, rank: int
+) -> LimitedInformation:
+    """``rank`` is the number of identified parameters."""
+    problem = observations.problem
+    if len(problem.levels) > 1:
+        raise ValueError(
+            f"M2 needs independent subjects, but this model has {len(problem.levels)} levels. Use "
+            "compare_lr_test against a larger model."
+        )
+    if observations.repeats_items:
+        raise ValueError(
+            "M2 needs items that each subject answers at most once, and nothing in the model tells "
+            "a cluster's rows apart. Pass item= with the column that does."
+        )
+    blocks, pooled = _blocks(observations, _coefficients(problem, values))
+    blocks = [block._replace(items=_with_own(block.items, _classes(problem))) for block in blocks]
+    found = None
+    for grade in range(len(_DRAWS)):
+        rules = [_rule(problem, block, grade) for block in blocks]
+        work = sum(map(_work, blocks, rules))
+        if work > _MOST_WORK and grade > 1:
+            break
+        if work > _MOST_WORK / (1 if grade else 4):
+            raise ValueError(
+                f"M2 needs over {_MOST_WORK:.0e} operations for so many items, latent variables "
+                "and distinct covariates. Use a subset of the subjects, or group the covariates."
+            )
+        own_rule = graded(1, _POINTS[2][grade])
+        moments = [_moments(*pair, own_rule) for pair in zip(blocks, rules, strict=True)]
+        statistic, df = _statistic(blocks, moments, rank)
+        exact = len(problem.structure.dimension_levels) == _classes(problem)
+        error = 0.0 if exact else np.inf if found is None else abs(statistic - found.statistic)
+        found = LimitedInformation(statistic, df, error, pooled)
+        if found.accurate:
+            break
+    assert found is not None
+    return found
+
+
+def _classes(problem: Problem) -> int:
+    return sum(mixture.classes for mixture in problem.structure.mixtures)
+
+
+def _coefficients(problem: Problem, values: Floats) -> list[Coefficients]:
+    """By the optimiser's coordinates, in which a rank does not depend on the data's units."""
+    chart = optimiser_chart(problem, values)
+    objective = Objective(prepare(problem, merge_clusters=False), chart, values)
+    found, live = CoefficientMap(problem, chart).at(objective.origin, 1), problem.live()
+    edges = np.cumsum([mask.sum() for mask in live])[:-1]
+    jacobians = np.split(found.jacobian @ objective.basis, edges)
+    matrices = coefficient_matrices(live, found.value)
+    return list(map(Coefficients, problem.sections, matrices, live, jacobians))
+
+
+def _features(section: Section, trials: float) -> tuple[Floats, int]:
+    """Functions of a response for the one-way margins, and how many of them enter pairs."""
+    if trials > _MOST_TRIALS:
+        raise ValueError(
+            f"M2 takes at most {_MOST_TRIALS} trials a response, not {trials:g}. Use "
+            "compare_lr_test against a larger model."
+        )
+    if section.family.name == "binomial":
+        share = np.arange(trials + 1) / trials
+        return np.array([share, share**2][: min(2, int(trials))]), 1
+    indicators = np.eye(section.family.outcomes() or 0)
+    if section.family.name == "ordinal":
+        return np.vstack([np.linspace(0, 1, len(indicators)), indicators[2:]]), 1
+    return (indicators, 0) if is_membership(section) else (indicators[1:], len(indicators) - 1)
+
+
+class _Column(NamedTuple):
+    """The observations of one item, or of the membership section."""
+
+    coefficients: Coefficients
+    subjects: Ints
+    rows: Ints
+    trials: Floats | None
+    y: Floats
+    kinds: Ints  # equal for equal covariates and trials
+
+    def take(self, kept: Ints) -> "_Column":
+        trials = None if self.trials is None else self.trials[kept]
+        subjects, rows, y, kinds = (a[kept] for a in (self.subjects, self.rows, self.y, self.kinds))
+        return _Column(self.coefficients, subjects, rows, trials, y, kinds)
+
+    def item(self, places: Ints) -> Item:
+        """In groups that are these observations; -1 is a group without one."""
+        trials = None if self.trials is None else self.trials[places]
+        most = 1 if self.trials is None else self.trials.max()
+        rows = np.where(places < 0, -1, self.rows[places])
+        return Item(self.coefficients, rows, trials, *_features(self.coefficients.section, most))
+
+
+def _column(coefficients: Coefficients) -> _Column:
+    section = coefficients.section
+    rows = np.arange(len(section.y)) if section.row is None else section.row
+    kinds = np.zeros(len(section.predictors[0].design), dtype=np.uint64)
+    for predictor in section.predictors:
+        for numbers in (*predictor.design.T, predictor.offset):
+            kinds = kinds if numbers is None else scramble(kinds + hash_numbers(numbers))
+    kinds = kinds[rows] if section.trials is None else kinds[rows] + hash_numbers(section.trials)
+    return _Column(coefficients, section.unit, rows, section.trials, section.y, kinds)
+
+
+def _split(column: _Column, keys: Ints) -> list[_Column]:
+    if (keys == keys[0]).all():
+        return [column]
+    order = np.argsort(keys, kind="stable")
+    edges = np.flatnonzero(keys[order][1:] != keys[order][:-1]) + 1
+    return [column.take(kept) for kept in np.split(order, edges)]
+
+
+def _blocks(observations: Observations, all_: list[Coefficients]) -> tuple[list[_Block], bool]:
+    top = observations.problem.levels[0]
+    weight = np.ones(top.size) if top.weight is None else top.weight
+    columns = [
+        column
+        for part in observations.parts
+        for column in _split(_column(all_[part.number]), observations.items(part))
+    ]
+    membership = next((_column(one) for one in all_ if is_membership(one.section)), None)
+    mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
+    keys = [scramble(column.kinds) + mixing[column.subjects] for column in columns]
+    for column, key in zip(columns, keys, strict=True):
+        if (key != key[0]).any():
+            counts = np.bincount(np.unique(key, return_inverse=True)[1], weight[column.subjects])
+            if counts.min() < _SEPARATE_SIZE or len(counts) > 50:
+                return [_pooled(columns, membership, weight)], True
+    columns = [one for pair in zip(columns, keys, strict=True) for one in _split(*pair)]
+    groups = _connected(columns, top.size)
+    return [_separate([columns[k] for k in group], membership, weight) for group in groups], False
+
+
+def _connected(columns: list[_Column], subjects: int) -> Iterator[Ints]:
+    """Sets of columns that have no subject in common with the others."""
+    if any(len(column.subjects) == subjects for column in columns):
+        yield np.arange(len(columns))
+        return
+    answered = np.concatenate([column.subjects for column in columns])
+    edges = np.cumsum([0, *(len(column.subjects) for column in columns)])
+    table = sparse.csr_array((np.ones(len(answered)), answered, edges), (len(columns), subjects))
+    count, labels = connected_components(table @ table.T)
+    for label in range(count):
+        yield np.flatnonzero(labels == label)
+
+
+def _places(columns: list[_Column], subjects: int) -> Ints:
+    """(columns, subjects): each subject's observation, or -1."""
+    places = np.full((len(columns), subjects), -1)
+    for own, column in zip(places, columns, strict=True):
+        own[column.subjects] = np.arange(len(column.subjects))
+    return places
+
+
+def _groups(keys: list[Ints], columns: list[_Column], weight: Floats) -> tuple[Ints, Floats]:
+    """A subject of each group with equal keys in every column, and the groups' sizes."""
+    state = np.zeros(len(weight), dtype=np.uint64)
+    for number, (key, column) in enumerate(zip(keys, columns, strict=True)):
+        state[column.subjects] += scramble(scramble(key) + np.uint64(number))
+    _, first, group = np.unique(state, return_index=True, return_inverse=True)
+    return first, np.bincount(group, weight)
+
+
+def _pooled(columns: list[_Column], membership: _Column | None, weight: Floats) -> _Block:
+    every = columns if membership is None else [*columns, membership]
+    first, sizes = _groups([column.kinds for column in every], every, weight)
+    places = _places(columns, len(weight))[:, first]
+    items = [column.item(own) for column, own in zip(columns, places, strict=True)]
+    mixing = None if membership is None else membership.item(first)
+    return _Block(items, mixing, sizes, _observed(items, columns, weight), None)
+
+
+def _separate(columns: list[_Column], membership: _Column | None, weight: Floats) -> _Block:
+    items = [column.item(np.arange(1)) for column in columns]
+    observed, layout = _observed(items, columns, weight), Layout(items)
+    first, sizes = _groups([np.zeros(1, np.uint64)] * len(columns), columns, weight)
+    answered = (_places(columns, len(weight))[:, first] >= 0)[layout.item_of]
+    overlap = np.zeros((layout.size, layout.size))
+    for some in _slices(len(sizes), layout.size):
+        counted = layout.margins(answered[:, some]) * np.sqrt(sizes[some])
+        overlap += counted @ counted.T
+    mixing = None if membership is None else membership.item(columns[0].subjects[:1])
+    return _Block(items, mixing, np.ones(1), observed, overlap)
+
+
+def _observed(items: list[Item], columns: list[_Column], weight: Floats) -> Floats:
+    features, scores = sum(len(item.features) for item in items), sum(i.scores for i in items)
+    if features + (scores**2 - sum(item.scores**2 for item in items)) // 2 > MOST_MARGINS:
+        raise ValueError(
+            f"These {len(items)} items have more than {MOST_MARGINS:,} margins, the limit of M2 "
+            "(100 binary items). Fit and test a part of the items at a time."
+        )
+    layout = Layout(items)
+    table = np.zeros((features, len(weight)))
+    for start, item, column in zip(layout.starts, items, columns, strict=False):
+        own = table[start : start + len(item.features)]
+        own[:, column.subjects] = item.features[:, column.y.astype(int)]
+    return np.append(table @ weight, ((table * weight) @ table.T)[layout.first, layout.second])
+
+
+def _dimensions(item: Item) -> Floats:
+    """Whether the item depends on each dimension."""
+    section, _, live, _ = item.coefficients
+    used = np.zeros(len(live), dtype=bool)
+    for predictor in section.predictors:
+        used[predictor.columns] |= predictor.design[item.rows].any(axis=0)
+    return live[used, 1:].any(axis=0)
+
+
+def _with_own(items: list[Item], classes: int) -> list[Item]:
+    """With unique factors marked, to be integrated item by item."""
+    depends = np.array([_dimensions(item) for item in items])
+    alone = depends & (depends.sum(axis=0) == 1)
+    alone[:, alone.shape[1] - classes :] = False
+    return [
+        item._replace(own=int(own.argmax())) if own.any() else item
+        for item, own in zip(items, alone, strict=True)
+    ]
+
+
+def _rule(problem: Problem, block: _Block, grade: int) -> Rule:
+    classes, size = _classes(problem), len(problem.structure.dimension_levels)
+    common = np.any([_dimensions(item) for item in block.items], axis=0)
+    common[[item.own for item in block.items if item.own >= 0]] = False
+    common[size - classes :] = False
+    normal = Rule(np.zeros((0, 1)), np.zeros(1))
+    if count := int(common.sum()):
+        small = count in _POINTS
+        normal = (
+            graded(count, _POINTS[count][grade]) if small else quasi_random(count, _DRAWS[grade])
+        )
+    z = np.zeros((size, max(classes, 1) * len(normal.log_weight)))
+    z[common] = np.tile(normal.z, max(classes, 1))
+    z[size - classes :] = np.eye(classes, max(classes, 1)).repeat(len(normal.log_weight), axis=1)
+    return Rule(z, np.tile(normal.log_weight, max(classes, 1)))
+
+
+def _work(block: _Block, rule: Rule) -> float:
+    # Evaluating a family costs some hundreds of the multiplications in a product of matrices.
+    families = sum(item.features.size * (31 if item.own >= 0 else 1) for item in block.items)
+    return len(block.sizes) * len(rule.log_weight) * (len(block.observed) ** 2 / 2 + 500 * families)
+
+
+def _slices(count: int, each: int) -> Iterator[slice]:
+    step = max(1, _BLOCK // each)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _moments(block: _Block, rule: Rule, own_rule: Rule) -> Moments:
+    def of(item: Item, some: slice) -> Item:
+        trials = None if item.trials is None else item.trials[some]
+        return item._replace(rows=item.rows[some], trials=trials)
+
+    total: list[Floats] = []
+    own = len(own_rule.log_weight) * max(
+        item.features.size * (item.own >= 0) for item in block.items
+    )
+    for some in _slices(len(block.sizes), len(rule.log_weight) * max(len(block.observed), own)):
+        items = [of(item, some) for item in block.items]
+        membership = block.membership and of(block.membership, some)
+        part = margin_moments(items, membership, block.sizes[some], rule, own_rule)
+        total = list(map(np.add, total, part)) if total else list(part)
+    mean, covariance, jacobian = total
+    if block.overlap is None:
+        return Moments(mean, covariance, jacobian)
+    counts = np.diag(block.overlap)
+    return Moments(mean * counts, covariance * block.overlap, jacobian * counts[:, None])
+
+
+def _statistic(blocks: list[_Block], moments: list[Moments], rank: int) -> tuple[float, int]:
+    whitened = []
+    for block, (mean, covariance, jacobian) in zip(blocks, moments, strict=True):
+        # Margins that cannot vary, or that others determine, are left out.
+        varies = np.flatnonzero(np.diag(covariance) > 1e-6)
+        scale = np.sqrt(np.diag(covariance)[varies])
+        correlation = covariance[np.ix_(varies, varies)] / scale / scale[:, None]
+        factor, pivots, kept, _ = linalg.lapack.dpstrf(correlation.T, 1e-10, True, True)
+        table = np.column_stack([block.observed - mean, jacobian])[varies] / scale[:, None]
+        order = pivots[:kept] - 1
+        whitened.append(linalg.solve_triangular(factor[:kept, :kept], table[order], lower=True))
+    table = np.concatenate(whitened)
+    directions, singular, _ = np.linalg.svd(table[:, 1:], full_matrices=False)
+    absorbed = min(rank, int((singular > 1e-7 * singular.max(initial=0)).sum()))
+    residual = table[:, 0] - directions[:, :absorbed] @ (table[:, 0] @ directions[:, :absorbed])
+    return float(residual @ residual), len(table) - absorbed

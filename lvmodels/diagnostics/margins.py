@@ -1,0 +1,164 @@
+"""The moments of one-way and two-way margins under a model of one level.
+
+The margins are the items' features, then the products of the scores of two items. Items are
+independent given the latent variables, so all moments are sums over the nodes of one rule.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.problem import Section
+from lvmodels.engine.quadrature.rules import Rule
+
+
+class Coefficients(NamedTuple):
+    """A section with its matrix of coefficients."""
+
+    section: Section
+    matrix: Floats
+    live: Bools
+    jacobian: Floats  # (live entries, free parameters)
+
+
+class Item(NamedTuple):
+    """An item in each of several groups of subjects."""
+
+    coefficients: Coefficients
+    rows: Ints  # (groups,): its design row, or -1 if the group did not answer it
+    trials: Floats | None  # (groups,)
+    features: Floats  # (features, outcomes): functions of the response
+    scores: int  # how many of the first features enter products
+    own: int = -1  # a normal dimension on which no other item depends
+
+
+class Moments(NamedTuple):
+    """Of the margins' totals over subjects."""
+
+    mean: Floats
+    covariance: Floats
+    jacobian: Floats
+
+
+class Layout:
+    """The margins of some items."""
+
+    def __init__(self, items: list[Item]) -> None:
+        counts = [len(item.features) for item in items]
+        self.item_of: Ints = np.repeat(np.arange(len(items)), counts)
+        self.starts = np.cumsum([0, *counts])
+        within = np.arange(len(self.item_of)) - self.starts[self.item_of]
+        self.scores = np.flatnonzero(within < np.repeat([item.scores for item in items], counts))
+        owner = self.item_of[self.scores]
+        first, second = np.nonzero(owner[:, None] < owner)
+        #: The two features of each product.
+        self.first, self.second = self.scores[first], self.scores[second]
+        self.size = len(self.item_of) + len(first)
+        #: (features, features): the margin of a product, or -1.
+        self.product = np.full((len(self.item_of),) * 2, -1)
+        numbers = np.arange(len(self.item_of), self.size)
+        self.product[self.first, self.second] = self.product[self.second, self.first] = numbers
+
+    def margins(self, features: Floats) -> Floats:
+        """(margins, ...) from (features, ...)."""
+        return np.concatenate([features, features[self.first] * features[self.second]])
+
+    def involving(self, number: int) -> tuple[Ints, Ints, Ints]:
+        """An item's margins, with its feature in each and the other score's place (0 for none)."""
+        own = np.arange(self.starts[number], self.starts[number + 1])
+        table = np.column_stack([own, self.product[own][:, self.scores]])
+        feature, partner = np.nonzero(table >= 0)
+        return table[feature, partner], feature, partner
+
+
+def margin_moments(
+    items: list[Item], membership: Item | None, sizes: Floats, rule: Rule, own_rule: Rule
+) -> Moments:
+    """For groups of these sizes. ``rule`` has every dimension, and its classes come last."""
+    layout, groups = Layout(items), len(sizes)
+    prior = np.tile(np.exp(rule.log_weight), (groups, 1))
+    if membership is not None:
+        node_class = rule.z[-len(membership.features) :].argmax(axis=0)
+        centre = Rule(np.zeros((len(rule.z), 1)), np.zeros(1))
+        shares, share_slopes, share_jacobian = _item_at(membership, centre, own_rule)
+        prior_slopes = share_slopes[node_class, :, :, 0].transpose(1, 2, 0) * prior
+        prior = prior * shares[node_class, :, 0].T
+    weight = (prior * sizes[:, None]).ravel()
+
+    found = [_item_at(item, rule, own_rule) for item in items]
+    chances = [probabilities.reshape(len(probabilities), -1) for probabilities, _, _ in found]
+    means = np.concatenate([item.features @ p for item, p in zip(items, chances, strict=True)])
+    given = layout.margins(means).reshape(layout.size, groups, -1)
+    by_group = np.einsum("mgq,gq->mg", given, prior)
+    jacobian = np.zeros((layout.size, items[0].coefficients.jacobian.shape[1]))
+    if membership is not None:
+        slopes = (prior_slopes * sizes[:, None]).reshape(len(prior_slopes), -1)
+        jacobian += given.reshape(layout.size, -1) @ slopes.T @ share_jacobian
+    given -= by_group[:, :, None]
+    spread = given.reshape(layout.size, -1)
+    spread *= np.sqrt(weight)
+    covariance = spread @ spread.T
+
+    # To that variance between nodes, add each item's variance within them, and each pair's.
+    partners = np.vstack([np.ones(len(weight)), means[layout.scores]])
+    variances, pairs = [], []
+    for number, (item, probabilities) in enumerate(zip(items, chances, strict=True)):
+        margins, feature, partner = layout.involving(number)
+        own = means[layout.starts[number] : layout.starts[number + 1]]
+        within = (item.features[:, None] * item.features) @ probabilities - own[:, None] * own
+        for one in range(len(own)):
+            rows = feature == one
+            left = partners[partner[rows]] * weight
+            covariance[np.ix_(margins[rows], margins)] += (
+                left @ (within[one, feature] * partners[partner]).T
+            )
+        _, slopes, by_parameter = found[number]
+        slopes = (item.features @ slopes.reshape(len(slopes), -1)).reshape(-1, len(weight))
+        moved = ((slopes * weight) @ partners.T).reshape(len(own), -1, len(partners))
+        jacobian[margins] += moved[feature, :, partner] @ by_parameter
+        variances.append(within[: item.scores, : item.scores].reshape(-1, len(weight)))
+        pairs.append(layout.starts[number] + np.indices((item.scores,) * 2).reshape(2, -1))
+    stacked, (one, other) = np.concatenate(variances), np.concatenate(pairs, axis=1)
+    first, second = np.nonzero(layout.item_of[one][:, None] < layout.item_of[one])
+    places = layout.product[one[first], one[second]], layout.product[other[first], other[second]]
+    covariance[places] += ((stacked * weight) @ stacked.T)[first, second]
+    return Moments(by_group @ sizes, covariance, jacobian)
+
+
+def _item_at(item: Item, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:
+    """Probabilities (outcomes, groups, nodes), their slopes (outcomes, coefficients, groups,
+    nodes), and those coefficients' Jacobian. Groups that lack the item have zeros."""
+    section, matrix, live, jacobian = item.coefficients
+    inner, inner_weight = np.zeros(1), np.ones(1)
+    nodes = np.vstack([np.ones(len(rule.log_weight)), rule.z])[:, :, None]
+    if item.own >= 0:
+        inner, inner_weight = own_rule.z[0], np.exp(own_rule.log_weight)
+        nodes = nodes.repeat(len(inner), axis=2)
+        nodes[1 + item.own] = inner
+    eta, designs = [], []
+    for predictor in section.predictors:
+        designs.append(predictor.design[item.rows])
+        loadings = designs[-1] @ matrix[predictor.columns]
+        if predictor.offset is not None:
+            loadings[:, 0] += predictor.offset[item.rows]
+        eta.append(np.tensordot(loadings, nodes, 1))
+    trials = None if item.trials is None else item.trials[:, None, None]
+    answered, outcomes = (item.rows >= 0)[:, None], item.features.shape[1]
+    probabilities = np.zeros((outcomes, *eta[0].shape[:2]))
+    possible = section.family.probabilities(eta, trials) @ inner_weight * answered
+    probabilities[: len(possible)] = possible
+
+    by_predictor = section.family.probability_slopes(eta, trials) * inner_weight
+    column, slot = np.nonzero(live)
+    slopes: dict[int, Floats] = {}
+    for predictor, design, own in zip(section.predictors, designs, by_predictor, strict=True):
+        start = predictor.start
+        for entry in np.flatnonzero(np.isin(column, start + np.flatnonzero(design.any(axis=0)))):
+            slope = np.einsum("kgqz,qz->kgq", own, nodes[slot[entry]])
+            slope *= design[:, [column[entry] - start]] * answered
+            slopes[entry] = slopes.get(entry, 0) + slope
+    stacked = np.zeros((outcomes, len(slopes), *probabilities.shape[1:]))
+    for place, slope in enumerate(slopes.values()):
+        stacked[: len(slope), place] = slope
+    return probabilities, stacked, jacobian[list(slopes)]

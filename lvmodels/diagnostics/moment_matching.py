@@ -1,0 +1,175 @@
+"""Two models' latent moments side by side, and the parameters that make them equal."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.design.design import Design
+from lvmodels.diagnostics.latent_responses import LatentResponses, Standardised
+from lvmodels.diagnostics.observations import Observations, hash_rows
+from lvmodels.engine.parameters.slots import link_table
+from lvmodels.engine.structure import Kind, Structure
+from lvmodels.spec.text import listing
+
+# Covariates reach correlations only through SDs and loadings, which few groups reveal.
+_CORRELATED_GROUPS = 3
+_MATCHED = 1e-6
+_LEAST_EIGENVALUE = 0.02
+
+
+class Side(NamedTuple):
+    """Reads one model's moments in the order that it shares with another."""
+
+    responses: LatentResponses
+    thresholds: tuple[Ints, Ints]  # group and threshold
+    pairs: tuple[Ints, Ints, Ints]  # group and two items
+    scales: tuple[Ints, Ints]  # group and item, for responses whose own units matter
+
+    def read(self, moments: Standardised) -> Floats:
+        """(stack, moments)."""
+        thresholds, corr, sd = moments
+        parts = [thresholds[:, *self.thresholds], corr[:, *self.pairs], np.log(sd[:, *self.scales])]
+        return np.concatenate(parts, axis=1)
+
+    def at(self, values: Floats) -> Floats:
+        return self.read(self.responses.at(values, _CORRELATED_GROUPS))[0]
+
+    def describe(self, number: int) -> str:
+        labels = self.responses.labels
+        if number < len(self.thresholds[1]):
+            return f"the threshold of {self.responses.threshold_labels[self.thresholds[1][number]]}"
+        number -= len(self.thresholds[1])
+        if number < len(self.pairs[1]):
+            first, second = (labels[items[number]] for items in self.pairs[1:])
+            return f"the correlation of {first} and {second}"
+        return f"the log SD of {labels[self.scales[1][number - len(self.pairs[1])]]}"
+
+
+def side_by_side(first: Design, second: Design) -> tuple[Side, Side]:
+    """Moments of the same items, in enough groups of covariates to determine every slope."""
+    both = Observations(first), Observations(second)
+    groups = _common_groups(*both)
+    one, other = (LatentResponses(*pair) for pair in zip(both, groups, strict=True))
+    items = pd.Index(other.labels).get_indexer(one.labels)
+    if (items < 0).any():
+        raise ValueError(
+            f"The models have different items: {listing(one.labels)} against "
+            f"{listing(other.labels)}. In long data, name the items with item=."
+        )
+    counts = np.bincount(one.threshold_items)
+    for item in np.flatnonzero(counts != np.bincount(other.threshold_items)[items]):
+        raise ValueError(
+            f"{one.labels[item]!r} has different numbers of categories in the two models. Give it "
+            "the same family and categories in both."
+        )
+    owner = one.threshold_items
+    cut = np.arange(len(owner)) - np.searchsorted(owner, owner)
+    thresholds = np.searchsorted(other.threshold_items, items[owner]) + cut
+    count = min(one.groups, other.groups)
+    present = one.present[:count] & other.present[:count, items]
+    at, threshold = np.nonzero(present[:, owner])
+    some = present[:_CORRELATED_GROUPS]
+    group, left, right = np.nonzero(np.triu(some[:, :, None] & some[:, None], 1))
+    gaussian = _is_gaussian(first, one) & _is_gaussian(second, other)[items]
+    where, scaled = np.nonzero(present & gaussian)
+    return (
+        Side(one, (at, threshold), (group, left, right), (where, scaled)),
+        Side(
+            other,
+            (at, thresholds[threshold]),
+            (group, items[left], items[right]),
+            (where, items[scaled]),
+        ),
+    )
+
+
+def _is_gaussian(design: Design, responses: LatentResponses) -> Floats:
+    return np.array([one.family == "gaussian" for one in design.responses])[responses.response]
+
+
+def _common_groups(first: Observations, second: Observations) -> list[Ints]:
+    """Rows grouped at random by their covariates' values, in the same way for both."""
+    frames = [one.design.frame[one.covariates] for one in (first, second)]
+    if first.design.spec.wide == second.design.spec.wide and frames[0].index.equals(
+        frames[1].index
+    ):
+        hashes = [hash_rows(frames[0]) + hash_rows(frames[1])] * 2
+    else:
+        shared = [name for name in frames[0] if name in frames[1]]
+        hashes = [hash_rows(frame[shared]) for frame in frames]
+    sections = (*first.problem.sections, *second.problem.sections)
+    columns = max(section.n_columns for section in sections)
+    kinds = np.unique(hashes[0][first.design.used])
+    count = min(len(kinds), 2 * columns + 2)
+    return [np.searchsorted(kinds, own) % count for own in hashes]
+
+
+def matching_values(side: Side, target: Floats, start: Floats) -> Floats:
+    """The values, from ``start`` on, whose moments are ``target``."""
+    structure = side.responses.structure
+    values, misfit = _closest(side, target, start, confined=False)
+    if np.abs(misfit).max() > _MATCHED:
+        worst = int(np.abs(misfit[: len(target)]).argmax())
+        raise ValueError(
+            f"No parameters of this model give those moments. At the closest, "
+            f"{side.describe(worst)} is {target[worst] + misfit[worst]:.4g} in place of "
+            f"{target[worst]:.4g}. Remove a constraint or add a latent variable."
+        )
+    if np.linalg.eigvalsh(_correlations(structure, values))[:1].sum() >= -1e-9:
+        return values
+    inside, misfit = _closest(side, target, values, confined=True)
+    if np.abs(misfit).max() <= _MATCHED:
+        return inside
+    correlations = link_table(structure.correlations)[2]
+    worst = correlations[np.abs(values[correlations]).argmax()]
+    need = f"{structure.names[worst]} = {values[worst]:.4g}"
+    fault = "which is not between -1 and 1"
+    if abs(values[worst]) <= 1:
+        fault = "and with the others that is not a correlation matrix"
+    raise ValueError(
+        f"To match those moments this model would need the correlation {need}, {fault}. Its "
+        "latent variables have too small a share of the latent responses' variance: fix their SDs "
+        "at a larger value."
+    )
+
+
+def _correlations(structure: Structure, values: Floats) -> Floats:
+    first, second, parameters = link_table(structure.correlations)
+    matrix = np.eye(len(structure.variables))
+    matrix[first, second] = matrix[second, first] = values[parameters]
+    return matrix
+
+
+def _closest(side: Side, target: Floats, start: Floats, confined: bool) -> tuple[Floats, Floats]:
+    """Least squares, with its misfit. Unless ``confined``, correlations may take any value."""
+    from scipy.optimize import least_squares
+
+    structure = side.responses.structure
+    origin, basis, free = (getattr(structure.restrictions, a) for a in ("origin", "basis", "free"))
+    first, second, correlations = link_table(structure.correlations)
+
+    def shortfall(values: Floats) -> tuple[float, Floats]:
+        """How far the least eigenvalue of the correlations is below its floor, with the slope."""
+        spectrum, axes = np.linalg.eigh(_correlations(structure, values))
+        if not confined or spectrum[0] > _LEAST_EIGENVALUE:
+            return 0.0, np.zeros(len(free))
+        slope = -2 * (axes[first, 0] * axes[second, 0]) @ basis[correlations]
+        return _LEAST_EIGENVALUE - spectrum[0], slope
+
+    def residuals(x: Floats) -> Floats:
+        values = origin + basis @ x
+        return np.append(side.at(values) - target, shortfall(values)[0])
+
+    def jacobian(x: Floats) -> Floats:
+        values, responses = origin + basis @ x, side.responses
+        nudged = side.read(responses.nudged(values, basis, _CORRELATED_GROUPS))
+        return np.vstack([responses.slopes(nudged).T, shortfall(values)[1]])
+
+    x = start[free]
+    if len(free):
+        lower = np.where(structure.of_kind(Kind.SD, Kind.DISPERSION)[free], 0, -np.inf)
+        tolerances = {"ftol": 1e-10, "xtol": 1e-14, "gtol": 1e-15, "max_nfev": 200}
+        x = least_squares(residuals, x, jacobian, (lower, np.inf), x_scale="jac", **tolerances).x
+    return origin + basis @ x, residuals(x)
