@@ -7,6 +7,8 @@ from lvmodels.models.binomial_normal import BinomialNormalModel
 from lvmodels.models.factor import BinomialFactorModel, FactorModel
 from lvmodels.models.gllamm import GLLAMM
 from lvmodels.models.latent_class import LatentClassModel
+from lvmodels.results.comparison import compare
+from lvmodels.results.equivalence import equivalence
 from lvmodels.results.monte_carlo import MCEMResults
 from lvmodels.results.results import LatentResults
 from lvmodels.spec.latent import Latent
@@ -24,5 +26,7 @@ __all__ = [
     "LatentModel",
     "LatentResults",
     "MCEMResults",
+    "compare",
     "datasets",
+    "equivalence",
 ]
