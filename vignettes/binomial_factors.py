@@ -2,7 +2,7 @@
 # # What do eleven personality items measure?
 #
 # The `bfi` data of R's psych package (Revelle) hold the answers of 2,800 people to statements such
-# as "I get angry easily", each on a six-point scale. Which items go together, and do men and women
+# as "Get angry easily", each on a six-point scale. Which items go together, and do men and women
 # differ on what they measure? This tutorial answers with the binomial factor model of Minozzo and
 # Ferrari (2012), fitted by Monte Carlo EM.
 #
@@ -67,7 +67,7 @@ figure = res.plot_loadings()
 # log-odds, which leave out the binomial noise of a single answer.
 #
 # Several unique variances are estimated at zero: given the common factors, those answers vary no
-# more than five trials would. A4 ("I love children") is the opposite case. More than half of the
+# more than five trials would. A4 ("Love children") is the opposite case. More than half of the
 # variance of its log-odds is its own.
 
 # %%

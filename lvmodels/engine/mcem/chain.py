@@ -8,7 +8,7 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.mcem.surface import Curvature, Reading, Surface
 
 # Lengths are root-mean-square changes in the linear predictors.
-_LONGEST_STEP = 1.0
+_SHORTEST_STEP, _LONGEST_STEP = 1e-6, 1.0
 _SURVEY_DISTANCE = 0.1
 _MOST_BETWEEN_SURVEYS = 25
 _MOST_RETREATS = 6
@@ -45,6 +45,7 @@ class Chain:
         self._calm = calm
         if self.iterates and draws != self.iterates[-1].draws:
             self._survey_due = 0
+        promised = self.gain if self.iterates else np.inf
         reading = self._read(draws)
         if not (self.iterates or np.isfinite(reading.loglike)):
             raise ValueError(
@@ -60,13 +61,17 @@ class Chain:
             reading = self.last
         elif reading.curvature is not None:
             self.curvature = reading.curvature
+        length = np.linalg.norm(self.x - self.last.x) if self.iterates else 0.0
         self.last = reading
+        if self.gain > promised and length > _SURVEY_DISTANCE:
+            # The step left more to gain than it found, as it does on a curved ridge.
+            self._radius = min(self._radius, float(length) / 3)
         self._least_fraction = max(self._least_fraction, _CALM_FRACTION * calm)
         self._step()
         variance = self.curvature.spread.score_variance
         self.iterates.append(Iterate(self.x, reading.loglike, draws, variance))
         self._least_fraction /= 3
-        self._radius = min(2 * self._radius, _LONGEST_STEP)
+        self._radius = min(1.5 * self._radius, _LONGEST_STEP)
 
     @property
     def gain(self) -> float:
@@ -101,7 +106,7 @@ class Chain:
         return not reading.loglike > self.last.loglike - allowed
 
     def _retreat(self) -> None:
-        self._radius = float(np.linalg.norm(self.x - self.last.x)) / 4
+        self._radius = max(float(np.linalg.norm(self.x - self.last.x)) / 4, _SHORTEST_STEP)
         self._least_fraction = min(1.0, 10 * max(self._least_fraction, 1e-3))
         self._step()
         self.iterates[-1] = self.iterates[-1]._replace(x=self.x)

@@ -109,10 +109,9 @@ def _run(chain: Chain, schedule: Schedule, by_cluster: bool, progress: Progress 
         if progress:
             progress(chain.last.loglike * scale, pace.draws)
         pace.update()
-        is_last = len(chain.iterates) == schedule.most_iterations
-        if is_last or (pace.is_precise and schedule.iterations is None):
+        if pace.is_over or (pace.is_precise and schedule.iterations is None):
             conclusion = Conclusion(chain, pace.window, by_cluster)
-            if is_last or pace.accepts(conclusion):
+            if pace.is_over or pace.accepts(conclusion):
                 break
     after = f"after {len(chain.iterates)} iterations of up to {chain.iterates[-1].draws:,} draws"
     failure = "" if schedule.iterations or pace.is_precise else f"{after} it had not settled"

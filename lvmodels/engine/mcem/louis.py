@@ -3,8 +3,8 @@
 Louis' formula holds for any choice of what is missing. Where a cluster's data nearly fix ``u``, the
 usual choice makes it a small difference of two huge terms, which Monte Carlo cannot resolve, and EM
 crawls. So the missing data here are ``u - B c``, where ``B`` is how the posterior's centre moves
-with the coefficients ``c``. That adds ``B' h`` to the complete-data score, where ``h``, the gradient
-of the log joint density by ``u``, has posterior mean zero; and it changes the Hessian to match.
+with the coefficients ``c``. That adds ``B' h`` to the complete-data score, where ``h``, the
+gradient of the log joint density by ``u``, has posterior mean zero. The Hessian changes to match.
 """
 
 from collections.abc import Iterator

@@ -55,11 +55,21 @@ class Pace:
         return self._settled >= max(self._least_window, noise / (2 * self._aim))
 
     @property
+    def is_over(self) -> bool:
+        """Whether the run has had its iterations, or cannot settle with the most draws it gets."""
+        schedule = self._schedule
+        is_free = not (schedule.iterations or schedule.draws or schedule.maxiter or self._settled)
+        is_stuck = self.draws == self._most_draws and self._at_this_size >= 2 * _MOST_AT_ONE_SIZE
+        return len(self._chain.iterates) == schedule.most_iterations or (is_free and is_stuck)
+
+    @property
     def is_calm(self) -> bool:
-        """A long fixed schedule has time to spare, once near the top."""
-        is_long = (self._schedule.iterations or 0) >= _LONG_SCHEDULE
-        is_near = self._at_this_size > 0 and self._chain.gain < 5 * self._chain.curvature.noise + 1
-        return is_long and is_near
+        """Near the top, a fixed schedule is calm if it has time to spare or too few draws."""
+        if not (self._schedule.iterations and self._chain.iterates):
+            return False
+        noise = self._chain.curvature.noise
+        is_long = self._schedule.iterations >= _LONG_SCHEDULE
+        return (is_long or noise > PROMISE) and self._chain.gain < 5 * noise + 1
 
     @property
     def window(self) -> int:

@@ -16,7 +16,9 @@ from lvmodels.engine.prepare import Prepared
 # Where constraints leave an edge, a barrier keeps steps inside it, at this cost in log-likelihood.
 _BARRIER = 0.01
 _MOST_BARRIER_FALL = 2.0
-_NEGLIGIBLE_GAIN = 1e-4
+_NEGLIGIBLE_GAIN = 0.01
+# Added in every direction, so that noise does not drive a run along a ridge of equal likelihood.
+_LEAST_INFORMATION = 0.5
 _ESCAPE_GAIN = 0.05
 
 
@@ -31,10 +33,11 @@ class Curvature:
     def __init__(self, spread: Spread) -> None:
         self.spread = spread
         # Far from the maximum even the complete-data information need not be positive.
-        sizes, turn = np.linalg.eigh(spread.complete)
+        ridge = _LEAST_INFORMATION * np.eye(len(spread.complete))
+        sizes, turn = np.linalg.eigh(spread.complete + ridge)
         roots = np.sqrt(np.abs(sizes) + 1e-12 * np.abs(sizes).max(initial=0) + 1e-100)
         whiten = turn / roots
-        self.fractions, own = np.linalg.eigh(whiten.T @ spread.observed @ whiten)
+        self.fractions, own = np.linalg.eigh(whiten.T @ (spread.observed + ridge) @ whiten)
         self._axes, self._duals = whiten @ own, (turn * roots) @ own
         noise = self._axes.T @ spread.observed_error @ self._axes
         most = np.linalg.norm(noise, axis=0) + 1e-12
