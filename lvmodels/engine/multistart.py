@@ -1,6 +1,6 @@
 """Trying several starts where the likelihood has many maxima."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,19 +13,25 @@ from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.newton import Goal
 from lvmodels.engine.objective import Objective
 from lvmodels.engine.parallel import map_jobs
-from lvmodels.engine.parameters.charts import optimiser_chart
+from lvmodels.engine.parameters.charts import k_params, optimiser_chart
 from lvmodels.engine.prepare import Prepared
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts import random_start
-from lvmodels.engine.threads import threads
+from lvmodels.engine.starts.subsample import sample_clusters
 
 # Maxima closer than this are the same one.
 _SAME = 0.01
+_GOAL = Goal(1e-4)
+# A sample that screens the starts has at least this many of each.
+_CLUSTERS, _CLUSTERS_PER_PARAMETER, _OBSERVATIONS = 1000, 30, 10_000
+# A climb is given up if it trails by this many times what its recent steps gained.
+_PATIENCE, _RECENT_STEPS = 20, 4
 
 
 class Attempt(NamedTuple):
     start: Floats  # values
     x: Floats  # where it ended, in the coordinates about that start
+    end: Floats  # the same as values
     loglike: float
     steps: int
 
@@ -48,37 +54,100 @@ def try_starts(
     most_steps: int,
     progress: Progress | None,
 ) -> tuple[Attempt | None, tuple[float, ...]]:
-    """The best attempt, and the log-likelihood that each reached."""
+    """The best attempt, and the log-likelihood that each reached.
+
+    On large data the starts first climb on a sample. Those that end together there go on as one.
+    """
+    whole = _Climbs(prepared, rule, most_steps)
+    sample = whole.on_sample()
     best, reached = None, list[float]()
+
+    def note(attempt: Attempt | None) -> None:
+        nonlocal best
+        if attempt is None:
+            return
+        reached.append(attempt.loglike * prepared.weight_scale)
+        # A later start must be clearly better, so that rounding does not pick among equals.
+        if best is None or attempt.loglike > best.loglike + _SAME / 10:
+            best = attempt
+        if progress:
+            progress(max(reached), f"best of {len(reached)} starts")
+
+    # What became, on all the data, of each maximum of the sample.
+    followed: dict[float, Attempt | None] = {}
     for number, count in enumerate(batches):
         starts = [first] * (not number)
         starts += [random_start(prepared.problem, first, rng) for _ in range(count - len(starts))]
-        for attempt in map_jobs(partial(_attempt, prepared, rule, most_steps), starts):
-            if attempt is None:
-                continue
-            reached.append(attempt.loglike * prepared.weight_scale)
-            # A later start must be clearly better, so that rounding does not pick among equals.
-            if best is None or attempt.loglike > best.loglike + _SAME / 10:
-                best = attempt
-            if progress:
-                progress(max(reached), f"best of {len(reached)} starts")
+        if sample is None:
+            map_jobs(whole.attempt, starts, done=note)
+        else:
+            screened = filter(None, map_jobs(sample.attempt, starts))
+            for attempt in sorted(screened, key=lambda each: -each.loglike):
+                key = next((k for k in followed if abs(k - attempt.loglike) < _SAME), None)
+                if key is None:
+                    key = attempt.loglike
+                    followed[key] = whole.follow(attempt, best.loglike if best else -np.inf)
+                note(followed[key])
         if sum(each > max(reached) - _SAME * prepared.weight_scale for each in reached) > 1:
             break
     return best, tuple(reached)
 
 
-def _attempt(
-    prepared: Prepared, rule: tuple[str, int | None], most_steps: int, start: Floats
-) -> Attempt | None:
-    with threads():
-        integrators = Integrators(prepared.problem, remember=True)
+class _Climbs:
+    """Climbs of one problem from any start."""
+
+    def __init__(self, prepared: Prepared, rule: tuple[str, int | None], most_steps: int) -> None:
+        self._prepared, self._named, self._most_steps = prepared, rule, most_steps
+        self._integrators = Integrators(prepared.problem, remember=True)
+        self._first = self._integrators.starting(*rule)[0]
+
+    def on_sample(self) -> "_Climbs | None":
+        """The same on a sample of the clusters; None if that saves little."""
+        problem = self._prepared.problem
+        clusters = problem.levels[0].size
+        observations = sum(len(section.y) for section in problem.sections)
+        size = max(
+            _CLUSTERS,
+            _CLUSTERS_PER_PARAMETER * k_params(problem.structure),
+            _OBSERVATIONS * clusters // observations,
+        )
+        if is_cheap(self._first) or 2 * size > clusters:
+            return None
+        sample = self._prepared._replace(problem=sample_clusters(problem, size), weight_scale=1.0)
+        return _Climbs(sample, self._named, self._most_steps)
+
+    def follow(self, attempt: Attempt, rival: float) -> Attempt | None:
+        """Go on from where a sample's climb ended, or from its start if these data forbid that."""
+        return self.attempt(attempt.end, rival) or self.attempt(attempt.start, rival)
+
+    def attempt(self, start: Floats, rival: float = -np.inf) -> Attempt | None:
+        """It stops short once its gains are too slow to bring it up to ``rival``."""
+        prepared, integrators = self._prepared, self._integrators
+        # Other rules remember their last modes, and a start must not depend on those before it.
+        rule = self._first if self._first.exact else integrators.starting(*self._named)[0]
         objective = Objective(prepared, optimiser_chart(prepared.original, start), start)
-        ascent = Ascent(objective, integrators, integrators.starting(*rule)[0], most_steps)
+        ascent = Ascent(objective, integrators, rule, self._most_steps)
         if ascent.point.score is None:
             return None
-        ascent.approach(Goal(1e-4))
+        if rule.exact:
+            ascent.climb(rule, _GOAL, strayed=_lagging(ascent, rival))
+        else:
+            ascent.approach(_GOAL)
         point = ascent.point
         # A coarse rule flatters the starts that ended where it is poor.
-        if rule[0] == "auto" and (finer := integrators.finer(ascent.rule)):
+        if self._named[0] == "auto" and (finer := integrators.finer(ascent.rule)):
             point = ascent.at(integrators.finer(finer) or finer, point.x, 0)
-        return Attempt(start, point.x, point.loglike, ascent.climber.steps)
+        end = objective.values(point.x)
+        return Attempt(start, point.x, end, point.loglike, ascent.climber.steps)
+
+
+def _lagging(ascent: Ascent, rival: float) -> Callable[[Floats], bool]:
+    history = [ascent.point.loglike]
+
+    def lags(_: Floats) -> bool:
+        history.append(ascent.point.loglike)
+        if len(history) <= _RECENT_STEPS:
+            return False
+        return rival - history[-1] > _PATIENCE * (history[-1] - history[-1 - _RECENT_STEPS])
+
+    return lags

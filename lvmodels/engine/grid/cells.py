@@ -5,7 +5,7 @@ have one density.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Coded(NamedTuple):
     """A section, with the cell of each of its observations."""
 
     section: Section
-    live: Bools  # (columns, 2): the coefficients that multiply 1, and the section's factor
+    live: Bools  # (columns, slots): the coefficients that multiply 1, and its factor or each class
     first: int  # the number of its first coefficient
     cell: Ints  # (observations,)
     example: Ints  # (cells,): an observation in each
@@ -38,7 +38,7 @@ class Stack:
     family: Family
     y: Floats  # (sections, cells, 1)
     trials: Floats | None
-    # (sections, active predictors, 2, cells, coefficients): what multiplies 1, and the factor
+    # (sections, active predictors, slots, cells, coefficients), with slots as in `Coded.live`
     design: Floats
     offset: Floats  # (sections, active predictors, cells)
     cells: slice  # among the factor's
@@ -72,7 +72,22 @@ class Factor:
     slopes: Bools  # which of them multiply the factor
 
 
-def code_cells(section: Section, most: float) -> tuple[Ints, Ints] | None:
+def code_sections(
+    sections: Sequence[Section], live: list[Bools], most: float
+) -> list[Coded] | None:
+    """None if there are over ``most`` cells in all."""
+    coded, first = [], 0
+    for section, mask in zip(sections, live, strict=True):
+        cells = _code_cells(section, most) if len(section.y) else None
+        if cells is None:
+            return None
+        coded.append(Coded(section, mask, first, *cells))
+        first += np.count_nonzero(mask)
+        most -= len(cells[1])
+    return coded
+
+
+def _code_cells(section: Section, most: float) -> tuple[Ints, Ints] | None:
     """Each observation's cell and an observation in each cell; None if there are over ``most``."""
     size = len(section.y)
     rows = len(section.predictors[0].design)
@@ -149,7 +164,9 @@ def _stack(members: list[Coded], cell: int, coefficient: int) -> Stack:
             if predictor.offset is not None:
                 offset[place] = predictor.offset[active_rows]
         column, slot = live.nonzero()
-        designs.append(design[:, None, :, column] * (slot == np.arange(2)[:, None, None]))
+        designs.append(
+            design[:, None, :, column] * (slot == np.arange(live.shape[1])[:, None, None])
+        )
         offsets.append(offset)
         ys.append(section.y[example, None])
         if section.trials is not None:

@@ -3,16 +3,13 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.grid.cells import Coded, code_cells, gather_factor
-from lvmodels.engine.grid.cost import Shape, affordable, grid_work
+from lvmodels.engine.grid.cells import Coded, code_sections, gather_factor
+from lvmodels.engine.grid.cost import Shape, affordable, grid_work, most_cells
 from lvmodels.engine.grid.integrator import Data, SharedGrid
 from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.problem import Problem
 
 _MOST_FACTORS = 4
-# Counts are a dense (cells, clusters) matrix. It may take this many bytes for each observation, or
-# this many in all. It never pays with more than this many entries for each observation.
-_BYTES_PER_OBSERVATION, _BYTES, _CELLS_PER_OBSERVATION = 16, 60_000_000, 100
 # Below this work a pass is mostly overhead, so more nodes come free.
 _OVERHEAD = 3000
 # What one response says about its standardised factor, under typical loadings
@@ -52,24 +49,12 @@ def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
     used = np.array([mask[:, 1:].any(axis=0) for mask in masks])
     if used.sum(axis=1).max() > 1 or not used.any(axis=0).all():
         return None
-    room = _most_cells(problem)
-    factors: list[list[Coded]] = [[] for _ in range(dimensions)]
-    first = 0
-    for section, mask, factor in zip(problem.sections, masks, used.argmax(axis=1), strict=True):
-        cells = code_cells(section, room) if len(section.y) else None
-        if cells is None:
-            return None
-        factors[factor].append(Coded(section, mask[:, [0, 1 + factor]], first, *cells))
-        first += int(mask.sum())
-        room -= len(cells[1])
-    return factors
-
-
-def _most_cells(problem: Problem) -> float:
-    observations = sum(len(section.y) for section in problem.sections)
-    width = 8 if any(section.weight is not None for section in problem.sections) else 1
-    entries = max(_BYTES_PER_OBSERVATION * observations, _BYTES) / width
-    return min(entries, _CELLS_PER_OBSERVATION * observations) / problem.levels[0].size
+    owners = used.argmax(axis=1)
+    masks = [mask[:, [0, 1 + factor]] for mask, factor in zip(masks, owners, strict=True)]
+    coded = code_sections(problem.sections, masks, most_cells(problem))
+    if coded is None:
+        return None
+    return [[coded[n] for n in np.flatnonzero(owners == factor)] for factor in range(dimensions)]
 
 
 def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> Rule:

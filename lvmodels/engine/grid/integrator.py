@@ -160,8 +160,9 @@ class SharedGrid(Integrator):
             prior = self._independent_prior
         if not prior.resolved:
             return None
+        basis = np.array([np.ones(len(nodes)), nodes])
         tables = [
-            Table(each, coefficients, nodes, max(order, by_cluster)) for each in self.data.factors
+            Table(each, coefficients, basis, max(order, by_cluster)) for each in self.data.factors
         ]
         return Sweep(tables, prior, order, by_cluster, self._precision)
 

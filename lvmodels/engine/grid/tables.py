@@ -21,28 +21,32 @@ class LinearScores(NamedTuple):
 
 
 class Table:
-    """One factor's cells at given coefficients. A cell that no node allows makes its values NaN."""
+    """One factor's cells at given coefficients. A cell that no node allows makes its values NaN.
 
-    def __init__(self, factor: Factor, coefficients: Floats, nodes: Floats, order: int) -> None:
-        self.factor, self.nodes = factor, nodes
+    ``basis`` is (slots, nodes): ones, then the factor's values or each class's indicator.
+    """
+
+    def __init__(
+        self, factor: Factor, coefficients: Floats, basis: Floats, order: int, depth: float = _DEPTH
+    ) -> None:
+        self.factor, self.nodes, self._basis = factor, basis[1], basis
         self.coefficients = coefficients[factor.coefficients]
-        self._value = np.empty((len(factor.constant), len(nodes)))
+        self._value = np.empty((len(factor.constant), len(self.nodes)))
         #: For each stack, (sections, cells, coefficients, nodes)
         self.scores: list[Floats] = []
         self._second: list[Floats] = []
-        self._powers = nodes ** np.arange(3)[:, None]
         for stack in factor.stacks:
-            self._tabulate(stack, order)
+            self._tabulate(stack, order, depth)
         #: The log-densities, constants included, that multiply `Counts.compact`
         self.compact_value = factor.expansion.T @ (self._value + factor.constant[:, None])
 
-    def _tabulate(self, stack: Stack, order: int) -> None:
-        sections, predictors, _, cells, size = stack.design.shape
+    def _tabulate(self, stack: Stack, order: int, depth: float) -> None:
+        sections, predictors, slots, cells, size = stack.design.shape
         coefficients = self.coefficients[stack.coefficients].reshape(sections, size)
-        eta = np.einsum("skacp,sp->ksca", stack.design, coefficients) @ self._powers[:2]
+        eta = np.einsum("skacp,sp->ksca", stack.design, coefficients) @ self._basis
         eta += stack.offset.swapaxes(0, 1)[..., None]
         density = stack.family.derivatives(stack.y, stack.trials, list(eta), order)
-        floor = np.fmax.reduce(density.value, axis=-1, keepdims=True) - _DEPTH
+        floor = np.fmax.reduce(density.value, axis=-1, keepdims=True) - depth
         kept = density.value > floor
         self._value[stack.cells] = np.where(kept, density.value, floor).reshape(
             sections * cells, -1
@@ -51,8 +55,8 @@ class Table:
             first = np.zeros((sections, cells, predictors, 1, len(self.nodes)))
             for k, derivative in density.first.items():
                 np.copyto(first[:, :, k, 0], derivative, where=kept)
-            by_slot = (first * self._powers[:2]).reshape(sections, cells, 2 * predictors, -1)
-            design = stack.design.reshape(sections, 2 * predictors, cells, size)
+            by_slot = (first * self._basis).reshape(sections, cells, slots * predictors, -1)
+            design = stack.design.reshape(sections, slots * predictors, cells, size)
             self.scores.append(design.transpose(0, 2, 3, 1) @ by_slot)
         if order >= 2:
             second = np.zeros((predictors, predictors, *kept.shape))
@@ -74,11 +78,13 @@ class Table:
         """The complete-data Hessian of expected `Counts.compact` at each node."""
         mass = self.factor.expansion @ mass
         hessian = np.zeros((len(self.coefficients),) * 2)
+        products = (self._basis[:, None] * self._basis).reshape(-1, len(self.nodes))
         for stack, second in zip(self.factor.stacks, self._second, strict=True):
-            sections, predictors, _, cells, size = stack.design.shape
-            moments = (second * mass[stack.cells].reshape(sections, cells, -1)) @ self._powers.T
-            half = np.einsum("jkscab,skbcp->sjacp", moments[..., [[0, 1], [1, 2]]], stack.design)
-            shape = sections, predictors * 2 * cells, size
+            sections, predictors, slots, cells, size = stack.design.shape
+            weighted = second * mass[stack.cells].reshape(sections, cells, -1)
+            moments = (weighted @ products.T).reshape(*weighted.shape[:-1], slots, slots)
+            half = np.einsum("jkscab,skbcp->sjacp", moments, stack.design)
+            shape = sections, predictors * slots * cells, size
             blocks = stack.design.reshape(shape).swapaxes(1, 2) @ half.reshape(shape)
             place = stack.coefficients.start + np.arange(sections * size).reshape(sections, size)
             hessian[place[:, :, None], place[:, None, :]] = blocks

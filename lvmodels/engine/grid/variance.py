@@ -71,7 +71,7 @@ def _one_factor(
     table: Table, counts: Counts, marginal: Floats, weights: Floats, precision: Precision
 ) -> Floats:
     if len(table.coefficients) * marginal.size <= _FEW_ENTRIES:
-        return _over_nodes(table, counts.full, marginal, weights)
+        return over_nodes(table, counts.full, marginal, weights)
     variance = np.zeros((len(table.coefficients),) * 2)
     if counts.complete.mean() > 0.3 and (linear := table.linear_scores):
         own_weights = weights * counts.complete
@@ -113,7 +113,7 @@ def _of_linear(
     return variance
 
 
-def _over_nodes(table: Table, counts: Floats, marginal: Floats, weights: Floats) -> Floats:
+def over_nodes(table: Table, counts: Floats, marginal: Floats, weights: Floats) -> Floats:
     scores = table.node_scores(counts)
     scores -= np.einsum("pqn,qn->pn", scores, marginal)[:, None]
     scores *= np.sqrt(marginal * weights)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Bools, Ints
+from lvmodels.engine.fingerprints import fingerprints
 from lvmodels.engine.prepare.clusters import keep_clusters, keep_observations
 from lvmodels.engine.problem import Problem, Section
 
@@ -27,6 +28,25 @@ def subsample(problem: Problem) -> Problem:
         problem = keep_clusters(problem, kept, weight[kept])
     share = _share_wanted(problem)
     return replace(problem, sections=tuple(_thin(problem, s, share) for s in problem.sections))
+
+
+def sample_clusters(problem: Problem, size: int) -> Problem:
+    """About so many clusters, drawn in proportion to weight; the draws are their new weights.
+
+    Which are drawn depends on what they hold, and not on their order or labels.
+    """
+    top = problem.levels[0]
+    order = np.argsort(fingerprints(problem, np.float32)[0])
+    running = np.cumsum(np.ones(top.size) if top.weight is None else top.weight[order])
+    draws = np.zeros(top.size)
+    draws[order] = np.diff(np.round(running * (size / running[-1])), prepend=0)
+    for section in problem.sections:
+        own = problem.ancestors(section.unit, section.level, 0)
+        # Keep every section, and every category of an ordinal one.
+        kinds = section.y.astype(int) if section.family.name == "ordinal" else np.zeros_like(own)
+        for kind in np.flatnonzero(np.bincount(kinds, draws[own]) == 0):
+            draws[order[np.isin(order, own[kinds == kind])][:1]] = 1
+    return keep_clusters(problem, draws > 0, draws[draws > 0])
 
 
 def _share_wanted(problem: Problem) -> float:
