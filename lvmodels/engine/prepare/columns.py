@@ -19,10 +19,7 @@ def reduce_columns(section: Section) -> tuple[Section, Floats]:
     units = section.family.predictor_units(section.y)
     size = section.n_columns
     if sum(predictor.design.shape[1] for predictor in section.predictors) > size:
-        gram = np.zeros((size, size))
-        for predictor in section.predictors:
-            gram[predictor.columns, predictor.columns] += _gram(predictor.design) / len(units)
-        return section, gram
+        return section, _gram_of_differences(section.predictors)
 
     predictors, mixing, gram = [], np.zeros((size, size)), np.zeros((size, size))
     start = 0
@@ -33,6 +30,16 @@ def reduce_columns(section: Section) -> tuple[Section, Floats]:
         mixing[columns, predictor.columns] = own_mixing
         gram[columns, columns] = own_gram / unit**2
         start = columns.stop
+    if section.family.name == "ordinal":
+        # Only a cut's distance from the location matters, however far both are from zero.
+        location, *cuts = predictors[: section.family.outcomes()]
+        for cut in cuts:
+            cross = cut.design.T @ location.design / (max(1, len(cut.design)) * len(cuts))
+            gram[cut.columns, location.columns], gram[location.columns, cut.columns] = (
+                -cross,
+                -cross.T,
+            )
+            gram[cut.columns, cut.columns] /= len(cuts)
     terms = section.terms
     column, old = np.nonzero(mixing[:, terms.column])
     weight = terms.weight[old] * mixing[column, terms.column[old]]
@@ -40,11 +47,19 @@ def reduce_columns(section: Section) -> tuple[Section, Floats]:
     return replace(section, predictors=tuple(predictors), terms=terms), gram[:start, :start]
 
 
+def _gram_of_differences(alternatives: tuple[Predictor, ...]) -> Floats:
+    """Only differences in utility matter."""
+    first, *others = alternatives
+    grams = [_gram(other.design - first.design) / (2 * len(others)) for other in others]
+    return sum(grams, np.zeros((first.design.shape[1],) * 2))
+
+
 def _reduce(design: Floats) -> tuple[Floats, Floats, Floats]:
     """``(reduced, mixing, gram)`` with ``design == reduced @ mixing``."""
     rows, size = design.shape
     if size and (design[-1] == design[0]).all() and (design == design[0]).all() and design[0].any():
-        return np.ones((rows, 1)), design[:1], np.ones((1, 1))
+        ones = design[:, :1] if design[0, 0] == 1 else np.ones((rows, 1))
+        return ones, design[:1], np.ones((1, 1))
     gram = _gram(design)
     length = np.sqrt(np.diag(gram))
     mixing = np.diag(length > 0).astype(float)
