@@ -84,8 +84,8 @@ def _sentences(structure: Structure, diagnosis: Diagnosis, count: int) -> Iterat
             )
         elif trouble.cause is Cause.SEPARATION:
             yield (
-                f"Some responses are predicted perfectly (separation), so {names} "
-                f"{'have' if several else 'has'} no finite estimate."
+                f"Some responses are predicted perfectly (separation), so the data set no limit "
+                f"to {names}."
             )
         else:
             yield _flat_sentence(structure, trouble)

@@ -12,18 +12,27 @@ from scipy.linalg import lapack, null_space
 from lvmodels.arrays import Bools, Floats
 from lvmodels.diagnostics.identification.looseness import LOOSE, Looseness, undefined_parameters
 from lvmodels.diagnostics.identification.pivots import choose_pivots, preferences, rotating
-from lvmodels.diagnostics.identification.rank import Rank, generic_rank
+from lvmodels.diagnostics.identification.rank import FAINT, Rank, generic_rank
 from lvmodels.diagnostics.identification.records import Cause, Diagnosis, Trouble
-from lvmodels.diagnostics.identification.separation import SEPARABLE, diverging_directions
+from lvmodels.diagnostics.identification.separation import (
+    SEPARABLE,
+    diverging_directions,
+    linear_parameters,
+)
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.parameters.roles import Roles
+from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind
 
 # The most curvature that convergence and integration error lend to a flat direction, per cluster
 # and per unit of what is left of the score; and that a fit leaves on a separated observation.
-_PER_CLUSTER, _PER_SCORE, _PER_OBSERVATION = 1e-3, 3.0, 3e-3
+_PER_CLUSTER, _PER_SCORE, _PER_OBSERVATION = 3e-3, 3.0, 3e-3
+# Among more observations than this, a fit may stop when a rare dummy has only begun to diverge.
+_MANY = 50_000
+# Faint information adds up: this many ordinary clusters' worth is no longer cause for alarm.
+_LEAST_INFORMATION = 3.0
 # A rule that misjudges standard errors by more than this can hide a flat direction altogether.
 _POOR_RULE = 0.15
 
@@ -40,12 +49,16 @@ def diagnose_model(problem: Problem) -> Diagnosis:
     if not rank.deficiency:
         return Diagnosis(0, (), rank.values)
     moving = _moving(problem, rank)
-    # An SD that only shares a variance with a dispersion is dropped; any other sets a scale.
-    shared = (moving & structure.of_kind(Kind.DISPERSION)).any()
-    shared &= not (moving & structure.of_kind(Kind.LOADING)).any()
-    ones = structure.of_kind(Kind.LOADING, Kind.DISPERSION) | structure.of_kind(Kind.SD) & ~shared
-    pivots = choose_pivots(rank.directions, preferences(structure))
-    return Diagnosis(rank.deficiency, (_trouble(Cause.STRUCTURE, moving, pivots),), 1.0 * ones)
+    values, weights = rank.values.copy(), preferences(structure)
+    values[structure.of_kind(Kind.SD, Kind.LOADING, Kind.PATH)] = 1
+    values[link_table(structure.regressions + structure.correlations)[2]] = 0
+    kinds = {structure.parameters[number].kind for number in np.flatnonzero(moving)}
+    # Variances that only add up need a term dropped, where a scale needs setting.
+    if kinds <= {Kind.SD, Kind.CORR, Kind.DISPERSION}:
+        values[structure.of_kind(Kind.SD)] = 0
+        weights[structure.of_kind(Kind.CORR)] *= 1e3
+    pivots = choose_pivots(rank.directions, weights)
+    return Diagnosis(rank.deficiency, (_trouble(Cause.STRUCTURE, moving, pivots),), values)
 
 
 def weight_scale(problem: Problem) -> float:
@@ -69,37 +82,60 @@ def examine(problem: Problem, fit: Fit) -> Examination:
     looseness = Looseness(problem, fit, information, undetermined)
     weights = preferences(problem.structure) * np.where(undetermined, 0.01, 1)
     troubles, null = [], information[:, :0]
-    if may_lack_rank and (rank := generic_rank(problem)).deficiency:
+    rank = generic_rank(problem) if may_lack_rank else None
+    if rank and rank.deficiency:
         moving = _moving(problem, rank)
         null = looseness.flattest(moving, rank.deficiency)
         pivots = choose_pivots(looseness.shares @ null, weights * moving)
         troubles.append(_trouble(Cause.STRUCTURE, moving, pivots))
-    if may_separate and (directions := diverging_directions(problem)).size:
-        effects = np.linalg.qr(directions * Roles(problem).sizes[:, None])[0]
-        moving = np.linalg.norm(effects, axis=1) > 1e-7
-        troubles.append(_trouble(Cause.SEPARATION, moving, choose_pivots(effects, weights)))
-    for trouble in troubles:
-        looseness.hold(trouble.pivots)
+        looseness.hold(pivots)
+    if may_separate and (separation := _separation(problem, fit, looseness, weights)):
+        troubles.append(separation)
     if edges := looseness.edges():
         troubles.append(edges)
     for trouble in troubles:
         undetermined[list(trouble.parameters)] = True
-    # Far from the maximum, curvature says nothing of what the data determine.
-    if fit.converged or np.linalg.norm(fit.score) < weight_scale(problem):
-        swamped = looseness.swamped()
-        while trouble_found := looseness.next_trouble():
-            troubles.append(trouble_found)
-            undetermined[list(trouble_found.parameters)] |= swamped[list(trouble_found.parameters)]
+    swamped = looseness.swamped()
+    faint = np.zeros(len(fit.values), dtype=bool)
+    if rank and not problem.structure.mixtures:
+        faint = ~rank.moving & (
+            rank.information < min(FAINT, _LEAST_INFORMATION / _clusters(problem))
+        )
+    at_maximum = fit.converged or bool(np.linalg.norm(fit.score) < 0.1 * weight_scale(problem))
+    while found := looseness.next_trouble(at_maximum, faint):
+        troubles.append(found)
+        undetermined[list(found.parameters)] |= swamped[list(found.parameters)]
     flat = np.hstack([null, looseness.flattest(undetermined)])
     axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)
     diagnosis = Diagnosis(null.shape[1], tuple(troubles), fit.values)
     return Examination(diagnosis, axes[:, sizes > 0.1], undetermined)
 
 
+def _separation(
+    problem: Problem, fit: Fit, looseness: Looseness, weights: Floats
+) -> Trouble | None:
+    directions = diverging_directions(problem, fit.values)
+    if not directions.size:
+        return None
+    effects = np.linalg.qr(directions * Roles(problem).sizes[:, None])[0]
+    moving, pivots = np.linalg.norm(effects, axis=1) > 1e-7, choose_pivots(effects, weights)
+    looseness.hold(pivots)
+    stranded = looseness.stranded()
+    moving[list(stranded.parameters)] = True
+    return _trouble(Cause.SEPARATION, moving, pivots + stranded.pivots)
+
+
+def _clusters(problem: Problem) -> float:
+    return float(unit_weights(problem, 0).sum()) / weight_scale(problem)
+
+
 def _may_lack_rank(problem: Problem, fit: Fit, information: Floats) -> bool:
-    clusters = unit_weights(problem, 0).sum() / weight_scale(problem)
+    clusters = _clusters(problem)
     leftover = np.linalg.norm(fit.score) / weight_scale(problem)
-    least = max(LOOSE**-2, _PER_CLUSTER * clusters) + _PER_SCORE * leftover
+    per_cluster = _PER_CLUSTER * (5 if fit.integration.dimensions > 2 else 1)
+    least = max(LOOSE**-2, per_cluster * clusters) + _PER_SCORE * leftover
+    if fit.boundary:  # where the curvature is a score, whose noise grows with the sample
+        least += 0.1 * np.sqrt(clusters)
     return fit.integration.se_change > _POOR_RULE or not _exceeds(information, least)
 
 
@@ -109,11 +145,16 @@ def _may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
     weights = unit_weights(problem, 0)
     observations = sum(len(section.y) for section in problem.sections) * weights.mean()
     least = max(LOOSE**-2, _PER_OBSERVATION * observations / weight_scale(problem))
+    linear = linear_parameters(problem.structure)
     if not fit.converged:
         return True
+    if observations > _MANY * weights.mean():
+        variances = np.sum(fit.jacobian @ np.linalg.pinv(information) * fit.jacobian, axis=1)
+        if (variances[linear] > 1).any():
+            return True
     if _exceeds(information, least):
         return False
-    others = np.nan_to_num(fit.jacobian[~problem.structure.of_kind(Kind.FIXED, Kind.CUT)])
+    others = np.nan_to_num(fit.jacobian[~linear])
     lengths = np.linalg.norm(others, axis=1)
     within = null_space(others[lengths > 0] / lengths[lengths > 0, None], rcond=1e-6)
     return not _exceeds(within.T @ information @ within, least)

@@ -1,4 +1,4 @@
-"""Parameter values that are in no way special, and responses drawn at them.
+"""Parameter values that are in no way special.
 
 The user's responses play no part beyond their units. All effects are moderate, so that every
 response is informative and the integrals are easy.
@@ -9,24 +9,43 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.engine.objective import Objective
-from lvmodels.engine.parameters.charts import optimiser_chart
-from lvmodels.engine.parameters.classes import class_parameters, is_membership
-from lvmodels.engine.parameters.coefficients import coefficients_at
+from lvmodels.engine.parameters.charts import optimiser_chart, printed_chart
+from lvmodels.engine.parameters.classes import class_parameters
+from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.parameters.roles import Roles, column_sizes
 from lvmodels.engine.parameters.slots import link_table
-from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.engine.prepare import Prepared, prepare
+from lvmodels.engine.problem import Problem, Section
+from lvmodels.engine.simulation import with_responses
 from lvmodels.engine.starts import random_start, start_values
+from lvmodels.engine.starts.dispersed import class_gram
 from lvmodels.engine.starts.feasible import nearest_feasible
+from lvmodels.engine.starts.marginal import solve_scaled
+from lvmodels.engine.structure import Kind
 
-_CLASS_SPREAD = 3.0
+_CLASS_SPREAD = 1.0
+
+
+def moderated(problem: Problem) -> Problem:
+    """The problem with extreme fixed log-odds drawn in, keeping their order.
+
+    A probability that is fixed at almost 0 hides other parameters from arithmetic, not from theory.
+    """
+    structure, restrictions = problem.structure, problem.structure.restrictions
+    roles, values = Roles(problem), np.nan_to_num(restrictions.fixed)
+    log_odds = bounded_parameters(problem) & structure.of_kind(Kind.FIXED, Kind.LOCATION)
+    log_odds |= structure.of_kind(Kind.MEMBER)
+    shrunk = np.where(log_odds, np.arcsinh(2 * values * roles.sizes) / (2 * roles.sizes), values)
+    constants = restrictions.constants + (shrunk - values)[restrictions.pivots]
+    restrictions = replace(restrictions, constants=constants)
+    return replace(problem, structure=replace(structure, restrictions=restrictions))
 
 
 def with_plain_responses(problem: Problem, rng: np.random.Generator) -> Problem:
     """Responses without structure or extremes."""
-    sections = tuple(replace(s, y=_plain_responses(s, rng)) for s in problem.sections)
-    return replace(problem, sections=sections)
+    return with_responses(problem, [_plain_responses(one, rng) for one in problem.sections])
 
 
 def _plain_responses(section: Section, rng: np.random.Generator) -> Floats:
@@ -51,27 +70,57 @@ def generic_values(problem: Problem, rng: np.random.Generator, jitter: float) ->
     ``jitter`` is how far, in root mean square, a last random step moves the predictors.
     """
     roles, values = Roles(problem), start_values(problem)
+    plain = values.copy()
     if problem.structure.mixtures:
         values = random_start(problem, values, rng)
     for mixture in problem.structure.mixtures:
+        values[mixture.member] = 0
         own = class_parameters(roles, mixture)
-        values[own] += (_CLASS_SPREAD - 1) * (values[own] - values[own].mean(0))
-    _set_normal_part(roles, values, rng)
+        deviations = values[own] - values[own].mean(0)
+        spread = np.sqrt(np.sum(deviations @ class_gram(roles, own[0], values) * deviations))
+        wanted = _CLASS_SPREAD * np.sqrt(own.size)
+        values[own] += deviations * (wanted / spread - 1 if spread else 0)
+    _set_latent_part(roles, values, rng)
     values = nearest_feasible(roles, values)
-    objective = Objective(prepare(problem, False), optimiser_chart(problem, values), values)
-    step = rng.standard_normal(objective.chart.size)
+    prepared = prepare(problem, merge_clusters=False)
+    objective = Objective(prepared, optimiser_chart(problem, values), values)
+    step = rng.choice([-1, 1], objective.chart.size) * rng.uniform(1, 2, objective.chart.size)
     moved = objective.values(jitter * step / np.linalg.norm(step))
-    return moved if np.isfinite(moved).all() else values
+    if np.isfinite(moved).all():
+        sds = problem.structure.of_kind(Kind.SD)
+        values = nearest_feasible(roles, np.where(sds, np.maximum(moved, 0.8 * values), moved))
+    return _recentred(prepared, values, plain) if problem.structure.regressions else values
 
 
-def _set_normal_part(roles: Roles, values: Floats, rng: np.random.Generator) -> None:
-    """Let each normal variable move each predictor that it reaches by about 1."""
+def _recentred(prepared: Prepared, values: Floats, plain: Floats) -> Floats:
+    """Let the fixed effects undo what uncentred structural covariates add to the predictors."""
+    problem, structure = prepared.problem, prepared.problem.structure
+    live, chart = problem.live(), printed_chart(structure)
+    mapping, basis = CoefficientMap(problem, chart), structure.restrictions.basis
+    basis = basis[:, ~basis[~structure.of_kind(Kind.FIXED, Kind.CUT)].any(0)]
+    found = mapping.at(values[chart.coordinates], 1)
+    excess = found.value - mapping.at(plain[chart.coordinates], 0).value
+    changes = np.column_stack([found.jacobian @ basis[chart.coordinates], excess])
+    products, start = np.zeros((changes.shape[1],) * 2), 0
+    for mask, gram in zip(live, prepared.grams, strict=True):
+        column, slot = np.nonzero(mask)
+        means = changes[start + np.flatnonzero(slot == 0)]
+        products += means.T @ gram[np.ix_(column[slot == 0], column[slot == 0])] @ means
+        start += len(column)
+    return values - basis @ solve_scaled(products[:-1, :-1], products[:-1, -1])
+
+
+def _set_latent_part(roles: Roles, values: Floats, rng: np.random.Generator) -> None:
+    """Let each latent variable move each predictor that it reaches by about 1."""
     structure = roles.structure
-    normal = np.array([variable.sd >= 0 for variable in structure.variables] + [False])
-    sds = np.array([variable.sd for variable in structure.variables], dtype=int)[normal[:-1]]
     units = _natural_units(roles)
-    values[sds] = units[normal[:-1]] * rng.uniform(0.7, 1.1, len(sds))
-    loadings = np.flatnonzero(normal[roles.loading_of])
+    for variable, unit in zip(structure.variables, units, strict=True):
+        if variable.sd >= 0:
+            values[variable.sd] = unit * rng.uniform(0.8, 1.2)
+        elif count := len(variable.locations):
+            steps = rng.permutation(count) - (count - 1) / 2 + rng.uniform(-0.2, 0.2, count)
+            values[list(variable.locations)] = unit * steps * 2 / np.sqrt(count)
+    loadings = np.flatnonzero(roles.loading_of >= 0)
     values[loadings] = rng.uniform(0.4, 1.2, len(loadings))
     values[loadings] /= roles.sizes[loadings] * units[roles.loading_of[loadings]]
     if structure.exploratory is not None:
@@ -96,34 +145,3 @@ def _natural_units(roles: Roles) -> Floats:
             units[source] = units[target] / abs(fixed[parameter])
     given = np.append(fixed, np.nan)[[variable.sd for variable in structure.variables]]
     return np.where(given > 0, given, units)
-
-
-def with_drawn_responses(problem: Problem, values: Floats, rng: np.random.Generator) -> Problem:
-    """Responses from the model at these values, but with every class equally likely."""
-    structure = problem.structure
-    owners = structure.dimension_levels
-    draws = [
-        rng.standard_normal((level.size, np.count_nonzero(owners == number)))
-        for number, level in enumerate(problem.levels)
-    ]
-    for mixture in structure.mixtures:
-        own = draws[mixture.level]
-        chosen = rng.integers(mixture.classes, size=len(own))
-        own[:, -mixture.classes :] = np.eye(mixture.classes)[chosen]
-    sections = []
-    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
-    for section, matrix in zip(problem.sections, matrices, strict=True):
-        if not is_membership(section):
-            coefficients = np.tile(matrix[:, 0], (len(section.y), 1))
-            for level in range(section.level + 1):
-                units = problem.ancestors(section.unit, section.level, level)
-                coefficients += draws[level][units] @ matrix[:, 1:][:, owners == level].T
-            rows = slice(None) if section.row is None else section.row
-            eta = [
-                (p.design[rows] * coefficients[:, p.columns]).sum(1)
-                + (0 if p.offset is None else p.offset[rows])
-                for p in section.predictors
-            ]
-            section = replace(section, y=section.family.draw(eta, section.trials, rng))
-        sections.append(section)
-    return replace(problem, sections=tuple(sections))

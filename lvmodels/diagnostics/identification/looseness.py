@@ -10,9 +10,9 @@ import numpy as np
 from scipy.linalg import null_space
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.diagnostics.identification.pivots import holding, preferences
+from lvmodels.diagnostics.identification.pivots import first_largest, holding, preferences, rotating
 from lvmodels.diagnostics.identification.records import Cause, Trouble
-from lvmodels.diagnostics.identification.separation import SEPARABLE
+from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
@@ -24,6 +24,8 @@ from lvmodels.engine.structure import Kind, Structure
 LOOSE, _FLAT = 3.0, 30.0
 # Nearer to zero than this many strides, a scale's likelihood is flat only because it is even.
 _SMALL = 0.3
+# A scale of this many strides makes the responses all but certain.
+_RUNAWAY = 10.0
 # A class's predictor beyond this is on its way to a probability or a rate of zero.
 _EXTREME = 4.0
 # Less curvature than this is rounding error.
@@ -57,16 +59,25 @@ class Looseness:
 
     def __init__(self, problem: Problem, fit: Fit, information: Floats, excused: Bools) -> None:
         """``excused`` parameters have no standard error for a known and harmless reason."""
-        self._roles, self._structure, self._values = Roles(problem), problem.structure, fit.values
+        self._roles, self._structure = Roles(problem), problem.structure
         self._excused = excused.copy()
         scale = np.sqrt(np.maximum(np.abs(information.diagonal()) / _SHARP, 1))
         self._scale, self._information = scale, information / np.outer(scale, scale)
         self._jacobian = np.nan_to_num(fit.jacobian, posinf=0, neginf=0)
+        self._values = fit.values.copy()
+        if rotating(problem.structure).any():
+            # One loose item turns all loadings, so each stands for the length of its item's row.
+            loadings = problem.structure.exploratory
+            lengths = np.linalg.norm(fit.values[loadings], axis=1, keepdims=True)
+            along = fit.values[loadings] / np.maximum(lengths, 1e-300)
+            self._jacobian[loadings] = along[:, None] @ self._jacobian[loadings]
+            self._values[loadings] = lengths
         self.strides = np.linalg.norm(self._jacobian, axis=1)
         self.shares = self._jacobian / np.where(self.strides > 0, self.strides, 1)[:, None]
         curvatures, axes = np.linalg.eigh(self._information)
         # A root of the covariance of the optimiser's coordinates.
         self._root = axes / scale[:, None] / np.sqrt(np.maximum(np.abs(curvatures), _NONE))
+        self._level = self._root[:, curvatures < _NONE]
 
     def flattest(self, moving: Bools, least: int = 0) -> Floats:
         """Directions that move only these parameters: those with no curvature, or the ``least``."""
@@ -89,31 +100,60 @@ class Looseness:
             moving |= self._release(pivots[-1])
         return Trouble(Cause.EDGE, _numbers(moving), tuple(pivots)) if pivots else None
 
-    def next_trouble(self) -> Trouble | None:
-        """The loosest parameter that is cause for alarm, which is held from then on."""
-        structure, errors = self._structure, self._errors()
+    def stranded(self) -> Trouble:
+        """The loadings that separation leaves with nothing to explain."""
+        pivots = []
         gradients, sizes = self._scales
-        spread = np.linalg.norm(gradients @ self._root, axis=1)
-        unlimited = (sizes > _SMALL) & (spread > np.maximum(sizes, LOOSE))
-        is_scale = structure.of_kind(Kind.SD, Kind.LOADING)
-        errors = np.where(is_scale, spread, errors)
-        flat = errors > _FLAT
-        flat &= ~structure.of_kind(Kind.DISPERSION, Kind.CORR, Kind.SD)
-        small = np.append(sizes <= _SMALL, False)[[v.sd for v in structure.variables]]
-        first, second, correlations = link_table(structure.correlations)
-        flat[correlations] = (errors * np.minimum(self.strides, 1))[correlations] > _FLAT
-        flat[correlations] &= ~(small[first] | small[second])
-        urgency = errors * preferences(structure) * ((unlimited | flat) & ~self._excused)
-        if not urgency.max() > 0:
+        weak = self._structure.of_kind(Kind.LOADING) & (sizes < 1) & ~self._excused
+        weak &= preferences(self._structure) > 0
+        moving = weak & (np.linalg.norm(gradients @ self._root, axis=1) > LOOSE)
+        for parameter in np.flatnonzero(moving).tolist():
+            if self._errors()[parameter] > LOOSE:
+                self.hold((parameter,))
+                pivots.append(parameter)
+        return Trouble(Cause.SEPARATION, _numbers(moving), tuple(pivots))
+
+    def next_trouble(self, at_maximum: bool, faint: Bools) -> Trouble | None:
+        """The loosest parameter that is cause for alarm, which is held from then on.
+
+        Away from a maximum, curvature says little: only a scale that has run away then counts.
+        Nor does it at an SD of zero, so an SD that is ``faint`` by design counts there too.
+        """
+        gradients, sizes = self._scales
+        is_scale = self._structure.of_kind(Kind.SD, Kind.LOADING)
+        errors = np.where(is_scale, np.linalg.norm(gradients @ self._root, axis=1), self._errors())
+        unlimited = (errors > LOOSE) & (sizes > _RUNAWAY)
+        if at_maximum:
+            unlimited |= (errors > np.maximum(sizes, LOOSE)) & (sizes > _SMALL)
+        alarming = (unlimited | at_maximum & self._on_ridge(errors)) & ~self._excused
+        faint = faint & self._structure.of_kind(Kind.SD) & at_maximum
+        alarming |= faint & (errors > np.minimum(sizes, 1) + 1e-3)
+        urgency = errors * preferences(self._structure) * alarming
+        if not urgency.any():
             return None
-        pivot = int(np.argmax(urgency >= (1 - 1e-6) * urgency.max()))
+        pivot = first_largest(urgency)
         grows = unlimited[pivot] and sizes[pivot] > 1
         moving = self._release(pivot) & ~self._excused
+        moving[pivot] = True
         return Trouble(Cause.NO_LIMIT if grows else Cause.RIDGE, _numbers(moving), (pivot,))
 
+    def _on_ridge(self, errors: Floats) -> Bools:
+        """Near the edge of a range, the likelihood is flat in the optimiser's coordinates alone."""
+        structure = self._structure
+        flat = (errors > _FLAT) & ~structure.of_kind(Kind.DISPERSION, Kind.SD)
+        # Ordinary coefficients are loose on their own only through rank or separation.
+        flat &= ~structure.of_kind(Kind.FIXED, Kind.CUT) | (self._roles.owner >= 0)
+        small = np.append(self._scales[1] <= _SMALL, False)[[v.sd for v in structure.variables]]
+        small &= np.append(self.strides > 0, False)[[v.sd for v in structure.variables]]
+        first, second, correlations = link_table(structure.correlations)
+        flat[correlations] &= (errors * self.strides)[correlations] > _FLAT
+        flat[correlations] &= ~(small[first] | small[second])
+        return flat
+
     def swamped(self) -> Bools:
-        """Parameters whose standard error is as large as rounding lets it be."""
-        return self._errors() > 0.1 / np.sqrt(_NONE)
+        """Parameters whose variance comes from directions that do not curve downward."""
+        level = np.linalg.norm(self.shares @ self._level, axis=1)
+        return level > self._errors() / np.sqrt(2)
 
     def _errors(self) -> Floats:
         return np.linalg.norm(self.shares @ self._root, axis=1)
@@ -126,7 +166,7 @@ class Looseness:
 
     @cached_property
     def _scales(self) -> tuple[Floats, Floats]:
-        """Each SD's, and each loading's times its SD: the unit gradient, and the size in strides."""
+        """The unit gradient and the size in strides of each SD, and each loading times its SD."""
         structure, values = self._structure, self._values
         sds = np.array([variable.sd for variable in structure.variables] + [-1])
         sds[_explained(structure)] = -1
@@ -141,15 +181,17 @@ class Looseness:
     @cached_property
     def _extreme(self) -> Bools:
         roles, structure = self._roles, self._structure
-        bounded = np.zeros(len(self._values) + 1, dtype=bool)
-        for section in roles.problem.sections:
-            if section.family.name in SEPARABLE:
-                bounded[section.terms.parameter] = True
-        bounded = bounded[:-1] | (bounded.any() & structure.of_kind(Kind.LOCATION))
+        bounded = bounded_parameters(roles.problem)
         own = np.zeros(len(bounded), dtype=bool)
         for mixture in structure.mixtures:
             own[class_parameters(roles, mixture)] = True
-        return own & bounded & (np.abs(self._values) * roles.sizes > _EXTREME)
+        extreme = own & bounded & (np.abs(self._values) * roles.sizes > _EXTREME)
+        # An item's other parameters in that class then compare one vanishing chance with another.
+        for section in roles.problem.sections:
+            used = section.terms.parameter[section.terms.parameter >= 0]
+            classes = roles.owner[used[extreme[used]]]
+            extreme[used] |= own[used] & np.isin(roles.owner[used], classes)
+        return extreme
 
 
 def _numbers(chosen: Bools) -> tuple[int, ...]:

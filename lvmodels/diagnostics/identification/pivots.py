@@ -33,10 +33,14 @@ def choose_pivots(movements: Floats, weights: Floats) -> tuple[int, ...]:
         sizes = np.linalg.norm(movements, axis=1) * weights
         if not sizes.max() > 0:
             break
-        # The first among equals, so that rounding does not choose.
-        pivots.append(int(np.argmax(sizes >= (1 - 1e-6) * sizes.max())))
+        pivots.append(first_largest(sizes))
         movements = holding(movements, movements[pivots[-1]])
     return tuple(pivots)
+
+
+def first_largest(sizes: Floats) -> int:
+    """The first among equals, so that rounding does not choose."""
+    return int(np.argmax(sizes >= (1 - 1e-6) * sizes.max()))
 
 
 def holding(movements: Floats, held: Floats) -> Floats:

@@ -13,9 +13,12 @@ from scipy.optimize import linprog
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.parameters.classes import is_membership
+from lvmodels.engine.parameters.coefficients import latent_map
+from lvmodels.engine.parameters.roles import Roles
+from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem, Section
 from lvmodels.engine.starts.guess import inverse_root
-from lvmodels.engine.structure import Kind
+from lvmodels.engine.structure import Kind, Structure
 
 SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
@@ -30,19 +33,37 @@ class _Bounds(NamedTuple):
     rows: Floats
 
 
-def diverging_directions(problem: Problem) -> Floats:
+def bounded_parameters(problem: Problem) -> Bools:
+    """Those that act on a probability or a rate, and so have less effect the further they go."""
+    bounded = np.zeros(len(problem.structure.parameters) + 1, dtype=bool)
+    sections = [section for section in problem.sections if section.family.name in SEPARABLE]
+    for section in sections:
+        bounded[section.terms.parameter] = True
+    return bounded[:-1] | problem.structure.of_kind(Kind.LOCATION) & bool(sections)
+
+
+def linear_parameters(structure: Structure) -> Bools:
+    """Those that can only shift predictors, whatever the latent variables."""
+    linear = structure.of_kind(Kind.FIXED, Kind.CUT)
+    linear[link_table(structure.regressions)[2]] = True
+    return linear
+
+
+def diverging_directions(problem: Problem, values: Floats) -> Floats:
     """(parameters, directions): the changes that affect only perfectly predicted responses."""
     structure = problem.structure
     basis = structure.restrictions.basis
-    linear = structure.of_kind(Kind.FIXED, Kind.CUT)
-    for section in problem.sections:
-        linear[
-            section.terms.parameter[(section.terms.variable >= 0) & (section.terms.parameter >= 0)]
-        ] = False
+    linear = linear_parameters(structure)
+    linear &= Roles(problem).owner < 0
     basis = basis[:, ~basis[~linear].any(0)]
     groups: list[_Bounds] = []
     for section in problem.sections:
-        if not is_membership(section) and (bounds := _bounds(section, basis)).coordinates.any():
+        if (
+            not is_membership(section)
+            and (
+                bounds := _bounds(section, _mixing(section, structure, values) @ basis)
+            ).coordinates.any()
+        ):
             joined = [one for one in groups if (one.coordinates & bounds.coordinates).any()]
             groups = [one for one in groups if not (one.coordinates & bounds.coordinates).any()]
             groups.append(_join([*joined, bounds]))
@@ -51,12 +72,24 @@ def diverging_directions(problem: Problem) -> Floats:
     return np.hstack(found)
 
 
-def _bounds(section: Section, basis: Floats) -> _Bounds:
-    terms, name = section.terms, section.family.name
+def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
+    """(columns, parameters): what each linear one adds to each column's coefficient."""
+    terms = section.terms
     own = (terms.variable < 0) & (terms.parameter >= 0)
-    mixing = np.zeros((section.n_columns, basis.shape[1]))
-    np.add.at(mixing, terms.column[own], terms.weight[own, None] * basis[terms.parameter[own]])
-    coordinates = mixing.any(0)
+    mixing = np.zeros((section.n_columns, len(values)))
+    np.add.at(mixing, (terms.column[own], terms.parameter[own]), terms.weight[own])
+    loadings = terms.weight * np.append(values, 1)[terms.parameter]
+    regressions = link_table(structure.regressions)[2]
+    for parameter in regressions:
+        alone = values.copy()
+        alone[regressions] = regressions == parameter
+        effects = latent_map(structure, alone).covariates[terms.variable, terms.covariate]
+        np.add.at(mixing[:, parameter], terms.column, loadings * effects * (terms.covariate >= 0))
+    return mixing
+
+
+def _bounds(section: Section, mixing: Floats) -> _Bounds:
+    name, coordinates = section.family.name, mixing.any(0)
     effects = [p.design @ mixing[p.columns][:, coordinates] for p in section.predictors]
 
     def seen(observations: Bools) -> Bools:
@@ -68,14 +101,10 @@ def _bounds(section: Section, basis: Floats) -> _Bounds:
     y, location = section.y, effects[0]
     if name in ("multinomial", "choice"):
         utilities = [0 * location] * (name == "multinomial") + effects
-        # A smaller choice set is padded with alternatives that are never available.
-        offered = [True] * (name == "multinomial") + [
-            True if p.offset is None else p.offset > -1e3 for p in section.predictors
-        ]
         rows = [
-            (chosen - other)[seen(y == number) & available]
+            (chosen - other)[seen(y == number)]
             for number, chosen in enumerate(utilities)
-            for other, available in zip(utilities, offered, strict=True)
+            for other in utilities
             if other is not chosen
         ]
     elif name == "ordinal":
