@@ -40,7 +40,7 @@ class DerivedMixin(ResultsCore):
         if not own.any():
             links = dict.fromkeys(response.link for response in self._design.responses)
             raise ValueError(
-                f"exp_params() needs fixed effects under a logit, log or cloglog link, and the model "
+                "exp_params() needs fixed effects under a logit, log or cloglog link. The model "
                 f"has none; its links are {listing(links)}. Use get_margeff() or delta_method()."
             )
         with np.errstate(over="ignore"):

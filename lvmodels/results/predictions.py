@@ -65,7 +65,7 @@ class PredictionMixin(DerivedMixin):
         ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
         ...     family="binomial", freq_weights="count").fit()
         >>> res.predict().iloc[0].round(2).tolist()
-        [0.18, 0.2, 0.18]
+        [0.18, 0.16, 0.14]
         """
         with threads():
             if is_posterior(latent):

@@ -1,4 +1,4 @@
-"""Each section's coefficients, with the latent variables left random, at zero or at given values."""
+"""Each section's coefficients, with latent variables left random, at zero or at given values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

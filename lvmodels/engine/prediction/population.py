@@ -38,7 +38,7 @@ class Population:
         self._part, self._number, self._known = part, number, known
         self.section = section = part.problem.sections[number]
         structure, first = part.problem.structure, 1 + part.known
-        used = part.live[number][:, first:].any(axis=0) & part.random
+        used = (part.live[number][:, first:].sum(axis=0) > 0) & part.random
         discrete = np.isin(structure.dimension_levels, [each.level for each in structure.mixtures])
         self.normal = first + np.flatnonzero(used & ~discrete)
         self.classes = [

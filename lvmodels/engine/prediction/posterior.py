@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.accuracy import is_cheap
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
+from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prediction.population import predictor_slopes
 from lvmodels.engine.prepare import prepare
@@ -23,11 +25,11 @@ from lvmodels.families import Binomial
 
 Function = Callable[[Sequence[Floats], Floats, Floats | None], Floats]
 
-# The relative change that ends refinement. The finer rule's results are kept, and are far closer.
-_TOLERANCE = 1e-3
+# The relative change that ends refinement, and a stricter one for while rules cost little.
+_TOLERANCE, _STRICT = 1e-3, 1e-5
 # Random nodes converge slowly, so they get this much more room and few refinements.
 _DRAWN_SLACK, _DRAWN_REFINEMENTS = 10, 4
-_ELEMENTS = 100_000
+_ELEMENTS, _TABLES_AT_ONCE = 100_000, 20
 
 
 class Target(NamedTuple):
@@ -79,8 +81,7 @@ class _Piece:
     trials: Floats | None
 
     def __post_init__(self) -> None:
-        self._random = self.slopes[:, 1:].any(axis=(1, 2))
-        self._random[0] = True
+        self._random = [True, *(slopes[1:].any() for slopes in self.slopes[1:])]
 
     def evaluate(self, kind: Ints, u: Floats) -> Floats:
         """(outputs, nodes, kinds) at (slots, nodes, kinds or 1)."""
@@ -183,11 +184,11 @@ def _distinct(key: Ints) -> tuple[Ints, Ints]:
 
 def _by_dimensions(section: Section, live: Bools, rows: Ints) -> Iterator[tuple[Bools, Bools]]:
     """Design rows in sets, with the dimensions of each. Long data may hold many items' rows."""
-    left, every = np.ones(len(rows), dtype=bool), live.any(axis=0)
+    left, every = np.ones(len(rows), dtype=bool), live.sum(axis=0) > 0
     if every.sum() < 2:
         yield left, every
         return
-    uses = np.zeros((len(rows), len(every)), dtype=bool)
+    uses = np.full((len(rows), len(every)), False)
     for predictor in section.predictors:
         own = live[predictor.columns]
         loaded = own.any(axis=1)
@@ -206,31 +207,47 @@ def _on_grid(problem: Problem, values: Floats, make: Callable[..., Iterator[_Pie
     pieces = list(make(on_factors=True)) if rule else []
     if any(len(piece.slots) > 2 for piece in pieces):
         return False
-    coefficients, coarse = coefficients_at(problem, values, on_factors=True), None
+    coefficients, coarse = coefficients_at(problem, values, on_factors=True), False
     while rule:
-        fine = rule.marginals(coefficients), rule.rule.nodes
-        if coarse and coarse[0] and fine[0]:
-            for piece in pieces:
-                old, new = (_grid_mean(piece, *each) for each in (coarse, fine))  # type: ignore[arg-type]
-                change = piece.change(old, new)
+        marginals, tolerance = rule.marginals(coefficients), _tolerance(rule)
+        settled = coarse and marginals is not None
+        for piece, mean in _grid_means(pieces, marginals, rule.rule.nodes) if marginals else ():
+            if settled:
+                change = piece.change(piece.found[:, piece.observations], mean)
                 # One grid serves every cluster, and the few most extreme should not set its cost.
-                if np.mean(change > _TOLERANCE) > 0.01 or (change > 4 * _TOLERANCE).any():
-                    break
-                piece.write(slice(None), new)
-            else:
-                return True
-        rule, coarse = rule.finer(), fine
+                settled = np.mean(change > tolerance) <= 0.01 and not (change > 4 * tolerance).any()
+            piece.write(slice(None), mean)
+        if settled:
+            return True
+        rule, coarse = rule.finer(), marginals is not None
     return False
 
 
-def _grid_mean(piece: _Piece, marginals: list[Floats], nodes: Floats) -> Floats:
-    weights = marginals[piece.slots[-1] - 1]
-    u = np.array([np.ones_like(nodes), nodes])[: len(piece.slots), :, None]
-    kinds, clusters = piece.slopes.shape[2], weights.shape[1]
-    if kinds * clusters > 16 * len(piece.kind):
-        return piece.average(piece.kind, u, weights, piece.unit)
-    table = piece.evaluate(np.arange(kinds), u).swapaxes(1, 2) @ weights
-    return np.take(table.reshape(len(table), -1), piece.kind * clusters + piece.unit, axis=1)
+def _tolerance(rule: Integrator) -> float:
+    return _STRICT if is_cheap(rule) else _TOLERANCE
+
+
+def _grid_means(
+    pieces: list[_Piece], marginals: list[Floats], nodes: Floats
+) -> Iterator[tuple[_Piece, Floats]]:
+    """Where a piece has few kinds, each is averaged for every cluster by one matrix product."""
+    u, clusters = np.array([np.ones_like(nodes), nodes])[:, :, None], marginals[0].shape[1]
+    for factor, weights in enumerate(marginals):
+        tables = []
+        for piece in (piece for piece in pieces if max(piece.slots[-1] - 1, 0) == factor):
+            kinds, own = piece.slopes.shape[2], u[: len(piece.slots)]
+            if kinds * clusters > 8 * len(piece.kind):
+                yield piece, piece.average(piece.kind, own, weights, piece.unit)
+            else:
+                table = piece.evaluate(np.arange(kinds), own).swapaxes(1, 2)
+                tables.append((piece, table.reshape(-1, len(nodes))))
+        for first in range(0, len(tables), _TABLES_AT_ONCE):
+            batch = tables[first : first + _TABLES_AT_ONCE]
+            means = np.vstack([table for _, table in batch]) @ weights
+            for piece, table in batch:
+                own, means = means[: len(table)], means[len(table) :]
+                own = own.reshape(piece.target.outputs, -1)
+                yield piece, np.take(own, piece.kind * clusters + piece.unit, axis=1)
 
 
 class _Placed:
@@ -273,6 +290,8 @@ def _adaptively(problem: Problem, values: Floats, pieces: list[_Piece], merged: 
     # Rules of three and five points seldom pass, so in few dimensions they are not worth trying.
     while rule.sizes.max() < 3 - rule.dimensions and (finer := rule.finer()):
         rule = finer
+    tolerance = _DRAWN_SLACK * _TOLERANCE if drawn else _tolerance(rule)
+    rule = rule if is_cheap(rule) else rule.rough()
     placed = [_Placed(piece, rule, merged) for piece in pieces]
 
     def update(sweep: Sweep) -> None:
@@ -284,13 +303,16 @@ def _adaptively(problem: Problem, values: Floats, pieces: list[_Piece], merged: 
     unsettled, refinements = np.full(problem.levels[0].size, True), 0
     while unsettled.any() and (finer := rule.finer(unsettled)):
         rule, before = finer, [each.mean.copy() for each in placed]
-        list(rule.only(unsettled).map_sweeps(coefficients, 0, update))
+        refined = rule.only(unsettled)
+        list(refined.map_sweeps(coefficients, 0, update))
         unsettled, refinements = np.zeros_like(unsettled), refinements + 1
         if drawn and refinements == _DRAWN_REFINEMENTS:
             break
+        if not is_cheap(refined):
+            tolerance = max(tolerance, _TOLERANCE)
         for each, old in zip(placed, before, strict=True):
             change = each.piece.change(old, each.mean)
-            unsettled[each.cluster[change > _TOLERANCE * (_DRAWN_SLACK if drawn else 1)]] = True
+            unsettled[each.cluster[change > tolerance]] = True
     for each in placed:
         each.piece.write(slice(None), each.mean[:, each.pair])
 
@@ -303,7 +325,7 @@ def _covering(
     An item that nobody answered would be on none. It gets an observation that says nothing.
     """
     live, coefficients = problem.live(), coefficients_at(problem, values)
-    sections, uses = list(problem.sections), [mask.any(axis=0) for mask in live]
+    sections, uses = list(problem.sections), [mask.sum(axis=0) > 0 for mask in live]
     for piece in pieces:
         if not any(own[piece.slots[1:]].all() for own in uses):
             uses.append(np.isin(np.arange(len(uses[0])), piece.slots))

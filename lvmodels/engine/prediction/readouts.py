@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.prediction.smoothing import smoothed_curve, smoothed_softmax
+from lvmodels.engine.prediction.smoothing import curve_at, smoothed_curve, smoothed_softmax
 from lvmodels.families import Binomial, Ordinal
 from lvmodels.families.base import Family
-from lvmodels.families.links import link_named
 
 
 class Readout(ABC):
@@ -101,7 +100,7 @@ class Cumulative(Readout):
         return len(self.scores)
 
     def at(self, eta: Sequence[Floats]) -> Floats:
-        return self._combine(link_named(self.family.link).cdf(self._margins(eta)))
+        return self._combine(curve_at(self.family.link, self._margins(eta)))
 
     def averaged(self, eta: Floats, derivatives: bool) -> tuple[Floats, Floats | None]:
         shrink = np.exp(-eta[-1, 0]) if self.family.scaled else 1.0

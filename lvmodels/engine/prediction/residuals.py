@@ -8,6 +8,7 @@ from scipy.special import beta, betainc, hyp2f1, xlogy
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.prediction.readouts import Softmax, readout
+from lvmodels.families import Binomial, Ordinal
 from lvmodels.families.base import Family
 from lvmodels.families.links import link_named
 
@@ -32,13 +33,18 @@ class Residual:
             p = shares.at(eta)
             chosen = np.arange(len(p)).reshape(-1, *[1] * (p.ndim - 1)) == y
             return self._binomial(1.0 * chosen, 1.0, p, 1 - p)
-        if family.name == "binomial":
-            link = link_named(family.link)  # type: ignore[attr-defined]
+        if isinstance(family, Binomial):
+            link = link_named(family.link)
             z = eta[0] * np.exp(-eta[1]) if len(eta) > 1 else eta[0]
             count = 1.0 if trials is None else trials
             return self._binomial(y, count, link.cdf(z), link.survival(z))[None]
-        if family.name == "ordinal" and self.kind == "deviance":
-            return np.sqrt(family.deviance(y, None, eta))[None]
+        if isinstance(family, Ordinal):
+            if self.kind == "deviance":
+                return np.sqrt(family.deviance(y, None, eta))[None]
+            p = _ordinal_probabilities(family, eta)
+            codes = np.arange(family.categories).reshape(-1, *[1] * eta[0].ndim)
+            mean = (codes * p).sum(axis=0)
+            return ((y - mean) / np.sqrt(((codes - mean) ** 2 * p).sum(axis=0) + _TINY))[None]
         mean = family.mean(eta)
         if self.kind == "deviance":
             return (np.sign(y - mean) * np.sqrt(family.deviance(y, None, eta)))[None]
@@ -64,6 +70,16 @@ class Residual:
         change = betainc(2 / 3, 2 / 3, rare) - betainc(2 / 3, 2 / 3, np.minimum(p, q))
         change *= np.where(p < q, 1, -1) * beta(2 / 3, 2 / 3)
         return np.sqrt(trials) * change / (p * q) ** (1 / 6)
+
+
+def _ordinal_probabilities(family: Ordinal, eta: Sequence[Floats]) -> Floats:
+    """Each from the nearer tail, since a residual divides by what is left there."""
+    shrink = np.exp(-eta[-1]) if family.scaled else 1.0
+    margins = np.array([(eta[0] - cut) * shrink for cut in eta[1 : family.categories]])
+    link, one = link_named(family.link), np.ones_like(margins[:1])
+    above = np.concatenate([one, link.cdf(margins), 0 * one])
+    below = np.concatenate([0 * one, link.survival(margins), one])
+    return np.where(above[:-1] < below[1:], above[:-1] - above[1:], below[1:] - below[:-1])
 
 
 def _count_transform(count: Floats, alpha: Floats | None) -> Floats:

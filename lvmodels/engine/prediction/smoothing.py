@@ -43,7 +43,7 @@ def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
         for start in range(0, len(rows), height):
             own = rows[start : start + height]
             eta = mean[own] + np.outer(z, sd[own])
-            found[0, own] = weight @ (_logistic(eta) if link == "logit" else curve.cdf(eta))
+            found[0, own] = weight @ curve_at(link, eta)
             if slopes:
                 density = _logistic_density(eta) if link == "logit" else curve.density(eta)
                 found[1:, own] = np.array([weight, weight * z]) @ density
@@ -147,10 +147,13 @@ def _odds(eta: Floats, axis: int) -> Floats:
     return np.exp(eta - eta.max(axis=axis, keepdims=True))
 
 
-def _logistic(eta: Floats) -> Floats:
-    """Several times faster than ``expit``; an overflow rightly gives zero."""
+def curve_at(link: str, eta: Floats) -> Floats:
+    """The link's cdf. This logit is faster than ``expit``, and its overflow rightly gives zero."""
+    if link != "logit":
+        return link_named(link).cdf(eta)
     odds = np.negative(eta)
-    np.exp(odds, out=odds)
+    with np.errstate(over="ignore"):
+        np.exp(odds, out=odds)
     odds += 1
     return np.reciprocal(odds, out=odds)
 

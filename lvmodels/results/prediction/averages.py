@@ -66,13 +66,6 @@ class Sample(NamedTuple):
         return Sample(frame, np.bincount(kind, self.weights))
 
 
-class Sums(NamedTuple):
-    """For each group of rows and each of a layout's columns, by response."""
-
-    total: Floats  # (groups, keys, 1 + params): the weighted sum, then its gradient
-    count: Floats  # (groups, keys): the sum of other weights, which averages divide by
-
-
 class Keys:
     """The columns of predictions, with those of long data's items kept apart."""
 
@@ -99,8 +92,12 @@ class Keys:
 
 def weighted_sums(
     rows: PriorRows, keys: Keys, weights: Floats, counted: Floats, group: Ints, logs: bool = False
-) -> Sums:
-    """Over rows of the frame, each in a group; with ``logs``, of the predictions' logarithms."""
+) -> tuple[Floats, Floats]:
+    """Sums over each group of the frame's rows; with ``logs``, of the predictions' logarithms.
+
+    Gives the (groups, keys, 1 + params) sums with their gradients, and the (groups, keys) sums of
+    ``counted``, by which averages divide.
+    """
     groups, params = (
         int(group.max()) + 1,
         int(np.isnan(rows.part.problem.structure.restrictions.fixed).sum()),
@@ -125,7 +122,7 @@ def weighted_sums(
         for column, own in zip(output.columns, sums, strict=True):
             place = keys.place[output.response.label, column]
             total[:, place] += np.hstack([own[:, :1], own[:, 1:] @ jacobian])
-    return Sums(total, count)
+    return total, count
 
 
 def _sum_cases(population: Population, readout: Readout, weights: list[Any], logs: bool) -> Floats:

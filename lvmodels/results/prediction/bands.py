@@ -29,7 +29,8 @@ class Prediction:
     def __init__(self, results: ResultsCore, rows: PriorRows) -> None:
         self._layout = rows.layout
         self._found = [_with_errors(results, output, population) for output, population in rows]
-        self._tables = [self._layout.fill(own[n] for own in self._found) for n in range(2)]
+        self._cases = [population.case for population in rows.populations]
+        self._tables = self._spread(self._found)
         self.predicted_mean, self.se_mean = (self._layout.labelled(t.copy()) for t in self._tables)
         self.predicted, self.se = self.predicted_mean, self.se_mean
 
@@ -47,26 +48,36 @@ class Prediction:
         return pd.DataFrame(dict(zip(names, figures, strict=True)), _stacked(self._layout))
 
     def _limits(self, alpha: float) -> list[Floats]:
-        layout = self._layout
-        limits = [
-            interval(output.response, layout.which, *own.reshape(2, -1), alpha).T.reshape(own.shape)
-            for output, own in zip(layout.outputs, self._found, strict=True)
+        limits = []
+        for output, own in zip(self._layout.outputs, self._found, strict=True):
+            mean, error = own.reshape(2, -1)
+            both = interval(output.response, self._layout.which, mean, error, alpha)
+            limits.append(both.T.reshape(own.shape))
+        return self._spread(limits)
+
+    def _spread(self, pairs: list[Floats]) -> list[Floats]:
+        """Two tables, from each section's (2, outputs, cases)."""
+        return [
+            self._layout.fill(
+                pair[side] if case is None else pair[side][:, case]
+                for pair, case in zip(pairs, self._cases, strict=True)
+            )
+            for side in range(2)
         ]
-        return [layout.fill(own[side] for own in limits) for side in range(2)]
 
     def __repr__(self) -> str:
         return repr(self.summary_frame())
 
 
 def _with_errors(results: ResultsCore, output: Output, population: Population) -> Floats:
-    """(2, outputs, observations)."""
+    """(2, outputs, cases)."""
     uncertainty = Uncertainty(results, population.jacobian)
 
     def pair(_: slice, value: Floats, gradient: Any) -> Floats:
         return np.array([value, np.where(np.isnan(value), np.nan, uncertainty.errors(gradient))])
 
     blocks = population.map(output.readout, True, pair)
-    return population.by_observation(np.concatenate(list(blocks), axis=2))
+    return np.concatenate(list(blocks), axis=2)
 
 
 @np.errstate(all="ignore")

@@ -75,21 +75,17 @@ class Conditioning:
     def averages(self, values: Floats, targets: list[Target]) -> list[Floats]:
         """For each target, (outputs, observations); NaN where no response bears on the unit."""
         informed = [self.informed[target.section.unit] for target in targets]
-        wanted = [number for number, own in enumerate(informed) if own.any()]
         moved = [
-            targets[n]._replace(section=self._moved(targets[n].section, informed[n]))
-            for n in wanted
+            target._replace(section=self._moved(target.section, own))
+            for target, own in zip(targets, informed, strict=True)
+            if own.any()
         ]
-        means = dict(
-            zip(wanted, moved and posterior_averages(self._problem, values, moved), strict=True)
-        )
+        means = iter(posterior_averages(self._problem, values, moved) if moved else ())
         found = []
-        for number, (target, own) in enumerate(zip(targets, informed, strict=True)):
-            found.append(
-                means[number] if own.all() else np.full((target.outputs, len(own)), np.nan)
-            )
-            if number in means and not own.all():
-                found[-1][:, own] = means[number]
+        for target, own in zip(targets, informed, strict=True):
+            found.append(next(means) if own.all() else np.full((target.outputs, len(own)), np.nan))
+            if own.any() and not own.all():
+                found[-1][:, own] = next(means)
         return found
 
     def _moved(self, section: Section, informed: Bools) -> Section:

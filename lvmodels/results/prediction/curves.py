@@ -39,12 +39,17 @@ class Curves:
             )
         self._results, self._inputs = results, covariate_columns(design)
         self._inputs.pop(design.spec.item or "", None)
+        if not self._inputs:
+            raise ValueError(
+                "The model has no covariate to draw predictions along. For curves along a factor, "
+                "use plot_items()."
+            )
         if x is None:
             numeric = (n for n, use in self._inputs.items() if use.levels is None and n != by)
             x = max(
                 numeric,
                 key=lambda n: sample.frame[n].nunique() > 2,
-                default=next(iter(self._inputs), ""),
+                default=next(iter(self._inputs)),
             )
         self.x, self.by = x, None if by == design.spec.item else by
         for argument, name in ("x", x), ("by", self.by):
@@ -59,7 +64,7 @@ class Curves:
         self.grid, self.discrete = self._values(sample, x, 2)
         self.groups = [None] if self.by is None else self._values(sample, self.by, 6)[0]
         if not self.discrete:
-            self.grid = list(np.linspace(*sample.frame[x].agg(["min", "max"]), _POINTS))
+            self.grid = list(np.linspace(sample.frame[x].min(), sample.frame[x].max(), _POINTS))
         if len(self.groups) > _MOST_CURVES:
             raise ValueError(
                 f"by={by!r} has {len(self.groups)} levels, and the limit is {_MOST_CURVES} curves. "
@@ -119,8 +124,8 @@ class Curves:
                 )
         if len(by_panel) > _MOST_PANELS:
             raise ValueError(
-                f"The plot would have {len(by_panel)} panels ({listing(by_panel, 3)}), and the limit "
-                f"is {_MOST_PANELS}. Choose some with items=."
+                f"The plot would have {len(by_panel)} panels ({listing(by_panel, 3)}), and the "
+                f"limit is {_MOST_PANELS}. Choose some with items=."
             )
         alone = len(by_panel) == 1 or ax is not None
         figure, axes = panels(
@@ -177,7 +182,7 @@ def _thinned(sample: Sample) -> Sample:
     if len(sample.frame) <= _MOST_ROWS:
         return sample
     order = sample.frame.sort_values(
-        sorted(sample.frame, key=lambda n: sample.frame[n].nunique())
+        sorted(sample.frame.columns, key=lambda n: sample.frame[n].nunique())
     ).index
     running = np.cumsum(sample.weights[order])
     chosen = order[running.searchsorted((np.arange(_MOST_ROWS) + 0.5) * running[-1] / _MOST_ROWS)]

@@ -45,8 +45,10 @@ class Intraclass:
             if source.response >= 0 and section.family.name != "choice":
                 own = Population(self._part, number)
                 weights = units[section.unit] * (1 if section.weight is None else section.weight)
-                weights = weights if own.case is None else np.bincount(own.case, weights, own.cases)
-                self._cases.setdefault(source.response, []).append((own, weights))
+                cases = own.by_observation(np.arange(own.cases))
+                self._cases.setdefault(source.response, []).append(
+                    (own, np.bincount(cases, weights, own.cases))
+                )
 
     @property
     def labels(self) -> list[tuple[str, str]]:
@@ -84,7 +86,7 @@ class Intraclass:
         return np.concatenate(estimates), np.vstack(gradients)
 
     def _matter(self, cases: list[tuple[Population, Floats]], numbers: list[int]) -> Floats:
-        """The entries that can change a correlation: not the location's, unless it is a log mean."""
+        """The entries that can change a correlation: not the location's, unless it is a log."""
         masks = {number: np.ones_like(self._part.live[number]) for number in numbers}
         for own, _ in cases:
             if own.section.family.name in ("gaussian", "binomial", "ordinal"):
@@ -105,7 +107,7 @@ class Intraclass:
         by_level = np.zeros((len(located), len(self._levels), eta.shape[2]))
         for slot in population.normal:
             by_level[:, self._levels.index(dimension_levels[slot - 1])] += located[:, slot] ** 2
-        # Under a log link a level's part is log(1 + squared coefficient of variation of exp(effect)).
+        # Under a log link, a level's part is log(E[exp(effect)**2] / E[exp(effect)]**2).
         log_mean = located[:, 0] + by_level.sum(axis=1) / 2
         for classes in population.classes:
             shares, effects = population.shares(classes, every, matrices), located[:, classes.slots]

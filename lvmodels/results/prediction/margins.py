@@ -52,7 +52,9 @@ class MarginalEffects:
         parts = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
         names = ["Std. Err.", "z", "Pr(>|z|)", "Conf. Int. Low", "Cont. Int. Hi."]
         return pd.DataFrame(
-            np.column_stack(parts), self.margeff.index, [_METHODS[self._method], *names]
+            pd.concat(parts, axis=1).to_numpy(),
+            self.margeff.index,
+            [_METHODS[self._method], *names],
         )
 
     def summary(self, alpha: float = 0.05) -> Report:
@@ -207,6 +209,6 @@ class Margins:
             rows = PriorRows(self.results, frame.assign(**{name: changed}), self.which, self.latent)
             logs, counted = self.method.startswith("ey"), weights * own
             sums = weighted_sums(rows, self._keys, counted * factor, counted, self._group, logs)
-            total, count = total + sums.total, count + sums.count
+            total, count = total + sums[0], count + sums[1]
         with np.errstate(invalid="ignore"):
             return total / count[:, :, None]

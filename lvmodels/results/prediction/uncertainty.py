@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.results.core import FLAT_SHARE, ResultsCore
+from lvmodels.results.core import FLAT_SHARE, ResultsCore, moves_along
 
 
 class Uncertainty:
@@ -19,17 +19,17 @@ class Uncertainty:
         fit, estimated = results._fit, results._listing.estimated
         chart = fit.jacobian[estimated]
         held = np.isin(estimated, fit.boundary)
-        unknown = ~np.isfinite(chart).all(axis=1) | np.isin(
-            estimated, results._findings.undetermined
-        )
+        unknown = np.isin(estimated, results._findings.undetermined)
+        unknown &= ~moves_along(chart, results._findings.flat)
+        unknown |= ~np.isfinite(chart).all(axis=1)
         self._unknown = jacobian[:, unknown & ~held]
         self._slope = jacobian @ np.where((held | unknown)[:, None], 0, chart)
         self._flat = self._slope @ results._findings.flat
-        self.covariance = self._slope @ results._covariance @ self._slope.T
+        self._covariance = self._slope @ results._covariance @ self._slope.T
 
     def errors(self, gradient: Floats) -> Floats:
         """(..., functions) from gradients shaped (..., entries, functions)."""
-        variance = _quadratic(self.covariance, gradient)
+        variance = _quadratic(self._covariance, gradient)
         if self._unknown.any():
             variance[(self._unknown.T @ gradient).any(axis=-2)] = np.nan
         if self._flat.any():

@@ -1,0 +1,40 @@
+"""What plot_prediction draws."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from prediction_cases import fitted
+
+
+def axes():
+    return Figure().add_subplot()
+
+
+def test_curves_and_bands_are_the_predictions():
+    res, _ = fitted("logit")
+    ax = axes()
+    assert res.plot_prediction("x", by="arm", alpha=0.1, ax=ax) is ax.figure
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["a", "b", "c"]
+    x, y = ax.lines[1].get_data()
+    table = res.get_prediction({"x": x, "arm": "b"}).summary_frame(0.1)
+    assert y == pytest.approx(table["mean"])
+    edge = ax.collections[1].get_paths()[0].vertices
+    assert np.unique(edge[edge[:, 0] == x[7], 1]) == pytest.approx(table.iloc[7, 2:])
+
+
+def test_other_covariates_are_averaged_over_or_held():
+    res, data = fitted("logit")
+    averaged, held = axes(), axes()
+    res.plot_prediction("arm", ax=averaged)
+    res.plot_prediction("arm", at={"x": 1.0}, ax=held)
+    assert averaged.lines[0].get_ydata()[2] == pytest.approx(
+        res.predict(data.assign(arm="c")).mean()
+    )
+    assert held.lines[0].get_ydata()[2] == pytest.approx(res.predict({"arm": "c", "x": 1}).item())
+
+
+def test_each_category_of_an_item_gets_a_curve():
+    ax = axes()
+    fitted("classes")[0].plot_prediction(which="prob", items="grade", ax=ax)
+    assert len(ax.lines) == 3
+    assert sum(line.get_ydata() for line in ax.lines) == pytest.approx(1)
