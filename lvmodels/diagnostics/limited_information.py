@@ -68,8 +68,9 @@ def limited_information(
         )
     if observations.repeats_items:
         raise ValueError(
-            "M2 needs items that each subject answers at most once, and nothing in the model tells "
-            "a cluster's rows apart. Pass item= with the column that does."
+            "M2 needs items that each subject answers at most once, but clusters here have "
+            "several rows that no categorical covariate tells apart. If a column does, pass it as "
+            "item=."
         )
     blocks, pooled = _blocks(observations, _coefficients(problem, values))
     blocks = [block._replace(items=_with_own(block.items, _classes(problem))) for block in blocks]

@@ -122,11 +122,11 @@ class Observations:
                 items = finer
                 naming.append((name, codes, values))
         _, first, items = np.unique(items, return_index=True, return_inverse=True)
-        labels = []
+        labels, numbered = [], any(pd.api.types.is_numeric_dtype(one[2]) for one in naming)
         for row in first:
             response = [design.responses[by_row[design.used[row]]].label]
             texts = [label_text(values[codes[row]]) for _, codes, values in naming]
-            if len(naming) > 1 or design.spec.item:
+            if len(naming) > 1 or design.spec.item or numbered:
                 texts = [f"{one[0]}={text}" for one, text in zip(naming, texts, strict=True)]
             labels.append(", ".join(response + texts if design.spec.item or not texts else texts))
         by_row[design.used] = items

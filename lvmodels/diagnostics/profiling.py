@@ -85,7 +85,7 @@ class Profiler:
             good = self._good(points)
             last = good[-1]
             if self.root(last) >= root:
-                return self._crossing(points, root, refine)
+                return self._crossing(self._filled(points), root, refine)
             if last.value == edge or self._is_level(good, edge):
                 return Side(points, edge)
             value = last.value + sign * self._step(good)
@@ -120,6 +120,17 @@ class Profiler:
             reach = abs(last.value - top)
             far = reach > max(_FAR_UNITS * self.unit, 2 * abs(before.value - top))
         return far and before.loglike - last.loglike < _LEVEL_LOSS
+
+    def _filled(self, points: list[Point]) -> list[Point]:
+        """With further points wherever a step rose much more than was meant."""
+        for _ in range(4):
+            good = self._good(points)
+            roots = np.minimum([self.root(point) for point in good], 4)
+            gap = int(np.diff(roots).argmax())
+            if roots[gap + 1] - roots[gap] < 2 * _ROOT_STEP or points[-1].failure:
+                break
+            points = [*points, self._at((good[gap].value + good[gap + 1].value) / 2, points)]
+        return points
 
     def _crossing(self, points: list[Point], root: float, refine: bool) -> Side:
         from scipy.interpolate import PchipInterpolator

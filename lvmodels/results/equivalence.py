@@ -158,7 +158,7 @@ def _clusters(results: FitCheckMixin, numbers: Ints) -> _Clusters:
 def _spans(one: _Clusters, other: _Clusters) -> bool:
     """Whether the first model's scores can reproduce the other's."""
     given, wanted = (np.sqrt(one.weight)[:, None] * own.scores for own in (one, other))
-    residuals = wanted - given @ np.linalg.lstsq(given, wanted, rcond=1e-6)[0]
+    residuals = wanted - given @ np.linalg.lstsq(given.T @ given, given.T @ wanted, rcond=1e-12)[0]
     lengths = np.linalg.norm(wanted, axis=0)
     limits = _SAME_SHARE * lengths + 1e-4 * lengths.max(initial=0)
     return bool((np.linalg.norm(residuals, axis=0) <= limits).all())

@@ -48,7 +48,6 @@ class Profile:
         self._intervals: dict[float, list[float]] = {}
         structure, top = profiler.problem.structure, profiler.top
         self.name, self.estimate = structure.names[profiler.number], top.value
-        self._automatic = values is None
         if values is None:
             sides = self._map(
                 [partial(profiler.outwards, sign, _REACH, [], False) for sign in (-1, 1)]
@@ -73,7 +72,7 @@ class Profile:
         every = pd.DataFrame([point.values for point in points], index, structure.names)
         self.params = every.loc[:, np.isnan(structure.restrictions.fixed)]
         self.failures = {point.value: point.failure for point in points if point.failure}
-        self._warn()
+        self._warn(of_failures=values is not None)
 
     def conf_int(self, alpha: float = 0.05) -> pd.Series:
         """The values that a likelihood-ratio test at level ``alpha`` does not reject.
@@ -143,10 +142,10 @@ class Profile:
         with progress_bar(self._disp, "Profiling", len(jobs)) as advance:
             return map_jobs(call, jobs, self._n_jobs, lambda _: advance(self.name))
 
-    def _warn(self) -> None:
+    def _warn(self, of_failures: bool) -> None:
         messages, fit = [], self._profiler.fit
         # An automatic profile feels for the edge of the possible values, and may step over it.
-        if self.failures and not self._automatic:
+        if self.failures and of_failures:
             reasons = "; ".join(f"{value:g} ({why})" for value, why in self.failures.items())
             messages.append(f"The fit failed with {self.name} at {reasons}. Those rows are NaN.")
         best = self.table["llf"].fillna(-np.inf).to_numpy().argmax()
