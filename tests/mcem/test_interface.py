@@ -92,6 +92,26 @@ def test_results_score_and_survive_saving(model, res):
     assert str(loaded.summary()) == str(res.summary())
 
 
+def test_predictions_are_those_of_the_maximum(long):
+    model = poisson("y ~ draws + (1 | g)", long)
+    assert list(model.fit_mcem(rng=0).predict()) == pytest.approx(
+        list(model.fit().predict()), rel=0.02
+    )
+
+
+def test_a_model_that_is_not_identified_ends_and_says_so():
+    model = lv.FactorModel.from_formula(
+        "mem1 + mem2 ~ 1",
+        lv.datasets.load_leading_crowd(),
+        factors=1,
+        family="binomial",
+        freq_weights="count",
+    )
+    with pytest.warns(lv.IdentificationWarning):
+        res = model.fit_mcem(rng=0)
+    assert len(res.trace) < 60 and np.isnan(res.bse["loading[F1,mem2]"])
+
+
 def test_the_summary_describes_the_run(res):
     text = " ".join(str(res.summary()).split())
     for part in "Monte Carlo EM", "last 8 iterates", "200 draws", "Louis", "varimax", "AIC":

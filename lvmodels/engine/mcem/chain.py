@@ -35,6 +35,7 @@ class Chain:
         self.iterates: list[Iterate] = []
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
         self._surveyed_at, self._survey_due = self.x, 0
+        # Cheap E-steps that proved too noisy; each doubles the wait before the next is tried.
         self._spoiled = self._retry_at = 0
         self._calm = False
         self.last: Reading
@@ -88,9 +89,8 @@ class Chain:
             if np.linalg.norm(self.x - self._surveyed_at) < reach:
                 reading = self.surface.read(self.x, draws)
                 # Where posteriors are narrow, old centres and the plain score are too noisy.
-                if self.curvature.gain(reading.score) < usual + self.gain * (
-                    1 if self._calm else 0.5
-                ):
+                expected = usual + self.gain * (1 if self._calm else 0.5)
+                if self.curvature.gain(reading.score) < expected:
                     self._spoiled = max(self._spoiled - 1, 0)
                     return reading
                 self._retry_at = count + 2**self._spoiled

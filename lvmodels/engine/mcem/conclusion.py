@@ -28,6 +28,7 @@ _LEAST_WORK, _MOST_WORK = 2e6, 4e7
 _FEWEST_DRAWS = 64
 # With less information than this, the predictors are uncertain by more than 2.
 _FLAT = 0.25
+_WEAK = 2.0  # what a flat direction can seem to have, a little off its ridge
 _WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1
 _FEWEST_DEGREES_OF_FREEDOM = 100
 
@@ -59,10 +60,13 @@ class Conclusion:
             self._draws = draws
             self.reading = self._read()
 
-    @property
+    @cached_property
     def curvature(self) -> Curvature:
-        assert self.reading.curvature is not None
-        return self.reading.curvature
+        """The last E-step's, with the best information that there is at the estimate."""
+        spread, observed = self._sampled.spread, self._local_information.value
+        if observed is spread.observed:
+            return self._sampled
+        return Curvature(spread._replace(observed=observed, observed_error=0 * observed))
 
     @property
     def shortfall(self) -> float:
@@ -116,7 +120,7 @@ class Conclusion:
         """
         local, objective = self._local_information, self._objective
         least = np.linalg.eigvalsh(local.value).min(initial=np.inf)
-        is_weak = least < _FLAT or self._least_fraction < _WEAK_FRACTION
+        is_weak = least < _WEAK or self._least_fraction < _WEAK_FRACTION
         if not (is_weak and is_cheap(self._first_rule)):
             return local
         problem, values = objective.prepared.original, objective.values(self.reading.x)
@@ -138,7 +142,7 @@ class Conclusion:
             rule, point, errors = found
             assert point.information is not None
             return Figure(self._estimate.apart(point.information), errors.se, rule.description)
-        return Figure(self.curvature.spread.observed, error, _sampling(self._draws))
+        return Figure(self._sampled.spread.observed, error, _sampling(self._draws))
 
     @property
     def point(self) -> Point:
@@ -182,7 +186,7 @@ class Conclusion:
 
     def _se_error(self) -> float:
         """That of the last E-step. An SD close to zero has no firm standard error to hold to."""
-        objective, x, spread = self._objective, self.reading.x, self.curvature.spread
+        objective, x, spread = self._objective, self.reading.x, self._sampled.spread
         sizes, axes = np.linalg.eigh(spread.observed)
         jacobian = objective.jacobian(x)
         influence = (jacobian @ axes / np.maximum(np.abs(sizes), 1e-100)) @ axes.T
@@ -196,8 +200,7 @@ class Conclusion:
         """The first automatic rule that is accurate enough, or None if that costs too much."""
         objective, most_work = self._objective, self._most_work * (1 if order else 3)
         rule: Integrator | None = self._first_rule
-        # A dear rule need not be as exact: its error is mostly far below the last change.
-        looser, coarse = _AIM._replace(loglike=3 * _AIM.loglike), None
+        coarse = None
         while rule is not None and (rule.exact or rule.work <= most_work):
             fine = objective.at(rule, self.reading.x, order)
             errors = Errors(0.0 if rule.exact else np.inf, 0.0, 0.0)
@@ -205,17 +208,21 @@ class Conclusion:
                 errors = compare(objective, coarse, fine)._replace(loglike=0.0)
             elif coarse is not None:
                 errors = errors._replace(loglike=loglike_error(objective, coarse, fine))
-            if (
-                np.isfinite(fine.loglike)
-                and errors.excess(_AIM if rule.work < _MOST_WORK / 4 else looser) <= 1
-            ):
+            # A dear rule need not be as exact: its error is mostly far below the last change.
+            slack = 3 if rule.work > _MOST_WORK / 4 and not order else 1
+            if np.isfinite(fine.loglike) and errors.excess(_AIM) <= slack:
                 return rule, fine, errors
             coarse, rule = fine, self._integrators.finer(rule)
         return None
 
     @property
+    def _sampled(self) -> Curvature:
+        assert self.reading.curvature is not None
+        return self.reading.curvature
+
+    @property
     def _least_fraction(self) -> float:
-        return float(self.curvature.fractions.min(initial=1))
+        return float(self._sampled.fractions.min(initial=1))
 
     @cached_property
     def _first_rule(self) -> Integrator:

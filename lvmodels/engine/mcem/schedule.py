@@ -12,7 +12,7 @@ _WINDOW = 4
 _WINDOW_SHARE = 0.15  # of a fixed schedule: 30 of 200, as in Minozzo and Ferrari (2012)
 _LONG_SCHEDULE = 50
 _MOST_AT_ONE_SIZE = 10
-_MOST_REJECTIONS = 3  # of a stop at what may be a saddle
+_MOST_REJECTIONS = 3  # of a stop that seems near the top, but is noisy or at a saddle
 _MOST_WORK = 3e8  # of an E-step whose draws were not given, in evaluations of a density
 # In log-likelihood: the promise, the check that ends a run, and the Monte Carlo error to aim for.
 PROMISE = 0.5
@@ -94,10 +94,11 @@ class Pace:
 
     def accepts(self, conclusion: Conclusion) -> bool:
         """Whether the last, larger E-step bears out the stop. If not, the run goes on."""
-        allowed = max(2 * self._aim, _LEAST_SHORTFALL) + conclusion.curvature.noise
-        if conclusion.shortfall < min(allowed * 2**self._rejected, PROMISE) and (
-            self._rejected >= _MOST_REJECTIONS or not conclusion.is_saddle
-        ):
+        allowed = max(2 * self._aim, _LEAST_SHORTFALL) * 2**self._rejected
+        noise = conclusion.curvature.noise
+        is_near = conclusion.shortfall < min(allowed + noise, PROMISE)
+        is_firm = noise < 2 * allowed and not conclusion.is_saddle
+        if is_near and (is_firm or self._rejected >= _MOST_REJECTIONS):
             return True
         self._rejected += 1
         self._grow(2)
