@@ -1,19 +1,19 @@
 """Choosing the integrator for a problem."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from lvmodels.arrays import Bools
 from lvmodels.engine.accuracy import FREE_WORK, MODEST_WORK
 from lvmodels.engine.gaussian import closed_form
-from lvmodels.engine.grid import shared_grid
+from lvmodels.engine.grid import class_sums, shared_grid
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.quadrature.automatic import Automatic
-from lvmodels.engine.quadrature.moving_nodes import Laplace, MovingNodes
-from lvmodels.engine.quadrature.plan import Plan
-from lvmodels.engine.quadrature.quadrature import MOST_NODES, MOST_WORK, Quadrature
-from lvmodels.engine.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS
-from lvmodels.engine.unique.reduction import Reduced, reduction
+
+if TYPE_CHECKING:
+    from lvmodels.engine.quadrature.plan import Plan
+    from lvmodels.engine.quadrature.quadrature import Quadrature
+    from lvmodels.engine.unique.reduction import Reduced
 
 METHODS = ("auto", "adaptive", "hermite", "laplace", "qmc")
 DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
@@ -30,7 +30,7 @@ class Integrators:
 
     def first(self) -> Integrator:
         """The automatic rule to start with: the fastest that the model's structure allows."""
-        if exact := closed_form(self.problem):
+        if exact := closed_form(self.problem) or class_sums(self.problem):
             return exact
         return shared_grid(self.problem) or self._reduced() or self.general()
 
@@ -47,7 +47,11 @@ class Integrators:
         """The next automatic rule. A shared grid that can go no further hands over."""
         return integrator.finer() or (self.general() if integrator.on_factors else None)
 
-    def general(self) -> Quadrature:
+    def general(self) -> "Quadrature":
+        from lvmodels.engine.quadrature.automatic import Automatic
+        from lvmodels.engine.quadrature.quadrature import Quadrature
+        from lvmodels.engine.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS
+
         plan = self._plan
         # With few clusters a product rule is affordable in more dimensions, and far more exact.
         seven_points = Quadrature.uniform(plan, "adaptive", 7)
@@ -67,6 +71,9 @@ class Integrators:
         return rule
 
     def named(self, method: str, points: int | None) -> Integrator:
+        from lvmodels.engine.quadrature.moving_nodes import Laplace, MovingNodes
+        from lvmodels.engine.quadrature.quadrature import Quadrature
+
         size = points or DEFAULT_POINTS[method]
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
             return exact  # which these rules equal
@@ -82,22 +89,30 @@ class Integrators:
             kind = Laplace if is_laplace else MovingNodes
         return _checked(kind.uniform(plan, method, size, self._remember))
 
-    def _reduced(self) -> Reduced | None:
+    def _reduced(self) -> "Reduced | None":
+        from lvmodels.engine.unique.reduction import Reduced, reduction
+
         if not (found := reduction(self.problem)):
             return None
         return Reduced(found, Integrators(found.problem, self._remember, found.live).general())
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> "Plan":
+        from lvmodels.engine.quadrature.plan import Plan
+
         return Plan(self.problem, self._live)
 
     @cached_property
-    def _joined_plan(self) -> Plan:
+    def _joined_plan(self) -> "Plan":
         """Quasi-random nodes take a level's dimensions together, not one within another."""
+        from lvmodels.engine.quadrature.plan import Plan
+
         return Plan(self.problem, self._live, "forks")
 
 
-def _checked(rule: Quadrature) -> Quadrature:
+def _checked(rule: "Quadrature") -> "Quadrature":
+    from lvmodels.engine.quadrature.quadrature import MOST_NODES, MOST_WORK
+
     if rule.affordable:
         return rule
     if rule.most_nodes > MOST_NODES:

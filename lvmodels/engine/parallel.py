@@ -4,9 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from joblib import Parallel, cpu_count, delayed, effective_n_jobs, parallel_config
-from joblib.parallel import get_active_backend
-
 from lvmodels.engine.threads import threads
 
 Item = TypeVar("Item")
@@ -32,6 +29,8 @@ def map_jobs(
     the usual threads. ``function`` is sent to other processes, so it should hold only arrays and
     the engine's records, and take any randomness from its item.
     """
+    from joblib import Parallel, delayed, effective_n_jobs
+
     own_threads = None if effective_n_jobs(n_jobs) == 1 else 1
     jobs = (delayed(_run)(function, item, own_threads) for item in items)
     results = []
@@ -50,6 +49,9 @@ def map_many_jobs(
     done: Callable[[Result], None],
 ) -> list[Result]:
     """`map_jobs`, except that by default a long series of short jobs uses a process per core."""
+    from joblib import cpu_count, effective_n_jobs
+    from joblib.parallel import get_active_backend
+
     backend, configured = get_active_backend()
     if n_jobs or configured or backend.nesting_level or effective_n_jobs(None) > 1:
         return map_jobs(function, items, n_jobs, done)
@@ -65,6 +67,8 @@ def map_many_jobs(
 
 
 def _run(function: Callable[[Item], Result], item: Item, own_threads: int | None) -> Result:
+    from joblib import parallel_config
+
     # Jobs within a job, such as a replicate's starts, stay with their worker.
     with threads(own_threads), parallel_config("sequential", n_jobs=1):
         return function(item)

@@ -8,7 +8,6 @@ from functools import cache
 from typing import TypeVar
 
 import numpy as np
-from joblib import cpu_count
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
@@ -30,6 +29,8 @@ def _blas() -> ThreadpoolController:
 
 @cache
 def _cores() -> int:
+    from joblib import cpu_count
+
     return int(cpu_count())
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,10 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.integrator import Evaluation
 from lvmodels.models.core import ModelCore
 from lvmodels.results.comparison import compare
-from lvmodels.results.rotation.parameters import Exploratory
-from lvmodels.results.rotation.request import checked_method
 from lvmodels.spec.options import check_count
+
+if TYPE_CHECKING:
+    from lvmodels.results.rotation.parameters import Exploratory
 
 
 class ExploratoryMixin(ModelCore):
@@ -50,6 +51,8 @@ class ExploratoryMixin(ModelCore):
         return compare(fits).rename_axis("factors")
 
     def _rotator(self, rotation: Any) -> Callable[[Any], Any]:
+        from lvmodels.results.rotation.request import checked_method
+
         options = dict(rotation) if isinstance(rotation, Mapping) else {"method": rotation}
         name = options.pop("method", "varimax")
         if not self._design.spec.exploratory and name in ("varimax", "none", None):
@@ -86,7 +89,9 @@ class ExploratoryMixin(ModelCore):
         return np.size(params) == np.isnan(structure.restrictions.fixed).sum() + len(names)
 
     @cached_property
-    def _exploratory(self) -> Exploratory:
+    def _exploratory(self) -> "Exploratory":
+        from lvmodels.results.rotation.parameters import Exploratory
+
         return Exploratory(self._design)
 
     @cached_property

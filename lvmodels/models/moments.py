@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.design.design import Design
-from lvmodels.diagnostics.moment_matching import matching_values, side_by_side
 from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.starts import start_values
 from lvmodels.engine.threads import threads
@@ -49,6 +48,8 @@ class MomentMixin(ModelCore):
         >>> print(f"{(logit.params / probit.match_moments(logit)).mean():.4f}")  # pi / sqrt(3)
         1.8138
         """
+        from lvmodels.diagnostics.moment_matching import matching_values, side_by_side
+
         check_results({"results": results})
         design = self._fitted_design()
         problem = design.problem

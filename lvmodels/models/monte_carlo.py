@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lvmodels.engine.mcem.expectation import FEWEST_DRAWS, MOST_DRAWS
-from lvmodels.engine.mcem.fitting import maximise_by_mcem
-from lvmodels.engine.mcem.schedule import Schedule
 from lvmodels.engine.threads import threads
 from lvmodels.models.core import ModelCore
 from lvmodels.progress import progress_bar
 from lvmodels.results.monte_carlo import MCEMResults
 from lvmodels.spec.options import check_count, check_jobs
+
+if TYPE_CHECKING:
+    from lvmodels.engine.mcem.schedule import Schedule
 
 
 class MonteCarloMixin(ModelCore):
@@ -88,6 +88,9 @@ class MonteCarloMixin(ModelCore):
         >>> len(model.fit_mcem(iterations=50, draws=200, average_last=10, rng=1).trace)
         50
         """
+        from lvmodels.engine.mcem.fitting import maximise_by_mcem
+        from lvmodels.engine.mcem.schedule import Schedule
+
         schedule = _checked(Schedule(iterations, draws, average_last, maxiter))
         check_count("starts", starts)
         check_jobs(n_jobs)
@@ -106,7 +109,10 @@ class MonteCarloMixin(ModelCore):
             return self._finish(fit, reporting, MCEMResults, mcem=asdict(run))
 
 
-def _checked(schedule: Schedule) -> Schedule:
+def _checked(schedule: "Schedule") -> "Schedule":
+    from lvmodels.engine.mcem.expectation import FEWEST_DRAWS, MOST_DRAWS
+    from lvmodels.engine.mcem.schedule import Schedule
+
     for name, count in schedule._asdict().items():
         check_count(name, count, least=FEWEST_DRAWS if name == "draws" else 1)
     iterations, draws, average_last, maxiter = counts = [count and int(count) for count in schedule]

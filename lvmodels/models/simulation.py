@@ -7,7 +7,6 @@ import pandas as pd
 
 from lvmodels.models.arguments import check_ranges, values_from
 from lvmodels.models.exploratory import ExploratoryMixin
-from lvmodels.results.simulation import simulate
 from lvmodels.spec.options import check_rng
 
 
@@ -38,6 +37,8 @@ class SimulationMixin(ExploratoryMixin):
         >>> res.params.round(1).tolist()
         [1.0, 0.5]
         """
+        from lvmodels.results.simulation import simulate
+
         model = self._oblique if self._is_oblique(params) else self
         design = model._fitted_design() if data is None else model._design
         structure = design.problem.structure

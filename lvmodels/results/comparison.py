@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lvmodels.diagnostics.patterns import refusal
-from lvmodels.diagnostics.same_data import difference
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.goodness import GoodnessOfFit
 
 
 def compare(fits: Mapping[Any, ResultsCore]) -> pd.DataFrame:
@@ -71,6 +68,8 @@ def check_results(fits: Mapping[str, Any]) -> None:
 
 def check_same_data(fits: Mapping[str, ResultsCore]) -> None:
     """Refuse fits, named as the user's arguments are, whose likelihoods cannot be compared."""
+    from lvmodels.diagnostics.same_data import difference
+
     check_results(fits)
     (name, first), *others = fits.items()
     for other, results in others:
@@ -83,6 +82,9 @@ def check_same_data(fits: Mapping[str, ResultsCore]) -> None:
 
 
 def _g2(results: ResultsCore) -> float:
+    from lvmodels.diagnostics.patterns import refusal
+    from lvmodels.results.goodness import GoodnessOfFit
+
     design = results._model._design
     if not len(design.used) or refusal(design.problem):
         return np.nan

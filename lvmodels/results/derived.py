@@ -8,12 +8,9 @@ import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
-from lvmodels.engine.prediction.latent_part import differences
 from lvmodels.engine.structure import Kind
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import estimate_table, wald_intervals
-from lvmodels.results.prediction.intraclass import Intraclass, why_no_icc
-from lvmodels.results.prediction.uncertainty import derived_errors
 from lvmodels.spec.text import listing
 
 _RATIO_LINKS = ("log", "logit", "cloglog")
@@ -69,6 +66,8 @@ class DerivedMixin(ResultsCore):
         DataFrame
             A row for each level, within each item if there are several.
         """
+        from lvmodels.results.prediction.intraclass import why_no_icc
+
         if reason := why_no_icc(self._design):
             raise ValueError(reason)
         if exog is not None:
@@ -82,6 +81,9 @@ class DerivedMixin(ResultsCore):
         return estimate_table(index, found["estimates"], found["errors"], limits)
 
     def _intraclass(self, design: Design) -> dict[str, Any]:
+        from lvmodels.results.prediction.intraclass import Intraclass
+        from lvmodels.results.prediction.uncertainty import derived_errors
+
         intraclass = Intraclass(design, self._fit.values)
         with np.errstate(all="ignore"):
             estimates, gradients = intraclass.with_gradients()
@@ -119,6 +121,8 @@ class DerivedMixin(ResultsCore):
         >>> list(table.index), list(table.columns)
         (['gap'], ['estimate', 'std err', 'ci_lower', 'ci_upper'])
         """
+        from lvmodels.engine.prediction.latent_part import differences
+
         if scale not in _SCALES:
             raise ValueError(f"scale={scale!r} is not known. Use one of {listing(_SCALES)}.")
         if not callable(function):
@@ -149,6 +153,8 @@ class DerivedMixin(ResultsCore):
         return estimate_table(estimates.index, estimates.to_numpy(), errors, limits)
 
     def _lasting_extras(self) -> dict[str, Any]:
+        from lvmodels.results.prediction.intraclass import why_no_icc
+
         extras, design = super()._lasting_extras(), self._design
         if "ratios" in extras or not design.sources:
             return extras

@@ -7,13 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.diagnostics.moment_matching import side_by_side
-from lvmodels.diagnostics.patterns import refusal
-from lvmodels.diagnostics.same_data import common_clusters
 from lvmodels.engine.accuracy import promised
 from lvmodels.results.comparison import check_same_data
 from lvmodels.results.fit_checks import FitCheckMixin
-from lvmodels.results.goodness import by_cluster
 from lvmodels.results.report import Report, Table, number
 
 # Fits within one unit of log-likelihood, or 2 of AIC, are as good as each other. For nested models
@@ -115,6 +111,9 @@ def equivalence(a: FitCheckMixin, b: FitCheckMixin) -> Equivalence:
     >>> lv.equivalence(fit(), fit(link="probit")).status
     'empirically equivalent'
     """
+    from lvmodels.diagnostics.patterns import refusal
+    from lvmodels.diagnostics.same_data import common_clusters
+
     check_same_data({"a": a, "b": b})
     designs = a._model._fitted_design(), b._model._fitted_design()
     gap = a.llf - b.llf
@@ -145,6 +144,8 @@ def equivalence(a: FitCheckMixin, b: FitCheckMixin) -> Equivalence:
 
 
 def _clusters(results: FitCheckMixin, numbers: Ints) -> _Clusters:
+    from lvmodels.results.goodness import by_cluster
+
     problem, fit = results._model._design.problem, results._maximum
     found, weight = by_cluster(problem, fit, order=1), problem.levels[0].weight
     weight = np.ones(len(numbers)) if weight is None else weight
@@ -169,6 +170,8 @@ def _links(results: FitCheckMixin) -> set[str]:
 
 
 def _saturated(results: FitCheckMixin) -> bool:
+    from lvmodels.diagnostics.patterns import refusal
+
     return not refusal(results._model._design.problem) and results.gof().df <= 0
 
 
@@ -177,6 +180,8 @@ def _moment_differences(a: FitCheckMixin, b: FitCheckMixin) -> tuple[float, floa
 
     Unless the error is normal, that shape depends on the error's share of the variance.
     """
+    from lvmodels.diagnostics.moment_matching import side_by_side
+
     try:
         one, other = side_by_side(a._model._design, b._model._design)
     except ValueError:

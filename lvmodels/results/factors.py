@@ -8,9 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.results import factor_plots
 from lvmodels.results.header import listed
-from lvmodels.results.item_response import irt_table
 from lvmodels.results.items import ItemModel, Items, directional, latent_covariance, sds_and_corr
 from lvmodels.results.records import Overview
 from lvmodels.results.report import Table
@@ -19,6 +17,8 @@ from lvmodels.results.rotated import RotationMixin
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from lvmodels.results import factor_plots
 
 
 class FactorMixin(RotationMixin):
@@ -98,6 +98,8 @@ class FactorMixin(RotationMixin):
         >>> list(res.irt_params())
         ['discrimination', 'difficulty', 'discrimination_se', 'difficulty_se']
         """
+        from lvmodels.results.item_response import irt_table
+
         items, factors = self._items, self._factor_names
         names, estimates = irt_table(items, factors, self._fit.values[None])
         errors = self._errors_of(lambda values: irt_table(items, factors, values)[1])
@@ -106,6 +108,8 @@ class FactorMixin(RotationMixin):
 
     def plot_loadings(self, *, standardized: bool = True, ax: "Axes | None" = None) -> "Figure":
         """A heat map of `std_loadings`, or of `loadings`, with the figures written in."""
+        from lvmodels.results import factor_plots
+
         if standardized:
             return factor_plots.heat_map(self.std_loadings, "Standardised loading", ax)
         return factor_plots.heat_map(self.loadings, "Loading", ax)
@@ -147,7 +151,9 @@ class FactorMixin(RotationMixin):
         return self._item_plots.information(items, factor, ax)
 
     @property
-    def _item_plots(self) -> factor_plots.ItemPlots:
+    def _item_plots(self) -> "factor_plots.ItemPlots":
+        from lvmodels.results import factor_plots
+
         return factor_plots.ItemPlots(self._items, self._item_model, self._factor_names)
 
     @cached_property

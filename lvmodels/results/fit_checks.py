@@ -10,18 +10,15 @@ from scipy.special import chdtrc
 from statsmodels.tools.sm_exceptions import InvalidTestWarning
 
 from lvmodels.design.design import Design
-from lvmodels.diagnostics.latent_responses import LatentResponses
-from lvmodels.diagnostics.nesting import Null, plainly_not_nested, position
-from lvmodels.diagnostics.observations import Observations
 from lvmodels.engine.accuracy import promised
 from lvmodels.engine.structure import Kind
 from lvmodels.results.comparison import check_same_data
-from lvmodels.results.goodness import GoodnessOfFit
 from lvmodels.results.identification import IdentificationMixin
 from lvmodels.spec.options import check_jobs
 from lvmodels.spec.text import suggestion
 
 if TYPE_CHECKING:
+    from lvmodels.results.goodness import GoodnessOfFit
     from lvmodels.results.profile import Profile
 
 _MOST_CORRELATIONS = 25_000_000
@@ -36,7 +33,7 @@ class LatentMoments(NamedTuple):
 
 
 class FitCheckMixin(IdentificationMixin):
-    def gof(self) -> GoodnessOfFit:
+    def gof(self) -> "GoodnessOfFit":
         """Test a model for categorical responses against the saturated model.
 
         A pattern is a top-level cluster's responses. Patterns are counted within strata of equal
@@ -96,6 +93,9 @@ class FitCheckMixin(IdentificationMixin):
         >>> print(f"{moments.thresholds['y1']:.2f}")
         -0.91
         """
+        from lvmodels.diagnostics.latent_responses import LatentResponses
+        from lvmodels.diagnostics.observations import Observations
+
         design, groups, together = self._model._design, None, False
         if exog is None:
             design = self._model._fitted_design()
@@ -227,6 +227,8 @@ class FitCheckMixin(IdentificationMixin):
         >>> df, pvalue > 0.05
         (2, True)
         """
+        from lvmodels.diagnostics.nesting import Null, plainly_not_nested, position
+
         check_same_data({"this model": self, "restricted": restricted})
         for results in self, restricted:
             results._refuse_sampling_weights("A likelihood-ratio test", "wald_test")
@@ -269,7 +271,9 @@ class FitCheckMixin(IdentificationMixin):
         return statistic, np.nan if null is Null.FEWER_CLASSES else pvalue, df
 
     @cached_property
-    def _goodness(self) -> GoodnessOfFit:
+    def _goodness(self) -> "GoodnessOfFit":
+        from lvmodels.results.goodness import GoodnessOfFit
+
         return GoodnessOfFit(self._model._fitted_design(), self._maximum, self._rank)
 
     @cached_property

@@ -8,7 +8,6 @@ import pandas as pd
 
 from lvmodels.results.records import Overview
 from lvmodels.results.results import LatentResults
-from lvmodels.results.trace_plot import parameter_panels, plot_trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,6 +66,8 @@ class MCEMResults(LatentResults):
         There is a panel for each factor's loadings and for each other kind of parameter, then one
         for the log-likelihood and one for the draws.
         """
+        from lvmodels.results.trace_plot import parameter_panels, plot_trace
+
         run = self._run
         panels = parameter_panels(self._design, self._shown_values(run["values"]))
         return plot_trace(panels, run["loglikes"], self.llf, run["draws"], run["window"])

@@ -8,22 +8,13 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.engine.threads import threads
 from lvmodels.results.derived import DerivedMixin
-from lvmodels.results.prediction.averages import Sample
-from lvmodels.results.prediction.bands import Prediction
-from lvmodels.results.prediction.curves import Curves
-from lvmodels.results.prediction.layout import Layout
-from lvmodels.results.prediction.margins import MarginalEffects, Margins
-from lvmodels.results.prediction.rows import (
-    PriorRows,
-    averaged_means,
-    is_posterior,
-    posterior_means,
-    residuals,
-)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from lvmodels.results.prediction.bands import Prediction
+    from lvmodels.results.prediction.margins import MarginalEffects
 
 
 class PredictionMixin(DerivedMixin):
@@ -67,6 +58,8 @@ class PredictionMixin(DerivedMixin):
         >>> res.predict().iloc[0].round(2).tolist()
         [0.18, 0.16, 0.14]
         """
+        from lvmodels.results.prediction.rows import PriorRows, is_posterior, posterior_means
+
         with threads():
             if is_posterior(latent):
                 layout, means = posterior_means(self, exog, which, given)
@@ -79,7 +72,7 @@ class PredictionMixin(DerivedMixin):
 
     def get_prediction(
         self, exog: Any = None, which: str = "mean", latent: Any = "marginal"
-    ) -> Prediction:
+    ) -> "Prediction":
         """Predictions with delta-method standard errors, and intervals that stay in range.
 
         The arguments are those of `predict`, except that ``latent`` cannot be ``"posterior"``.
@@ -90,6 +83,9 @@ class PredictionMixin(DerivedMixin):
         Prediction
             With ``summary_frame(alpha)``, ``conf_int(alpha)``, ``predicted_mean`` and ``se_mean``.
         """
+        from lvmodels.results.prediction.bands import Prediction
+        from lvmodels.results.prediction.rows import PriorRows
+
         _refuse_posterior(latent, "get_prediction")
         with threads():
             return Prediction(self, PriorRows(self, exog, which, latent))
@@ -100,6 +96,8 @@ class PredictionMixin(DerivedMixin):
 
         As in MixedLM, and unlike `predict` by default, it includes the random effects.
         """
+        from lvmodels.results.prediction.layout import Layout
+
         layout = Layout(self._fitted_design(), "mean")
         return layout.labelled(layout.fill(self._fitted_means))
 
@@ -135,6 +133,8 @@ class PredictionMixin(DerivedMixin):
             As for `predict`. The residual itself is averaged over the posterior, as in gllapred.
             ``"marginal"`` serves only ``kind="response"``.
         """
+        from lvmodels.results.prediction.rows import is_posterior, residuals
+
         with threads():
             means = self._fitted_means if is_posterior(latent) else None
             layout, found = residuals(self, kind, latent, means)
@@ -142,6 +142,8 @@ class PredictionMixin(DerivedMixin):
 
     @cached_property
     def _fitted_means(self) -> list[Floats]:
+        from lvmodels.results.prediction.rows import averaged_means
+
         design = self._fitted_design()
         with threads():
             return averaged_means(self, design, design, True, "mean")
@@ -158,7 +160,7 @@ class PredictionMixin(DerivedMixin):
         which: str = "mean",
         latent: Any = "marginal",
         exog: Any = None,
-    ) -> MarginalEffects:
+    ) -> "MarginalEffects":
         """The average effect of each covariate on the population-averaged prediction.
 
         Effects are those of the data's columns, through every term that a column enters: ``age``
@@ -190,6 +192,8 @@ class PredictionMixin(DerivedMixin):
         MarginalEffects
             With ``summary()``, ``summary_frame()``, ``margeff`` and ``margeff_se``.
         """
+        from lvmodels.results.prediction.margins import Margins
+
         _refuse_by_unit(latent, "get_margeff")
         with threads():
             return Margins(self, at, method, dummy, count, which, latent, by).effects(exog, atexog)
@@ -225,6 +229,9 @@ class PredictionMixin(DerivedMixin):
         alpha : float
         ax : matplotlib Axes, optional
         """
+        from lvmodels.results.prediction.averages import Sample
+        from lvmodels.results.prediction.curves import Curves
+
         _refuse_by_unit(latent, "plot_prediction")
         curves = Curves(self, Sample.of(self, exog).at(at, "at"), x, by, which)
         with threads():
@@ -232,6 +239,8 @@ class PredictionMixin(DerivedMixin):
 
 
 def _refuse_posterior(latent: Any, method: str) -> None:
+    from lvmodels.results.prediction.rows import is_posterior
+
     if is_posterior(latent):
         raise ValueError(
             f"{method} has no latent='posterior': its intervals would leave out the uncertainty in "

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -18,11 +18,12 @@ from lvmodels.results.header import listed
 from lvmodels.results.item_layout import item_layout
 from lvmodels.results.items import Items
 from lvmodels.results.records import Overview
-from lvmodels.results.rotation.estimates import Rotator
-from lvmodels.results.rotation.methods import Method
-from lvmodels.results.rotation.parameters import Exploratory
-from lvmodels.results.rotation.request import checked_method
-from lvmodels.results.rotation.solution import Rotation
+
+if TYPE_CHECKING:
+    from lvmodels.results.rotation.estimates import Rotator
+    from lvmodels.results.rotation.methods import Method
+    from lvmodels.results.rotation.parameters import Exploratory
+    from lvmodels.results.rotation.solution import Rotation
 
 # A variance, in the optimiser's coordinates, at which a direction is as good as flat.
 _VAGUE = 1e3
@@ -90,6 +91,8 @@ class RotationMixin(ResultsCore):
         >>> print(f"{res.rotate('oblimin').params['corr[F1,F2]']:.1f}")
         0.5
         """
+        from lvmodels.results.rotation.request import checked_method
+
         options = {"target": target, "power": power, "gamma": gamma, "epsilon": epsilon}
         chosen = checked_method(
             self._model._design, method, normalize=normalize, oblique=oblique, **options
@@ -99,13 +102,16 @@ class RotationMixin(ResultsCore):
     @property
     def rotation_matrix(self) -> pd.DataFrame:
         """The matrix by which the loadings of ``rotate("none")`` are multiplied to give these."""
+        from lvmodels.results.rotation.methods import Method
+        from lvmodels.results.rotation.request import checked_method
+
         if checked_method(self._model._design, "none") is None:
             return pd.DataFrame(1.0, index=["F1"], columns=["F1"])
         axes = self._rotator.rotation(self._maximum.values, Method.named("none")).matrix
         names = self._exploratory.names
         return pd.DataFrame(axes.T @ self._extras["rotation"]["matrix"], index=names, columns=names)
 
-    def _rotated(self, method: Method | None, stacklevel: int) -> Self:
+    def _rotated(self, method: "Method | None", stacklevel: int) -> Self:
         if method is None:
             return self._replace()
         rotation = self._rotator.rotation(self._maximum.values, method)
@@ -140,12 +146,16 @@ class RotationMixin(ResultsCore):
         return self._exploratory.turn(values, matrix, self._rotation_method.oblique)
 
     @cached_property
-    def _rotation_method(self) -> Method | None:
+    def _rotation_method(self) -> "Method | None":
+        from lvmodels.results.rotation.methods import Method
+
         record = self._extras.get("rotation")
         return None if record is None else Method(**record["method"])
 
     @cached_property
-    def _exploratory(self) -> Exploratory:
+    def _exploratory(self) -> "Exploratory":
+        from lvmodels.results.rotation.parameters import Exploratory
+
         return Exploratory(self._model._design)
 
     @cached_property
@@ -153,7 +163,9 @@ class RotationMixin(ResultsCore):
         return self._extras.get("items") or item_layout(self._model._design)
 
     @cached_property
-    def _rotator(self) -> Rotator:
+    def _rotator(self) -> "Rotator":
+        from lvmodels.results.rotation.estimates import Rotator
+
         items = Items(self._model._design, self._item_layout)
         flat = self._findings.flat
         if np.trace(self._covariance) > _VAGUE:
@@ -173,7 +185,7 @@ class RotationMixin(ResultsCore):
             overview.notes += self._extras["rotation"]["notes"]
 
 
-def _trouble(method: Method, rotation: Rotation) -> str:
+def _trouble(method: "Method", rotation: "Rotation") -> str:
     if not rotation.converged:
         cause, remedy = "did not converge", "Try fewer factors or another method."
     elif not rotation.determined:

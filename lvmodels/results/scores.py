@@ -1,7 +1,7 @@
 """Scores of the latent variables, and MixedLM's views of them."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,19 +12,19 @@ from lvmodels.design.records import NO_RESPONSE, ZERO_WEIGHT
 from lvmodels.engine.parameters.classes import class_shares, unit_weights
 from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.quadrature.posterior import Moments, posterior_moments
-from lvmodels.engine.quadrature.posterior_draws import posterior_draws
-from lvmodels.engine.quadrature.posterior_modes import posterior_modes
 from lvmodels.engine.structure import Structure
 from lvmodels.engine.threads import threads
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.latent_scores import LatentScores, unit_text
+
+if TYPE_CHECKING:
+    from lvmodels.engine.quadrature.posterior import Moments
+    from lvmodels.results.latent_scores import LatentScores
 
 
 class ScoreMixin(ResultsCore):
     def latent_scores(
         self, groups: str | None = None, data: Any = None, method: str = "mean"
-    ) -> LatentScores:
+    ) -> "LatentScores":
         """Empirical Bayes scores of the latent variables at one level.
 
         Parameters
@@ -54,6 +54,10 @@ class ScoreMixin(ResultsCore):
         0  -0.4
         15  1.8
         """
+        from lvmodels.engine.quadrature.posterior_draws import posterior_draws
+        from lvmodels.engine.quadrature.posterior_modes import posterior_modes
+        from lvmodels.results.latent_scores import LatentScores
+
         if method not in ("mean", "mode"):
             raise ValueError(f"method={method!r} is not known. Use 'mean' or 'mode'.")
         level, values = self._scored_level(groups), self._fit.values
@@ -96,6 +100,8 @@ class ScoreMixin(ResultsCore):
         Those of the units within it follow, as ``name[label]``. `latent_scores` gives the same
         figures as a table for each level.
         """
+        from lvmodels.results.latent_scores import unit_text
+
         if not self._scored_variables:
             return {}
         design, (top, *inner) = self._scored_design, self._scored_variables
@@ -153,15 +159,17 @@ class ScoreMixin(ResultsCore):
         return self._design_for(None) if absent else design
 
     @cached_property
-    def _posterior(self) -> list[Moments]:
+    def _posterior(self) -> "list[Moments]":
         """The posterior of the dimensions for the units of `_scored_design`."""
         return self._posterior_of(self._scored_design)
 
-    def _posterior_of(self, design: Design, unwanted: Bools | None = None) -> list[Moments]:
+    def _posterior_of(self, design: Design, unwanted: Bools | None = None) -> "list[Moments]":
+        from lvmodels.engine.quadrature.posterior import posterior_moments
+
         with threads():
             return posterior_moments(design.problem, self._fit.values, unwanted)
 
-    def _moments_for_scores(self, design: Design, level: int, fitted: bool) -> Moments:
+    def _moments_for_scores(self, design: Design, level: int, fitted: bool) -> "Moments":
         unwanted = np.isin(design.roles, ["unique"])
         unwanted[self._scored_variables[level]] = False
         if unwanted.any():
@@ -194,7 +202,7 @@ class ScoreMixin(ResultsCore):
             )
         return level
 
-    def _scores_at(self, level: int) -> LatentScores:
+    def _scores_at(self, level: int) -> "LatentScores":
         return self.latent_scores(self._design.groupings[level].name)
 
     def _fitted_weights(self, level: int) -> Floats:
@@ -213,8 +221,10 @@ def _shares(problem: Problem, values: Floats) -> list[Floats]:
     return [class_shares(problem, values, mixture) for mixture in problem.structure.mixtures]
 
 
-def _prior(structure: Structure, all_shares: list[Floats]) -> Moments:
+def _prior(structure: Structure, all_shares: list[Floats]) -> "Moments":
     """The mean and covariance of the dimensions, over all units."""
+    from lvmodels.engine.quadrature.posterior import Moments
+
     levels = structure.dimension_levels
     mean, cov = np.zeros(len(levels)), np.eye(len(levels))
     for mixture, shares in zip(structure.mixtures, all_shares, strict=True):
@@ -235,7 +245,9 @@ def explained_part(design: Design, level: int, coefficients: Floats) -> Floats:
     return explained
 
 
-def _likeliest_classes(design: Design, moments: Moments) -> Moments:
+def _likeliest_classes(design: Design, moments: "Moments") -> "Moments":
+    from lvmodels.engine.quadrature.posterior import Moments
+
     structure = design.problem.structure
     if any(variable.sd >= 0 for variable in structure.variables):
         raise ValueError(

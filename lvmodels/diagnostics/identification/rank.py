@@ -24,7 +24,6 @@ from lvmodels.engine.parameters.charts import k_params, optimiser_chart
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.simulation import Simulator, with_responses
-from lvmodels.engine.unique.reduction import Reduced
 
 # Singular values, as shares of the largest, that count as zero with and without integration error.
 _ZERO, _EXACT_ZERO = 1e-6, 1e-10
@@ -79,6 +78,8 @@ def _rank_somewhere(probe: Problem, rng: np.random.Generator) -> Rank:
 
 
 def _rank_at(problem: Problem, values: Floats) -> Rank | None:
+    from lvmodels.engine.unique.reduction import Reduced
+
     prepared = prepare(problem)
     objective = Objective(prepared, optimiser_chart(problem, values), values)
     integrators, origin = Integrators(prepared.problem, True), np.zeros(objective.chart.size)
