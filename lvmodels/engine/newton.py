@@ -64,15 +64,21 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
 
 
 class Goal(NamedTuple):
-    """Near enough: under ``gain`` to go, or a step under ``length`` that gains under ``most``."""
+    """Near enough: under ``gain`` to go, or a step under ``length`` that gains under ``most``.
+
+    Such a step must also be ``harmless``, which takes a point and the step from it.
+    """
 
     gain: float
     length: float = 0.0
     most: float = np.inf
+    harmless: Callable[[Floats, Floats], bool] | None = None
 
-    def is_met(self, step: Step) -> bool:
+    def is_met(self, x: Floats, step: Step) -> bool:
+        if step.full_gain <= self.gain:
+            return True
         short = step.gain == step.full_gain <= self.most and step.length <= self.length
-        return step.full_gain <= self.gain or short
+        return short and (self.harmless is None or self.harmless(x, step.change))
 
 
 @dataclass
@@ -109,7 +115,7 @@ class Climber:
         last_step, outside, failures = self.steps + most_steps, 0, 0
         while True:
             step = self.step()
-            if goal.is_met(step):
+            if goal.is_met(self.point.x, step):
                 if step.escape is None or not self._escape(evaluate, step.escape):
                     return Stop.CONVERGED
             elif self.steps >= last_step:

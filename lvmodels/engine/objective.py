@@ -56,9 +56,12 @@ class Objective:
 
     def steepness(self, x: Floats) -> float:
         """The most that a predictor changes with one normal dimension, in root mean square."""
-        return float(
-            np.abs(self._map(False).at(self.theta(x), 0).value * self._slope_sizes).max(initial=0)
-        )
+        return float(np.abs(self._plain_coefficients(x) * self._slope_sizes).max(initial=0))
+
+    def largest_change(self, x: Floats, step: Floats) -> float:
+        """The most that one coefficient's step changes any one observation's predictor."""
+        change = self._plain_coefficients(x + step) - self._plain_coefficients(x)
+        return float(np.abs(change * self._column_peaks).max(initial=0))
 
     def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
         mapped = self._map(integrator.on_factors).at(self.theta(x), max(order, int(by_cluster)))
@@ -96,6 +99,24 @@ class Objective:
                     break
         return replace(point, information=(rows + rows.T) / 2)
 
+    def _plain_coefficients(self, x: Floats) -> Floats:
+        return self._map(False).at(self.theta(x), 0).value
+
+    @cached_property
+    def _column_peaks(self) -> Floats:
+        """For each coefficient, its column's largest entry, in the predictor's units."""
+        peaks = []
+        for section, live in zip(self.prepared.problem.sections, self._live, strict=True):
+            own, units = np.zeros(len(live)), section.family.predictor_units(section.y)
+            for predictor, unit in zip(section.predictors, units, strict=True):
+                design = predictor.design
+                peak = (
+                    np.maximum(design.max(axis=0, initial=0), -design.min(axis=0, initial=0)) / unit
+                )
+                np.maximum(own[predictor.columns], peak, out=own[predictor.columns])
+            peaks.append(own[np.nonzero(live)[0]])
+        return np.concatenate(peaks)
+
     @cached_property
     def _slope_sizes(self) -> Floats:
         """For each coefficient, its column's size; zero unless it multiplies a normal dimension."""
@@ -112,6 +133,7 @@ class Objective:
         return self.prepared.problem.live()
 
     def _map(self, on_factors: bool) -> CoefficientMap:
+        on_factors = on_factors and bool(self.prepared.problem.structure.correlations)
         if on_factors not in self._maps:
             self._maps[on_factors] = CoefficientMap(self.prepared.problem, self.chart, on_factors)
         return self._maps[on_factors]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lvmodels.arrays import Floats
 from lvmodels.engine.accuracy import (
     MODEST_WORK,
     Errors,
@@ -118,4 +119,9 @@ def _is_diverging(steepness: list[float], work: float) -> bool:
 def _last_step(ascent: Ascent) -> Goal:
     """From where one more step, not evaluated, changes no standard error by 0.5%."""
     clusters = ascent.objective.prepared.original.levels[0].size
-    return Goal(NEGLIGIBLE, 0.004, min(0.5, 1e-5 * clusters))
+
+    def harmless(x: Floats, step: Floats) -> bool:
+        # A short step can still be a long one for the few rows of a rare dummy.
+        return ascent.objective.largest_change(x, step) < 0.02
+
+    return Goal(NEGLIGIBLE, 0.004, min(0.5, 1e-5 * clusters), harmless)

@@ -157,3 +157,13 @@ def test_a_loading_without_a_finite_maximum_is_named(factors):
     )
     with pytest.warns(ConvergenceWarning, match=r"\b(a|twin)\]? kept growing"):
         assert not model.fit().converged
+
+
+def test_a_rare_dummy_in_a_large_sample_is_fitted_as_closely_as_the_rest():
+    data = clustered(8, 20_000, 5, 1).assign(rare=0)
+    data.loc[[0, 5, 10, 15], ["rare", "y", "x"]] = [[1, y, -4] for y in (1, 1, 1, 0)]
+    model = lv.GLLAMM.from_formula("y ~ x + rare + (1 | g)", data, family="binomial")
+    results = model.fit()
+    cov = np.linalg.inv(-model.hessian(results.params))
+    assert (abs(cov @ model.score(results.params)) < 0.02 * results.bse).all()
+    assert list(results.bse) == pytest.approx(np.sqrt(np.diag(cov)), rel=0.01)

@@ -17,7 +17,7 @@ from lvmodels.families.base import Density, Derivatives
 
 _COARSE_SPACING = 0.35
 _MOST_COARSE = 2_000
-_FINE_STEPS = 32
+_FINE_STEPS = 16
 _STENCIL = 8
 _INNER_POINTS = (11, 15, 21, 31, 45, 67, 101, 151, 227)
 _INNER_TOLERANCE = 2e-6
@@ -29,7 +29,7 @@ class Table(NamedTuple):
     low: Floats  # (outcomes,)
     spacing: Floats  # (outcomes,)
     length: int
-    # By dtype, (6, outcomes * length): the log-density, then by eta, eta2, sd, eta sd and sd2.
+    # By dtype, (7, outcomes * length): the log-density, then by eta, eta2, sd, eta sd, sd2, eta3.
     entries: dict[np.dtype, Floats]
 
 
@@ -60,7 +60,10 @@ class Smoothed(Density):
         )
         coarse = self._integrate(eta, sd[:, None])
         windows = np.lib.stride_tricks.sliding_window_view(coarse, _STENCIL, axis=-1)
-        fine = (windows.reshape(-1, _STENCIL) @ _interpolation()).reshape(len(coarse), -1)
+        fine = np.zeros((7, len(low), steps * _FINE_STEPS))
+        np.matmul(windows, _interpolation(), out=fine[:6].reshape(6, len(low), steps, -1))
+        fine[6, :, 1:-1] = (fine[2, :, 2:] - fine[2, :, :-2]) * (_FINE_STEPS / 2 / spacing[:, None])
+        fine = fine.reshape(7, -1)
         self.table = Table(low, spacing / _FINE_STEPS, steps * _FINE_STEPS, {fine.dtype: fine})
 
     def derivatives(
@@ -98,7 +101,7 @@ class Smoothed(Density):
             slope += half_change
             found.first[0] = slope
             if order > 1:
-                found.second[0, 0] = curvature
+                found.second[0, 0] = np.add(curvature, read(6) * offset, out=curvature)
             if wrt is None or 1 in wrt:
                 mixed = read(4)
                 offset *= mixed
