@@ -29,7 +29,7 @@ class Table(NamedTuple):
     low: Floats  # (outcomes,)
     spacing: Floats  # (outcomes,)
     length: int
-    # By dtype, (7, outcomes * length): the log-density, then by eta, eta2, sd, eta sd, sd2, eta3.
+    # By dtype, (6, outcomes * length): the log-density, then by eta, eta2, sd, eta sd and sd2.
     entries: dict[np.dtype, Floats]
 
 
@@ -60,10 +60,7 @@ class Smoothed(Density):
         )
         coarse = self._integrate(eta, sd[:, None])
         windows = np.lib.stride_tricks.sliding_window_view(coarse, _STENCIL, axis=-1)
-        fine = np.zeros((7, len(low), steps * _FINE_STEPS))
-        np.matmul(windows, _interpolation(), out=fine[:6].reshape(6, len(low), steps, -1))
-        fine[6, :, 1:-1] = (fine[2, :, 2:] - fine[2, :, :-2]) * (_FINE_STEPS / 2 / spacing[:, None])
-        fine = fine.reshape(7, -1)
+        fine = (windows.reshape(-1, _STENCIL) @ _interpolation()).reshape(len(coarse), -1)
         self.table = Table(low, spacing / _FINE_STEPS, steps * _FINE_STEPS, {fine.dtype: fine})
 
     def derivatives(
@@ -101,7 +98,7 @@ class Smoothed(Density):
             slope += half_change
             found.first[0] = slope
             if order > 1:
-                found.second[0, 0] = np.add(curvature, read(6) * offset, out=curvature)
+                found.second[0, 0] = curvature
             if wrt is None or 1 in wrt:
                 mixed = read(4)
                 offset *= mixed
