@@ -1,8 +1,12 @@
 """The data's columns that a model's formulas read."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lvmodels.design.design import Design
+from lvmodels.design.table import Table
 
 
 class Input(NamedTuple):
@@ -24,3 +28,12 @@ def covariate_columns(design: Design) -> dict[str, Input]:
                 levels = (reference, *(level for level in factor.levels if level != reference))
             inputs[name] = Input(levels, stepped)
     return inputs
+
+
+def if_all_incomplete(design: Design, data: Any) -> Design | None:
+    """The model with the index of ``data`` and no used rows, if each row lacks a covariate."""
+    table = Table.read(data)
+    complete = np.ones(len(table), dtype=bool)
+    for gaps in map(table.gaps, covariate_columns(design)):
+        complete &= True if gaps is None else ~gaps
+    return None if complete.any() else replace(design.without_rows(), _table=table)

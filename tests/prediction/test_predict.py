@@ -239,6 +239,12 @@ def test_a_rotation_changes_no_prediction(method):
     pd.testing.assert_frame_equal(turned.get_prediction().se_mean, res.get_prediction().se_mean)
 
 
+def test_monte_carlo_results_predict():
+    model = lv.BinomialFactorModel.from_formula("n1 + n2 + n3 ~ 1", subjects(), factors=1, trials=8)
+    res, exact = model.fit_mcem(rng=0), fitted("unique")[0]
+    assert res.fittedvalues.to_numpy() == pytest.approx(exact.fittedvalues.to_numpy(), abs=0.02)
+
+
 def test_long_and_wide_items_agree():
     res, data = fitted("items")
     rows = data.filter(like="y").melt(ignore_index=False).rename_axis("id").reset_index().dropna()
@@ -266,6 +272,11 @@ def test_incomplete_rows_keep_their_place():
     assert list(res.predict().isna()[:4]) == [True, False, False, False]
     assert list(res.predict(latent="posterior").isna()[:4]) == [True, False, True, False]
     assert list(res.resid.isna()[:4]) == [True, True, True, False]
+    assert res.predict(data[:1]).isna().all() and res.predict(data[:0]).empty
+    assert res.predict(data[:1], latent="posterior").isna().all()
+    assert (
+        res.get_prediction(data[:1], latent={"g:Intercept": 0}).summary_frame().isna().all().all()
+    )
     assert res.predict(data[5:6][["x"]]).item() == pytest.approx(res.predict().iloc[5])
 
 

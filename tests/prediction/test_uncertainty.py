@@ -101,6 +101,13 @@ def test_an_sd_on_the_boundary_leaves_the_glms_intervals():
     assert res.icc().estimate.item() == 0
 
 
+def test_a_separated_coefficient_spoils_only_its_own_rows():
+    data = frame().assign(rare=1 * (frame().index == 0))
+    with pytest.warns(UserWarning, match="rare"):
+        res = lv.GLLAMM.from_formula("binary ~ x + rare + (1 | g)", data, family="binomial").fit()
+    assert res.get_prediction().se_mean.isna().equals(data.rare.eq(1).rename(None))
+
+
 def test_an_unidentified_model_can_have_identified_predictions():
     model = lv.FactorModel.from_formula(
         "y2 + y3 ~ 1", subjects(), factors={"f": "y2 + y3"}, family="binomial", link="probit"

@@ -215,7 +215,8 @@ def _on_grid(problem: Problem, values: Floats, make: Callable[..., Iterator[_Pie
             if settled:
                 change = piece.change(piece.found[:, piece.observations], mean)
                 # One grid serves every cluster, and the few most extreme should not set its cost.
-                settled = np.mean(change > tolerance) <= 0.01 and not (change > 4 * tolerance).any()
+                many = np.mean(change > tolerance) > 0.01
+                settled = not (many or (change > 4 * tolerance).any())
             piece.write(slice(None), mean)
         if settled:
             return True

@@ -17,7 +17,9 @@ _ELEMENTS = 60_000  # of rows times nodes at a time
 _BANDS_PER_OCTAVE = 4
 # Beyond this SD the curve is a step to the eye, and the nodes stay as they are.
 _MOST_SD = 1000.0
-_MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES, _DRAWS = 3, 250_000, 4096
+_MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES = 3, 250_000
+# Quasi-random nodes, and how many there are where utilities differ with more than this SD
+_DRAWS, _MANY_DRAWS, _STEEP_SD = 4096, 65_536, 3.0
 
 
 def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
@@ -125,7 +127,7 @@ def _softmax_rule(bands: tuple[float, ...]) -> tuple[Floats, Floats]:
     """(directions, nodes) and their weights."""
     reach, tops = 5.6, np.array([_band_top(band) for band in bands])
     if (count := int(np.count_nonzero(tops))) > _MOST_PRODUCT_DIMENSIONS:
-        nodes, log_weight = quasi_random(count, _DRAWS)
+        nodes, log_weight = quasi_random(count, _MANY_DRAWS if tops.max() > _STEEP_SD else _DRAWS)
         weight = np.exp(log_weight)
     else:
         steps = np.array([_step(np.pi, top, 16) for top in tops[tops > 0]])

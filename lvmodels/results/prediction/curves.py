@@ -137,21 +137,20 @@ class Curves:
             else:
                 names = [f"{g:.4g}" if isinstance(g, float) else str(g) for g in self.groups]
                 self._panel(panel, curves[keys[0]], names, self.by if panel is axes[0] else None)
-            panel.set_ylabel(f"{self._quantity(keys[0])} of {title}", parse_math=False)
+            panel.set_ylabel(self._quantity(keys[0], title), parse_math=False)
         return figure
 
     def _category(self, key: int) -> str:
         return label_text(self.keys.levels.get("category", self.keys.levels.get("item", []))[key])
 
-    def _quantity(self, key: int) -> str:
-        if self.keys.which == "linear":
-            return "linear predictor"
-        family = self.keys.responses[key].family
-        return (
-            "probability"
-            if self.keys.which == "prob" or family in ("binomial", "multinomial")
-            else "mean"
-        )
+    def _quantity(self, key: int, name: str) -> str:
+        which, response = self.keys.which, self.keys.responses[key]
+        if which == "linear":
+            return f"linear predictor of {name}"
+        if which == "mean" and response.family == "binomial":
+            return f"probability of {name}" + f" = {response.event}" * bool(response.categories)
+        categorical = which == "prob" or response.family == "multinomial"
+        return f"{'probability' if categorical else 'mean'} of {name}"
 
     def _panel(self, ax: "Axes", curves: Floats, names: list[str], legend: str | None) -> None:
         handles = []
@@ -166,7 +165,7 @@ class Curves:
             handles.append(line)
         if self.discrete:
             ax.set_xticks(range(len(self.grid)), list(map(label_text, self.grid)), parse_math=False)
-            ax.set_xlim(-0.5, len(self.grid) - 0.5)
+            ax.set_xlim(-0.5, len(self.grid) - 0.5 + 0.5 * (legend is not None))
         ax.set_xlabel(self.x, parse_math=False)
         if legend is not None:
             # Matplotlib hides labels that start with an underscore, so they are set afterwards.

@@ -58,6 +58,10 @@ class Layout:
 
     def _keys(self, response: Response) -> list[Hashable]:
         wide, categories = self.design.spec.wide, response.categories or (0, 1)
+        # Gaps turn whole numbers into floats.
+        categories = tuple(
+            int(c) if isinstance(c, float) and c.is_integer() else c for c in categories
+        )
         if self.which == "prob" and response.family not in _CATEGORICAL:
             return []
         if self.which == "prob" and response.family != "choice":

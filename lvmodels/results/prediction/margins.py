@@ -49,10 +49,11 @@ class MarginalEffects:
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The effects and their tests, under statsmodels' headings as it spells them."""
-        parts = [self.margeff, self.margeff_se, self.tvalues, self.pvalues, self.conf_int(alpha)]
+        parts = [self.margeff, self.margeff_se, self.tvalues, self.pvalues]
+        figures = np.hstack([np.transpose(parts), self.conf_int(alpha).to_numpy()])
         names = ["Std. Err.", "z", "Pr(>|z|)", "Conf. Int. Low", "Cont. Int. Hi."]
         return pd.DataFrame(
-            pd.concat(parts, axis=1).to_numpy(),
+            figures,
             self.margeff.index,
             [_METHODS[self._method], *names],
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.design.covariates import covariate_columns
+from lvmodels.design.covariates import covariate_columns, if_all_incomplete
 from lvmodels.design.design import Design
 from lvmodels.design.table import as_frame
 from lvmodels.engine.prediction.latent_part import GivenPart, LatentPart
@@ -36,7 +36,12 @@ def rows_to_predict(results: ResultsCore, exog: Any, groups: bool) -> Design:
         design = results._fitted_design()
         if len(design.used) == len(design.index) and not design.missing_cells:
             return design
-    return results._design_for(exog, responses=False, groups=groups)
+    try:
+        return results._design_for(exog, responses=False, groups=groups)
+    except ValueError:
+        if exog is None or (unusable := if_all_incomplete(results._design, exog)) is None:
+            raise
+        return unusable
 
 
 class PriorRows:
@@ -90,7 +95,7 @@ def posterior_means(
     results: ResultsCore, exog: Any, which: str, given: Any
 ) -> tuple[Layout, list[Floats]]:
     rows = rows_to_predict(results, exog, groups=True)
-    observed, same_frame = _observed(results, exog, given)
+    observed, same_frame = _observed(results, exog, given) if rows.sources else (None, False)
     return Layout(rows, which), averaged_means(results, rows, observed, same_frame, which)
 
 
