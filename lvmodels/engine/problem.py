@@ -8,6 +8,7 @@ Integrators differentiate by coefficients and know nothing of parameters.
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -106,21 +107,43 @@ class Problem:
         ``on_factors`` is as in `Structure.dimension_pattern`; the vector of coefficients then ends
         with the value of each of `Structure.correlations`.
         """
-        pattern = self.structure.dimension_pattern(on_factors)
-        # An added last row serves the index -1: no variable, or the constant parameter.
-        sources = np.zeros((len(pattern) + 1, 1 + pattern.shape[1]), dtype=bool)
-        sources[:-1, 1:] = pattern
-        sources[-1, 0] = True
-        present = np.append(self.structure.restrictions.fixed != 0, True)
-        masks = []
-        for section in self.sections:
-            terms = section.terms
+        if not self.sections:
+            return []
+        live = self.all_live(on_factors)
+        return [live[start:stop] for start, stop in pairwise(self._edges)]
+
+    def all_live(self, on_factors: bool = False) -> Bools:
+        """`live` for the columns of all sections, one after another."""
+        if on_factors not in self._live:
+            pattern, terms = self.structure.dimension_pattern(on_factors), self.terms
+            # An added last row serves the index -1: no variable, or the constant parameter.
+            sources = np.zeros((len(pattern) + 1, 1 + pattern.shape[1]), dtype=bool)
+            sources[:-1, 1:] = pattern
+            sources[-1, 0] = True
+            present = np.append(self.structure.restrictions.fixed != 0, True)
             source = sources[np.where(terms.covariate < 0, terms.variable, -1)]
             term, slot = np.nonzero(source & present[terms.parameter, None])
-            mask = np.zeros((section.n_columns, sources.shape[1]), dtype=bool)
-            mask[terms.column[term], slot] = True
-            masks.append(mask)
-        return masks
+            live = np.zeros((self._edges[-1], sources.shape[1]), dtype=bool)
+            live[terms.column[term], slot] = True
+            live.flags.writeable = False
+            self._live[on_factors] = live
+        return self._live[on_factors]
+
+    @cached_property
+    def terms(self) -> Terms:
+        """The terms of every section, with columns numbered through the sections."""
+        each = [section.terms for section in self.sections]
+        terms = Terms(*map(np.concatenate, zip(*each, strict=True)))
+        starts = np.repeat(self._edges[:-1], [len(own.column) for own in each])
+        return terms._replace(column=terms.column + starts)
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        return [0, *accumulate(section.n_columns for section in self.sections)]
+
+    @cached_property
+    def _live(self) -> dict[bool, Bools]:
+        return {}
 
     def ancestors(self, units: Ints, level: int, outer: int) -> Ints:
         """The units at level ``outer`` that hold these units of ``level``."""

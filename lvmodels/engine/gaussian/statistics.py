@@ -16,6 +16,9 @@ from lvmodels.engine.gaussian.runs import Runs
 from lvmodels.engine.quadrature.packing import stable_order
 from lvmodels.engine.threads import map_blocks
 
+# More rows of a unit than this are rotated in parts, which bounds the working copies.
+_LONGEST_RUN = 50_000
+
 
 def condense(forest: Forest, sections: Iterable[Rows]) -> list[Forest]:
     """Forests whose log-likelihoods add up to that of these rows in this bare forest."""
@@ -53,6 +56,8 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     cells = Runs.of_equal(cell)
     if count <= 1.5 * len(latent) * len(cells.lengths):
         return [rows], []
+    if cells.lengths.max() > _LONGEST_RUN:
+        cells = Runs(np.union1d(cells.edges, np.arange(0, count, _LONGEST_RUN)))
     stratum, unit = np.divmod(cell[cells.edges[:-1]], len(weight))
     columns = np.concatenate([latent, fixed])
 

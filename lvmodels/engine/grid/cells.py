@@ -195,9 +195,12 @@ def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]
     rows = np.concatenate([kept, starts[implied], starts[section[others]]])
     columns = np.concatenate([1 + np.arange(len(kept)), 0 * starts[implied], 1 + others])
     signs = np.repeat([1.0, -1.0], [len(full), len(others)])
-    expansion = sparse.csr_array((signs, (rows, columns)), shape=(len(full), len(compact)))
     counts = Counts(full, compact, np.asarray(once.all(axis=0)))
-    return counts, expansion.toarray() if len(full) <= _FEW_CELLS else expansion
+    if len(full) > _FEW_CELLS:
+        return counts, sparse.csr_array((signs, (rows, columns)), shape=(len(full), len(compact)))
+    expansion = np.zeros((len(full), len(compact)))
+    expansion[rows, columns] = signs
+    return counts, expansion
 
 
 def _counts(coded: Coded, clusters: int) -> Floats:

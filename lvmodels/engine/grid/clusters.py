@@ -7,8 +7,8 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.grid.cells import Counts
 
-# A sample has this many clusters at least, for each coefficient of a factor, and for each cell.
-_LEAST, _PER_COEFFICIENT, _PER_CELL = 1000, 20, 100
+# A sample has this many clusters, more for each coefficient of a factor, and so many in each cell.
+_LEAST, _PER_COEFFICIENT, _PER_CELL = 1000, 5, 100
 
 
 class Clusters(NamedTuple):
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 def draw_sample(clusters: Clusters, coefficients: int) -> Sample | None:
     """A sample in proportion to weight that keeps the rare cells; None if it saves little."""
     counts, weights = clusters
-    size = max(_LEAST, _PER_COEFFICIENT * coefficients)
+    size = _LEAST + _PER_COEFFICIENT * coefficients
     if len(weights) < 2 * size:
         return None
     chance = size * weights / weights.sum()

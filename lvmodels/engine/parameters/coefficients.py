@@ -15,7 +15,6 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.chart import Chart
 from lvmodels.engine.parameters.charts import printed_chart, printed_coding
 from lvmodels.engine.parameters.jets import Jet
-from lvmodels.engine.parameters.roles import all_terms
 from lvmodels.engine.parameters.slots import ONE, ZERO, LatentTable, as_slots
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind, Structure
@@ -63,10 +62,10 @@ class CoefficientMap:
         self.chart = chart
         self.pieces: list[_Piece] = []
         self.n_factors = len(chart.origin)
-        structure, terms = problem.structure, all_terms(problem)
+        structure, terms = problem.structure, problem.terms
         multipliers, sources = self._multipliers(), self._sources(on_factors)
 
-        self.live = live = np.concatenate(problem.live(on_factors))
+        self.live = live = problem.all_live(on_factors)
         dimensions = live.shape[1] - 1
         used = np.zeros((len(terms.column), live.shape[1]), dtype=bool)
         used[:, 0] = (terms.variable < 0) | (terms.covariate >= 0)
@@ -167,6 +166,12 @@ class Coefficients:
         """(coefficients, coordinates)"""
         with np.errstate(all="ignore"):
             return self._dense(self._by_factor @ self._slope)
+
+    def hessian(self, by_coefficient: Floats, score: Floats) -> Floats:
+        """A function's Hessian by the coordinates, from its Hessian and score by coefficient."""
+        with np.errstate(all="ignore"):
+            back = self.jacobian.T if self._map.dense else (self._by_factor @ self._slope).T
+            return back @ (back @ by_coefficient).T + self.curvature(score)
 
     def curvature(self, score: Floats) -> Floats:
         """The sum of each coefficient's Hessian times its entry of ``score``."""

@@ -6,18 +6,9 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.parameters.slots import link_table
-from lvmodels.engine.problem import Problem, Section, Terms
+from lvmodels.engine.problem import Problem, Section
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind
-
-
-def all_terms(problem: Problem) -> Terms:
-    """The terms of every section, with columns numbered through the sections."""
-    sections = problem.sections
-    terms = Terms(*map(np.concatenate, zip(*(s.terms for s in sections), strict=True)))
-    starts = np.cumsum([0] + [section.n_columns for section in sections[:-1]])
-    counts = [len(section.terms.column) for section in sections]
-    return terms._replace(column=terms.column + np.repeat(starts, counts))
 
 
 def column_sizes(section: Section) -> Floats:
@@ -40,7 +31,7 @@ def allows_negation(restrictions: Restrictions, negated: Bools) -> bool:
 class Roles:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.structure = problem, problem.structure
-        self.terms = all_terms(problem)
+        self.terms = problem.terms
 
     @cached_property
     def owner(self) -> Ints:

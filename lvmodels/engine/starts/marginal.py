@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.active import active_predictors
@@ -22,10 +23,16 @@ _MOST_STEPS, _SMALL_GAIN = 12, 0.1
 def solve_scaled(matrix: Floats, right: Floats) -> Floats:
     """Solve positive semidefinite systems, leaving alone what they do not determine."""
     diagonal = np.arange(right.shape[-1])
-    length = np.sqrt(np.abs(matrix[..., diagonal, diagonal]))
+    length = np.sqrt(np.abs(matrix.diagonal(0, -2, -1)))
     inverse = 1 / np.where(length > 0, length, np.inf)
     cosines = matrix * inverse[..., None] * inverse[..., None, :]
     cosines[..., diagonal, diagonal] = 1 + 1e-12
+    if right.size == len(diagonal) > 0:  # one system, which Cholesky's method solves much sooner
+        _, solution, failed = lapack.dposv(
+            cosines.reshape(right.size, -1), (inverse * right).ravel()
+        )
+        if not failed:
+            return inverse * solution
     return inverse * np.linalg.solve(cosines, (inverse * right)[..., None])[..., 0]
 
 

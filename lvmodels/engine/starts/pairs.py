@@ -151,24 +151,24 @@ def _products(
 ) -> list[tuple[int, Floats, Floats]]:
     """From the innermost level out: its pairs' summed products of scores, and of information."""
     layers = []
-    inner = np.zeros((2, 0, cells))
+    inner = np.zeros((2, cells, 0))
     for depth in reversed(range(len(problem.levels))):
         here = [(fit, parts) for fit, parts in found if fit.section.level == depth]
-        sums = np.zeros((2, problem.levels[depth].size, cells))
+        sums = np.zeros((2, cells, problem.levels[depth].size))
         for fit, parts in here:
             _add_observations(sums, fit, parts)
         if inner.size:
             below = problem.levels[depth + 1]
             assert below.parent is not None
-            places = (below.parent[:, None] * cells + np.arange(cells)).ravel()
-            weighted = inner if below.weight is None else inner * below.weight[:, None]
+            places = (np.arange(cells)[:, None] * sums.shape[2] + below.parent).ravel()
+            weighted = inner if below.weight is None else inner * below.weight
             for total, part in zip(sums, weighted, strict=True):
                 total += np.bincount(places, part.ravel(), total.size).reshape(total.shape)
         damping = 1 / (1 + _TYPICAL_VARIANCE * sums[1])
-        products = _gram(sums * damping, unit_weights[depth])
+        products = _gram(sums, damping, unit_weights[depth])
         rounding = 1e-9 * products[1]
         if inner.size:
-            products -= _gram(inner * damping[below.parent], unit_weights[depth + 1])
+            products -= _gram(inner, damping[:, below.parent], unit_weights[depth + 1])
         for fit, parts in here:
             _remove_own_products(products, fit, parts, damping)
         products[:, products[1] <= rounding] = 0
@@ -183,18 +183,18 @@ def _add_observations(sums: Floats, fit: MarginalFit, parts: list[_Residuals]) -
     section = fit.section
     for part in parts:
         first, count = part.cell.min(), np.ptp(part.cell) + 1
-        places = section.unit * count + (part.cell - first)
+        places = (part.cell - first) * sums.shape[2] + section.unit
         for total, each in zip(sums, (part.score, part.information), strict=True):
             each = each if section.weight is None else each * section.weight
-            by_unit = np.bincount(places, each, len(total) * count)
-            total[:, first : first + count] += by_unit.reshape(-1, count)
+            by_unit = np.bincount(places, each, count * sums.shape[2])
+            total[first : first + count] += by_unit.reshape(count, -1)
 
 
 def _remove_own_products(
     products: Floats, fit: MarginalFit, parts: list[_Residuals], damping: Floats
 ) -> None:
     """An observation is no pair with itself."""
-    damped = [np.array([p.score, p.information]) * damping[fit.section.unit, p.cell] for p in parts]
+    damped = [np.array([p.score, p.information]) * damping[p.cell, fit.section.unit] for p in parts]
     first, stop = parts[0].cell.min(), parts[-1].cell.max() + 1
     count = stop - first
     for one, one_damped in zip(parts, damped, strict=True):
@@ -217,5 +217,6 @@ def _add_overdispersion(products: Floats, fit: MarginalFit, part: _Residuals) ->
         products[:, alone, alone] = excess[alone], precision[alone]
 
 
-def _gram(sums: Floats, weights: Floats) -> Floats:
-    return np.array([half.T @ half for half in sums * np.sqrt(weights)[:, None]])
+def _gram(sums: Floats, damping: Floats, weights: Floats) -> Floats:
+    scale = damping * np.sqrt(weights)
+    return np.array([half @ half.T for half in (each * scale for each in sums)])
