@@ -10,7 +10,6 @@
 
 # %%
 import pandas as pd
-from scipy.special import xlogy
 
 import lvmodels as lv
 
@@ -68,9 +67,8 @@ table3 = pd.concat({link: estimates(res) for link, res in fits.items()}, axis=1)
 print("\nTable 3 of Rabe-Hesketh and Skrondal (2001)")
 print(table3.round(2))
 
-saturated = xlogy(flu["count"], flu["count"] / flu["count"].sum()).sum()
 for link, res in fits.items():
-    print(f"G2 of the {link} model: {2 * (saturated - res.llf):.3f}")
+    print(f"G2 of the {link} model: {res.gof().g2:.3f}")
 
 # %% [markdown]
 # Every estimate and standard error agrees with the paper to the two decimals that it prints. So

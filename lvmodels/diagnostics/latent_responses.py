@@ -9,7 +9,7 @@ from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
-from lvmodels.diagnostics.observations import Observations, Part
+from lvmodels.diagnostics.observations import Observations
 from lvmodels.engine.parameters.charts import printed_chart
 from lvmodels.engine.parameters.classes import is_membership, unit_weights
 from lvmodels.engine.parameters.coefficients import CoefficientMap
@@ -26,7 +26,8 @@ class Standardised(NamedTuple):
     """Each array begins with the axis of a stack of parameter values, then that of groups."""
 
     thresholds: Floats  # (..., thresholds)
-    corr: Floats  # (..., items, items)
+    # (..., levels, items, items): each level's part in the correlation of two responses
+    parts: Floats
     sd: Floats  # (..., items)
 
 
@@ -64,8 +65,6 @@ class LatentResponses:
         For each row of the frame, from 0; by default there is one group.
     by_row : bool
         Whether each row of long data is an item of its own.
-    together : bool
-        Whether all items share a unit at every level, whatever the data's groupings say.
     """
 
     def __init__(
@@ -73,7 +72,6 @@ class LatentResponses:
         observations: Observations,
         groups: Ints | None = None,
         by_row: bool = False,
-        together: bool = False,
     ) -> None:
         design, problem = observations.design, observations.problem
         if reason := refusal(design):
@@ -111,12 +109,7 @@ class LatentResponses:
                 weight = unit_weights(problem, section.level)
                 shares = weight / np.bincount(own, weight)[own]
                 self._memberships.append(_average(number, section, own, shares))
-        self._shared = [
-            np.ones((1, 1), dtype=bool)
-            if together or design.spec.wide
-            else _share_units(observations, parts, items, level, len(self.labels))
-            for level in range(len(problem.levels))
-        ]
+        self.meetings = _meetings(observations, items, len(self.labels))
 
         self.threshold_labels, owners = [], []
         for number, label in enumerate(self.labels):
@@ -133,6 +126,11 @@ class LatentResponses:
         """A stack of one. Only the first ``correlated`` groups get correlations, if given."""
         found = self._map.at(values[self._chart.coordinates], 0)
         return self._moments(found.value[None], values[None], correlated)
+
+    def correlations(self, parts: Floats, together: bool) -> Floats:
+        """Of items that share the units that they do in the data, or else all if ``together``."""
+        shared = np.logical_or.accumulate(self.meetings[::-1])[::-1] | together
+        return np.where(np.eye(len(self.labels)), 1, (parts * shared).sum(axis=-3))
 
     def nudged(self, values: Floats, directions: Floats, correlated: int) -> Standardised:
         """`at` a tiny imaginary step along each column, from which `slopes` reads derivatives."""
@@ -201,20 +199,19 @@ class LatentResponses:
                 np.eye(len(own)) - shares[:, :, None]
             )
 
-        location = location.reshape(stack, self.groups, items, -1)
-        loadings = location[..., 1:]
-        mean = location[..., 0] + (loadings * centre[:, :, None]).sum(axis=3)
+        by_item = location.reshape(stack, self.groups, items, -1)
+        loadings = by_item[..., 1:]
+        mean = by_item[..., 0] + (loadings * centre[:, :, None]).sum(axis=3)
         weighted = loadings @ spread
         sd = np.sqrt((weighted * loadings).sum(axis=3) + error.reshape(mean.shape))
         cuts = np.moveaxis(cuts.reshape(most, *mean.shape), 0, 3)
         owner = self.threshold_items
         thresholds = (mean[..., owner] - cuts[:, :, owner, self._threshold_cuts]) / sd[..., owner]
         left, right = ((one / sd[..., None])[:, :correlated] for one in (weighted, loadings))
-        corr = sum(
-            shared * (left * (levels == level) @ right.swapaxes(2, 3))
-            for level, shared in enumerate(self._shared)
-        )
-        return Standardised(thresholds, np.where(np.eye(items), 1, corr), sd)
+        parts = [
+            left * (levels == level) @ right.swapaxes(2, 3) for level in range(len(self.meetings))
+        ]
+        return Standardised(thresholds, np.stack(parts, axis=2), sd)
 
 
 def _average(number: int, section: Section, cells: Ints, shares: Floats) -> _Average:
@@ -231,11 +228,16 @@ def _average(number: int, section: Section, cells: Ints, shares: Floats) -> _Ave
     )
 
 
-def _share_units(
-    observations: Observations, parts: list[Part], items: list[Ints], level: int, size: int
-) -> Bools:
-    """(items, items): whether some unit of this level holds both."""
-    units = np.concatenate([observations.units(part, level) for part in parts])
-    shape = size, observations.problem.levels[level].size
-    table = sparse.csr_array((np.ones(len(units)), (np.concatenate(items), units)), shape)
-    return (table @ table.T).toarray() > 0
+def _meetings(observations: Observations, items: list[Ints], size: int) -> Bools:
+    """(levels, items, items): whether two responses can share a unit here, but none within it."""
+    levels, item = observations.problem.levels, np.concatenate(items)
+    if observations.design.spec.wide:
+        meetings = np.ones((len(levels), size, size), dtype=bool)
+        np.fill_diagonal(meetings[-1], False)
+        return meetings
+    pairs = []
+    for depth, level in enumerate(levels):
+        units = np.concatenate([observations.units(part, depth) for part in observations.parts])
+        table = sparse.csr_array((np.ones(len(units)), (item, units)), (size, level.size))
+        pairs.append((table @ table.T).toarray())
+    return np.diff([*pairs, np.diag(np.bincount(item, minlength=size))], axis=0) < 0

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.diagnostics.margins import Coefficients, Item, Layout, Moments, margin_moments
 from lvmodels.diagnostics.observations import Observations, hash_numbers
 from lvmodels.engine.fingerprints import scramble
@@ -258,13 +258,13 @@ def _observed(items: list[Item], columns: list[_Column], weight: Floats) -> Floa
     return np.append(table @ weight, ((table * weight) @ table.T)[layout.first, layout.second])
 
 
-def _dimensions(item: Item) -> Floats:
+def _dimensions(item: Item) -> Bools:
     """Whether the item depends on each dimension."""
     section, _, live, _ = item.coefficients
     used = np.zeros(len(live), dtype=bool)
     for predictor in section.predictors:
         used[predictor.columns] |= predictor.design[item.rows].any(axis=0)
-    return live[used, 1:].any(axis=0)
+    return np.asarray(live[used, 1:].any(axis=0))
 
 
 def _with_own(items: list[Item], classes: int) -> list[Item]:

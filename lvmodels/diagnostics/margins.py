@@ -154,7 +154,9 @@ def _item_at(item: Item, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Fl
     slopes: dict[int, Floats] = {}
     for predictor, design, own in zip(section.predictors, designs, by_predictor, strict=True):
         start = predictor.start
-        for entry in np.flatnonzero(np.isin(column, start + np.flatnonzero(design.any(axis=0)))):
+        for entry in np.flatnonzero(
+            np.isin(column, start + np.flatnonzero(design.any(axis=0)))
+        ).tolist():
             slope = np.einsum("kgqz,qz->kgq", own, nodes[slot[entry]])
             slope *= design[:, [column[entry] - start]] * answered
             slopes[entry] = slopes.get(entry, 0) + slope

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.latent_responses import LatentResponses, Standardised
 from lvmodels.diagnostics.observations import Observations, hash_rows
+from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.structure import Kind, Structure
 from lvmodels.spec.text import listing
 
-# Covariates reach correlations only through SDs and loadings, which few groups reveal.
-_CORRELATED_GROUPS = 3
+# Correlations are matched in a few groups of covariates, and in more while they are this few.
+_FEW_GROUPS, _FEW_CORRELATIONS = 3, 2000
 _MATCHED = 1e-6
 _LEAST_EIGENVALUE = 0.02
 
@@ -24,17 +25,23 @@ class Side(NamedTuple):
 
     responses: LatentResponses
     thresholds: tuple[Ints, Ints]  # group and threshold
-    pairs: tuple[Ints, Ints, Ints]  # group and two items
+    pairs: tuple[Ints, Ints, Ints, Ints]  # group, the number of levels shared, and two items
     scales: tuple[Ints, Ints]  # group and item, for responses whose own units matter
+
+    @property
+    def correlated(self) -> int:
+        """The groups whose correlations are read."""
+        return int(self.pairs[0].max(initial=-1)) + 1
 
     def read(self, moments: Standardised) -> Floats:
         """(stack, moments)."""
-        thresholds, corr, sd = moments
+        thresholds, by_level, sd = moments
+        corr = np.insert(by_level, 0, 0, axis=2).cumsum(axis=2)
         parts = [thresholds[:, *self.thresholds], corr[:, *self.pairs], np.log(sd[:, *self.scales])]
         return np.concatenate(parts, axis=1)
 
     def at(self, values: Floats) -> Floats:
-        return self.read(self.responses.at(values, _CORRELATED_GROUPS))[0]
+        return self.read(self.responses.at(values, self.correlated))[0]
 
     def describe(self, number: int) -> str:
         labels = self.responses.labels
@@ -42,8 +49,10 @@ class Side(NamedTuple):
             return f"the threshold of {self.responses.threshold_labels[self.thresholds[1][number]]}"
         number -= len(self.thresholds[1])
         if number < len(self.pairs[1]):
-            first, second = (labels[items[number]] for items in self.pairs[1:])
-            return f"the correlation of {first} and {second}"
+            _, shared, first, second = (index[number] for index in self.pairs)
+            where = f" in different units of level {shared + 1}"
+            where *= bool(shared < len(self.responses.meetings))
+            return f"the correlation of {labels[first]} and {labels[second]}{where}"
         return f"the log SD of {labels[self.scales[1][number - len(self.pairs[1])]]}"
 
 
@@ -52,7 +61,7 @@ def side_by_side(first: Design, second: Design) -> tuple[Side, Side]:
     both = Observations(first), Observations(second)
     groups = _common_groups(*both)
     one, other = (LatentResponses(*pair) for pair in zip(both, groups, strict=True))
-    items = pd.Index(other.labels).get_indexer(one.labels)
+    items = pd.Index(other.labels).get_indexer(pd.Index(one.labels))
     if (items < 0).any():
         raise ValueError(
             f"The models have different items: {listing(one.labels)} against "
@@ -70,22 +79,46 @@ def side_by_side(first: Design, second: Design) -> tuple[Side, Side]:
     count = min(one.groups, other.groups)
     present = one.present[:count] & other.present[:count, items]
     at, threshold = np.nonzero(present[:, owner])
-    some = present[:_CORRELATED_GROUPS]
-    group, left, right = np.nonzero(np.triu(some[:, :, None] & some[:, None], 1))
+    depths = _common_depths(first, second)
+    meetings = np.array(
+        [
+            _meet(one, depths[0], step) | _meet(other, depths[1], step)[np.ix_(items, items)]
+            for step in range(len(depths[0]))
+        ]
+    )
+    some = present[: max(_FEW_GROUPS, _FEW_CORRELATIONS // max(1, meetings.sum())), None]
+    group, step, left, right = np.nonzero(np.triu(some[..., None] & some[:, :, None] & meetings))
     gaussian = _is_gaussian(first, one) & _is_gaussian(second, other)[items]
     where, scaled = np.nonzero(present & gaussian)
     return (
-        Side(one, (at, threshold), (group, left, right), (where, scaled)),
+        Side(one, (at, threshold), (group, depths[0][step], left, right), (where, scaled)),
         Side(
             other,
             (at, thresholds[threshold]),
-            (group, items[left], items[right]),
+            (group, depths[1][step], items[left], items[right]),
             (where, items[scaled]),
         ),
     )
 
 
-def _is_gaussian(design: Design, responses: LatentResponses) -> Floats:
+def _common_depths(first: Design, second: Design) -> list[Ints]:
+    """For each level that either model has, how many of each one's levels hold its units."""
+    sizes = [
+        [unit_weights(one.problem, level).sum() for level in range(len(one.problem.levels))]
+        for one in (first, second)
+    ]
+    if len(sizes[0]) == len(sizes[1]):
+        return [np.arange(len(sizes[0])) + 1] * 2
+    return [np.searchsorted(own, np.union1d(sizes[0], sizes[1]), side="right") for own in sizes]
+
+
+def _meet(responses: LatentResponses, depths: Ints, step: int) -> Bools:
+    """The pairs that meet at this step, if it is one of the model's own levels."""
+    is_own = depths[step] > (depths[step - 1] if step else 0)
+    return responses.meetings[depths[step] - 1] & is_own
+
+
+def _is_gaussian(design: Design, responses: LatentResponses) -> Bools:
     return np.array([one.family == "gaussian" for one in design.responses])[responses.response]
 
 
@@ -164,7 +197,7 @@ def _closest(side: Side, target: Floats, start: Floats, confined: bool) -> tuple
 
     def jacobian(x: Floats) -> Floats:
         values, responses = origin + basis @ x, side.responses
-        nudged = side.read(responses.nudged(values, basis, _CORRELATED_GROUPS))
+        nudged = side.read(responses.nudged(values, basis, side.correlated))
         return np.vstack([responses.slopes(nudged).T, shortfall(values)[1]])
 
     x = start[free]

@@ -41,7 +41,7 @@ def refusal(problem: Problem) -> str | None:
                 f"A {section.family.name} response has no finite list of patterns to count. Use "
                 "compare_lr_test against a larger model, or inspect the residuals."
             )
-    weighted = (*problem.levels, *problem.sections)
+    weighted: tuple[Level | Section, ...] = (*problem.levels, *problem.sections)
     if any(one.sampling is not None for one in weighted):
         return (
             "Counts of patterns under sampling_weights have no chi-square distribution. Use "

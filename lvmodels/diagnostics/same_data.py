@@ -34,7 +34,7 @@ def difference(first: Design, second: Design) -> str | None:
         for one in both
     ]
     sizes = [counts.sum() for _, counts in tallies]
-    if not np.isclose(*sizes, rtol=1e-9):
+    if not np.isclose(sizes[0], sizes[1], rtol=1e-9):
         return f"they have {sizes[0]:,.10g} and {sizes[1]:,.10g} responses, counting any weights"
     if not _equal(*tallies):
         return "their responses, trials or weights differ"
@@ -100,7 +100,7 @@ def _common_level(first: Design, second: Design) -> tuple[int, int] | None:
                 for design, own in ((first, grouping), (second, rival))
             )
             named_alike = grouping.columns and grouping.columns == rival.columns
-            if (subjects or named_alike) and np.isclose(*sizes, rtol=1e-9):
+            if (subjects or named_alike) and np.isclose(sizes[0], sizes[1], rtol=1e-9):
                 return one, other
     return None
 

@@ -193,5 +193,5 @@ def _moment_differences(a: FitCheckMixin, b: FitCheckMixin) -> tuple[float, floa
         for side, results in ((one, a), (other, b))
         for at, k in [side.thresholds]
     ]
-    agree = _links(a) <= {"probit", "identity"} or np.allclose(*sds, rtol=_SAME_SHARE)
+    agree = _links(a) <= {"probit", "identity"} or np.allclose(sds[0], sds[1], rtol=_SAME_SHARE)
     return float(thresholds.max()), float(corr.max()) if len(corr) else np.nan, agree

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from lvmodels.results.profile import Profile
 
 _MOST_CORRELATIONS = 25_000_000
-_BOOTSTRAP = "The parametric bootstrap gives a valid p-value"
+_BOOTSTRAP = "bootstrap_lr_test gives a valid p-value"
 
 
 class LatentMoments(NamedTuple):
@@ -108,8 +108,9 @@ class FitCheckMixin(IdentificationMixin):
             _check_exog(design)
             groups = np.arange(len(design.index)) if design.spec.wide else None
         by_row = exog is not None and not design.spec.wide
-        responses = LatentResponses(Observations(design), groups, by_row, together)
-        (thresholds,), (corr,), _ = responses.at(self._maximum.values)
+        responses = LatentResponses(Observations(design), groups, by_row)
+        (thresholds,), (parts,), _ = responses.at(self._maximum.values)
+        corr = responses.correlations(parts, together)
         labels, names = responses.labels, responses.threshold_labels
         if len(thresholds) == 1:
             return LatentMoments(
@@ -296,11 +297,11 @@ def _check_exog(design: Design) -> None:
         raise ValueError(
             f"Row {design.index[rows[0]]!r} of exog has a {reason}. Fill it in or drop it."
         )
-    rows = len(design.index)
-    size = rows * len(design.responses) ** 2 if design.spec.wide else rows**2
+    count = len(design.index)
+    size = count * len(design.responses) ** 2 if design.spec.wide else count**2
     if size > _MOST_CORRELATIONS:
         raise ValueError(
-            f"The {rows:,} rows of exog give {size:,} correlations; the limit is "
+            f"The {count:,} rows of exog give {size:,} correlations; the limit is "
             f"{_MOST_CORRELATIONS:,}. Pass the few rows that are of interest."
         )
 

@@ -117,7 +117,7 @@ class Profile:
         figure, (ax,) = figures.panels(ax, 1, (5.5, 3.8))
         lr = self.table["lr"].dropna().groupby(level=0).first()
         inside = len(lr) > 0 and lr.index[0] <= self.estimate <= lr.index[-1]
-        through = pd.Series({**lr, self.estimate: 0.0}).sort_index() if inside else lr
+        through = lr.combine_first(pd.Series(0.0, [self.estimate])) if inside else lr
         (dots,) = ax.plot(lr.index, lr, "o", markersize=4)
         if len(through) > 1:
             # The signed root is nearly straight, so few points give a true curve.
@@ -148,7 +148,7 @@ class Profile:
         if self.failures and of_failures:
             reasons = "; ".join(f"{value:g} ({why})" for value, why in self.failures.items())
             messages.append(f"The fit failed with {self.name} at {reasons}. Those rows are NaN.")
-        best = self.table["llf"].fillna(-np.inf).to_numpy().argmax()
+        best = int(self.table["llf"].fillna(-np.inf).argmax())
         gain = self.table["llf"].iloc[best] - fit.loglike
         if gain > 5 * promised(fit.loglike, fit.integration.dimensions).loglike:
             messages.append(

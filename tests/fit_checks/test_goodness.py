@@ -146,7 +146,7 @@ ONE_FACTOR = {"factors": {"F": "a + b + c + d"}, "family": "binomial"}
         ),
         pytest.param(
             lambda draw: lv.FactorModel.from_formula(
-                "a+b+c+d ~ 1", with_gaps(draw(size=150)), structural="F ~ x", **ONE_FACTOR
+                "a+b+c+d ~ 1", with_gaps(draw(size=100)), structural="F ~ x", **ONE_FACTOR
             ),
             BINARY,
             None,

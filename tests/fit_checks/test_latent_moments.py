@@ -136,3 +136,24 @@ def test_refusals(flu_long, fsl, survey):
         other.match_moments(fsl)
     with pytest.raises(ValueError, match="results is a FactorModel"):
         other.match_moments(other)
+
+
+def test_variances_are_matched_level_by_level():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": np.arange(900) // 15, "b": np.arange(900) // 5})
+    data["x"] = rng.normal(size=900)
+    eta = rng.normal(size=60)[data.a] * (1 + data.x) + rng.normal(size=180)[data.b]
+    data["y"] = eta + rng.normal(size=60)[data.a] + rng.logistic(size=900) > 0
+
+    def model(terms, link):
+        return lv.GLLAMM.from_formula(f"y ~ x + {terms}", data, family="binomial", link=link)
+
+    terms = "(1 + x | a) + (1 | a:b)"
+    logit = model(terms, "logit").fit(integration="laplace")
+    expected = logit.params / np.where(logit.params.index.str.startswith("corr"), 1, np.pi / 3**0.5)
+    np.testing.assert_allclose(model(terms, "probit").match_moments(logit), expected, rtol=1e-6)
+    outer = model("(1 | a)", "logit").fit()
+    matched = model("(1 | a/b)", "logit").match_moments(outer)
+    np.testing.assert_allclose(matched, [*outer.params, 0], atol=2e-3)
+    with pytest.raises(ValueError, match="No parameters"):
+        outer.model.match_moments(model("(1 | a/b)", "logit").fit())
