@@ -12,6 +12,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.columns import clean, to_pandas
 from lvmodels.design.design import Design
 from lvmodels.design.expression import Expression
+from lvmodels.design.plan import Groups
 from lvmodels.design.records import ZERO_WEIGHT, Response
 from lvmodels.design.selection import Purpose, argument_for
 from lvmodels.design.table import Table
@@ -51,8 +52,15 @@ class Population:
         """The user's frame with each section's ``y`` as its responses."""
         frame = _user_frame(self.design._table).take(self._rows.origin)
         labels = {str(label): label for label in frame.columns}
-        changed = self._answers(responses) | self._new_labels() | self._counts_of_one()
-        stale = {name for one in self._answer_expressions for name in one.columns} - self._inputs
+        changed = self._new_labels() | self._counts_of_one()
+        if clash := sorted(self._covariates & {*changed}):
+            raise ValueError(
+                f"Writing out freq_weights as individuals changes the column {clash[0]!r}, which "
+                "the model also reads as a covariate. Copy it under another name for that use."
+            )
+        changed |= self._answers(responses)
+        stale = {name for one in self._answer_expressions for name in one.columns}
+        stale -= self._covariates
         frame = frame.drop(columns=[labels[name] for name in stale - {*changed} if name in labels])
         for name, column in changed.items():
             frame[labels.get(name, name)] = column.set_axis(frame.index)
@@ -102,13 +110,11 @@ class Population:
         return self._plan.responses
 
     @cached_property
-    def _inputs(self) -> set[str | float | None]:
-        """The columns that the model reads for anything but its responses."""
-        plan, spec = self._plan, self._plan.spec
-        groups = [*plan.latent_groups, plan.choice_set, *(w.groups for w in plan.weights)]
+    def _covariates(self) -> set[Any]:
+        """The columns whose values the responses depend on."""
+        spec = self._plan.spec
         named = [*spec.trials.values(), *spec.offset.values(), *spec.exposure.values(), spec.item]
-        named += [weight.column for weight in plan.weights]
-        return {*plan.covariate_columns, *(name for own in groups for name in own), *named}
+        return {*self._plan.covariate_columns, *named}
 
     def _answers(self, responses: Sequence[Floats]) -> dict[str, pd.Series]:
         design, wide, size = self.design, self._plan.spec.wide, len(self._rows.origin)
@@ -150,26 +156,38 @@ class Population:
 
     def _new_labels(self) -> dict[str, pd.Series]:
         """Numbers for the clusters and choice sets whose copies would share a label."""
-        design, labels, outer = self.design, {}, set[str]()
-        for level, names in enumerate(design._recipe.outline.levels):
-            copied = self.problem.levels[level].size > design.problem.levels[level].size
-            for groups in names:
+        design, labels, outer = self.design, dict[str, Ints](), set[str]()
+        parents: list[Groups] = []
+
+        def relabel(groups: Groups, repeated: bool, units: Ints) -> None:
+            # Labels such as a:b tell copies apart as soon as their parent's do.
+            if repeated or not any({*parent} <= {*groups} for parent in parents):
                 own = [name for name in groups if name not in outer and name in design._table]
-                if copied and own:
-                    labels[own[-1]] = self.units_of_rows(level)
+                own.sort(key=lambda name: name not in self._covariates)
+                labels.update(dict.fromkeys(own[-1:], units))
+
+        for level, names in enumerate(design._recipe.outline.levels):
+            if self.problem.levels[level].size > design.problem.levels[level].size:
+                repeated = _repeats(design.problem.levels[level].frequency)
+                for groups in names:
+                    relabel(groups, repeated, self.units_of_rows(level))
+            parents = [groups for groups in names if groups]
             outer.update(*names)
         if self._plan.choice_set and (self._rows.counts > 1).any():
-            sets = np.full(len(self._rows.origin), -1)
-            for number, source in enumerate(design.sources):
-                if source.rows.ndim == 2:
-                    sets[self.cells(number).T] = self.cells(number)[:, 0]
-            sets[sets >= 0] = np.unique(sets[sets >= 0], return_inverse=True)[1]
-            own = [name for name in self._plan.choice_set if name not in outer]
-            labels |= dict.fromkeys(own[-1:], sets)
+            repeated = any(_repeats(section.frequency) for section in design.problem.sections)
+            relabel(self._plan.choice_set, repeated, self._sets_of_rows())
         return {
             name: _as_dtype(pd.Series(units + 1, dtype="Int64").mask(units < 0), None)
             for name, units in labels.items()
         }
+
+    def _sets_of_rows(self) -> Ints:
+        sets = np.full(len(self._rows.origin), -1)
+        for number, source in enumerate(self.design.sources):
+            if source.rows.ndim == 2:
+                sets[self.cells(number).T] = self.cells(number)[:, 0]
+        sets[sets >= 0] = np.unique(sets[sets >= 0], return_inverse=True)[1]
+        return sets
 
     @staticmethod
     def _dtype(table: Table, name: str | None) -> Any:
@@ -177,6 +195,10 @@ class Population:
             return None
         given = table._original(name) if name in table._places else to_pandas(table[name])
         return given.dtype
+
+
+def _repeats(frequency: Floats | None) -> bool:
+    return frequency is not None and bool((frequency > 1).any())
 
 
 def _user_frame(table: Table) -> pd.DataFrame:

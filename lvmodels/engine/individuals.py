@@ -44,7 +44,7 @@ class Individuals(NamedTuple):
 def individuals(problem: Problem) -> Individuals:
     """The same likelihood, with a unit or observation of its own for each one counted."""
     _check_size(problem)
-    copies, levels, units = Copies.of(np.ones(1, dtype=int)), [], []
+    copies, levels, units = Copies.of(np.ones(1, dtype=int)), list[Level](), []
     for level in problem.levels:
         holder = np.zeros(level.size, dtype=int) if level.parent is None else level.parent
         copies, parent = copies.within(holder, level.frequency)
@@ -58,8 +58,8 @@ def individuals(problem: Problem) -> Individuals:
         if len(kept) > len(section.y):
             row = kept if row is None else row[kept]
         trials, sampling = (a if a is None else a[kept] for a in (section.trials, section.sampling))
-        fields = {"row": row, "trials": trials, "frequency": None, "sampling": sampling}
-        sections.append(replace(section, y=section.y[kept], unit=unit, **fields))
+        copied = replace(section, y=section.y[kept], unit=unit, row=row, trials=trials)
+        sections.append(replace(copied, frequency=None, sampling=sampling))
         observations.append(copies)
     written_out = replace(problem, levels=tuple(levels), sections=tuple(sections))
     return Individuals(written_out, units, observations)

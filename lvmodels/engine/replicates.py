@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.empty_categories import without_empty_categories
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import maximise
 from lvmodels.engine.parameters.canonical import aligning_matrix
@@ -14,16 +15,33 @@ from lvmodels.engine.parameters.classes import is_membership, unit_frequencies
 from lvmodels.engine.prepare.clusters import keep_clusters
 from lvmodels.engine.problem import Level, Problem
 from lvmodels.engine.simulation import Simulator, with_responses
+from lvmodels.engine.structure import Kind
 
-# Data leave a parameter loose if its standard error is this many times the original.
-_LOOSE = 100
 #: Two maxima of the log-likelihood that differ by less than this are the same.
 SAME_LOGLIKE = 1e-3
+# Data leave a parameter loose if they leave the linear predictors uncertain by more than `_FAR`,
+# and its standard error is this many times the original.
+_LOOSE = 20
+_FAR = 3
+# At this uncertainty in the predictors, the original estimate had itself run off.
+_ENDLESS = 100
 
 
 class Replicate(NamedTuple):
     values: Floats
-    loose: Bools  # the parameters that its data do not determine
+    runaway: Bools  # parameters that grew until the likelihood was flat
+    undetermined: Bools  # those of which the data say nothing
+
+
+class Precision(NamedTuple):
+    errors: Floats  # standard errors, huge along flat directions; 1 where there is none to give
+    units: Floats  # the change in each parameter that moves the linear predictors by about 1
+
+    @classmethod
+    def of(cls, jacobian: Floats, information: Floats) -> "Precision":
+        curvatures, axes = np.linalg.eigh(information)
+        errors = np.sqrt(np.square(jacobian @ axes) @ (1 / np.maximum(np.abs(curvatures), 1e-12)))
+        return cls(np.where(errors > 0, errors, 1.0), np.linalg.norm(jacobian, axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +54,35 @@ class Refitter:
 
     def maximum(self, problem: Problem, rng: Any = None, cold: bool = False) -> Fit | str:
         """The fit, or why there is none."""
+        return self._maximum(without_empty_categories(problem)[0], rng, cold)
+
+    def replicate(self, problem: Problem, rng: Any = None) -> Replicate | str:
+        """The estimates with the original's signs and order of classes, or why there are none."""
+        problem, origin = without_empty_categories(problem)
+        fit, target = self._maximum(problem, rng, cold=False), self.fit.values
+        if isinstance(fit, str):
+            return fit
+        old = Precision.of(_finite(self.fit.jacobian), self.fit.information)
+        matrix = aligning_matrix(problem, fit.values, target, old.errors)[origin]
+        new = Precision.of(matrix @ _finite(fit.jacobian), fit.information)
+        values, endless = matrix @ fit.values, old.errors > _ENDLESS * old.units
+        endless[list(self.fit.boundary)] = True
+        loose = new.errors > _FAR * new.units
+        loose &= new.errors > np.where(endless, _ENDLESS * new.units, _LOOSE * old.errors)
+        distance = np.abs(values - target)
+        if not fit.converged:
+            loose |= distance > _FAR**2 * np.maximum(old.errors, old.units)
+        moved = endless | (distance > _FAR * np.minimum(old.errors, old.units))
+        # The likelihood also flattens towards the edge of a range, where estimates are finite.
+        positive = problem.structure.of_kind(Kind.SD, Kind.DISPERSION)
+        at_edge = matrix[:, list(fit.boundary)].any(axis=1) | (
+            moved & problem.structure.of_kind(Kind.CORR)
+        )
+        at_edge |= positive & (endless | (values < 0.99 * target))
+        loose &= (new.units > 0) & ~at_edge
+        return Replicate(values, loose & moved, loose & ~moved)
+
+    def _maximum(self, problem: Problem, rng: Any, cold: bool) -> Fit | str:
         rule = self.fit.integration
         try:
             fit = maximise(
@@ -48,32 +95,18 @@ class Refitter:
             )
         except ValueError as error:
             return str(error)
+        # Leaving out the estimates that run off would cut one tail from the replicates.
+        if "no finite maximum" in fit.message:
+            return fit
         if not fit.converged:
             return fit.message
         if rule.method == "auto" and rule.accurate and not fit.integration.accurate:
             return "the integration did not reach its usual accuracy"
         return fit
 
-    def replicate(self, problem: Problem, rng: Any = None) -> Replicate | str:
-        """The estimates with the original's signs and order of classes, or why there are none."""
-        fit = self.maximum(problem, rng)
-        if isinstance(fit, str):
-            return fit
-        errors = _rough_errors(self.fit.jacobian, self.fit.information)
-        matrix = aligning_matrix(problem, fit.values, self.fit.values, errors)
-        loose = (
-            _rough_errors(matrix @ np.nan_to_num(fit.jacobian), fit.information) > _LOOSE * errors
-        )
-        loose &= ~matrix[:, list(fit.boundary)].any(axis=1)
-        return Replicate(matrix @ fit.values, loose)
 
-
-def _rough_errors(jacobian: Floats, information: Floats) -> Floats:
-    """Standard errors that are huge along flat directions, and 1 where there is none to give."""
-    curvatures, axes = np.linalg.eigh(information)
-    with np.errstate(all="ignore"):
-        errors = np.sqrt(np.square(jacobian @ axes) @ (1 / np.maximum(np.abs(curvatures), 1e-12)))
-    return np.where(np.isfinite(errors) & (errors > 0), errors, 1.0)
+def _finite(jacobian: Floats) -> Floats:
+    return np.where(np.isfinite(jacobian), jacobian, 0)
 
 
 # ---- The data of a replicate

@@ -14,6 +14,9 @@ from lvmodels.results.intervals import critical_value, estimate_table
 from lvmodels.results.refitting import failure_text
 from lvmodels.results.report import Report, Table, number
 
+# With a larger share of infinite replicates, the spread of the others would mislead.
+_MOST_INFINITE = 0.05
+_INFINITE_NOTE = "count in intervals, and in a standard error only if they are over 5%"
 _INTERVALS = {"percentile": "percentile", "bc": "bias-corrected percentile"}
 
 
@@ -54,8 +57,11 @@ class BootstrapResults:
 
     @property
     def bse(self) -> pd.Series:
-        """The standard deviation of each parameter's finite replicates."""
-        return self._finite.std()
+        """The standard deviation of each parameter's finite replicates.
+
+        It is infinite if more than 5% ran off; `mean` and `cov_params` are then NaN.
+        """
+        return self._finite.std().mask(self._unbounded, np.inf)
 
     @property
     def bias(self) -> pd.Series:
@@ -90,7 +96,7 @@ class BootstrapResults:
         table = estimate_table(
             self.params.index, self.params.to_numpy(), self.bse.to_numpy(), limits
         )
-        return table.assign(bias=self.bias, finite=self._finite.count())
+        return table.assign(bias=self.bias, finite=np.isfinite(self.replicates).sum())
 
     def summary(self, alpha: float = 0.05, method: str = "percentile") -> Report:
         """`summary_frame` as a report, with notes on the replicates that fell short."""
@@ -113,7 +119,7 @@ class BootstrapResults:
         """What the replicates that are not finite mean for the results."""
         notes = []
         for marked, happened, consequence in [
-            (np.isinf, "ran off to infinity", "count in intervals but not in standard errors"),
+            (np.isinf, "ran off to infinity", _INFINITE_NOTE),
             (np.isnan, "were not determined by the data", "are left out"),
         ]:
             counts = marked(self.replicates).sum()
@@ -126,7 +132,11 @@ class BootstrapResults:
 
     @property
     def _finite(self) -> pd.DataFrame:
-        return self.replicates.where(np.isfinite(self.replicates))
+        return self.replicates.where(np.isfinite(self.replicates) & ~self._unbounded.to_numpy())
+
+    @property
+    def _unbounded(self) -> pd.Series:
+        return (self.replicates.abs() == np.inf).mean() > _MOST_INFINITE
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.mean, self.bse, self.replicates))

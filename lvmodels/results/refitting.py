@@ -4,29 +4,30 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.parallel import map_many_jobs
-from lvmodels.engine.replicates import Refitter, Replicate
-from lvmodels.engine.simulation import fresh_seed
 from lvmodels.engine.structure import Kind
 from lvmodels.progress import progress_bar
 from lvmodels.results.rotated import RotationMixin
 from lvmodels.spec.options import check_count, check_jobs, check_rng
 
+if TYPE_CHECKING:
+    from lvmodels.engine.replicates import Refitter, Replicate
+
 Outcome = TypeVar("Outcome")
 
 MOST_REPLICATES = 1_000_000
-# A loose estimate that moved this many standard errors ran off; one that stayed had no data.
-_RUNAWAY = 5
 
 
 def seeds(nrep: Any, rng: Any) -> list[Any]:
     """A seed for each replicate, which depends only on ``rng`` and the replicate's number."""
+    from lvmodels.engine.simulation import fresh_seed
+
     check_count("nrep", nrep or 0, least=2)
     if nrep > MOST_REPLICATES:
         raise ValueError(f"nrep={nrep:,} is past the limit of {MOST_REPLICATES:,}. Use fewer.")
@@ -68,7 +69,9 @@ def failure_text(failures: dict[str, int], total: int) -> str:
 
 
 class RefittingMixin(RotationMixin):
-    def _refitter(self, starts: int | None = 1) -> Refitter:
+    def _refitter(self, starts: int | None = 1) -> "Refitter":
+        from lvmodels.engine.replicates import Refitter
+
         check_count("starts", starts)
         if not self.converged:
             raise ValueError(
@@ -83,25 +86,18 @@ class RefittingMixin(RotationMixin):
         stuck |= correlations & (stuck & correlations).any()
         return Refitter(maximum, np.where(stuck, np.nan, maximum.values), starts or 1)
 
-    def _replicate_params(self, replicates: dict[int, Replicate], count: int) -> Floats:
+    def _replicate_params(self, replicates: "dict[int, Replicate]", count: int) -> Floats:
         """(count, params): NaN for what is not determined, and infinite for what ran off."""
-        estimated, params, bse = (
-            self._listing.estimated,
-            self.params.to_numpy(),
-            self.bse.to_numpy(),
-        )
-        table = np.full((count, len(estimated)), np.nan)
-        loose = np.zeros((count, len(self._listing.names)), dtype=bool)
+        shape = (count, len(self._listing.names))
+        table, runaway = np.full(shape, np.nan), np.zeros(shape, dtype=bool)
         for number, replicate in replicates.items():
-            table[number] = self._rotated_alike(replicate.values)[estimated]
-            loose[number, : len(replicate.loose)] = replicate.loose
-        loose, change = loose[:, estimated], table - params
-        bounded = self._params_of_kind(Kind.CORR) | (
-            self._params_of_kind(Kind.SD, Kind.DISPERSION) & (change < 0)
-        )
-        far = np.abs(change) > _RUNAWAY * bse
-        table = np.where(loose & far & ~bounded, np.copysign(np.inf, change), table)
-        return np.where(loose & ~far | self._unidentified, np.nan, table)
+            table[number] = self._rotated_alike(replicate.values)
+            table[number, np.flatnonzero(replicate.undetermined)] = np.nan
+            runaway[number, np.flatnonzero(replicate.runaway)] = True
+        table, runaway = table[:, self._listing.estimated], runaway[:, self._listing.estimated]
+        change = table - np.where(self.bse.isna(), 0, self.params)
+        table = np.where(runaway, np.copysign(np.inf, change), table)
+        return np.where(self._unidentified, np.nan, table)
 
     @property
     def _unidentified(self) -> Bools:

@@ -2,32 +2,23 @@
 
 import warnings
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from lvmodels.arrays import Floats
-from lvmodels.design.simulated import Population
-from lvmodels.engine.individuals import individuals
 from lvmodels.engine.likelihood import Likelihood
-from lvmodels.engine.replicates import (
-    NullExperiment,
-    bootstrap_replicate,
-    deletion_replicate,
-    resampled,
-    simulated,
-)
-from lvmodels.engine.simulation import Simulator
 from lvmodels.engine.threads import threads
-from lvmodels.results.bootstrap import BootstrapResults
 from lvmodels.results.covariance import CovarianceRequest, inverse_information
-from lvmodels.results.influence import ClusterInfluence
-from lvmodels.results.null_distribution import BootstrapLRTest, matching_places
 from lvmodels.results.refitting import RefittingMixin, Runner, seeds
-from lvmodels.results.simulation import simulate
 from lvmodels.spec.options import check_rng
+
+if TYPE_CHECKING:
+    from lvmodels.results.bootstrap import BootstrapResults
+    from lvmodels.results.influence import ClusterInfluence
+    from lvmodels.results.null_distribution import BootstrapLRTest
 
 # Starts for each refit of a larger model with classes, whose extra class the data do not need.
 _MIXTURE_STARTS = 10
@@ -62,6 +53,8 @@ class ResamplingMixin(RefittingMixin):
         >>> len(people), people.columns[-1]
         (263, 'latent[F1]')
         """
+        from lvmodels.results.simulation import simulate
+
         design = self._fitted_design() if data is None else self._design
         return simulate(design, self._fit.values, data, latent, check_rng(rng))
 
@@ -75,7 +68,7 @@ class ResamplingMixin(RefittingMixin):
         rng: Any = None,
         n_jobs: int | None = None,
         disp: bool | None = None,
-    ) -> BootstrapResults:
+    ) -> "BootstrapResults":
         """Refit the model to resampled clusters, or to data simulated from this fit.
 
         Each refit starts at the estimates and uses the same integration. Its signs, rotation and
@@ -119,6 +112,9 @@ class ResamplingMixin(RefittingMixin):
         >>> boot.replicates.shape, boot.n_failed
         ((20, 6), 0)
         """
+        from lvmodels.engine.replicates import bootstrap_replicate
+        from lvmodels.results.bootstrap import BootstrapResults
+
         draw, description = self._resampler(method, groups)
         job = partial(bootstrap_replicate, self._refitter(starts), draw)
         found, failures = Runner("Bootstrap", n_jobs, disp).run(job, seeds(nrep, rng))
@@ -138,7 +134,7 @@ class ResamplingMixin(RefittingMixin):
         rng: Any = None,
         n_jobs: int | None = None,
         disp: bool | None = None,
-    ) -> BootstrapLRTest:
+    ) -> "BootstrapLRTest":
         """Test a smaller model against this one, by fitting both to data drawn from the smaller.
 
         Unlike the chi-squared test, it holds for the number of classes or factors and for a
@@ -170,6 +166,11 @@ class ResamplingMixin(RefittingMixin):
         >>> model.fit().bootstrap_lr_test(independence, 19, rng=0).pvalue
         0.05
         """
+        from lvmodels.design.simulated import Population
+        from lvmodels.engine.replicates import NullExperiment
+        from lvmodels.engine.simulation import Simulator
+        from lvmodels.results.null_distribution import BootstrapLRTest, matching_places
+
         if not isinstance(restricted, ResamplingMixin):
             raise ValueError(
                 f"restricted must be the results of a fit by lvmodels, not a "
@@ -179,8 +180,8 @@ class ResamplingMixin(RefittingMixin):
         places = matching_places(smaller, larger)
         if restricted.k_params >= self.k_params:
             raise ValueError(
-                f"restricted has {restricted.k_params} free parameters and this fit {self.k_params}."
-                " Call the test on the larger model, and pass the smaller."
+                f"restricted has {restricted.k_params} free parameters, and this fit "
+                f"{self.k_params}. Call the test on the larger model, and pass the smaller."
             )
         if starts is None and larger.problem.structure.mixtures:
             starts = _MIXTURE_STARTS
@@ -194,7 +195,7 @@ class ResamplingMixin(RefittingMixin):
 
     def get_influence(
         self, method: str = "one-step", *, n_jobs: int | None = None, disp: bool | None = None
-    ) -> ClusterInfluence:
+    ) -> "ClusterInfluence":
         """How far the estimates would move without each top-level cluster.
 
         For a cluster with a frequency, it is the influence of one of those that it stands for.
@@ -220,6 +221,9 @@ class ResamplingMixin(RefittingMixin):
         >>> res.get_influence().summary_frame().columns[-2:].tolist()
         ['dfb_loading[F1,y3]', 'cooks_d']
         """
+        from lvmodels.engine.replicates import deletion_replicate
+        from lvmodels.results.influence import ClusterInfluence
+
         if method not in ("one-step", "refit"):
             raise ValueError(f"method={method!r} is not known. Use 'one-step' or 'refit'.")
         design, failures = self._model._fitted_design(), dict[str, int]()
@@ -235,6 +239,10 @@ class ResamplingMixin(RefittingMixin):
 
     def _resampler(self, method: str, groups: Any) -> tuple[Any, str]:
         """The function that draws a replicate's problem from a generator, and what it does."""
+        from lvmodels.engine.individuals import individuals
+        from lvmodels.engine.replicates import resampled, simulated
+        from lvmodels.engine.simulation import Simulator
+
         design = self._model._fitted_design()
         if method not in ("cluster", "parametric"):
             raise ValueError(f"method={method!r} is not known. Use 'cluster' or 'parametric'.")

@@ -84,6 +84,14 @@ def test_an_sd_of_zero_can_move(visits):
     assert 0.3 < (sds == 0).mean() < 0.75 and sds.notna().all()
 
 
+def test_a_dispersion_near_zero_stays_finite(visits):
+    data = visits[:200].assign(count=np.random.default_rng(1).binomial(40, 0.1, 200))
+    res = lv.GLLAMM.from_formula("count ~ x", data, family="negbin").fit()
+    assert res.on_boundary == ["alpha"]
+    alphas = res.bootstrap(30, "parametric", rng=0).replicates["alpha"]
+    assert alphas.min() < 1e-3 and 0.02 < alphas.max(skipna=False) < 0.2
+
+
 def test_estimates_without_data_or_without_bound_are_marked():
     data = pd.DataFrame({"y": np.arange(120) % 2, "arm": ["usual"] * 118 + ["rare"] * 2})
     res = lv.GLLAMM.from_formula("y ~ I(arm == 'rare')", data, family="binomial").fit()
@@ -96,7 +104,35 @@ def test_estimates_without_data_or_without_bound_are_marked():
     assert np.isnan(rare).mean() == pytest.approx(np.exp(-2), abs=0.08)
     assert np.isinf(rare).mean() == pytest.approx(2 * np.exp(-1) * (1 - np.exp(-1)), abs=0.12)
     assert boot.conf_int().iloc[1].tolist() == [-np.inf, np.inf]
+    assert np.isinf(boot.bse).tolist() == [False, True]
     assert "ran off" in str(boot.summary())
+
+
+def test_loadings_that_diverge_stay_in_the_upper_tail():
+    res = lv.FactorModel.from_formula(
+        "y1 + y2 + y3 + y4 ~ 1",
+        lv.datasets.load_influenza(),
+        factors=1,
+        family="binomial",
+        freq_weights="count",
+    ).fit()
+    with pytest.warns(ConvergenceWarning, match="ran off"):
+        boot = res.bootstrap(20, rng=0)
+    assert boot.n_failed == 0 and boot.conf_int().loc["loading[F1,y1]", 1] == np.inf
+
+
+def test_the_cuts_beside_an_empty_category_meet(visits):
+    def fit(data):
+        return lv.GLLAMM.from_formula("grade ~ x", data, family="ordinal", scale="0 + region").fit()
+
+    data = visits.assign(grade=np.digitize(visits.score, [-1, 0, 1]) * 3)
+    data.iloc[:2, -1] = [4, 5]
+    res = fit(data)
+    problem = replicates.without_one(replicates.without_one(res._design.problem, 0), 0)
+    found = res._replicate_params({0: res._refitter().replicate(problem)}, 1)[0]
+    expected = fit(data[2:]).params
+    expected["cut[3|4]"] = expected["cut[4|5]"] = expected["cut[5|6]"] = expected["cut[3|6]"]
+    assert np.allclose(found, expected[res.params.index], atol=1e-5)
 
 
 def test_failed_refits_are_counted_and_reported(linear, monkeypatch):
@@ -146,7 +182,7 @@ def test_a_dask_cluster_serves(frailty, class_model):
     options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1"}
     with (
         distributed.LocalCluster(
-            **options, dashboard_address=None, scheduler_kwargs={"dashboard": False}
+            **options, dashboard_address="127.0.0.1:0", scheduler_kwargs={"dashboard": False}
         ) as cluster,
         distributed.Client(cluster) as client,
         joblib.parallel_config(backend="dask"),

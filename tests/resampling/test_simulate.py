@@ -88,7 +88,7 @@ LONG = {
         "real ~ x + (1 | school) + (1 | id)",
         {"freq_weights": {"school": "sites", "id": "copies", None: "n"}},
     ),
-    "counted ancestors": ("real ~ x + (1 | school/item)", {"freq_weights": {"school": "sites"}}),
+    "counted ancestors": ("real ~ item + (1 | school/item)", {"freq_weights": {"school": "sites"}}),
 }
 
 
@@ -204,6 +204,24 @@ def test_the_frame_keeps_its_form(visits, recode):
     assert np.corrcoef(again.endog, again.exog[:, 1])[0, 1] > 0.2
 
 
+def test_wide_data_keep_their_missing_cells(rows):
+    data = rows[["three", "other", "real"]][:300].convert_dtypes().rename(columns={"real": "é 1"})
+    data = data.mask(np.random.default_rng(0).random(data.shape) < 0.3).set_axis([0] * 300)
+    family = {"three": "ordinal", "other": "poisson", "é 1": "gamma"}
+    model = lv.FactorModel.from_formula("~ 1", data, items=[*data], factors=1, family=family)
+    drawn = model.simulate(generic_params(model), rng=0)
+    assert drawn.dtypes.equals(data.dtypes) and drawn.isna().equals(data.isna())
+    assert not (drawn == data).all().any()
+
+
+def test_later_edits_of_the_frame_change_nothing(visits):
+    data = visits.copy()
+    model = lv.GLLAMM.from_formula("score ~ x", data)
+    before = model.simulate([0, 1, 1], rng=0)
+    data.loc[:, "x"] = 0.0
+    assert model.simulate([0, 1, 1], rng=0).equals(before)
+
+
 def test_no_real_response_is_left_among_the_simulated(visits):
     data = visits.assign(x=visits.x.mask(visits.index < 5), size=np.exp(visits.score).round() + 1)
     data["size"] = data["size"].astype(int)
@@ -285,6 +303,7 @@ def test_draws_do_not_repeat_covariates_made_from_the_same_seed():
         ("three ~ 1", {"family": "poisson"}, [90], "poisson response reaches 90"),
         ("real ~ (x + n | id)", {}, [0, 1, 1, 1, 0.9, 0.9, -0.9, 1], "positive definite"),
         ("real ~ 1", {"freq_weights": "real"}, [0, 1], "whole number"),
+        ("real ~ n", {"freq_weights": "n"}, [0, 0, 1], "also reads as a covariate"),
         ("real ~ 1", {"freq_weights": "huge"}, [0, 1], "limit is 100,000,000"),
     ],
 )
