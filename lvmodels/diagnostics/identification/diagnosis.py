@@ -26,9 +26,11 @@ from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind
 
-# The most curvature that convergence and integration error lend to a flat direction, per cluster
-# and per unit of what is left of the score; and that a fit leaves on a separated observation.
-_PER_CLUSTER, _PER_SCORE, _PER_OBSERVATION = 3e-3, 3.0, 3e-3
+# The most curvature that convergence and integration error lend to a flat direction: as a share of
+# the usual curvature, and per unit of what is left of the score.
+_LENT, _PER_SCORE = 0.02, 3.0
+# The most that a fit leaves on a separated observation.
+_PER_OBSERVATION = 3e-3
 # Among more observations than this, a fit may stop when a rare dummy has only begun to diverge.
 _MANY = 50_000
 # Faint information adds up: this many ordinary clusters' worth is no longer cause for alarm.
@@ -132,8 +134,8 @@ def _clusters(problem: Problem) -> float:
 def _may_lack_rank(problem: Problem, fit: Fit, information: Floats) -> bool:
     clusters = _clusters(problem)
     leftover = np.linalg.norm(fit.score) / weight_scale(problem)
-    per_cluster = _PER_CLUSTER * (5 if fit.integration.dimensions > 2 else 1)
-    least = max(LOOSE**-2, per_cluster * clusters) + _PER_SCORE * leftover
+    usual = min(clusters, np.median(information.diagonal()))
+    least = max(LOOSE**-2, _LENT * usual) + _PER_SCORE * leftover
     if fit.boundary:  # where the curvature is a score, whose noise grows with the sample
         least += 0.1 * np.sqrt(clusters)
     return fit.integration.se_change > _POOR_RULE or not _exceeds(information, least)

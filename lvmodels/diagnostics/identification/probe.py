@@ -75,7 +75,7 @@ def _leverages(section: Section) -> Floats:
 
 def _repeated(sizes: Floats) -> Floats:
     """The leverage of having more than one of something, or else of having more than two."""
-    return np.maximum(*((sizes > few) / max(1, np.count_nonzero(sizes > few)) for few in (1, 2)))
+    return np.maximum(*((sizes > few) / np.maximum(1, np.sum(sizes > few)) for few in (1, 2)))
 
 
 def _unit_rarities(problem: Problem, rarities: list[Floats]) -> list[Floats]:
@@ -94,7 +94,8 @@ def _unit_rarities(problem: Problem, rarities: list[Floats]) -> list[Floats]:
             rarity = np.maximum(rarity, _repeated(np.bincount(inner.parent, minlength=level.size)))
         found.append(rarity)
     for number in range(len(found) - 1, 0, -1):
-        np.maximum.at(found[number - 1], problem.levels[number].parent, found[number])
+        parents = problem.ancestors(np.arange(len(found[number])), number, number - 1)
+        np.maximum.at(found[number - 1], parents, found[number])
     return found
 
 

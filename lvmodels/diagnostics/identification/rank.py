@@ -92,7 +92,7 @@ def _rank_at(problem: Problem, values: Floats) -> Rank | None:
         if scores is not None and np.isfinite(scores).all():
             if rule.exact or coarse is not None:
                 zero = _EXACT_ZERO if rule.exact else _ZERO
-                spectrum = _Spectrum(scores, scores if rule.exact else coarse, zero)
+                spectrum = _Spectrum(scores, scores if coarse is None else coarse, zero)
                 if spectrum.settled or rule.work > _MOST_WORK:
                     break
             coarse = scores
@@ -117,7 +117,7 @@ class _Spectrum:
         self.errors = np.linalg.norm((scores - coarser) / lengths @ self.axes, axis=0)
         zero *= max(self.sizes[0], 1)
         self.real = self.sizes > np.maximum(zero, _ABOVE_ERROR * self.errors)
-        self.settled = bool((self.real | (self.sizes <= zero)).all())
+        self.settled = bool((self.real | (self.sizes <= 10 * zero)).all())
 
     def rank(self, jacobian: Floats, values: Floats) -> Rank:
         lengths = np.linalg.norm(jacobian, axis=1, keepdims=True)

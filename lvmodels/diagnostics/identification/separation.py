@@ -89,7 +89,7 @@ def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
 
 
 def _bounds(section: Section, mixing: Floats) -> _Bounds:
-    name, coordinates = section.family.name, mixing.any(0)
+    name, coordinates = section.family.name, np.count_nonzero(mixing, axis=0) > 0
     effects = [p.design @ mixing[p.columns][:, coordinates] for p in section.predictors]
 
     def seen(observations: Bools) -> Bools:
