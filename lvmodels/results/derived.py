@@ -164,7 +164,7 @@ class DerivedMixin(ResultsCore):
 
 def _ratio_parameters(design: Design) -> Ints:
     structure = design.problem.structure
-    own = structure.of_kind(Kind.MEMBER)
+    own = structure.of_kind(Kind.MEMBER) | all(r.link in _RATIO_LINKS for r in design.responses)
     for section, source in zip(design.problem.sections, design.sources, strict=True):
         if source.response >= 0 and design.responses[source.response].link in _RATIO_LINKS:
             own[section.terms.parameter[section.terms.parameter >= 0]] = True
