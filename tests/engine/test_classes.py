@@ -71,6 +71,22 @@ def test_cuts_that_cross_in_one_class_have_no_likelihood():
     )
 
 
+def test_ordinal_classes_reach_the_multinomial_maximum_where_two_cuts_meet():
+    # Without covariates the two are one model. The second class never gives the middle answer.
+    rng = np.random.default_rng(0)
+    shares = [0.6, 0.35, 0.05], [0.15, 0.0, 0.85]
+    data = pd.DataFrame(
+        np.vstack([rng.choice(3, (150, 4), p=share) for share in shares]), columns=list("abcd")
+    )
+    ordinal, multinomial = (
+        lv.LatentClassModel.from_formula(f"{ITEMS} ~ 1", data, classes=2, family=f).fit(starts=2)
+        for f in ("ordinal", "multinomial")
+    )
+    assert ordinal.converged
+    assert ordinal.llf == pytest.approx(multinomial.llf, abs=1e-4)
+    assert np.diff(ordinal.params.filter(like="cut").to_numpy().reshape(-1, 2)).min() < 1e-6
+
+
 @pytest.fixture(scope="module")
 def visits():
     rng = np.random.default_rng(0)

@@ -9,8 +9,8 @@ from scipy.linalg import qr
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.parameters.chart import Anchor, Chart, Orientation
-from lvmodels.engine.parameters.roles import Roles, allows_negation
-from lvmodels.engine.parameters.slots import Centring, Coding, as_slots, link_table
+from lvmodels.engine.parameters.roles import Roles, allows_negation, cut_gaps
+from lvmodels.engine.parameters.slots import ZERO, Centring, Coding, Ladder, as_slots, link_table
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind, Structure
 
@@ -47,7 +47,8 @@ def optimiser_chart(problem: Problem, values: Floats) -> Chart:
     cholesky, sphere = _covariance_rows(structure, space.unconstrained, anchors)
     logs = _take_logarithms(structure, space)
     squares, signed = _unbound_sds(structure, space)
-    coding = Coding(structure, logs, squares, cholesky, sphere, _centrings(structure))
+    ladder = _ladder(problem, space.unconstrained)
+    coding = Coding(structure, logs, squares, cholesky, sphere, _centrings(structure), ladder)
     for centring in coding.centrings:
         space.hold(centring.locations[centring.pivot], 0)
     for variable, loadings, gauge in anchors:
@@ -199,6 +200,27 @@ def _centrings(structure: Structure) -> tuple[Centring, ...]:
             if direction.any():
                 centrings.append(Centring(locations, direction, mixtures[variable.level]))
     return tuple(centrings)
+
+
+def _ladder(problem: Problem, unconstrained: Bools) -> Ladder | None:
+    """Within a class a category may have no probability, so the maximum has two cuts that meet."""
+    if not any(variable.indicator >= 0 for variable in problem.structure.variables):
+        return None
+    below = {
+        int(gap.argmax()): int(gap.argmin())
+        for gap in cut_gaps(problem)
+        if sorted(gap[gap != 0]) == [-1, 1] and unconstrained[gap != 0].all()
+    }
+    if not below:
+        return None
+    chains = [[cut] for cut in below]
+    for chain in chains:
+        while chain[-1] in below:
+            chain.append(below[chain[-1]])
+    most = max(map(len, chains))
+    rungs = [chain[:-1] + [ZERO] * (most - len(chain)) for chain in chains]
+    cuts, under, lowest = np.array([(*chain[:2], chain[-1]) for chain in chains]).T
+    return Ladder(cuts, under, lowest, np.array(rungs))
 
 
 def _orient(roles: Roles, values: Floats, space: _Space) -> Orientation | None:

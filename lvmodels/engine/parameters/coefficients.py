@@ -117,6 +117,9 @@ class CoefficientMap:
         multipliers = np.append(np.arange(len(coding.logs)), len(self.chart.origin) + ONE)
         printed = np.flatnonzero(coding.structure.of_kind(Kind.DISPERSION) & ~coding.logs)
         multipliers[printed] = self._add(lambda slots: slots[printed].log(), len(printed), printed)
+        if ladder := coding.ladder:
+            inputs = np.append(ladder.cuts, ladder.lowest)
+            multipliers[ladder.cuts] = self._add(ladder.apply, len(ladder.cuts), inputs)
         return multipliers
 
     def _sources(self, on_factors: bool) -> Ints:

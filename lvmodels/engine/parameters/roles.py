@@ -9,6 +9,7 @@ from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem, Section
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind
+from lvmodels.families.ordinal import Ordinal
 
 
 def column_sizes(section: Section) -> Floats:
@@ -20,6 +21,24 @@ def column_sizes(section: Section) -> Floats:
         size = np.sqrt(squares / max(len(predictor.design), 1)) / unit
         sizes[predictor.columns] = np.maximum(sizes[predictor.columns], size)
     return sizes
+
+
+def cut_gaps(problem: Problem) -> Floats:
+    """(gaps, parameters): the distances between neighbouring cuts at the average row, by class."""
+    size = len(problem.structure.parameters)
+    gaps = [np.zeros((0, size))]
+    for section in problem.sections:
+        if not isinstance(section.family, Ordinal):
+            continue
+        averages = np.zeros((section.family.categories - 1, section.n_columns))
+        for row, cut in zip(averages, section.predictors[1:], strict=False):
+            row[cut.columns] = cut.design.mean(0)
+        terms = section.terms
+        by_term = np.diff(averages, axis=0)[:, terms.column] * terms.weight
+        for variable in np.unique(terms.variable[by_term.any(0)]):
+            own = np.flatnonzero(terms.variable == variable)
+            gaps.append(by_term[:, own] @ (terms.parameter[own, None] == np.arange(size)))
+    return np.vstack(gaps)
 
 
 def allows_negation(restrictions: Restrictions, negated: Bools) -> bool:

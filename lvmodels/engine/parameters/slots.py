@@ -18,6 +18,9 @@ from lvmodels.engine.structure import Link, Mixture, Structure
 ONE, ZERO = -2, -1
 # Stands in for an SD of zero where a direction or a ratio must survive it.
 TINY = 1e-100
+# With a narrower gap between cuts, rounding would swamp the derivatives.
+_LEAST_GAP, _OPENED_GAP = 1e-8, 1e-3
+_BEND = 0.25
 
 
 class Centring(NamedTuple):
@@ -41,6 +44,29 @@ class Centring(NamedTuple):
         return raw + shift * -self.direction
 
 
+class Ladder(NamedTuple):
+    """Cuts whose slots stand for their gaps, so that two can meet but never cross.
+
+    A gap is a hyperbola in its slot: level at zero, and straight where a cut runs off to infinity.
+    """
+
+    cuts: Ints
+    below: Ints  # the cut under each
+    lowest: Ints  # the cut that holds its printed value, at the foot of each one's ladder
+    rungs: Ints  # (cuts, most): each cut and those between it and its lowest; then `ZERO`
+
+    def apply(self, slots: Jet) -> Jet:
+        roots = slots[self.rungs]
+        gaps = (roots * roots + _BEND**2) ** 0.5 + (_LEAST_GAP * (self.rungs != ZERO) - _BEND)
+        return slots[self.lowest] + gaps.sum().ravel()
+
+    def roots(self, values: Floats) -> Floats:
+        """A closed gap is opened a little, since no step leaves a root of zero."""
+        gaps = values[self.cuts] - values[self.below]
+        gaps = np.where(gaps < 0, np.nan, np.maximum(gaps, _OPENED_GAP)) - _LEAST_GAP
+        return np.sqrt(gaps * (gaps + 2 * _BEND))
+
+
 @dataclass(frozen=True, eq=False)
 class Coding:
     """The slots that do not hold printed values.
@@ -54,6 +80,7 @@ class Coding:
     cholesky: Bools  # variables: the SD's and correlations' slots are a row of the Cholesky factor
     sphere: Bools  # variables: the correlations' slots are stereographic coordinates of that row
     centrings: tuple[Centring, ...] = ()
+    ladder: Ladder | None = None
 
     @cached_property
     def sds(self) -> Ints:
@@ -90,13 +117,15 @@ class Coding:
         return np.append(self.squares, False)[self.sds]
 
     def decode(self, slots: Jet) -> Jet:
-        """Slots with dispersions, locations, correlations and signed SDs in their own places."""
+        """Slots with dispersions, cuts, locations, correlations and signed SDs as they are."""
         decoded = slots
         if self.logs.any():
             logs = np.flatnonzero(self.logs)
             decoded = decoded.replace(logs, slots[logs].exp())
         for centring in self.centrings:
             decoded = decoded.replace(centring.locations, centring.apply(slots))
+        if self.ladder:
+            decoded = decoded.replace(self.ladder.cuts, self.ladder.apply(slots))
         if len(self.blocks.variables):
             sds, correlations = self.blocks.moments(slots)
             within = np.nonzero(self.blocks.lower != ZERO)
@@ -113,6 +142,8 @@ class Coding:
             locations, direction = decoded[centring.locations], centring.direction
             shift = locations[centring.pivot] / direction[centring.pivot]
             slots[centring.locations] = locations - shift * direction
+        if self.ladder:
+            slots[self.ladder.cuts] = self.ladder.roots(decoded)
         if self.cholesky.any() or self.sphere.any():
             blocks = self.blocks
             lower = decoded[blocks.lower]

@@ -4,12 +4,10 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.parameters.jets import semidefinite_cholesky
-from lvmodels.engine.parameters.roles import Roles
+from lvmodels.engine.parameters.roles import Roles, cut_gaps
 from lvmodels.engine.parameters.slots import link_table
-from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.marginal import solve_scaled
 from lvmodels.engine.structure import Kind
-from lvmodels.families.ordinal import Ordinal
 
 _ROUNDS = 400
 
@@ -32,7 +30,7 @@ def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) ->
     # Cuts that are all free come in order from the marginal fit.
     gaps = np.zeros((0, len(values)))
     if held is not None or matrix[:, structure.of_kind(Kind.CUT)].any():
-        gaps = _cut_gaps(roles.problem)
+        gaps = cut_gaps(roles.problem)
     movable = moving if held is None else moving & ~held
 
     for number, margin in enumerate(0.2 * 0.98 ** np.arange(_ROUNDS)):
@@ -53,21 +51,3 @@ def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) ->
         inside += solve_scaled(pushes @ pushes.T, margin - narrow @ values) @ pushes
         values = np.where(movable, inside, values)
     return values
-
-
-def _cut_gaps(problem: Problem) -> Floats:
-    """(gaps, parameters): the distances between neighbouring cuts at the average row, by class."""
-    size = len(problem.structure.parameters)
-    gaps = [np.zeros((0, size))]
-    for section in problem.sections:
-        if not isinstance(section.family, Ordinal):
-            continue
-        averages = np.zeros((section.family.categories - 1, section.n_columns))
-        for row, cut in zip(averages, section.predictors[1:], strict=False):
-            row[cut.columns] = cut.design.mean(0)
-        terms = section.terms
-        by_term = np.diff(averages, axis=0)[:, terms.column] * terms.weight
-        for variable in np.unique(terms.variable[by_term.any(0)]):
-            own = np.flatnonzero(terms.variable == variable)
-            gaps.append(by_term[:, own] @ (terms.parameter[own, None] == np.arange(size)))
-    return np.vstack(gaps)

@@ -118,8 +118,8 @@ class Matcher:
 
             return float(misfit @ pull / 2), derivatives
 
-        # Only general constraints on dispersions make this other than a linear problem.
-        self._minimise(cost, self._in_mean, 30 if len(self.chart.positive) else 1)
+        linear = not (len(self.chart.positive) or self.chart.coding.ladder)
+        self._minimise(cost, self._in_mean, 1 if linear else 30)
 
     def _minimise(self, cost: Callable[[Floats], Cost], free: Bools, most_steps: int) -> None:
         """Gauss-Newton steps, which stay clear of any edge."""
