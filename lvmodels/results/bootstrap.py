@@ -115,15 +115,16 @@ class BootstrapResults:
         tables = [Table("Bootstrap", facts), Table("Parameters", rows, headings)]
         return Report(tables, notes + self._shortfalls())
 
-    def _shortfalls(self) -> list[str]:
-        """What the replicates that are not finite mean for the results."""
+    def _shortfalls(self, overlooked: float = 0.0) -> list[str]:
+        """What becomes of the replicates that are not finite, where they are over this share."""
         notes = []
         for marked, happened, consequence in [
             (np.isinf, "ran off to infinity", _INFINITE_NOTE),
             (np.isnan, "were not determined by the data", "are left out"),
         ]:
             counts = marked(self.replicates).sum()
-            if names := [f"{name} in {count:,}" for name, count in counts.items() if count]:
+            counts = counts[counts > overlooked * len(self.replicates)]
+            if names := [f"{name} in {count:,}" for name, count in counts.items()]:
                 notes.append(
                     f"Of {len(self.replicates):,} replicates, some estimates {happened}: "
                     f"{listed(names)}. These {consequence}."

@@ -11,6 +11,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.threads import threads
+from lvmodels.results.comparison import check_same_data
 from lvmodels.results.covariance import CovarianceRequest, inverse_information
 from lvmodels.results.refitting import RefittingMixin, Runner, seeds
 from lvmodels.spec.options import check_rng
@@ -99,7 +100,7 @@ class ResamplingMixin(RefittingMixin):
         Warns
         -----
         ConvergenceWarning
-            If refits failed, or left some parameters without a finite estimate.
+            If refits failed, or over 1% left a parameter without a finite estimate.
 
         Examples
         --------
@@ -121,7 +122,7 @@ class ResamplingMixin(RefittingMixin):
         table = pd.DataFrame(self._replicate_params(found, nrep), columns=self._param_index)
         table = table.loc[list(found)].rename_axis("replicate")
         results = BootstrapResults(self.params, table, nrep, failures, description)
-        for message in results._shortfalls():
+        for message in results._shortfalls(overlooked=0.01):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return results
 
@@ -171,11 +172,7 @@ class ResamplingMixin(RefittingMixin):
         from lvmodels.engine.simulation import Simulator
         from lvmodels.results.null_distribution import BootstrapLRTest, matching_places
 
-        if not isinstance(restricted, ResamplingMixin):
-            raise ValueError(
-                f"restricted must be the results of a fit by lvmodels, not a "
-                f"{type(restricted).__name__}. Fit the smaller model, and pass its results."
-            )
+        check_same_data({"this fit": self, "restricted": restricted})
         smaller, larger = (Population(one._model._fitted_design()) for one in (restricted, self))
         places = matching_places(smaller, larger)
         if restricted.k_params >= self.k_params:

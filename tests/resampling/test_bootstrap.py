@@ -242,7 +242,7 @@ def test_fits_that_cannot_be_compared_are_refused(linear, visits):
         ("cured ~ x", visits),
         ("score ~ x", visits[::-1]),
     ]:
-        with pytest.raises(ValueError, match="same responses"):
+        with pytest.raises(ValueError, match="different data|same rows and layout"):
             linear.bootstrap_lr_test(lv.GLLAMM.from_formula(formula, data).fit())
     with pytest.raises(ValueError, match="on the larger model"):
         lv.GLLAMM.from_formula("score ~ x", visits).fit().bootstrap_lr_test(linear)
