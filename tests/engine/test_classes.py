@@ -22,6 +22,7 @@ def answers(categories, missing=0.0):
     rng = np.random.default_rng(0)
     data = pd.DataFrame(rng.integers(categories, size=(150, 4)), columns=list("abcd"))
     data = data.mask((rng.random(data.shape) < missing) & (data.columns != "a"))
+    data["z"] = rng.normal(size=150)
     return data.assign(x=rng.integers(2, size=150), w=rng.integers(1, 4, 150), g=data.index % 30)
 
 
@@ -42,6 +43,7 @@ MODELS = {
     "binary": lambda: classes("binomial", 2),
     "missing and weights": lambda: classes("binomial", 2, 0.2, freq_weights="w"),
     "covariates": lambda: classes("binomial", 2, right="x", membership="x"),
+    "continuous membership": lambda: classes("binomial", 2, membership="z + C(w)"),
     "ordinal": lambda: classes("ordinal", 4, 0.1),
     "multinomial": lambda: classes("multinomial", 3),
     "mass points": lambda: points("a ~ x + (x | g)", "poisson", freq_weights={None: "w"}),

@@ -1,15 +1,18 @@
 """Latent classes as a shared grid whose nodes are the classes, which makes the sum exact."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.grid.cells import Coded, Counts, Factor, code_sections, gather_factor
+from lvmodels.engine.grid.cells import Coded, Factor, code_sections, gather_factor
 from lvmodels.engine.grid.cost import ELEMENT, MOST_TABLE_ENTRIES, MULTIPLY_ADD, most_cells
+from lvmodels.engine.grid.membership import Membership, normalised
 from lvmodels.engine.grid.tables import Table
 from lvmodels.engine.grid.variance import over_nodes
 from lvmodels.engine.integrator import Evaluation, Integrator
+from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import map_blocks
 
@@ -28,10 +31,13 @@ def class_sums(problem: Problem) -> "ClassSums | None":
         return None
     observations = sum(len(section.y) for section in problem.sections)
     room = min(most_cells(problem) / 5, max(_FEW_CELLS, observations / 4))
-    coded = code_sections(problem.sections, problem.live(), room)
-    if coded is None or _design_entries(coded) > MOST_TABLE_ENTRIES / 100:
+    live = problem.live()
+    priors = [number for number, section in enumerate(problem.sections) if is_membership(section)]
+    items = [number for number in range(len(live)) if number not in priors]
+    coded = code_sections([problem.sections[n] for n in items], [live[n] for n in items], room)
+    if len(priors) != 1 or not coded or _design_entries(coded) > MOST_TABLE_ENTRIES / 100:
         return None
-    return ClassSums(problem, gather_factor(coded, clusters))
+    return ClassSums(problem, gather_factor(coded, clusters), priors[0])
 
 
 def _design_entries(sections: list[Coded]) -> int:
@@ -41,20 +47,40 @@ def _design_entries(sections: list[Coded]) -> int:
     )
 
 
+class _Sums(NamedTuple):
+    """What a block of clusters contributes."""
+
+    loglike: Floats
+    scores: Floats | None
+    mass: Floats  # (statistics, classes): their expected sums
+    spread: Floats  # the posterior covariance of the statistics by class, or of the scores
+    normaliser_score: Floats
+    normaliser_hessian: Floats | float
+
+
 class ClassSums(Integrator):
+    """A cluster's *statistics* are its compact counts and then its membership covariates.
+
+    In each class, its log-density and its score are linear in them.
+    """
+
     exact = True
 
-    def __init__(self, problem: Problem, factor: Factor) -> None:
-        self.problem, self._factor = problem, factor
+    def __init__(self, problem: Problem, factor: Factor, prior: int) -> None:
+        self.problem, self._factor, live = problem, factor, problem.live()
         top, classes = problem.levels[0], problem.structure.mixtures[0].classes
         self._weights = np.ones(top.size) if top.weight is None else top.weight.astype(float)
         self._basis = np.vstack([np.ones(classes), np.eye(classes)])
-        self._positions = np.argsort(factor.coefficients)
-        # In each class a cluster's score is linear in its counts, so their covariance can serve.
-        by_counts, by_scores = len(factor.counts.compact), len(factor.coefficients)
-        self._by_counts = by_counts <= by_scores
-        self._height = classes * min(by_counts, by_scores)
-        self._products = self._height**2 / (1 if self._by_counts else classes)
+        self._prior = Membership(problem.sections[prior], live[prior], self._basis)
+        in_prior = np.repeat(np.arange(len(live)) == prior, [mask.sum() for mask in live])
+        self._of_items, self._of_prior = np.flatnonzero(~in_prior), np.flatnonzero(in_prior)
+        self._positions = np.argsort(np.append(self._of_items[factor.coefficients], self._of_prior))
+        self._counts = len(factor.counts.compact)
+        statistics = self._counts + len(self._prior.covariates)
+        scores = len(factor.coefficients) + self._prior.size
+        self._by_statistics = statistics <= scores
+        self._height = classes * min(statistics, scores)
+        self._products = self._height**2 / (1 if self._by_statistics else classes)
 
     @property
     def description(self) -> str:
@@ -71,57 +97,79 @@ class ClassSums(Integrator):
 
     @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
-        table = Table(self._factor, coefficients, self._basis, max(order, by_cluster), np.inf)
-
-        def block(clusters: slice) -> tuple[Floats, Floats, Floats | float, Floats | None]:
-            counts, weights = self._factor.counts.of(clusters), self._weights[clusters]
-            compact = counts.compact.astype(float)
-            posterior = table.compact_value.T @ compact
-            best = posterior.max(axis=0)
-            total = np.exp(posterior - best, out=posterior).sum(axis=0)
-            posterior /= total
-            counts = counts._replace(compact=compact)
-            return (
-                best + np.log(total),
-                compact @ (posterior * weights).T,
-                self._spread(table, counts, posterior, weights) if order == 2 else 0.0,
-                table.cluster_scores(counts.full, posterior) if by_cluster else None,
-            )
-
+        of_items, of_prior = coefficients[self._of_items], coefficients[self._of_prior]
+        table = Table(self._factor, of_items, self._basis, max(order, by_cluster), np.inf)
         step = max(_BLOCK_ENTRIES // self._height, 256)
         blocks = [slice(start, start + step) for start in range(0, len(self._weights), step)]
-        loglikes, masses, spreads, scores = zip(*map_blocks(block, blocks), strict=True)
-        loglike, mass, place = np.concatenate(loglikes), sum(masses), self._positions
-        hessian = None
+        parts = map_blocks(partial(self._block, table, of_prior, order, by_cluster), blocks)
+        loglikes, scores, *totals = zip(*parts, strict=True)
+        mass, spread, normaliser_score, normaliser_hessian = map(sum, totals)
+        loglike, place, score, hessian = np.concatenate(loglikes), self._positions, None, None
+        cells, covariates = mass[: self._counts], mass[self._counts :]
+        if order:
+            own = table.total_score(cells), self._prior.total_score(covariates), normaliser_score
+            score = np.concatenate(own)[place]
         if order == 2:
-            hessian = table.total_hessian(mass) + self._variance(table, sum(spreads))
-        return Evaluation(
-            float(self._weights @ loglike),
-            loglike,
-            table.total_score(mass)[place] if order else None,
-            None if hessian is None else hessian[place][:, place],
-            np.hstack(scores)[place].T if by_cluster else None,
+            items, random = len(of_items), len(of_items) + self._prior.size
+            hessian = np.zeros((len(place), len(place)))
+            hessian[:random, :random] = self._variance(table, spread)
+            hessian[:items, :items] += table.total_hessian(cells)
+            hessian[random:, random:] = normaliser_hessian
+            hessian = hessian[place][:, place]
+        cluster_scores = np.hstack(scores)[place].T if by_cluster else None
+        return Evaluation(float(self._weights @ loglike), loglike, score, hessian, cluster_scores)
+
+    def _block(
+        self, table: Table, of_prior: Floats, order: int, by_cluster: bool, clusters: slice
+    ) -> _Sums:
+        counts, weights = self._factor.counts.of(clusters), self._weights[clusters]
+        covariates = self._prior.covariates[:, clusters]
+        statistics = np.concatenate([counts.compact, covariates])
+        values = np.concatenate([table.compact_value, self._prior.log_odds(of_prior)])
+        posterior, loglike = normalised(values.T @ statistics)
+        normaliser = self._prior.normaliser(of_prior, clusters, weights, order)
+        scores, spread = None, np.zeros(0)
+        if by_cluster:
+            of_odds = np.einsum("pkn,kn->pn", self._prior.class_scores(covariates), posterior)
+            of_items = table.cluster_scores(counts.full, posterior)
+            scores = np.concatenate([of_items, of_odds, normaliser.scores])
+        if order == 2 and self._by_statistics:
+            spread = _covariance_by_class(statistics, posterior, weights)
+        elif order == 2:
+            spread = over_nodes(self._scores(table, counts.full, covariates), posterior, weights)
+        return _Sums(
+            loglike + normaliser.value,
+            scores,
+            statistics @ (posterior * weights).T,
+            spread,
+            normaliser.scores @ weights,
+            normaliser.hessian,
         )
 
-    def _spread(self, table: Table, counts: Counts, posterior: Floats, weights: Floats) -> Floats:
-        """The summed posterior covariance of the scores, or of the counts in each class."""
-        if not self._by_counts:
-            return over_nodes(table, counts.full, posterior, weights)
-        rooted, classes = counts.compact * np.sqrt(weights), len(posterior)
-        expected = (posterior[:, None] * rooted).reshape(self._height, -1)
-        spread = -(expected @ expected.T).reshape(classes, len(rooted), classes, len(rooted))
-        # The probabilities sum to 1, so each row of blocks sums to zero.
-        own = np.arange(classes)
-        spread[own, :, own] = 0
-        spread[own, :, own] = -spread.sum(axis=2)
-        return spread.reshape(self._height, self._height)
+    def _scores(self, table: Table, counts: Floats, covariates: Floats) -> Floats:
+        """(coefficients, classes, clusters), without the normaliser's."""
+        return np.concatenate([table.node_scores(counts), self._prior.class_scores(covariates)])
 
     def _variance(self, table: Table, spread: Floats) -> Floats:
-        if not self._by_counts:
+        if not self._by_statistics:
             return spread
-        scores = table.node_scores(self._expansion).reshape(-1, self._height)
+        scores = self._scores(table, *self._unit_statistics).reshape(-1, self._height)
         return scores @ spread @ scores.T
 
     @cached_property
-    def _expansion(self) -> Floats:
-        return self._factor.expansion @ np.eye(len(self._factor.counts.compact))
+    def _unit_statistics(self) -> tuple[Floats, Floats]:
+        """The full counts and the covariates that a unit of each statistic stands for."""
+        identity = np.eye(self._counts + len(self._prior.covariates))
+        return self._factor.expansion @ identity[: self._counts], identity[self._counts :]
+
+
+def _covariance_by_class(statistics: Floats, posterior: Floats, weights: Floats) -> Floats:
+    """The summed posterior covariance of the statistics times each class's indicator."""
+    classes, size = len(posterior), len(statistics)
+    expected = (posterior[:, None] * (statistics * np.sqrt(weights))).reshape(classes * size, -1)
+    spread = -(expected @ expected.T).reshape(classes, size, classes, size)
+    # The probabilities sum to 1, so each row of blocks sums to zero.
+    own = np.arange(classes)
+    spread[own, :, own] = 0
+    spread[own, :, own] = -spread.sum(axis=2)
+    return spread.reshape(len(expected), -1)

@@ -71,7 +71,7 @@ def _one_factor(
     table: Table, counts: Counts, marginal: Floats, weights: Floats, precision: Precision
 ) -> Floats:
     if len(table.coefficients) * marginal.size <= _FEW_ENTRIES:
-        return over_nodes(table, counts.full, marginal, weights)
+        return over_nodes(table.node_scores(counts.full), marginal, weights)
     variance = np.zeros((len(table.coefficients),) * 2)
     if counts.complete.mean() > 0.3 and (linear := table.linear_scores):
         own_weights = weights * counts.complete
@@ -113,8 +113,8 @@ def _of_linear(
     return variance
 
 
-def over_nodes(table: Table, counts: Floats, marginal: Floats, weights: Floats) -> Floats:
-    scores = table.node_scores(counts)
+def over_nodes(scores: Floats, marginal: Floats, weights: Floats) -> Floats:
+    """The variance from (coefficients, nodes, clusters) scores, which it overwrites."""
     scores -= np.einsum("pqn,qn->pn", scores, marginal)[:, None]
     scores *= np.sqrt(marginal * weights)
     flat = scores.reshape(len(scores), -1)
