@@ -41,11 +41,15 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
     if not firm.any():
         return Errors(loglike, 0.0, 0.0)
     whiten = axes[:, firm] / np.sqrt(np.abs(signed[firm]))
-    spread = objective.jacobian(fine.x) @ whiten
+    jacobian = objective.jacobian(fine.x)
+    spread = jacobian @ whiten
     se = np.linalg.norm(spread, axis=1)
-    # An SD of zero has no standard error to get right.
+    # An SD of zero has no standard error to get right, nor has a parameter along a flat direction.
+    is_flat = np.linalg.norm(jacobian @ axes[:, ~firm], axis=1) > 0.9 * np.linalg.norm(
+        jacobian, axis=1
+    )
     is_sd = objective.prepared.problem.structure.of_kind(Kind.SD)
-    judged = (se > 0) & ~(is_sd & (objective.values(fine.x) < 0.05 * se))
+    judged = (se > 0) & ~is_flat & ~(is_sd & (objective.values(fine.x) < 0.05 * se))
     spread = spread[judged] / se[judged, None]
     shift = np.abs(spread @ ((fine.score - coarse.score) @ whiten)).max(initial=0)
     # To first order, a variance changes by this quadratic form and a standard error by half.
