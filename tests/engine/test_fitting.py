@@ -38,11 +38,13 @@ def test_a_large_sd_with_equal_responses_matches_a_dense_grid():
     assert (abs(results.params - best.x) < 0.02 * results.bse).all()
 
 
-@pytest.mark.parametrize("log_count", [14, 17, 21])
-def test_enormous_counts_give_the_errors_of_observed_effects(log_count):
+@pytest.mark.parametrize(
+    "family, log_count", [("poisson", 14), ("poisson", 17), ("poisson", 21), ("negbin", 15)]
+)
+def test_enormous_counts_give_the_errors_of_observed_effects(family, log_count):
     data = clustered(1, 50, 4, 0.5)
     data["y"] = np.random.default_rng(0).poisson(np.exp(log_count + data["eta"]))
-    results = lv.GLLAMM.from_formula("y ~ x + (1 | g)", data, family="poisson").fit()
+    results = lv.GLLAMM.from_formula("y ~ x + (1 | g)", data, family=family).fit()
     sd = (data["eta"] - 0.5 * data["x"])[::4].std(ddof=0)
     assert results.bse["Intercept"] == pytest.approx(sd / 50**0.5, rel=0.01)
     assert results.bse["sd[g:Intercept]"] == pytest.approx(sd / 100**0.5, rel=0.01)

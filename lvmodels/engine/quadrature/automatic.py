@@ -32,9 +32,9 @@ class Automatic(Quadrature):
 
     def _narrow(self, coefficients: Floats) -> Bools:
         narrow = np.zeros(len(self.sizes), dtype=bool)
-        if self.plan.suits_single_precision:
-            return narrow
         for block, normals in zip(self.plan.blocks, self.normals(coefficients), strict=True):
+            if min(normal.narrowest for normal in normals) >= _NARROW:
+                continue
             some, wide = np.zeros((2, block.size(0)))
             for branch, normal in zip(self.plan.tree.branches, normals, strict=True):
                 sd = np.diagonal(normal.factor)[:, : None if branch.stacks else 0]

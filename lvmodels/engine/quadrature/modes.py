@@ -26,6 +26,11 @@ class Normal:
     centre: Floats  # (own, outer slots, units)
     factor: Floats  # (own, own, units), lower triangular
 
+    @property
+    def narrowest(self) -> float:
+        """The smallest SD of any dimension in any unit."""
+        return float(np.diagonal(self.factor).min(initial=np.inf))
+
     def select(self, units: Index) -> "Normal":
         return Normal(pick(self.mode, units), pick(self.centre, units), pick(self.factor, units))
 

@@ -116,7 +116,7 @@ def _information(sheet: Sheet) -> Floats | float:
     if name == "gaussian":
         return np.inf
     worth = np.full((1, 1, 1), {"gamma": 10.0, "smoothed": 5.0}.get(name, 1.0))
-    if name == "poisson":
+    if name in ("poisson", "negbin"):
         worth = 1 + sheet.y / 4
     for factor in sheet.trials, sheet.weight:
         worth = worth if factor is None else worth * factor

@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 _CHUNK_LOAD = 200_000
 # From this load for each unit, BLAS beats einsum.
 _NODES_LAST_LOAD = 400
+# Under this posterior SD, Louis' formula cancels too many digits for single precision.
+_SINGLE_PRECISION_SD = 0.03
 _LEAST_SAMPLE, _SAMPLE_STRIDE = 12, 25
 #: No rule may give one unit more nodes, or a pass more work, than these.
 MOST_NODES = 4_000_000
@@ -149,9 +151,9 @@ class Quadrature(Integrator):
                 None if turns is None else pick(turns, block.tiers[b.level].units)
                 for b, turns in zip(tree.branches, rotations, strict=True)
             ]
-            layout = Layout(
-                chunk.nodes_last, self.dtype if plan.single_precision[chunk.block] else float
-            )
+            narrowest = min((own.narrowest for own in own_normals if own), default=1.0)
+            bears_rounding = plan.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
+            layout = Layout(chunk.nodes_last, self.dtype if bears_rounding else float)
             rules = [chunk.scheme.rule(branch) for branch in tree.branches]
             nodes = place_nodes(tree, block, rules, own_normals, own_rotations, layout)
             return function(Sweep(tree, block, matrices, nodes, layout, order))
@@ -183,7 +185,9 @@ class Quadrature(Integrator):
     def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
         """Judged on a sample of the clusters."""
         count, weight = len(self.sizes), self.problem.levels[0].weight
-        stride = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
+        stride = int(np.clip(count // # Under this posterior SD, Louis' formula cancels too many digits for single precision.
+_SINGLE_PRECISION_SD = 0.03
+_LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
         sample = np.zeros(count, dtype=bool)
         for block in self.plan.blocks:
             sample[block.clusters[stride // 2 :: stride]] = True
