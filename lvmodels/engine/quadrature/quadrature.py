@@ -185,9 +185,7 @@ class Quadrature(Integrator):
     def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
         """Judged on a sample of the clusters."""
         count, weight = len(self.sizes), self.problem.levels[0].weight
-        stride = int(np.clip(count // # Under this posterior SD, Louis' formula cancels too many digits for single precision.
-_SINGLE_PRECISION_SD = 0.03
-_LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
+        stride = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
         sample = np.zeros(count, dtype=bool)
         for block in self.plan.blocks:
             sample[block.clusters[stride // 2 :: stride]] = True
