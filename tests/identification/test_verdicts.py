@@ -101,6 +101,16 @@ def test_an_item_that_everyone_passes_is_the_only_one_named(rng, alarmed, factor
     assert (results.bse_fe.drop("y3:Intercept") < 1).all()
 
 
+def test_an_anchor_that_everyone_passes_leaves_the_scale_undetermined(rng, alarmed):
+    data, factors = answers(rng, 500, "binomial", [5])
+    options = {"factors": factors, "family": "binomial", "identify": "first"}
+    results = alarmed(wide(lv.FactorModel, data.assign(y1=1), **options).fit, "y1:Intercept")
+    assert np.isnan(results.bse[["sd[f0]", "loading[f0,y2]"]]).all()
+    assert results.bse_fe.drop("y1:Intercept").notna().all()
+    cured = results.model.constrain(results.identification().remedy).fit()
+    assert cured.llf == pytest.approx(results.llf, abs=0.01)
+
+
 def test_separation_by_a_structural_covariate(rng, alarmed):
     data, factors = answers(rng, 400, "binomial", [4])
     data["w"] = 1 * data.index.isin(data.index[data.sum(axis=1) == 0][:3])

@@ -7,11 +7,11 @@ separation and the looseness of each parameter are looked into only if it is not
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack, null_space
+from scipy.linalg import lapack
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.diagnostics.identification.looseness import LOOSE, Looseness, undefined_parameters
-from lvmodels.diagnostics.identification.pivots import choose_pivots, preferences, rotating
+from lvmodels.diagnostics.identification.pivots import choose_pivots, leaving, preferences, rotating
 from lvmodels.diagnostics.identification.rank import FAINT, Rank, generic_rank
 from lvmodels.diagnostics.identification.records import Cause, Diagnosis, Trouble
 from lvmodels.diagnostics.identification.separation import (
@@ -150,16 +150,19 @@ def _may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
     linear = linear_parameters(problem.structure)
     if not fit.converged:
         return True
-    if observations > _MANY * weights.mean():
-        variances = np.sum(fit.jacobian @ np.linalg.pinv(information) * fit.jacobian, axis=1)
-        if (variances[linear] > 1).any():
+    if observations > _MANY * weights.mean() and linear.any():
+        triangle, failed = lapack.dpotrf(information)
+        if failed:
+            return True
+        spread = lapack.dtrtrs(triangle, fit.jacobian[linear].T, trans=1)[0]
+        if (np.linalg.norm(spread, axis=0) > 1).any():
             return True
     if _exceeds(information, least):
         return False
     others = np.nan_to_num(fit.jacobian[~linear])
     lengths = np.linalg.norm(others, axis=1)
-    within = null_space(others[lengths > 0] / lengths[lengths > 0, None], rcond=1e-6)
-    return not _exceeds(within.T @ information @ within, least)
+    within = leaving(others[lengths > 0] / lengths[lengths > 0, None], 1e-6)
+    return bool(within.size) and not _exceeds(within.T @ information @ within, least)
 
 
 def _exceeds(information: Floats, least: float) -> bool:

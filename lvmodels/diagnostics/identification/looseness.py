@@ -7,10 +7,15 @@ standard error in strides is the same whatever the units, the centring and the a
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import null_space
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.diagnostics.identification.pivots import first_largest, holding, preferences, rotating
+from lvmodels.diagnostics.identification.pivots import (
+    first_largest,
+    holding,
+    leaving,
+    preferences,
+    rotating,
+)
 from lvmodels.diagnostics.identification.records import Cause, Trouble
 from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.engine.fit import Fit
@@ -81,7 +86,7 @@ class Looseness:
 
     def flattest(self, moving: Bools, least: int = 0) -> Floats:
         """Directions that move only these parameters: those with no curvature, or the ``least``."""
-        within = null_space(self.shares[~moving] / self._scale, rcond=1e-10)
+        within = leaving(self.shares[~moving] / self._scale, 1e-10)
         if within.shape[1] < least:
             within = np.eye(len(within))
         curvatures, axes = np.linalg.eigh(within.T @ self._information @ within)
@@ -101,15 +106,20 @@ class Looseness:
         return Trouble(Cause.EDGE, _numbers(moving), tuple(pivots)) if pivots else None
 
     def stranded(self) -> Trouble:
-        """The loadings that separation leaves with nothing to explain."""
-        pivots = []
-        gradients, sizes = self._scales
-        weak = self._structure.of_kind(Kind.LOADING) & (sizes < 1) & ~self._excused
-        weak &= preferences(self._structure) > 0
-        moving = weak & (np.linalg.norm(gradients @ self._root, axis=1) > LOOSE)
-        for parameter in np.flatnonzero(moving).tolist():
+        """The loadings that separation leaves with nothing to explain.
+
+        If one is an anchor, its variable's SD takes its place, and the other loadings go with it.
+        """
+        structure, (gradients, sizes) = self._structure, self._scales
+        weak = structure.of_kind(Kind.LOADING)
+        for variable in self._roles.loading_of[weak & (np.abs(structure.restrictions.fixed) > 0)]:
+            weak[structure.variables[variable].sd] |= structure.variables[variable].sd >= 0
+        weak &= (sizes < 1) & ~self._excused & (preferences(structure) > 0)
+        weak &= np.linalg.norm(gradients @ self._root, axis=1) > LOOSE
+        moving, pivots = weak.copy(), []
+        for parameter in np.flatnonzero(weak).tolist():
             if self._errors()[parameter] > LOOSE:
-                self.hold((parameter,))
+                moving |= self._release(parameter)
                 pivots.append(parameter)
         return Trouble(Cause.SEPARATION, _numbers(moving), tuple(pivots))
 

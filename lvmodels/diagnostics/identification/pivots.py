@@ -1,6 +1,7 @@
 """Choosing the parameters to fix."""
 
 import numpy as np
+from scipy.linalg import null_space
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.structure import Kind, Structure
@@ -41,6 +42,11 @@ def choose_pivots(movements: Floats, weights: Floats) -> tuple[int, ...]:
 def first_largest(sizes: Floats) -> int:
     """The first among equals, so that rounding does not choose."""
     return int(np.argmax(sizes >= (1 - 1e-6) * sizes.max()))
+
+
+def leaving(movements: Floats, tolerance: float) -> Floats:
+    """An orthonormal basis of the directions that move none of these rows, which may be none."""
+    return null_space(np.vstack([movements, np.zeros(movements.shape[1])]), rcond=tolerance)
 
 
 def holding(movements: Floats, held: Floats) -> Floats:

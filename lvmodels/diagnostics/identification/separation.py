@@ -8,10 +8,10 @@ the data alone, however far the fit has gone.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import null_space
 from scipy.optimize import linprog
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.diagnostics.identification.pivots import leaving
 from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.parameters.roles import Roles
@@ -137,8 +137,7 @@ def _unbounded(rows: Floats) -> Floats:
         binding[binding] = ~cleared
     if binding.all():
         return whitening[:, :0]
-    held = np.vstack([rows[binding], np.zeros(rows.shape[1])])
-    free = null_space(np.linalg.qr(held, mode="r"), rcond=_SLACK)
+    free = leaving(np.linalg.qr(rows * binding[:, None], mode="r"), _SLACK)
     # What changes no bound at all is not identified, but does not diverge.
     _, sizes, axes = np.linalg.svd(rows[~binding] @ free, full_matrices=False)
     return whitening @ free @ axes[sizes > _CLEARED].T
