@@ -137,7 +137,7 @@ def _unbounded(rows: Floats) -> Floats:
         binding[binding] = ~cleared
     if binding.all():
         return whitening[:, :0]
-    free = leaving(np.linalg.qr(rows * binding[:, None], mode="r"), _SLACK)
+    free = leaving(np.asarray(np.linalg.qr(rows * binding[:, None], mode="r")), _SLACK)
     # What changes no bound at all is not identified, but does not diverge.
     _, sizes, axes = np.linalg.svd(rows[~binding] @ free, full_matrices=False)
     return whitening @ free @ axes[sizes > _CLEARED].T
