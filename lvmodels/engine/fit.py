@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 from lvmodels.arrays import Floats
 
+#: How `Fit.message` ends when an estimate runs away.
+NO_MAXIMUM = "there may be no finite maximum"
+OUT_OF_STEPS = "it reached the limit on iterations"
+
 
 @dataclass(frozen=True)
 class Integration:
@@ -65,3 +69,7 @@ class Fit:
     iterations: int
     integration: Integration
     start_loglikes: tuple[float, ...] = ()  # the maximum reached from each start, if several
+
+    @property
+    def diverged(self) -> bool:
+        return self.message.endswith(NO_MAXIMUM)

@@ -9,7 +9,7 @@ from lvmodels.engine.accuracy import promised
 from lvmodels.engine.ascent import Ascent, Progress
 from lvmodels.engine.boundary import find_boundary
 from lvmodels.engine.choice import Integrators
-from lvmodels.engine.fit import Fit, Integration
+from lvmodels.engine.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, Integration
 from lvmodels.engine.multistart import default_starts, try_starts
 from lvmodels.engine.named import finish_named
 from lvmodels.engine.newton import Stop, newton_step
@@ -25,7 +25,7 @@ from lvmodels.engine.structure import Kind
 MOST_STEPS = 200
 
 _REASONS = {
-    Stop.OUT_OF_STEPS: "it reached the limit on iterations",
+    Stop.OUT_OF_STEPS: OUT_OF_STEPS,
     Stop.STALLED: "no step raised the likelihood, though the score is not zero",
     Stop.AT_EDGE: "it ran into values at which the likelihood cannot be computed",
 }
@@ -151,4 +151,4 @@ def _divergence(ascent: Ascent) -> str:
         name = (
             f"the loadings of {name.partition(',')[2][:-1]}"  # which factor is up to the rotation
         )
-    return f"{name} kept growing with each finer rule, so there may be no finite maximum"
+    return f"{name} kept growing with each finer rule, so {NO_MAXIMUM}"

@@ -96,7 +96,7 @@ class Refitter:
         except ValueError as error:
             return str(error)
         # Leaving out the estimates that run off would cut one tail from the replicates.
-        if "no finite maximum" in fit.message:
+        if fit.diverged:
             return fit
         if not fit.converged:
             return fit.message

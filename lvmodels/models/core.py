@@ -23,7 +23,6 @@ from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
 from lvmodels.models.arguments import check_rule, start_values, values_from
 from lvmodels.progress import progress_bar
-from lvmodels.results.core import shortfalls
 from lvmodels.results.covariance import CovarianceRequest
 from lvmodels.results.records import Findings, Listing
 from lvmodels.results.results import LatentResults
@@ -264,7 +263,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
             self, fit, covariance, request.cov_type, request.description, findings, extras
         )
         if warn:
-            for message in shortfalls(fit):
+            for message in results._shortfalls():
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
             for message in findings.warnings:
                 warnings.warn(message, IdentificationWarning, stacklevel=3)

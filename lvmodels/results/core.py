@@ -11,7 +11,7 @@ from statsmodels.base.model import GenericLikelihoodModelResults
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.design.design import Design
-from lvmodels.engine.fit import Fit, Integration
+from lvmodels.engine.fit import OUT_OF_STEPS, Fit, Integration
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind
 from lvmodels.results.intervals import wald_intervals
@@ -328,6 +328,34 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         fit = self._fit
         return {"converged": self.converged, "iterations": fit.iterations, "message": fit.message}
 
+    def _shortfalls(self) -> list[str]:
+        """Why the numbers are not to be trusted as they stand. Accuracy matters at a maximum."""
+        fit = self._maximum
+        if not fit.converged:
+            return [
+                f"The fit did not converge: {fit.message.rstrip('.')}. The estimates are not a "
+                f"maximum of the likelihood. {self._remedy_for_failure()}"
+            ]
+        if fit.integration.method == "auto" and not fit.integration.accurate:
+            return [self._inaccuracy()]
+        return []
+
+    def _remedy_for_failure(self) -> str:
+        if self._maximum.diverged:
+            return (
+                "Look for items that repeat each other, or clusters whose responses never differ. "
+                "Leave such an item out, use fewer latent variables, or fix the parameter."
+            )
+        longer = "a larger maxiter, " * (self._maximum.message == OUT_OF_STEPS)
+        return f"Try {longer}other start_params or a simpler model."
+
+    def _inaccuracy(self) -> str:
+        return (
+            "The integration did not reach its usual accuracy: "
+            f"{integration_error(self._maximum)}. Try integration='adaptive' or 'qmc' with more "
+            "points, or fewer latent variables."
+        )
+
     def __repr__(self) -> str:
         state = "" if self.converged else ", not converged"
         return (
@@ -343,25 +371,9 @@ def moves_along(jacobian: Floats, directions: Floats) -> Bools:
     return along > FLAT_SHARE * np.linalg.norm(jacobian, axis=1)
 
 
-def shortfalls(fit: Fit) -> list[str]:
-    """Why a fit's numbers are not to be trusted as they stand."""
-    found = []
-    if not fit.converged:
-        found.append(
-            f"The fit did not converge: {fit.message.rstrip('.')}. The estimates are not a maximum "
-            "of the likelihood. Try a larger maxiter, other start_params or a simpler model."
-        )
-    if fit.integration.method == "auto" and not fit.integration.accurate:
-        found.append(
-            f"The integration did not reach its usual accuracy: {integration_error(fit)}. "
-            "Try integration='adaptive' or 'qmc' with more points, or fewer latent variables."
-        )
-    return found
-
-
 def integration_error(fit: Fit) -> str:
     rule = fit.integration
-    if not np.isfinite(rule.llf_error):
+    if not np.isfinite(rule.llf_error + rule.se_change):
         return "its error could not be measured"
 
     def small(change: float) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lvmodels.engine.structure import Kind
-from lvmodels.results.core import ResultsCore, shortfalls
+from lvmodels.results.core import ResultsCore
 from lvmodels.results.header import data_facts, fit_facts, listed, times_found
 from lvmodels.results.records import Overview
 from lvmodels.results.report import Report, Table, number
@@ -77,7 +77,7 @@ class SummaryMixin(ResultsCore):
         overview = Overview(
             f"{type(self._model).__name__}: maximum {pseudo}likelihood",
             facts,
-            notes=[*shortfalls(self._fit), *self._findings.warnings, *self._findings.notes],
+            notes=[*self._shortfalls(), *self._findings.warnings, *self._findings.notes],
         )
         self._describe(overview)
         overview.notes += [*self._notes_on_fit(), *self._notes_on_parameters()]

@@ -146,7 +146,7 @@ def test_a_raw_polynomial_in_years_fits_as_the_centred_one_does():
     assert raw.bse["I(year ** 2)"] == pytest.approx(centred.bse["I(x ** 2)"], rel=0.01)
 
 
-@pytest.mark.filterwarnings("ignore:The integration", "ignore::lvmodels.IdentificationWarning")
+@pytest.mark.filterwarnings("ignore::lvmodels.IdentificationWarning")
 @pytest.mark.parametrize("factors", [1, 2])
 def test_a_loading_without_a_finite_maximum_is_named(factors):
     rng = np.random.default_rng(0)
@@ -157,8 +157,10 @@ def test_a_loading_without_a_finite_maximum_is_named(factors):
     model = lv.FactorModel.from_formula(
         " + ".join(data) + " ~ 1", data, factors=factors, family="binomial"
     )
-    with pytest.warns(ConvergenceWarning, match=r"\b(a|twin)\]? kept growing"):
+    with pytest.warns(ConvergenceWarning, match=r"\b(a|twin)\]? kept growing") as caught:
         assert not model.fit().converged
+    (message,) = [str(one.message) for one in caught if one.category is ConvergenceWarning]
+    assert "repeat each other" in message and "maxiter" not in message
 
 
 def test_a_rare_dummy_in_a_large_sample_is_fitted_as_closely_as_the_rest():

@@ -1,6 +1,7 @@
 """Schedules, refusals, and what the results add."""
 
 import pickle
+from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -141,6 +142,17 @@ def test_a_run_that_ends_short_says_so(long, options):
             start_params={"Intercept": 3}, rng=0, **options
         )
     assert not res.converged and "did not converge" in str(res.summary())
+
+
+def test_warnings_advise_what_monte_carlo_em_can_do(long):
+    model = poisson("y ~ 1 + (1 | g)", long)
+    with pytest.warns(ConvergenceWarning, match="more draws or iterations"):
+        model.fit_mcem(start_params={"Intercept": 3}, iterations=1, draws=50, rng=0)
+    res = model.fit_mcem(rng=0)
+    noisy = replace(res.integration, se_change=0.3, accurate=False)
+    res._maximum = replace(res._maximum, integration=noisy)
+    (message,) = res._shortfalls()
+    assert "Monte Carlo error" in message and "30%" in message and "integration=" not in message
 
 
 @pytest.mark.parametrize(

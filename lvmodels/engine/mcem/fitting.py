@@ -117,7 +117,6 @@ def _run(chain: Chain, schedule: Schedule, by_cluster: bool, progress: Progress 
     failure = "" if schedule.iterations or pace.is_precise else f"{after} it had not settled"
     if conclusion.shortfall > PROMISE:
         failure = f"{after} the log-likelihood seems {conclusion.shortfall:.2g} below its maximum"
-        failure += ", so the schedule needs more of either" if schedule.iterations else ""
     return _Attempt(chain, conclusion, conclusion.loglike, failure)
 
 
