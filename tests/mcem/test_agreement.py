@@ -152,11 +152,12 @@ def test_sampling_weights_above_the_latent_level_give_the_sandwich():
     assert list(model(512).fit_mcem(rng=0).bse) == pytest.approx(list(found.bse), rel=1e-3)
 
 
-def test_mc_se_is_the_spread_over_seeds():
+@pytest.mark.parametrize("schedule", [{}, {"iterations": 14, "draws": 32, "average_last": 8}])
+def test_mc_se_is_the_spread_over_seeds(schedule):
     data, eta, rng = clustered(150, 4, sd=2)
     data["y"] = rng.random(len(data)) < expit(eta)
     model = lv.GLLAMM.from_formula("y ~ x + (1 | g)", data, family="binomial")
-    runs = [model.fit_mcem(iterations=14, draws=32, average_last=8, rng=seed) for seed in range(25)]
+    runs = [model.fit_mcem(**schedule, rng=seed) for seed in range(25)]
     stated = np.sqrt(np.mean([run.mc_se**2 for run in runs], axis=0))
     ratio = np.std([run.params for run in runs], axis=0, ddof=1) / stated
-    assert ((ratio > 0.6) & (ratio < 1.6)).all()
+    assert ((ratio > 0.6) & (ratio < 1.4)).all()

@@ -77,8 +77,9 @@ class Conclusion:
     def monte_carlo_covariance(self) -> Floats:
         """Of the estimate, over runs with other draws.
 
-        It is midway between what the noise of the score implies for an average of Newton's steps
-        and what the iterates' own scatter does, which alone would show a drift.
+        What the noise of the score implies for an average of Newton's steps misses the extra noise
+        of cheap E-steps, and the iterates' own scatter misses their correlation. Over repeated
+        runs each proves about half of the truth, so they are added.
         """
         weight, count = self._surface.sampler.weight, len(self.window)
         variances = [iterate.score_variance for iterate in self.window]
@@ -91,7 +92,7 @@ class Conclusion:
         inverse = self.curvature.covariance
         implied = inverse @ np.mean(variances, axis=0) @ inverse
         scatter = self._estimate.scatter if count > 1 else implied
-        return (implied + scatter) / (2 * count)
+        return (implied + scatter) / count
 
     @cached_property
     def loglike(self) -> Figure:
