@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 METHODS = ("auto", "adaptive", "hermite", "laplace", "qmc")
 DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
+_FEWEST_DRAWS, _MOST_JOINT_DRAWS = 8, 4096
 
 
 class Integrators:
@@ -75,6 +76,8 @@ class Integrators:
         from lvmodels.engine.quadrature.quadrature import Quadrature
 
         size = points or DEFAULT_POINTS[method]
+        if method == "qmc" and not points:
+            size = self._default_draws()
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
             return exact  # which these rules equal
         is_laplace = method in ("adaptive", "laplace") and size == 1
@@ -88,6 +91,15 @@ class Integrators:
         if method in ("adaptive", "laplace") and plan.adaptable:
             kind = Laplace if is_laplace else MovingNodes
         return _checked(kind.uniform(plan, method, size, self._remember))
+
+    def _default_draws(self) -> int:
+        """Nested levels multiply their draws, so each gets fewer."""
+        from lvmodels.engine.quadrature.schemes import Scheme
+
+        draws, tree = DEFAULT_POINTS["qmc"], self._joined_plan.tree
+        while draws > _FEWEST_DRAWS and max(Scheme("qmc", draws).nodes(tree)) > _MOST_JOINT_DRAWS:
+            draws //= 2
+        return draws
 
     def _reduced(self) -> "Reduced | None":
         from lvmodels.engine.unique.reduction import Reduced, reduction
@@ -119,7 +131,7 @@ def _checked(rule: "Quadrature") -> "Quadrature":
         need = f"{rule.most_nodes:.3g} nodes for each unit; the limit is {MOST_NODES:,}"
     else:
         need = f"{rule.work:.3g} evaluations for each step; the limit is {MOST_WORK:.3g}"
-    remedy = "Use fewer points, or integration='auto' or 'qmc'."
+    remedy = "Use fewer points, or integration='auto'" + " or 'qmc'" * (rule.method != "qmc") + "."
     if rule.method == "auto":
         remedy = "Use fewer latent variables, or integration='laplace'."
     raise ValueError(
