@@ -42,6 +42,9 @@ def restrict(
             if error.row < len(rows):
                 raise _contradiction(rows, error.row) from None
             del automatic[error.row - len(rows)]
+    while implied := _implied_by_perfect_correlation(structure, restrictions):
+        rows += implied
+        restrictions = _solve(automatic + rows, structure)
     structure = replace(structure, restrictions=restrictions)
     reasons = _reasons(automatic + rows, restrictions)
     _check_ranges(structure, layout, reasons)
@@ -65,6 +68,27 @@ def parse_equalities(
         return None
 
     return parse_constraints(constraints, numbers, explain)
+
+
+def _implied_by_perfect_correlation(structure: Structure, restrictions: Restrictions) -> list[_Row]:
+    """Two variables whose correlation is fixed at 1 or -1 must correlate alike with any third."""
+    names, between = structure.names, {}
+    for a, b, parameter in structure.correlations:
+        between[a, b] = between[b, a] = parameter
+    for a, b, perfect in structure.correlations:
+        if abs(sign := restrictions.fixed[perfect]) != 1:
+            continue
+        for third in sorted(set(range(len(structure.variables))) - {a, b}):
+            pairs = ((a, third), 1.0), ((b, third), -sign)
+            weights = {between[pair]: weight for pair, weight in pairs if pair in between}
+            places, signs = list(weights), np.array(list(weights.values()))
+            left = signs @ np.column_stack([restrictions.origin, restrictions.basis])[places]
+            if np.abs(left).max() > 1e-9:
+                cause = f"{names[perfect]} = {sign:g}"
+                other = "-" * int(sign < 0) + names[places[1]] if places[1:] else "0"
+                text = f"{names[places[0]]} = {other}, which follows from {cause}"
+                return [_Row(Equality(weights, 0.0, text), f"constraint {cause}")]
+    return []
 
 
 def _refuse_rotated(rows: list[_Row], structure: Structure) -> None:
@@ -200,17 +224,18 @@ def _check_ranges(structure: Structure, layout: Layout, reasons: tuple[str, ...]
     restrictions = structure.restrictions
     for number in np.flatnonzero(~np.isnan(restrictions.fixed)):
         value, (name, kind) = restrictions.fixed[number], structure.parameters[number]
-        allowed = None
+        allowed, advice = None, "Change that constraint."
         if kind is Kind.SD and value < 0:
             allowed = "zero or more"
         elif kind is Kind.DISPERSION and value <= 0:
             allowed = "above zero"
+            advice += " For a response without error, fix it at a small value, such as 1e-4."
         elif kind is Kind.CORR and abs(value) > 1:
             allowed = "between -1 and 1"
         if allowed:
             raise ValueError(
                 f"{name} must be {allowed}, but is fixed at {value:g} by the {reasons[number]}. "
-                "Change that constraint."
+                + advice
             )
     _check_cut_order(structure, layout, reasons)
 

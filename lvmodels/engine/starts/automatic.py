@@ -35,7 +35,7 @@ def start_values(problem: Problem) -> Floats:
         for stack in stack_sections(problem, in_mean, latent)
     ]
     pairs = residual_pairs(problem, fits, weights, n_columns)
-    matcher = Matcher(roles, nearest_feasible(roles, first_guess(roles, pairs)))
+    matcher = Matcher(roles, nearest_feasible(roles, first_guess(roles, pairs), insist=True))
     if pairs is not None:
         matcher.match_covariances(pairs)
     matcher.match_means(fits)

@@ -7,16 +7,18 @@ from lvmodels.engine.parameters.jets import semidefinite_cholesky
 from lvmodels.engine.parameters.roles import Roles, cut_gaps
 from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.starts.marginal import solve_scaled
-from lvmodels.engine.structure import Kind
+from lvmodels.engine.structure import Kind, Structure
 
 _ROUNDS = 400
 
 
-def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) -> Floats:
+def nearest_feasible(
+    roles: Roles, values: Floats, held: Bools | None = None, insist: bool = False
+) -> Floats:
     """Project in turn on the constraints and on the inside of the parameters' range.
 
     ``held`` parameters move only as far as they must. If no values are feasible, neither is the
-    result.
+    result, or with ``insist`` the constraints are refused.
     """
     structure, restrictions = roles.structure, roles.structure.restrictions
     matrix, moving = restrictions.matrix, np.isnan(restrictions.fixed)
@@ -44,6 +46,9 @@ def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) ->
         in_range = (values[positive] > 0).all() and not len(narrow)
         if in_range and np.isfinite(semidefinite_cholesky(correlation)).all():
             break
+        if insist and number == _ROUNDS - 1:
+            outside = positive & (values <= 0) | narrow.any(axis=0)
+            raise _refusal(structure, outside if outside.any() else structure.of_kind(Kind.CORR))
         inside = np.where(positive, np.maximum(values, margin * freedom), values)
         spectrum, axes = np.linalg.eigh(correlation)
         inside[correlations] = (axes * np.maximum(spectrum, margin) @ axes.T)[first, second]
@@ -51,3 +56,13 @@ def nearest_feasible(roles: Roles, values: Floats, held: Bools | None = None) ->
         inside += solve_scaled(pushes @ pushes.T, margin - narrow @ values) @ pushes
         values = np.where(movable, inside, values)
     return values
+
+
+def _refusal(structure: Structure, outside: Bools) -> ValueError:
+    matrix = structure.restrictions.matrix
+    involved = np.flatnonzero(matrix[matrix[:, outside].any(axis=1)].any(axis=0))
+    return ValueError(
+        f"The constraints on {', '.join(structure.names[p] for p in involved)} contradict each "
+        "other: no values that meet them have positive SDs, cuts in order and a valid correlation "
+        "matrix. Change or remove one."
+    )
