@@ -4,7 +4,7 @@ A mixing distribution is the best there is when moving a little mass to any othe
 likelihood (Lindsay 1983). Where it does not, a point is added there and the model is fitted again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -28,7 +28,9 @@ from lvmodels.engine.structure import Mixture
 _LEAST_GAIN = 1e-3
 # Each pass tries this many places at once, as points of so little mass that they do not interact.
 _PROBES, _PROBE_MASS, _PASSES = 24, 1e-6, 8
-_PLACES_TRIED = 3
+_PLACES_TRIED, _LEAST_SLOPE = 3, 1e-4
+# The best place after this many passes usually serves, which spares the rest.
+_EARLY_PASSES = 2
 
 
 class Support(NamedTuple):
@@ -152,8 +154,8 @@ class _Search:
         needed = smaller.fit.loglike < solution.fit.loglike - self.least_gain
         return solution if needed else self.prune(smaller)
 
-    def _promising_places(self, solution: _Solution) -> list[Floats]:
-        """Distinct places where the derivative is positive, the steepest first.
+    def _promising_places(self, solution: _Solution) -> Iterator[Floats]:
+        """An early place where the derivative is positive; then distinct ones, steepest first.
 
         Half of each pass is spent around the points, at any distance, and half around the best
         places so far.
@@ -161,20 +163,22 @@ class _Search:
         locations, gram = solution.support.locations, self._gram(solution)
         root, rng, half = inverse_root(gram), self.rng, _PROBES // 2
         places, slopes = locations, np.zeros(len(locations))
-        for _ in range(_PASSES * len(root)):
+        for number in range(_PASSES * len(root)):
+            if number == _EARLY_PASSES * len(root) and slopes.max() > _LEAST_SLOPE:
+                yield places[slopes.argmax()]
             best = places[np.argsort(-slopes)[:_PLACES_TRIED]]
             centres = np.vstack([rng.choice(locations, half), rng.choice(best, half)])
             reach = np.exp(rng.uniform(np.log(np.repeat([0.1, 0.02], half)), np.log(4)))
             probes = centres + reach[:, None] * rng.standard_normal(centres.shape) @ root.T
             places = np.vstack([places, probes])
             slopes = np.append(slopes, self._slopes(solution, probes))
-        chosen: list[Floats] = []
-        while slopes.max() > 1e-4 and len(chosen) < _PLACES_TRIED:
-            chosen.append(places[slopes.argmax()])
-            gaps, own = places - chosen[-1], locations - chosen[-1]
+        for _ in range(_PLACES_TRIED):
+            if slopes.max() <= _LEAST_SLOPE:
+                return
+            yield (chosen := places[slopes.argmax()])
+            gaps, own = places - chosen, locations - chosen
             nearest = min((own @ gram * own).sum(1).min(), 1)
             slopes[(gaps @ gram * gaps).sum(1) <= nearest] = 0
-        return chosen
 
     def _slopes(self, solution: _Solution, probes: Floats) -> Floats:
         """For each unit, the derivative of the log-likelihood by the mass moved to each probe."""

@@ -82,7 +82,7 @@ def code_sections(
         if cells is None:
             return None
         coded.append(Coded(section, mask, first, *cells))
-        first += np.count_nonzero(mask)
+        first += int(mask.sum())
         most -= len(cells[1])
     return coded
 

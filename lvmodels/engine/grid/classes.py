@@ -1,6 +1,6 @@
 """Latent classes as a shared grid whose nodes are the classes, which makes the sum exact."""
 
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -103,7 +103,7 @@ class ClassSums(Integrator):
         blocks = [slice(start, start + step) for start in range(0, len(self._weights), step)]
         parts = map_blocks(partial(self._block, table, of_prior, order, by_cluster), blocks)
         loglikes, scores, *totals = zip(*parts, strict=True)
-        mass, spread, normaliser_score, normaliser_hessian = map(sum, totals)
+        mass, spread, normaliser_score, normaliser_hessian = (reduce(np.add, t) for t in totals)
         loglike, place, score, hessian = np.concatenate(loglikes), self._positions, None, None
         cells, covariates = mass[: self._counts], mass[self._counts :]
         if order:

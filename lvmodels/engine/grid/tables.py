@@ -83,9 +83,11 @@ class Table:
             sections, predictors, slots, cells, size = stack.design.shape
             weighted = second * mass[stack.cells].reshape(sections, cells, -1)
             moments = (weighted @ products.T).reshape(*weighted.shape[:-1], slots, slots)
-            half = np.einsum("jkscab,skbcp->sjacp", moments, stack.design)
-            shape = sections, predictors * slots * cells, size
-            blocks = stack.design.reshape(shape).swapaxes(1, 2) @ half.reshape(shape)
+            inner = predictors * slots
+            moments = moments.transpose(2, 3, 0, 4, 1, 5).reshape(sections, cells, inner, inner)
+            design = stack.design.reshape(sections, inner, cells, size).swapaxes(1, 2)
+            shape = sections, cells * inner, size
+            blocks = design.reshape(shape).swapaxes(1, 2) @ (moments @ design).reshape(shape)
             place = stack.coefficients.start + np.arange(sections * size).reshape(sections, size)
             hessian[place[:, :, None], place[:, None, :]] = blocks
         return hessian

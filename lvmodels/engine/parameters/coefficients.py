@@ -170,12 +170,6 @@ class Coefficients:
         with np.errstate(all="ignore"):
             return self._dense(self._by_factor @ self._slope)
 
-    def hessian(self, by_coefficient: Floats, score: Floats) -> Floats:
-        """A function's Hessian by the coordinates, from its Hessian and score by coefficient."""
-        with np.errstate(all="ignore"):
-            back = self.jacobian.T if self._map.dense else (self._by_factor @ self._slope).T
-            return back @ (back @ by_coefficient).T + self.curvature(score)
-
     def curvature(self, score: Floats) -> Floats:
         """The sum of each coefficient's Hessian times its entry of ``score``."""
         mapping = self._map
