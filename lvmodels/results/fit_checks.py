@@ -18,6 +18,7 @@ from lvmodels.spec.options import check_jobs
 from lvmodels.spec.text import suggestion
 
 if TYPE_CHECKING:
+    from lvmodels.results.covariance_fit import CovarianceFit
     from lvmodels.results.goodness import GoodnessOfFit
     from lvmodels.results.profile import Profile
 
@@ -33,11 +34,12 @@ class LatentMoments(NamedTuple):
 
 
 class FitCheckMixin(IdentificationMixin):
-    def gof(self) -> "GoodnessOfFit":
-        """Test a model for categorical responses against the saturated model.
+    def gof(self) -> "GoodnessOfFit | CovarianceFit":
+        """Test the model against the saturated one.
 
-        A pattern is a top-level cluster's responses. Patterns are counted within strata of equal
-        covariates, trials and answered items. Each figure is computed when it is first asked for.
+        For categorical responses that gives each pattern its own probability. A pattern is a
+        top-level cluster's responses, counted within strata of equal covariates, trials and
+        answered items. For Gaussian items in wide data it has free regressions and covariances.
 
         Returns
         -------
@@ -45,11 +47,15 @@ class FitCheckMixin(IdentificationMixin):
             ``g2``, ``pearson``, ``df``, ``pvalue`` and the ``table`` of observed and expected
             counts; for ``sparse`` tables, the limited-information ``m2`` with ``m2_df``,
             ``m2_pvalue`` and ``rmsea``. Printing it shows the tests.
+        CovarianceFit
+            For Gaussian items: the chi-square ``g2``, ``df``, ``pvalue``, ``rmsea``, ``cfi``,
+            ``tli``, ``srmr`` and ``residuals``.
 
         Raises
         ------
         ValueError
-            For counts and continuous responses, and under sampling weights.
+            For count, gamma and multilevel Gaussian responses, for Gaussian items among others,
+            and under sampling weights.
 
         Examples
         --------
@@ -272,10 +278,13 @@ class FitCheckMixin(IdentificationMixin):
         return statistic, np.nan if null is Null.FEWER_CLASSES else pvalue, df
 
     @cached_property
-    def _goodness(self) -> "GoodnessOfFit":
+    def _goodness(self) -> "GoodnessOfFit | CovarianceFit":
+        from lvmodels.results.covariance_fit import CovarianceFit
         from lvmodels.results.goodness import GoodnessOfFit
 
-        return GoodnessOfFit(self._model._fitted_design(), self._maximum, self._rank)
+        design = self._model._fitted_design()
+        gaussian = all(response.family == "gaussian" for response in design.responses)
+        return (CovarianceFit if gaussian else GoodnessOfFit)(design, self._maximum, self._rank)
 
     @cached_property
     def _rank(self) -> int:

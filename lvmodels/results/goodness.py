@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, chndtr, chndtrinc
 
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.limited_information import LimitedInformation, limited_information
@@ -16,7 +15,7 @@ from lvmodels.engine.integrator import Evaluation
 from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
-from lvmodels.results.intervals import critical_value
+from lvmodels.results.chi_square import rmsea, rmsea_interval, rmsea_note, upper_tail
 from lvmodels.results.report import Report, Table, number
 
 # With fewer clusters for each cell, the chi-square distribution is a poor guide to G2.
@@ -70,12 +69,12 @@ class GoodnessOfFit:
     @property
     def pvalue(self) -> float:
         """Of `g2`; NaN without degrees of freedom. It is unreliable if `sparse`."""
-        return _upper_tail(self.g2, self.df)
+        return upper_tail(self.g2, self.df)
 
     @property
     def pearson_pvalue(self) -> float:
         """Of `pearson`."""
-        return _upper_tail(self.pearson, self.df)
+        return upper_tail(self.pearson, self.df)
 
     @property
     def sparse(self) -> bool:
@@ -108,21 +107,16 @@ class GoodnessOfFit:
     @property
     def m2_pvalue(self) -> float:
         """Of `m2`; NaN without degrees of freedom."""
-        return _upper_tail(self.m2, self.m2_df)
+        return upper_tail(self.m2, self.m2_df)
 
     @property
     def rmsea(self) -> float:
         """The root mean square error of approximation, from `m2`."""
-        return self._as_rmsea(self.m2 - self.m2_df)
+        return rmsea(self.m2 - self.m2_df, self.m2_df, self._size - 1)
 
     def rmsea_conf_int(self, alpha: float = 0.1) -> tuple[float, float]:
         """An interval for `rmsea`; 90% is the custom."""
-        critical_value(alpha)
-        low, high = (
-            chndtrinc(self.m2, self.m2_df, tail) if chndtr(self.m2, self.m2_df, 0) > tail else 0
-            for tail in (1 - alpha / 2, alpha / 2)
-        )
-        return self._as_rmsea(low), self._as_rmsea(high)
+        return rmsea_interval(self.m2, self.m2_df, self._size - 1, alpha)
 
     @property
     def notes(self) -> list[str]:
@@ -169,8 +163,7 @@ class GoodnessOfFit:
     def _limited_notes(self) -> list[str]:
         if not self.m2_df:
             return ["The parameters can reproduce all margins, so M2 tests nothing."]
-        low, high = self.rmsea_conf_int()
-        notes = [f"RMSEA {self.rmsea:.3f} (90% interval {low:.3f} to {high:.3f})."]
+        notes = [rmsea_note(self.rmsea, *self.rmsea_conf_int())]
         if self._limited.pooled:
             notes.append("M2 sums its margins over subjects with different covariates.")
         if not self._limited.accurate:
@@ -193,11 +186,6 @@ class GoodnessOfFit:
     @property
     def _size(self) -> float:
         return float(self._patterns.sizes.sum())
-
-    def _as_rmsea(self, noncentrality: float) -> float:
-        if self.m2_df <= 0 or self._size <= 1:
-            return np.nan
-        return float(np.sqrt(max(noncentrality, 0) / (self.m2_df * (self._size - 1))))
 
     def _strata(self, listed: Listed) -> pd.DataFrame:
         """Each cell's stratum, with the covariates and trials that its clusters share."""
@@ -243,7 +231,3 @@ class GoodnessOfFit:
 
 def _whole(count: float) -> float:
     return int(count) if count < 2**53 else count
-
-
-def _upper_tail(statistic: float, df: float) -> float:
-    return float(chdtrc(float(df), statistic)) if df > 0 else np.nan
