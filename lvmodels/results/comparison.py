@@ -8,6 +8,9 @@ import pandas as pd
 
 from lvmodels.results.core import ResultsCore
 
+# Deviances from saturated models that differ by more than this cannot be set side by side.
+_SAME_SATURATED = 0.01
+
 
 def compare(fits: Mapping[Any, ResultsCore]) -> pd.DataFrame:
     """The log-likelihood, free parameters and information criteria of fits to the same data.
@@ -23,7 +26,8 @@ def compare(fits: Mapping[Any, ResultsCore]) -> pd.DataFrame:
         A row for each fit, with ``llf``, ``k_params``, ``aic`` and ``bic``. Every ``bic`` takes
         the smallest ``nobs`` as its sample size, which is the number of subjects if any fit is to
         wide data; it is kept in ``attrs["nobs"]``. ``g2``, as in `LatentResults.gof`, is there
-        where responses are categorical and some clusters share their covariates.
+        where responses are categorical, some clusters share their covariates, and all fits count
+        their patterns in the same strata.
 
     Raises
     ------
@@ -54,7 +58,10 @@ def compare(fits: Mapping[Any, ResultsCore]) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, index=list(fits), columns=["llf", "k_params", "aic", "bic", "g2"])
     table.attrs["nobs"] = nobs
-    return table if table["g2"].notna().any() else table.drop(columns="g2")
+    saturated = table["llf"] + table["g2"] / 2
+    errors = [one.integration.llf_error for one in fits.values()]
+    comparable = np.ptp(saturated.to_numpy()) <= _SAME_SATURATED + 2 * np.nansum(errors)
+    return table if comparable else table.drop(columns="g2")
 
 
 def check_results(fits: Mapping[str, Any]) -> None:

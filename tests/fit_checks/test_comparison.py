@@ -37,6 +37,12 @@ def test_continuous_responses_have_no_g2(growth):
     assert "g2" not in lv.compare({"a": fit("y ~ x", growth), "b": fit("y ~ x", growth[::-1])})
 
 
+def test_deviances_from_different_saturated_models_are_not_shown(fsl, flu_long):
+    separate_rows = fit("y ~ outbreak", flu_long, family="binomial")
+    assert separate_rows.gof().g2 == pytest.approx(0, abs=1e-6)
+    assert "g2" not in lv.compare({"independent": separate_rows, "frailty": fsl})
+
+
 def test_fits_to_different_data_are_refused(growth, fsl, frailty, flu, flu_long):
     mixed_up = flu_long.assign(id=flu_long.groupby("outbreak").cumcount())
     pairs = {
