@@ -87,5 +87,6 @@ figure = res.plot_prediction("entry", by="arm")
 # ## Next
 #
 # - [Specifying models](../docs/models.md): random slopes, more levels and other responses.
+# - [Longitudinal binary data](longitudinal_binary.py): this trial in more depth.
 # - [Influenza](influenza.py) and [item response models](item_response.py): factors, on wide data.
 # - [Reading a fit](../docs/results.md): tests, robust standard errors and each patient's score.
