@@ -1,7 +1,6 @@
 """Columns in two clean forms: a NumPy array of numbers or booleans, or codes with labels."""
 
 import re
-import unicodedata
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.spec.text import listing
+from lvmodels.spec.text import listing, tidy_text
 
 Rows = Ints | slice
 EVERY_ROW = slice(None)
@@ -186,7 +185,7 @@ def spelt_alike(column: Coded, loosely: bool = True) -> list[Any]:
     levels = column.levels.tolist()
     if column.levels.inferred_type == "string" and _TIDY.fullmatch("".join(levels)):
         return []
-    keys = [" ".join(unicodedata.normalize("NFKC", str(level)).split()) for level in levels]
+    keys = [tidy_text(str(level)) for level in levels]
     folded = pd.Index([k.casefold().rstrip(".") for k in keys] if loosely else keys, dtype=object)
     if folded.is_unique:
         return []

@@ -153,6 +153,11 @@ class Design:
         return self._recipe.layout.terms
 
     @property
+    def rising_cuts(self) -> list[list[int]]:
+        """Sets of parameters that must increase."""
+        return self._recipe.layout.cuts
+
+    @property
     def aliased(self) -> tuple[str, ...]:
         return tuple(self._recipe.aliased)
 

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from patsy import EvalEnvironment, EvalFactor, PatsyError
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.design.columns import Coded, Column, Rows, categorise, clean, gaps, take, to_pandas
-from lvmodels.design.plain import column_from_plain, column_to_plain
+from lvmodels.design.plain import coded_from_plain, column_from_plain, column_to_plain
 from lvmodels.design.scope import Scope
 from lvmodels.design.table import Table
 from lvmodels.design.transforms import repeats
@@ -56,6 +56,7 @@ class Expression:
         self._rowwise = False  # it can be computed for any rows
         self._values: Column | None = None  # on the fitted rows, in case it cannot
         self._aliases: dict[str, str] = {}  # column by identifier in the rewritten code
+        self._categories: dict[str, Coded] = {}  # of columns whose order the code may read
         name = unquote(code)
         self.column = name if name in table else None
         if self.column is None and (name != code.strip() or name.isidentifier()):
@@ -104,6 +105,12 @@ class Expression:
         if self.column is not None or self._scope.loses(self.names):
             return self.evaluate(table, rows)
         self._fitted = np.arange(len(table))[rows]
+        self._categories = {
+            name: column._replace(codes=np.arange(0))
+            for name in self.columns
+            if isinstance(column := table[name], Coded)
+            and (column.ordered or (column.declared and ".cat." in self.code))
+        }
         data, index = self._data(table, rows)
         code = self._frozen(data)
         passes = self._prepare(code)
@@ -153,6 +160,7 @@ class Expression:
         if self._rowwise and not self._scope.perishable(self.names):
             states = {name: _portable(kept) for name, kept in self._state["transforms"].items()}
             memory |= {"code": self._factor.code, "transforms": states}
+            memory["categories"] = {k: column_to_plain(v) for k, v in self._categories.items()}
         if self._values is not None:
             memory |= {"rows": self._fitted, "values": column_to_plain(self._values)}
         return memory
@@ -166,6 +174,7 @@ class Expression:
         if "code" in memory:
             self._rowwise = True
             self._prepare(memory["code"])
+            self._categories = {k: coded_from_plain(v) for k, v in memory["categories"].items()}
             for name, state in memory["transforms"].items():
                 vars(self._state["transforms"][name]).update(state)
         if "values" in memory:
@@ -174,10 +183,24 @@ class Expression:
     def _data(self, table: Table, rows: Rows) -> tuple[dict[str, pd.Series], pd.Index]:
         index = table.index[rows]
         data = {
-            alias: pd.Series(to_pandas(take(table[name], rows)), index, name=name, copy=True)
+            alias: pd.Series(self._read(table, name, rows), index, name=name, copy=True)
             for alias, name in self._aliases.items()
         }
         return data, index
+
+    def _read(self, table: Table, name: str, rows: Rows) -> Any:
+        """A column's values; ordered categories are the fitted ones, whatever new data declare."""
+        values, fitted = to_pandas(take(table[name], rows)), self._categories.get(name)
+        if fitted is None or table is self._table:
+            return values
+        codes, labels = pd.factorize(values)
+        places = fitted.levels.get_indexer(labels.tolist())
+        if (places < 0).any():
+            raise ValueError(
+                f"{self.code!r} uses the fitted categories of {name!r}, {listing(fitted.levels)}, "
+                f"but the data have {listing(labels[places < 0])}. Recode those rows."
+            )
+        return to_pandas(fitted._replace(codes=np.append(places, -1)[codes]))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -221,11 +244,17 @@ class Expression:
 
     def _is_rowwise(self, values: Column) -> bool:
         """Whether a few rows get the same values on their own, as new data will need."""
-        table, fitted = self._table, self._fitted
-        few = np.unique(np.linspace(0, len(fitted) - 1, 7).astype(int)[1:-1])
+        few = np.unique(np.linspace(0, len(self._fitted) - 1, 7).astype(int)[1:-1])
+        if not self._same_alone(values, few):
+            return False
+        # Those may hold every category; codes taken from the values at hand show in a single row.
+        order = values.codes if isinstance(values, Coded) else values
+        return order.ndim > 1 or self._same_alone(values, order.argmax(keepdims=True))
+
+    def _same_alone(self, values: Column, few: Ints) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
-                alone = self._compute(*self._data(table, fitted[few]))
+                alone = self._compute(*self._data(self._table, self._fitted[few]))
         except ValueError:
             return False
         among = take(values, few)

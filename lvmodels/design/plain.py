@@ -17,9 +17,11 @@ def column_to_plain(column: Column) -> Any:
 
 
 def column_from_plain(plain: Any) -> Column:
-    if isinstance(plain, dict):
-        return Coded(**{**plain, "levels": index_from_plain(plain["levels"])})
-    return plain
+    return coded_from_plain(plain) if isinstance(plain, dict) else plain
+
+
+def coded_from_plain(plain: dict[str, Any]) -> Coded:
+    return Coded(**{**plain, "levels": index_from_plain(plain["levels"])})
 
 
 def index_to_plain(index: pd.Index) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Checks of the arguments that fitting and the likelihood take."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
+from lvmodels.design.design import Design
 from lvmodels.engine.choice import METHODS
 from lvmodels.engine.structure import Kind, Structure
 from lvmodels.spec.options import check_count
@@ -52,14 +54,15 @@ def values_from(structure: Structure, params: Any, argument: str, partial: bool 
     return values
 
 
-def start_values(structure: Structure, start_params: Any) -> Floats:
+def start_values(design: Design, start_params: Any) -> Floats:
     """``start_params`` as values, with NaN where the automatic start should serve."""
-    values = values_from(structure, start_params, "start_params", partial=True)
-    check_ranges(structure, values, "start_params")
+    values = values_from(design.problem.structure, start_params, "start_params", partial=True)
+    check_ranges(design, values, "start_params")
     return values
 
 
-def check_ranges(structure: Structure, values: Floats, argument: str) -> None:
+def check_ranges(design: Design, values: Floats, argument: str) -> None:
+    structure = design.problem.structure
     for outside, allowed in [
         (np.isinf(values), "finite"),
         (structure.of_kind(Kind.SD) & (values < 0), "zero or more"),
@@ -72,6 +75,14 @@ def check_ranges(structure: Structure, values: Floats, argument: str) -> None:
                 f"{argument} gives {structure.names[number]} = {values[number]:g}, which must be "
                 f"{allowed}. Values are on the scale that the summary prints."
             )
+    for cuts in design.rising_cuts:
+        for below, above in pairwise(cut for cut in cuts if not np.isnan(values[cut])):
+            if values[above] < values[below]:
+                raise ValueError(
+                    f"The cuts cross: with {argument}, {structure.names[above]} = "
+                    f"{values[above]:g} lies below {structure.names[below]} = {values[below]:g}. "
+                    "Give increasing cuts."
+                )
 
 
 def _check_names(given: dict[Any, Any], known: list[str], needed: list[str], argument: str) -> None:

@@ -232,7 +232,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
             return self._finish(fit, reporting, LatentResults)
 
     def _start(self, start_params: Any) -> Floats:
-        return start_values(self._design.problem.structure, start_params)
+        return start_values(self._design, start_params)
 
     def _maximise(self, problem: Problem, **options: Any) -> Fit:
         with threads():

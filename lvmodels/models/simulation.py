@@ -47,5 +47,5 @@ class SimulationMixin(ExploratoryMixin):
             raise ValueError(
                 f"params gives {structure.names[absent.argmax()]} = nan. Give a number."
             )
-        check_ranges(structure, values, "params")
+        check_ranges(design, values, "params")
         return simulate(design, values, data, latent, check_rng(rng))

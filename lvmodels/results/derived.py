@@ -37,8 +37,9 @@ class DerivedMixin(ResultsCore):
         if not own.any():
             links = dict.fromkeys(response.link for response in self._design.responses)
             raise ValueError(
-                "exp_params() needs fixed effects under a logit, log or cloglog link. The model "
-                f"has none; its links are {listing(links)}. Use get_margeff() or delta_method()."
+                "exp_params() needs fixed effects, other than cuts, under a logit, log or cloglog "
+                f"link. The model has none (its links: {listing(links)}). Use get_margeff() or "
+                "delta_method()."
             )
         with np.errstate(over="ignore"):
             estimates = np.exp(self.params.to_numpy()[own])

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -45,6 +46,11 @@ def plain_label(value: Any) -> Any:
 def label_text(value: Any) -> str:
     """A label inside a parameter's name. Gaps turn integers into floats, so 2.0 reads 2."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def tidy_text(text: str) -> str:
+    """With one form of spacing and of accents."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
 def listing(values: Iterable[Any], limit: int = 8) -> str:

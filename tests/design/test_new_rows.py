@@ -44,6 +44,19 @@ def test_one_new_row_gets_the_fitted_columns(long, route):
     assert new.problem.structure.names == design.problem.structure.names
 
 
+@pytest.mark.parametrize("route", [lambda d: d, lambda d: saved(d.without_rows())])
+@pytest.mark.parametrize("dtype", ["category", object])
+def test_codes_and_order_are_those_of_the_fitted_categories(long, route, dtype):
+    grade = pd.cut(long.x.rank(), 3, labels=["low", "mid", "high"])
+    data = long.assign(grade=grade)
+    design = lv.GLLAMM.from_formula("z ~ grade.cat.codes + I(grade > 'mid')", data)._design
+    upper = (grade != "low").to_numpy()
+    new = data[upper].astype({"grade": object}).astype({"grade": dtype})
+    pd.testing.assert_frame_equal(route(design).for_data(new).exog, design.exog[upper])
+    with pytest.raises(ValueError, match="categories of 'grade'.*'top'"):
+        route(design).for_data(new.assign(grade="top"))
+
+
 def test_a_local_function_is_saved_as_its_values(long, point):
     def double(x):
         return 2 * x
@@ -63,6 +76,7 @@ def test_a_local_function_is_saved_as_its_values(long, point):
     [
         ("arm", {"arm": "herbal"}, "'arm' has .* 'herbal'"),
         ("x.rank()", {}, "depends on the other rows"),
+        ("arm.astype(str).astype('category').cat.codes", {}, "depends on the other rows"),
         ("bs(x, df=4)", {"x": 99.0}, "outside the range"),
         ("x", {"x": "1,5"}, "'x' holds numbers stored as text"),
     ],

@@ -57,3 +57,15 @@ def test_a_softmax_of_independent_effects(sd, rows):
 def test_a_softmax_in_many_dimensions_is_symmetric():
     found = smoothed_softmax(np.zeros((7, 1)), 1.5 * np.eye(7)[:, :, None], False)[0]
     assert found == pytest.approx(1 / 7, abs=1e-3)
+
+
+@pytest.mark.parametrize("sd", [0, 0.3, 6])
+def test_many_rows_with_one_sd_are_interpolated_to_the_same_curve(sd):
+    means, some = np.linspace(-25, 45, 50_001), slice(None, None, 500)
+    sds = np.full(len(means), float(sd))
+    direct = smoothed_curve("logit", means[some], sds[some], True)
+    many = smoothed_curve("logit", means, sds, True)
+    assert many[:, some] == pytest.approx(direct, rel=1e-6, abs=1e-14)
+    assert many[0].min() > 0 and many[0].max() <= 1
+    slope = (smoothed_curve("logit", means + 1e-5, sds, False)[0] - many[0]) / 1e-5
+    assert slope == pytest.approx(many[1], rel=1e-4, abs=1e-9)

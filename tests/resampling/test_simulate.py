@@ -299,7 +299,7 @@ def test_draws_do_not_repeat_covariates_made_from_the_same_seed():
     [
         ("real ~ 1", {}, [0, -1], "params gives sigma = -1"),
         ("real ~ 1", {}, [np.nan, 1], "Intercept = nan"),
-        ("three ~ 1", {"family": "ordinal"}, [1, 0], "cuts do not increase"),
+        ("three ~ 1", {"family": "ordinal"}, [1, 0], r"cuts cross.*= 0 lies below cut\["),
         ("three ~ 1", {"family": "poisson"}, [90], "poisson response reaches 90"),
         ("real ~ (x + n | id)", {}, [0, 1, 1, 1, 0.9, 0.9, -0.9, 1], "positive definite"),
         ("real ~ 1", {"freq_weights": "real"}, [0, 1], "whole number"),

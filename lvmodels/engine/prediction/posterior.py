@@ -17,7 +17,7 @@ from lvmodels.engine.prediction.population import predictor_slopes
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Predictor, Problem, Section, Terms, coefficient_matrices
 from lvmodels.engine.quadrature.packing import stable_order
-from lvmodels.engine.quadrature.posterior import posterior_moments
+from lvmodels.engine.quadrature.posterior import posterior_moments, still_moving
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
 from lvmodels.engine.quadrature.tree import Branch
@@ -306,14 +306,14 @@ def _adaptively(problem: Problem, values: Floats, pieces: list[_Piece], merged: 
         rule, before = finer, [each.mean.copy() for each in placed]
         refined = rule.only(unsettled)
         list(refined.map_sweeps(coefficients, 0, update))
-        unsettled, refinements = np.zeros_like(unsettled), refinements + 1
+        change, refinements = np.zeros(len(unsettled)), refinements + 1
         if drawn and refinements == _DRAWN_REFINEMENTS:
             break
         if not is_cheap(refined):
             tolerance = max(tolerance, _TOLERANCE)
         for each, old in zip(placed, before, strict=True):
-            change = each.piece.change(old, each.mean)
-            unsettled[each.cluster[change > tolerance]] = True
+            np.fmax.at(change, each.cluster, each.piece.change(old, each.mean))
+        unsettled = change > tolerance if drawn else still_moving(change, tolerance)
     for each in placed:
         each.piece.write(slice(None), each.mean[:, each.pair])
 

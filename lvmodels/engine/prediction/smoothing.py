@@ -20,6 +20,9 @@ _MOST_SD = 1000.0
 _MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES = 3, 250_000
 # Quasi-random nodes, and how many there are where utilities differ with more than this SD
 _DRAWS, _MANY_DRAWS, _STEEP_SD = 4096, 65_536, 3.0
+# Interpolation at this step has a relative error of 1e-10, and of 1e-7 in its slope.
+_KNOT_STEP, _KNOT_MARGINS = 2.0**-7, (-1, 4)
+_CUBIC = np.linalg.inv(np.vander(np.arange(-1.0, 3)))
 
 
 def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
@@ -32,6 +35,11 @@ def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
             by_mean = curve.density(mean * shrink) * shrink
             parts += [by_mean, -by_mean * mean * sd * shrink**2]
         return np.array(parts)
+
+    if link == "logit" and len(mean) and not np.ptp(sd):
+        low, high = np.floor(np.array([mean.min(), mean.max()]) / _KNOT_STEP) + _KNOT_MARGINS
+        if 4 * (high - low) < len(mean):
+            return _interpolated(_KNOT_STEP * np.arange(low, high), mean, sd[0], slopes)
 
     found = np.empty((3 if slopes else 1, len(mean)))
     bands = _band(sd)
@@ -49,6 +57,21 @@ def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
             if slopes:
                 density = _logistic_density(eta) if link == "logit" else curve.density(eta)
                 found[1:, own] = np.array([weight, weight * z]) @ density
+    return found
+
+
+def _interpolated(knots: Floats, mean: Floats, sd: float, slopes: bool) -> Floats:
+    """For many rows with one SD: the cubic through the four nearest of the logit's ``knots``."""
+    table = smoothed_curve("logit", knots, np.full(len(knots), sd), slopes)
+    cubics = _CUBIC @ np.lib.stride_tricks.sliding_window_view(table, 4, axis=1).swapaxes(1, 2)
+    within, place = np.modf((mean - knots[1]) / _KNOT_STEP)
+    place = place.astype(np.intp)
+    found = np.zeros((len(table), len(mean)))
+    for own, cubic in zip(found, cubics, strict=True):
+        for coefficients in cubic:
+            own *= within
+            own += coefficients.take(place)
+    np.minimum(found[0], 1, out=found[0])
     return found
 
 

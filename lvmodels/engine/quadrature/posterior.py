@@ -3,6 +3,7 @@
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.accuracy import is_cheap
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.parameters.coefficients import coefficients_at
@@ -12,6 +13,7 @@ from lvmodels.engine.quadrature.posterior_modes import (
     Moments,
     has_normal_posterior,
     posterior_modes,
+    standard_moments,
 )
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
@@ -20,6 +22,9 @@ from lvmodels.engine.unique.reduction import reduction
 
 # In posterior SDs. The finer rule's results are kept, and their error is far smaller.
 _TOLERANCE = 0.005
+_STRICT = 1e-4  # while rules cost little
+# If more than this share of clusters fail a comparison, the rest must pass by this margin.
+_MANY, _MARGIN = 0.05, 10
 
 
 def posterior_moments(
@@ -37,6 +42,11 @@ def posterior_moments(
     return [Moments(top.mean[prepared.cluster], top.cov[prepared.cluster]), *inner]
 
 
+def still_moving(change: Floats, tolerance: float) -> Bools:
+    """The clusters to refine. Rules that are too coarse for many agree for some by chance."""
+    return change > tolerance / (_MARGIN if np.mean(change > tolerance) > _MANY else 1)
+
+
 def _on_grid(problem: Problem, values: Floats) -> list[Moments] | None:
     """None if the shared grid does not suit the problem, or cannot be made fine enough."""
     rule, coarse = shared_grid(problem), None
@@ -47,8 +57,9 @@ def _on_grid(problem: Problem, values: Floats) -> list[Moments] | None:
         fine = rule.moments(coefficients)
         if coarse and fine:
             change = _change(Moments(*coarse), Moments(*fine))
+            tolerance = _STRICT if is_cheap(rule) else _TOLERANCE
             # One grid serves every cluster, and the few most extreme should not set its cost.
-            if np.quantile(change, 0.99) <= _TOLERANCE and change.max() <= 4 * _TOLERANCE:
+            if np.quantile(change, 0.99) <= tolerance and change.max() <= 4 * tolerance:
                 return [Moments(*fine)]
         rule, coarse = rule.finer(), fine
     return None
@@ -68,20 +79,16 @@ def _adaptively(problem: Problem, values: Floats, unwanted: Bools | None = None)
         coefficients = reduced.apply(coefficients)[0]
         integrators = Integrators(reduced.problem, True, reduced.live)
     rule = integrators.general()
-    dimension_levels = problem.structure.dimension_levels
-    moments = [
-        Moments(
-            np.zeros((level.size, len(dimension_levels))),
-            np.tile(np.diag(1.0 * (dimension_levels <= depth)), (level.size, 1, 1)),
-        )
-        for depth, level in enumerate(problem.levels)
-    ]
+    moments = standard_moments(problem)
     _update(moments, rule, coefficients)
-    tolerance = _TOLERANCE * (10 if rule.dimensions > 3 else 1)
+    tolerance = 10 * _TOLERANCE if rule.dimensions > 3 else _STRICT
     unsettled = np.full(problem.levels[0].size, True)
     while unsettled.any() and (finer := rule.finer(unsettled)):
-        rule = finer
-        unsettled = _update(moments, rule.only(unsettled), coefficients) > tolerance
+        rule, refined = finer, finer.only(unsettled)
+        if not is_cheap(refined):
+            tolerance = max(tolerance, _TOLERANCE)
+        change = _update(moments, refined, coefficients)
+        unsettled = change > tolerance if rule.dimensions > 3 else still_moving(change, tolerance)
     return moments
 
 

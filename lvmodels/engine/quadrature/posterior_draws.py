@@ -44,6 +44,8 @@ def posterior_draws(
 
     The same ``rng`` gives the same draws of an outer level, whichever level is asked for.
     """
+    if not problem.sections:
+        return _prior_draws(problem, level, count, rng)
     problem = prepare(problem, merge_clusters=False).problem
     plan = Plan(problem, split="levels")
     tree, matrices = plan.tree, plan.tree.matrices(coefficients_at(problem, values))

@@ -24,8 +24,22 @@ def has_normal_posterior(problem: Problem) -> bool:
     return all(section.family.name == "gaussian" for section in problem.sections)
 
 
+def standard_moments(problem: Problem) -> list[Moments]:
+    """The prior of normal dimensions, at each level."""
+    dimension_levels = problem.structure.dimension_levels
+    return [
+        Moments(
+            np.zeros((level.size, len(dimension_levels))),
+            np.tile(np.diag(1.0 * (dimension_levels <= depth)), (level.size, 1, 1)),
+        )
+        for depth, level in enumerate(problem.levels)
+    ]
+
+
 def posterior_modes(problem: Problem, values: Floats) -> list[Moments]:
     """The normal approximation at each level. Every dimension must be normal."""
+    if not problem.sections:
+        return standard_moments(problem)
     merge = len(problem.levels) == 1 and not has_normal_posterior(problem)
     prepared = prepare(problem, merge_clusters=merge)
     plan = Plan(prepared.problem, split="levels")

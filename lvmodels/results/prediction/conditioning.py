@@ -1,5 +1,6 @@
 """Rows to predict, placed among the clusters whose responses are known."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,18 +12,42 @@ from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.prediction.posterior import Target, posterior_averages
 from lvmodels.engine.prepare.clusters import keep_clusters, keep_observations
 from lvmodels.engine.problem import Level, Problem, Section
-from lvmodels.results.latent_scores import unit_text
+from lvmodels.spec.text import label_text, tidy_text
+
+_PADDING = re.compile(r"^0+(?=\d)|(?<=\d)\.0+$")
 
 
 def match_labels(known: pd.Index, wanted: pd.Index) -> Ints:
-    """Each wanted label's place among the known ones, or -1. The text "7" matches the number."""
+    """Each wanted label's place among the known ones, or -1.
+
+    A file may give labels back in another form, so "007" matches 7, and a date its text.
+    """
     places = np.full(len(wanted), -1)
     if known.nlevels == wanted.nlevels:
-        places = known.get_indexer(wanted)
-        if len(wanted) and places.max() < 0:
-            texts = {unit_text(label): place for place, label in enumerate(known)}
-            places = np.array([texts.get(unit_text(label), -1) for label in wanted])
+        if "date" not in (known.inferred_type, wanted.inferred_type):  # pandas warns of those
+            places = known.get_indexer(wanted)
+        absent = np.flatnonzero(places < 0)
+        if len(absent) and not {known.dtype.kind, wanted.dtype.kind} <= set("iuf"):
+            # Between two sets of text, "007" and "7" are different labels.
+            by_value = [_is_text(known, k) != _is_text(wanted, k) for k in range(known.nlevels)]
+            keys = _label_keys(known, by_value)
+            unique = np.flatnonzero(~keys.duplicated(keep=False))
+            found = keys[unique].get_indexer(_label_keys(wanted[absent], by_value))
+            places[absent] = np.append(unique, -1)[found]
     return places
+
+
+def _is_text(labels: pd.Index, level: int) -> bool:
+    return pd.api.types.infer_dtype(labels.get_level_values(level).tolist()) == "string"
+
+
+def _label_keys(labels: pd.Index, by_value: list[bool]) -> pd.Index:
+    parts = []
+    for level, numbers in enumerate(by_value):
+        texts = (tidy_text(label_text(label)) for label in labels.get_level_values(level).tolist())
+        texts = (text.removesuffix(" 00:00:00") for text in texts)
+        parts.append([_PADDING.sub("", text) if numbers else text for text in texts])
+    return pd.Index(list(map("\n".join, zip(*parts, strict=True))), dtype=object)
 
 
 class Conditioning:
