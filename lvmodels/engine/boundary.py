@@ -34,6 +34,10 @@ def find_boundary(
     correlations = np.eye(len(structure.variables))
     for target, source, parameter in structure.correlations:
         correlations[target, source] = correlations[source, target] = values[parameter]
+    # A correlation that is fixed at 1 makes one variable a copy, which is no estimate at an edge.
+    for target, _, parameter in structure.correlations:
+        if not free[parameter] and abs(values[parameter]) == 1:
+            correlations[target] = correlations[:, target] = np.arange(len(correlations)) == target
     if len(structure.correlations) > 1 and not at_edge[is_corr].any():
         # Correlations can be singular together though none is 1; name the last variable's.
         spectrum, combinations = np.linalg.eigh(correlations)
