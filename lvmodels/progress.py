@@ -1,6 +1,7 @@
 """A progress bar that short jobs never pay for."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,29 +18,44 @@ def progress_bar(
     With ``disp=None`` the bar appears after two seconds, on a terminal or in a notebook. It is
     cleared however the job ends.
     """
-    began, steps, bar = time.monotonic(), 0, None
+    began, steps, latest, bar = time.monotonic(), 0, "", None
+    lock = threading.Lock()
 
-    def due() -> bool:
-        if disp is not None:
-            return bool(disp)
-        return time.monotonic() - began > _QUIET_SECONDS and _watched()
+    def show() -> None:
+        nonlocal bar
+        from tqdm import tqdm
+
+        with lock:
+            if bar is None:
+                bar = tqdm(
+                    desc=title,
+                    total=total,
+                    initial=steps,
+                    unit=" steps",
+                    postfix=latest,
+                    leave=False,
+                )
 
     def advance(state: str) -> None:
-        nonlocal steps, bar
-        steps += 1
-        if bar is not None:
-            bar.set_postfix_str(state, refresh=False)
-            bar.update()
-        elif due():
-            from tqdm import tqdm
+        nonlocal steps, latest
+        with lock:
+            steps, latest = steps + 1, state
+            if bar is not None:
+                bar.set_postfix_str(state, refresh=steps == 1)
+                bar.update()
+        if disp or disp is None and time.monotonic() - began > _QUIET_SECONDS and _watched():
+            show()
 
-            bar = tqdm(
-                desc=title, total=total, initial=steps, unit=" steps", postfix=state, leave=False
-            )
-
+    # One step over a large sample can outlast the quiet time.
+    timer = threading.Timer(_QUIET_SECONDS, show)
     try:
+        if disp or disp is None and _watched():
+            timer.start()
         yield advance
     finally:
+        timer.cancel()
+        if timer.is_alive():
+            timer.join()
         if bar is not None:
             bar.close()
 

@@ -10,7 +10,7 @@ from lvmodels.engine.threads import threads
 from lvmodels.models.core import ModelCore
 from lvmodels.progress import progress_bar
 from lvmodels.results.monte_carlo import MCEMResults
-from lvmodels.spec.options import check_count, check_jobs
+from lvmodels.spec.options import check_count, check_jobs, check_rng
 
 if TYPE_CHECKING:
     from lvmodels.engine.mcem.schedule import Schedule
@@ -100,7 +100,7 @@ class MonteCarloMixin(ModelCore):
             fit, run = maximise_by_mcem(
                 self._design.problem,
                 schedule,
-                np.random.default_rng(rng),
+                np.random.default_rng(check_rng(rng)),
                 start=None if start_params is None else self._start(start_params),
                 starts=starts,
                 by_cluster=reporting.covariance.by_cluster,

@@ -183,3 +183,8 @@ def test_other_models_are_refused_with_the_reason(long, formula, options, reason
 def test_bad_schedules_are_explained(model, options, message):
     with pytest.raises(ValueError, match=message):
         model.fit_mcem(**options)
+
+
+def test_a_bad_seed_is_named(model):
+    with pytest.raises(ValueError, match="rng='a'"):
+        model.fit_mcem(rng="a")

@@ -1,5 +1,6 @@
 import io
 import sys
+import threading
 
 import numpy as np
 import pandas as pd
@@ -130,6 +131,16 @@ def test_when_progress_is_shown(frailty, monkeypatch, disp, wait, stream, shown)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     frailty.model.fit(disp=disp)
     assert ("log-likelihood" in sys.stderr.getvalue()) == shown
+
+
+def test_progress_does_not_wait_for_a_long_step_to_end(monkeypatch):
+    written = threading.Event()
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(sys.stderr, "flush", written.set)
+    with progress.progress_bar(None, "Fitting"):
+        assert written.wait(60)
+    assert "Fitting" in sys.stderr.getvalue()
 
 
 def test_an_interrupted_fit_leaves_the_model_and_the_process_as_they_were(logit, monkeypatch):
