@@ -24,7 +24,7 @@ _BARRIERS = (0.3, 0.03, 3e-3, 3e-4, 3e-5)
 
 
 def for_stepping(rule: Integrator) -> Integrator:
-    return rule if is_cheap(rule) else rule.rough()
+    return rule if rule.exact or is_cheap(rule) else rule.rough()
 
 
 class Ascent:

@@ -123,3 +123,10 @@ def test_screened_starts_report_what_they_reach_on_all_the_data(visits, monkeypa
     assert_allclose(screened.params, whole.params, atol=1e-3)
     assert len(screened._fit.start_loglikes) == 4
     assert max(screened._fit.start_loglikes) == pytest.approx(whole.llf, abs=1e-3)
+
+
+def test_a_start_at_the_maximum_is_reported_in_full_precision(visits, monkeypatch):
+    model = visit_model(visits)
+    first = model.fit(starts=1)
+    monkeypatch.setattr("lvmodels.engine.ascent.is_cheap", lambda rule: False)
+    assert model.fit(start_params=first.params).llf == pytest.approx(first.llf, abs=1e-7)
