@@ -6,6 +6,8 @@ import pytest
 from scipy import special, stats
 
 import lvmodels as lv
+from lvmodels.engine.prediction import posterior
+from lvmodels.engine.prediction.own_effects import without_own_effects
 
 
 def binary_panel(clusters, size, sd, slope_sd=0.0):
@@ -65,10 +67,10 @@ def test_skewed_posteriors_in_two_dimensions_match_a_dense_grid():
     eta = np.column_stack([data.x**0, data.x]) @ (res.fe_params.to_numpy()[:, None] + effects)
     rows = special.log_expit((2 * data.y.to_numpy() - 1)[:, None] * eta)
     joint = rows.reshape(200, size, -1).sum(axis=1) + stats.norm.logpdf(z).sum(axis=0)
-    posterior = special.softmax(joint, axis=1)
-    expected = (special.expit(eta) * posterior[data.g]).sum(axis=1)
+    weights = special.softmax(joint, axis=1)
+    expected = (special.expit(eta) * weights[data.g]).sum(axis=1)
     assert res.fittedvalues.to_numpy() == pytest.approx(expected, abs=1e-4)
-    assert res.latent_scores().mean.to_numpy() == pytest.approx(posterior @ effects.T, abs=2e-3)
+    assert res.latent_scores().mean.to_numpy() == pytest.approx(weights @ effects.T, abs=2e-3)
 
 
 def test_crossed_starting_cuts_are_named():
@@ -76,3 +78,31 @@ def test_crossed_starting_cuts_are_named():
     model = lv.GLLAMM.from_formula("y ~ x", data.assign(y=data.index % 4), family="ordinal")
     with pytest.raises(ValueError, match=r"cut\[2\|3\] = 0 lies below cut\[0\|1\] = 1"):
         model.fit({"cut[0|1]": 1, "cut[2|3]": 0})
+
+
+@pytest.mark.parametrize("family", ["binomial", "poisson"])
+def test_means_read_off_the_unique_factors_tables_are_the_integrated_ones(family, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, trials = rng.integers(0, 2, 4000), rng.integers(3, 6, 4000)
+    eta = (rng.normal(size=4000) + x - 1)[:, None] * 0.7 + rng.normal(size=(4000, 4)) * 0.6
+    counts = {
+        "binomial": rng.binomial(trials[:, None], special.expit(2 * eta)),
+        "poisson": rng.poisson(np.exp(eta)),
+    }
+    data = pd.DataFrame(counts[family], columns=list("abcd")).assign(x=x, n=trials)
+    options = {"trials": "n"} if family == "binomial" else {}
+    res = lv.FactorModel.from_formula(
+        "a + b + c + d ~ x", data, factors=1, family=family, unique=True, **options
+    ).fit()
+    served = []
+
+    def spy(*arguments):
+        served.append(without_own_effects(*arguments))
+        return served[-1]
+
+    monkeypatch.setattr(posterior, "without_own_effects", spy)
+    fast = res.predict(latent="posterior")
+    res.predict(data.assign(a=data.a.where(data.index > 0)), latent="posterior")
+    assert served[0] and served[1] is None
+    monkeypatch.setattr(posterior, "without_own_effects", lambda *_: None)
+    assert fast.to_numpy() == pytest.approx(res.predict(latent="posterior").to_numpy(), rel=2e-4)

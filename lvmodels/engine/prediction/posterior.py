@@ -1,9 +1,8 @@
 """Averages over each cluster's posterior, refined until a finer rule agrees."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,34 +12,23 @@ from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.parameters.coefficients import coefficients_at
-from lvmodels.engine.prediction.population import predictor_slopes
+from lvmodels.engine.prediction.own_effects import without_own_effects
+from lvmodels.engine.prediction.pieces import Piece, Target, distinct, make_pieces
 from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Predictor, Problem, Section, Terms, coefficient_matrices
+from lvmodels.engine.problem import Predictor, Problem, Section, Terms
 from lvmodels.engine.quadrature.packing import stable_order
 from lvmodels.engine.quadrature.posterior import posterior_moments, still_moving
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
 from lvmodels.engine.quadrature.tree import Branch
+from lvmodels.engine.unique.reduction import reduction
 from lvmodels.families import Binomial
-
-Function = Callable[[Sequence[Floats], Floats, Floats | None], Floats]
 
 # The relative change that ends refinement, and a stricter one for while rules cost little.
 _TOLERANCE, _STRICT = 1e-3, 1e-5
 # Random nodes converge slowly, so they get this much more room and few refinements.
 _DRAWN_SLACK, _DRAWN_REFINEMENTS = 10, 4
-_ELEMENTS, _TABLES_AT_ONCE = 100_000, 20
-
-
-class Target(NamedTuple):
-    """Observations, in units of the innermost level, and a function of them to average."""
-
-    section: Section
-    function: Function  # of the predictors, y and trials; its first axis holds the outputs
-    outputs: int
-    floor: float  # below this size, the error allowed is absolute
-    linear: bool = False  # in the dimensions, so that their means serve
-    reads_response: bool = False
+_TABLES_AT_ONCE = 20
 
 
 def posterior_averages(problem: Problem, values: Floats, targets: list[Target]) -> list[Floats]:
@@ -50,158 +38,20 @@ def posterior_averages(problem: Problem, values: Floats, targets: list[Target]) 
         mean = np.ones((problem.levels[-1].size, 1))
         if len(problem.structure.variables):
             mean = np.hstack([mean, posterior_moments(problem, values)[-1].mean])
-        for piece in _pieces(problem, values, targets, found, slice(None), on_factors=False):
+        for piece in make_pieces(problem, values, targets, found, slice(None), on_factors=False):
             u = mean[piece.unit[:, None], piece.slots].T[:, None]
             piece.write(slice(None), piece.evaluate(piece.kind, u)[:, 0])
         return found
 
     prepared = prepare(problem, merge_clusters=len(problem.levels) == 1)
-    pieces = partial(_pieces, prepared.problem, values, targets, found, prepared.cluster)
+    pieces = partial(make_pieces, prepared.problem, values, targets, found, prepared.cluster)
     if not _on_grid(prepared.problem, values, pieces):
         merged = not isinstance(prepared.cluster, slice)
         _adaptively(prepared.problem, values, list(pieces(on_factors=False)), merged)
     return found
 
 
-@dataclass(eq=False)
-class _Piece:
-    """Some of a target's observations that use the same dimensions.
-
-    Observations of one *kind* have the same predictors and response.
-    """
-
-    target: Target
-    found: Floats  # the target's results
-    observations: Ints | slice
-    unit: Ints
-    kind: Ints
-    slots: Ints  # in ``[1, *u]``
-    slopes: Floats  # (predictors, slots, kinds)
-    y: Floats
-    trials: Floats | None
-
-    def __post_init__(self) -> None:
-        self._random = [True, *(slopes[1:].any() for slopes in self.slopes[1:])]
-
-    def evaluate(self, kind: Ints, u: Floats) -> Floats:
-        """(outputs, nodes, kinds) at (slots, nodes, kinds or 1)."""
-        eta = []
-        for slopes, random in zip(np.take(self.slopes, kind, axis=2), self._random, strict=True):
-            own = slopes[:1]
-            if random:
-                own = own + (slopes[1] * u[1] if len(u) > 1 else 0 * u[0])
-                for slope, dimension in zip(slopes[2:], u[2:], strict=True):
-                    own += slope * dimension
-            eta.append(own)
-        trials = None if self.trials is None else self.trials[kind]
-        with np.errstate(all="ignore"):
-            return self.target.function(eta, self.y[kind], trials)
-
-    def average(self, kind: Ints, u: Floats, weights: Floats, place: Ints) -> Floats:
-        """(outputs, kinds), each under the nodes and weights at its place on their last axis."""
-        mean = np.empty((self.target.outputs, len(kind)))
-        width = max(1, _ELEMENTS // (len(weights) * len(self.slopes)))
-        for start in range(0, len(kind), width):
-            own = slice(start, start + width)
-            nodes = u if u.shape[2] == 1 else u[:, :, place[own]]
-            at_nodes = self.evaluate(kind[own], nodes)
-            mean[:, own] = np.einsum("oqn,qn->on", at_nodes, weights[:, place[own]])
-        return mean
-
-    def write(self, which: Ints | slice, mean: Floats) -> None:
-        places = which if isinstance(self.observations, slice) else self.observations[which]
-        self.found[:, places] = mean
-
-    def change(self, old: Floats, new: Floats) -> Floats:
-        with np.errstate(invalid="ignore"):
-            return (np.abs(new - old) / (np.abs(new) + self.target.floor)).max(axis=0)
-
-
-def _pieces(
-    problem: Problem,
-    values: Floats,
-    targets: list[Target],
-    found: list[Floats],
-    cluster: Ints | slice,
-    on_factors: bool,
-) -> Iterator[_Piece]:
-    problem = replace(problem, sections=tuple(target.section for target in targets))
-    live = problem.live(on_factors)
-    matrices = coefficient_matrices(live, coefficients_at(problem, values, on_factors))
-    for target, results, mask, matrix in zip(targets, found, live, matrices, strict=True):
-        section = target.section
-        unit = section.unit if isinstance(cluster, slice) else cluster[section.unit]
-        kind, example = _kinds(section, target.reads_response)
-        rows = example if section.row is None else section.row[example]
-        for own, dimensions in _by_dimensions(section, mask[:, 1:], rows):
-            slots = np.append(0, 1 + np.flatnonzero(dimensions))
-            observations: Ints | slice = slice(None)
-            own_kind = kind
-            if not own.all():
-                observations = np.flatnonzero(own[kind])
-                own_kind = (np.cumsum(own) - 1)[kind[observations]]
-            whole = section.row is None and own.all()
-            slopes = predictor_slopes(
-                section, matrix[:, slots], slice(None) if whole else rows[own]
-            )
-            trials = None if section.trials is None else section.trials[example[own]]
-            y = section.y[example[own]]
-            yield _Piece(
-                target,
-                results,
-                observations,
-                unit[observations],
-                own_kind,
-                slots,
-                slopes,
-                y,
-                trials,
-            )
-
-
-def _kinds(section: Section, by_response: bool) -> tuple[Ints, Ints]:
-    """Each observation's kind, and an observation of each kind."""
-    each = np.arange(len(section.y))
-    if section.row is None:
-        return each, each
-    key = section.row.astype(np.int64)
-    for counts in (section.y, section.trials) if by_response else ():
-        if counts is not None:
-            if section.family.name in ("gaussian", "gamma") or counts.max() > 1000:
-                return each, each
-            key = key * int(counts.max() + 1) + counts.astype(np.int64)
-    return _distinct(key)
-
-
-def _distinct(key: Ints) -> tuple[Ints, Ints]:
-    """Each key's number among the distinct ones, and a place where each of those occurs."""
-    if key.max() > 4 * len(key):
-        return np.unique(key, return_index=True, return_inverse=True)[:0:-1]
-    example = np.full(key.max() + 1, -1)
-    example[key] = np.arange(len(key))
-    return (np.cumsum(example >= 0) - 1)[key], example[example >= 0]
-
-
-def _by_dimensions(section: Section, live: Bools, rows: Ints) -> Iterator[tuple[Bools, Bools]]:
-    """Design rows in sets, with the dimensions of each. Long data may hold many items' rows."""
-    left, every = np.ones(len(rows), dtype=bool), live.sum(axis=0) > 0
-    if every.sum() < 2:
-        yield left, every
-        return
-    uses = np.full((len(rows), len(every)), False)
-    for predictor in section.predictors:
-        own = live[predictor.columns]
-        loaded = own.any(axis=1)
-        uses |= (predictor.design[:, loaded] != 0)[rows].astype(np.float32) @ own[loaded] > 0
-    counts = uses.sum(axis=1)
-    while left.any():
-        dimensions = uses[(counts * left + left).argmax()]
-        covered = left & ~uses[:, ~dimensions].any(axis=1)
-        left = left & ~covered
-        yield covered, dimensions
-
-
-def _on_grid(problem: Problem, values: Floats, make: Callable[..., Iterator[_Piece]]) -> bool:
+def _on_grid(problem: Problem, values: Floats, make: Callable[..., Iterator[Piece]]) -> bool:
     """False if the shared grid does not suit, or cannot be made fine enough."""
     rule = shared_grid(problem)
     pieces = list(make(on_factors=True)) if rule else []
@@ -229,8 +79,8 @@ def _tolerance(rule: Integrator) -> float:
 
 
 def _grid_means(
-    pieces: list[_Piece], marginals: list[Floats], nodes: Floats
-) -> Iterator[tuple[_Piece, Floats]]:
+    pieces: list[Piece], marginals: list[Floats], nodes: Floats
+) -> Iterator[tuple[Piece, Floats]]:
     """Where a piece has few kinds, each is averaged for every cluster by one matrix product."""
     u, clusters = np.array([np.ones_like(nodes), nodes])[:, :, None], marginals[0].shape[1]
     for factor, weights in enumerate(marginals):
@@ -254,7 +104,7 @@ def _grid_means(
 class _Placed:
     """A piece at the first branch that holds its dimensions, as distinct pairs by unit."""
 
-    def __init__(self, piece: _Piece, rule: Quadrature, merged: bool) -> None:
+    def __init__(self, piece: Piece, rule: Quadrature, merged: bool) -> None:
         problem, dimensions = rule.problem, piece.slots[1:] - 1
         self.piece = piece
         self.branch: Branch = next(
@@ -267,7 +117,7 @@ class _Placed:
         self.pair: Ints | slice = slice(None)
         self._kind = piece.kind
         if merged:
-            self.pair, example = _distinct(unit * piece.slopes.shape[2] + piece.kind)
+            self.pair, example = distinct(unit * piece.slopes.shape[2] + piece.kind)
             unit, self._kind = unit[example], piece.kind[example]
         self.cluster = problem.ancestors(unit, level, 0)
         self._order = stable_order(unit)
@@ -284,8 +134,18 @@ class _Placed:
         self.mean[:, pairs] = self.piece.average(self._kind[pairs], u, weights, place)
 
 
-def _adaptively(problem: Problem, values: Floats, pieces: list[_Piece], merged: bool) -> None:
-    problem, live, coefficients = _covering(problem, values, pieces)
+def _adaptively(problem: Problem, values: Floats, pieces: list[Piece], merged: bool) -> None:
+    live, coefficients, reduced = problem.live(), coefficients_at(problem, values), None
+    if any(piece.target.canonical_mean for piece in pieces):
+        reduced = reduction(problem)
+    if (
+        reduced
+        and not reduced.correlated
+        and (common := without_own_effects(reduced, coefficients, pieces))
+    ):
+        problem, live, pieces = reduced.problem, reduced.live, common
+        coefficients = reduced.apply(coefficients)[0]
+    problem, live, coefficients = _covering(problem, list(live), coefficients, pieces)
     rule = Integrators(problem, True, live).general()
     drawn = rule.dimensions > 3
     # Rules of three and five points seldom pass, so in few dimensions they are not worth trying.
@@ -319,13 +179,12 @@ def _adaptively(problem: Problem, values: Floats, pieces: list[_Piece], merged: 
 
 
 def _covering(
-    problem: Problem, values: Floats, pieces: list[_Piece]
+    problem: Problem, live: list[Bools], coefficients: Floats, pieces: list[Piece]
 ) -> tuple[Problem, list[Bools], Floats]:
     """The problem, its live entries and its coefficients, with each piece's dimensions on a path.
 
     An item that nobody answered would be on none. It gets an observation that says nothing.
     """
-    live, coefficients = problem.live(), coefficients_at(problem, values)
     sections, uses = list(problem.sections), [mask.sum(axis=0) > 0 for mask in live]
     for piece in pieces:
         if not any(own[piece.slots[1:]].all() for own in uses):

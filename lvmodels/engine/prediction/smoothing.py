@@ -82,7 +82,7 @@ def smoothed_softmax(
 
     The derivatives are (outcomes, outcomes, 1 + dimensions, rows): by each mean, then its slopes.
     """
-    count, rows = mean.shape
+    count = len(mean)
     slopes = (slopes - slopes.mean(axis=0)).transpose(2, 0, 1)
     if (slopes == slopes[:1]).all():
         slopes = slopes[:1]
@@ -94,28 +94,62 @@ def smoothed_softmax(
     z, weight = _softmax_rule(tuple(_band(np.ptp(spread, axis=1).max(axis=0)).tolist()))
     moments = np.vstack([weight, weight * z]).T
 
-    value = np.empty((rows, count))
-    jacobian = np.empty((rows, count, count, 1 + len(z))) if derivatives else None
-    height = max(1, 4 * _ELEMENTS // (len(weight) * count))
-    shared = _odds(spread[0] @ z, 0) if len(spread) == 1 and np.abs(spread).sum() < 40 else None
-    for start in range(0, rows, height):
-        own = slice(start, start + height)
-        if shared is not None and jacobian is None:
-            odds = _odds(mean[:, own].T, 1)
-            value[own] = odds * ((weight / (odds @ shared)) @ shared.T)
-            continue
-        p = _odds(mean[:, own].T[:, :, None] + (spread[own] if len(spread) > 1 else spread) @ z, 1)
-        p /= p.sum(axis=1, keepdims=True)
-        first = p @ moments
-        value[own] = first[..., 0]
-        if jacobian is not None:
-            for slot, tilted in enumerate(moments.T):
-                jacobian[own, :, :, slot] = -(p * tilted) @ p.swapaxes(1, 2)
-            jacobian[own, np.arange(count), np.arange(count)] += first
-    if jacobian is None:
+    if len(spread) == 1 and np.abs(spread).sum() < 40:
+        value, products = _shared_sums(mean, _odds(spread[0] @ z, 0), moments, derivatives)
+    else:
+        value, products = _row_sums(mean, spread, z, moments, derivatives)
+    if products is None:
         return value.T, None
+    # Probabilities sum to 1, so the sum of the products over one outcome is the other's moment.
+    jacobian = -products
+    jacobian[:, np.arange(count), np.arange(count)] += products.sum(axis=2)
     by_slopes = jacobian[..., 1:] @ axes[:, None]
     return value.T, np.concatenate([jacobian[..., :1], by_slopes], axis=3).transpose(1, 2, 3, 0)
+
+
+def _row_sums(
+    mean: Floats, spread: Floats, z: Floats, moments: Floats, pairs: bool
+) -> tuple[Floats, Floats | None]:
+    """The (rows, outcomes) mean probabilities, and ``moments`` of the product of each pair."""
+    count, rows = mean.shape
+    value = np.empty((rows, count))
+    products = np.empty((rows, count, count, moments.shape[1])) if pairs else None
+    height = max(1, 4 * _ELEMENTS // (len(moments) * count))
+    for start in range(0, rows, height):
+        own = slice(start, start + height)
+        p = _odds(mean[:, own].T[:, :, None] + (spread[own] if len(spread) > 1 else spread) @ z, 1)
+        p /= p.sum(axis=1, keepdims=True)
+        value[own] = p @ moments[:, 0]
+        if products is not None:
+            for slot, tilted in enumerate(moments.T):
+                products[own, :, :, slot] = (p * tilted) @ p.swapaxes(1, 2)
+    return value, products
+
+
+def _shared_sums(
+    mean: Floats, shared: Floats, moments: Floats, pairs: bool
+) -> tuple[Floats, Floats | None]:
+    """`_row_sums` where all rows have the same (outcomes, nodes) odds: matrix products alone."""
+    odds, count = _odds(mean.T, 1), len(mean)
+    value = np.zeros(odds.shape)
+    products = np.zeros((len(odds), count * count * moments.shape[1])) if pairs else None
+    width = max(1, min(_ELEMENTS // 64, 16 * _ELEMENTS // (count * count * moments.shape[1])))
+    for first in range(0, len(moments), width):
+        nodes, own_moments = shared[:, first : first + width].T, moments[first : first + width]
+        weighted = nodes * own_moments[:, :1]
+        if pairs:
+            paired = np.einsum("ni,nj,ns->nijs", nodes, nodes, own_moments).reshape(len(nodes), -1)
+        height = _ELEMENTS // len(nodes)
+        for start in range(0, len(odds), height):
+            own = slice(start, start + height)
+            inverse = odds[own] @ nodes.T
+            value[own] += np.reciprocal(inverse, out=inverse) @ weighted
+            if products is not None:
+                products[own] += np.square(inverse, out=inverse) @ paired
+    if products is not None:
+        products = products.reshape(len(odds), count, count, -1)
+        products *= (odds[:, :, None] * odds[:, None])[..., None]
+    return value * odds, products
 
 
 _CENTRE = np.zeros(1), np.ones(1)

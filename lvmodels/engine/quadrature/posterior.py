@@ -3,9 +3,10 @@
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.engine.accuracy import is_cheap
+from lvmodels.engine.accuracy import CHEAP_WORK
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
+from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
@@ -47,6 +48,10 @@ def still_moving(change: Floats, tolerance: float) -> Bools:
     return change > tolerance / (_MARGIN if np.mean(change > tolerance) > _MANY else 1)
 
 
+def _tolerance(rule: Integrator) -> float:
+    return float(np.clip(_STRICT * rule.work / CHEAP_WORK, _STRICT, _TOLERANCE))
+
+
 def _on_grid(problem: Problem, values: Floats) -> list[Moments] | None:
     """None if the shared grid does not suit the problem, or cannot be made fine enough."""
     rule, coarse = shared_grid(problem), None
@@ -57,7 +62,7 @@ def _on_grid(problem: Problem, values: Floats) -> list[Moments] | None:
         fine = rule.moments(coefficients)
         if coarse and fine:
             change = _change(Moments(*coarse), Moments(*fine))
-            tolerance = _STRICT if is_cheap(rule) else _TOLERANCE
+            tolerance = _tolerance(rule)
             # One grid serves every cluster, and the few most extreme should not set its cost.
             if np.quantile(change, 0.99) <= tolerance and change.max() <= 4 * tolerance:
                 return [Moments(*fine)]
@@ -85,8 +90,7 @@ def _adaptively(problem: Problem, values: Floats, unwanted: Bools | None = None)
     unsettled = np.full(problem.levels[0].size, True)
     while unsettled.any() and (finer := rule.finer(unsettled)):
         rule, refined = finer, finer.only(unsettled)
-        if not is_cheap(refined):
-            tolerance = max(tolerance, _TOLERANCE)
+        tolerance = max(tolerance, _tolerance(refined))
         change = _update(moments, refined, coefficients)
         unsettled = change > tolerance if rule.dimensions > 3 else still_moving(change, tolerance)
     return moments

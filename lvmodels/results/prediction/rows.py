@@ -12,10 +12,11 @@ from lvmodels.design.covariates import covariate_columns, if_all_incomplete
 from lvmodels.design.design import Design
 from lvmodels.design.table import as_frame
 from lvmodels.engine.prediction.latent_part import GivenPart, LatentPart
+from lvmodels.engine.prediction.pieces import Target
 from lvmodels.engine.prediction.population import Population
-from lvmodels.engine.prediction.posterior import Target
 from lvmodels.engine.prediction.readouts import Linear, Readout
 from lvmodels.engine.prediction.residuals import Residual
+from lvmodels.families import Binomial, Poisson
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.prediction.conditioning import Conditioning
 from lvmodels.results.prediction.given import Given
@@ -113,6 +114,7 @@ def averaged_means(
             output.readout.outputs,
             _MEAN_FLOOR,
             linear=isinstance(output.readout, Linear),
+            canonical_mean=which == "mean" and population.section.family in (Binomial(), Poisson()),
         )
         for output, population in prior
     ]
