@@ -13,6 +13,7 @@ from lvmodels.results.header import listed
 from lvmodels.results.intervals import critical_value, estimate_table
 from lvmodels.results.refitting import failure_text
 from lvmodels.results.report import Report, Table, number
+from lvmodels.spec.options import check_choice
 
 # With a larger share of infinite replicates, the spread of the others would mislead.
 _MOST_INFINITE = 0.05
@@ -81,8 +82,7 @@ class BootstrapResults:
         method : {"percentile", "bc"}
             Quantiles of the replicates; ``"bc"`` shifts them for the replicates' median bias.
         """
-        if method not in _INTERVALS:
-            raise ValueError(f"method={method!r} is not known. Use 'percentile' or 'bc'.")
+        check_choice("method", method, *_INTERVALS)
         reach = critical_value(alpha) * np.array([-1, 1])
         limits = [
             _limits(draws[~np.isnan(draws)], estimate, reach, corrected=method == "bc")

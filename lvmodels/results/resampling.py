@@ -14,7 +14,7 @@ from lvmodels.engine.threads import threads
 from lvmodels.results.comparison import check_same_data
 from lvmodels.results.covariance import CovarianceRequest, inverse_information
 from lvmodels.results.refitting import RefittingMixin, Runner, seeds
-from lvmodels.spec.options import check_rng
+from lvmodels.spec.options import check_choice, check_rng
 
 if TYPE_CHECKING:
     from lvmodels.results.bootstrap import BootstrapResults
@@ -221,8 +221,7 @@ class ResamplingMixin(RefittingMixin):
         from lvmodels.engine.replicates import deletion_replicate
         from lvmodels.results.influence import ClusterInfluence
 
-        if method not in ("one-step", "refit"):
-            raise ValueError(f"method={method!r} is not known. Use 'one-step' or 'refit'.")
+        check_choice("method", method, "one-step", "refit")
         design, failures = self._model._fitted_design(), dict[str, int]()
         labels = design.groupings[0].labels
         if method == "refit":
@@ -241,8 +240,7 @@ class ResamplingMixin(RefittingMixin):
         from lvmodels.engine.simulation import Simulator
 
         design = self._model._fitted_design()
-        if method not in ("cluster", "parametric"):
-            raise ValueError(f"method={method!r} is not known. Use 'cluster' or 'parametric'.")
+        check_choice("method", method, "cluster", "parametric")
         if method == "parametric":
             if groups is not None:
                 raise ValueError("groups has no meaning with method='parametric'. Leave it out.")

@@ -6,9 +6,10 @@ from math import isfinite
 from numbers import Integral, Real
 from typing import Any
 
-from lvmodels.spec.families import name_family, name_link
+from lvmodels.spec.families import name_family, plain_name
 from lvmodels.spec.formula import right_side, sides
 from lvmodels.spec.latent import Latent
+from lvmodels.spec.options import check_choice
 from lvmodels.spec.spec import ALL, ROWS, Spec
 from lvmodels.spec.text import label_text, listing, quote, split, unquote
 
@@ -52,8 +53,10 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         freq_weights=_weights(get("freq_weights"), "freq_weights", name_of),
         sampling_weights=_weights(get("sampling_weights"), "sampling_weights", name_of),
         bare_weights=[name for name in _WEIGHTS if not isinstance(get(name), Mapping | None)],
-        weight_scaling=_one_of(get("weight_scaling"), "weight_scaling", None, "size", "effective"),
-        missing=_one_of(get("missing"), "missing", "drop", "raise", "none").replace(
+        weight_scaling=check_choice(
+            "weight_scaling", get("weight_scaling"), None, "size", "effective"
+        ),
+        missing=check_choice("missing", get("missing"), "drop", "raise", "none").replace(
             "none", "raise"
         ),
     )
@@ -120,7 +123,7 @@ def _by_item(value: Any) -> dict[str, Any]:
 
 def _families(family: Any, link: Any) -> tuple[dict[str, str], dict[str, str]]:
     named = {key: name_family(one) for key, one in (_by_item(family) or {ALL: None}).items()}
-    links = {key: name_link(one) for key, one in _by_item(link).items()}
+    links = {key: plain_name(one) for key, one in _by_item(link).items()}
     for key, (_, own) in named.items():
         if own is not None and links.setdefault(key, own) != own:
             raise ValueError(
@@ -187,7 +190,7 @@ def _identify(identify: Any, name: str, names: list[str]) -> str | None:
             if key not in names:
                 raise ValueError(f"identify names {key!r}; the factors are {listing(names)}.")
         identify = identify.get(name, "auto")
-    return _one_of(identify, "identify", "auto", "first", "variance", None)
+    return check_choice("identify", identify, "auto", "first", "variance", None)
 
 
 def _exploratory_identify(identify: Any, factors: int) -> str | None:
@@ -269,12 +272,3 @@ def _by_level(
 
 def _weights(value: Any, argument: str, name_of: NameOf) -> dict[str, str]:
     return _by_level(value, argument, True, lambda one, _: name_of(one, argument, argument))
-
-
-def _one_of(value: Any, argument: str, *options: str | None) -> Any:
-    if not isinstance(value, str | None) or value not in options:
-        raise ValueError(
-            f"{argument}={value!r} is not known. Use {', '.join(map(repr, options[:-1]))} or "
-            f"{options[-1]!r}."
-        )
-    return value

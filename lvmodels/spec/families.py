@@ -28,20 +28,17 @@ def name_family(family: Any) -> tuple[str, str | None]:
     """A family's name, and its link's if it is a statsmodels family."""
     if family is None:
         raise ValueError(f"family is required. Use one of {listing(LINKS)}.")
-    name = _name(family)
+    name = plain_name(family)
     name = _OTHER_NAMES.get(name, name)
     if name not in LINKS:
         raise ValueError(f"family={name!r} is not known. {suggestion(name, LINKS, 'families')}")
     if isinstance(family, str | type):
         return name, None
-    return name, name_link(family.link)
+    return name, plain_name(family.link)
 
 
-def name_link(link: Any) -> str:
-    return _name(link)
-
-
-def _name(choice: Any) -> str:
+def plain_name(choice: Any) -> str:
+    """Of a family or link that is given as text, or as a statsmodels class or object."""
     if not isinstance(choice, str):
         choice = (choice if isinstance(choice, type) else type(choice)).__name__
     return choice.lower()

@@ -1,9 +1,19 @@
-"""Checks of the options that fits and resampling share."""
+"""Checks of the kinds of option that many methods take."""
 
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+
+
+def check_choice(name: str, value: Any, *options: str | None) -> Any:
+    """The value, which must be one of the options."""
+    if not isinstance(value, str | None) or value not in options:
+        raise ValueError(
+            f"{name}={value!r} is not known. Use {', '.join(map(repr, options[:-1]))} or "
+            f"{options[-1]!r}."
+        )
+    return value
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
