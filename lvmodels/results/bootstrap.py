@@ -9,10 +9,10 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from lvmodels.arrays import Floats
-from lvmodels.results.header import listed
 from lvmodels.results.intervals import critical_value, estimate_table
+from lvmodels.results.labels import listed
 from lvmodels.results.refitting import failure_text
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.report import Report, Table, interval_headings, number
 from lvmodels.spec.options import check_choice
 
 # With a larger share of infinite replicates, the spread of the others would mislead.
@@ -110,7 +110,7 @@ class BootstrapResults:
             [str(name), *map(number, figures)]
             for name, figures in zip(frame.index, frame.to_numpy()[:, :-1], strict=True)
         ]
-        headings = ["estimate", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]", "bias"]
+        headings = ["estimate", "std err", *interval_headings(alpha), "bias"]
         notes = [failure_text(self.failures, self.nrep)] if self.failures else []
         tables = [Table("Bootstrap", facts), Table("Parameters", rows, headings)]
         return Report(tables, notes + self._shortfalls())

@@ -9,9 +9,9 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.results import figures
-from lvmodels.results.header import listed
 from lvmodels.results.item_response import Curves
 from lvmodels.results.items import Item, ItemModel, Items
+from lvmodels.results.labels import listed
 from lvmodels.spec.text import label_text
 
 if TYPE_CHECKING:
@@ -146,15 +146,12 @@ def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | N
     ax.set_xlim(_THETA[0], _THETA[-1])
     ax.set_ylabel(quantity)
     if handles:
-        # Matplotlib would leave out a label that begins with an underscore.
-        legend = ax.legend(
+        figures.add_legend(
+            ax,
             handles,
-            ["-"] * len(handles),
+            [str(handle.get_label()) for handle in handles],
             loc="upper left",
             bbox_to_anchor=(1, 1),
             ncols=1 + (len(handles) > 14),
-            frameon=False,
             fontsize="small",
         )
-        for text, handle in zip(legend.get_texts(), handles, strict=True):
-            text.set(text=handle.get_label(), parse_math=False)

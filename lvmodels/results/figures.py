@@ -1,6 +1,6 @@
-"""Where a plot is drawn."""
+"""What all plots share."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,3 +18,12 @@ def panels(
     across, down = min(count, across), -(-count // across)
     figure = plt.figure(figsize=(size[0] * across, size[1] * down), layout="constrained")
     return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
+
+
+def add_legend(ax: "Axes", handles: list[Any], labels: list[str], **options: Any) -> None:
+    """A legend that shows users' labels as they are written."""
+    # Matplotlib hides a label that starts with an underscore, so the text is set afterwards.
+    legend = ax.legend(handles, ["-"] * len(handles), frameon=False, **options)
+    legend.get_title().set_parse_math(False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)

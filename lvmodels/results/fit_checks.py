@@ -10,6 +10,7 @@ from scipy.special import chdtrc
 from statsmodels.tools.sm_exceptions import InvalidTestWarning
 
 from lvmodels.design.design import Design
+from lvmodels.design.table import as_frame
 from lvmodels.engine.accuracy import promised
 from lvmodels.engine.structure import Kind
 from lvmodels.results.comparison import check_same_data
@@ -106,10 +107,9 @@ class FitCheckMixin(IdentificationMixin):
         if exog is None:
             design = self._model._fitted_design()
         else:
-            if isinstance(exog, dict | pd.Series) and not any(map(np.ndim, dict(exog).values())):
-                exog = pd.DataFrame([dict(exog)])
+            exog = as_frame(exog)
             columns = {name for grouping in design.groupings for name in grouping.columns}
-            together = design.spec.wide or not columns <= {*getattr(exog, "columns", exog)}
+            together = design.spec.wide or not columns <= {*exog.columns}
             design = design.for_data(exog, responses=False, groups=not together)
             _check_exog(design)
             groups = np.arange(len(design.index)) if design.spec.wide else None

@@ -1,8 +1,6 @@
 """The head of a summary: what was fitted, to which data, and how well it went."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,10 +9,10 @@ from lvmodels.design.records import Response
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.parameters.classes import unit_frequencies
 from lvmodels.results.core import integration_error
+from lvmodels.results.labels import listed
 from lvmodels.spec.spec import for_item
 from lvmodels.spec.text import label_text
 
-_MOST_LISTED = 12
 # Starts that end this close in log-likelihood found the same maximum.
 _SAME_MAXIMUM = 0.01
 _VARIANCES = {
@@ -22,14 +20,6 @@ _VARIANCES = {
     "negbin": ", variance mean + alpha * mean^2",
     "gamma": ", variance mean^2 / shape",
 }
-
-
-def listed(names: Sequence[Any], separator: str = ", ") -> str:
-    """Names in a sentence; a long list keeps its ends."""
-    text = [label_text(name) for name in names]
-    if len(text) <= _MOST_LISTED:
-        return separator.join(text)
-    return f"{separator.join([*text[:3], '...', text[-1]])} ({len(text):,} in all)"
 
 
 def data_facts(design: Design) -> dict[str, str]:

@@ -3,9 +3,9 @@
 from itertools import pairwise
 
 import numpy as np
-from numpy.polynomial.hermite_e import hermegauss
 
 from lvmodels.arrays import Floats
+from lvmodels.engine.quadrature.rules import gauss_hermite
 from lvmodels.results.items import Item, ItemModel, Items
 from lvmodels.spec.text import label_text
 
@@ -58,8 +58,8 @@ class Curves:
         self._slopes, sds = np.zeros((2, item.family.n_predictors))
         self._slopes[places] = model.slopes[0, item.rows, factor]
         sds[places] = np.sqrt(model.own[0, item.rows])
-        nodes, weights = hermegauss(_UNIQUE_NODES if sds.any() else 1)
-        self._weights = weights / weights.sum()
+        (nodes,), log_weights = gauss_hermite(1, _UNIQUE_NODES if sds.any() else 1)
+        self._weights = np.exp(log_weights)
         self._eta = [
             constant + slope * theta[:, None] + sd * nodes
             for constant, slope, sd in zip(

@@ -12,7 +12,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.results.figures import panels
 from lvmodels.results.intervals import critical_value
-from lvmodels.spec.text import label_text
+from lvmodels.results.labels import crossed, unit_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -128,24 +128,6 @@ class LatentScores:
 
     def _like_mean(self, figures: Floats) -> pd.DataFrame:
         return pd.DataFrame(figures, index=self.mean.index, columns=self.mean.columns)
-
-
-def unit_text(label: Any) -> str:
-    """A unit's label as text; one with several parts is written ``a:b``."""
-    return ":".join(map(label_text, label if isinstance(label, tuple) else [label]))
-
-
-def crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
-    """Every pair of labels. Either index may have several levels, or repeat labels."""
-    pairs = np.divmod(np.arange(len(outer) * len(inner)), len(inner))
-    levels: list[Any] = []
-    codes: list[Any] = []
-    for index, places in zip((outer, inner), pairs, strict=True):
-        for level in range(index.nlevels):
-            own_codes, labels = index.get_level_values(level).factorize()
-            levels.append(labels)
-            codes.append(own_codes[places])
-    return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names])
 
 
 def _caterpillar(ax: "Axes", scores: pd.Series, reach: Floats, alpha: float) -> None:

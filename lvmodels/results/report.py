@@ -215,3 +215,8 @@ def _csv(rows: Iterable[Sequence[str]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([map(inert, row) for row in rows])
     return text.getvalue()
+
+
+def interval_headings(alpha: float) -> list[str]:
+    """The headings of an interval's two columns, as statsmodels writes them."""
+    return [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]

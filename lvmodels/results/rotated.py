@@ -14,9 +14,9 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.header import listed
 from lvmodels.results.item_layout import item_layout
 from lvmodels.results.items import Items
+from lvmodels.results.labels import listed
 from lvmodels.results.records import Overview
 
 if TYPE_CHECKING:

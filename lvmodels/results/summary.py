@@ -9,9 +9,10 @@ import numpy as np
 
 from lvmodels.engine.structure import Kind
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.header import data_facts, fit_facts, listed, times_found
+from lvmodels.results.header import data_facts, fit_facts, times_found
+from lvmodels.results.labels import listed
 from lvmodels.results.records import Overview
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.report import Report, Table, interval_headings, number
 
 _BLOCKS = {
     "Fixed effects": (Kind.FIXED,),
@@ -102,7 +103,7 @@ class SummaryMixin(ResultsCore):
             rows[parameter][2:] = [number(error) or absent, *test, number(lower), number(upper)]
             if xname is not None:
                 rows[parameter][0] = str(xname[place])
-        headings = ["coef", "std err", "z", "P>|z|", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+        headings = ["coef", "std err", "z", "P>|z|", *interval_headings(alpha)]
         for title, kinds in _BLOCKS.items():
             if chosen := [rows[parameter] for parameter in np.flatnonzero(listing.of_kind(*kinds))]:
                 yield Table(title, chosen, headings)

@@ -11,7 +11,7 @@ from lvmodels.engine.prediction.population import Population
 from lvmodels.families.links import link_named
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import wald_intervals
-from lvmodels.results.latent_scores import crossed
+from lvmodels.results.labels import crossed
 from lvmodels.results.prediction.layout import Layout, Output, category_scores
 from lvmodels.results.prediction.rows import PriorRows
 from lvmodels.results.prediction.uncertainty import Uncertainty

@@ -13,7 +13,7 @@ from lvmodels.design.covariates import Input, covariate_columns
 from lvmodels.design.notices import warn
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import wald_intervals
-from lvmodels.results.latent_scores import unit_text
+from lvmodels.results.labels import unit_text
 from lvmodels.results.prediction.averages import Keys, Sample, weighted_sums
 from lvmodels.results.prediction.layout import Layout
 from lvmodels.results.prediction.rows import PriorRows
