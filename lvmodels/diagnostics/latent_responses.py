@@ -11,10 +11,10 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations
 from lvmodels.engine.parameters.charts import printed_chart
-from lvmodels.engine.parameters.classes import is_membership, unit_weights
 from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.parameters.slots import link_table
-from lvmodels.engine.problem import Section
+from lvmodels.engine.problem import Section, is_membership
+from lvmodels.engine.weights import unit_weights
 from lvmodels.spec.text import label_text
 
 _GUMBEL_MEAN = np.euler_gamma * np.sqrt(6) / np.pi  # in standard deviations

@@ -18,11 +18,11 @@ from lvmodels.diagnostics.observations import Observations, hash_numbers
 from lvmodels.engine.fingerprints import scramble
 from lvmodels.engine.objective import Objective
 from lvmodels.engine.parameters.charts import optimiser_chart
-from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.engine.problem import Problem, Section, coefficient_matrices, is_membership
 from lvmodels.engine.quadrature.rules import Rule, graded, quasi_random
+from lvmodels.engine.weights import unit_weights
 
 MOST_MARGINS = 5_050  # 100 binary items
 _MOST_WORK = 3e11  # multiplications under one rule
@@ -171,8 +171,7 @@ def _split(column: _Column, keys: Ints) -> list[_Column]:
 
 
 def _blocks(observations: Observations, all_: list[Coefficients]) -> tuple[list[_Block], bool]:
-    top = observations.problem.levels[0]
-    weight = np.ones(top.size) if top.weight is None else top.weight
+    top, weight = observations.problem.levels[0], unit_weights(observations.problem, 0)
     columns = [
         column
         for part in observations.parts

@@ -9,9 +9,9 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.latent_responses import LatentResponses, Standardised
 from lvmodels.diagnostics.observations import Observations, hash_rows
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.structure import Kind, Structure
+from lvmodels.engine.weights import unit_weights
 from lvmodels.spec.text import listing
 
 # Correlations are matched in a few groups of covariates, and in more while they are this few.

@@ -10,8 +10,8 @@ import pandas as pd
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.engine.fingerprints import scramble
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.problem import Section
+from lvmodels.engine.weights import observation_weights
 from lvmodels.spec.text import label_text
 
 # A numeric covariate with more values than this does not name items, unless it is written C(x).
@@ -46,8 +46,7 @@ class Observations:
 
     def weights(self, part: Part) -> Floats:
         """How much each observation counts, with the weights of every level."""
-        weights, own = self._unit_weights[part.section.unit], part.section.weight
-        return weights if own is None else weights * own
+        return observation_weights(self.problem, part.section)
 
     def items(self, part: Part) -> Ints:
         if self.design.spec.wide:
@@ -81,10 +80,6 @@ class Observations:
         if labelled:
             state = state + pd.util.hash_array(np.array(self.labels, object))[self.items(part)]
         return scramble(state + hash_numbers(section.y))
-
-    @cached_property
-    def _unit_weights(self) -> Floats:
-        return unit_weights(self.problem, len(self.problem.levels) - 1)
 
     @cached_property
     def _right_sides(self) -> str:

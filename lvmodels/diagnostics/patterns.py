@@ -14,9 +14,8 @@ from scipy.special import betaln, gammaln
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.fingerprints import fingerprints, scramble
-from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.prepare.clusters import keep_observations
-from lvmodels.engine.problem import Level, Problem, Section
+from lvmodels.engine.problem import Level, Problem, Section, is_membership
 
 MOST_CELLS = 100_000
 _MOST_LISTED_RESPONSES = 5_000_000

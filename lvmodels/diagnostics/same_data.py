@@ -9,7 +9,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations, hash_rows
 from lvmodels.engine.fingerprints import scramble
-from lvmodels.engine.parameters.classes import unit_weights
+from lvmodels.engine.weights import unit_weights
 
 _CONTINUOUS = ("gaussian", "gamma")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.problem import Level, Problem
+from lvmodels.engine.weights import unit_weights
 
 MOST_OBSERVATIONS = 100_000_000
 
@@ -72,7 +72,7 @@ def _check_size(problem: Problem) -> None:
         (counts[own.level][own.unit] * (1 if own.frequency is None else own.frequency)).sum()
         for own in problem.sections
     )
-    if total > max(MOST_OBSERVATIONS, sum(len(own.y) for own in problem.sections)):
+    if total > max(MOST_OBSERVATIONS, problem.n_observations):
         raise ValueError(
             f"freq_weights stand for {total:,.0f} responses, each of which must be drawn; the "
             f"limit is {MOST_OBSERVATIONS:,}. Use smaller counts, or bootstrap by cluster."

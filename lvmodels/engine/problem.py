@@ -145,6 +145,10 @@ class Problem:
     def _live(self) -> dict[bool, Bools]:
         return {}
 
+    @property
+    def n_observations(self) -> int:
+        return sum(len(section.y) for section in self.sections)
+
     def ancestors(self, units: Ints, level: int, outer: int) -> Ints:
         """The units at level ``outer`` that hold these units of ``level``."""
         for inner in self.levels[level:outer:-1]:
@@ -169,3 +173,7 @@ def coefficient_matrices(live: list[Bools], coefficients: Floats) -> list[Floats
         matrices.append(matrix)
         start = stop
     return matrices
+
+
+def is_membership(section: Section) -> bool:
+    return section.family.name == "membership"

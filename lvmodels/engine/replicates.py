@@ -11,11 +11,11 @@ from lvmodels.engine.empty_categories import without_empty_categories
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import maximise
 from lvmodels.engine.parameters.canonical import aligning_matrix
-from lvmodels.engine.parameters.classes import is_membership, unit_frequencies
 from lvmodels.engine.prepare.clusters import keep_clusters
-from lvmodels.engine.problem import Level, Problem
+from lvmodels.engine.problem import Level, Problem, is_membership
 from lvmodels.engine.simulation import Simulator, with_responses
 from lvmodels.engine.structure import Kind
+from lvmodels.engine.weights import unit_frequencies
 
 #: Two maxima of the log-likelihood that differ by less than this are the same.
 SAME_LOGLIKE = 1e-3

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.parameters.coefficients import coefficients_at
-from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.engine.problem import Problem, Section, coefficient_matrices, is_membership
 
 
 class Draw(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from lvmodels.design.design import Design
-from lvmodels.engine.parameters.classes import is_membership
-from lvmodels.engine.problem import Problem
+from lvmodels.engine.problem import Problem, is_membership
 from lvmodels.engine.structure import Kind
 from lvmodels.engine.threads import threads
 from lvmodels.models.core import ModelCore

@@ -7,11 +7,12 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
-from lvmodels.engine.parameters.classes import class_shares, unit_weights
+from lvmodels.engine.parameters.classes import class_shares
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.problem import coefficient_matrices
 from lvmodels.engine.structure import Mixture
 from lvmodels.engine.threads import threads
+from lvmodels.engine.weights import observation_weights
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.records import Overview
 from lvmodels.results.report import Table
@@ -105,8 +106,7 @@ class ClassMixin(ResultsCore):
                 expected = section.family.probabilities(eta)
             else:
                 labels, expected = [response.label], section.family.mean(eta)[None]
-            weights = unit_weights(problem, section.level)[section.unit]
-            weights = weights if section.weight is None else weights * section.weight
+            weights = observation_weights(problem, section)
             if section.row is not None:
                 weights = np.bincount(section.row, weights, len(eta[0]))
             for label, total in zip(labels, weights @ expected, strict=True):

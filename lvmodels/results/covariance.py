@@ -11,8 +11,8 @@ from scipy.linalg import null_space
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.parameters.classes import unit_frequencies
 from lvmodels.engine.problem import Level
+from lvmodels.engine.weights import unit_frequencies
 
 _COV_TYPES = ("nonrobust", "robust", "cluster")
 

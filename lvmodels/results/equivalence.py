@@ -8,6 +8,7 @@ from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.accuracy import promised
+from lvmodels.engine.weights import unit_weights
 from lvmodels.results.comparison import check_same_data
 from lvmodels.results.fit_checks import FitCheckMixin
 from lvmodels.results.report import Report, Table, number
@@ -147,8 +148,7 @@ def _clusters(results: FitCheckMixin, numbers: Ints) -> _Clusters:
     from lvmodels.results.goodness import by_cluster
 
     problem, fit = results._model._design.problem, results._maximum
-    found, weight = by_cluster(problem, fit, order=1), problem.levels[0].weight
-    weight = np.ones(len(numbers)) if weight is None else weight
+    found, weight = by_cluster(problem, fit, order=1), unit_weights(problem, 0)
     totals = np.bincount(numbers, weight)
     mean = sparse.csr_array((weight / totals[numbers], (numbers, np.arange(len(numbers)))))
     moving = np.isnan(problem.structure.restrictions.fixed)

@@ -7,7 +7,7 @@ import numpy as np
 from lvmodels.design.design import Design
 from lvmodels.design.records import Response
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.parameters.classes import unit_frequencies
+from lvmodels.engine.weights import unit_frequencies
 from lvmodels.results.core import integration_error
 from lvmodels.results.labels import listed
 from lvmodels.spec.spec import for_item

@@ -19,7 +19,7 @@ from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Floats
 from lvmodels.design.restrict import parse_equalities
-from lvmodels.engine.parameters.classes import unit_frequencies
+from lvmodels.engine.weights import unit_frequencies
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.covariance import inverse_information
 from lvmodels.spec.text import label_text

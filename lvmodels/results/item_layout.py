@@ -9,8 +9,8 @@ from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.design.design import Design
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.problem import Problem, Section
+from lvmodels.engine.weights import observation_weights
 
 
 class _Group(NamedTuple):
@@ -69,8 +69,7 @@ def _groups(problem: Problem, section: Section, is_loading: Bools) -> Iterator[_
     _, first, group = np.unique(patterns, return_index=True, return_inverse=True)
 
     row = np.arange(size) if section.row is None else section.row
-    weights = unit_weights(problem, section.level)[section.unit]
-    weights = weights if section.weight is None else weights * section.weight
+    weights = observation_weights(problem, section)
     row_weights = np.bincount(row, weights, size)
     totals = np.bincount(group, row_weights)
     trials = totals if section.trials is None else np.bincount(group[row], weights * section.trials)

@@ -7,8 +7,8 @@ import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.simulated import Population
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.replicates import SAME_LOGLIKE
+from lvmodels.engine.weights import observation_weights
 from lvmodels.results.refitting import failure_text
 from lvmodels.results.report import Report, Table
 
@@ -120,8 +120,7 @@ def _observations(population: Population, labels: list[str]) -> tuple[Ints, Floa
             key = rank[population.cells(number).reshape(size, -1)[:, 0]] * len(labels) + item
             kind = _support(own.family, len(own.categories))
         trials = np.ones(size) if section.trials is None else section.trials
-        weight = unit_weights(population.problem, section.level)[section.unit]
-        weight = weight if section.weight is None else weight * section.weight
+        weight = observation_weights(population.problem, section)
         keys.append(key)
         contents.append(np.column_stack([section.y, trials, weight, np.full(size, kind)]))
     return np.concatenate(keys), np.vstack(contents)

@@ -9,11 +9,12 @@ import pandas as pd
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.design.records import NO_RESPONSE, ZERO_WEIGHT
-from lvmodels.engine.parameters.classes import class_shares, unit_weights
+from lvmodels.engine.parameters.classes import class_shares
 from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Structure
 from lvmodels.engine.threads import threads
+from lvmodels.engine.weights import unit_weights
 from lvmodels.results.core import ResultsCore
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from lvmodels.engine.gaussian.statistics import condense
 from lvmodels.engine.gaussian.whitening import cluster_loglikes, whiten
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.quadrature.packing import lifted
 from lvmodels.engine.threads import map_blocks
+from lvmodels.engine.weights import lifted
 
 # With fewer observations than this, sufficient statistics cost more than they save.
 _FEW_OBSERVATIONS = 1500
@@ -117,7 +117,7 @@ class ClosedForm(Integrator):
 
     @cached_property
     def _condensed(self) -> list[Forest]:
-        if sum(len(section.y) for section in self.problem.sections) < _FEW_OBSERVATIONS:
+        if self.problem.n_observations < _FEW_OBSERVATIONS:
             return self._whole
         return condense(self._bare, self._rows())
 

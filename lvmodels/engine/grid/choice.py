@@ -27,7 +27,7 @@ def shared_grid(problem: Problem) -> SharedGrid | None:
         return None
     shape = Shape(
         clusters=problem.levels[0].size,
-        observations=sum(len(section.y) for section in problem.sections),
+        observations=problem.n_observations,
         correlations=len(problem.structure.correlations),
         cells=tuple(sum(len(c.example) for c in each) for each in factors),
         coefficients=tuple(int(sum(c.live.sum() for c in each)) for each in factors),

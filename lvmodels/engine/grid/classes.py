@@ -12,9 +12,9 @@ from lvmodels.engine.grid.membership import Membership, normalised
 from lvmodels.engine.grid.tables import Table
 from lvmodels.engine.grid.variance import over_nodes
 from lvmodels.engine.integrator import Evaluation, Integrator
-from lvmodels.engine.parameters.classes import is_membership
-from lvmodels.engine.problem import Problem
+from lvmodels.engine.problem import Problem, is_membership
 from lvmodels.engine.threads import map_blocks
+from lvmodels.engine.weights import unit_weights
 
 # Entries in a block's largest array
 _BLOCK_ENTRIES = 200_000
@@ -29,7 +29,7 @@ def class_sums(problem: Problem) -> "ClassSums | None":
         return None
     if any(variable.sd >= 0 for variable in structure.variables):
         return None
-    observations = sum(len(section.y) for section in problem.sections)
+    observations = problem.n_observations
     room = min(most_cells(problem) / 5, max(_FEW_CELLS, observations / 4))
     live = problem.live()
     priors = [number for number, section in enumerate(problem.sections) if is_membership(section)]
@@ -68,8 +68,7 @@ class ClassSums(Integrator):
 
     def __init__(self, problem: Problem, factor: Factor, prior: int) -> None:
         self.problem, self._factor, live = problem, factor, problem.live()
-        top, classes = problem.levels[0], problem.structure.mixtures[0].classes
-        self._weights = np.ones(top.size) if top.weight is None else top.weight.astype(float)
+        classes, self._weights = problem.structure.mixtures[0].classes, unit_weights(problem, 0)
         self._basis = np.vstack([np.ones(classes), np.eye(classes)])
         self._prior = Membership(problem.sections[prior], live[prior], self._basis)
         in_prior = np.repeat(np.arange(len(live)) == prior, [mask.sum() for mask in live])

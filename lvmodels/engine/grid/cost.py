@@ -23,7 +23,7 @@ class Shape(NamedTuple):
 
 
 def most_cells(problem: Problem) -> float:
-    observations = sum(len(section.y) for section in problem.sections)
+    observations = problem.n_observations
     width = 8 if any(section.weight is not None for section in problem.sections) else 1
     entries = max(_BYTES_PER_OBSERVATION * observations, _BYTES) / width
     return min(entries, _CELLS_PER_OBSERVATION * observations) / problem.levels[0].size

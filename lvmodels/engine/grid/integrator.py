@@ -22,6 +22,7 @@ from lvmodels.engine.grid.variance import QUICK, ROUGH, STRICT, Precision
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import map_blocks
+from lvmodels.engine.weights import unit_weights
 
 Result = TypeVar("Result")
 
@@ -36,11 +37,7 @@ class Data:
 
     def __init__(self, problem: Problem, factors: tuple[Factor, ...], shape: Shape) -> None:
         self.factors, self.shape = factors, shape
-        weights = problem.levels[0].weight
-        self.clusters = Clusters(
-            [factor.counts for factor in factors],
-            np.ones(shape.clusters) if weights is None else weights.astype(float),
-        )
+        self.clusters = Clusters([factor.counts for factor in factors], unit_weights(problem, 0))
         #: (2, correlations): the two dimensions of each
         self.links = np.array(problem.structure.correlations, dtype=int).reshape(-1, 3).T[:2]
         own = np.argsort(np.concatenate([factor.coefficients for factor in factors]))

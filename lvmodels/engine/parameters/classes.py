@@ -6,25 +6,9 @@ from scipy.special import softmax
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.problem import Level, Problem, Section, coefficient_matrices
+from lvmodels.engine.problem import Problem, coefficient_matrices, is_membership
 from lvmodels.engine.structure import Kind, Mixture
-
-
-def is_membership(section: Section) -> bool:
-    return section.family.name == "membership"
-
-
-def unit_frequencies(level: Level) -> Floats:
-    return np.ones(level.size) if level.frequency is None else level.frequency
-
-
-def unit_weights(problem: Problem, level: int) -> Floats:
-    """How much each unit counts: its own weight times those of the units that hold it."""
-    weights = np.ones(problem.levels[0].size)
-    for units in problem.levels[: level + 1]:
-        weights = weights if units.parent is None else weights[units.parent]
-        weights = weights if units.weight is None else weights * units.weight
-    return weights
+from lvmodels.engine.weights import unit_weights
 
 
 def class_shares(problem: Problem, values: Floats, mixture: Mixture) -> Floats:

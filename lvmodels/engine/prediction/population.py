@@ -8,10 +8,9 @@ import numpy as np
 from scipy.special import softmax
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.prediction.latent_part import LatentPart
 from lvmodels.engine.prediction.readouts import Readout
-from lvmodels.engine.problem import Section
+from lvmodels.engine.problem import Section, is_membership
 from lvmodels.engine.threads import map_blocks
 
 Result = TypeVar("Result")

@@ -68,7 +68,7 @@ def _may_repeat(problem: Problem) -> bool:
     clusters = problem.levels[0].size
     if any(section.family.name in ("gaussian", "gamma") for section in problem.sections):
         return False
-    observations = sum(len(section.y) for section in problem.sections)
+    observations = problem.n_observations
     rows = sum(len(section.predictors[0].design) for section in problem.sections)
     if rows > max(100, observations / 4):
         return False

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.problem import Problem, Section, multiply_weights
+from lvmodels.engine.problem import Problem, multiply_weights
 from lvmodels.engine.quadrature.blocks import Block, Sheet, Tier
 from lvmodels.engine.quadrature.tree import Stack, Tree
 from lvmodels.engine.threads import map_blocks
+from lvmodels.engine.weights import lifted
 
 _BLOCK_OBSERVATIONS = 50_000
 # A further sheet costs about as much as this many padded observations.
@@ -74,16 +75,6 @@ def cluster_constants(problem: Problem) -> Floats:
             )
             total += np.bincount(clusters, terms, len(total))
     return total
-
-
-def lifted(problem: Problem, section: Section, level: int) -> tuple[Ints, Floats | None]:
-    """Each observation's unit at an outer level, and its weight within that unit."""
-    units, weight = section.unit, section.weight
-    for inner in range(section.level, level, -1):
-        if (unit_weight := problem.levels[inner].weight) is not None:
-            weight = multiply_weights(weight, unit_weight[units])
-        units = problem.ancestors(units, inner, inner - 1)
-    return units, weight
 
 
 def stable_order(keys: Ints) -> Ints:

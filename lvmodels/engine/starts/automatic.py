@@ -3,7 +3,6 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.feasible import nearest_feasible
@@ -14,6 +13,7 @@ from lvmodels.engine.starts.pairs import residual_pairs
 from lvmodels.engine.starts.stacks import stack_sections
 from lvmodels.engine.starts.subsample import subsample
 from lvmodels.engine.structure import Kind
+from lvmodels.engine.weights import unit_weights
 
 
 @np.errstate(all="ignore")

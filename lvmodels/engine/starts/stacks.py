@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.parameters.classes import is_membership
-from lvmodels.engine.problem import Predictor, Problem, Section
+from lvmodels.engine.problem import Predictor, Problem, Section, is_membership
 
 
 class Stack(NamedTuple):

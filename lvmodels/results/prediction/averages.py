@@ -8,9 +8,9 @@ from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.table import as_frame
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.prediction.population import Population
 from lvmodels.engine.prediction.readouts import Readout
+from lvmodels.engine.weights import unit_weights
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.prediction.layout import Layout
 from lvmodels.results.prediction.rows import PriorRows

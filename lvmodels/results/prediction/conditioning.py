@@ -8,11 +8,10 @@ import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
-from lvmodels.engine.parameters.classes import is_membership
 from lvmodels.engine.prediction.pieces import Target
 from lvmodels.engine.prediction.posterior import posterior_averages
 from lvmodels.engine.prepare.clusters import keep_clusters, keep_observations
-from lvmodels.engine.problem import Level, Problem, Section
+from lvmodels.engine.problem import Level, Problem, Section, is_membership
 from lvmodels.results.labels import unit_text
 from lvmodels.spec.text import label_text, tidy_text
 

@@ -5,9 +5,9 @@ from scipy.special import logsumexp
 
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
-from lvmodels.engine.parameters.classes import unit_weights
 from lvmodels.engine.prediction.latent_part import LatentPart, differences
 from lvmodels.engine.prediction.population import Population
+from lvmodels.engine.weights import unit_weights
 from lvmodels.families.links import link_named
 from lvmodels.spec.text import label_text
 
