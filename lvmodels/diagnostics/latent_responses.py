@@ -10,16 +10,16 @@ from scipy import sparse
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations
+from lvmodels.engine.differences import COMPLEX_STEP
 from lvmodels.engine.parameters.charts import printed_chart
 from lvmodels.engine.parameters.coefficients import CoefficientMap
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Section, is_membership
+from lvmodels.engine.structure import link_table
 from lvmodels.engine.weights import unit_weights
 from lvmodels.spec.text import label_text
 
 _GUMBEL_MEAN = np.euler_gamma * np.sqrt(6) / np.pi  # in standard deviations
 _ERROR_MEANS = {"cloglog": _GUMBEL_MEAN, "loglog": -_GUMBEL_MEAN}
-_STEP = 1e-30  # of the complex-step derivative
 
 
 class Standardised(NamedTuple):
@@ -136,12 +136,12 @@ class LatentResponses:
         """`at` a tiny imaginary step along each column, from which `slopes` reads derivatives."""
         found = self._map.at(values[self._chart.coordinates], 1)
         change = (found.jacobian @ directions[self._chart.coordinates]).T
-        step = 1j * _STEP
+        step = 1j * COMPLEX_STEP
         return self._moments(found.value + step * change, values + step * directions.T, correlated)
 
     @staticmethod
     def slopes(nudged: Floats) -> Floats:
-        return nudged.imag / _STEP
+        return nudged.imag / COMPLEX_STEP
 
     @np.errstate(all="ignore")
     def _moments(

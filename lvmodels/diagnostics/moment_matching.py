@@ -9,8 +9,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.latent_responses import LatentResponses, Standardised
 from lvmodels.diagnostics.observations import Observations, hash_rows
-from lvmodels.engine.parameters.slots import link_table
-from lvmodels.engine.structure import Kind, Structure
+from lvmodels.engine.structure import Kind, link_table
 from lvmodels.engine.weights import unit_weights
 from lvmodels.spec.text import listing
 
@@ -150,7 +149,7 @@ def matching_values(side: Side, target: Floats, start: Floats) -> Floats:
             f"{side.describe(worst)} is {target[worst] + misfit[worst]:.4g} in place of "
             f"{target[worst]:.4g}. Remove a constraint or add a latent variable."
         )
-    if np.linalg.eigvalsh(_correlations(structure, values))[:1].sum() >= -1e-9:
+    if np.linalg.eigvalsh(structure.correlation_matrix(values))[:1].sum() >= -1e-9:
         return values
     inside, misfit = _closest(side, target, values, confined=True)
     if np.abs(misfit).max() <= _MATCHED:
@@ -168,13 +167,6 @@ def matching_values(side: Side, target: Floats, start: Floats) -> Floats:
     )
 
 
-def _correlations(structure: Structure, values: Floats) -> Floats:
-    first, second, parameters = link_table(structure.correlations)
-    matrix = np.eye(len(structure.variables))
-    matrix[first, second] = matrix[second, first] = values[parameters]
-    return matrix
-
-
 def _closest(side: Side, target: Floats, start: Floats, confined: bool) -> tuple[Floats, Floats]:
     """Least squares, with its misfit. Unless ``confined``, correlations may take any value."""
     from scipy.optimize import least_squares
@@ -185,7 +177,7 @@ def _closest(side: Side, target: Floats, start: Floats, confined: bool) -> tuple
 
     def shortfall(values: Floats) -> tuple[float, Floats]:
         """How far the least eigenvalue of the correlations is below its floor, with the slope."""
-        spectrum, axes = np.linalg.eigh(_correlations(structure, values))
+        spectrum, axes = np.linalg.eigh(structure.correlation_matrix(values))
         if not confined or spectrum[0] > _LEAST_EIGENVALUE:
             return 0.0, np.zeros(len(free))
         slope = -2 * (axes[first, 0] * axes[second, 0]) @ basis[correlations]

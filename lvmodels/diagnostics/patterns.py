@@ -14,6 +14,7 @@ from scipy.special import betaln, gammaln
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.fingerprints import fingerprints, scramble
+from lvmodels.engine.indexing import members_of
 from lvmodels.engine.prepare.clusters import keep_observations
 from lvmodels.engine.problem import Level, Problem, Section, is_membership
 
@@ -165,27 +166,18 @@ def _count_arrangements(
     return cells[0], orderings
 
 
-def _members(owner: Ints, wanted: Ints, size: int) -> tuple[Ints, Ints]:
-    """The members of each wanted owner in turn, and the place in ``wanted`` that each serves."""
-    counts = np.bincount(owner, minlength=size)
-    place = np.repeat(np.arange(len(wanted)), counts[wanted])
-    within = np.arange(len(place)) - np.searchsorted(place, place)
-    starts = (np.cumsum(counts) - counts)[wanted]
-    return np.argsort(owner, kind="stable")[starts[place] + within], place
-
-
 def _copy_clusters(problem: Problem, clusters: Ints) -> tuple[Problem, list[Ints]]:
     """The problem of these clusters, repeats allowed, and where its observations come from."""
     levels, copied = [Level(len(clusters))], [clusters]
     for outer, level in zip(problem.levels, problem.levels[1:], strict=False):
         assert level.parent is not None
-        units, parent = _members(level.parent, copied[-1], outer.size)
+        units, parent = members_of(level.parent, copied[-1], outer.size)
         levels.append(Level(len(units), parent))
         copied.append(units)
     sections, origins = [], []
     for section in problem.sections:
         size = problem.levels[section.level].size
-        origin, unit = _members(section.unit, copied[section.level], size)
+        origin, unit = members_of(section.unit, copied[section.level], size)
         if section.row is None:
             section = replace(section, row=np.arange(len(section.y)))
         sections.append(replace(keep_observations(section, origin), unit=unit))
@@ -213,7 +205,7 @@ def _with_every_pattern(examples: Problem) -> tuple[Problem, list[Ints], Ints]:
         before -= before[np.searchsorted(stratum[first][order], stratum[first][order])]
         stride = np.round(strides[stratum[first]] * np.exp(before[np.argsort(order)]))
         strides = np.round(strides * np.exp(np.bincount(stratum[first], log_base, len(strides))))
-        members, place = _members(group, np.arange(len(first)), len(first))
+        members, place = members_of(group, np.arange(len(first)), len(first))
         rank = (np.arange(len(place)) - np.searchsorted(place, place))[np.argsort(members)]
         plans.append((stratum, stride[group], outcomes[group], size[group], rank))
     if sum(strides[stratum].sum() for stratum, *_ in plans) > _MOST_LISTED_RESPONSES:

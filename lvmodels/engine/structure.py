@@ -101,6 +101,11 @@ class Structure:
         return np.array(normal + classes, dtype=int)
 
     @cached_property
+    def normal_dimensions(self) -> Bools:
+        """Which dimensions are normal; the others are class indicators."""
+        return ~np.isin(self.dimension_levels, [mixture.level for mixture in self.mixtures])
+
+    @cached_property
     def own_dimensions(self) -> Bools:
         """(variables, dimensions): a variable's own normal, or the classes where it is not zero."""
         own = np.zeros((len(self.variables), len(self.dimension_levels)), dtype=bool)
@@ -125,6 +130,13 @@ class Structure:
         """(variables, variables): where ``inverse(I - B)`` can be other than zero."""
         return _closure(self._pattern(self.paths))
 
+    def correlation_matrix(self, values: Floats) -> Floats:
+        """(variables, variables): the correlations of the disturbances."""
+        first, second, parameters = link_table(self.correlations)
+        matrix = np.eye(len(self.variables))
+        matrix[first, second] = matrix[second, first] = values[parameters]
+        return matrix
+
     def dimension_pattern(self, on_factors: bool = False) -> Bools:
         """(variables, dimensions): where a latent variable can depend on a dimension.
 
@@ -148,3 +160,8 @@ def _closure(direct: Bools) -> Bools:
     for _ in range(len(direct).bit_length()):
         reached = reached @ reached
     return reached
+
+
+def link_table(links: tuple[Link, ...]) -> Ints:
+    """(3, links): targets, sources and parameters."""
+    return np.array(links, dtype=int).reshape(-1, 3).T

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.results.items import ItemModel, Items, directional, latent_covariance, sds_and_corr
+from lvmodels.engine.differences import directional
+from lvmodels.results.items import ItemModel, Items, latent_covariance, sds_and_corr
 from lvmodels.results.labels import listed
 from lvmodels.results.records import Overview
 from lvmodels.results.report import Table

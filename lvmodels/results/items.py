@@ -4,7 +4,6 @@ The functions of ``values`` here take a stack of vectors and are analytic, so th
 gives all their derivatives exactly.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +16,8 @@ from lvmodels.design.sections import engine_family
 from lvmodels.engine.structure import Kind, Structure
 from lvmodels.families.base import Family
 
-COMPLEX_STEP = 1e-30
 # Added to what is divided by, so that an item or factor with no variance gives zero.
 _TINY = 1e-200
-
-
-def directional(function: Callable[[Floats], Floats], values: Floats, changes: Floats) -> Floats:
-    """The derivative of an analytic function along each of a stack of changes."""
-    return function(values + 1j * COMPLEX_STEP * changes).imag / COMPLEX_STEP
 
 
 class Item(NamedTuple):

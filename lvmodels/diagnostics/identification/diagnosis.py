@@ -21,9 +21,8 @@ from lvmodels.diagnostics.identification.separation import (
 )
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.structure import Kind
+from lvmodels.engine.structure import Kind, link_table
 from lvmodels.engine.weights import unit_weights
 
 # The most curvature that convergence and integration error lend to a flat direction: as a share of

@@ -15,7 +15,6 @@ from lvmodels.engine.parameters.charts import optimiser_chart, printed_chart
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.parameters.roles import Roles, column_sizes
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.prepare import Prepared, prepare
 from lvmodels.engine.problem import Problem, Section
 from lvmodels.engine.simulation import with_responses
@@ -23,7 +22,7 @@ from lvmodels.engine.starts import random_start, start_values
 from lvmodels.engine.starts.dispersed import class_gram
 from lvmodels.engine.starts.feasible import nearest_feasible
 from lvmodels.engine.starts.marginal import solve_scaled
-from lvmodels.engine.structure import Kind
+from lvmodels.engine.structure import Kind, link_table
 
 _CLASS_SPREAD = 1.0
 

@@ -21,9 +21,8 @@ from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.structure import Kind, Structure
+from lvmodels.engine.structure import Kind, Structure, link_table
 
 #: Standard errors in strides: beyond the first a scale is suspect, beyond the second anything is.
 LOOSE, _FLAT = 3.0, 30.0

@@ -14,10 +14,9 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.diagnostics.identification.pivots import leaving
 from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem, Section, is_membership
 from lvmodels.engine.starts.guess import inverse_root
-from lvmodels.engine.structure import Kind, Structure
+from lvmodels.engine.structure import Kind, Structure, link_table
 
 SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.

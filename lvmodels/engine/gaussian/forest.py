@@ -9,8 +9,8 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.gaussian.rows import Rows
 from lvmodels.engine.gaussian.runs import Runs
+from lvmodels.engine.indexing import stable_order
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.quadrature.packing import stable_order
 
 # Numbers in the largest arrays of a block.
 _BLOCK_SIZE = 1 << 19

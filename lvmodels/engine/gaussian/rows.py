@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.indexing import stable_order
 from lvmodels.engine.problem import Section
-from lvmodels.engine.quadrature.packing import stable_order
 
 # Indices into the coefficients with these two values appended.
 ONE, ZERO = -2, -1

@@ -13,7 +13,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.gaussian.forest import Forest, Panel, Tier, with_rows
 from lvmodels.engine.gaussian.rows import Rows, batch_rows, multiplies_latent
 from lvmodels.engine.gaussian.runs import Runs
-from lvmodels.engine.quadrature.packing import stable_order
+from lvmodels.engine.indexing import stable_order
 from lvmodels.engine.threads import map_blocks
 
 # More rows of a unit than this are rotated in parts, which bounds the working copies.

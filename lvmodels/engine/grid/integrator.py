@@ -21,6 +21,7 @@ from lvmodels.engine.grid.tables import Table
 from lvmodels.engine.grid.variance import QUICK, ROUGH, STRICT, Precision
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.structure import link_table
 from lvmodels.engine.threads import map_blocks
 from lvmodels.engine.weights import unit_weights
 
@@ -39,7 +40,7 @@ class Data:
         self.factors, self.shape = factors, shape
         self.clusters = Clusters([factor.counts for factor in factors], unit_weights(problem, 0))
         #: (2, correlations): the two dimensions of each
-        self.links = np.array(problem.structure.correlations, dtype=int).reshape(-1, 3).T[:2]
+        self.links = link_table(problem.structure.correlations)[:2]
         own = np.argsort(np.concatenate([factor.coefficients for factor in factors]))
         #: Where each of the problem's coefficients stands among the factors'
         self.positions = np.append(own, len(own) + np.arange(shape.correlations))

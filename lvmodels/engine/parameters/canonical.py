@@ -9,10 +9,9 @@ from scipy.sparse.csgraph import connected_components
 from lvmodels.arrays import Floats
 from lvmodels.engine.parameters.classes import class_parameters, class_shares
 from lvmodels.engine.parameters.roles import Roles, allows_negation
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.restrictions import Restrictions
-from lvmodels.engine.structure import Mixture
+from lvmodels.engine.structure import Mixture, link_table
 
 
 def canonical_matrix(problem: Problem, values: Floats) -> Floats:

@@ -8,8 +8,8 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.jets import Jet
-from lvmodels.engine.parameters.slots import ONE, TINY, Coding, as_slots, link_table
-from lvmodels.engine.structure import Structure
+from lvmodels.engine.parameters.slots import ONE, TINY, Coding, as_slots
+from lvmodels.engine.structure import Structure, link_table
 
 
 class Anchor(NamedTuple):

@@ -10,9 +10,9 @@ from scipy.linalg import qr
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.parameters.chart import Anchor, Chart, Orientation
 from lvmodels.engine.parameters.roles import Roles, allows_negation, cut_gaps
-from lvmodels.engine.parameters.slots import ZERO, Centring, Coding, Ladder, as_slots, link_table
+from lvmodels.engine.parameters.slots import ZERO, Centring, Coding, Ladder, as_slots
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.structure import Kind, Structure
+from lvmodels.engine.structure import Kind, Structure, link_table
 
 
 def k_params(structure: Structure) -> int:

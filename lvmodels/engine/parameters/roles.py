@@ -5,10 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.problem import Problem, Section
 from lvmodels.engine.restrictions import Restrictions
-from lvmodels.engine.structure import Kind
+from lvmodels.engine.structure import Kind, link_table
 from lvmodels.families.ordinal import Ordinal
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.parameters.jets import Jet, join, semidefinite_cholesky
-from lvmodels.engine.structure import Link, Mixture, Structure
+from lvmodels.engine.structure import Mixture, Structure, link_table
 
 ONE, ZERO = -2, -1
 # Stands in for an SD of zero where a direction or a ratio must survive it.
@@ -272,11 +272,6 @@ class LatentTable:
         for _ in range(self._depth):
             total = own + slots[self._paths] @ total
         return total
-
-
-def link_table(links: tuple[Link, ...]) -> Ints:
-    """(3, links): targets, sources and parameters."""
-    return np.array(links, dtype=int).reshape(-1, 3).T
 
 
 def as_slots(structure: Structure, values: Floats) -> Floats:

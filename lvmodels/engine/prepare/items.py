@@ -3,9 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Ints
+from lvmodels.engine.indexing import stable_order
 from lvmodels.engine.prepare.clusters import keep_observations
 from lvmodels.engine.problem import Section
-from lvmodels.engine.quadrature.packing import stable_order
 
 # Items are computed side by side, so a unit should answer at least this share of them.
 _LEAST_FILL = 0.08

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.indexing import stable_order
 from lvmodels.engine.problem import Problem, multiply_weights
 from lvmodels.engine.quadrature.blocks import Block, Sheet, Tier
 from lvmodels.engine.quadrature.tree import Stack, Tree
@@ -75,15 +76,6 @@ def cluster_constants(problem: Problem) -> Floats:
             )
             total += np.bincount(clusters, terms, len(total))
     return total
-
-
-def stable_order(keys: Ints) -> Ints:
-    """``argsort`` of non-negative integers, which is faster with places joined to the keys."""
-    places = np.arange(len(keys))
-    if (keys[1:] >= keys[:-1]).all():
-        return places
-    bits = len(keys).bit_length()
-    return np.sort((keys.astype(np.int64) << bits) | places) & ((1 << bits) - 1)
 
 
 class _Table:

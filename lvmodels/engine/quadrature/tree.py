@@ -123,7 +123,7 @@ class Tree:
     @cached_property
     def dimensions(self) -> int:
         """The normal dimensions on the longest path."""
-        normal = ~np.isin(self._levels, list(self._discrete))
+        normal = self.problem.structure.normal_dimensions
         return max(int(np.count_nonzero(normal[branch.path])) for branch in self.branches)
 
     def matrices(self, coefficients: Floats) -> dict[Stack, Floats]:

@@ -5,9 +5,8 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.parameters.jets import semidefinite_cholesky
 from lvmodels.engine.parameters.roles import Roles, cut_gaps
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.starts.marginal import solve_scaled
-from lvmodels.engine.structure import Kind, Structure
+from lvmodels.engine.structure import Kind, Structure, link_table
 
 _ROUNDS = 400
 

@@ -5,10 +5,9 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.parameters.slots import link_table
 from lvmodels.engine.starts.marginal import solve_scaled
 from lvmodels.engine.starts.pairs import Pairs
-from lvmodels.engine.structure import Kind, Mixture
+from lvmodels.engine.structure import Kind, Mixture, link_table
 
 # Root mean square effects on a predictor: of a random coefficient, and the least of a factor.
 _TYPICAL_EFFECT, _LEAST_EFFECT = 0.6, 0.2

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.results.items import COMPLEX_STEP
+from lvmodels.engine.differences import COMPLEX_STEP
 from lvmodels.results.rotation.methods import Method
 from lvmodels.results.rotation.search import best_matrix
 

@@ -1,0 +1,23 @@
+"""Sorting, grouping and dividing by integer codes."""
+
+import numpy as np
+
+from lvmodels.arrays import Ints
+
+
+def stable_order(keys: Ints) -> Ints:
+    """``argsort`` of non-negative integers, which is faster with places joined to the keys."""
+    places = np.arange(len(keys))
+    if (keys[1:] >= keys[:-1]).all():
+        return places
+    bits = len(keys).bit_length()
+    return np.sort((keys.astype(np.int64) << bits) | places) & ((1 << bits) - 1)
+
+
+def members_of(owner: Ints, wanted: Ints, size: int) -> tuple[Ints, Ints]:
+    """The members of each wanted owner in turn, and the place in ``wanted`` that each serves."""
+    counts = np.bincount(owner, minlength=size)
+    place = np.repeat(np.arange(len(wanted)), counts[wanted])
+    within = np.arange(len(place)) - np.searchsorted(place, place)
+    starts = (np.cumsum(counts) - counts)[wanted]
+    return stable_order(owner)[starts[place] + within], place
