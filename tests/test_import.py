@@ -11,7 +11,7 @@ DEFERRED = (
     "lvmodels.engine.mcem",
     "lvmodels.engine.prediction",
     "lvmodels.engine.quadrature.quadrature",
-    "lvmodels.engine.replicates",
+    "lvmodels.engine.resampling.replicates",
     "lvmodels.results.rotation",
 )
 SCRIPT = """

@@ -16,7 +16,7 @@ from lvmodels.design.plan import Groups
 from lvmodels.design.records import ZERO_WEIGHT, Response
 from lvmodels.design.selection import Purpose, argument_for
 from lvmodels.design.table import Table
-from lvmodels.engine.individuals import Copies, individuals
+from lvmodels.engine.resampling.individuals import Copies, individuals
 from lvmodels.spec.text import plain_label, unquote
 
 

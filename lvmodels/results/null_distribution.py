@@ -7,7 +7,7 @@ import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.simulated import Population
-from lvmodels.engine.replicates import SAME_LOGLIKE
+from lvmodels.engine.resampling.replicates import SAME_LOGLIKE
 from lvmodels.engine.weights import observation_weights
 from lvmodels.results.refitting import failure_text
 from lvmodels.results.report import Report, Table

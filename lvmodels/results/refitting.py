@@ -17,7 +17,7 @@ from lvmodels.results.rotated import RotationMixin
 from lvmodels.spec.options import check_count, check_jobs, check_rng
 
 if TYPE_CHECKING:
-    from lvmodels.engine.replicates import Refitter, Replicate
+    from lvmodels.engine.resampling.replicates import Refitter, Replicate
 
 Outcome = TypeVar("Outcome")
 
@@ -26,7 +26,7 @@ MOST_REPLICATES = 1_000_000
 
 def seeds(nrep: Any, rng: Any) -> list[Any]:
     """A seed for each replicate, which depends only on ``rng`` and the replicate's number."""
-    from lvmodels.engine.simulation import fresh_seed
+    from lvmodels.engine.resampling.simulation import fresh_seed
 
     check_count("nrep", nrep or 0, least=2)
     if nrep > MOST_REPLICATES:
@@ -70,7 +70,7 @@ def failure_text(failures: dict[str, int], total: int) -> str:
 
 class RefittingMixin(RotationMixin):
     def _refitter(self, starts: int | None = 1) -> "Refitter":
-        from lvmodels.engine.replicates import Refitter
+        from lvmodels.engine.resampling.replicates import Refitter
 
         check_count("starts", starts)
         if not self.converged:

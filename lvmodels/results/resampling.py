@@ -113,7 +113,7 @@ class ResamplingMixin(RefittingMixin):
         >>> boot.replicates.shape, boot.n_failed
         ((20, 6), 0)
         """
-        from lvmodels.engine.replicates import bootstrap_replicate
+        from lvmodels.engine.resampling.replicates import bootstrap_replicate
         from lvmodels.results.bootstrap import BootstrapResults
 
         draw, description = self._resampler(method, groups)
@@ -168,8 +168,8 @@ class ResamplingMixin(RefittingMixin):
         0.05
         """
         from lvmodels.design.simulated import Population
-        from lvmodels.engine.replicates import NullExperiment
-        from lvmodels.engine.simulation import Simulator
+        from lvmodels.engine.resampling.replicates import NullExperiment
+        from lvmodels.engine.resampling.simulation import Simulator
         from lvmodels.results.null_distribution import BootstrapLRTest, matching_places
 
         check_same_data({"this fit": self, "restricted": restricted})
@@ -218,7 +218,7 @@ class ResamplingMixin(RefittingMixin):
         >>> res.get_influence().summary_frame().columns[-2:].tolist()
         ['dfb_loading[F1,y3]', 'cooks_d']
         """
-        from lvmodels.engine.replicates import deletion_replicate
+        from lvmodels.engine.resampling.replicates import deletion_replicate
         from lvmodels.results.influence import ClusterInfluence
 
         check_choice("method", method, "one-step", "refit")
@@ -235,9 +235,9 @@ class ResamplingMixin(RefittingMixin):
 
     def _resampler(self, method: str, groups: Any) -> tuple[Any, str]:
         """The function that draws a replicate's problem from a generator, and what it does."""
-        from lvmodels.engine.individuals import individuals
-        from lvmodels.engine.replicates import resampled, simulated
-        from lvmodels.engine.simulation import Simulator
+        from lvmodels.engine.resampling.individuals import individuals
+        from lvmodels.engine.resampling.replicates import resampled, simulated
+        from lvmodels.engine.resampling.simulation import Simulator
 
         design = self._model._fitted_design()
         check_choice("method", method, "cluster", "parametric")

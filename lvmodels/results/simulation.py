@@ -9,7 +9,7 @@ from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.design.simulated import Population
 from lvmodels.engine.parameters.coefficients import latent_map
-from lvmodels.engine.simulation import Draw, Simulator, fresh_seed
+from lvmodels.engine.resampling.simulation import Draw, Simulator, fresh_seed
 from lvmodels.results.scores import explained_part
 
 

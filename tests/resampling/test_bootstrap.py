@@ -8,7 +8,8 @@ from scipy.stats import chi2, kstest
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
-from lvmodels.engine import parallel, replicates
+from lvmodels.engine import parallel
+from lvmodels.engine.resampling import replicates
 
 
 def assert_like_the_hessian(boot, res, ratio=1.35):

@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import chi2, norm
 
 import lvmodels as lv
-from lvmodels.engine.individuals import individuals
 from lvmodels.engine.likelihood import Likelihood
+from lvmodels.engine.resampling.individuals import individuals
 
 N = 1500
 

@@ -17,7 +17,7 @@ from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.parameters.roles import Roles, column_sizes
 from lvmodels.engine.prepare import Prepared, prepare
 from lvmodels.engine.problem import Problem, Section
-from lvmodels.engine.simulation import with_responses
+from lvmodels.engine.resampling.simulation import with_responses
 from lvmodels.engine.starts import random_start, start_values
 from lvmodels.engine.starts.dispersed import class_gram
 from lvmodels.engine.starts.feasible import nearest_feasible

@@ -23,7 +23,7 @@ from lvmodels.engine.objective import Objective
 from lvmodels.engine.parameters.charts import k_params, optimiser_chart
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.simulation import Simulator, with_responses
+from lvmodels.engine.resampling.simulation import Simulator, with_responses
 
 # Singular values, as shares of the largest, that count as zero with and without integration error.
 _ZERO, _EXACT_ZERO = 1e-6, 1e-10

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.empty_categories import without_empty_categories
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import maximise
 from lvmodels.engine.parameters.canonical import aligning_matrix
 from lvmodels.engine.prepare.clusters import keep_clusters
 from lvmodels.engine.problem import Level, Problem, is_membership
-from lvmodels.engine.simulation import Simulator, with_responses
+from lvmodels.engine.resampling.empty_categories import without_empty_categories
+from lvmodels.engine.resampling.simulation import Simulator, with_responses
 from lvmodels.engine.structure import Kind
 from lvmodels.engine.weights import unit_frequencies
 

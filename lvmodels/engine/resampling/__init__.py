@@ -1,0 +1,1 @@
+"""Simulated and resampled data, and refits to them."""
