@@ -10,11 +10,12 @@ from lvmodels.design.plan import Plan, groups_name
 from lvmodels.design.records import Response
 from lvmodels.design.responses import describe, encode, with_categories
 from lvmodels.design.table import Table
+from lvmodels.engine.indexing import stable_order
 
 
 def sets_by_size(sets: Ints) -> list[Ints]:
     """For each size of set, (sets, alternatives) positions."""
-    order, sizes = np.argsort(sets, kind="stable"), np.bincount(sets)
+    order, sizes = stable_order(sets), np.bincount(sets)
     starts = np.cumsum(sizes) - sizes
     return [order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
 
@@ -23,13 +24,9 @@ def idle_choices(
     plan: Plan, table: Table, response: Response, own: Bools, available: Bools
 ) -> dict[str, Bools]:
     """Rows of the choice sets that say nothing, by reason; sets with a wrong count are refused."""
-    for name in plan.choice_set:
-        own = own if (gaps := table.gaps(name)) is None else own & ~gaps
-    rows = np.flatnonzero(own)
+    rows = np.flatnonzero(own & table.complete(plan.choice_set))
     sets, labels = find_units(table, plan.choice_set, rows)
-    known = np.ones(len(rows), dtype=bool)
-    for name in plan.responses[0].columns:
-        known = known if (gaps := table.gaps(name)) is None else known & ~gaps[rows]
+    known = table.complete(plan.responses[0].columns)[rows]
     chosen = np.zeros(len(rows))
     if known.any():
         answers = copy(plan.responses[0]).learn(table, rows[known])

@@ -20,6 +20,8 @@ _PLACEHOLDER = re.compile(r"\W*(na|n/a|n\.a|nan|null|none|missing|[a-z]?)\W*", r
 
 
 class Coded(NamedTuple):
+    """A column of labels."""
+
     codes: Ints  # -1 is missing
     levels: pd.Index  # sorted, unless declared
     declared: bool = False  # the user made it a pandas categorical

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from lvmodels.design.design import Design
 from lvmodels.design.table import Table
 
@@ -33,7 +31,5 @@ def covariate_columns(design: Design) -> dict[str, Input]:
 def if_all_incomplete(design: Design, data: Any) -> Design | None:
     """The model with the index of ``data`` and no used rows, if each row lacks a covariate."""
     table = Table.read(data)
-    complete = np.ones(len(table), dtype=bool)
-    for gaps in map(table.gaps, covariate_columns(design)):
-        complete &= True if gaps is None else ~gaps
+    complete = table.complete(covariate_columns(design))
     return None if complete.any() else replace(design.without_rows(), _table=table)

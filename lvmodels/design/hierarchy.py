@@ -57,8 +57,7 @@ def check_labels(table: Table, groups: Groups, rows: Rows) -> None:
             coded = columns.categorise(columns.take(table[name], rows))
             if alike := columns.spelt_alike(coded):
                 columns.refuse_misspelling(coded, name, loosely=False)
-                message = columns.spelling_message(name, alike)
-                warn(message)
+                warn(columns.spelling_message(name, alike))
 
 
 def nesting_order(groupings: list[Grouping], latent: list[Groups]) -> list[list[Groups]]:

@@ -20,6 +20,7 @@ from lvmodels.design.screen import Screen
 from lvmodels.design.selection import Purpose
 from lvmodels.design.table import Table
 from lvmodels.engine.structure import Structure
+from lvmodels.engine.weights import innermost_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,10 +106,7 @@ def _of_units(sample: Sample, level: int, column: Regressor, argument: str, reme
 
 
 def _average_row(sample: Sample, level: int, columns: list[Regressor]) -> Floats:
-    weights = np.ones(sample.levels[0].size)
-    for own in sample.levels[: level + 1]:
-        weights = weights if own.parent is None else weights[own.parent]
-        weights = weights if own.weight is None else weights * own.weight
+    weights = innermost_weights(sample.levels[: level + 1])
     remedy = "A cluster belongs to one class, so use a covariate that is constant within it."
     totals = [
         _of_units(sample, level, column, "membership", remedy) @ weights for column in columns

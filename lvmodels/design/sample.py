@@ -25,6 +25,7 @@ from lvmodels.design.table import Table
 from lvmodels.design.values import ITEM, Values
 from lvmodels.design.weights import check_zeros, read_weights, refuse_ambiguous, row_frequencies
 from lvmodels.engine.problem import Level
+from lvmodels.spec.spec import ALL
 
 
 class Outline(NamedTuple):
@@ -182,7 +183,7 @@ def _check_arguments(plan: Plan, responses: list[Response]) -> None:
     """Refuse trials and exposures that no response would use."""
     for argument, users in (("trials", "binomial"), ("exposure", "poisson, negbin and gamma")):
         for key in getattr(plan.spec, argument):
-            meant = [response for response in responses if key in ("", response.label)]
+            meant = [response for response in responses if key in (ALL, response.label)]
             if meant and all(argument_for(plan, argument, one) is None for one in meant):
                 raise ValueError(
                     f"{argument} applies to {users} responses, but {meant[0].label!r} is "
@@ -259,11 +260,10 @@ class _Reader:
 
     def _known_sum(self, names: list[str | None], rows: Rows) -> Floats:
         positions = self._values.rows[rows]
-        total, known = np.ones(len(positions)), np.ones(len(positions), dtype=bool)
+        total = np.ones(len(positions))
         present = [name for name in names if name is not None and name in self._table]
         if len(present) == len(names):
-            for gaps in map(self._table.gaps, present):
-                known &= True if gaps is None else ~gaps[self._selection.used[positions]]
+            known = self._table.complete(present)[self._selection.used[positions]]
             total[known] = sum(self._column(name, positions[known]) for name in present)
         return total
 

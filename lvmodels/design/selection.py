@@ -125,8 +125,7 @@ def _weightless(table: Table, weights: list[Weight], kept: Bools) -> Bools | Non
     """Rows with a weight that is zero or missing."""
     weightless = None
     for argument, _, name in weights:
-        gaps = table.gaps(name)
-        rows = kept if gaps is None else kept & ~gaps
+        rows = kept & table.complete([name])
         values = columns.numbers(columns.take(table[name], rows), name)
         if values.min(initial=0) < 0:
             raise ValueError(

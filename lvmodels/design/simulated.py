@@ -140,11 +140,8 @@ class Population:
         return answers
 
     def _lacks_trials(self, response: Response) -> Bools:
-        lacking = np.zeros(len(self.design.index), dtype=bool)
-        for name in self._trial_columns(response) if self._new else ():
-            if (gaps := self.design._table.gaps(name)) is not None:
-                lacking |= gaps
-        return lacking[self._rows.origin]
+        names = self._trial_columns(response) if self._new else []
+        return ~self.design._table.complete(names)[self._rows.origin]
 
     # ---- Frequencies
 

@@ -1,6 +1,7 @@
 """The private copy of the user's data."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,14 @@ class Table:
         if name not in self._gaps:
             self._gaps[name] = gaps(self[name])
         return self._gaps[name]
+
+    def complete(self, names: Iterable[str]) -> Bools:
+        """The rows that have a value in each of these columns."""
+        complete = np.ones(len(self), dtype=bool)
+        for missing in map(self.gaps, names):
+            if missing is not None:
+                complete &= ~missing
+        return complete
 
     def to_frame(self) -> pd.DataFrame:
         columns = {name: to_pandas(column) for name, column in self.columns.items()}

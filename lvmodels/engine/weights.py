@@ -1,5 +1,7 @@
 """How much each unit and observation counts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
@@ -12,8 +14,13 @@ def unit_frequencies(level: Level) -> Floats:
 
 def unit_weights(problem: Problem, level: int) -> Floats:
     """How much each unit counts: its own weight times those of the units that hold it."""
-    weights = np.ones(problem.levels[0].size)
-    for units in problem.levels[: level + 1]:
+    return innermost_weights(problem.levels[: level + 1])
+
+
+def innermost_weights(levels: Sequence[Level]) -> Floats:
+    """`unit_weights` for the last of these levels, which start from the top."""
+    weights = np.ones(levels[0].size)
+    for units in levels:
         weights = weights if units.parent is None else weights[units.parent]
         weights = weights if units.weight is None else weights * units.weight
     return weights

@@ -7,7 +7,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.problem import Level, Problem
-from lvmodels.engine.weights import unit_weights
+from lvmodels.engine.weights import innermost_weights
 
 MOST_OBSERVATIONS = 100_000_000
 
@@ -66,8 +66,8 @@ def individuals(problem: Problem) -> Individuals:
 
 
 def _check_size(problem: Problem) -> None:
-    counted = replace(problem, levels=tuple(replace(own, sampling=None) for own in problem.levels))
-    counts = [unit_weights(counted, level) for level in range(len(problem.levels))]
+    levels = [replace(own, sampling=None) for own in problem.levels]
+    counts = [innermost_weights(levels[: number + 1]) for number in range(len(levels))]
     total = sum(
         (counts[own.level][own.unit] * (1 if own.frequency is None else own.frequency)).sum()
         for own in problem.sections
