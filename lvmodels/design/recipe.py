@@ -8,13 +8,13 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.design.columns import EVERY_ROW
+from lvmodels.design.constrained_aliases import kept_by_constraints
 from lvmodels.design.factor_checks import check_exploratory, one_trial_items
 from lvmodels.design.hierarchy import unit_values
 from lvmodels.design.layout import Layout
 from lvmodels.design.plan import Plan
 from lvmodels.design.records import Covariate, Response
 from lvmodels.design.regressors import Regressor
-from lvmodels.design.reprieve import reprieved
 from lvmodels.design.sample import Outline, Sample, read_sample
 from lvmodels.design.screen import Screen
 from lvmodels.design.selection import Purpose
@@ -42,7 +42,7 @@ class Recipe:
         omitted, aliased = screen.omitted, screen.aliased
         if screen.flat:
             whole = Layout(plan, sample.outline, Screen(None, _less(omitted, screen.flat)))
-            stay = reprieved(plan.spec.constraints, whole.unrestricted, screen.flat)
+            stay = kept_by_constraints(plan.spec.constraints, whole.unrestricted, screen.flat)
             omitted, aliased = _less(omitted, stay), _less(aliased, stay)
             layout = Layout(plan, sample.outline, Screen(None, omitted))
         references = [

@@ -13,7 +13,13 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.diagnostics.margins import Coefficients, Item, Layout, Moments, margin_moments
+from lvmodels.diagnostics.margin_moments import (
+    Coefficients,
+    Item,
+    MarginLayout,
+    Moments,
+    margin_moments,
+)
 from lvmodels.diagnostics.observations import Observations, hash_numbers
 from lvmodels.engine.fingerprints import scramble
 from lvmodels.engine.objective import Objective
@@ -170,14 +176,16 @@ def _split(column: _Column, keys: Ints) -> list[_Column]:
     return [column.take(kept) for kept in np.split(order, edges)]
 
 
-def _blocks(observations: Observations, all_: list[Coefficients]) -> tuple[list[_Block], bool]:
+def _blocks(
+    observations: Observations, coefficients: list[Coefficients]
+) -> tuple[list[_Block], bool]:
     top, weight = observations.problem.levels[0], unit_weights(observations.problem, 0)
     columns = [
         column
         for part in observations.parts
-        for column in _split(_column(all_[part.number]), observations.items(part))
+        for column in _split(_column(coefficients[part.number]), observations.items(part))
     ]
-    membership = next((_column(one) for one in all_ if is_membership(one.section)), None)
+    membership = next((_column(one) for one in coefficients if is_membership(one.section)), None)
     mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
     keys = [scramble(column.kinds) + mixing[column.subjects] for column in columns]
     for column, key in zip(columns, keys, strict=True):
@@ -231,7 +239,7 @@ def _pooled(columns: list[_Column], membership: _Column | None, weight: Floats) 
 
 def _separate(columns: list[_Column], membership: _Column | None, weight: Floats) -> _Block:
     items = [column.item(np.arange(1)) for column in columns]
-    observed, layout = _observed(items, columns, weight), Layout(items)
+    observed, layout = _observed(items, columns, weight), MarginLayout(items)
     first, sizes = _groups([np.zeros(1, np.uint64)] * len(columns), columns, weight)
     answered = (_places(columns, len(weight))[:, first] >= 0)[layout.item_of]
     overlap = np.zeros((layout.size, layout.size))
@@ -249,7 +257,7 @@ def _observed(items: list[Item], columns: list[_Column], weight: Floats) -> Floa
             f"These {len(items)} items have more than {MOST_MARGINS:,} margins, the limit of M2 "
             "(100 binary items). Fit and test a part of the items at a time."
         )
-    layout = Layout(items)
+    layout = MarginLayout(items)
     table = np.zeros((features, len(weight)))
     for start, item, column in zip(layout.starts, items, columns, strict=False):
         own = table[start : start + len(item.features)]

@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 from lvmodels import families
-from lvmodels.engine.active import active_predictors
+from lvmodels.engine.active_predictors import active_predictors
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.grid.variance import QUICK

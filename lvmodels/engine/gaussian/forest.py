@@ -16,7 +16,7 @@ from lvmodels.engine.problem import Problem
 _BLOCK_SIZE = 1 << 19
 
 
-class Layout:
+class CoefficientPlaces:
     """Where the coefficients of sections with one shape stand."""
 
     def __init__(self, sections: list[Rows]) -> None:
@@ -49,7 +49,7 @@ class Panel:
     tiles: Runs  # by unit
     data: Floats  # (sections, columns, depth, tiles)
     scale: Floats  # (sections, scale columns, depth, tiles)
-    layout: Layout
+    layout: CoefficientPlaces
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +121,7 @@ def _stack(sections: list[Rows], units: int) -> Panel:
             place = rank % depth, rank // depth + runs.spread(tiles.edges[:-1])
         data[number][:, *place] = rows.data
         scale[number][:, *place] = rows.scale
-    return Panel(tiles, data, scale, Layout(sections))
+    return Panel(tiles, data, scale, CoefficientPlaces(sections))
 
 
 def cluster_sizes(forest: Forest, hessian: bool) -> Floats:

@@ -9,7 +9,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.gaussian.derivatives import derivatives
 from lvmodels.engine.gaussian.forest import Forest, bare_forest, blocks, cluster_sizes, with_rows
 from lvmodels.engine.gaussian.rows import CONSTANTS, ZERO, Rows, section_rows
-from lvmodels.engine.gaussian.statistics import condense
+from lvmodels.engine.gaussian.sufficient import condense
 from lvmodels.engine.gaussian.whitening import cluster_loglikes, whiten
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.problem import Problem

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.active import active_predictors
+from lvmodels.engine.active_predictors import active_predictors
 from lvmodels.engine.problem import Section
 from lvmodels.families.base import Family
 
@@ -21,7 +21,7 @@ from lvmodels.families.base import Family
 _FEW_CELLS = 200
 
 
-class Coded(NamedTuple):
+class CodedSection(NamedTuple):
     """A section, with the cell of each of its observations."""
 
     section: Section
@@ -38,7 +38,7 @@ class Stack:
     family: Family
     y: Floats  # (sections, cells, 1)
     trials: Floats | None
-    # (sections, active predictors, slots, cells, coefficients), with slots as in `Coded.live`
+    # (sections, active predictors, slots, cells, coefficients), slots as in `CodedSection.live`
     design: Floats
     offset: Floats  # (sections, active predictors, cells)
     cells: slice  # among the factor's
@@ -74,14 +74,14 @@ class Factor:
 
 def code_sections(
     sections: Sequence[Section], live: list[Bools], most: float
-) -> list[Coded] | None:
+) -> list[CodedSection] | None:
     """None if there are over ``most`` cells in all."""
     coded, first = [], 0
     for section, mask in zip(sections, live, strict=True):
         cells = _code_cells(section, most) if len(section.y) else None
         if cells is None:
             return None
-        coded.append(Coded(section, mask, first, *cells))
+        coded.append(CodedSection(section, mask, first, *cells))
         first += int(mask.sum())
         most -= len(cells[1])
     return coded
@@ -127,9 +127,9 @@ def _codes(values: Floats) -> tuple[Ints, int]:
     return codes, len(distinct)
 
 
-def gather_factor(sections: list[Coded], clusters: int) -> Factor:
+def gather_factor(sections: list[CodedSection], clusters: int) -> Factor:
     """The factor that these sections measure."""
-    alike: dict[Hashable, list[Coded]] = defaultdict(list)
+    alike: dict[Hashable, list[CodedSection]] = defaultdict(list)
     for coded in sections:
         shape = len(coded.example), np.count_nonzero(coded.live), coded.section.trials is None
         alike[coded.section.family, shape].append(coded)
@@ -150,7 +150,7 @@ def gather_factor(sections: list[Coded], clusters: int) -> Factor:
     )
 
 
-def _stack(members: list[Coded], cell: int, coefficient: int) -> Stack:
+def _stack(members: list[CodedSection], cell: int, coefficient: int) -> Stack:
     ys, trials, designs, offsets = [], [], [], []
     for section, live, _, _, example in members:
         rows = example if section.row is None else section.row[example]
@@ -203,7 +203,7 @@ def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]
     return counts, expansion
 
 
-def _counts(coded: Coded, clusters: int) -> Floats:
+def _counts(coded: CodedSection, clusters: int) -> Floats:
     section, cells = coded.section, len(coded.example)
     in_order = len(section.unit) == clusters and (section.unit[1:] > section.unit[:-1]).all()
     if section.weight is None and in_order:

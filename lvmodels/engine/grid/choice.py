@@ -3,9 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.grid.cells import Coded, code_sections, gather_factor
+from lvmodels.engine.grid.cells import CodedSection, code_sections, gather_factor
 from lvmodels.engine.grid.cost import Shape, affordable, grid_work, most_cells
-from lvmodels.engine.grid.integrator import Data, SharedGrid
+from lvmodels.engine.grid.integrator import GridData, SharedGrid
 from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.problem import Problem
 
@@ -37,10 +37,10 @@ def shared_grid(problem: Problem) -> SharedGrid | None:
     if not affordable(shape, rule.finer(len(factors)).size, share=1):
         return None
     gathered = tuple(gather_factor(each, shape.clusters) for each in factors)
-    return SharedGrid(problem, Data(problem, gathered, shape), rule)
+    return SharedGrid(problem, GridData(problem, gathered, shape), rule)
 
 
-def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
+def _sections_by_factor(problem: Problem) -> list[list[CodedSection]] | None:
     structure = problem.structure
     dimensions = len(structure.dimension_levels)
     if len(problem.levels) > 1 or structure.mixtures or not 1 <= dimensions <= _MOST_FACTORS:
@@ -57,7 +57,7 @@ def _sections_by_factor(problem: Problem) -> list[list[Coded]] | None:
     return [[coded[n] for n in np.flatnonzero(owners == factor)] for factor in range(dimensions)]
 
 
-def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> Rule:
+def _first_rule(problem: Problem, factors: list[list[CodedSection]], shape: Shape) -> Rule:
     """Nodes 1.3 typical posterior SDs apart, which leaves an error near 1e-5 in a cluster."""
     spacing = 0.6
     for sections in factors:
@@ -75,7 +75,7 @@ def _first_rule(problem: Problem, factors: list[list[Coded]], shape: Shape) -> R
     return rule
 
 
-def _information(coded: Coded, clusters: int) -> Floats | float:
+def _information(coded: CodedSection, clusters: int) -> Floats | float:
     """A guess at the information on the factor that a section gives each cluster."""
     section = coded.section
     each: Floats | float = _INFORMATION.get(section.family.name, 1.0)

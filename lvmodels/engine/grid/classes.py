@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.grid.cells import Coded, Factor, code_sections, gather_factor
+from lvmodels.engine.grid.cells import CodedSection, Factor, code_sections, gather_factor
 from lvmodels.engine.grid.cost import ELEMENT, MOST_TABLE_ENTRIES, MULTIPLY_ADD, most_cells
-from lvmodels.engine.grid.membership import Membership, normalised
+from lvmodels.engine.grid.membership import ClassPrior, normalised
 from lvmodels.engine.grid.tables import Table
 from lvmodels.engine.grid.variance import over_nodes
 from lvmodels.engine.integrator import Evaluation, Integrator
@@ -40,7 +40,7 @@ def class_sums(problem: Problem) -> "ClassSums | None":
     return ClassSums(problem, gather_factor(coded, clusters), priors[0])
 
 
-def _design_entries(sections: list[Coded]) -> int:
+def _design_entries(sections: list[CodedSection]) -> int:
     return sum(
         len(c.example) * len(c.section.predictors) * c.live.shape[1] * int(c.live.sum())
         for c in sections
@@ -70,7 +70,7 @@ class ClassSums(Integrator):
         self.problem, self._factor, live = problem, factor, problem.live()
         classes, self._weights = problem.structure.mixtures[0].classes, unit_weights(problem, 0)
         self._basis = np.vstack([np.ones(classes), np.eye(classes)])
-        self._prior = Membership(problem.sections[prior], live[prior], self._basis)
+        self._prior = ClassPrior(problem.sections[prior], live[prior], self._basis)
         in_prior = np.repeat(np.arange(len(live)) == prior, [mask.sum() for mask in live])
         self._of_items, self._of_prior = np.flatnonzero(~in_prior), np.flatnonzero(in_prior)
         self._positions = np.argsort(np.append(self._of_items[factor.coefficients], self._of_prior))

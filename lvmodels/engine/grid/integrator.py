@@ -33,7 +33,7 @@ _BLOCK_ENTRIES = 700_000
 _MOST_REACH = 10
 
 
-class Data:
+class GridData:
     """What all the rules for one problem have in common."""
 
     def __init__(self, problem: Problem, factors: tuple[Factor, ...], shape: Shape) -> None:
@@ -58,7 +58,7 @@ class SharedGrid(Integrator):
     """
 
     problem: Problem
-    data: Data
+    data: GridData
     rule: Rule
     approximate_hessian: bool = False
 

@@ -16,7 +16,7 @@ class Normaliser(NamedTuple):
     hessian: Floats | float  # weighted total
 
 
-class Membership:
+class ClassPrior:
     """The log prior is ``log_odds(...).T @ covariates``, plus a `Normaliser`.
 
     Coefficients are in the section's order: the log-odds' and then the normaliser's.

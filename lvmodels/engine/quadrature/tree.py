@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.active import active_predictors
+from lvmodels.engine.active_predictors import active_predictors
 from lvmodels.engine.problem import Predictor, Problem
 from lvmodels.families.base import Family
 

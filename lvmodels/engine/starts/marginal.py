@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.active import active_predictors
+from lvmodels.engine.active_predictors import active_predictors
 from lvmodels.engine.problem import Predictor
 from lvmodels.engine.starts.stacks import Stack
 from lvmodels.families.base import Derivatives

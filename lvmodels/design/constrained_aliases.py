@@ -10,7 +10,7 @@ from lvmodels.engine.structure import Structure
 _ROUNDING = 1e-8
 
 
-def reprieved(
+def kept_by_constraints(
     constraints: list[str], whole: Structure, flat: dict[str, list[Direction]]
 ) -> set[str]:
     """The columns in ``flat`` that a constraint names, or whose directions the constraints block.

@@ -41,8 +41,8 @@ class Moments(NamedTuple):
     jacobian: Floats
 
 
-class Layout:
-    """The margins of some items."""
+class MarginLayout:
+    """Where each one-way and two-way margin of some items stands in one vector."""
 
     def __init__(self, items: list[Item]) -> None:
         counts = [len(item.features) for item in items]
@@ -76,7 +76,7 @@ def margin_moments(
     items: list[Item], membership: Item | None, sizes: Floats, rule: Rule, own_rule: Rule
 ) -> Moments:
     """For groups of these sizes. ``rule`` has every dimension, and its classes come last."""
-    layout, groups = Layout(items), len(sizes)
+    layout, groups = MarginLayout(items), len(sizes)
     prior = np.tile(np.exp(rule.log_weight), (groups, 1))
     if membership is not None:
         node_class = rule.z[-len(membership.features) :].argmax(axis=0)
