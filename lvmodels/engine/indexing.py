@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lvmodels.arrays import Ints
+from lvmodels.arrays import Floats, Ints
 
 
 def stable_order(keys: Ints) -> Ints:
@@ -21,3 +21,9 @@ def members_of(owner: Ints, wanted: Ints, size: int) -> tuple[Ints, Ints]:
     within = np.arange(len(place)) - np.searchsorted(place, place)
     starts = (np.cumsum(counts) - counts)[wanted]
     return stable_order(owner)[starts[place] + within], place
+
+
+def even_parts(load: Floats, count: float) -> list[Ints]:
+    """The places in ``load``, cut into at most ``count`` runs with about equal totals."""
+    part = ((np.cumsum(load) - load / 2) * (count / load.sum())).astype(int)
+    return np.split(np.arange(len(load)), np.flatnonzero(np.diff(part)) + 1)

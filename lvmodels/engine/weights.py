@@ -40,3 +40,9 @@ def lifted(problem: Problem, section: Section, level: int) -> tuple[Ints, Floats
             weight = multiply_weights(weight, unit_weight[units])
         units = problem.ancestors(units, inner, inner - 1)
     return units, weight
+
+
+def weight_scale(problem: Problem) -> float:
+    """The mean top-level sampling weight, on which no tolerance or verdict may depend."""
+    top = problem.levels[0]
+    return 1.0 if top.sampling is None else float(np.average(top.sampling, weights=top.frequency))

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.diagnostics.identification.diagnosis import examine, weight_scale
+from lvmodels.diagnostics.identification.diagnosis import examine
 from lvmodels.diagnostics.identification.records import Diagnosis
 from lvmodels.diagnostics.identification.spectrum import printed_eigenvalues
 from lvmodels.engine.threads import threads
+from lvmodels.engine.weights import weight_scale
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.report import Report, Table
 from lvmodels.results.verdict import Verdict

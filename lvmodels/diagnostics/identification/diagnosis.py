@@ -23,7 +23,7 @@ from lvmodels.engine.fit import Fit
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind, link_table
-from lvmodels.engine.weights import unit_weights
+from lvmodels.engine.weights import unit_weights, weight_scale
 
 # The most curvature that convergence and integration error lend to a flat direction: as a share of
 # the usual curvature, and per unit of what is left of the score.
@@ -60,12 +60,6 @@ def diagnose_model(problem: Problem) -> Diagnosis:
         weights[structure.of_kind(Kind.CORR)] *= 1e3
     pivots = choose_pivots(rank.directions, weights)
     return Diagnosis(rank.deficiency, (_trouble(Cause.STRUCTURE, moving, pivots),), values)
-
-
-def weight_scale(problem: Problem) -> float:
-    """The mean top-level sampling weight, on which no verdict may depend."""
-    top = problem.levels[0]
-    return 1.0 if top.sampling is None else float(np.average(top.sampling, weights=top.frequency))
 
 
 def examine(problem: Problem, fit: Fit) -> Examination:

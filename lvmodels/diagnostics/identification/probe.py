@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.indexing import members_of
 from lvmodels.engine.prepare.clusters import keep_observations
 from lvmodels.engine.problem import Level, Problem, Section
 from lvmodels.engine.starts.guess import inverse_root
@@ -110,9 +111,5 @@ def _copies(holder: Ints, kept: Bools, originals: Ints) -> tuple[Ints, Ints]:
     wanted = np.zeros(max(holder.max(initial=0), originals.max(initial=0)) + 1, dtype=bool)
     wanted[originals] = True
     members = np.flatnonzero(kept & wanted[holder])
-    members = members[np.argsort(holder[members], kind="stable")]
-    counts = np.bincount(holder[members], minlength=len(wanted))
-    sizes = counts[originals]
-    copy = np.repeat(np.arange(len(originals)), sizes)
-    shift = (np.cumsum(counts) - counts)[originals] - (np.cumsum(sizes) - sizes)
-    return members[np.arange(len(copy)) + shift[copy]], copy
+    places, copy = members_of(holder[members], originals, len(wanted))
+    return members[places], copy

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.indexing import even_parts
 from lvmodels.engine.mcem.draws import random_shifts, standard_draws
 from lvmodels.engine.mcem.entries import Entries, common_patterns
 from lvmodels.engine.mcem.louis import Louis
@@ -22,6 +23,7 @@ from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.plan import Plan
 from lvmodels.engine.quadrature.sweep import Nodes, Sweep
 from lvmodels.engine.threads import map_blocks
+from lvmodels.engine.weights import unit_weights
 
 #: For each cluster in one E-step.
 FEWEST_DRAWS, MOST_DRAWS = 4, 1 << 17
@@ -74,8 +76,7 @@ class Sampler:
         self._rng = rng
         self.dimensions = self.plan.tree.dimensions
         self.clusters = problem.levels[0].size
-        weight = problem.levels[0].weight
-        self.weight = np.ones(self.clusters) if weight is None else weight
+        self.weight = unit_weights(problem, 0)
         self._entries = Entries(self.plan.tree)
         self._normals: list[list[Normal]] | None = None
         self._chunks: dict[int, list[_Chunk]] = {}
@@ -226,9 +227,7 @@ class Sampler:
             plan = self.plan
             for whole, loads, normals in zip(plan.blocks, self._loads, self._normals, strict=True):
                 load = loads * draws
-                count = np.ceil(load.sum() / _CHUNK_LOAD)
-                part = ((np.cumsum(load) - load / 2) * (count / load.sum())).astype(int)
-                for own in np.split(np.arange(len(load)), np.flatnonzero(np.diff(part)) + 1):
+                for own in even_parts(load, np.ceil(load.sum() / _CHUNK_LOAD)):
                     block, places = whole.take(own)
                     normal = normals[0].select(places[0])
                     factor = np.ascontiguousarray(normal.factor.transpose(2, 0, 1))

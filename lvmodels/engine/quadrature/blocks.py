@@ -134,6 +134,11 @@ class Block:
                 array = array * tier.weight.astype(array.dtype)
         return array
 
+    def total_by_cluster(self, by_unit: Floats, level: int) -> Floats:
+        """Each cluster's sum over its units of a level, without their weights."""
+        cluster = self.hand_down(np.arange(self.size(0)), 0, level)
+        return np.bincount(np.broadcast_to(cluster, by_unit.shape), by_unit, self.size(0))
+
     def take(self, clusters: Ints) -> tuple["Block", list[Index]]:
         """The clusters at these increasing places, and where their units lie in each tier."""
         if len(clusters) == self.size(0):

@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.indexing import even_parts
 from lvmodels.engine.quadrature.expansion import Expansion
 from lvmodels.engine.quadrature.laplace_hessian import laplace_hessian
 from lvmodels.engine.quadrature.layout import Layout
@@ -126,12 +127,9 @@ class Laplace(MovingNodes):
             load = np.zeros(block.size(0))
             for branch, observations in zip(tree.branches, self.plan.loads[number], strict=True):
                 width = 1 + len(branch.path)
-                clusters = block.hand_down(np.arange(len(load)), 0, branch.level)
-                clusters = np.broadcast_to(clusters, block.size(branch.level))
-                units = np.bincount(clusters, minlength=len(load))
+                units = block.total_by_cluster(np.ones(block.size(branch.level)), branch.level)
                 load += width * (2 * observations + width * size * units / 4)
-            part = (np.cumsum(load) - load / 2) // (load.sum() / np.ceil(load.sum() / limit))
-            for places in np.split(np.arange(len(load)), np.flatnonzero(np.diff(part)) + 1):
+            for places in even_parts(load, np.ceil(load.sum() / limit)):
                 if self.included is not None:
                     places = places[self.included[block.clusters[places]]]
                 if len(places):

@@ -95,9 +95,7 @@ class Plan:
             by_unit = np.full(block.size(branch.level), 1 + coefficients / 5)
             for sheet in sheets:
                 by_unit[sheet.where] += sheet.y[..., 0].size * len(sheet.designs)
-            cluster = block.hand_down(np.arange(block.size(0)), 0, branch.level)
-            cluster = np.broadcast_to(cluster, by_unit.shape)
-            load[branch.number] = np.bincount(cluster, by_unit, block.size(0))
+            load[branch.number] = block.total_by_cluster(by_unit, branch.level)
         return load
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.indexing import even_parts
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.quadrature.blocks import pick
 from lvmodels.engine.quadrature.layout import Layout
@@ -271,11 +272,10 @@ class Quadrature(Integrator):
             units = share * sum(block.size(branch.level) for branch in tree.branches[-1:])
             total = load.sum()
             count = int(np.ceil(total / limit))
-            part = ((np.cumsum(load) - load / 2) * (count / total)).astype(int)
             many_nodes = max(scheme.nodes(tree)) >= 16
             nodes_last = units / count < 24 or (
                 many_nodes and total / len(tree.branches) > _NODES_LAST_LOAD * units
             )
-            for own in np.split(places, np.flatnonzero(np.diff(part)) + 1):
-                chunks.append(Chunk(number, own, scheme, nodes_last))
+            for own in even_parts(load, count):
+                chunks.append(Chunk(number, places[own], scheme, nodes_last))
         return chunks
