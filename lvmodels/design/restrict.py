@@ -10,7 +10,7 @@ from lvmodels.arrays import Floats
 from lvmodels.design.layout import Layout
 from lvmodels.engine.restrictions import Contradiction, Restrictions
 from lvmodels.engine.structure import Kind, Structure
-from lvmodels.spec.constraints import Equality, parse_constraints
+from lvmodels.spec.constraints import Equality, equality_matrix, parse_constraints
 from lvmodels.spec.spec import Spec
 from lvmodels.spec.text import listing
 
@@ -185,10 +185,8 @@ def _null_space(matrix: Floats) -> Floats:
 
 
 def _reduce(rows: list[_Row], structure: Structure) -> Restrictions:
-    matrix = np.zeros((len(rows), len(structure.parameters)))
-    for out, (equality, _) in zip(matrix, rows, strict=True):
-        out[list(equality.weights)] = list(equality.weights.values())
-    return Restrictions.solve(matrix, np.array([row.equality.constant for row in rows]))
+    equalities = [row.equality for row in rows]
+    return Restrictions.solve(*equality_matrix(equalities, len(structure.parameters)))
 
 
 def _solve(rows: list[_Row], structure: Structure) -> Restrictions:

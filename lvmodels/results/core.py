@@ -12,7 +12,6 @@ from statsmodels.base.model import GenericLikelihoodModelResults
 from lvmodels.arrays import Bools, Floats
 from lvmodels.design.design import Design
 from lvmodels.engine.fit import OUT_OF_STEPS, Fit, Integration
-from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import Kind
 from lvmodels.results.intervals import wald_intervals
 from lvmodels.results.records import Findings, Listing, Overview
@@ -113,12 +112,6 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         values = self._fit.values.copy()
         values[self._listing.estimated] = params
         return values
-
-    def _refit(self, problem: Problem, start: Floats | None = None, **options: Any) -> Fit:
-        """Maximise a changed problem quietly, by this fit's rule and from its unrotated values."""
-        rule = {"method": self.integration.method, "points": self.integration.points}
-        start = self._maximum.values if start is None else start
-        return self._model._maximise(problem, start=start, **rule | options)
 
     def _delta_covariance(self, gradients: Floats) -> Floats:
         """The covariance of functions with these (functions, values) gradients.

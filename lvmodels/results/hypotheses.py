@@ -22,6 +22,7 @@ from lvmodels.design.restrict import parse_equalities
 from lvmodels.engine.weights import unit_frequencies
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.covariance import inverse_information
+from lvmodels.spec.constraints import equality_matrix
 from lvmodels.spec.text import label_text
 
 # Hypotheses whose estimates correlate more closely than this count as one.
@@ -201,10 +202,7 @@ class HypothesisMixin(ResultsCore):
         equalities = parse_equalities(list(texts), structure, list(self._design.aliased))
         if not equalities:
             raise ValueError(f"{hypotheses!r} holds no hypothesis. Write one like 'a = b'.")
-        matrix = np.zeros((len(equalities), len(structure.names)))
-        for row, equality in zip(matrix, equalities, strict=True):
-            row[list(equality.weights)] = list(equality.weights.values())
-        constants = [equality.constant for equality in equalities]
+        matrix, constants = equality_matrix(equalities, len(structure.names))
         fixed = np.nan_to_num(structure.restrictions.fixed)
         return matrix[:, self._listing.estimated], constants - matrix @ fixed
 

@@ -1,13 +1,14 @@
 """Constraints as text, turned into linear equations."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from patsy import DesignInfo, PatsyError
 
+from lvmodels.arrays import Floats
 from lvmodels.spec.text import split, suggestion
 
 _STAND_IN = re.compile(r"§(\d+)§")
@@ -97,3 +98,11 @@ def _linear_rows(equation: str) -> list[tuple[list[tuple[int, float]], float]]:
         ([(place, weight) for place, weight in zip(places, row, strict=True) if weight], constant)
         for row, constant in zip(parsed.coefs.tolist(), parsed.constants[:, 0], strict=True)
     ]
+
+
+def equality_matrix(equalities: Sequence[Equality], parameters: int) -> tuple[Floats, Floats]:
+    """The equations as ``matrix @ values == constants``."""
+    matrix = np.zeros((len(equalities), parameters))
+    for row, equality in zip(matrix, equalities, strict=True):
+        row[list(equality.weights)] = list(equality.weights.values())
+    return matrix, np.array([equality.constant for equality in equalities])
