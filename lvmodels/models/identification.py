@@ -8,7 +8,7 @@ from lvmodels.engine.threads import threads
 from lvmodels.models.core import ModelCore
 from lvmodels.results.identification import Identification
 from lvmodels.results.records import Findings
-from lvmodels.results.verdict import Verdict
+from lvmodels.results.text.verdict import Verdict
 
 
 class IdentificationMixin(ModelCore):

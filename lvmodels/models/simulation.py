@@ -37,7 +37,7 @@ class SimulationMixin(ExploratoryMixin):
         >>> res.params.round(1).tolist()
         [1.0, 0.5]
         """
-        from lvmodels.results.simulation import simulate
+        from lvmodels.results.replicates.simulation import simulate
 
         model = self._oblique if self._is_oblique(params) else self
         design = model._fitted_design() if data is None else model._design

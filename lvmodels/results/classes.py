@@ -15,7 +15,7 @@ from lvmodels.engine.threads import threads
 from lvmodels.engine.weights import observation_weights
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.records import Overview
-from lvmodels.results.report import Table
+from lvmodels.results.text.report import Table
 
 
 def choose_level(design: Design, groups: str | None, levels: Sequence[int], what: str) -> int:

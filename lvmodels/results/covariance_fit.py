@@ -9,7 +9,7 @@ from lvmodels.diagnostics.observations import Observations
 from lvmodels.diagnostics.saturated_normal import Answers, refusal
 from lvmodels.engine.fit import Fit
 from lvmodels.results.chi_square import rmsea, rmsea_interval, rmsea_note, upper_tail
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.text.report import Report, Table, number
 
 
 class CovarianceFit:

@@ -11,7 +11,7 @@ from lvmodels.engine.accuracy import promised
 from lvmodels.engine.weights import unit_weights
 from lvmodels.results.comparison import check_same_data
 from lvmodels.results.fit_checks import FitCheckMixin
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.text.report import Report, Table, number
 
 # Fits within one unit of log-likelihood, or 2 of AIC, are as good as each other. For nested models
 # the distance is about the likelihood-ratio statistic, so the two limits agree.

@@ -9,17 +9,17 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.differences import directional
-from lvmodels.results.items import ItemModel, Items, latent_covariance, sds_and_corr
-from lvmodels.results.labels import listed
+from lvmodels.results.item_analysis.items import ItemModel, Items, latent_covariance, sds_and_corr
 from lvmodels.results.records import Overview
-from lvmodels.results.report import Table
 from lvmodels.results.rotated import RotationMixin
+from lvmodels.results.text.labels import listed
+from lvmodels.results.text.report import Table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from lvmodels.results import factor_plots
+    from lvmodels.results.item_analysis import plots
 
 
 class FactorMixin(RotationMixin):
@@ -99,7 +99,7 @@ class FactorMixin(RotationMixin):
         >>> list(res.irt_params())
         ['discrimination', 'difficulty', 'discrimination_se', 'difficulty_se']
         """
-        from lvmodels.results.item_response import irt_table
+        from lvmodels.results.item_analysis.item_response import irt_table
 
         items, factors = self._items, self._factor_names
         names, estimates = irt_table(items, factors, self._fit.values[None])
@@ -109,11 +109,11 @@ class FactorMixin(RotationMixin):
 
     def plot_loadings(self, *, standardized: bool = True, ax: "Axes | None" = None) -> "Figure":
         """A heat map of `std_loadings`, or of `loadings`, with the figures written in."""
-        from lvmodels.results import factor_plots
+        from lvmodels.results.item_analysis import plots
 
         if standardized:
-            return factor_plots.heat_map(self.std_loadings, "Standardised loading", ax)
-        return factor_plots.heat_map(self.loadings, "Loading", ax)
+            return plots.heat_map(self.std_loadings, "Standardised loading", ax)
+        return plots.heat_map(self.loadings, "Loading", ax)
 
     def plot_items(
         self,
@@ -152,10 +152,10 @@ class FactorMixin(RotationMixin):
         return self._item_plots.information(items, factor, ax)
 
     @property
-    def _item_plots(self) -> "factor_plots.ItemPlots":
-        from lvmodels.results import factor_plots
+    def _item_plots(self) -> "plots.ItemPlots":
+        from lvmodels.results.item_analysis import plots
 
-        return factor_plots.ItemPlots(self._items, self._item_model, self._factor_names)
+        return plots.ItemPlots(self._items, self._item_model, self._factor_names)
 
     @cached_property
     def _factors(self) -> list[int]:

@@ -16,7 +16,7 @@ from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
 from lvmodels.results.chi_square import rmsea, rmsea_interval, rmsea_note, upper_tail
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.text.report import Report, Table, number
 
 # With fewer clusters for each cell, the chi-square distribution is a poor guide to G2.
 _LEAST_MEAN_COUNT = 5

@@ -13,8 +13,8 @@ from lvmodels.diagnostics.identification.spectrum import printed_eigenvalues
 from lvmodels.engine.threads import threads
 from lvmodels.engine.weights import weight_scale
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.report import Report, Table
-from lvmodels.results.verdict import Verdict
+from lvmodels.results.text.report import Report, Table
+from lvmodels.results.text.verdict import Verdict
 
 _STRONGEST_PAIRS = 5
 

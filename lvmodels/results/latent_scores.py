@@ -12,7 +12,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.results.figures import panels
 from lvmodels.results.intervals import critical_value
-from lvmodels.results.labels import crossed, unit_text
+from lvmodels.results.text.labels import crossed, unit_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

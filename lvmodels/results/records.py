@@ -7,7 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.engine.structure import Kind
-from lvmodels.results.report import Table
+from lvmodels.results.text.report import Table
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,13 +13,13 @@ from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.threads import threads
 from lvmodels.results.comparison import check_same_data
 from lvmodels.results.covariance import CovarianceRequest, inverse_information
-from lvmodels.results.refitting import RefittingMixin, Runner, seeds
+from lvmodels.results.replicates.refitting import RefittingMixin, Runner, seeds
 from lvmodels.spec.options import check_choice, check_rng
 
 if TYPE_CHECKING:
-    from lvmodels.results.bootstrap import BootstrapResults
-    from lvmodels.results.influence import ClusterInfluence
-    from lvmodels.results.null_distribution import BootstrapLRTest
+    from lvmodels.results.replicates.bootstrap import BootstrapResults
+    from lvmodels.results.replicates.influence import ClusterInfluence
+    from lvmodels.results.replicates.null_distribution import BootstrapLRTest
 
 # Starts for each refit of a larger model with classes, whose extra class the data do not need.
 _MIXTURE_STARTS = 10
@@ -54,7 +54,7 @@ class ResamplingMixin(RefittingMixin):
         >>> len(people), people.columns[-1]
         (263, 'latent[F1]')
         """
-        from lvmodels.results.simulation import simulate
+        from lvmodels.results.replicates.simulation import simulate
 
         design = self._fitted_design() if data is None else self._design
         return simulate(design, self._fit.values, data, latent, check_rng(rng))
@@ -114,7 +114,7 @@ class ResamplingMixin(RefittingMixin):
         ((20, 6), 0)
         """
         from lvmodels.engine.resampling.replicates import bootstrap_replicate
-        from lvmodels.results.bootstrap import BootstrapResults
+        from lvmodels.results.replicates.bootstrap import BootstrapResults
 
         draw, description = self._resampler(method, groups)
         job = partial(bootstrap_replicate, self._refitter(starts), draw)
@@ -170,7 +170,7 @@ class ResamplingMixin(RefittingMixin):
         from lvmodels.design.simulated import Population
         from lvmodels.engine.resampling.replicates import NullExperiment
         from lvmodels.engine.resampling.simulation import Simulator
-        from lvmodels.results.null_distribution import BootstrapLRTest, matching_places
+        from lvmodels.results.replicates.null_distribution import BootstrapLRTest, matching_places
 
         check_same_data({"this fit": self, "restricted": restricted})
         smaller, larger = (Population(one._model._fitted_design()) for one in (restricted, self))
@@ -219,7 +219,7 @@ class ResamplingMixin(RefittingMixin):
         ['dfb_loading[F1,y3]', 'cooks_d']
         """
         from lvmodels.engine.resampling.replicates import deletion_replicate
-        from lvmodels.results.influence import ClusterInfluence
+        from lvmodels.results.replicates.influence import ClusterInfluence
 
         check_choice("method", method, "one-step", "refit")
         design, failures = self._model._fitted_design(), dict[str, int]()

@@ -14,10 +14,10 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.item_layout import item_layout
-from lvmodels.results.items import Items
-from lvmodels.results.labels import listed
+from lvmodels.results.item_analysis.items import Items
+from lvmodels.results.item_analysis.layout import item_layout
 from lvmodels.results.records import Overview
+from lvmodels.results.text.labels import listed
 
 if TYPE_CHECKING:
     from lvmodels.results.rotation.estimates import Rotator

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from lvmodels.engine.fit import Fit, Integration
 from lvmodels.results.records import Findings, Listing, Overview
-from lvmodels.results.report import Table
 from lvmodels.results.summary import SummaryMixin
+from lvmodels.results.text.report import Table
 from lvmodels.storage import pack, save, unpack
 
 # The format's own names: a record may gain or rename a field without changing a saved file.

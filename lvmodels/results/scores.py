@@ -101,7 +101,7 @@ class ScoreMixin(ResultsCore):
         Those of the units within it follow, as ``name[label]``. `latent_scores` gives the same
         figures as a table for each level.
         """
-        from lvmodels.results.labels import unit_text
+        from lvmodels.results.text.labels import unit_text
 
         if not self._scored_variables:
             return {}

@@ -9,10 +9,10 @@ import numpy as np
 
 from lvmodels.engine.structure import Kind
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.header import data_facts, fit_facts, times_found
-from lvmodels.results.labels import listed
 from lvmodels.results.records import Overview
-from lvmodels.results.report import Report, Table, interval_headings, number
+from lvmodels.results.text.header import data_facts, fit_facts, times_found
+from lvmodels.results.text.labels import listed
+from lvmodels.results.text.report import Report, Table, interval_headings, number
 
 _BLOCKS = {
     "Fixed effects": (Kind.FIXED,),

@@ -7,7 +7,7 @@ import pytest
 from statsmodels.iolib.summary2 import summary_col
 
 import lvmodels as lv
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.text.report import Report, Table, number
 
 AWKWARD = ["<b>&amp;", "=1+1", "@a", "-b", "+c", 'a, "b"', r"\input{x}_%$#^~", "[1]", "a\nb"]
 

@@ -11,10 +11,10 @@ from lvmodels.engine.prediction.population import Population
 from lvmodels.families.links import link_named
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import wald_intervals
-from lvmodels.results.labels import crossed
 from lvmodels.results.prediction.layout import Layout, Output, category_scores
 from lvmodels.results.prediction.rows import PriorRows
 from lvmodels.results.prediction.uncertainty import Uncertainty
+from lvmodels.results.text.labels import crossed
 
 
 class Prediction:

@@ -12,7 +12,7 @@ from lvmodels.engine.prediction.pieces import Target
 from lvmodels.engine.prediction.posterior import posterior_averages
 from lvmodels.engine.prepare.clusters import keep_clusters, keep_observations
 from lvmodels.engine.problem import Level, Problem, Section, is_membership
-from lvmodels.results.labels import unit_text
+from lvmodels.results.text.labels import unit_text
 from lvmodels.spec.text import label_text, tidy_text
 
 _PADDING = re.compile(r"^0+(?=\d)|(?<=\d)\.0+$")

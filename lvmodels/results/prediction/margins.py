@@ -13,12 +13,12 @@ from lvmodels.design.covariates import Input, covariate_columns
 from lvmodels.design.notices import warn
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import wald_intervals
-from lvmodels.results.labels import unit_text
 from lvmodels.results.prediction.averages import Keys, Sample, weighted_sums
 from lvmodels.results.prediction.layout import Layout
 from lvmodels.results.prediction.rows import PriorRows
 from lvmodels.results.prediction.uncertainty import derived_errors
-from lvmodels.results.report import Report, Table, number
+from lvmodels.results.text.labels import unit_text
+from lvmodels.results.text.report import Report, Table, number
 from lvmodels.spec.text import label_text, listing
 
 _METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}

@@ -7,7 +7,7 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.engine.differences import COMPLEX_STEP, directional
 from lvmodels.engine.fit import Fit
-from lvmodels.results.items import Items
+from lvmodels.results.item_analysis.items import Items
 from lvmodels.results.rotation.methods import Method
 from lvmodels.results.rotation.parameters import Exploratory
 from lvmodels.results.rotation.solution import Rotation, rotate

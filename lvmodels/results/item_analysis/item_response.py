@@ -6,7 +6,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.quadrature.rules import gauss_hermite
-from lvmodels.results.items import Item, ItemModel, Items
+from lvmodels.results.item_analysis.items import Item, ItemModel, Items
 from lvmodels.spec.text import label_text
 
 _UNIQUE_NODES = 41

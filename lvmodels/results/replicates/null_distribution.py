@@ -9,8 +9,8 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.design.simulated import Population
 from lvmodels.engine.resampling.replicates import SAME_LOGLIKE
 from lvmodels.engine.weights import observation_weights
-from lvmodels.results.refitting import failure_text
-from lvmodels.results.report import Report, Table
+from lvmodels.results.replicates.refitting import failure_text
+from lvmodels.results.text.report import Report, Table
 
 
 @dataclass(frozen=True, eq=False, repr=False)

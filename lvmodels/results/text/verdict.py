@@ -13,7 +13,7 @@ from lvmodels.diagnostics.identification.records import (
 )
 from lvmodels.engine.parameters.charts import k_params
 from lvmodels.engine.structure import Kind, Structure
-from lvmodels.results.labels import listed
+from lvmodels.results.text.labels import listed
 
 # A warning spells out this many constraints, and the report all of them.
 _MOST_SHOWN = 4

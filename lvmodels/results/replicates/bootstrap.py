@@ -10,9 +10,9 @@ from scipy.special import ndtr, ndtri
 
 from lvmodels.arrays import Floats
 from lvmodels.results.intervals import critical_value, estimate_table
-from lvmodels.results.labels import listed
-from lvmodels.results.refitting import failure_text
-from lvmodels.results.report import Report, Table, interval_headings, number
+from lvmodels.results.replicates.refitting import failure_text
+from lvmodels.results.text.labels import listed
+from lvmodels.results.text.report import Report, Table, interval_headings, number
 from lvmodels.spec.options import check_choice
 
 # With a larger share of infinite replicates, the spread of the others would mislead.

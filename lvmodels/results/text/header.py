@@ -9,7 +9,7 @@ from lvmodels.design.records import Response
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.weights import unit_frequencies
 from lvmodels.results.core import integration_error
-from lvmodels.results.labels import listed
+from lvmodels.results.text.labels import listed
 from lvmodels.spec.spec import for_item
 from lvmodels.spec.text import label_text
 

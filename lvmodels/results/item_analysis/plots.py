@@ -9,9 +9,9 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.results import figures
-from lvmodels.results.item_response import Curves
-from lvmodels.results.items import Item, ItemModel, Items
-from lvmodels.results.labels import listed
+from lvmodels.results.item_analysis.item_response import Curves
+from lvmodels.results.item_analysis.items import Item, ItemModel, Items
+from lvmodels.results.text.labels import listed
 from lvmodels.spec.text import label_text
 
 if TYPE_CHECKING:

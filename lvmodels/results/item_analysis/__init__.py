@@ -1,0 +1,1 @@
+"""What a factor model says about each item: loadings, item response parameters and curves."""

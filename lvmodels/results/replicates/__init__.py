@@ -1,0 +1,1 @@
+"""Simulated frames, and the results of refitting to simulated or resampled data."""
