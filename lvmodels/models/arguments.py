@@ -11,13 +11,12 @@ from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.engine.choice import METHODS
 from lvmodels.engine.structure import Kind, Structure
-from lvmodels.spec.options import check_count
+from lvmodels.spec.options import check_choice, check_count
 from lvmodels.spec.text import suggestion
 
 
 def check_rule(integration: Any, points: Any) -> None:
-    if integration not in METHODS:
-        raise ValueError(f"integration={integration!r} is not known. Use one of {METHODS}.")
+    check_choice("integration", integration, *METHODS)
     check_count("points", points)
     if points is not None and integration in ("auto", "laplace"):
         raise ValueError(

@@ -7,6 +7,7 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
+from lvmodels.engine.differences import differences
 from lvmodels.engine.parameters.classes import class_shares
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.problem import coefficient_matrices
@@ -148,14 +149,12 @@ class ClassMixin(ResultsCore):
 
     def _share_errors(self, mixture: Mixture) -> Floats:
         problem, values = self._design.problem, self._fit.values
-        gradients = np.zeros((mixture.classes, len(values)))
-        errors = self._delta_errors(np.eye(len(values))[mixture.member.ravel()])
-        for parameter, error in zip(mixture.member.ravel(), errors, strict=True):
-            step = np.zeros(len(values))
-            step[parameter] = 1e-4 * (error if error > 0 else 1)
-            up, down = (class_shares(problem, values + s, mixture) for s in (step, -step))
-            gradients[:, parameter] = (up - down) / (2 * step[parameter])
-        return self._delta_errors(gradients)
+        member = mixture.member.ravel()
+        chosen = np.eye(len(values))[member]
+        errors = self._delta_errors(chosen)
+        steps = 1e-4 * np.where(errors > 0, errors, 1)
+        slopes = differences(lambda own: class_shares(problem, own, mixture), values, member, steps)
+        return self._delta_errors(slopes @ chosen)
 
 
 def _class_index(mixture: Mixture) -> pd.Index:

@@ -8,9 +8,11 @@ import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
+from lvmodels.engine.differences import differences
 from lvmodels.engine.structure import Kind
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import estimate_table, wald_intervals
+from lvmodels.spec.options import check_choice
 from lvmodels.spec.text import listing
 
 _RATIO_LINKS = ("log", "logit", "cloglog")
@@ -122,10 +124,8 @@ class DerivedMixin(ResultsCore):
         >>> list(table.index), list(table.columns)
         (['gap'], ['estimate', 'std err', 'ci_lower', 'ci_upper'])
         """
-        from lvmodels.engine.prediction.latent_part import differences
 
-        if scale not in _SCALES:
-            raise ValueError(f"scale={scale!r} is not known. Use one of {listing(_SCALES)}.")
+        check_choice("scale", scale, *_SCALES)
         if not callable(function):
             raise ValueError(
                 f"function={function!r} cannot be called. Pass a function of the parameters, such "

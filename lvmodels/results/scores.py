@@ -16,6 +16,7 @@ from lvmodels.engine.structure import Structure
 from lvmodels.engine.threads import threads
 from lvmodels.engine.weights import unit_weights
 from lvmodels.results.core import ResultsCore
+from lvmodels.spec.options import check_choice
 
 if TYPE_CHECKING:
     from lvmodels.engine.quadrature.posterior import Moments
@@ -59,8 +60,7 @@ class ScoreMixin(ResultsCore):
         from lvmodels.engine.quadrature.posterior_modes import posterior_modes
         from lvmodels.results.latent_scores import LatentScores
 
-        if method not in ("mean", "mode"):
-            raise ValueError(f"method={method!r} is not known. Use 'mean' or 'mode'.")
+        check_choice("method", method, "mean", "mode")
         level, values = self._scored_level(groups), self._fit.values
         design = self._scored_design if data is None else self._design_for(data)
         problem, variables = design.problem, self._scored_variables[level]

@@ -1,12 +1,12 @@
 """Each section's coefficients, with latent variables left random, at zero or at given values."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.differences import differences
 from lvmodels.engine.parameters.charts import printed_chart
 from lvmodels.engine.parameters.coefficients import CoefficientMap, latent_map
 from lvmodels.engine.problem import Problem, Section, coefficient_matrices
@@ -114,16 +114,3 @@ def _loadings(section: Section, multipliers: Floats, variables: int) -> Floats:
     weights = terms.weight[own] * multipliers[terms.parameter[own]]
     np.add.at(loadings, (terms.column[own], terms.variable[own]), weights)
     return loadings
-
-
-def differences(
-    function: Callable[[Floats], Floats], values: Floats, moving: Ints, steps: Floats
-) -> Floats:
-    """(outputs, moving) central differences, or zeros where the step is zero."""
-    jacobian = np.zeros((len(function(values)), len(moving)))
-    for place in np.flatnonzero(steps):
-        shift = np.zeros(len(values))
-        shift[moving[place]] = steps[place]
-        jacobian[:, place] = function(values + shift) - function(values - shift)
-        jacobian[:, place] /= 2 * steps[place]
-    return jacobian

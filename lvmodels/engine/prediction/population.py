@@ -38,8 +38,7 @@ class Population:
         self.section = section = part.problem.sections[number]
         structure, first = part.problem.structure, 1 + part.known
         used = (part.live[number][:, first:].sum(axis=0) > 0) & part.random
-        discrete = np.isin(structure.dimension_levels, [each.level for each in structure.mixtures])
-        self.normal = first + np.flatnonzero(used & ~discrete)
+        self.normal = first + np.flatnonzero(used & structure.normal_dimensions)
         self.classes = [
             self._classes(mixture.level)
             for mixture in structure.mixtures

@@ -8,7 +8,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.design.covariates import covariate_columns
 from lvmodels.results.core import ResultsCore
-from lvmodels.results.figures import panels
+from lvmodels.results.figures import add_legend, panels
 from lvmodels.results.prediction.averages import Keys, Sample, weighted_sums
 from lvmodels.results.prediction.bands import interval
 from lvmodels.results.prediction.layout import Layout
@@ -168,12 +168,7 @@ class Curves:
             ax.set_xlim(-0.5, len(self.grid) - 0.5 + 0.5 * (legend is not None))
         ax.set_xlabel(self.x, parse_math=False)
         if legend is not None:
-            # Matplotlib hides labels that start with an underscore, so they are set afterwards.
-            box = ax.legend(handles, ["-"] * len(handles), frameon=False, title=legend)
-            for text, name in zip(
-                [box.get_title(), *box.get_texts()], [legend, *names], strict=True
-            ):
-                text.set(text=name, parse_math=False)
+            add_legend(ax, handles, names, title=legend)
 
 
 def _thinned(sample: Sample) -> Sample:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
+from lvmodels.design.table import as_frame
 from lvmodels.results.prediction.conditioning import match_labels
 from lvmodels.spec.text import listing, suggestion
 
@@ -97,7 +98,7 @@ def _as_table(latent: Any, names: list[str]) -> pd.DataFrame:
     if isinstance(latent, pd.Series):
         latent = latent.to_frame() if latent.name in names else latent.to_dict()
     if isinstance(latent, Mapping):
-        latent = pd.DataFrame(latent if any(map(np.ndim, latent.values())) else [latent])
+        latent = as_frame(dict(latent))
     if not isinstance(latent, pd.DataFrame):
         raise ValueError(
             f"latent={latent!r:.40} is not known. Use 'marginal', 'posterior', 'zero', or a "

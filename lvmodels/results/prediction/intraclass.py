@@ -5,9 +5,10 @@ from scipy.special import logsumexp
 
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
-from lvmodels.engine.prediction.latent_part import LatentPart, differences
+from lvmodels.engine.differences import differences
+from lvmodels.engine.prediction.latent_part import LatentPart
 from lvmodels.engine.prediction.population import Population
-from lvmodels.engine.weights import unit_weights
+from lvmodels.engine.weights import observation_weights
 from lvmodels.families.links import link_named
 from lvmodels.spec.text import label_text
 
@@ -37,14 +38,13 @@ class Intraclass:
         problem = design.problem
         self._part = LatentPart(problem, values)
         self._levels = sorted({variable.level for variable in problem.structure.variables})
-        units = unit_weights(problem, len(problem.levels) - 1)
         self._cases: dict[int, list[tuple[Population, Floats]]] = {}
         for number, (section, source) in enumerate(
             zip(problem.sections, design.sources, strict=True)
         ):
             if source.response >= 0 and section.family.name != "choice":
                 own = Population(self._part, number)
-                weights = units[section.unit] * (1 if section.weight is None else section.weight)
+                weights = observation_weights(problem, section)
                 cases = own.by_observation(np.arange(own.cases))
                 self._cases.setdefault(source.response, []).append(
                     (own, np.bincount(cases, weights, own.cases))

@@ -10,9 +10,9 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.design.records import Response
 from lvmodels.engine.prediction.readouts import Readout, readout
+from lvmodels.spec.options import check_choice
 from lvmodels.spec.text import label_text
 
-WHICH = ("mean", "linear", "prob")
 _CATEGORICAL = ("binomial", "ordinal", "multinomial", "choice")
 
 
@@ -33,8 +33,7 @@ class Layout:
     """The columns depend on the model alone, so that any rows give the same ones."""
 
     def __init__(self, design: Design, which: str) -> None:
-        if which not in WHICH:
-            raise ValueError(f"which={which!r} is not known. Use 'mean', 'linear' or 'prob'.")
+        check_choice("which", which, "mean", "linear", "prob")
         self.design, self.which = design, which
         keys = [self._keys(response) for response in design.responses]
         if not any(keys):

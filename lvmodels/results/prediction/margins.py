@@ -18,7 +18,7 @@ from lvmodels.results.prediction.layout import Layout
 from lvmodels.results.prediction.rows import PriorRows
 from lvmodels.results.prediction.uncertainty import derived_errors
 from lvmodels.results.text.labels import unit_text
-from lvmodels.results.text.report import Report, Table, number
+from lvmodels.results.text.report import Report, Table, interval_headings, number
 from lvmodels.spec.text import label_text, listing
 
 _METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
@@ -52,11 +52,7 @@ class MarginalEffects:
         parts = [self.margeff, self.margeff_se, self.tvalues, self.pvalues]
         figures = np.hstack([np.transpose(parts), self.conf_int(alpha).to_numpy()])
         names = ["Std. Err.", "z", "Pr(>|z|)", "Conf. Int. Low", "Cont. Int. Hi."]
-        return pd.DataFrame(
-            figures,
-            self.margeff.index,
-            [_METHODS[self._method], *names],
-        )
+        return pd.DataFrame(figures, self.margeff.index, [_METHODS[self._method], *names])
 
     def summary(self, alpha: float = 0.05) -> Report:
         """`summary_frame` as a table to print or export."""
@@ -67,14 +63,7 @@ class MarginalEffects:
         ]
         for row, p in zip(rows, self.pvalues, strict=True):
             row[4] = "" if np.isnan(p) else f"{p:.3f}"
-        headings = [
-            frame.columns[0],
-            "std err",
-            "z",
-            "P>|z|",
-            f"[{alpha / 2:g}",
-            f"{1 - alpha / 2:g}]",
-        ]
+        headings = [frame.columns[0], "std err", "z", "P>|z|", *interval_headings(alpha)]
         return Report([Table(f"Marginal effects (at={self._at})", rows, headings)])
 
     def __repr__(self) -> str:

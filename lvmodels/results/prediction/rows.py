@@ -21,6 +21,7 @@ from lvmodels.results.core import ResultsCore
 from lvmodels.results.prediction.conditioning import Conditioning
 from lvmodels.results.prediction.given import Given
 from lvmodels.results.prediction.layout import Layout, Output, category_scores
+from lvmodels.spec.options import check_choice
 
 _RESIDUALS = ("response", "pearson", "deviance", "anscombe")
 # Below these sizes, posterior averages are held to an absolute error.
@@ -155,8 +156,7 @@ def residuals(
     results: ResultsCore, kind: str, latent: Any, means: list[Floats] | None
 ) -> tuple[Layout, list[Floats]]:
     """For the fitted observations. ``means`` are their posterior means, if ``latent`` asks."""
-    if kind not in _RESIDUALS:
-        raise ValueError(f"kind={kind!r} is not known. Use one of {', '.join(_RESIDUALS)}.")
+    check_choice("kind", kind, *_RESIDUALS)
     design = results._fitted_design()
     prior = PriorRows(results, None, "mean", latent if means is None else "marginal", design)
     raw = [
