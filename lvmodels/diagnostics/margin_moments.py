@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.problem import Section
+from lvmodels.engine.problem import Section, predictor_slopes
 from lvmodels.engine.quadrature.rules import Rule
 
 
@@ -136,13 +136,8 @@ def _item_at(item: Item, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Fl
         inner, inner_weight = own_rule.z[0], np.exp(own_rule.log_weight)
         nodes = nodes.repeat(len(inner), axis=2)
         nodes[1 + item.own] = inner
-    eta, designs = [], []
-    for predictor in section.predictors:
-        designs.append(predictor.design[item.rows])
-        loadings = designs[-1] @ matrix[predictor.columns]
-        if predictor.offset is not None:
-            loadings[:, 0] += predictor.offset[item.rows]
-        eta.append(np.tensordot(loadings, nodes, 1))
+    eta = [np.tensordot(own.T, nodes, 1) for own in predictor_slopes(section, matrix, item.rows)]
+    designs = [predictor.design[item.rows] for predictor in section.predictors]
     trials = None if item.trials is None else item.trials[:, None, None]
     answered, outcomes = (item.rows >= 0)[:, None], item.features.shape[1]
     probabilities = np.zeros((outcomes, *eta[0].shape[:2]))

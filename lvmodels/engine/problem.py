@@ -177,3 +177,12 @@ def coefficient_matrices(live: list[Bools], coefficients: Floats) -> list[Floats
 
 def is_membership(section: Section) -> bool:
     return section.family.name == "membership"
+
+
+def predictor_slopes(section: Section, matrix: Floats, rows: Ints | slice = slice(None)) -> Floats:
+    """(predictors, 1 + dimensions, design rows): what multiplies ``[1, *u]``, given ``C``."""
+    slopes = np.array([matrix[p.columns].T @ p.design[rows].T for p in section.predictors])
+    for own, predictor in zip(slopes, section.predictors, strict=True):
+        if predictor.offset is not None:
+            own[0] += predictor.offset[rows]
+    return slopes

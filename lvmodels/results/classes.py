@@ -10,7 +10,7 @@ from lvmodels.design.design import Design
 from lvmodels.engine.differences import differences
 from lvmodels.engine.parameters.classes import class_shares
 from lvmodels.engine.parameters.coefficients import coefficients_at
-from lvmodels.engine.problem import coefficient_matrices
+from lvmodels.engine.problem import coefficient_matrices, predictor_slopes
 from lvmodels.engine.structure import Mixture
 from lvmodels.engine.threads import threads
 from lvmodels.engine.weights import observation_weights
@@ -96,11 +96,8 @@ class ClassMixin(ResultsCore):
         for section, matrix, source in zip(problem.sections, matrices, design.sources, strict=True):
             if source.response < 0 or section.family.name == "choice":
                 continue
-            by_class = matrix[:, :1] + matrix[:, classes]
-            eta = [
-                p.design @ by_class[p.columns] + (0 if p.offset is None else p.offset[:, None])
-                for p in section.predictors
-            ]
+            slopes = predictor_slopes(section, matrix[:, np.append(0, classes)])
+            eta = [(own[0] + own[1:]).T for own in slopes]
             response = design.responses[source.response]
             if response.family in ("ordinal", "multinomial"):
                 labels = [f"{response.label}[{category}]" for category in response.categories]

@@ -6,9 +6,24 @@ from scipy.special import softmax
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.problem import Problem, coefficient_matrices, is_membership
+from lvmodels.engine.problem import (
+    Problem,
+    Section,
+    coefficient_matrices,
+    is_membership,
+    predictor_slopes,
+)
 from lvmodels.engine.structure import Kind, Mixture
 from lvmodels.engine.weights import unit_weights
+
+
+def class_probabilities(
+    membership: Section, matrix: Floats, rows: Ints | slice = slice(None)
+) -> Floats:
+    """(classes, design rows): the prior probabilities, given the section's ``C``."""
+    log_odds = predictor_slopes(membership, matrix[:, :1], rows)[:, 0]
+    log_odds[0] = 0
+    return softmax(log_odds, axis=0)
 
 
 def class_shares(problem: Problem, values: Floats, mixture: Mixture) -> Floats:
@@ -19,8 +34,7 @@ def class_shares(problem: Problem, values: Floats, mixture: Mixture) -> Floats:
     weights, shares = unit_weights(problem, mixture.level), np.zeros(mixture.classes)
     for section, matrix in zip(problem.sections, matrices, strict=True):
         if is_membership(section) and section.level == mixture.level:
-            log_odds = [p.design @ matrix[p.columns, 0] for p in section.predictors[1:]]
-            rows = softmax(np.column_stack([np.zeros(len(log_odds[0])), *log_odds]), axis=1)
+            rows = class_probabilities(section, matrix).T
             shares += weights[section.unit] @ (rows if section.row is None else rows[section.row])
     return shares / shares.sum()
 

@@ -5,12 +5,12 @@ from itertools import product
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy.special import softmax
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.parameters.classes import class_probabilities
 from lvmodels.engine.prediction.latent_part import LatentPart
 from lvmodels.engine.prediction.readouts import Readout
-from lvmodels.engine.problem import Section, is_membership
+from lvmodels.engine.problem import Section, is_membership, predictor_slopes
 from lvmodels.engine.threads import map_blocks
 
 Result = TypeVar("Result")
@@ -93,9 +93,7 @@ class Population:
         if classes.section < 0:
             return np.ones((1, 1))
         section, rows = self._membership(classes, cases)
-        log_odds = predictor_slopes(section, matrices[classes.section][:, :1], rows)[:, 0]
-        log_odds[0] = 0
-        return softmax(log_odds, axis=0)
+        return class_probabilities(section, matrices[classes.section], rows)
 
     def _classes(self, level: int) -> Classes:
         problem = self._part.problem
@@ -154,15 +152,6 @@ class Population:
                     _by_entry(section, live[classes.section], rows, by_log_odds[:, :, None])
                 )
         return value, parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-
-
-def predictor_slopes(section: Section, matrix: Floats, rows: Index) -> Floats:
-    """(predictors, slots, rows): what multiplies each slot, with any offset in the first."""
-    slopes = np.array([matrix[p.columns].T @ p.design[rows].T for p in section.predictors])
-    for own, predictor in zip(slopes, section.predictors, strict=True):
-        if predictor.offset is not None:
-            own[0] += predictor.offset[rows]
-    return slopes
 
 
 def _by_entry(section: Section, live: Floats, rows: Index, by_eta: Floats) -> Floats:
