@@ -8,6 +8,7 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.accuracy import promised
 from lvmodels.engine.ascent import Ascent, Progress
 from lvmodels.engine.boundary import find_boundary
+from lvmodels.engine.centring import objective_about
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, Integration
 from lvmodels.engine.multistart import default_starts, try_starts
@@ -15,7 +16,6 @@ from lvmodels.engine.named import finish_named
 from lvmodels.engine.newton import Stop, newton_step
 from lvmodels.engine.objective import Objective, Point
 from lvmodels.engine.parameters.canonical import canonical_matrix
-from lvmodels.engine.parameters.charts import optimiser_chart
 from lvmodels.engine.prepare import Prepared, prepare
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.refinement import finish_accurately
@@ -56,7 +56,7 @@ def maximise(
         search = values, batches, generator, steps, progress
         best, reached = try_starts(prepared, (method, points), *search)
     values, x = (best.start, best.x) if best else (values, None)
-    objective = Objective(prepared, optimiser_chart(prepared.original, values), values)
+    objective = objective_about(prepared, values)
     ascent = Ascent(objective, integrators, rule, steps, progress, x)
     ascent.climber.steps = best.steps if best else 0
     if ascent.point.score is None:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import is_cheap
+from lvmodels.engine.accuracy import MODEST_WORK, is_cheap
 from lvmodels.engine.ascent import Ascent, Progress
+from lvmodels.engine.centring import objective_about
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.newton import Goal
-from lvmodels.engine.objective import Objective
 from lvmodels.engine.parallel import map_jobs
-from lvmodels.engine.parameters.charts import k_params, optimiser_chart
+from lvmodels.engine.parameters.charts import k_params
 from lvmodels.engine.prepare import Prepared
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts import random_start
@@ -40,9 +40,13 @@ def default_starts(problem: Problem, rule: Integrator) -> list[int]:
     """Batches of starts. Later ones run only until the best maximum has been reached twice."""
     if any(mixture.classes > 1 for mixture in problem.structure.mixtures):
         return [20, 10, 10, 10, 10]
-    if problem.structure.exploratory is not None and is_cheap(rule):
-        return [3, 3]
-    return [1]
+    if problem.structure.exploratory is None:
+        return [1]
+    # Other maxima turn up mostly in small samples.
+    is_small = problem.levels[0].size <= 5 * k_params(problem.structure)
+    if is_small and not rule.exact and rule.work <= MODEST_WORK:
+        return [10]
+    return [3, 3] if is_cheap(rule) else [1]
 
 
 def try_starts(
@@ -125,7 +129,7 @@ class _Climbs:
         prepared, integrators = self._prepared, self._integrators
         # Other rules remember their last modes, and a start must not depend on those before it.
         rule = self._first if self._first.exact else integrators.starting(*self._named)[0]
-        objective = Objective(prepared, optimiser_chart(prepared.original, start), start)
+        objective = objective_about(prepared, start)
         ascent = Ascent(objective, integrators, rule, self._most_steps)
         if ascent.point.score is None:
             return None

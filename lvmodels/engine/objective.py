@@ -9,7 +9,7 @@ from scipy import linalg
 from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.integrator import Evaluation, Integrator
 from lvmodels.engine.parameters.charts import Chart
-from lvmodels.engine.parameters.coefficients import CoefficientMap
+from lvmodels.engine.parameters.coefficients import CoefficientMap, Coefficients
 from lvmodels.engine.prepare import Prepared
 
 _DIFFERENCE_STEP = 1e-5
@@ -39,7 +39,9 @@ class Objective:
         self.prepared, self.chart = prepared, chart
         self.origin = chart.point(values)
         self._maps: dict[bool, CoefficientMap] = {}
-        self.basis = self._scaling() if scaled and chart.size else np.eye(chart.size)
+        self.basis = np.eye(chart.size)
+        if scaled:
+            self.basis = self._scaling(self._map(False).at(self.origin, 1).jacobian)
 
     def theta(self, x: Floats) -> Floats:
         return self.origin + self.basis @ x
@@ -49,7 +51,8 @@ class Objective:
 
     def jacobian(self, x: Floats) -> Floats:
         """(parameters, coordinates): the derivative of `values`."""
-        return self.chart.jacobian(self.theta(x)) @ self.basis
+        theta = self.theta(x)
+        return self.chart.jacobian(theta) @ self._tangent(theta)
 
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
         return self._map(integrator.on_factors).at(self.theta(x), 0).value
@@ -64,7 +67,8 @@ class Objective:
         return float(np.abs(change * self._column_peaks).max(initial=0))
 
     def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
-        mapped = self._map(integrator.on_factors).at(self.theta(x), max(order, int(by_cluster)))
+        theta = self.theta(x)
+        mapped = self._map(integrator.on_factors).at(theta, max(order, int(by_cluster)))
         if not np.isfinite(mapped.value).all():
             return Point(x, -np.inf, np.full(self.prepared.problem.levels[0].size, -np.inf))
         found = integrator.evaluate(mapped.value, order, by_cluster)
@@ -73,13 +77,13 @@ class Objective:
         if not _is_finite(found):
             return replace(point, loglike=-np.inf)
         with np.errstate(all="ignore"):
-            chain = mapped.jacobian @ self.basis if order or by_cluster else self.basis
+            chain = mapped.jacobian @ self._tangent(theta) if order or by_cluster else self.basis
             if found.cluster_scores is not None:
                 point = replace(point, cluster_scores=found.cluster_scores @ chain)
             if order and found.score is not None:
                 point = replace(point, score=found.score @ chain / scale)
             if order > 1 and found.score is not None and found.hessian is not None:
-                bending = self.basis.T @ mapped.curvature(found.score) @ self.basis
+                bending = self.basis.T @ self._bending(mapped, theta, found.score) @ self.basis
                 hessian = chain.T @ found.hessian @ chain + bending
                 point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
         return point
@@ -98,6 +102,14 @@ class Objective:
                     row[:] = (point.score - moved) / (sign * _DIFFERENCE_STEP)
                     break
         return replace(point, information=(rows + rows.T) / 2)
+
+    def _tangent(self, theta: Floats) -> Floats:
+        """The derivative of `theta` by ``x``."""
+        return self.basis
+
+    def _bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
+        """The chain rule's term in second derivatives of the coefficients, before the basis."""
+        return mapped.curvature(score)
 
     def _plain_coefficients(self, x: Floats) -> Floats:
         return self._map(False).at(self.theta(x), 0).value
@@ -138,8 +150,8 @@ class Objective:
             self._maps[on_factors] = CoefficientMap(self.prepared.problem, self.chart, on_factors)
         return self._maps[on_factors]
 
-    def _scaling(self) -> Floats:
-        jacobian = self._map(False).at(self.origin, 1).jacobian
+    def _in_predictor_units(self, jacobian: Floats) -> Floats:
+        """Changes of the coefficients, as vectors whose length is the change in the predictors."""
         rows, start = [], 0
         for live, gram in zip(self._live, self.prepared.grams, strict=True):
             column, slot = np.nonzero(live)
@@ -148,7 +160,12 @@ class Objective:
             root = np.linalg.cholesky(products + np.diag(1e-12 * np.diag(products) + 1e-300))
             rows.append(root.T @ jacobian[start : start + len(column)])
             start += len(column)
-        change = np.vstack(rows) / np.sqrt(len(rows))
+        return np.vstack(rows) / np.sqrt(len(rows))
+
+    def _scaling(self, jacobian: Floats) -> Floats:
+        if not self.chart.size:
+            return self.basis
+        change = self._in_predictor_units(jacobian)
         length = np.linalg.norm(change, axis=0)
         length[length == 0] = 1
         change /= length
