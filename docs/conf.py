@@ -19,4 +19,3 @@ default_role = "py:obj"
 autodoc_typehints = "none"
 toc_object_entries_show_parents = "hide"
 numpydoc_show_class_members = False
-numpydoc_xref_param_type = True
