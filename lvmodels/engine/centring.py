@@ -35,7 +35,7 @@ class _Centred(Objective):
         length = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
         #: (fixed coordinates, coefficients): the least-squares fit of a change by the fixed part.
         self._taken_up = np.linalg.pinv(columns / length, 1e-11) @ weighted / length[:, None]
-        self.basis = self._scaling(here.jacobian @ self._tangent(self.origin))
+        self.basis = self._scaling(here.jacobian @ self.tangent(self.origin))
 
     def theta(self, x: Floats) -> Floats:
         theta = super().theta(x)
@@ -44,13 +44,13 @@ class _Centred(Objective):
         theta[self._fixed] += self.basis[self._fixed] @ x - self._taken_up @ added
         return theta
 
-    def _tangent(self, theta: Floats) -> Floats:
+    def tangent(self, theta: Floats) -> Floats:
         added = self._map(False).at(theta, 1).jacobian.copy()
         added[:, self._fixed] = 0
         tangent = self.basis.copy()
         tangent[self._fixed] -= self._taken_up @ added @ self.basis
         return tangent
 
-    def _bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
+    def bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
         pull = (score @ mapped.jacobian)[self._fixed] @ self._taken_up
         return mapped.curvature(score) - self._map(False).at(theta, 1).curvature(pull)

@@ -52,7 +52,7 @@ class Objective:
     def jacobian(self, x: Floats) -> Floats:
         """(parameters, coordinates): the derivative of `values`."""
         theta = self.theta(x)
-        return self.chart.jacobian(theta) @ self._tangent(theta)
+        return self.chart.jacobian(theta) @ self.tangent(theta)
 
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
         return self._map(integrator.on_factors).at(self.theta(x), 0).value
@@ -77,13 +77,13 @@ class Objective:
         if not _is_finite(found):
             return replace(point, loglike=-np.inf)
         with np.errstate(all="ignore"):
-            chain = mapped.jacobian @ self._tangent(theta) if order or by_cluster else self.basis
+            chain = mapped.jacobian @ self.tangent(theta) if order or by_cluster else self.basis
             if found.cluster_scores is not None:
                 point = replace(point, cluster_scores=found.cluster_scores @ chain)
             if order and found.score is not None:
                 point = replace(point, score=found.score @ chain / scale)
             if order > 1 and found.score is not None and found.hessian is not None:
-                bending = self.basis.T @ self._bending(mapped, theta, found.score) @ self.basis
+                bending = self.basis.T @ self.bending(mapped, theta, found.score) @ self.basis
                 hessian = chain.T @ found.hessian @ chain + bending
                 point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
         return point
@@ -103,11 +103,11 @@ class Objective:
                     break
         return replace(point, information=(rows + rows.T) / 2)
 
-    def _tangent(self, theta: Floats) -> Floats:
+    def tangent(self, theta: Floats) -> Floats:
         """The derivative of `theta` by ``x``."""
         return self.basis
 
-    def _bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
+    def bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
         """The chain rule's term in second derivatives of the coefficients, before the basis."""
         return mapped.curvature(score)
 

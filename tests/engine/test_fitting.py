@@ -177,18 +177,17 @@ def test_a_rare_dummy_in_a_large_sample_is_fitted_as_closely_as_the_rest():
 def test_the_centring_of_a_structural_covariate_does_not_matter(family):
     rng = np.random.default_rng(0)
     w = rng.normal(size=300)
-    answers = (0.5 * w + rng.normal(size=300))[:, None] * [1, 0.8, 1.2, 0.6] + rng.normal(
-        size=(300, 4)
-    )
+    factor = 0.5 * w + rng.normal(size=300)
+    answers = np.outer(factor, [1, 0.8, 1.2, 0.6]) + rng.normal(size=(300, 4))
     data = pd.DataFrame(np.digitize(answers, [-1, 0, 1]), columns=[*"abcd"])
-    centred, far = (
-        lv.FactorModel.from_formula(
-            "a + b + c + d ~ 1", data.assign(w=w + shift), family=family,
-            factors={"f": "a + b + c + d"}, structural="f ~ w",
-        ).fit()
-        for shift in (0, 200_000)
-    )  # fmt: skip
+
+    def model(shift):
+        options = {"family": family, "factors": {"f": "a + b + c + d"}, "structural": "f ~ w"}
+        return lv.FactorModel.from_formula("a + b + c + d ~ 1", data.assign(w=w + shift), **options)
+
+    centred, far = model(0).fit(), model(200_000).fit()
     same = centred.params.filter(regex="loading|path").index
     assert far.llf == pytest.approx(centred.llf, abs=1e-6)
     assert list(far.params[same]) == pytest.approx(list(centred.params[same]), abs=1e-4)
     assert list(far.bse[same]) == pytest.approx(list(centred.bse[same]), rel=1e-3)
+    assert model(2000).fit_mcem(rng=0).llf == pytest.approx(centred.llf, abs=0.5)

@@ -22,7 +22,7 @@ class Estimate:
         is_sd = np.isin(chart.coordinates, np.setdiff1d(sds, chart.positive))
         # The sign of an SD means nothing unless a correlation shares it.
         unsigned = is_sd & ~np.isin(chart.coordinates, sds[structure.correlated.sum(axis=1) > 1])
-        thetas = np.array([objective.theta(x) for x in points])
+        thetas = objective.origin + np.asarray(points) @ objective.basis.T
         thetas = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas)
         self._theta = thetas.mean(axis=0)
         deviations = (thetas - self._theta) @ self._moves.T

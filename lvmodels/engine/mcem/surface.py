@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.engine.centring import objective_about
 from lvmodels.engine.mcem.expectation import Sampler, Spread
 from lvmodels.engine.newton import newton_step
-from lvmodels.engine.objective import Objective
-from lvmodels.engine.parameters.charts import optimiser_chart
 from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.prepare import Prepared
 
@@ -95,7 +94,7 @@ class Surface:
 
     def __init__(self, prepared: Prepared, sampler: Sampler, values: Floats) -> None:
         self.sampler = sampler
-        self.objective = Objective(prepared, optimiser_chart(prepared.original, values), values)
+        self.objective = objective_about(prepared, values)
         self._map = CoefficientMap(prepared.problem, self.objective.chart)
 
     def read(
@@ -103,7 +102,8 @@ class Surface:
     ) -> Reading:
         """An E-step. A survey also centres the draws afresh and measures the `Curvature`."""
         objective, basis = self.objective, self.objective.basis
-        mapped = self._map.at(objective.theta(x), 1)
+        theta = objective.theta(x)
+        mapped = self._map.at(theta, 1)
         if not np.isfinite(mapped.value).all():
             return Reading(x, -np.inf, 0.0, x * np.nan)
         if survey:
@@ -111,7 +111,7 @@ class Surface:
         found = self.sampler.expect(mapped.value, draws, survey, by_cluster)
         if not np.isfinite(found.loglike):
             return Reading(x, -np.inf, 0.0, x * np.nan)
-        scale, chain = objective.prepared.weight_scale, mapped.jacobian @ basis
+        scale, chain = objective.prepared.weight_scale, mapped.jacobian @ objective.tangent(theta)
         _, push, stiffness = self._barrier(x)
         reading = Reading(
             x,
@@ -124,7 +124,7 @@ class Surface:
         if found.spread is None:
             return reading
         complete, observed, error, variance = (chain.T @ m @ chain / scale for m in found.spread)
-        observed -= basis.T @ mapped.curvature(found.score) @ basis / scale
+        observed -= basis.T @ objective.bending(mapped, theta, found.score) @ basis / scale
         stiffness = _BARRIER * stiffness
         spread = Spread(complete + stiffness, observed + stiffness, error, variance / scale)
         return replace(reading, curvature=Curvature(spread))
