@@ -127,7 +127,7 @@ class Conclusion:
         problem, values = objective.prepared.original, objective.values(self.reading.x)
         exact = maximise(problem, start=values)
         jacobian = canonical_matrix(problem, values) @ objective.jacobian(self.reading.x)
-        change = np.linalg.lstsq(exact.jacobian, jacobian)[0]
+        change = np.linalg.lstsq(exact.jacobian, jacobian, rcond=None)[0]
         there = change.T @ exact.information @ change / objective.prepared.weight_scale
         if least > 0 and np.linalg.eigvalsh(there)[0] > 0.1 * least:
             return local
