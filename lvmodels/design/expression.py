@@ -249,7 +249,7 @@ class Expression:
             return False
         # Those may hold every category; codes taken from the values at hand show in a single row.
         order = values.codes if isinstance(values, Coded) else values
-        return order.ndim > 1 or self._same_alone(values, order.argmax(keepdims=True))
+        return order.ndim > 1 or self._same_alone(values, np.array([order.argmax()]))
 
     def _same_alone(self, values: Column, few: Ints) -> bool:
         try:

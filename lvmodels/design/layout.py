@@ -1,7 +1,6 @@
 """Every parameter of a model, and the design column and latent variable that each multiplies."""
 
 from collections.abc import Hashable
-from itertools import pairwise
 
 import numpy as np
 
@@ -25,7 +24,7 @@ from lvmodels.design.variables import (
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind, Link, Mixture, Parameter, Structure, Variable
 from lvmodels.spec.families import DISPERSIONS, SCALE_WEIGHTS
-from lvmodels.spec.text import label_text, listing
+from lvmodels.spec.text import listing
 
 # The fields of the engine's Terms, with the number of a product for the column.
 Entry = tuple[int, int, int, int, float]
@@ -162,8 +161,7 @@ class Layout:
     def _cut_names(self, number: int) -> list[str]:
         response = self._responses[number]
         item = f"{response.label}," if self._by_item else ""
-        labels = map(label_text, response.categories)
-        return [f"cut[{item}{below}|{above}]" for below, above in pairwise(labels)]
+        return [f"cut[{item}{cut}]" for cut in response.cuts]
 
     def _rising_cuts(self, number: int, suffix: str = "") -> dict[str, float]:
         return {name + suffix: 1.0 for name in self._cut_names(number)}

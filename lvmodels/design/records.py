@@ -1,10 +1,12 @@
 """The labels that tie the engine's arrays to the user's data."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.spec.text import label_text
 
 ZERO_WEIGHT = "zero weight"
 NO_RESPONSE = "missing response"
@@ -26,6 +28,11 @@ class Response(NamedTuple):
     def event(self) -> Any:
         """The value that a binomial or choice response counts."""
         return self.categories[-1] if self.categories else 1
+
+    @property
+    def cuts(self) -> list[str]:
+        """The categories on either side of each cut, as in ``"2|3"``."""
+        return [f"{below}|{above}" for below, above in pairwise(map(label_text, self.categories))]
 
 
 class Source(NamedTuple):

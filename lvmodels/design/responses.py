@@ -10,6 +10,7 @@ from lvmodels.design.columns import Coded, Column, Rows
 from lvmodels.design.factors import match_levels
 from lvmodels.design.limits import MAX_CATEGORIES
 from lvmodels.design.records import Response
+from lvmodels.families.base import CONTINUOUS
 from lvmodels.spec.text import label_text, listing, plain_label
 
 _YES_OR_NO = ("binomial", "choice")
@@ -51,7 +52,7 @@ def _one_value(response: Response, value: Any) -> str:
 def _categories(response: Response, column: Column, has_trials: bool) -> tuple[Any, ...]:
     if response.family in _YES_OR_NO:
         return () if has_trials else _yes_and_no(response, column)
-    if response.family in ("gaussian", "gamma"):
+    if response.family in CONTINUOUS:
         values = columns.numbers(column, response.label)
         if len(values) > 1 and values.min() == values.max():
             raise ValueError(_one_value(response, values[0].item()))

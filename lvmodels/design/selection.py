@@ -15,11 +15,10 @@ from lvmodels.design.limits import check_items
 from lvmodels.design.plan import Groups, Plan, Weight
 from lvmodels.design.records import NO_RESPONSE, ZERO_WEIGHT, Response
 from lvmodels.design.table import Table
+from lvmodels.families.base import LOG_LINK
 from lvmodels.spec.families import family_and_link
 from lvmodels.spec.spec import ALL, for_item
 from lvmodels.spec.text import label_text, suggestion, unquote
-
-_LOG_LINK = ("poisson", "negbin", "gamma")
 
 
 class Purpose(NamedTuple):
@@ -49,7 +48,7 @@ class Selection:
 
 def argument_for(plan: Plan, argument: str, response: Response) -> str | float | None:
     """A response's trials, offset or exposure. One for all items serves those that can use it."""
-    families = {"trials": ("binomial",), "exposure": _LOG_LINK}.get(argument, (response.family,))
+    families = {"trials": ("binomial",), "exposure": LOG_LINK}.get(argument, (response.family,))
     value = for_item(getattr(plan.spec, argument), response.label)
     return value if response.family in families else None
 

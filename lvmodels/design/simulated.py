@@ -17,6 +17,7 @@ from lvmodels.design.records import ZERO_WEIGHT, Response
 from lvmodels.design.selection import Purpose, argument_for
 from lvmodels.design.table import Table
 from lvmodels.engine.resampling.individuals import Copies, individuals
+from lvmodels.families.base import CONTINUOUS
 from lvmodels.spec.text import plain_label, unquote
 
 
@@ -228,7 +229,7 @@ def _decode(codes: Floats, item: Ints, responses: Sequence[Response]) -> pd.Seri
         return pd.Series(pd.Categorical(values, first.categories, first.family == "ordinal"))
     if all(response.categories and response.categories[-1] is True for response in responses):
         return pd.Series(values).astype("boolean")
-    continuous = any(response.family in ("gaussian", "gamma") for response in responses)
+    continuous = any(response.family in CONTINUOUS for response in responses)
     return pd.Series(
         values if continuous or (values[known] % 1).any() else pd.array(values, "Int64")
     )

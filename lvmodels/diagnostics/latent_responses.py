@@ -1,7 +1,6 @@
 """The means and covariances of the latent responses ``y* = predictor + error``."""
 
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.problem import Section, is_membership
 from lvmodels.engine.structure import link_table
 from lvmodels.engine.weights import unit_weights
-from lvmodels.spec.text import label_text
 
 _GUMBEL_MEAN = np.euler_gamma * np.sqrt(6) / np.pi  # in standard deviations
 _ERROR_MEANS = {"cloglog": _GUMBEL_MEAN, "loglog": -_GUMBEL_MEAN}
@@ -116,8 +114,7 @@ class LatentResponses:
             response = design.responses[self.response[number]]
             names = [label]
             if response.family == "ordinal":
-                cuts = pairwise(map(label_text, response.categories))
-                names = [f"{label},{below}|{above}" for below, above in cuts]
+                names = [f"{label},{cut}" for cut in response.cuts]
             self.threshold_labels += names
             owners += [(number, cut) for cut in range(len(names))]
         self.threshold_items, self._threshold_cuts = np.array(owners).T

@@ -10,13 +10,12 @@ from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations, hash_rows
 from lvmodels.engine.fingerprints import scramble
 from lvmodels.engine.weights import unit_weights
-
-_CONTINUOUS = ("gaussian", "gamma")
+from lvmodels.families.base import CONTINUOUS
 
 
 def difference(first: Design, second: Design) -> str | None:
     """How the data differ, if they do. Of a design without rows, only the number is known."""
-    kinds = [sorted({one.family in _CONTINUOUS for one in d.responses}) for d in (first, second)]
+    kinds = [sorted({one.family in CONTINUOUS for one in d.responses}) for d in (first, second)]
     if kinds[0] != kinds[1]:
         return "one takes as continuous a response that the other takes as discrete"
     if not (len(first.used) and len(second.used)):

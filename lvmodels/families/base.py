@@ -9,6 +9,10 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 
+#: Families by name: those whose responses are not whole numbers, and those with a log link.
+CONTINUOUS = ("gaussian", "gamma")
+LOG_LINK = ("poisson", "negbin", "gamma")
+
 
 @dataclass
 class Derivatives:

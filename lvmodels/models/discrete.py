@@ -10,6 +10,7 @@ from lvmodels.design.design import Design
 from lvmodels.engine.problem import Problem, is_membership
 from lvmodels.engine.structure import Kind
 from lvmodels.engine.threads import threads
+from lvmodels.families.base import CONTINUOUS
 from lvmodels.models.core import ModelCore
 from lvmodels.progress import progress_bar
 from lvmodels.results.classes import choose_level
@@ -132,7 +133,7 @@ def _check_bounded(problem: Problem, level: int) -> None:
     structure = problem.structure
     sections = [s for s in problem.sections if s.level >= level and not is_membership(s)]
     free = np.isnan(structure.restrictions.fixed[structure.of_kind(Kind.DISPERSION)]).any()
-    if free and all(section.family.name in ("gaussian", "gamma") for section in sections):
+    if free and all(section.family.name in CONTINUOUS for section in sections):
         units = np.concatenate([problem.ancestors(s.unit, s.level, level) for s in sections])
         most = np.bincount(units).max()
         if most <= sum(v.level == level and v.indicator < 0 for v in structure.variables):

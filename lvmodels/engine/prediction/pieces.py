@@ -10,6 +10,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prediction.population import predictor_slopes
 from lvmodels.engine.problem import Problem, Section, coefficient_matrices
+from lvmodels.families.base import CONTINUOUS
 
 Function = Callable[[Sequence[Floats], Floats, Floats | None], Floats]
 
@@ -132,7 +133,7 @@ def _kinds(section: Section, by_response: bool) -> tuple[Ints, Ints]:
     key = section.row.astype(np.int64)
     for counts in (section.y, section.trials) if by_response else ():
         if counts is not None:
-            if section.family.name in ("gaussian", "gamma") or counts.max() > 1000:
+            if section.family.name in CONTINUOUS or counts.max() > 1000:
                 return each, each
             key = key * int(counts.max() + 1) + counts.astype(np.int64)
     return distinct(key)

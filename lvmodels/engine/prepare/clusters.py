@@ -7,6 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.fingerprints import fingerprints
 from lvmodels.engine.problem import Level, Predictor, Problem, Section
+from lvmodels.families.base import CONTINUOUS
 
 
 def collapse(problem: Problem) -> tuple[Problem, Ints | slice]:
@@ -66,7 +67,7 @@ def keep_observations(section: Section, kept: Ints) -> Section:
 def _may_repeat(problem: Problem) -> bool:
     """False where clusters are plainly too varied for the search to pay."""
     clusters = problem.levels[0].size
-    if any(section.family.name in ("gaussian", "gamma") for section in problem.sections):
+    if any(section.family.name in CONTINUOUS for section in problem.sections):
         return False
     observations = problem.n_observations
     rows = sum(len(section.predictors[0].design) for section in problem.sections)

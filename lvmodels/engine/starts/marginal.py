@@ -9,9 +9,8 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.active_predictors import active_predictors
 from lvmodels.engine.problem import Predictor
 from lvmodels.engine.starts.stacks import Stack
-from lvmodels.families.base import Derivatives
+from lvmodels.families.base import LOG_LINK, Derivatives
 
-LOG_LINK = ("poisson", "negbin", "gamma")
 _WITH_DISPERSION = ("gaussian", "negbin", "gamma")
 # A logistic curve averaged over a normal of variance v is flatter by sqrt(1 + v / this).
 _LOGISTIC_VARIANCE = (15 * np.pi / 16) ** 2 / 3

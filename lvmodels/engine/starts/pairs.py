@@ -11,7 +11,8 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.starts.marginal import LOG_LINK, MarginalFit
+from lvmodels.engine.starts.marginal import MarginalFit
+from lvmodels.families.base import LOG_LINK
 
 # A typical latent variance. A unit's residuals count for less once their own error is below it.
 _TYPICAL_VARIANCE = 0.3

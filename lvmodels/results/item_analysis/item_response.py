@@ -1,13 +1,10 @@
 """Items in the terms of item response theory: parameters, curves and information."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.quadrature.rules import gauss_hermite
 from lvmodels.results.item_analysis.items import Item, ItemModel, Items
-from lvmodels.spec.text import label_text
 
 _UNIQUE_NODES = 41
 # With more outcomes than this, information comes from a response's mean and variance.
@@ -28,8 +25,7 @@ def irt_table(items: Items, factors: list[str], values: Floats) -> tuple[list[st
         eta = model.constants[:, item.predictors].T
         thresholds = {"difficulty": 0.0}
         if item.family.name == "ordinal":
-            labels = map(label_text, item.response.categories)
-            cuts = [f"difficulty[{below}|{above}]" for below, above in pairwise(labels)]
+            cuts = [f"difficulty[{cut}]" for cut in item.response.cuts]
             thresholds = dict(zip(cuts, eta[1:], strict=False))
         for row in item.rows:
             location = model.constants[:, items.row_predictors[row]]
