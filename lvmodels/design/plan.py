@@ -28,6 +28,8 @@ def groups_name(groups: Groups) -> str:
 
 
 class Plan:
+    """Everything that the formulas say, before any row is read."""
+
     def __init__(self, spec: Spec, table: Table, scope: Scope) -> None:
         self.spec, self.scope = spec, scope
         self.fixed, self.bars = separate_bars(spec.predictors)

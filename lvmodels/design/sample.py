@@ -50,6 +50,8 @@ class Observed(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
+    """The used rows, read and checked, but not yet arranged in sections."""
+
     outline: Outline
     selection: Selection
     values: Values

@@ -23,6 +23,8 @@ _PROVIDED |= {"standardize": standardize, "scale": standardize}
 
 
 class Scope:
+    """The names in formulas that are not columns, with the caller's values for them."""
+
     def __init__(self, caller: Mapping[str, Any] | None = None) -> None:
         self._caller = caller or {}
         self.values: dict[str, Any] = {}

@@ -41,6 +41,8 @@ def engine_family(response: Response, predictors: int) -> families.Family:
 
 
 class SectionBuilder:
+    """Gives each response's sections, and then a membership section for each discrete level."""
+
     def __init__(self, layout: Layout, sample: Sample, wide: bool) -> None:
         self._layout, self._sample, self._values, self._wide = layout, sample, sample.values, wide
         self._shared: dict[bytes, Floats] = {}  # wide data: designs by their columns

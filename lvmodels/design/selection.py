@@ -33,6 +33,8 @@ class Purpose(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
+    """Which rows are used, why the others are not, and which hold each response."""
+
     rows: Rows  # of the table
     used: Ints  # the same, as positions
     dropped: dict[str, Ints]

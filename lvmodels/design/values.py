@@ -25,6 +25,8 @@ class Patterns(NamedTuple):
 
 
 class Values:
+    """Each formula factor's values on the used rows, by the factor's code."""
+
     def __init__(self, arrays: dict[str, Floats], size: int) -> None:
         self.arrays = arrays
         self.rows = np.arange(size)

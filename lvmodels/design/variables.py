@@ -34,6 +34,8 @@ class Effect(NamedTuple):
 
 @dataclass
 class Declared:
+    """A latent variable as the arguments declare it, before it has parameters."""
+
     name: str
     level: int
     role: str  # as in `Design.roles`

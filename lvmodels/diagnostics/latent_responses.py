@@ -55,7 +55,7 @@ def refusal(design: Design) -> str | None:
 
 
 class LatentResponses:
-    """Of each item, at its average covariates in each of some groups of rows.
+    """Each item's latent response, at its average covariates in each of some groups of rows.
 
     Parameters
     ----------
@@ -125,7 +125,7 @@ class LatentResponses:
         return self._moments(found.value[None], values[None], correlated)
 
     def correlations(self, parts: Floats, together: bool) -> Floats:
-        """Of items that share the units that they do in the data, or else all if ``together``."""
+        """The correlations of items that share units as in the data, or all if ``together``."""
         shared = np.logical_or.accumulate(self.meetings[::-1])[::-1] | together
         return np.where(np.eye(len(self.labels)), 1, (parts * shared).sum(axis=-3))
 

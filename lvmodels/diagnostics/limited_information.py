@@ -275,7 +275,7 @@ def _dimensions(item: Item) -> Bools:
 
 
 def _with_own(items: list[Item], classes: int) -> list[Item]:
-    """With unique factors marked, to be integrated item by item."""
+    """The items with their unique factors marked, to be integrated one by one."""
     depends = np.array([_dimensions(item) for item in items])
     alone = depends & (depends.sum(axis=0) == 1)
     alone[:, alone.shape[1] - classes :] = False

@@ -34,7 +34,7 @@ class Item(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Of the margins' totals over subjects."""
+    """The moments of the margins' totals over subjects."""
 
     mean: Floats
     covariance: Floats
@@ -75,7 +75,7 @@ class MarginLayout:
 def margin_moments(
     items: list[Item], membership: Item | None, sizes: Floats, rule: Rule, own_rule: Rule
 ) -> Moments:
-    """For groups of these sizes. ``rule`` has every dimension, and its classes come last."""
+    """The moments in groups of these sizes. ``rule`` has every dimension, with classes last."""
     layout, groups = MarginLayout(items), len(sizes)
     prior = np.tile(np.exp(rule.log_weight), (groups, 1))
     if membership is not None:

@@ -124,9 +124,8 @@ def _is_gaussian(design: Design, responses: LatentResponses) -> Bools:
 def _common_groups(first: Observations, second: Observations) -> list[Ints]:
     """Rows grouped at random by their covariates' values, in the same way for both."""
     frames = [one.design.frame[one.covariates] for one in (first, second)]
-    if first.design.spec.wide == second.design.spec.wide and frames[0].index.equals(
-        frames[1].index
-    ):
+    same_layout = first.design.spec.wide == second.design.spec.wide
+    if same_layout and frames[0].index.equals(frames[1].index):
         hashes = [hash_rows(frames[0]) + hash_rows(frames[1])] * 2
     else:
         shared = [name for name in frames[0] if name in frames[1]]
@@ -172,7 +171,8 @@ def _closest(side: Side, target: Floats, start: Floats, confined: bool) -> tuple
     from scipy.optimize import least_squares
 
     structure = side.responses.structure
-    origin, basis, free = (getattr(structure.restrictions, a) for a in ("origin", "basis", "free"))
+    restrictions = structure.restrictions
+    origin, basis, free = restrictions.origin, restrictions.basis, restrictions.free
     first, second, correlations = link_table(structure.correlations)
 
     def shortfall(values: Floats) -> tuple[float, Floats]:

@@ -55,7 +55,7 @@ class Observations:
 
     @cached_property
     def labels(self) -> list[str]:
-        """Of the items."""
+        """The label of each item."""
         if self.design.spec.wide:
             return [response.label for response in self.design.responses]
         return self._long_items[1]
@@ -74,7 +74,7 @@ class Observations:
         return [name for name in self._mentioned if name not in naming]
 
     def hashes(self, part: Part, labelled: bool) -> Ints:
-        """Of each observation's response, trials and, if ``labelled``, item."""
+        """A hash of each observation's response, trials and, if ``labelled``, item."""
         section = part.section
         state = hash_numbers(np.ones(1) if section.trials is None else section.trials)
         if labelled:
@@ -144,7 +144,7 @@ def hash_numbers(numbers: Floats) -> Ints:
 
 
 def hash_rows(frame: pd.DataFrame) -> Ints:
-    """Of the values in each row, whatever their dtypes."""
+    """A hash of the values in each row, whatever their dtypes."""
     state = np.zeros(len(frame), dtype=np.uint64)
     for _, column in frame.items():
         if pd.api.types.is_numeric_dtype(column):

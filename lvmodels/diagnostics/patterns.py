@@ -65,10 +65,12 @@ class Patterns:
         log_cells, log_orderings = _count_arrangements(nested, designs, contents)
         weight = problem.levels[0].weight
 
-        self.keys, self.first, pattern = np.unique(contents[0], True, True)
+        self.keys, self.first, pattern = np.unique(
+            contents[0], return_index=True, return_inverse=True
+        )
         self.observed: Floats = np.bincount(pattern, weight).astype(float)
         self.log_orderings = log_orderings[self.first]
-        _, first, stratum = np.unique(designs[0], True, True)
+        _, first, stratum = np.unique(designs[0], return_index=True, return_inverse=True)
         order = np.argsort(first)
         #: A cluster of each stratum, and each cluster's stratum, numbered as they first appear.
         self.examples, self.strata = first[order], np.argsort(order)[stratum]
@@ -133,7 +135,7 @@ def _design_fingerprints(problem: Problem) -> list[Ints]:
 
 
 def _outcomes(section: Section) -> Ints:
-    """For each observation."""
+    """How many values each observation can take."""
     if section.trials is not None:
         return section.trials.astype(int) + 1
     return np.full(len(section.y), 1 if is_membership(section) else section.family.outcomes())
@@ -152,8 +154,8 @@ def _count_arrangements(
         parent, size = problem.levels[depth].parent, problem.levels[depth - 1].size
         assert parent is not None
         place = scramble(parent.astype(np.uint64))
-        _, alike, count = np.unique(designs[depth] + place, True, return_counts=True)
-        _, equal, ties = np.unique(contents[depth] + place, True, return_counts=True)
+        _, alike, count = np.unique(designs[depth] + place, return_index=True, return_counts=True)
+        _, equal, ties = np.unique(contents[depth] + place, return_index=True, return_counts=True)
         orderings = (
             np.bincount(parent, orderings, size)
             + np.bincount(parent[alike], gammaln(count + 1), size)
@@ -197,7 +199,9 @@ def _with_every_pattern(examples: Problem) -> tuple[Problem, list[Ints], Ints]:
     for section, own in zip(examples.sections[::-1], nested.sections[::-1], strict=True):
         stratum = examples.ancestors(section.unit, section.level, 0)
         key = designs[own.level][own.unit] + scramble(section.unit.astype(np.uint64))
-        _, first, group, size = np.unique(key, True, True, True)
+        _, first, group, size = np.unique(
+            key, return_index=True, return_inverse=True, return_counts=True
+        )
         outcomes = _outcomes(section)[first]
         log_base = -betaln(outcomes, size) - np.log(size)
         order = np.lexsort((-first, stratum[first]))

@@ -176,9 +176,10 @@ def _saturated(results: FitCheckMixin) -> bool:
 
 
 def _moment_differences(a: FitCheckMixin, b: FitCheckMixin) -> tuple[float, float, bool]:
-    """In thresholds and correlations; and whether the latent responses have one shape.
+    """The largest differences in thresholds and correlations; and whether the shapes agree.
 
-    Unless the error is normal, that shape depends on the error's share of the variance.
+    Unless the error is normal, the shape of a latent response depends on the error's share
+    of the variance.
     """
     from lvmodels.diagnostics.moment_matching import side_by_side
 

@@ -68,12 +68,12 @@ class GoodnessOfFit:
 
     @property
     def pvalue(self) -> float:
-        """Of `g2`; NaN without degrees of freedom. It is unreliable if `sparse`."""
+        """The p-value of `g2`; NaN without degrees of freedom. It is unreliable if `sparse`."""
         return upper_tail(self.g2, self.df)
 
     @property
     def pearson_pvalue(self) -> float:
-        """Of `pearson`."""
+        """The p-value of `pearson`."""
         return upper_tail(self.pearson, self.df)
 
     @property
@@ -106,7 +106,7 @@ class GoodnessOfFit:
 
     @property
     def m2_pvalue(self) -> float:
-        """Of `m2`; NaN without degrees of freedom."""
+        """The p-value of `m2`; NaN without degrees of freedom."""
         return upper_tail(self.m2, self.m2_df)
 
     @property

@@ -140,9 +140,8 @@ class HypothesisMixin(ResultsCore):
             name = listing.names[number]
             column = max(filter(name.endswith, map(str, coding)), key=len)
             shape = (len(coding), len(listing.names))
-            effects.setdefault(name.removesuffix(column), np.zeros(shape))[:, number] = coding[
-                column
-            ]
+            own = effects.setdefault(name.removesuffix(column), np.zeros(shape))
+            own[:, number] = coding[column]
         pairs = list(combinations(range(len(coding)), 2))
         matrix = np.array([own[b] - own[a] for own in effects.values() for a, b in pairs])
         if (matrix @ np.nan_to_num(self._design.problem.structure.restrictions.fixed)).any():

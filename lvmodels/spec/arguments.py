@@ -27,6 +27,7 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         responses = _items(responses, get("items"))
     family, link = _families(given["family"], get("link"))
     confirmatory, exploratory = _factors(get("factors"), get("identify", "auto"))
+    missing = check_choice("missing", get("missing"), "drop", "raise", "none")
     spec = Spec(
         wide=wide,
         responses=responses,
@@ -56,9 +57,7 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         weight_scaling=check_choice(
             "weight_scaling", get("weight_scaling"), None, "size", "effective"
         ),
-        missing=check_choice("missing", get("missing"), "drop", "raise", "none").replace(
-            "none", "raise"
-        ),
+        missing="raise" if missing == "none" else missing,
     )
     _check_responses(spec)
     if spec.weight_scaling and ROWS not in spec.sampling_weights:

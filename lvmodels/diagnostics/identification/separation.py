@@ -56,12 +56,10 @@ def diverging_directions(problem: Problem, values: Floats) -> Floats:
     basis = basis[:, ~basis[~linear].any(0)]
     groups: list[_Bounds] = []
     for section in problem.sections:
-        if (
-            not is_membership(section)
-            and (
-                bounds := _bounds(section, _mixing(section, structure, values) @ basis)
-            ).coordinates.any()
-        ):
+        if is_membership(section):
+            continue
+        bounds = _bounds(section, _mixing(section, structure, values) @ basis)
+        if bounds.coordinates.any():
             joined = [one for one in groups if (one.coordinates & bounds.coordinates).any()]
             groups = [one for one in groups if not (one.coordinates & bounds.coordinates).any()]
             groups.append(_join([*joined, bounds]))

@@ -48,7 +48,7 @@ class ClassPrior:
         return self._classes[:, :, None] * covariates[self._column, None]
 
     def total_score(self, mass: Floats) -> Floats:
-        """Of the log-odds, from the (covariates, classes) expected sums."""
+        """The score of the log-odds, from the (covariates, classes) expected sums."""
         return np.einsum("pk,pk->p", mass[self._column], self._classes)
 
     def normaliser(

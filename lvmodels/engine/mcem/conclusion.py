@@ -75,7 +75,7 @@ class Conclusion:
 
     @cached_property
     def monte_carlo_covariance(self) -> Floats:
-        """Of the estimate, over runs with other draws.
+        """The covariance of the estimate over runs with other draws.
 
         What the noise of the score implies for an average of Newton's steps misses the extra noise
         of cheap E-steps, and the iterates' own scatter misses their correlation. Over repeated
@@ -186,7 +186,7 @@ class Conclusion:
         return _rounded(max(wanted, self._draws))
 
     def _se_error(self) -> float:
-        """That of the last E-step. An SD close to zero has no firm standard error to hold to."""
+        """The largest relative error in a standard error, leaving out SDs close to zero."""
         objective, x, spread = self._objective, self.reading.x, self._sampled.spread
         sizes, axes = np.linalg.eigh(spread.observed)
         jacobian = objective.jacobian(x)

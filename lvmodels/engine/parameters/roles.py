@@ -47,6 +47,8 @@ def allows_negation(restrictions: Restrictions, negated: Bools) -> bool:
 
 
 class Roles:
+    """Which latent variable each parameter belongs to, and how far it moves the predictors."""
+
     def __init__(self, problem: Problem) -> None:
         self.problem, self.structure = problem, problem.structure
         self.terms = problem.terms

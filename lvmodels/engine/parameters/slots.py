@@ -107,7 +107,7 @@ class Coding:
 
     @cached_property
     def blocks(self) -> "Covariance":
-        """Of all variables that are correlated with another, or whose SD is a square."""
+        """The covariance of the variables that are correlated, or whose SD is a square."""
         return Covariance(
             self, np.flatnonzero((self.structure.correlated.sum(1) > 1) | self.squared)
         )

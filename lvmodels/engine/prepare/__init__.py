@@ -11,6 +11,8 @@ from lvmodels.engine.problem import Problem
 
 
 class Prepared(NamedTuple):
+    """A problem as the integrators take it, with the way back to the original."""
+
     original: Problem
     problem: Problem
     cluster: Ints | slice  # for each of the original clusters, the one that stands for it

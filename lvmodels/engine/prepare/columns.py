@@ -35,10 +35,8 @@ def reduce_columns(section: Section) -> tuple[Section, Floats]:
         location, *cuts = predictors[: section.family.outcomes()]
         for cut in cuts:
             cross = cut.design.T @ location.design / (max(1, len(cut.design)) * len(cuts))
-            gram[cut.columns, location.columns], gram[location.columns, cut.columns] = (
-                -cross,
-                -cross.T,
-            )
+            gram[cut.columns, location.columns] = -cross
+            gram[location.columns, cut.columns] = -cross.T
             gram[cut.columns, cut.columns] /= len(cuts)
     terms = section.terms
     column, old = np.nonzero(mixing[:, terms.column])
@@ -63,9 +61,8 @@ def _reduce(design: Floats) -> tuple[Floats, Floats, Floats]:
     gram = _gram(design)
     length = np.sqrt(np.diag(gram))
     mixing = np.diag(length > 0).astype(float)
-    for first, second in zip(
-        *np.nonzero(np.triu(gram > 0.999999 * np.outer(length, length), 1)), strict=True
-    ):
+    parallel = np.triu(gram > 0.999999 * np.outer(length, length), 1)
+    for first, second in np.argwhere(parallel):
         both_kept = mixing[first, first] and mixing[second, second]
         if both_kept and np.array_equal(design[:, first], design[:, second]):
             mixing[first, second], mixing[second, second] = 1, 0

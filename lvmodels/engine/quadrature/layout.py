@@ -14,6 +14,8 @@ from lvmodels.arrays import Floats
 
 @dataclass(frozen=True)
 class Layout:
+    """The order in memory, and the precision, of arrays over nodes and units."""
+
     nodes_last: bool
     dtype: DTypeLike = np.float64
 

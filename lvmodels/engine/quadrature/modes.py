@@ -60,9 +60,8 @@ def find_modes(
     for step in range(steps):
         value, normals, distance = _newton_step(tree, block, slopes, trial)
         close = distance < _ROUNDING_DISTANCE
-        improved = (value >= best_value - 1e-9 * (1 + np.abs(value))) & np.isfinite(
-            distance
-        ) | close
+        no_worse = value >= best_value - 1e-9 * (1 + np.abs(value))
+        improved = (no_worse & np.isfinite(distance)) | close
         settled = (distance <= tolerance) | close & (distance > last_distance / 2)
         moving, last_distance = np.flatnonzero(~(improved & settled)), distance
         if not len(moving):

@@ -82,6 +82,8 @@ class Stack:
 
 @dataclass(eq=False)
 class Branch:
+    """Dimensions of one level that are integrated together, with the sections they complete."""
+
     number: int
     level: int
     parent: "Branch | None"

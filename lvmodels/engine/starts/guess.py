@@ -180,15 +180,13 @@ class _Guess:
             own, layer = wanted & (levels[first] == level), self.pairs.layers[level]
             left = layer.precision * (layer.covariance - self.explained)
             precision = self.factors**2 @ layer.precision @ self.factors.T**2
-            estimates = (self.factors @ left @ self.factors.T / (precision + 1))[
-                first, second
-            ] * own
+            shrunk = self.factors @ left @ self.factors.T / (precision + 1)
+            estimates = shrunk[first, second] * own
             matrix = np.zeros(precision.shape)
             matrix[first, second] = matrix[second, first] = estimates
             # Shrunk until the correlation matrix is well clear of singular.
-            self.values[parameters[own]] = estimates[own] / max(
-                1, -np.linalg.eigvalsh(matrix)[0] / 0.9
-            )
+            excess = max(1, -np.linalg.eigvalsh(matrix)[0] / 0.9)
+            self.values[parameters[own]] = estimates[own] / excess
 
     def _classes(self, mixture: Mixture) -> None:
         """Latent classes are spread along the first principal axes."""

@@ -78,9 +78,8 @@ class Keys:
         #: For each level of labels that is needed, each key's label.
         self.levels: dict[str, list[Any]] = {}
         if design.spec.wide and layout.which == "prob":
-            self.levels = dict(
-                zip(("item", "category"), map(list, zip(*keys, strict=True)), strict=True)
-            )  # type: ignore[arg-type]
+            items, categories = map(list, zip(*keys, strict=True))
+            self.levels = {"item": items, "category": categories}
         elif design.spec.wide:
             self.levels["item"] = keys
         else:
@@ -98,14 +97,10 @@ def weighted_sums(
     Gives the (groups, keys, 1 + params) sums with their gradients, and the (groups, keys) sums of
     ``counted``, by which averages divide.
     """
-    groups, params = (
-        int(group.max()) + 1,
-        int(np.isnan(rows.part.problem.structure.restrictions.fixed).sum()),
-    )
-    total, count = (
-        np.zeros((groups, len(keys.place), 1 + params)),
-        np.zeros((groups, len(keys.place))),
-    )
+    groups = int(group.max()) + 1
+    params = int(np.isnan(rows.part.problem.structure.restrictions.fixed).sum())
+    total = np.zeros((groups, len(keys.place), 1 + params))
+    count = np.zeros((groups, len(keys.place)))
     for output, population in rows:
         cases = population.by_observation(np.arange(population.cases))
         matrices = []

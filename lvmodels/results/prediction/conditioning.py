@@ -12,7 +12,6 @@ from lvmodels.engine.prediction.pieces import Target
 from lvmodels.engine.prediction.posterior import posterior_averages
 from lvmodels.engine.prepare.clusters import keep_clusters, keep_observations
 from lvmodels.engine.problem import Level, Problem, Section, is_membership
-from lvmodels.results.text.labels import unit_text
 from lvmodels.spec.text import label_text, tidy_text
 
 _PADDING = re.compile(r"^0+(?=\d)|(?<=\d)\.0+$")
@@ -78,10 +77,8 @@ class Conditioning:
         levels, sections = [problem.levels[0]], list(problem.sections)
         for depth, level in enumerate(problem.levels[1:], 1):
             assert level.parent is not None
-            parents, units = (
-                units[own.levels[depth].parent],
-                _match(rows, observed, depth, same_frame),
-            )
+            parents = units[own.levels[depth].parent]
+            units = _match(rows, observed, depth, same_frame)
             units[level.parent[units] != parents] = -1
             new = np.flatnonzero((units < 0) & (parents >= 0))
             units[new] = level.size + np.arange(len(new))

@@ -71,13 +71,9 @@ class Curves:
                 "Use get_prediction() to draw your own."
             )
         spec = design.spec
-        read = {*self._inputs, spec.item, *spec.offset.values(), *spec.exposure.values()} - {
-            x,
-            self.by,
-        }
-        self._others = _thinned(
-            sample._replace(frame=sample.frame[[n for n in sample.frame if n in read]]).compact()
-        )
+        read = {*self._inputs, spec.item, *spec.offset.values(), *spec.exposure.values()}
+        others = [name for name in sample.frame if name in read - {x, self.by}]
+        self._others = _thinned(sample._replace(frame=sample.frame[others]).compact())
 
     def _values(self, sample: Sample, name: str, few: int) -> tuple[list[Any], bool]:
         """All of a column's values if they are categories or few, and otherwise its quartiles."""
@@ -119,9 +115,8 @@ class Curves:
                 raise ValueError(f"items names {item!r}. " + suggestion(item, labels, "items"))
             for key in (key for key, label in enumerate(labels) if label == item):
                 apart = self.by is not None and labels.count(item) > 1
-                by_panel.setdefault(f"{item}: {self._category(key)}" if apart else item, []).append(
-                    key
-                )
+                title = f"{item}: {self._category(key)}" if apart else item
+                by_panel.setdefault(title, []).append(key)
         if len(by_panel) > _MOST_PANELS:
             raise ValueError(
                 f"The plot would have {len(by_panel)} panels ({listing(by_panel, 3)}), and the "

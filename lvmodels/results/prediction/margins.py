@@ -125,9 +125,11 @@ class Margins:
                 if self.at == "median":
                     order = np.argsort(x)
                     running = np.cumsum(sample.weights[order])
+                    half = running[-1] / 2
                     middle = [
-                        running.searchsorted(running[-1] / 2, side) for side in ("left", "right")
-                    ]  # type: ignore[call-overload]
+                        running.searchsorted(half, "left"),
+                        running.searchsorted(half, "right"),
+                    ]
                     typical[name] = x[order[middle]].mean()
                 else:
                     typical[name] = np.average(x, weights=sample.weights) * (self.at == "mean")

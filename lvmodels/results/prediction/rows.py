@@ -71,10 +71,8 @@ class PriorRows:
                 exog = pd.DataFrame(index=given.index)
             by_unit = given.by_unit(model.index if exog is None else as_frame(exog).index, model)
             design = design or rows_to_predict(results, exog, groups=by_unit)
-            part, known = (
-                GivenPart(design.problem, values, given.variables),
-                given.known(design, by_unit),
-            )
+            part = GivenPart(design.problem, values, given.variables)
+            known = given.known(design, by_unit)
         self.layout, self.part = Layout(design, which), part
         self.populations = [
             Population(part, output.section, None if known is None else known[output.rows_of(0)])
@@ -178,8 +176,8 @@ def residuals(
                 function,
                 output.readout.outputs,
                 _RESIDUAL_FLOOR,
-                gaussian,
-                True,
+                linear=gaussian,
+                reads_response=True,
             )
             for (output, population), function in zip(prior, functions, strict=True)
         ]
