@@ -11,7 +11,7 @@ import pandas as pd
 from lvmodels.arrays import Bools, Ints
 from lvmodels.design.columns import EVERY_ROW, to_pandas
 from lvmodels.design.factor_checks import find_cautions
-from lvmodels.design.factors import UnseenLevel
+from lvmodels.design.formula_factors import UnseenLevel
 from lvmodels.design.notices import warn
 from lvmodels.design.plan import Plan, groups_name
 from lvmodels.design.recipe import Recipe

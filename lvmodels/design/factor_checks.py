@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from lvmodels.design.latent_variables import response_prefixes
 from lvmodels.design.plan import Plan
 from lvmodels.design.sample import Sample
-from lvmodels.design.variables import response_prefixes
 from lvmodels.engine.structure import Structure
 from lvmodels.spec.text import listing
 

@@ -5,14 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.design.limits import check_parameters
-from lvmodels.design.plan import Plan, groups_name
-from lvmodels.design.records import Loading
-from lvmodels.design.regressors import Part, Regressor, regressors
-from lvmodels.design.sample import Outline
-from lvmodels.design.screen import Absorbed, Screen
-from lvmodels.design.values import ITEM, Product
-from lvmodels.design.variables import (
+from lvmodels.design.latent_variables import (
     Mean,
     declare,
     find_correlations,
@@ -21,6 +14,13 @@ from lvmodels.design.variables import (
     number_of,
     response_prefixes,
 )
+from lvmodels.design.limits import check_parameters
+from lvmodels.design.plan import Plan, groups_name
+from lvmodels.design.records import Loading
+from lvmodels.design.regressors import Part, Regressor, regressors
+from lvmodels.design.sample import Outline
+from lvmodels.design.screen import Absorbed, Screen
+from lvmodels.design.values import ITEM, Product
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind, Link, Mixture, Parameter, Structure, Variable
 from lvmodels.spec.families import DISPERSIONS, SCALE_WEIGHTS

@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from lvmodels.design.expression import Expression
-from lvmodels.design.factors import Factor
+from lvmodels.design.formula_factors import Factor
 from lvmodels.design.regressors import factor_codes
 from lvmodels.design.scope import Scope
 from lvmodels.design.table import Table

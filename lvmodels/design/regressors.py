@@ -11,7 +11,7 @@ from patsy import EvalEnvironment, Term, design_matrix_builders
 from patsy.builtins import C
 
 from lvmodels.arrays import Floats
-from lvmodels.design.factors import Factor
+from lvmodels.design.formula_factors import Factor
 from lvmodels.design.limits import check_columns
 from lvmodels.spec.formula import parse_terms
 

@@ -7,7 +7,7 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.design import columns
 from lvmodels.design.columns import Coded, Column, Rows
-from lvmodels.design.factors import match_levels
+from lvmodels.design.formula_factors import match_levels
 from lvmodels.design.limits import MAX_CATEGORIES
 from lvmodels.design.records import Response
 from lvmodels.families.base import CONTINUOUS

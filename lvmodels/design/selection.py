@@ -9,7 +9,7 @@ from lvmodels.arrays import Bools, Ints
 from lvmodels.design import columns
 from lvmodels.design.choices import idle_choices
 from lvmodels.design.columns import EVERY_ROW, Rows
-from lvmodels.design.factors import match_levels
+from lvmodels.design.formula_factors import match_levels
 from lvmodels.design.hierarchy import label_of
 from lvmodels.design.limits import check_items
 from lvmodels.design.plan import Groups, Plan, Weight

@@ -38,7 +38,7 @@ class _Average(NamedTuple):
     offsets: list[Floats]
 
 
-def refusal(design: Design) -> str | None:
+def _why_no_latent_responses(design: Design) -> str | None:
     """Why a model has no latent responses, if it has none."""
     for response in design.responses:
         if response.family not in ("binomial", "ordinal", "gaussian"):
@@ -72,7 +72,7 @@ class LatentResponses:
         by_row: bool = False,
     ) -> None:
         design, problem = observations.design, observations.problem
-        if reason := refusal(design):
+        if reason := _why_no_latent_responses(design):
             raise ValueError(reason)
         self.structure, self._design = problem.structure, design
         # Without its correlations, a structure's dimensions are the standardised variables.

@@ -33,7 +33,7 @@ class Listed(NamedTuple):
     log_orderings: Floats
 
 
-def refusal(problem: Problem) -> str | None:
+def why_no_patterns(problem: Problem) -> str | None:
     """Why a problem has no table of patterns, if it has none."""
     for section in problem.sections:
         if section.family.outcomes(section.trials) is None:

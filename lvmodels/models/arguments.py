@@ -53,7 +53,7 @@ def values_from(structure: Structure, params: Any, argument: str, partial: bool 
     return values
 
 
-def start_values(design: Design, start_params: Any) -> Floats:
+def checked_start(design: Design, start_params: Any) -> Floats:
     """``start_params`` as values, with NaN where the automatic start should serve."""
     values = values_from(design.problem.structure, start_params, "start_params", partial=True)
     check_ranges(design, values, "start_params")

@@ -21,7 +21,7 @@ from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
-from lvmodels.models.arguments import check_rule, start_values, values_from
+from lvmodels.models.arguments import check_rule, checked_start, values_from
 from lvmodels.progress import progress_bar
 from lvmodels.results.covariance import CovarianceRequest
 from lvmodels.results.records import Findings, Listing
@@ -232,7 +232,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
             return self._finish(fit, reporting, LatentResults)
 
     def _start(self, start_params: Any) -> Floats:
-        return start_values(self._design, start_params)
+        return checked_start(self._design, start_params)
 
     def _maximise(self, problem: Problem, **options: Any) -> Fit:
         with threads():

@@ -89,11 +89,11 @@ def check_same_data(fits: Mapping[str, ResultsCore]) -> None:
 
 
 def _g2(results: ResultsCore) -> float:
-    from lvmodels.diagnostics.patterns import refusal
+    from lvmodels.diagnostics.patterns import why_no_patterns
     from lvmodels.results.goodness import GoodnessOfFit
 
     design = results._model._design
-    if not len(design.used) or refusal(design.problem):
+    if not len(design.used) or why_no_patterns(design.problem):
         return np.nan
     fit = GoodnessOfFit(design, results._maximum, results.k_params)
     return fit.g2 if fit._replicated else np.nan

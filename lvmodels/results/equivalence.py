@@ -112,7 +112,7 @@ def equivalence(a: FitCheckMixin, b: FitCheckMixin) -> Equivalence:
     >>> lv.equivalence(fit(), fit(link="probit")).status
     'empirically equivalent'
     """
-    from lvmodels.diagnostics.patterns import refusal
+    from lvmodels.diagnostics.patterns import why_no_patterns
     from lvmodels.diagnostics.same_data import common_clusters
 
     check_same_data({"a": a, "b": b})
@@ -125,7 +125,7 @@ def equivalence(a: FitCheckMixin, b: FitCheckMixin) -> Equivalence:
     if numbers := common_clusters(*designs):
         one, other = _clusters(a, numbers[0]), _clusters(b, numbers[1])
         distance = float(one.weight @ (one.loglike - other.loglike) ** 2 / scale)
-        if not refusal(designs[0].problem):
+        if not why_no_patterns(designs[0].problem):
             probability = float(np.abs(np.exp(one.loglike) - np.exp(other.loglike)).max())
     if abs(gap) <= _ALMOST_LOGLIKE * scale and not distance > _ALMOST_DISTANCE:
         status = "empirically equivalent"
@@ -170,9 +170,9 @@ def _links(results: FitCheckMixin) -> set[str]:
 
 
 def _saturated(results: FitCheckMixin) -> bool:
-    from lvmodels.diagnostics.patterns import refusal
+    from lvmodels.diagnostics.patterns import why_no_patterns
 
-    return not refusal(results._model._design.problem) and results.gof().df <= 0
+    return not why_no_patterns(results._model._design.problem) and results.gof().df <= 0
 
 
 def _moment_differences(a: FitCheckMixin, b: FitCheckMixin) -> tuple[float, float, bool]:

@@ -9,7 +9,7 @@ import pandas as pd
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.limited_information import LimitedInformation, limited_information
 from lvmodels.diagnostics.observations import Observations
-from lvmodels.diagnostics.patterns import Listed, Patterns, refusal
+from lvmodels.diagnostics.patterns import Listed, Patterns, why_no_patterns
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.integrator import Evaluation
 from lvmodels.engine.likelihood import Likelihood
@@ -34,7 +34,7 @@ class GoodnessOfFit:
     """Observed against expected response patterns. See `LatentResults.gof`."""
 
     def __init__(self, design: Design, fit: Fit, rank: int) -> None:
-        if reason := refusal(design.problem):
+        if reason := why_no_patterns(design.problem):
             raise ValueError(reason)
         self._observations, self._fit, self._rank = Observations(design), fit, rank
         self._patterns = Patterns(design.problem)

@@ -229,11 +229,11 @@ class PredictionMixin(DerivedMixin):
         alpha : float
         ax : matplotlib Axes, optional
         """
-        from lvmodels.results.prediction.averages import Sample
+        from lvmodels.results.prediction.averages import WeightedRows
         from lvmodels.results.prediction.curves import Curves
 
         _refuse_by_unit(latent, "plot_prediction")
-        curves = Curves(self, Sample.of(self, exog).at(at, "at"), x, by, which)
+        curves = Curves(self, WeightedRows.of(self, exog).at(at, "at"), x, by, which)
         with threads():
             return curves.draw(curves.evaluate(latent, alpha), items, ax)
 

@@ -102,7 +102,7 @@ def item_model(
 
 def grid_with(problem, rule):
     """This rule, however it compares in cost with adaptive quadrature."""
-    with mock.patch("lvmodels.engine.grid.choice.affordable", return_value=True):
+    with mock.patch("lvmodels.engine.grid.suitability.affordable", return_value=True):
         return replace(shared_grid(problem), rule=rule)
 
 

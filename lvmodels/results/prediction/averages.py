@@ -17,14 +17,14 @@ from lvmodels.results.prediction.rows import PriorRows
 from lvmodels.spec.text import suggestion
 
 
-class Sample(NamedTuple):
+class WeightedRows(NamedTuple):
     """The rows to average over, under a plain index."""
 
     frame: pd.DataFrame
     weights: Floats
 
     @classmethod
-    def of(cls, results: ResultsCore, exog: Any) -> "Sample":
+    def of(cls, results: ResultsCore, exog: Any) -> "WeightedRows":
         """The complete rows of ``exog``, or the fitted ones with their weights at every level."""
         if exog is not None:
             design = results._design_for(exog, responses=False, groups=False)
@@ -50,20 +50,20 @@ class Sample(NamedTuple):
             )
         return self.frame[name]
 
-    def at(self, values: dict[str, Any] | None, argument: str) -> "Sample":
+    def at(self, values: dict[str, Any] | None, argument: str) -> "WeightedRows":
         """These rows with some columns set."""
         for name in values or {}:
             self.column(name, argument)
         return self._replace(frame=self.frame.assign(**values or {}))
 
-    def compact(self) -> "Sample":
+    def compact(self) -> "WeightedRows":
         """Equal rows as one. Only numbers and labels that predictions read should be left."""
         if not len(self.frame.columns):
-            return Sample(self.frame[:1], self.weights.sum(keepdims=True))
+            return WeightedRows(self.frame[:1], self.weights.sum(keepdims=True))
         columns = list(self.frame.columns)
         kind = self.frame.groupby(columns, sort=False, observed=True, dropna=False).ngroup()
         frame = self.frame[~kind.duplicated()].reset_index(drop=True)
-        return Sample(frame, np.bincount(kind, self.weights))
+        return WeightedRows(frame, np.bincount(kind, self.weights))
 
 
 class Keys:

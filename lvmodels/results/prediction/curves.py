@@ -9,7 +9,7 @@ from lvmodels.arrays import Floats
 from lvmodels.design.covariates import covariate_columns
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.figures import add_legend, panels
-from lvmodels.results.prediction.averages import Keys, Sample, weighted_sums
+from lvmodels.results.prediction.averages import Keys, WeightedRows, weighted_sums
 from lvmodels.results.prediction.bands import interval
 from lvmodels.results.prediction.layout import Layout
 from lvmodels.results.prediction.rows import PriorRows
@@ -29,7 +29,7 @@ class Curves:
     """Predictions along a covariate, averaged over the other columns of a sample."""
 
     def __init__(
-        self, results: ResultsCore, sample: Sample, x: str | None, by: str | None, which: str
+        self, results: ResultsCore, sample: WeightedRows, x: str | None, by: str | None, which: str
     ) -> None:
         design = results._design
         if design.spec.choice_set:
@@ -75,7 +75,7 @@ class Curves:
         others = [name for name in sample.frame if name in read - {x, self.by}]
         self._others = _thinned(sample._replace(frame=sample.frame[others]).compact())
 
-    def _values(self, sample: Sample, name: str, few: int) -> tuple[list[Any], bool]:
+    def _values(self, sample: WeightedRows, name: str, few: int) -> tuple[list[Any], bool]:
         """All of a column's values if they are categories or few, and otherwise its quartiles."""
         column, levels = sample.frame[name], self._inputs[name].levels
         values = list(levels or pd.factorize(column, sort=True)[1])
@@ -166,7 +166,7 @@ class Curves:
             add_legend(ax, handles, names, title=legend)
 
 
-def _thinned(sample: Sample) -> Sample:
+def _thinned(sample: WeightedRows) -> WeightedRows:
     """A systematic sample in proportion to the weights, spread along the sorted columns."""
     if len(sample.frame) <= _MOST_ROWS:
         return sample
@@ -175,4 +175,4 @@ def _thinned(sample: Sample) -> Sample:
     ).index
     running = np.cumsum(sample.weights[order])
     chosen = order[running.searchsorted((np.arange(_MOST_ROWS) + 0.5) * running[-1] / _MOST_ROWS)]
-    return Sample(sample.frame.loc[chosen], np.ones(_MOST_ROWS))
+    return WeightedRows(sample.frame.loc[chosen], np.ones(_MOST_ROWS))

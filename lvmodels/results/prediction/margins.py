@@ -13,7 +13,7 @@ from lvmodels.design.covariates import Input, covariate_columns
 from lvmodels.design.notices import warn
 from lvmodels.results.core import ResultsCore
 from lvmodels.results.intervals import wald_intervals
-from lvmodels.results.prediction.averages import Keys, Sample, weighted_sums
+from lvmodels.results.prediction.averages import Keys, WeightedRows, weighted_sums
 from lvmodels.results.prediction.layout import Layout
 from lvmodels.results.prediction.rows import PriorRows
 from lvmodels.results.prediction.uncertainty import derived_errors
@@ -93,7 +93,7 @@ class Margins:
         self._inputs.pop(design.spec.item or "", None)
 
     def effects(self, exog: Any, atexog: dict[str, Any] | None) -> MarginalEffects:
-        self._observed = observed = Sample.of(self.results, exog)
+        self._observed = observed = WeightedRows.of(self.results, exog)
         self._sample = observed.at(self._typical(observed), "at").at(atexog, "atexog")
         self._group, groups = np.zeros(len(observed.frame), dtype=int), pd.Index([""])
         if self.by is not None:
@@ -116,7 +116,7 @@ class Margins:
         errors = derived_errors(self.results, stacked[:, 1:])
         return MarginalEffects(effects, errors, self.method, self.at)
 
-    def _typical(self, sample: Sample) -> dict[str, float]:
+    def _typical(self, sample: WeightedRows) -> dict[str, float]:
         """The values of the numeric covariates that ``at`` asks for."""
         typical = {}
         for name, use in self._inputs.items() if self.at != "overall" else ():
