@@ -46,8 +46,7 @@ def test_the_reduction_agrees_with_the_general_path(seed):
     assert fast.cluster_loglike == pytest.approx(general.cluster_loglike, abs=2e-5)
     assert fast.cluster_scores == pytest.approx(general.cluster_scores, abs=1e-3)
     scale = np.sqrt(np.abs(np.outer(*[np.diag(general.hessian)] * 2)))
-    # Second derivatives are read from the nearest entry; this is 0.15% of a standard error.
-    assert fast.hessian / scale == pytest.approx(general.hessian / scale, abs=3e-3)
+    assert fast.hessian / scale == pytest.approx(general.hessian / scale, abs=1e-3)
 
 
 @pytest.mark.parametrize("sd", [0, 0.5, 3, 12])

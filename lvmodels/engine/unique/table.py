@@ -21,6 +21,7 @@ _FINE_STEPS = 16
 _STENCIL = 8
 _INNER_POINTS = (11, 15, 21, 31, 45, 67, 101, 151, 227)
 _INNER_TOLERANCE = 2e-6
+_SECOND = [2, 4, 5]  # the rows of second derivatives
 
 
 class Table(NamedTuple):
@@ -29,7 +30,8 @@ class Table(NamedTuple):
     low: Floats  # (outcomes,)
     spacing: Floats  # (outcomes,)
     length: int
-    # By dtype, (6, outcomes * length): the log-density, then by eta, eta2, sd, eta sd and sd2.
+    # By dtype, (9, outcomes * length): the log-density, then by eta, eta2, sd, eta sd and sd2, and
+    # last the slopes along eta of those three second derivatives.
     entries: dict[np.dtype, Floats]
 
 
@@ -60,7 +62,11 @@ class Smoothed(Density):
         )
         coarse = self._integrate(eta, sd[:, None])
         windows = np.lib.stride_tricks.sliding_window_view(coarse, _STENCIL, axis=-1)
-        fine = (windows.reshape(-1, _STENCIL) @ _interpolation()).reshape(len(coarse), -1)
+        weights, slopes = _interpolation()
+        bends = windows[_SECOND] / spacing[:, None, None]
+        fine = np.concatenate(
+            [windows.reshape(-1, _STENCIL) @ weights, bends.reshape(-1, _STENCIL) @ slopes]
+        ).reshape(len(coarse) + len(_SECOND), -1)
         self.table = Table(low, spacing / _FINE_STEPS, steps * _FINE_STEPS, {fine.dtype: fine})
 
     def derivatives(
@@ -88,6 +94,12 @@ class Smoothed(Density):
         def read(row: int) -> Floats:
             return _take_in_place_order(entries[dtype][row], index)
 
+        def moved(nearest_entry: Floats, slope_row: int) -> Floats:
+            # Without this, the Hessian has an error that hides a ridge under every rule.
+            change = read(slope_row)
+            change *= offset
+            return np.add(nearest_entry, change, out=change)
+
         value, slope, curvature = read(0), read(1), read(2)
         half_change = np.multiply(curvature, offset, out=nearest)
         half_change *= 0.5
@@ -98,13 +110,13 @@ class Smoothed(Density):
             slope += half_change
             found.first[0] = slope
             if order > 1:
-                found.second[0, 0] = curvature
+                found.second[0, 0] = moved(curvature, 6)
             if wrt is None or 1 in wrt:
                 mixed = read(4)
+                if order > 1:
+                    found.second.update({(0, 1): moved(mixed, 7), (1, 1): moved(read(5), 8)})
                 offset *= mixed
                 found.first[1] = np.add(offset, read(3), out=offset)
-                if order > 1:
-                    found.second.update({(0, 1): mixed, (1, 1): read(5)})
         return found
 
     def _integrate(self, eta: Floats, sd: Floats) -> Floats:
@@ -165,11 +177,12 @@ def _modes(
 
 
 @cache
-def _interpolation() -> Floats:
-    """(stencil, fine steps): Lagrange's weights within the stencil's middle interval."""
+def _interpolation() -> tuple[Floats, Floats]:
+    """(stencil, fine steps): Lagrange's weights and their slopes, within the middle interval."""
     known = np.arange(_STENCIL) + 1.0 - _STENCIL // 2
     wanted = np.arange(_FINE_STEPS) / _FINE_STEPS
-    return np.linalg.solve(np.vander(known).T, np.vander(wanted, _STENCIL).T)
+    polynomials, powers = np.linalg.inv(np.vander(known)).T, np.vander(wanted, _STENCIL).T
+    return polynomials @ powers, polynomials[:, :-1] * np.arange(_STENCIL - 1, 0, -1) @ powers[1:]
 
 
 def _take_in_place_order(entries: Floats, index: Ints) -> Floats:
