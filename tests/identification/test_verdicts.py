@@ -231,3 +231,22 @@ def test_a_sound_fit_runs_no_costly_check(rng, monkeypatch):
     for case in "one factor, binomial", "random intercept, ordinal", "exploratory, gaussian":
         report = SOUND[case](rng, 100).fit().identification()
         assert len(report.eigenvalues) == report.rank == report.k_params
+
+
+def binomial_normal(**options):
+    flu = lv.datasets.load_influenza()
+    return lv.BinomialNormalModel.from_formula(
+        "y1 + y2 + y3 + y4 ~ 1", flu, freq_weights="count", **options
+    )
+
+
+def test_no_parameter_of_the_unstructured_probit_model_is_identified():
+    model = binomial_normal(link="probit")
+    assert model.identification().flat_parameters == list(model.param_table.index)
+
+
+def test_a_ridge_is_not_mistaken_for_an_error_of_integration(alarmed):
+    pairs = [f"corr[y{a},y{b}]" for a in range(1, 5) for b in range(a + 1, 5)]
+    constraints = ["sd[y1] = sd[y2] = sd[y3] = sd[y4]", " = ".join(pairs)]
+    results = alarmed(binomial_normal(link="probit", constraints=constraints).fit, "rank is 5")
+    assert results.integration.accurate

@@ -59,6 +59,9 @@ def generic_rank(problem: Problem) -> Rank:
         return first
     second = attempt(400 + 4 * count)
     best = second if second.deficiency <= first.deficiency else first
+    if first.deficiency == second.deficiency:
+        # A parameter that happens to be near zero at one point hardly moves with a scale there.
+        best = best._replace(moving=first.moving | second.moving)
     return best._replace(information=np.maximum(first.information, second.information))
 
 
