@@ -42,7 +42,10 @@ def restrict(
             if error.row < len(rows):
                 raise _contradiction(rows, error.row) from None
             del automatic[error.row - len(rows)]
-    while implied := _implied_by_perfect_correlation(structure, restrictions):
+    while implied := (
+        _implied_by_zero_sd(structure, restrictions)
+        or _implied_by_perfect_correlation(structure, restrictions)
+    ):
         rows += implied
         restrictions = _solve(automatic + rows, structure)
     structure = replace(structure, restrictions=restrictions)
@@ -68,6 +71,18 @@ def parse_equalities(
         return None
 
     return parse_constraints(constraints, numbers, explain)
+
+
+def _implied_by_zero_sd(structure: Structure, restrictions: Restrictions) -> list[_Row]:
+    """A variable whose SD is fixed at 0 has no correlations to estimate."""
+    names, rows = structure.names, []
+    for *pair, parameter in structure.correlations:
+        sds = (structure.variables[variable].sd for variable in pair)
+        absent = [names[sd] for sd in sds if restrictions.fixed[sd] == 0]
+        if absent and not restrictions.matrix[:, parameter].any():
+            equality = Equality({parameter: 1.0}, 0.0, f"{names[parameter]} = 0")
+            rows.append(_Row(equality, f"constraint {absent[0]} = 0"))
+    return rows
 
 
 def _implied_by_perfect_correlation(structure: Structure, restrictions: Restrictions) -> list[_Row]:

@@ -43,6 +43,13 @@ def test_deviances_from_different_saturated_models_are_not_shown(fsl, flu_long):
     assert "g2" not in lv.compare({"independent": separate_rows, "frailty": fsl})
 
 
+def test_an_sd_fixed_at_zero_takes_its_correlations_with_it(growth):
+    slopes, intercepts = fit("y ~ x + (x | g)", growth), fit("y ~ x + (1 | g)", growth)
+    constrained = slopes.model.constrain("sd[g:x] = 0").fit()
+    assert constrained.k_params == intercepts.k_params
+    assert slopes.compare_lr_test(constrained) == pytest.approx(slopes.compare_lr_test(intercepts))
+
+
 def test_fits_to_different_data_are_refused(growth, fsl, frailty, flu, flu_long):
     mixed_up = flu_long.assign(id=flu_long.groupby("outbreak").cumcount())
     pairs = {
