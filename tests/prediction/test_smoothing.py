@@ -69,3 +69,13 @@ def test_many_rows_with_one_sd_are_interpolated_to_the_same_curve(sd):
     assert many[0].min() > 0 and many[0].max() <= 1
     slope = (smoothed_curve("logit", means + 1e-5, sds, False)[0] - many[0]) / 1e-5
     assert slope == pytest.approx(many[1], rel=1e-4, abs=1e-9)
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_rows_with_the_same_slopes_agree_with_the_general_path(dimensions):
+    rng = np.random.default_rng(dimensions)
+    mean, slopes = 3 * rng.normal(size=(4, 5)), rng.normal(size=(4, dimensions, 1)).repeat(5, 2)
+    shared = smoothed_softmax(mean, slopes, True)
+    slopes[0, 0, -1] += 1e-9
+    for fast, general in zip(shared, smoothed_softmax(mean, slopes, True), strict=True):
+        assert fast == pytest.approx(general, abs=1e-5)
