@@ -128,13 +128,14 @@ def _fit_rows(rows):
 
 
 def scaling():
-    """A random-intercept logit; the ratio is to a tenth of the rows. Memory is as Linux counts it."""
+    """A random-intercept logit; the ratio is to a tenth of the rows. Memory is Linux's count."""
     last = None
     for rows in 10**5, 10**6, 10**7:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             seconds, peak = process.submit(_fit_rows, rows).result()
         # Six covariate columns, the response and the cluster.
-        label = f"{rows:,} rows: peak {peak:.0f} MB with the frame, design arrays {rows * 64 / 2**20:.0f} MB"
+        design = rows * 64 / 2**20
+        label = f"{rows:,} rows: peak {peak:,.0f} MB with the frame; design {design:,.0f} MB"
         print(
             f"| {label} | {seconds:.3g} | {f'{seconds / last:.1f}' if last else ''} |", flush=True
         )
@@ -142,7 +143,10 @@ def scaling():
 
 
 def imports():
-    code = "import statsmodels.base.model, time; t = time.perf_counter(); import lvmodels; print(time.perf_counter() - t)"
+    code = (
+        "import statsmodels.base.model, time; start = time.perf_counter();"
+        "import lvmodels; print(time.perf_counter() - start)"
+    )
     seconds = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
     print(f"| import lvmodels, after statsmodels' base model | {np.median(seconds):.3g} | |")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
@@ -16,7 +16,8 @@ Result = TypeVar("Result")
 # Beyond this, threads mostly wait for each other's turn at the interpreter.
 _MOST_THREADS = 8
 
-_pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
+# The pool is made on first use, so that small fits never pay for it.
+_pool: ContextVar[Callable[[], ThreadPoolExecutor] | None] = ContextVar("pool", default=None)
 
 
 @cache
@@ -44,16 +45,18 @@ def threads(n_jobs: int | None = None) -> Iterator[None]:
     if n_jobs is None and _pool.get() is not None:
         yield
         return
-    if n_jobs is None:
-        n_jobs = min(_cores(), _MOST_THREADS)
-    pool = ThreadPoolExecutor(n_jobs if n_jobs > 0 else max(1, _cores() + 1 + n_jobs))
-    token = _pool.set(pool)
-    try:
-        with _blas().limit(limits=1):
-            yield
-    finally:
-        _pool.reset(token)
-        pool.shutdown(cancel_futures=True)
+    with ExitStack() as cleanup:
+
+        @cache
+        def pool() -> ThreadPoolExecutor:
+            count = min(_cores(), _MOST_THREADS) if n_jobs is None else n_jobs
+            made = ThreadPoolExecutor(count if count > 0 else max(1, _cores() + 1 + count))
+            cleanup.callback(made.shutdown, cancel_futures=True)
+            return made
+
+        cleanup.enter_context(_blas().limit(limits=1))
+        cleanup.callback(_pool.reset, _pool.set(pool))
+        yield
 
 
 def map_blocks(function: Callable[[Item], Result], blocks: Sequence[Item]) -> Iterator[Result]:
@@ -67,4 +70,4 @@ def map_blocks(function: Callable[[Item], Result], blocks: Sequence[Item]) -> It
             return function(block)
 
     pool = _pool.get()
-    return map(quietly, blocks) if pool is None or len(blocks) < 2 else pool.map(quietly, blocks)
+    return map(quietly, blocks) if pool is None or len(blocks) < 2 else pool().map(quietly, blocks)
