@@ -70,7 +70,7 @@ class ClassMixin(ResultsCore):
 
         Rows carry the user's labels, and columns the classes of `class_probs`.
         """
-        from lvmodels.engine.quadrature.posterior import posterior_moments
+        from lvmodels.engine.posterior.moments import posterior_moments
 
         mixture, design = self._mixtures[-1], self._design.for_data()
         with threads():

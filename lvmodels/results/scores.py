@@ -19,7 +19,7 @@ from lvmodels.results.core import ResultsCore
 from lvmodels.spec.options import check_choice
 
 if TYPE_CHECKING:
-    from lvmodels.engine.quadrature.posterior import Moments
+    from lvmodels.engine.posterior.modes import Moments
     from lvmodels.results.latent_scores import LatentScores
 
 
@@ -56,8 +56,8 @@ class ScoreMixin(ResultsCore):
         0  -0.4
         15  1.8
         """
-        from lvmodels.engine.quadrature.posterior_draws import posterior_draws
-        from lvmodels.engine.quadrature.posterior_modes import posterior_modes
+        from lvmodels.engine.posterior.draws import posterior_draws
+        from lvmodels.engine.posterior.modes import posterior_modes
         from lvmodels.results.latent_scores import LatentScores
 
         check_choice("method", method, "mean", "mode")
@@ -165,7 +165,7 @@ class ScoreMixin(ResultsCore):
         return self._posterior_of(self._scored_design)
 
     def _posterior_of(self, design: Design, unwanted: Bools | None = None) -> "list[Moments]":
-        from lvmodels.engine.quadrature.posterior import posterior_moments
+        from lvmodels.engine.posterior.moments import posterior_moments
 
         with threads():
             return posterior_moments(design.problem, self._fit.values, unwanted)
@@ -224,7 +224,7 @@ def _shares(problem: Problem, values: Floats) -> list[Floats]:
 
 def _prior(structure: Structure, all_shares: list[Floats]) -> "Moments":
     """The mean and covariance of the dimensions, over all units."""
-    from lvmodels.engine.quadrature.posterior import Moments
+    from lvmodels.engine.posterior.modes import Moments
 
     levels = structure.dimension_levels
     mean, cov = np.zeros(len(levels)), np.eye(len(levels))
@@ -247,7 +247,7 @@ def explained_part(design: Design, level: int, coefficients: Floats) -> Floats:
 
 
 def _likeliest_classes(design: Design, moments: "Moments") -> "Moments":
-    from lvmodels.engine.quadrature.posterior import Moments
+    from lvmodels.engine.posterior.modes import Moments
 
     structure = design.problem.structure
     if any(variable.sd >= 0 for variable in structure.variables):

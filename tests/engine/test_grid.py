@@ -19,10 +19,10 @@ from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.grid.variance import QUICK
 from lvmodels.engine.objective import Objective
 from lvmodels.engine.parameters.charts import printed_chart
+from lvmodels.engine.posterior.moments import posterior_moments
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Level, Predictor, Problem, Section, Terms, coefficient_matrices
 from lvmodels.engine.quadrature.plan import Plan
-from lvmodels.engine.quadrature.posterior import posterior_moments
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind, Link, Parameter, Structure, Variable
@@ -315,7 +315,7 @@ def test_the_general_path_gives_the_same_derivatives_by_parameter_and_the_same_m
         for part in "cluster_loglike", "score", "information", "cluster_scores":
             assert getattr(fast, part) == pytest.approx(getattr(general, part), abs=1e-4)
         fast = posterior_moments(problem, values)[0]
-        with mock.patch("lvmodels.engine.quadrature.posterior.shared_grid", return_value=None):
+        with mock.patch("lvmodels.engine.posterior.moments.shared_grid", return_value=None):
             general = posterior_moments(problem, values)[0]
         assert fast.mean == pytest.approx(general.mean, abs=2e-3)
         assert fast.cov == pytest.approx(general.cov, abs=2e-3)

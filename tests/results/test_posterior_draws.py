@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_problems import random_problem
 
-from lvmodels.engine.quadrature.posterior import _adaptively, posterior_moments
-from lvmodels.engine.quadrature.posterior_draws import posterior_draws
-from lvmodels.engine.quadrature.posterior_modes import posterior_modes
+from lvmodels.engine.posterior.draws import posterior_draws
+from lvmodels.engine.posterior.modes import posterior_modes
+from lvmodels.engine.posterior.moments import _adaptively, posterior_moments
 from lvmodels.engine.threads import threads
 
 seeds = given(st.integers(0, 10_000))

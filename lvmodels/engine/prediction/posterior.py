@@ -13,11 +13,11 @@ from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.indexing import stable_order
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.parameters.coefficients import coefficients_at
+from lvmodels.engine.posterior.moments import posterior_moments, still_moving
 from lvmodels.engine.prediction.own_effects import without_own_effects
 from lvmodels.engine.prediction.pieces import Piece, Target, distinct, make_pieces
 from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Predictor, Problem, Section, Terms, predictor_slopes
-from lvmodels.engine.quadrature.posterior import posterior_moments, still_moving
+from lvmodels.engine.problem import Predictor, Problem, Section, Terms
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
 from lvmodels.engine.quadrature.tree import Branch

@@ -8,14 +8,14 @@ from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.parameters.coefficients import coefficients_at
-from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Problem
-from lvmodels.engine.quadrature.posterior_modes import (
+from lvmodels.engine.posterior.modes import (
     Moments,
     has_normal_posterior,
     posterior_modes,
     standard_moments,
 )
+from lvmodels.engine.prepare import prepare
+from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.quadrature import Quadrature
 from lvmodels.engine.quadrature.sweep import Sweep
 from lvmodels.engine.quadrature.tree import Branch

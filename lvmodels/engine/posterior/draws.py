@@ -15,13 +15,13 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.parameters.coefficients import coefficients_at
+from lvmodels.engine.posterior.modes import has_normal_posterior
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.quadrature.blocks import Block
 from lvmodels.engine.quadrature.layout import Layout
 from lvmodels.engine.quadrature.modes import Normal
 from lvmodels.engine.quadrature.plan import Plan
-from lvmodels.engine.quadrature.posterior_modes import has_normal_posterior
 from lvmodels.engine.quadrature.schemes import POINTS, Scheme
 from lvmodels.engine.quadrature.sweep import Nodes, Sweep
 from lvmodels.engine.quadrature.tree import Branch, Stack, Tree
