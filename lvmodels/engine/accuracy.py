@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.engine.integrator import Integrator
 from lvmodels.engine.objective import Objective, Point
 from lvmodels.engine.structure import Kind
 
@@ -82,15 +81,3 @@ def _cluster_changes(objective: Objective, coarse: Point, fine: Point) -> Floats
     with np.errstate(invalid="ignore"):
         change = (fine.cluster_loglike - coarse.cluster_loglike) / objective.prepared.weight_scale
     return change if weight is None or not len(change) else change * weight
-
-
-#: Up to this `Integrator.work`, a pass costs little more than Python's overhead.
-FREE_WORK = 60_000
-#: Up to this, passes are not worth saving.
-CHEAP_WORK = 200_000
-#: Up to this, accuracy beyond the promise is worth its cost.
-MODEST_WORK = 2_000_000
-
-
-def is_cheap(integrator: Integrator) -> bool:
-    return integrator.work <= CHEAP_WORK

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import is_cheap
 from lvmodels.engine.choice import Integrators
-from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.integrator import Integrator, is_cheap
 from lvmodels.engine.newton import Climber, Goal, Step, Stop
 from lvmodels.engine.objective import Objective, Point
 

@@ -4,10 +4,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lvmodels.arrays import Bools
-from lvmodels.engine.accuracy import FREE_WORK, MODEST_WORK
 from lvmodels.engine.gaussian import closed_form
 from lvmodels.engine.grid import class_sums, shared_grid
-from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.integrator import FREE_WORK, MODEST_WORK, Integrator
 from lvmodels.engine.problem import Problem
 
 if TYPE_CHECKING:

@@ -75,3 +75,15 @@ class Integrator(ABC):
     @abstractmethod
     def work(self) -> float:
         """Rough cost of a pass with the Hessian, in evaluations of a density (about 25 ns each)."""
+
+
+#: Up to this `Integrator.work`, a pass costs little more than Python's overhead.
+FREE_WORK = 60_000
+#: Up to this, passes are not worth saving.
+CHEAP_WORK = 200_000
+#: Up to this, accuracy beyond the promise is worth its cost.
+MODEST_WORK = 2_000_000
+
+
+def is_cheap(integrator: Integrator) -> bool:
+    return integrator.work <= CHEAP_WORK

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import is_cheap, loglike_error, promised, worst_clusters
+from lvmodels.engine.accuracy import loglike_error, promised, worst_clusters
 from lvmodels.engine.choice import Integrators
-from lvmodels.engine.integrator import Evaluation, Integrator
+from lvmodels.engine.integrator import Evaluation, Integrator, is_cheap
 from lvmodels.engine.objective import Objective
 from lvmodels.engine.parameters.charts import printed_chart
 from lvmodels.engine.prepare import prepare

@@ -1,8 +1,8 @@
 """Maximising under a rule that the user named, and measuring its error."""
 
-from lvmodels.engine.accuracy import MODEST_WORK, Errors, compare, is_cheap, promised
+from lvmodels.engine.accuracy import Errors, compare, promised
 from lvmodels.engine.ascent import ROUGH, Ascent, for_stepping
-from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.integrator import MODEST_WORK, Integrator, is_cheap
 from lvmodels.engine.newton import Goal, Stop
 from lvmodels.engine.probing import probed_at
 

@@ -3,16 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.accuracy import (
-    MODEST_WORK,
-    Errors,
-    compare,
-    is_cheap,
-    promised,
-    worst_clusters,
-)
+from lvmodels.engine.accuracy import Errors, compare, promised, worst_clusters
 from lvmodels.engine.ascent import NEGLIGIBLE, Ascent, for_stepping
-from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.integrator import MODEST_WORK, Integrator, is_cheap
 from lvmodels.engine.newton import Goal, Stop
 from lvmodels.engine.objective import Point
 

@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.engine.accuracy import FREE_WORK, is_cheap
 from lvmodels.engine.grid.cells import Factor
 from lvmodels.engine.grid.clusters import Clusters, Sample, draw_sample
 from lvmodels.engine.grid.cost import Shape, affordable, grid_work
@@ -19,7 +18,7 @@ from lvmodels.engine.grid.rule import Rule
 from lvmodels.engine.grid.sweep import Sums, Sweep
 from lvmodels.engine.grid.tables import Table
 from lvmodels.engine.grid.variance import QUICK, ROUGH, STRICT, Precision
-from lvmodels.engine.integrator import Evaluation, Integrator
+from lvmodels.engine.integrator import FREE_WORK, Evaluation, Integrator, is_cheap
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.structure import link_table
 from lvmodels.engine.threads import map_blocks

@@ -3,10 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.engine.accuracy import CHEAP_WORK
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
-from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.integrator import CHEAP_WORK, Integrator
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.posterior.modes import (
     Moments,

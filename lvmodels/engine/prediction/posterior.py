@@ -7,11 +7,10 @@ from functools import partial
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.accuracy import is_cheap
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import shared_grid
 from lvmodels.engine.indexing import stable_order
-from lvmodels.engine.integrator import Integrator
+from lvmodels.engine.integrator import Integrator, is_cheap
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.posterior.moments import posterior_moments, still_moving
 from lvmodels.engine.prediction.own_effects import without_own_effects
