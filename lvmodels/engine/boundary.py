@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.engine.structure import Kind, Structure
 
 # An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs.
 _NEAR = 0.01
 _NEAR_IN_SE = 0.05
+_NEAR_ALONE = 0.02
 
 
 def find_boundary(
@@ -26,6 +27,10 @@ def find_boundary(
     se = np.sqrt(np.square(along) @ (1 / curvature))
     gap = np.where(is_corr, 1 - np.abs(values), values)
     near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
+    if (small := near & is_sd & (gap > 1e-6 * np.linalg.norm(jacobian, axis=1))).any():
+        # An SD is set to zero alone. With a covariate far from zero, a slope's SD may be small
+        # only in that the intercept's could make up for it.
+        near[small] = gap[small] * _steps_alone(jacobian, small) <= _NEAR_ALONE
     at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < 1e-7)
     # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
     onward = along @ (score @ axes / curvature)
@@ -51,3 +56,11 @@ def find_boundary(
     if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
         values = snapped
     return values, tuple(np.flatnonzero(at_edge).tolist())
+
+
+def _steps_alone(jacobian: Floats, chosen: Bools) -> Floats:
+    """The length of the step that changes each chosen parameter by 1, and no other."""
+    lengths = np.linalg.norm(jacobian, axis=1) + 1e-300
+    rows = np.nan_to_num(jacobian / lengths[:, None])
+    steps = np.linalg.lstsq(rows, np.diag(1 / lengths)[:, chosen], rcond=1e-10)[0]
+    return np.linalg.norm(steps, axis=0)

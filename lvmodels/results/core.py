@@ -152,6 +152,13 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
     def _param_index(self) -> pd.Index:
         return pd.Index(self._listing.param_names)
 
+    def _refuse_sampling_weights(self, what: str, instead: str) -> None:
+        if self._model._design.spec.sampling_weights:
+            raise ValueError(
+                f"{what} needs a true likelihood, and sampling_weights give a pseudo-likelihood. "
+                f"Use {instead}."
+            )
+
     def _by_param(self, figures: Floats) -> pd.Series:
         return pd.Series(figures, index=self._param_index)
 

@@ -293,13 +293,6 @@ class FitCheckMixin(IdentificationMixin):
             return self._verdict.rank
         return self.k_params
 
-    def _refuse_sampling_weights(self, what: str, instead: str) -> None:
-        if self._model._design.spec.sampling_weights:
-            raise ValueError(
-                f"{what} needs a true likelihood, and sampling_weights give a pseudo-likelihood. "
-                f"Use {instead}."
-            )
-
 
 def _check_exog(design: Design) -> None:
     for reason, rows in design.dropped.items():

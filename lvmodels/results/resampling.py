@@ -172,6 +172,7 @@ class ResamplingMixin(RefittingMixin):
         from lvmodels.engine.resampling.simulation import Simulator
         from lvmodels.results.replicates.null_distribution import BootstrapLRTest, matching_places
 
+        self._refuse_sampling_weights("A likelihood-ratio test", "wald_test")
         check_same_data({"this fit": self, "restricted": restricted})
         smaller, larger = (Population(one._model._fitted_design()) for one in (restricted, self))
         places = matching_places(smaller, larger)

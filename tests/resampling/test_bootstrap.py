@@ -237,6 +237,15 @@ def test_the_number_of_classes(class_model):
     assert test.pvalue > 0.1 and test.replicates.min() > -0.01
 
 
+def test_the_test_is_refused_under_sampling_weights(visits):
+    larger, smaller = (
+        lv.GLLAMM.from_formula(formula, visits.assign(pw=2.0), sampling_weights="pw").fit()
+        for formula in ("score ~ x", "score ~ 1")
+    )
+    with pytest.raises(ValueError, match="pseudo-likelihood"):
+        larger.bootstrap_lr_test(smaller)
+
+
 def test_fits_that_cannot_be_compared_are_refused(linear, visits):
     for formula, data in [
         ("score ~ x", visits[1:]),

@@ -5,21 +5,28 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.engine.structure import Kind
 from lvmodels.results.core import FLAT_SHARE, ResultsCore, moves_along
 
 
 class Uncertainty:
     """Standard errors of functions of some entries, whose ``jacobian`` is by `params`.
 
-    A parameter on the boundary is held there. A function that changes along a direction which the
-    data do not determine gets NaN; one that merely involves such parameters does not.
+    A dispersion or probability on the boundary is held there. A function that changes along a
+    direction which the data do not determine gets NaN; one that merely involves such parameters
+    does not.
     """
 
     def __init__(self, results: ResultsCore, jacobian: Floats) -> None:
         fit, estimated = results._fit, results._listing.estimated
         chart = fit.jacobian[estimated]
-        held = np.isin(estimated, fit.boundary)
-        unknown = np.isin(estimated, results._findings.undetermined)
+        # The chart is smooth through an SD of zero or singular correlations. Holding one of those
+        # would drop the part of a change that cancels what the others do.
+        smooth = results._listing.of_kind(Kind.SD, Kind.CORR)[estimated]
+        held = np.isin(estimated, fit.boundary) & ~(smooth & np.isfinite(chart).all(axis=1))
+        unknown = np.isin(estimated, results._findings.undetermined) & ~np.isin(
+            estimated, fit.boundary
+        )
         unknown &= ~moves_along(chart, results._findings.flat)
         unknown |= ~np.isfinite(chart).all(axis=1)
         self._unknown = jacobian[:, unknown & ~held]
