@@ -36,9 +36,7 @@ def find_boundary(
     onward = along @ (score @ axes / curvature)
     at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
 
-    correlations = np.eye(len(structure.variables))
-    for target, source, parameter in structure.correlations:
-        correlations[target, source] = correlations[source, target] = values[parameter]
+    correlations = structure.correlation_matrix(values)
     # A correlation that is fixed at 1 makes one variable a copy, which is no estimate at an edge.
     for target, _, parameter in structure.correlations:
         if not free[parameter] and abs(values[parameter]) == 1:

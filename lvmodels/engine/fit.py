@@ -8,6 +8,9 @@ from lvmodels.arrays import Floats
 NO_MAXIMUM = "there may be no finite maximum"
 OUT_OF_STEPS = "it reached the limit on iterations"
 
+#: Starts that end this close in log-likelihood found the same maximum.
+SAME_MAXIMUM = 0.01
+
 
 @dataclass(frozen=True)
 class Integration:

@@ -9,6 +9,7 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.ascent import Ascent, Progress
 from lvmodels.engine.centring import objective_about
 from lvmodels.engine.choice import Integrators
+from lvmodels.engine.fit import SAME_MAXIMUM
 from lvmodels.engine.integrator import MODEST_WORK, Integrator, is_cheap
 from lvmodels.engine.newton import Goal
 from lvmodels.engine.parallel import map_jobs
@@ -18,8 +19,6 @@ from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts import random_start
 from lvmodels.engine.starts.subsample import sample_clusters
 
-# Maxima closer than this are the same one.
-_SAME = 0.01
 _GOAL = Goal(1e-4)
 # A sample that screens the starts has at least this many of each.
 _CLUSTERS, _CLUSTERS_PER_PARAMETER, _OBSERVATIONS = 1000, 30, 10_000
@@ -71,7 +70,7 @@ def try_starts(
             return
         reached.append(attempt.loglike * prepared.weight_scale)
         # A later start must be clearly better, so that rounding does not pick among equals.
-        if best is None or attempt.loglike > best.loglike + _SAME / 10:
+        if best is None or attempt.loglike > best.loglike + SAME_MAXIMUM / 10:
             best = attempt
         if progress:
             progress(max(reached), f"best of {len(reached)} starts")
@@ -86,12 +85,12 @@ def try_starts(
         else:
             screened = filter(None, map_jobs(sample.attempt, starts))
             for attempt in sorted(screened, key=lambda each: -each.loglike):
-                key = next((k for k in followed if abs(k - attempt.loglike) < _SAME), None)
+                key = next((k for k in followed if abs(k - attempt.loglike) < SAME_MAXIMUM), None)
                 if key is None:
                     key = attempt.loglike
                     followed[key] = whole.follow(attempt, best.loglike if best else -np.inf)
                 note(followed[key])
-        if sum(each > max(reached) - _SAME * prepared.weight_scale for each in reached) > 1:
+        if sum(each > max(reached) - SAME_MAXIMUM * prepared.weight_scale for each in reached) > 1:
             break
     return best, tuple(reached)
 
@@ -108,11 +107,10 @@ class _Climbs:
         """The same on a sample of the clusters; None if that saves little."""
         problem = self._prepared.problem
         clusters = problem.levels[0].size
-        observations = sum(len(section.y) for section in problem.sections)
         size = max(
             _CLUSTERS,
             _CLUSTERS_PER_PARAMETER * k_params(problem.structure),
-            _OBSERVATIONS * clusters // observations,
+            _OBSERVATIONS * clusters // problem.n_observations,
         )
         if is_cheap(self._first) or 2 * size > clusters:
             return None

@@ -17,11 +17,11 @@ from lvmodels.engine.ascent import Progress
 from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import maximise
 from lvmodels.engine.likelihood import Likelihood
+from lvmodels.engine.linear_algebra import inverse_root
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.dispersed import class_gram
-from lvmodels.engine.starts.guess import inverse_root
 from lvmodels.engine.structure import Mixture
 from lvmodels.engine.weights import unit_weights
 

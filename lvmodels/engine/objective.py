@@ -132,9 +132,7 @@ class Objective:
     @cached_property
     def _slope_sizes(self) -> Floats:
         """For each coefficient, its column's size; zero unless it multiplies a normal dimension."""
-        structure = self.prepared.problem.structure
-        discrete = np.isin(structure.dimension_levels, [each.level for each in structure.mixtures])
-        normal = np.append(False, ~discrete)
+        normal = np.append(False, self.prepared.problem.structure.normal_dimensions)
         pairs = zip(self._live, self.prepared.grams, strict=True)
         return np.concatenate(
             [np.outer(np.sqrt(np.diag(gram)), normal)[live] for live, gram in pairs]

@@ -18,7 +18,6 @@ from lvmodels.engine.fit import Fit
 from lvmodels.engine.fitting import maximise
 from lvmodels.engine.integrator import Evaluation
 from lvmodels.engine.likelihood import Likelihood
-from lvmodels.engine.problem import Problem
 from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
 from lvmodels.models.arguments import check_rule, checked_start, values_from
@@ -218,7 +217,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
         check_jobs(n_jobs)
         reporting = self._reporting(cov_type, cov_kwds, rotation)
         with progress_bar(disp, "Fitting") as advance, threads(n_jobs):
-            fit = self._maximise(
+            fit = maximise(
                 self._design.problem,
                 start=None if start_params is None else self._start(start_params),
                 method=integration,
@@ -233,10 +232,6 @@ class ModelCore(Storable, GenericLikelihoodModel):
 
     def _start(self, start_params: Any) -> Floats:
         return checked_start(self._design, start_params)
-
-    def _maximise(self, problem: Problem, **options: Any) -> Fit:
-        with threads():
-            return maximise(problem, **options)
 
     def _reporting(
         self,

@@ -138,7 +138,7 @@ def _may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
     if not any(section.family.name in SEPARABLE for section in problem.sections):
         return False
     weights = unit_weights(problem, 0)
-    observations = sum(len(section.y) for section in problem.sections) * weights.mean()
+    observations = problem.n_observations * weights.mean()
     least = max(LOOSE**-2, _PER_OBSERVATION * observations / weight_scale(problem))
     linear = linear_parameters(problem.structure)
     if not fit.converged:

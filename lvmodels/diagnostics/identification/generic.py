@@ -10,6 +10,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.diagnostics.identification.separation import bounded_parameters
+from lvmodels.engine.linear_algebra import solve_scaled
 from lvmodels.engine.objective import Objective
 from lvmodels.engine.parameters.charts import optimiser_chart, printed_chart
 from lvmodels.engine.parameters.classes import class_parameters
@@ -21,7 +22,6 @@ from lvmodels.engine.resampling.simulation import with_responses
 from lvmodels.engine.starts import random_start, start_values
 from lvmodels.engine.starts.dispersed import class_gram
 from lvmodels.engine.starts.feasible import nearest_feasible
-from lvmodels.engine.starts.marginal import solve_scaled
 from lvmodels.engine.structure import Kind, link_table
 
 _CLASS_SPREAD = 1.0

@@ -10,9 +10,9 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.indexing import members_of
+from lvmodels.engine.linear_algebra import inverse_root
 from lvmodels.engine.prepare.clusters import keep_observations
 from lvmodels.engine.problem import Level, Problem, Section
-from lvmodels.engine.starts.guess import inverse_root
 
 # Each direction in the space of a section's columns keeps about this many observations.
 _PER_COLUMN = 8

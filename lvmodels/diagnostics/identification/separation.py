@@ -12,10 +12,10 @@ from scipy.optimize import linprog
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.diagnostics.identification.pivots import leaving
+from lvmodels.engine.linear_algebra import inverse_root
 from lvmodels.engine.parameters.coefficients import latent_map
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem, Section, is_membership
-from lvmodels.engine.starts.guess import inverse_root
 from lvmodels.engine.structure import Kind, Structure, link_table
 
 SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")

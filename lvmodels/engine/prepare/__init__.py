@@ -8,6 +8,7 @@ from lvmodels.engine.prepare.clusters import collapse
 from lvmodels.engine.prepare.columns import reduce_columns
 from lvmodels.engine.prepare.items import split_items
 from lvmodels.engine.problem import Problem
+from lvmodels.engine.weights import weight_scale
 
 
 class Prepared(NamedTuple):
@@ -23,17 +24,12 @@ class Prepared(NamedTuple):
 
 def prepare(original: Problem, merge_clusters: bool = True) -> Prepared:
     """The same likelihood, with the same parameters but coefficients of its own."""
-    problem, top = original, original.levels[0]
-    weight_scale = 1.0
-    if top.sampling is not None and top.weight is not None:
-        weight_scale = top.weight.sum() / (
-            top.size if top.frequency is None else top.frequency.sum()
-        )
+    problem = original
     cluster: Ints | slice = slice(None)
     if merge_clusters:
         problem, cluster = collapse(problem)
     parts = [part for section in problem.sections for part in split_items(section)]
     sections, grams = zip(*map(reduce_columns, parts), strict=True)
     return Prepared(
-        original, replace(problem, sections=sections), cluster, list(grams), float(weight_scale)
+        original, replace(problem, sections=sections), cluster, list(grams), weight_scale(original)
     )

@@ -3,11 +3,12 @@
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.engine.linear_algebra import inverse_root
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.starts.feasible import nearest_feasible
-from lvmodels.engine.starts.guess import class_directions, inverse_root
+from lvmodels.engine.starts.guess import class_directions
 from lvmodels.engine.structure import Kind, Mixture
 
 _LEAST_SPREAD = 0.3

@@ -3,9 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.linear_algebra import solve_scaled
 from lvmodels.engine.parameters.jets import semidefinite_cholesky
 from lvmodels.engine.parameters.roles import Roles, cut_gaps
-from lvmodels.engine.starts.marginal import solve_scaled
 from lvmodels.engine.structure import Kind, Structure, link_table
 
 _ROUNDS = 400
@@ -39,8 +39,7 @@ def nearest_feasible(
             misfit = restrictions.constants - matrix @ values
             values = values + mobility * (solve_scaled(normal, misfit) @ matrix)
         values = restrictions.origin + restrictions.basis @ values[restrictions.free]
-        correlation = np.eye(len(structure.variables))
-        correlation[first, second] = correlation[second, first] = values[correlations]
+        correlation = structure.correlation_matrix(values)
         narrow = gaps[gaps @ values <= (margin / 2 if number else 0)]
         in_range = (values[positive] > 0).all() and not len(narrow)
         if in_range and np.isfinite(semidefinite_cholesky(correlation)).all():

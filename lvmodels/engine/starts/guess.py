@@ -3,9 +3,9 @@
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.engine.linear_algebra import inverse_root, solve_scaled
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.starts.marginal import solve_scaled
 from lvmodels.engine.starts.pairs import Pairs
 from lvmodels.engine.structure import Kind, Mixture, link_table
 
@@ -31,14 +31,6 @@ def class_directions(roles: Roles, parameters: Ints) -> Floats:
         own = cuts & np.isin(parameters, section.terms.parameter)
         group[own] = group[own][:1]
     return 1.0 * (group[:, None] == np.unique(group))
-
-
-def inverse_root(gram: Floats) -> Floats:
-    """A root of the inverse; directions that the matrix does not see are left at their own size."""
-    length = np.sqrt(gram.diagonal())
-    length[length == 0] = 1
-    spectrum, axes = np.linalg.eigh(gram / np.outer(length, length))
-    return axes / np.sqrt(np.where(spectrum > 1e-12, spectrum, 1)) @ axes.T / length[:, None]
 
 
 def _contrasts(classes: int, count: int) -> Floats:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.active_predictors import active_predictors
+from lvmodels.engine.linear_algebra import solve_scaled
 from lvmodels.engine.problem import Predictor
 from lvmodels.engine.starts.stacks import Stack
 from lvmodels.families.base import LOG_LINK, Derivatives
@@ -17,22 +17,6 @@ _LOGISTIC_VARIANCE = (15 * np.pi / 16) ** 2 / 3
 # The precision of a weak prior on the predictors, which bounds them under separation.
 _PRIOR = 0.05
 _MOST_STEPS, _SMALL_GAIN = 12, 0.1
-
-
-def solve_scaled(matrix: Floats, right: Floats) -> Floats:
-    """Solve positive semidefinite systems, leaving alone what they do not determine."""
-    diagonal = np.arange(right.shape[-1])
-    length = np.sqrt(np.abs(matrix.diagonal(0, -2, -1)))
-    inverse = 1 / np.where(length > 0, length, np.inf)
-    cosines = matrix * inverse[..., None] * inverse[..., None, :]
-    cosines[..., diagonal, diagonal] = 1 + 1e-12
-    if right.size == len(diagonal) > 0:  # one system, which Cholesky's method solves much sooner
-        _, solution, failed = lapack.dposv(
-            cosines.reshape(right.size, -1), (inverse * right).ravel()
-        )
-        if not failed:
-            return inverse * solution
-    return inverse * np.linalg.solve(cosines, (inverse * right)[..., None])[..., 0]
 
 
 class MarginalFit:

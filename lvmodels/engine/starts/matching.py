@@ -8,10 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.engine.linear_algebra import solve_scaled
 from lvmodels.engine.parameters.charts import optimiser_chart
 from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.starts.marginal import MarginalFit, solve_scaled
+from lvmodels.engine.starts.marginal import MarginalFit
 from lvmodels.engine.starts.pairs import Pairs
 from lvmodels.engine.structure import Kind
 

@@ -51,7 +51,7 @@ def sample_clusters(problem: Problem, size: int) -> Problem:
 
 def _share_wanted(problem: Problem) -> float:
     wanted = max(_OBSERVATIONS, _OBSERVATIONS_PER_SECTION * len(problem.sections))
-    return wanted / sum(len(section.y) for section in problem.sections)
+    return wanted / problem.n_observations
 
 
 def _spread(numbers: Ints, share: float) -> Bools:

@@ -6,15 +6,13 @@ import numpy as np
 
 from lvmodels.design.design import Design
 from lvmodels.design.records import Response
-from lvmodels.engine.fit import Fit
+from lvmodels.engine.fit import SAME_MAXIMUM, Fit
 from lvmodels.engine.weights import unit_frequencies
 from lvmodels.results.core import integration_error
 from lvmodels.results.text.labels import listed
 from lvmodels.spec.spec import for_item
 from lvmodels.spec.text import label_text
 
-# Starts that end this close in log-likelihood found the same maximum.
-_SAME_MAXIMUM = 0.01
 _VARIANCES = {
     "gaussian": ", residual SD sigma",
     "negbin": ", variance mean + alpha * mean^2",
@@ -68,7 +66,7 @@ def fit_facts(fit: Fit) -> dict[str, str]:
 def times_found(fit: Fit) -> int:
     """How many of several starts reached the best maximum."""
     best = max(fit.start_loglikes, default=0.0)
-    return sum(bool(reached > best - _SAME_MAXIMUM) for reached in fit.start_loglikes)
+    return sum(bool(reached > best - SAME_MAXIMUM) for reached in fit.start_loglikes)
 
 
 def _distribution(design: Design, response: Response) -> str:

@@ -1,0 +1,30 @@
+"""Solves and roots for matrices that may be singular, or whose columns are in any units."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from lvmodels.arrays import Floats
+
+
+def solve_scaled(matrix: Floats, right: Floats) -> Floats:
+    """Solve positive semidefinite systems, leaving alone what they do not determine."""
+    diagonal = np.arange(right.shape[-1])
+    length = np.sqrt(np.abs(matrix.diagonal(0, -2, -1)))
+    inverse = 1 / np.where(length > 0, length, np.inf)
+    cosines = matrix * inverse[..., None] * inverse[..., None, :]
+    cosines[..., diagonal, diagonal] = 1 + 1e-12
+    if right.size == len(diagonal) > 0:  # one system, which Cholesky's method solves much sooner
+        _, solution, failed = lapack.dposv(
+            cosines.reshape(right.size, -1), (inverse * right).ravel()
+        )
+        if not failed:
+            return inverse * solution
+    return inverse * np.linalg.solve(cosines, (inverse * right)[..., None])[..., 0]
+
+
+def inverse_root(gram: Floats) -> Floats:
+    """A root of the inverse; directions that the matrix does not see are left at their own size."""
+    length = np.sqrt(gram.diagonal())
+    length[length == 0] = 1
+    spectrum, axes = np.linalg.eigh(gram / np.outer(length, length))
+    return axes / np.sqrt(np.where(spectrum > 1e-12, spectrum, 1)) @ axes.T / length[:, None]
