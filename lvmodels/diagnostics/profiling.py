@@ -7,7 +7,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.fitting import maximise
+from lvmodels.engine.maximising.fitting import maximise
 from lvmodels.engine.problem import Problem
 from lvmodels.engine.restrictions import Restrictions
 from lvmodels.engine.structure import Kind

@@ -15,9 +15,9 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.fitting import maximise
 from lvmodels.engine.integrator import Evaluation
 from lvmodels.engine.likelihood import Likelihood
+from lvmodels.engine.maximising.fitting import maximise
 from lvmodels.engine.threads import threads
 from lvmodels.exceptions import IdentificationWarning
 from lvmodels.models.arguments import check_rule, checked_start, values_from

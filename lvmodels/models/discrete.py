@@ -72,7 +72,7 @@ class DiscreteMixin(ModelCore):
         1                 -0.82         0.75
         2                  2.47         0.25
         """
-        from lvmodels.engine.npml import fit_npml
+        from lvmodels.engine.maximising.npml import fit_npml
 
         check_count("max_points", max_points)
         check_count("starts", starts)

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import lvmodels as lv
-from lvmodels.engine import multistart
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.grid import class_sums
+from lvmodels.engine.maximising import multistart
 from lvmodels.engine.parameters.coefficients import coefficients_at
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.starts import random_start, start_values

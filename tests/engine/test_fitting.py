@@ -6,7 +6,7 @@ from scipy.special import expit
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
-from lvmodels.engine.newton import Climber, Goal, Stop
+from lvmodels.engine.maximising.newton import Climber, Goal, Stop
 from lvmodels.engine.objective import Point
 from lvmodels.engine.prepare import prepare
 from lvmodels.engine.quadrature.tree import Tree

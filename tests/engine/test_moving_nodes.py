@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from random_problems import random_problem
 from statsmodels.tools.numdiff import approx_fprime
 
+from lvmodels.engine.maximising.probing import nearly_scalar_matrix
 from lvmodels.engine.parameters.coefficients import coefficients_at
-from lvmodels.engine.probing import nearly_scalar_matrix
 from lvmodels.engine.quadrature import packing
 from lvmodels.engine.quadrature.moving_nodes import Laplace, MovingNodes
 from lvmodels.engine.quadrature.plan import Plan

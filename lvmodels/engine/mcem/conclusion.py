@@ -10,8 +10,8 @@ from lvmodels.arrays import Floats
 from lvmodels.engine.accuracy import Errors, compare, loglike_error
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import Integration
-from lvmodels.engine.fitting import maximise
 from lvmodels.engine.integrator import Integrator, is_cheap
+from lvmodels.engine.maximising.fitting import maximise
 from lvmodels.engine.mcem.chain import Chain
 from lvmodels.engine.mcem.estimate import Estimate
 from lvmodels.engine.mcem.expectation import MOST_DRAWS

@@ -8,7 +8,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.fitting import record
+from lvmodels.engine.maximising.fitting import record
 from lvmodels.engine.mcem.chain import Chain
 from lvmodels.engine.mcem.conclusion import Conclusion, Figure
 from lvmodels.engine.mcem.expectation import Sampler

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.centring import objective_about
+from lvmodels.engine.maximising.centring import objective_about
+from lvmodels.engine.maximising.newton import newton_step
 from lvmodels.engine.mcem.expectation import Sampler, Spread
-from lvmodels.engine.newton import newton_step
 from lvmodels.engine.parameters.coefficients import CoefficientMap
 from lvmodels.engine.prepare import Prepared
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.fitting import maximise
+from lvmodels.engine.maximising.fitting import maximise
 from lvmodels.engine.parameters.canonical import aligning_matrix
 from lvmodels.engine.prepare.clusters import keep_clusters
 from lvmodels.engine.problem import Level, Problem, is_membership

@@ -13,11 +13,11 @@ import numpy as np
 from scipy.special import softmax
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.ascent import Progress
 from lvmodels.engine.fit import Fit
-from lvmodels.engine.fitting import maximise
 from lvmodels.engine.likelihood import Likelihood
 from lvmodels.engine.linear_algebra import inverse_root
+from lvmodels.engine.maximising.ascent import Progress
+from lvmodels.engine.maximising.fitting import maximise
 from lvmodels.engine.parameters.classes import class_parameters
 from lvmodels.engine.parameters.roles import Roles
 from lvmodels.engine.problem import Problem

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.engine.ascent import Ascent, Progress
-from lvmodels.engine.centring import objective_about
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import SAME_MAXIMUM
 from lvmodels.engine.integrator import MODEST_WORK, Integrator, is_cheap
-from lvmodels.engine.newton import Goal
+from lvmodels.engine.maximising.ascent import Ascent, Progress
+from lvmodels.engine.maximising.centring import objective_about
+from lvmodels.engine.maximising.newton import Goal
 from lvmodels.engine.parallel import map_jobs
 from lvmodels.engine.parameters.charts import k_params
 from lvmodels.engine.prepare import Prepared

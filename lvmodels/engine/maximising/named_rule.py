@@ -1,10 +1,10 @@
 """Maximising under a rule that the user named, and measuring its error."""
 
 from lvmodels.engine.accuracy import Errors, compare, promised
-from lvmodels.engine.ascent import ROUGH, Ascent, for_stepping
 from lvmodels.engine.integrator import MODEST_WORK, Integrator, is_cheap
-from lvmodels.engine.newton import Goal, Stop
-from lvmodels.engine.probing import probed_at
+from lvmodels.engine.maximising.ascent import ROUGH, Ascent, for_stepping
+from lvmodels.engine.maximising.newton import Goal, Stop
+from lvmodels.engine.maximising.probing import probed_at
 
 
 def finish_named(ascent: Ascent, rule: Integrator, noisy: bool) -> Errors:

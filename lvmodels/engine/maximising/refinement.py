@@ -4,9 +4,9 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.accuracy import Errors, compare, promised, worst_clusters
-from lvmodels.engine.ascent import NEGLIGIBLE, Ascent, for_stepping
 from lvmodels.engine.integrator import MODEST_WORK, Integrator, is_cheap
-from lvmodels.engine.newton import Goal, Stop
+from lvmodels.engine.maximising.ascent import NEGLIGIBLE, Ascent, for_stepping
+from lvmodels.engine.maximising.newton import Goal, Stop
 from lvmodels.engine.objective import Point
 
 _NEAR, _TIGHT = Goal(1e-4), Goal(1e-10)

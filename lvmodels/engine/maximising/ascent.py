@@ -8,7 +8,7 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.integrator import Integrator, is_cheap
-from lvmodels.engine.newton import Climber, Goal, Step, Stop
+from lvmodels.engine.maximising.newton import Climber, Goal, Step, Stop
 from lvmodels.engine.objective import Objective, Point
 
 Progress = Callable[[float, str], None]

@@ -6,19 +6,19 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.engine.accuracy import promised
-from lvmodels.engine.ascent import Ascent, Progress
-from lvmodels.engine.boundary import find_boundary
-from lvmodels.engine.centring import objective_about
 from lvmodels.engine.choice import Integrators
 from lvmodels.engine.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, Integration
-from lvmodels.engine.multistart import default_starts, try_starts
-from lvmodels.engine.named import finish_named
-from lvmodels.engine.newton import Stop, newton_step
+from lvmodels.engine.maximising.ascent import Ascent, Progress
+from lvmodels.engine.maximising.boundary import find_boundary
+from lvmodels.engine.maximising.centring import objective_about
+from lvmodels.engine.maximising.multistart import default_starts, try_starts
+from lvmodels.engine.maximising.named_rule import finish_named
+from lvmodels.engine.maximising.newton import Stop, newton_step
+from lvmodels.engine.maximising.refinement import finish_accurately
 from lvmodels.engine.objective import Objective, Point
 from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.prepare import Prepared, prepare
 from lvmodels.engine.problem import Problem
-from lvmodels.engine.refinement import finish_accurately
 from lvmodels.engine.starts import complete_start, start_values
 from lvmodels.engine.structure import Kind
 
