@@ -1,5 +1,6 @@
 """Two models' latent moments side by side, and the parameters that make them equal."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -55,8 +56,24 @@ class Side(NamedTuple):
         return f"the log SD of {labels[self.scales[1][number - len(self.pairs[1])]]}"
 
 
-def side_by_side(first: Design, second: Design) -> tuple[Side, Side]:
-    """Moments of the same items, in enough groups of covariates to determine every slope."""
+def items_with_trials(design: Design) -> set[str]:
+    """The labels of those with more than one trial in some row."""
+    observations = Observations(design)
+    return {
+        observations.labels[item]
+        for part in observations.parts
+        if part.section.trials is not None
+        for item in np.unique(observations.items(part)[part.section.trials > 1])
+    }
+
+
+def side_by_side(
+    first: Design, second: Design, with_trials: Container[str] = ()
+) -> tuple[Side, Side]:
+    """Moments of the same items, in enough groups of covariates to determine every slope.
+
+    Items ``with_trials`` add the correlation between two trials of one response.
+    """
     both = Observations(first), Observations(second)
     groups = _common_groups(*both)
     one, other = (LatentResponses(*pair) for pair in zip(both, groups, strict=True))
@@ -85,6 +102,7 @@ def side_by_side(first: Design, second: Design) -> tuple[Side, Side]:
             for step in range(len(depths[0]))
         ]
     )
+    meetings[-1] |= np.diag([label in with_trials for label in one.labels])
     some = present[: max(_FEW_GROUPS, _FEW_CORRELATIONS // max(1, meetings.sum())), None]
     group, step, left, right = np.nonzero(np.triu(some[..., None] & some[:, :, None] & meetings))
     gaussian = _is_gaussian(first, one) & _is_gaussian(second, other)[items]

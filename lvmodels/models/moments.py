@@ -1,8 +1,11 @@
 """Matching another model's latent moments."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 
+from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.engine.parameters.canonical import canonical_matrix
 from lvmodels.engine.starts import start_values
@@ -18,8 +21,9 @@ class MomentMixin(ModelCore):
 
         The thresholds and correlations of `LatentResults.latent_moments` are matched, at all
         values of the covariates. This is the general form of equations 23 to 26 of Rabe-Hesketh
-        and Skrondal (2001). Between probit models the likelihood is then the same. If the moments
-        do not determine every parameter, the result is one of the solutions.
+        and Skrondal (2001). So is the correlation between two trials of one response, if this
+        model can. Between probit models the likelihood is then the same. If the moments do not
+        determine every parameter, the result is one of the solutions.
 
         Parameters
         ----------
@@ -48,7 +52,11 @@ class MomentMixin(ModelCore):
         >>> print(f"{(logit.params / probit.match_moments(logit)).mean():.4f}")  # pi / sqrt(3)
         1.8138
         """
-        from lvmodels.diagnostics.moment_matching import matching_values, side_by_side
+        from lvmodels.diagnostics.moment_matching import (
+            items_with_trials,
+            matching_values,
+            side_by_side,
+        )
 
         check_results({"results": results})
         design = self._fitted_design()
@@ -65,11 +73,17 @@ class MomentMixin(ModelCore):
             own, other = (one.for_data(rows, responses=False) for one in (own, other))
         else:
             results._fitted_design()
+
+        def matched(with_trials: set[str]) -> Floats:
+            side, source = side_by_side(own, other, with_trials)
+            return matching_values(side, source.at(results._maximum.values), start_values(problem))
+
+        values = None
         with threads():
-            side, source = side_by_side(own, other)
-            values = matching_values(
-                side, source.at(results._maximum.values), start_values(problem)
-            )
+            if with_trials := items_with_trials(design):
+                with suppress(ValueError):
+                    values = matched(with_trials)
+            values = matched(set()) if values is None else values
         values = canonical_matrix(problem, values) @ values
         estimated = np.isnan(problem.structure.restrictions.fixed)
         return pd.Series(values, index=problem.structure.names)[estimated]

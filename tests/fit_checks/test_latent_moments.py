@@ -34,6 +34,19 @@ def test_a_free_sigma_gets_a_value_that_serves(fsp, normal_model):
     assert model.loglike(model.match_moments(fsp)) == pytest.approx(fsp.llf, abs=0.01)
 
 
+def test_several_trials_determine_the_sds(survey):
+    formula, data = "a + b + c ~ x", survey(items=3, size=300, trials=4)
+    options = {"trials": 4, "link": "probit"}
+    normal = lv.BinomialNormalModel.from_formula(formula, data, **options).fit()
+    factor = lv.BinomialFactorModel.from_formula(formula, data, factors=1, **options).fit()
+    for one, other in (normal, normal), (normal, factor), (factor, normal):
+        assert list(one.model.match_moments(other)) == pytest.approx(list(one.params), abs=5e-3)
+    # A fixed SD rules that out, and leaves the thresholds and the correlations between items.
+    assert normal.model.constrain("sd[a] = 3").match_moments(normal)["a:x"] == pytest.approx(
+        normal.params["a:x"] * np.sqrt(10 / (1 + normal.params["sd[a]"] ** 2))
+    )
+
+
 def test_a_model_that_cannot_match_says_which_moment(fsl):
     with pytest.raises(ValueError, match="correlation of y. and y4 is .* in place of -0.21"):
         fsl.model.constrain("loading[f,y4] = 1").match_moments(fsl)
