@@ -38,8 +38,9 @@ def why_no_patterns(problem: Problem) -> str | None:
     for section in problem.sections:
         if section.family.outcomes(section.trials) is None:
             return (
-                f"A {section.family.name} response has no finite list of patterns to count. Use "
-                "compare_lr_test against a larger model, or inspect the residuals."
+                f"A {section.family.name} response has no finite list of patterns to count, and "
+                "gof() tests covariances only if all items are Gaussian. Use compare_lr_test "
+                "against a larger model, or inspect the residuals."
             )
     weighted: tuple[Level | Section, ...] = (*problem.levels, *problem.sections)
     if any(one.sampling is not None for one in weighted):

@@ -109,6 +109,11 @@ class ClassMixin(ResultsCore):
                 weights = np.bincount(section.row, weights, len(eta[0]))
             for label, total in zip(labels, weights @ expected, strict=True):
                 totals[label] = totals.get(label, 0) + np.append(total, weights.sum())
+        if not totals:
+            raise ValueError(
+                "A choice has no mean, so it has no class_profiles. mass_points() gives each "
+                "class's shift in the coefficients."
+            )
         profiles = [total[:-1] / total[-1] for total in totals.values()]
         return pd.DataFrame(profiles, index=list(totals), columns=_class_index(mixture))
 

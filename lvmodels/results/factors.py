@@ -164,7 +164,8 @@ class FactorMixin(RotationMixin):
         if not any(design.loadings[factor] for factor in factors):
             raise NoItems(
                 "This model has no loadings. They belong to the factors of a FactorModel and to "
-                "lv.Latent; for random effects, see variances and cov_re."
+                "lv.Latent. For random effects, see variances and cov_re; for latent classes, "
+                "class_profiles and class_profiles.plot()."
             )
         return factors
 

@@ -134,8 +134,8 @@ class GoodnessOfFit:
         elif self.sparse:
             notes.append(
                 f"The table is sparse ({self._size:,.0f} clusters in {self.cells:,.6g} cells), so "
-                "the p-values of G2 and Pearson are unreliable. Use the limited-information M2 "
-                "(m2, m2_pvalue) and its RMSEA."
+                "the p-values of G2 and Pearson are unreliable. Where it applies, use the "
+                "limited-information M2 (m2, m2_pvalue) and its RMSEA."
             )
         return notes
 
@@ -152,7 +152,7 @@ class GoodnessOfFit:
         except ValueError as error:
             notes.append(str(error))
         rows = [
-            [name, number(statistic, 3), f"{df:.6g}", number(pvalue)]
+            [name, number(round(statistic, 3), 3), f"{df:.6g}", number(pvalue)]
             for name, (statistic, df, pvalue) in tests.items()
         ]
         return Report([Table("Goodness of fit", rows, ["statistic", "df", "p-value"])], notes)

@@ -133,3 +133,17 @@ def test_classes_keep_the_numbers_that_constraints_use(survey):
 def test_npml_refuses_an_unbounded_likelihood(litters):
     with pytest.raises(ValueError, match="no maximum"):
         lv.GLLAMM.from_formula("ill ~ 1 + (1 | litter)", litters).fit_npml()
+
+
+def test_choices_have_no_class_profiles():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"id": np.arange(600) // 20, "task": np.arange(600) // 2})
+    data["x"] = rng.normal(size=600)
+    utility = data.x * np.where(data.id % 2, 2, -1) + rng.gumbel(size=600)
+    data["y"] = utility == utility.groupby(data.task).transform("max")
+    results = lv.GLLAMM.from_formula(
+        "y ~ x + (0 + x | id)", data, family="choice", choice_set="task", mass_points={"id": 2}
+    ).fit(starts=1)
+    assert "Mass points" in str(results.summary())
+    with pytest.raises(ValueError, match="mass_points"):
+        _ = results.class_profiles
