@@ -128,5 +128,5 @@ def test_screened_starts_report_what_they_reach_on_all_the_data(visits, monkeypa
 def test_a_start_at_the_maximum_is_reported_in_full_precision(visits, monkeypatch):
     model = visit_model(visits)
     first = model.fit(starts=1)
-    monkeypatch.setattr("lvmodels.engine.accuracy.CHEAP_WORK", 0)
+    monkeypatch.setattr("lvmodels.engine.integrator.CHEAP_WORK", 0)
     assert model.fit(start_params=first.params).llf == pytest.approx(first.llf, abs=1e-7)
