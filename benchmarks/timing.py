@@ -4,7 +4,7 @@ import statistics
 import time
 
 REPEATS = 5
-PATIENCE = 4  # seconds, after which a slow call is not repeated
+PATIENCE = 3  # seconds, after which a slow call is not repeated
 
 
 def median_seconds(function, repeats=REPEATS):

@@ -11,6 +11,8 @@ from lvmodels.engine.objective import Point
 
 _NEAR, _TIGHT = Goal(1e-4), Goal(1e-10)
 _STEPS_BETWEEN_CHECKS = 12
+# This near the limits one more rule for all will do, which costs less than two for some.
+_NEAR_EXCESS = 4
 # A grid this far from the limits does not resolve the posteriors; adaptive nodes will.
 _HOPELESS_EXCESS = 100
 # A response this steep is a step function of the latent variables. If it is still growing by this
@@ -89,7 +91,7 @@ def _refine(ascent: Ascent) -> Errors:
             if is_cheap(rule) and excess > _HOPELESS_EXCESS:
                 ascent.rule = ascent.integrators.general()
                 ascent.restart(for_stepping(ascent.rule), fine.x)
-        elif excess < last_excess / 2 and not is_cheap(finer):
+        elif _NEAR_EXCESS < excess < last_excess / 2 and not is_cheap(finer):
             some = worst_clusters(ascent.objective, coarse, fine, excess)
             partly_finer = None if some is None else rule.finer(some)
             if partly_finer and partly_finer.work < 0.9 * finer.work:
