@@ -57,7 +57,8 @@ print(three.class_profiles.round(2))
 # Class 1, nearly half of the sample, would allow abortion to save the woman's life or after rape,
 # is split on defects, incest and health, and mostly rejects the other reasons. Class 2 favours it
 # for every reason but the child's sex. Class 3 seldom favours it even when the woman would die.
-# The classes are ordered on every item, which is what one underlying scale would produce.
+# The classes keep one order on every item but `sex`, which almost nobody outside class 2 favours.
+# One underlying scale would produce such an order.
 #
 # ## Who is in which class?
 #

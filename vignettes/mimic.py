@@ -45,6 +45,15 @@ print(mimic.summary())
 # The unexplained part of the factor has its SD fixed at 1, so paths are in SDs among pupils of one
 # school and sex. Pasteur's pupils are 0.72 SD lower. The sexes do not differ detectably.
 #
+# `gof()` compares the model with one that leaves every regression and covariance free.
+
+# %%
+print(mimic.gof())
+
+# %% [markdown]
+# The test rejects the model, and an RMSEA of 0.11 is poor. One cause could be that a covariate
+# reaches some test directly.
+#
 # ## Is each test fair?
 #
 # A test is biased if it favours one group among pupils of *equal* ability. The right side of the
