@@ -117,17 +117,8 @@ class Objective:
     @cached_property
     def _column_peaks(self) -> Floats:
         """For each coefficient, its column's largest entry, in the predictor's units."""
-        peaks = []
-        for section, live in zip(self.prepared.problem.sections, self._live, strict=True):
-            own, units = np.zeros(len(live)), section.family.predictor_units(section.y)
-            for predictor, unit in zip(section.predictors, units, strict=True):
-                design = predictor.design
-                peak = (
-                    np.maximum(design.max(axis=0, initial=0), -design.min(axis=0, initial=0)) / unit
-                )
-                np.maximum(own[predictor.columns], peak, out=own[predictor.columns])
-            peaks.append(own[np.nonzero(live)[0]])
-        return np.concatenate(peaks)
+        pairs = zip(self.prepared.problem.sections, self._live, strict=True)
+        return np.concatenate([own.column_peaks()[np.nonzero(live)[0]] for own, live in pairs])
 
     @cached_property
     def _slope_sizes(self) -> Floats:

@@ -86,6 +86,14 @@ class Section:
     frequency: Floats | None = None
     sampling: Floats | None = None
 
+    def column_peaks(self) -> Floats:
+        """Each column's largest entry, in units of a large change in its predictor."""
+        peaks, units = np.zeros(self.n_columns), self.family.predictor_units(self.y)
+        for predictor, unit in zip(self.predictors, units, strict=True):
+            own = [np.abs(column).max(initial=0) / unit for column in predictor.design.T]
+            peaks[predictor.columns] = np.maximum(peaks[predictor.columns], own)
+        return peaks
+
     @property
     def n_columns(self) -> int:
         return max(predictor.columns.stop for predictor in self.predictors)

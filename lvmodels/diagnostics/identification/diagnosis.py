@@ -147,15 +147,29 @@ def _may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
         triangle, failed = lapack.dpotrf(information)
         if failed:
             return True
-        spread = lapack.dtrtrs(triangle, fit.jacobian[linear].T, trans=1)[0]
-        if (np.linalg.norm(spread, axis=0) > 1).any():
+        errors = np.linalg.norm(lapack.dtrtrs(triangle, fit.jacobian.T, trans=1)[0], axis=0)
+        if (errors[linear] > 1).any():
             return True
+        if not _exceeds(information, least) and _predictors_are_firm(problem, errors):
+            return False
     if _exceeds(information, least):
         return False
     others = np.nan_to_num(fit.jacobian[~linear])
     lengths = np.linalg.norm(others, axis=1)
     within = leaving(others[lengths > 0] / lengths[lengths > 0, None], 1e-6)
     return bool(within.size) and not _exceeds(within.T @ information @ within, least)
+
+
+def _predictors_are_firm(problem: Problem, errors: Floats) -> bool:
+    """Whether no observation's predictor can have a standard error of 1, as separated ones do."""
+    if problem.structure.regressions or problem.structure.mixtures:
+        return False
+    for section in problem.sections:
+        terms = section.terms
+        sizes = np.abs(terms.weight) * section.column_peaks()[terms.column]
+        if (sizes * errors[terms.parameter])[terms.variable < 0].sum() >= 1:
+            return False
+    return True
 
 
 def _exceeds(information: Floats, least: float) -> bool:
