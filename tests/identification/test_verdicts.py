@@ -250,3 +250,9 @@ def test_a_ridge_is_not_mistaken_for_an_error_of_integration(alarmed):
     constraints = ["sd[y1] = sd[y2] = sd[y3] = sd[y4]", " = ".join(pairs)]
     results = alarmed(binomial_normal(link="probit", constraints=constraints).fit, "rank is 5")
     assert results.integration.accurate
+
+
+def test_the_unstructured_logit_model_climbs_clear_of_singular_correlations(alarmed):
+    results = alarmed(binomial_normal().fit, "no upper limit")
+    assert results.integration.accurate
+    assert results.llf == pytest.approx(-447.333, abs=0.01)  # the probit model's, its limit

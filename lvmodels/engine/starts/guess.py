@@ -11,6 +11,9 @@ from lvmodels.engine.structure import Kind, Mixture, link_table
 
 # Root mean square effects on a predictor: of a random coefficient, and the least of a factor.
 _TYPICAL_EFFECT, _LEAST_EFFECT = 0.6, 0.2
+# A binary response shows its own effect only through correlations with others, and a small effect
+# could give those only by correlations near 1. This is its SD over that of the error.
+_UNSEEN_EFFECT = 1.4
 
 
 def first_guess(roles: Roles, pairs: Pairs | None) -> Floats:
@@ -130,7 +133,18 @@ class _Guess:
             block = together[waiting.argmax()] & waiting
             columns = known[:, block] / np.sqrt(np.count_nonzero(known[:, block], axis=0))
             self.root[np.ix_(block, block)] = _TYPICAL_EFFECT * inverse_root(columns.T @ columns)
+            if np.count_nonzero(block) > 1:
+                self._widen_unseen(known, block)
             waiting = waiting & ~block
+
+    def _widen_unseen(self, known: Floats, block: Bools) -> None:
+        error = self.pairs.error_variance
+        seen = np.any([layer.precision.diagonal() for layer in self.pairs.layers], axis=0)
+        for number in np.flatnonzero(block & (np.count_nonzero(known, axis=0) == 1)):
+            cell = np.abs(known[:, number]).argmax()
+            if not seen[cell] and np.isfinite(error[cell]):
+                effect = abs(known[cell, number]) * np.linalg.norm(self.root[number])
+                self.root[number] *= _UNSEEN_EFFECT * np.sqrt(error[cell]) / effect
 
     def _paths(self, hidden: Bools) -> None:
         """A variable that acts only through others explains a fair part of each."""
