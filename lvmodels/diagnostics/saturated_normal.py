@@ -22,6 +22,14 @@ class Normal(NamedTuple):
     cov: Floats  # of the items given the covariates; NaN for a pair that nobody answered
 
 
+class _Block(NamedTuple):
+    """Subjects who lack equally many answers."""
+
+    rows: Ints
+    patterns: Ints  # (patterns, answers lacking): the items
+    pattern: Ints  # of each row
+
+
 def refusal(design: Design) -> str | None:
     """Why a model of Gaussian responses is not nested in one multivariate normal, if it is not."""
     problem, instead = design.problem, "Use compare_lr_test against a larger model."
@@ -97,27 +105,28 @@ class Answers:
             "an item is a linear function of others. Use fewer items, or compare_lr_test."
         )
 
-    def _blocks(self) -> list[tuple[Ints, Ints]]:
-        """Subjects who lack equally many answers, and the items that each lacks."""
+    def _blocks(self) -> list[_Block]:
         lacking, blocks = (~self.seen).sum(axis=1), []
         for count in np.unique(lacking[lacking > 0]):
             alike = np.flatnonzero(lacking == count)
             for rows in np.array_split(alike, 1 + len(alike) * count**2 // _BLOCK_CELLS):
-                blocks.append((rows, np.nonzero(~self.seen[rows])[1].reshape(len(rows), count)))
+                items = np.nonzero(~self.seen[rows])[1].reshape(len(rows), count)
+                patterns, pattern = np.unique(items, axis=0, return_inverse=True)
+                blocks.append(_Block(rows, patterns, pattern.ravel()))
         return blocks
 
     def _expect(
-        self, residual: Floats, cov: Floats, blocks: list[tuple[Ints, Ints]]
+        self, residual: Floats, cov: Floats, blocks: list[_Block]
     ) -> tuple[Floats, Floats, float]:
         """Residuals with their gaps filled, the summed covariance of those, and the likelihood."""
         precision, size = np.linalg.inv(cov), len(cov)
         pull, spread = residual @ precision, np.zeros(size * size)
         log_det = self.weight.sum() * np.linalg.slogdet(cov)[1]
-        for rows, items in blocks:
-            cells, weight = items[:, :, None] * size + items[:, None, :], self.weight[rows]
-            own = precision.ravel()[cells]
-            given = np.linalg.inv(own)
-            residual[rows[:, None], items] = -(given @ pull[rows[:, None], items, None])[..., 0]
+        for rows, patterns, pattern in blocks:
+            cells = patterns[:, :, None] * size + patterns[:, None, :]
+            own, weight = precision.ravel()[cells], np.bincount(pattern, self.weight[rows])
+            given, gaps = np.linalg.inv(own), (rows[:, None], patterns[pattern])
+            residual[gaps] = -np.einsum("rij,rj->ri", given[pattern], pull[gaps])
             spread += np.bincount(cells.ravel(), (given * weight[:, None, None]).ravel(), size**2)
             log_det += weight @ np.linalg.slogdet(own)[1]
         squares = self.weight @ (residual @ precision * residual).sum(axis=1)
