@@ -241,7 +241,7 @@ def test_statistics_in_small_blocks_agree_with_the_rows(seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lvmodels.engine.gaussian.integrator._FEW_OBSERVATIONS", 0)
         patch.setattr("lvmodels.engine.gaussian.rows._BATCH_SIZE", 200)
-        patch.setattr("lvmodels.engine.gaussian.statistics._LONGEST_RUN", 7 + 100 * (seed % 2))
+        patch.setattr("lvmodels.engine.gaussian.sufficient._LONGEST_RUN", 7 + 100 * (seed % 2))
         patch.setattr("lvmodels.engine.gaussian.forest._BLOCK_SIZE", 1000)
         rule = closed_form(problem)
         assert_same_totals(rule.evaluate(point, 2), expected)
