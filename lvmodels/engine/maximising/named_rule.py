@@ -17,7 +17,7 @@ def finish_named(ascent: Ascent, rule: Integrator, noisy: bool) -> Errors:
     if for_stepping(rule) is not rule:
         ascent.approach(Goal(1e-4, 0.01))
         ascent.restart(rule, ascent.onward)
-    goal = Goal(1e-6 if noisy else 1e-9, 0 if is_cheap(rule) else 0.004, 1e-6)
+    goal = Goal(1e-6 if noisy else 1e-9, 0 if is_cheap(rule) else 0.0005, 1e-6)
     if rule.approximate_hessian:
         _finish_by_scores(ascent, goal)
     else:
@@ -50,4 +50,6 @@ def _measure(ascent: Ascent) -> Errors:
         named = compare(objective, ascent.point, reference).excess(limits)
         if compare(objective, coarse, reference).excess(limits) <= max(1, named / 3):
             break
-    return compare(objective, ascent.point, reference)
+    errors = compare(objective, ascent.point, reference)
+    # The reference is far more accurate, so here the plain difference is the error.
+    return errors._replace(loglike=abs(ascent.point.loglike - reference.loglike))

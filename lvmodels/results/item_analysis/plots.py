@@ -1,7 +1,6 @@
 """Plots of loadings, item curves and information. Users' labels are never read as mathematics."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from lvmodels.arrays import Floats
 from lvmodels.results import figures
 from lvmodels.results.item_analysis.item_response import Curves
 from lvmodels.results.item_analysis.items import Item, ItemModel, Items
+from lvmodels.results.prediction.layout import category_scores
 from lvmodels.results.text.labels import listed
 from lvmodels.spec.text import label_text
 
@@ -64,7 +64,7 @@ class ItemPlots:
                     lines |= dict(zip(labels, curves.probabilities(), strict=True))
                     quantities.add("Probability")
                 elif family == "ordinal":
-                    lines[name] = _scores(categories) @ curves.probabilities()
+                    lines[name] = category_scores(item.response) @ curves.probabilities()
                     quantities.add("Expected response")
                 else:
                     lines[name] = curves.mean()
@@ -125,12 +125,6 @@ def _check(argument: str, given: Sequence[str], known: list[str]) -> None:
     for name in given:
         if name not in known:
             raise ValueError(f"{argument} names {name!r}, which is not among {listed(known)}.")
-
-
-def _scores(categories: Sequence[Any]) -> Floats:
-    """An ordinal item's own numbers, or else 1, 2, ..."""
-    numeric = all(isinstance(category, Real) for category in categories)
-    return np.array(categories, dtype=float) if numeric else 1.0 + np.arange(len(categories))
 
 
 def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | None = None) -> None:
