@@ -15,6 +15,8 @@ from lvmodels.engine.weights import lifted
 _BLOCK_OBSERVATIONS = 50_000
 # A further sheet costs about as much as this many padded observations.
 _SHEET_OVERHEAD = 1_000
+# With few nodes padding is cheap, and threads wait less on few large sheets.
+_LARGE_SHEETS = 5
 
 
 def pack(tree: Tree) -> list[Block]:
@@ -87,6 +89,8 @@ class _Table:
         lengths = [len(section.y) for section in sections]
         units, weights = zip(*(lifted(problem, s, level) for s in sections), strict=True)
         self.stack, self.items = stack, len(sections)
+        is_large = tree.dimensions <= 1 and sum(lengths) > _BLOCK_OBSERVATIONS
+        self.most_padding = _SHEET_OVERHEAD * (_LARGE_SHEETS if is_large else 1)
         keys = _join([unit.astype(int) * self.items + item for item, unit in enumerate(units)])
         self.order = stable_order(keys)
         counts = np.bincount(keys, minlength=problem.levels[level].size * self.items)
@@ -117,7 +121,7 @@ class _Table:
 
     def sheets(self, units: Ints) -> Iterator[Sheet]:
         heights = self.heights[units]
-        for low, high in _height_classes(heights, self.items):
+        for low, high in _height_classes(heights, self.most_padding / self.items):
             places = np.flatnonzero((heights >= low) & (heights <= high))
             counts, starts = (a[units[places]].T[:, None] for a in (self.counts, self.starts))
             rank = np.arange(high)[:, None]
@@ -142,12 +146,12 @@ class _Table:
             )
 
 
-def _height_classes(heights: Ints, items: int) -> Iterator[tuple[int, int]]:
+def _height_classes(heights: Ints, most_padding: float) -> Iterator[tuple[int, int]]:
     """Ranges of unit sizes, each as wide as it can be before its padding outweighs a new sheet."""
     values, counts = np.unique(heights[heights > 0], return_counts=True)
     while len(values):
-        padding = np.cumsum(((values[-1] - values) * counts)[::-1]) * items
-        joined = int(np.searchsorted(padding, _SHEET_OVERHEAD, side="right"))
+        padding = np.cumsum(((values[-1] - values) * counts)[::-1])
+        joined = int(np.searchsorted(padding, most_padding, side="right"))
         yield int(values[-joined]), int(values[-1])
         values, counts = values[:-joined], counts[:-joined]
 

@@ -22,7 +22,7 @@ from lvmodels.engine.threads import map_blocks
 Result = TypeVar("Result")
 
 # Numbers in the arrays of one chunk: enough to hide Python's overhead, few enough for the cache.
-_CHUNK_LOAD = 200_000
+_CHUNK_LOAD = 800_000
 # From this load for each unit, BLAS beats einsum.
 _NODES_LAST_LOAD = 400
 # Under this posterior SD, Louis' formula cancels too many digits for single precision.

@@ -20,7 +20,7 @@ from lvmodels.engine.quadrature.layout import Layout
 from lvmodels.engine.quadrature.tree import Branch, Stack, Tree, as_slice
 from lvmodels.families.base import Derivatives
 
-_PIECE_ELEMENTS = 400_000
+_PIECE_ELEMENTS = 1_000_000
 # A cluster with more observations times nodes has its derivatives computed twice, not kept.
 _KEPT_ELEMENTS = 4_000_000
 # A log-density below this is a density of zero.
