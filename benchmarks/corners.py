@@ -1,6 +1,6 @@
 """Timings that need no peer: small fits, families, layouts, scaling, and methods after the fit.
 
-python benchmarks/corners.py [small families layouts methods scaling import]
+python benchmarks/corners.py [scaling small families layouts methods import]
 """
 
 import resource
@@ -152,11 +152,11 @@ def imports():
 
 
 PARTS = {
+    "scaling": scaling,  # first, as a child process inherits its parent's peak memory
     "small": small,
     "families": families,
     "layouts": layouts,
     "methods": methods,
-    "scaling": scaling,
     "import": imports,
 }
 
