@@ -35,7 +35,8 @@ def _finish_by_scores(ascent: Ascent, goal: Goal) -> None:
         step = ascent.climber.step()
         if step.full_gain < 1e-6 and step.escape is None:
             ascent.stop = Stop.CONVERGED
-        if ascent.stop is Stop.OUT_OF_STEPS or step.full_gain < 1e-6 and step.escape is None:
+            break
+        if ascent.stop is Stop.OUT_OF_STEPS:
             break
 
 
