@@ -54,8 +54,8 @@ def peer(data, description, name, *options):
 
 def losses(data, description, reports):
     """How far below the maximum each contender's estimates lie, under a far finer rule."""
-    from lvmodels.engine.likelihood import Likelihood
-    from lvmodels.engine.threads import threads
+    from lvmodels.estimate.likelihood import Likelihood
+    from lvmodels.parallel import threads
 
     model = description.model(data)
     results = model.fit()

@@ -1,17 +1,16 @@
 """Generalized linear latent and mixed models for statsmodels."""
 
-from lvmodels import datasets
+from lvmodels.api.binomial_normal import BinomialNormalModel
+from lvmodels.api.factor import BinomialFactorModel, FactorModel
+from lvmodels.api.gllamm import GLLAMM
+from lvmodels.api.latent_class import LatentClassModel
+from lvmodels.api.mcem_results import MCEMResults
+from lvmodels.api.model import LatentModel
+from lvmodels.api.results import LatentResults
+from lvmodels.diagnostics.comparison import compare
+from lvmodels.diagnostics.equivalence import equivalence
 from lvmodels.exceptions import IdentificationWarning
-from lvmodels.models.base import LatentModel
-from lvmodels.models.binomial_normal import BinomialNormalModel
-from lvmodels.models.factor import BinomialFactorModel, FactorModel
-from lvmodels.models.gllamm import GLLAMM
-from lvmodels.models.latent_class import LatentClassModel
-from lvmodels.results.comparison import compare
-from lvmodels.results.equivalence import equivalence
-from lvmodels.results.monte_carlo import MCEMResults
-from lvmodels.results.results import LatentResults
-from lvmodels.spec.latent import Latent
+from lvmodels.spec.spec import Latent
 
 __version__ = "0.1.0"
 

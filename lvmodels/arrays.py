@@ -1,7 +1,8 @@
-"""Array types used in annotations."""
+"""Array types, and sorting, grouping and dividing by integer codes."""
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 # The names tell the reader what an array holds; NumPy's stubs cannot follow dtypes through
@@ -9,3 +10,27 @@ from numpy.typing import NDArray
 Floats = NDArray[Any]
 Ints = NDArray[Any]
 Bools = NDArray[Any]
+
+
+def stable_order(keys: Ints) -> Ints:
+    """``argsort`` of non-negative integers, which is faster with places joined to the keys."""
+    places = np.arange(len(keys))
+    if (keys[1:] >= keys[:-1]).all():
+        return places
+    bits = len(keys).bit_length()
+    return np.sort((keys.astype(np.int64) << bits) | places) & ((1 << bits) - 1)
+
+
+def members_of(owner: Ints, wanted: Ints, size: int) -> tuple[Ints, Ints]:
+    """The members of each wanted owner in turn, and the place in ``wanted`` that each serves."""
+    counts = np.bincount(owner, minlength=size)
+    place = np.repeat(np.arange(len(wanted)), counts[wanted])
+    within = np.arange(len(place)) - np.searchsorted(place, place)
+    starts = (np.cumsum(counts) - counts)[wanted]
+    return stable_order(owner)[starts[place] + within], place
+
+
+def even_parts(load: Floats, count: float) -> list[Ints]:
+    """The places in ``load``, cut into at most ``count`` runs with about equal totals."""
+    part = ((np.cumsum(load) - load / 2) * (count / load.sum())).astype(int)
+    return np.split(np.arange(len(load)), np.flatnonzero(np.diff(part)) + 1)

@@ -1,7 +1,18 @@
-"""The warning that statsmodels has no class for."""
+"""Warnings, and how they reach the user's own line."""
 
-from statsmodels.tools.sm_exceptions import ModelWarning
+import inspect
+import warnings
+
+from statsmodels.tools.sm_exceptions import ModelWarning, SpecificationWarning
 
 
 class IdentificationWarning(ModelWarning):
     """The data cannot determine some of the model's parameters."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("lvmodels."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SpecificationWarning, stacklevel=level)

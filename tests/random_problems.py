@@ -6,16 +6,9 @@ import numpy as np
 from scipy.special import logsumexp
 
 from lvmodels import families
-from lvmodels.engine.problem import (
-    Level,
-    Predictor,
-    Problem,
-    Section,
-    Terms,
-    coefficient_matrices,
-)
-from lvmodels.engine.restrictions import Restrictions
-from lvmodels.engine.structure import Kind, Link, Parameter, Structure, Variable
+from lvmodels.core.problem import Level, Predictor, Problem, Section, Terms, coefficient_matrices
+from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.structure import Arrow, Kind, Parameter, Structure, Variable
 
 FAMILIES = [
     families.Binomial("logit"),
@@ -55,7 +48,7 @@ def random_problem(seed, most_dimensions=3, family=None):
         Variable(f"v{n}", h, new(Kind.SD, rng.uniform(0.3, 0.6))) for n, h in enumerate(homes)
     ]
     correlations = [
-        Link(a, b, new(Kind.CORR, rng.uniform(-0.4, 0.4)))
+        Arrow(a, b, new(Kind.CORR, rng.uniform(-0.4, 0.4)))
         for a, b in itertools.combinations(range(len(homes)), 2)
         if homes[a] == homes[b] and rng.random() < 0.5
     ]

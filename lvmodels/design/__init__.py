@@ -1,1 +1,1 @@
-"""From a specification and a data frame to arrays."""
+"""From a specification and its data to parameters, constraints and a `Problem`."""

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lvmodels.data.dataset import Dataset
 from lvmodels.design.design import Design
-from lvmodels.design.table import Table
 
 
 class Input(NamedTuple):
@@ -30,6 +30,6 @@ def covariate_columns(design: Design) -> dict[str, Input]:
 
 def if_all_incomplete(design: Design, data: Any) -> Design | None:
     """The model with the index of ``data`` and no used rows, if each row lacks a covariate."""
-    table = Table.read(data)
+    table = Dataset.read(data)
     complete = table.complete(covariate_columns(design))
     return None if complete.any() else replace(design.without_rows(), _table=table)

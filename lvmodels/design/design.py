@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Bools, Ints
-from lvmodels.design.columns import EVERY_ROW, to_pandas
-from lvmodels.design.factor_checks import find_cautions
-from lvmodels.design.formula_factors import UnseenLevel
-from lvmodels.design.notices import warn
-from lvmodels.design.plan import Plan, groups_name
-from lvmodels.design.recipe import Recipe
-from lvmodels.design.records import (
+from lvmodels.core.problem import Level, Problem, multiply_weights
+from lvmodels.core.structure import Structure
+from lvmodels.data.columns import EVERY_ROW, to_pandas
+from lvmodels.data.dataset import Dataset
+from lvmodels.data.formula_factors import UnseenLevel
+from lvmodels.data.parsed import ParsedSpec, groups_name
+from lvmodels.data.records import (
     NO_RESPONSE,
     ZERO_WEIGHT,
     Covariate,
@@ -24,18 +24,18 @@ from lvmodels.design.records import (
     Response,
     Source,
 )
-from lvmodels.design.restrict import restrict
-from lvmodels.design.sample import Sample, inner_weights, read_sample
-from lvmodels.design.scope import Scope
+from lvmodels.data.regressors import Values, factors_of
+from lvmodels.data.sample import Sample, inner_weights, read_sample
+from lvmodels.data.scope import Scope
+from lvmodels.data.selection import Purpose
+from lvmodels.design.constraints import restrict
+from lvmodels.design.latent_variables import find_cautions
+from lvmodels.design.recipe import Recipe
 from lvmodels.design.sections import SectionBuilder
-from lvmodels.design.selection import Purpose
-from lvmodels.design.table import Table
-from lvmodels.design.values import Values, factors_of
-from lvmodels.engine.problem import Level, Problem, multiply_weights
-from lvmodels.engine.structure import Structure
+from lvmodels.exceptions import warn
 from lvmodels.spec.arguments import constraint_list
 from lvmodels.spec.spec import Spec
-from lvmodels.spec.text import listing, suggestion
+from lvmodels.text import listing, suggestion
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,13 +98,13 @@ class Design:
     groupings: tuple[Grouping, ...]
     covariates: tuple[Covariate, ...]
     _recipe: Recipe = field(repr=False)
-    _table: Table = field(repr=False)
+    _table: Dataset = field(repr=False)
 
     @classmethod
-    def build(cls, spec: Spec, table: Table, namespace: Mapping[str, Any]) -> "Design":
+    def build(cls, spec: Spec, table: Dataset, namespace: Mapping[str, Any]) -> "Design":
         """``namespace`` holds the caller's variables, which formulas may use."""
         scope = Scope(namespace)
-        plan = Plan(spec, table, scope)
+        plan = ParsedSpec(spec, table, scope)
         scope.release()
         design = cls._from_recipe(spec, table, *Recipe.learn(plan, table))
         if design.aliased:
@@ -116,7 +116,7 @@ class Design:
 
     @classmethod
     def _from_recipe(
-        cls, spec: Spec, table: Table, recipe: Recipe, sample: Sample | None
+        cls, spec: Spec, table: Dataset, recipe: Recipe, sample: Sample | None
     ) -> "Design":
         structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         rows = _row_fields(recipe, structure, sample)
@@ -226,7 +226,7 @@ class Design:
         ``exploratory=3`` gives another number of factors, and ``mass_points={"g": 4}`` of points.
         """
         spec, old = replace(self.spec, **changes), self._recipe.plan
-        plan = Plan(spec, self._table, old.scope)
+        plan = ParsedSpec(spec, self._table, old.scope)
         if old.scope.lost:
             plan.recall(old.memory())
         return self._from_recipe(spec, self._table, *Recipe.learn(plan, self._table))
@@ -248,7 +248,7 @@ class Design:
             If False no grouping is read: each row, subject or choice set is alone in its unit at
             every level.
         """
-        table = self._table if data is None else Table.read(data)
+        table = self._table if data is None else Dataset.read(data)
         if data is None and not len(table):
             raise ValueError("The model's data were removed. Pass the rows to use as data.")
         plan, outline = self._recipe.plan, self._recipe.outline
@@ -257,7 +257,7 @@ class Design:
         rows = self._own_rows(purpose) if data is None else self._rows(table, purpose)
         return replace(self, _table=table, **rows)
 
-    def _rows(self, table: Table, purpose: Purpose) -> dict[str, Any]:
+    def _rows(self, table: Dataset, purpose: Purpose) -> dict[str, Any]:
         sample = read_sample(self._recipe.plan, table, purpose, self._recipe.outline)
         return _row_fields(self._recipe, self.problem.structure, sample)
 
@@ -298,8 +298,8 @@ class Design:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Design":
-        spec, table = Spec(**plain["spec"]), Table.from_plain(plain["table"])
-        plan = Plan(spec, table, Scope.from_plain(plain["scope"]))
+        spec, table = Spec(**plain["spec"]), Dataset.from_plain(plain["table"])
+        plan = ParsedSpec(spec, table, Scope.from_plain(plain["scope"]))
         recipe, sample = Recipe.from_plain(plan, plain["recipe"]), None
         if len(table):
             sample = read_sample(plan, table, Purpose(plan.weights), recipe.outline)

@@ -6,12 +6,15 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from lvmodels.design.limits import check_parameters
-from lvmodels.design.plan import Plan, groups_name
-from lvmodels.design.regressors import INTERCEPT, Regressor, regressors
-from lvmodels.design.sample import Outline
-from lvmodels.design.screen import Screen
-from lvmodels.spec.text import label_text, listing, suggestion, unquote
+import numpy as np
+
+from lvmodels.core.structure import Structure
+from lvmodels.data.limits import check_parameters
+from lvmodels.data.parsed import ParsedSpec, groups_name
+from lvmodels.data.regressors import INTERCEPT, Regressor, regressors
+from lvmodels.data.sample import Outline, Sample
+from lvmodels.design.aliasing import Screen
+from lvmodels.text import label_text, listing, suggestion, unquote
 
 
 class Mean(NamedTuple):
@@ -45,7 +48,7 @@ class Declared:
     indicator: int = -1
 
 
-def response_prefixes(plan: Plan, outline: Outline) -> list[list[str]]:
+def response_prefixes(plan: ParsedSpec, outline: Outline) -> list[list[str]]:
     """For each response, the prefixes of its means."""
     prefixes = []
     for response in outline.responses:
@@ -65,7 +68,9 @@ def find_means(prefixes: list[list[str]]) -> list[Mean]:
     return [Mean(prefix, tuple(numbers)) for prefix, numbers in users.items()]
 
 
-def declare(plan: Plan, outline: Outline, means: list[Mean], screen: Screen) -> list[Declared]:
+def declare(
+    plan: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
+) -> list[Declared]:
     variables = _bar_variables(plan, outline, means, screen)
     subjects = outline.level_of(())
     if plan.spec.exploratory:
@@ -98,7 +103,7 @@ def declare(plan: Plan, outline: Outline, means: list[Mean], screen: Screen) -> 
 
 
 def _bar_variables(
-    plan: Plan, outline: Outline, means: list[Mean], screen: Screen
+    plan: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
 ) -> list[Declared]:
     variables = []
     for number, bar in enumerate(plan.bars):
@@ -140,7 +145,7 @@ def _no_effect(subject: str, outline: Outline) -> str:
 
 
 def _factor(
-    plan: Plan, outline: Outline, means: list[Mean], screen: Screen, latent: dict[str, Any]
+    plan: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen, latent: dict[str, Any]
 ) -> Declared:
     name, loadings, level = latent["name"], latent["loadings"], outline.level_of(latent["groups"])
     assert level is not None
@@ -171,7 +176,7 @@ def _factor(
     return variable
 
 
-def _own_effects(plan: Plan, outline: Outline, means: list[Mean]) -> list[Declared]:
+def _own_effects(plan: ParsedSpec, outline: Outline, means: list[Mean]) -> list[Declared]:
     role = plan.spec.own_effects
     if role is None:
         return []
@@ -199,7 +204,7 @@ def number_of(name: str, variables: list[Declared], argument: str) -> int:
     return numbers[name]
 
 
-def find_paths(plan: Plan, variables: list[Declared]) -> list[tuple[int, int]]:
+def find_paths(plan: ParsedSpec, variables: list[Declared]) -> list[tuple[int, int]]:
     """The (target, source) of each regression of one latent variable on another."""
     paths = [
         (number_of(equation.target, variables, "structural"), number_of(s, variables, "structural"))
@@ -231,7 +236,7 @@ def find_paths(plan: Plan, variables: list[Declared]) -> list[tuple[int, int]]:
 
 
 def find_correlations(
-    plan: Plan, variables: list[Declared], paths: list[tuple[int, int]], discrete: set[int]
+    plan: ParsedSpec, variables: list[Declared], paths: list[tuple[int, int]], discrete: set[int]
 ) -> list[tuple[int, int]]:
     """The pairs, earlier variable first, whose correlation is a parameter."""
     wanted = plan.spec.correlated
@@ -253,7 +258,7 @@ def find_correlations(
 
 
 def _pair(
-    plan: Plan, names: list[str], variables: list[Declared], discrete: set[int]
+    plan: ParsedSpec, names: list[str], variables: list[Declared], discrete: set[int]
 ) -> tuple[int, int]:
     first, second = sorted(number_of(name, variables, "correlated") for name in names)
     fault = None
@@ -268,3 +273,63 @@ def _pair(
     if fault:
         raise ValueError(f"correlated lists {listing(names)}, but {fault}. Remove that pair.")
     return first, second
+
+
+def _has_one_outcome(sample: Sample, number: int) -> bool:
+    """Whether an item is a single categorical answer, which shows nothing of its own variance."""
+    family, trials = sample.outline.responses[number].family, sample.observed[number].trials
+    if family == "binomial":
+        return trials is None or trials.max() <= 1
+    return family in ("ordinal", "multinomial")
+
+
+def check_exploratory(plan: ParsedSpec, sample: Sample) -> None:
+    factors = plan.spec.exploratory
+    if factors < 2:
+        return
+    counts = list(map(len, response_prefixes(plan, sample.outline)))
+    items = sum(counts)
+    # Covariances between the items, and the variances that no other parameter takes up.
+    moments = items * (items - 1) // 2
+    for number, response in enumerate(sample.outline.responses):
+        counted = response.family in ("binomial", "poisson") and not plan.spec.own_effects
+        moments += counted and not _has_one_outcome(sample, number)
+    limit = max(k for k in range(1, items + 1) if k == 1 or items * k - k * (k - 1) // 2 <= moments)
+    if factors > limit:
+        raise ValueError(
+            f"factors={factors} is more than {len(counts)} items can identify: the limit is "
+            f"{limit}. Use fewer factors, or more items."
+        )
+    if () in plan.mass_points:
+        raise ValueError(
+            f"factors={factors} cannot be rotated with mass_points. Name the factors and their "
+            "items with factors={...}, or use LatentClassModel."
+        )
+    names = plan.exploratory_names
+    right_sides = {one.target: one[1:] for one in plan.equations if one.target in names}
+    uniform = len(right_sides) in (0, factors) and len(set(right_sides.values())) <= 1
+    if not uniform or any(source in names for one in plan.equations for source in one.sources):
+        raise ValueError(
+            "Rotation mixes exploratory factors, so structural must treat them all alike, as in "
+            f"'{' + '.join(names)} ~ x', and they can explain no other latent variable."
+        )
+
+
+def one_trial_items(sample: Sample) -> list[str]:
+    responses = sample.outline.responses
+    return [one.label for number, one in enumerate(responses) if _has_one_outcome(sample, number)]
+
+
+def find_cautions(structure: Structure, roles: tuple[str, ...], one_trial: list[str]) -> list[str]:
+    unique = [v for v, role in zip(structure.variables, roles, strict=True) if role == "unique"]
+    free = [
+        structure.names[variable.sd]
+        for variable in unique
+        if variable.name in one_trial and np.isnan(structure.restrictions.fixed[variable.sd])
+    ]
+    if not free:
+        return []
+    return [
+        f"With one trial per answer, a unique variance is not identified in practice: "
+        f"{listing(free)}. Use FactorModel without unique factors, or fix these at 0."
+    ]

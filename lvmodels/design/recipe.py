@@ -7,44 +7,46 @@ from typing import Any
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.design.columns import EVERY_ROW
-from lvmodels.design.constrained_aliases import kept_by_constraints
-from lvmodels.design.factor_checks import check_exploratory, one_trial_items
-from lvmodels.design.hierarchy import unit_values
-from lvmodels.design.layout import Layout
-from lvmodels.design.plan import Plan
-from lvmodels.design.records import Covariate, Response
-from lvmodels.design.regressors import Regressor
-from lvmodels.design.sample import Outline, Sample, read_sample
-from lvmodels.design.screen import Screen
-from lvmodels.design.selection import Purpose
-from lvmodels.design.table import Table
-from lvmodels.engine.structure import Structure
-from lvmodels.engine.weights import innermost_weights
+from lvmodels.core.structure import Structure
+from lvmodels.core.weights import innermost_weights
+from lvmodels.data.columns import EVERY_ROW
+from lvmodels.data.dataset import Dataset
+from lvmodels.data.groupings import unit_values
+from lvmodels.data.parsed import ParsedSpec
+from lvmodels.data.records import Covariate, Response
+from lvmodels.data.regressors import Regressor
+from lvmodels.data.sample import Outline, Sample, read_sample
+from lvmodels.data.selection import Purpose
+from lvmodels.design.aliasing import Screen
+from lvmodels.design.constraints import kept_by_constraints
+from lvmodels.design.latent_variables import check_exploratory, one_trial_items
+from lvmodels.design.parameters import Parameterisation
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    plan: Plan
+    plan: ParsedSpec
     outline: Outline
-    layout: Layout
+    layout: Parameterisation
     omitted: list[str]  # parameters whose columns add nothing
     aliased: list[str]  # those of them that the user asked for
     references: list[Floats]  # for each discrete level, the average row of its membership design
     one_trial: list[str]  # items that are a single categorical answer
 
     @classmethod
-    def learn(cls, plan: Plan, table: Table) -> tuple["Recipe", Sample]:
+    def learn(cls, plan: ParsedSpec, table: Dataset) -> tuple["Recipe", Sample]:
         sample = read_sample(plan, table, Purpose(plan.weights), None)
         check_exploratory(plan, sample)
         screen = Screen(sample, directions=bool(plan.spec.constraints))
-        layout = Layout(plan, sample.outline, screen)
+        layout = Parameterisation(plan, sample.outline, screen)
         omitted, aliased = screen.omitted, screen.aliased
         if screen.flat:
-            whole = Layout(plan, sample.outline, Screen(None, _less(omitted, screen.flat)))
+            whole = Parameterisation(
+                plan, sample.outline, Screen(None, _less(omitted, screen.flat))
+            )
             stay = kept_by_constraints(plan.spec.constraints, whole.unrestricted, screen.flat)
             omitted, aliased = _less(omitted, stay), _less(aliased, stay)
-            layout = Layout(plan, sample.outline, Screen(None, omitted))
+            layout = Parameterisation(plan, sample.outline, Screen(None, omitted))
         references = [
             _average_row(sample, level, columns)
             for level, (columns, _) in layout.membership.items()
@@ -81,7 +83,7 @@ class Recipe:
         }
 
     @classmethod
-    def from_plain(cls, plan: Plan, plain: dict[str, Any]) -> "Recipe":
+    def from_plain(cls, plan: ParsedSpec, plain: dict[str, Any]) -> "Recipe":
         plan.recall(plain["plan"])
         outline = Outline(
             [
@@ -90,7 +92,7 @@ class Recipe:
             ],
             [[tuple(groups) for groups in names] for names in plain["levels"]],
         )
-        layout = Layout(plan, outline, Screen(None, plain["omitted"]))
+        layout = Parameterisation(plan, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))
         return cls(plan, outline, layout, *found)
 

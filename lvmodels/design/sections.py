@@ -7,13 +7,13 @@ import numpy as np
 
 from lvmodels import families
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.design.choices import sets_by_size
-from lvmodels.design.columns import Rows, representatives, split_rows
-from lvmodels.design.layout import Layout
-from lvmodels.design.records import Response, Source
-from lvmodels.design.sample import Observed, Sample
-from lvmodels.design.values import factors_of
-from lvmodels.engine.problem import Predictor, Section, Terms
+from lvmodels.core.problem import Predictor, Section, Terms
+from lvmodels.data.columns import Rows, representatives, split_rows
+from lvmodels.data.groupings import sets_by_size
+from lvmodels.data.records import Response, Source
+from lvmodels.data.regressors import factors_of
+from lvmodels.data.sample import Observed, Sample
+from lvmodels.design.parameters import Parameterisation
 
 _NO_ENTRIES = np.empty((0, 5))
 # A larger design is split by the levels of a factor, so that its dummies are never all stored.
@@ -43,7 +43,7 @@ def engine_family(response: Response, predictors: int) -> families.Family:
 class SectionBuilder:
     """Gives each response's sections, and then a membership section for each discrete level."""
 
-    def __init__(self, layout: Layout, sample: Sample, wide: bool) -> None:
+    def __init__(self, layout: Parameterisation, sample: Sample, wide: bool) -> None:
         self._layout, self._sample, self._values, self._wide = layout, sample, sample.values, wide
         self._shared: dict[bytes, Floats] = {}  # wide data: designs by their columns
         used = {key for keys in layout.keys for key in keys}

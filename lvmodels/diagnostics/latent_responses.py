@@ -7,14 +7,14 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.charts import printed_chart
+from lvmodels.core.coefficients import CoefficientMap
+from lvmodels.core.differentiation import COMPLEX_STEP
+from lvmodels.core.problem import Section, is_membership
+from lvmodels.core.structure import arrow_table
+from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations
-from lvmodels.engine.differences import COMPLEX_STEP
-from lvmodels.engine.parameters.charts import printed_chart
-from lvmodels.engine.parameters.coefficients import CoefficientMap
-from lvmodels.engine.problem import Section, is_membership
-from lvmodels.engine.structure import link_table
-from lvmodels.engine.weights import unit_weights
 
 _GUMBEL_MEAN = np.euler_gamma * np.sqrt(6) / np.pi  # in standard deviations
 _ERROR_MEANS = {"cloglog": _GUMBEL_MEAN, "loglog": -_GUMBEL_MEAN}
@@ -181,7 +181,7 @@ class LatentResponses:
         normal = (
             np.cumsum([variable.sd >= 0 for variable in self.structure.variables], dtype=int) - 1
         )
-        first, second, parameters = link_table(self.structure.correlations)
+        first, second, parameters = arrow_table(self.structure.correlations)
         spread[:, :, normal[first], normal[second]] = values[:, None, parameters]
         spread += spread.swapaxes(2, 3) + np.eye(len(levels))
         for mixture in self.structure.mixtures:

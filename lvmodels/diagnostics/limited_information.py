@@ -13,6 +13,12 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.charts import optimiser_chart
+from lvmodels.core.clusters import scramble
+from lvmodels.core.coefficients import CoefficientMap
+from lvmodels.core.prepare import prepare
+from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
+from lvmodels.core.weights import unit_weights
 from lvmodels.diagnostics.margin_moments import (
     Coefficients,
     Item,
@@ -21,14 +27,8 @@ from lvmodels.diagnostics.margin_moments import (
     margin_moments,
 )
 from lvmodels.diagnostics.observations import Observations, hash_numbers
-from lvmodels.engine.fingerprints import scramble
-from lvmodels.engine.objective import Objective
-from lvmodels.engine.parameters.charts import optimiser_chart
-from lvmodels.engine.parameters.coefficients import CoefficientMap
-from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Problem, Section, coefficient_matrices, is_membership
-from lvmodels.engine.quadrature.rules import Rule, graded, quasi_random
-from lvmodels.engine.weights import unit_weights
+from lvmodels.estimate.objective import Objective
+from lvmodels.integrate.quadrature.rules import Rule, graded, quasi_random
 
 MOST_MARGINS = 5_050  # 100 binary items
 _MOST_WORK = 3e11  # multiplications under one rule

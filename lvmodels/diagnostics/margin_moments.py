@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.engine.problem import Section, predictor_slopes
-from lvmodels.engine.quadrature.rules import Rule
+from lvmodels.core.problem import Section, predictor_slopes
+from lvmodels.integrate.quadrature.rules import Rule
 
 
 class Coefficients(NamedTuple):

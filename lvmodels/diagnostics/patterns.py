@@ -12,11 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaln, gammaln
 
-from lvmodels.arrays import Floats, Ints
-from lvmodels.engine.fingerprints import fingerprints, scramble
-from lvmodels.engine.indexing import members_of
-from lvmodels.engine.prepare.clusters import keep_observations
-from lvmodels.engine.problem import Level, Problem, Section, is_membership
+from lvmodels.arrays import Floats, Ints, members_of
+from lvmodels.core.clusters import fingerprints, keep_observations, scramble
+from lvmodels.core.problem import Level, Problem, Section, is_membership
 
 MOST_CELLS = 100_000
 _MOST_LISTED_RESPONSES = 5_000_000

@@ -15,9 +15,8 @@ from lvmodels.families.calculus import (
     as_derivatives,
     wanted,
 )
-from lvmodels.families.categorical import Categorical
+from lvmodels.families.categorical import Categorical, log_softmax
 from lvmodels.families.multinomial import Multinomial
-from lvmodels.families.softmax import log_softmax
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from lvmodels.families.calculus import (
     as_derivatives,
     wanted,
 )
-from lvmodels.families.categorical import Categorical, category_shares
-from lvmodels.families.softmax import log_softmax
+from lvmodels.families.categorical import Categorical, category_shares, log_softmax
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import Any
 
 from lvmodels.spec.families import name_family, plain_name
 from lvmodels.spec.formula import right_side, sides
-from lvmodels.spec.latent import Latent
 from lvmodels.spec.options import check_choice
-from lvmodels.spec.spec import ALL, ROWS, Spec
-from lvmodels.spec.text import label_text, listing, quote, split, unquote
+from lvmodels.spec.spec import ALL, ROWS, Latent, Spec
+from lvmodels.text import label_text, listing, quote, split, unquote
 
 # (a column's name or its values, the argument, a name to give values) -> the column's name
 NameOf = Callable[[Any, str, str], str]

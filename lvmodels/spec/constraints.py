@@ -9,7 +9,7 @@ import numpy as np
 from patsy import DesignInfo, PatsyError
 
 from lvmodels.arrays import Floats
-from lvmodels.spec.text import split, suggestion
+from lvmodels.text import split, suggestion
 
 _STAND_IN = re.compile(r"§(\d+)§")
 _NUMBER = re.compile(r"(?<![\w.§])(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w§])")

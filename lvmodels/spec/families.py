@@ -3,7 +3,7 @@
 from typing import Any
 
 from lvmodels.spec.spec import ALL, Spec, for_item
-from lvmodels.spec.text import listing, suggestion
+from lvmodels.text import listing, suggestion
 
 # The first link is the default.
 LINKS = {

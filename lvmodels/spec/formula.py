@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from patsy import INTERCEPT, ModelDesc, PatsyError, Term
 
-from lvmodels.spec.text import depths, split, unquote
+from lvmodels.text import depths, split, unquote
 
 BAR_SYNTAX = (
     "Add each random term to the formula in its own parentheses: (1 + x | g), (x || g), "

@@ -10,20 +10,27 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.problem import Problem
+from lvmodels.core.roles import Roles
+from lvmodels.core.structure import Kind, arrow_table
+from lvmodels.core.weights import unit_weights, weight_scale
 from lvmodels.diagnostics.identification.looseness import LOOSE, Looseness, undefined_parameters
-from lvmodels.diagnostics.identification.pivots import choose_pivots, leaving, preferences, rotating
 from lvmodels.diagnostics.identification.rank import FAINT, Rank, generic_rank
-from lvmodels.diagnostics.identification.records import Cause, Diagnosis, Trouble
+from lvmodels.diagnostics.identification.records import (
+    Cause,
+    Diagnosis,
+    Trouble,
+    choose_pivots,
+    leaving,
+    preferences,
+    rotating,
+)
 from lvmodels.diagnostics.identification.separation import (
     SEPARABLE,
     diverging_directions,
     linear_parameters,
 )
-from lvmodels.engine.fit import Fit
-from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.problem import Problem
-from lvmodels.engine.structure import Kind, link_table
-from lvmodels.engine.weights import unit_weights, weight_scale
+from lvmodels.estimate.fit import Fit
 
 # The most curvature that convergence and integration error lend to a flat direction: as a share of
 # the usual curvature, and per unit of what is left of the score.
@@ -52,7 +59,7 @@ def diagnose_model(problem: Problem) -> Diagnosis:
     moving = _moving(problem, rank)
     values, weights = rank.values.copy(), preferences(structure)
     values[structure.of_kind(Kind.SD, Kind.LOADING, Kind.PATH)] = 1
-    values[link_table(structure.regressions + structure.correlations)[2]] = 0
+    values[arrow_table(structure.regressions + structure.correlations)[2]] = 0
     kinds = {structure.parameters[number].kind for number in np.flatnonzero(moving)}
     # Variances that only add up need a term dropped, where a scale needs setting.
     if kinds <= {Kind.SD, Kind.CORR, Kind.DISPERSION}:
@@ -184,3 +191,23 @@ def _moving(problem: Problem, rank: Rank) -> Bools:
 
 def _trouble(cause: Cause, moving: Bools, pivots: tuple[int, ...]) -> Trouble:
     return Trouble(cause, tuple(np.flatnonzero(moving).tolist()), pivots)
+
+
+def printed_eigenvalues(information: Floats, jacobian: Floats, flat: Floats) -> Floats:
+    """In descending order, with a zero for each ``flat`` direction.
+
+    ``jacobian`` has a row for each coordinate of the printed scale. There may be more than the
+    information has, as with rotated loadings, or fewer, if some are left out.
+    """
+    if not np.isfinite(information).all():
+        return np.full(len(information), np.nan)
+    firm = np.linalg.qr(flat, mode="complete")[0][:, flat.shape[1] :]
+    curvatures, axes = np.linalg.eigh(firm.T @ information @ firm)
+    # A root of the covariance keeps the digits that parameters in very different units need.
+    root = jacobian @ firm @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-300))
+    moved, sizes, _ = np.linalg.svd(jacobian @ flat, full_matrices=False)
+    moved = moved[:, sizes > 1e-6 * np.linalg.norm(moved.T @ jacobian, axis=1)]
+    spreads = np.linalg.svd(root - moved @ (moved.T @ root), compute_uv=False)
+    with np.errstate(divide="ignore"):
+        eigenvalues = spreads[: len(jacobian) - moved.shape[1]][::-1] ** -2.0
+    return np.append(eigenvalues, np.zeros(moved.shape[1]))

@@ -9,20 +9,21 @@ from functools import cached_property
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.diagnostics.identification.pivots import (
+from lvmodels.core.canonical import class_parameters
+from lvmodels.core.problem import Problem
+from lvmodels.core.roles import Roles
+from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.diagnostics.identification.records import (
+    Cause,
+    Trouble,
     first_largest,
     holding,
     leaving,
     preferences,
     rotating,
 )
-from lvmodels.diagnostics.identification.records import Cause, Trouble
 from lvmodels.diagnostics.identification.separation import bounded_parameters
-from lvmodels.engine.fit import Fit
-from lvmodels.engine.parameters.classes import class_parameters
-from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.problem import Problem
-from lvmodels.engine.structure import Kind, Structure, link_table
+from lvmodels.estimate.fit import Fit
 
 #: Standard errors in strides: beyond the first a scale is suspect, beyond the second anything is.
 LOOSE, _FLAT = 3.0, 30.0
@@ -44,10 +45,10 @@ def undefined_parameters(problem: Problem, fit: Fit) -> Bools:
     undefined = np.zeros(len(fit.values), dtype=bool)
     absent = np.array([v.sd in fit.boundary for v in structure.variables] + [False])
     if absent.any():
-        first, second, correlations = link_table(structure.correlations)
+        first, second, correlations = arrow_table(structure.correlations)
         undefined[correlations] = absent[first] | absent[second]
         absent[_explained(structure)] = False
-        _, source, paths = link_table(structure.paths)
+        _, source, paths = arrow_table(structure.paths)
         undefined[paths] = absent[source]
         undefined |= absent[Roles(problem).loading_of]
     return undefined & np.isnan(structure.restrictions.fixed)
@@ -154,7 +155,7 @@ class Looseness:
         flat &= ~structure.of_kind(Kind.FIXED, Kind.CUT) | (self._roles.owner >= 0)
         small = np.append(self._scales[1] <= _SMALL, False)[[v.sd for v in structure.variables]]
         small &= np.append(self.strides > 0, False)[[v.sd for v in structure.variables]]
-        first, second, correlations = link_table(structure.correlations)
+        first, second, correlations = arrow_table(structure.correlations)
         flat[correlations] &= (errors * self.strides)[correlations] > _FLAT
         flat[correlations] &= ~(small[first] | small[second])
         return flat

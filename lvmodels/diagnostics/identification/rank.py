@@ -11,19 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.charts import k_params, optimiser_chart
+from lvmodels.core.prepare import prepare
+from lvmodels.core.problem import Problem
+from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.diagnostics.identification.generic import (
     generic_values,
     moderated,
+    probe_design,
     with_plain_responses,
 )
-from lvmodels.diagnostics.identification.probe import probe_design
-from lvmodels.engine.choice import Integrators
-from lvmodels.engine.integrator import Integrator
-from lvmodels.engine.objective import Objective
-from lvmodels.engine.parameters.charts import k_params, optimiser_chart
-from lvmodels.engine.prepare import prepare
-from lvmodels.engine.problem import Problem
-from lvmodels.engine.resampling.simulation import Simulator, with_responses
+from lvmodels.estimate.objective import Objective
+from lvmodels.integrate.choice import Integrators
+from lvmodels.integrate.integrator import Integrator
 
 # Singular values, as shares of the largest, that count as zero with and without integration error.
 _ZERO, _EXACT_ZERO = 1e-6, 1e-10
@@ -81,7 +81,7 @@ def _rank_somewhere(probe: Problem, rng: np.random.Generator) -> Rank:
 
 
 def _rank_at(problem: Problem, values: Floats) -> Rank | None:
-    from lvmodels.engine.unique.reduction import Reduced
+    from lvmodels.integrate.unique import Reduced
 
     prepared = prepare(problem)
     objective = Objective(prepared, optimiser_chart(problem, values), values)

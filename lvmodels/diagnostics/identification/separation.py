@@ -11,12 +11,12 @@ import numpy as np
 from scipy.optimize import linprog
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.diagnostics.identification.pivots import leaving
-from lvmodels.engine.linear_algebra import inverse_root
-from lvmodels.engine.parameters.coefficients import latent_map
-from lvmodels.engine.parameters.roles import Roles
-from lvmodels.engine.problem import Problem, Section, is_membership
-from lvmodels.engine.structure import Kind, Structure, link_table
+from lvmodels.core.coefficients import latent_map
+from lvmodels.core.linear_algebra import inverse_root
+from lvmodels.core.problem import Problem, Section, is_membership
+from lvmodels.core.roles import Roles
+from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.diagnostics.identification.records import leaving
 
 SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
@@ -43,7 +43,7 @@ def bounded_parameters(problem: Problem) -> Bools:
 def linear_parameters(structure: Structure) -> Bools:
     """Those that can only shift predictors, whatever the latent variables."""
     linear = structure.of_kind(Kind.FIXED, Kind.CUT)
-    linear[link_table(structure.regressions)[2]] = True
+    linear[arrow_table(structure.regressions)[2]] = True
     return linear
 
 
@@ -75,7 +75,7 @@ def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
     mixing = np.zeros((section.n_columns, len(values)))
     np.add.at(mixing, (terms.column[own], terms.parameter[own]), terms.weight[own])
     loadings = terms.weight * np.append(values, 1)[terms.parameter]
-    regressions = link_table(structure.regressions)[2]
+    regressions = arrow_table(structure.regressions)[2]
     for parameter in regressions:
         alone = values.copy()
         alone[regressions] = regressions == parameter

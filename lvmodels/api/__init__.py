@@ -1,0 +1,1 @@
+"""The five model classes and the results: what users call."""

@@ -1,0 +1,386 @@
+"""Estimates and their uncertainty: what every other part of the results builds on."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr
+from statsmodels.base.model import GenericLikelihoodModelResults
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.structure import Kind
+from lvmodels.design.design import Design
+from lvmodels.estimate.fit import OUT_OF_STEPS, Fit, Integration
+from lvmodels.inference.estimate import Findings, Listing, Overview
+from lvmodels.inference.intervals import wald_intervals
+from lvmodels.storage import Storable
+
+# A parameter counts as moving along a flat direction beyond this share of its gradient.
+FLAT_SHARE = 1e-3
+
+
+class ResultsCore(Storable, GenericLikelihoodModelResults):
+    """The estimates of a fit. Results never change, so everything derived from them is cached.
+
+    Parameters
+    ----------
+    model : LatentModel
+    fit : Fit
+        The maximum, in the parameters of the model's design.
+    covariance : ndarray
+        Of the optimiser's coordinates.
+    cov_type, cov_description : str
+    findings : Findings
+    extras : dict
+        What mixins and subclasses add, each under its own key. It must be plain data (dicts with
+        text keys, lists, text, numbers, None and NumPy arrays): it is copied and saved as it is.
+    shown : Fit, optional
+        The same maximum in other parameters, such as rotated loadings.
+    """
+
+    use_t = False
+
+    def __init__(
+        self,
+        model: Any,
+        fit: Fit,
+        covariance: Floats,
+        cov_type: str,
+        cov_description: str,
+        findings: Findings,
+        extras: dict[str, Any],
+        shown: Fit | None = None,
+    ) -> None:
+        # statsmodels' constructor expects unlabelled arrays and one parameter for each free one.
+        self._model = model
+        self._maximum = fit
+        self._fit = shown or fit
+        self._covariance = covariance
+        self._findings = findings
+        self._extras = extras
+        self.cov_type = cov_type
+        self.cov_kwds = {"description": cov_description}
+
+    # ---- For mixins and subclasses
+
+    @cached_property
+    def _design(self) -> Design:
+        """The design whose parameters `_fit` holds."""
+        return self._shown_design()
+
+    def _shown_design(self) -> Design:
+        """Hook: the model's design, changed to suit a transformed `_fit`."""
+        return self._model._design
+
+    def _fitted_design(self) -> Design:
+        """`_design`, for work that needs the fitted rows."""
+        self._model._fitted_design()
+        return self._design
+
+    def _design_for(self, data: Any, **options: bool) -> Design:
+        """`Design.for_data`, with the parameters that `_fit` holds."""
+        if data is None:
+            self._fitted_design()
+        design = self._model._design.for_data(data, **options)
+        structure = self._design.problem.structure
+        return replace(design, problem=replace(design.problem, structure=structure))
+
+    def _describe(self, overview: Overview) -> None:
+        """Hook: add to the summary, after calling ``super()``."""
+
+    def _lasting_extras(self) -> dict[str, Any]:
+        """Hook: ``super()``'s extras, plus what must be worked out before the rows are removed."""
+        return self._extras
+
+    def _replace(self, shown: Fit | None = None, **extras: Any) -> Self:
+        """These results with other printed parameters, or with further ``extras``."""
+        return type(self)(
+            self._model,
+            self._maximum,
+            self._covariance,
+            self.cov_type,
+            self.cov_kwds["description"],
+            self._findings,
+            self._extras | extras,
+            shown or self._fit,
+        )
+
+    def _values(self, params: Any) -> Floats:
+        """The values of every parameter of `_design`, given a vector laid out as `params`."""
+        values = self._fit.values.copy()
+        values[self._listing.estimated] = params
+        return values
+
+    def _delta_covariance(self, gradients: Floats) -> Floats:
+        """The covariance of functions with these (functions, values) gradients.
+
+        It is NaN only for functions of a parameter that has no standard error.
+        """
+        known = ~self._undetermined
+        gradient = gradients[:, known] @ self._fit.jacobian[known]
+        covariance = gradient @ self._covariance @ gradient.T
+        spoiled = (gradients[:, ~known] != 0).any(axis=1)
+        covariance[spoiled] = covariance[:, spoiled] = np.nan
+        return covariance
+
+    def _delta_errors(self, gradients: Floats) -> Floats:
+        """The square roots of the diagonal of `_delta_covariance`, for any number of functions."""
+        known = ~self._undetermined
+        gradient = gradients[:, known] @ self._fit.jacobian[known]
+        variances = ((gradient @ self._covariance) * gradient).sum(axis=1)
+        spoiled = (gradients[:, ~known] != 0).any(axis=1) | (variances < 0)
+        return np.sqrt(np.where(spoiled, np.nan, variances))
+
+    @cached_property
+    def _listing(self) -> Listing:
+        return Listing.of(self._design)
+
+    @cached_property
+    def _undetermined(self) -> Bools:
+        """The parameters, fixed ones aside, that have no standard error."""
+        jacobian, estimated = self._fit.jacobian, self._listing.estimated
+        none = moves_along(jacobian, self._findings.flat) | ~np.isfinite(jacobian).all(axis=1)
+        none[[*self._fit.boundary, *self._findings.undetermined]] = True
+        with np.errstate(invalid="ignore"):
+            variances = ((jacobian @ self._covariance) * jacobian).sum(axis=1)
+        none[estimated] |= ~(variances[estimated] > 0)
+        return none
+
+    @cached_property
+    def _param_index(self) -> pd.Index:
+        return pd.Index(self._listing.param_names)
+
+    def _refuse_sampling_weights(self, what: str, instead: str) -> None:
+        if self._model._design.spec.sampling_weights:
+            raise ValueError(
+                f"{what} needs a true likelihood, and sampling_weights give a pseudo-likelihood. "
+                f"Use {instead}."
+            )
+
+    def _by_param(self, figures: Floats) -> pd.Series:
+        return pd.Series(figures, index=self._param_index)
+
+    def _params_of_kind(self, *kinds: Kind) -> Bools:
+        return self._listing.of_kind(*kinds)[self._listing.estimated]
+
+    # ---- Estimates
+
+    @cached_property
+    def model(self) -> Any:
+        """The model that was fitted."""
+        return self._model._naming(self._listing.param_names)
+
+    @cached_property
+    def params(self) -> pd.Series:
+        """The estimates, on the printed scale. Fixed parameters are left out."""
+        return self._by_param(self._fit.values[self._listing.estimated])
+
+    @cached_property
+    def bse(self) -> pd.Series:
+        """Standard errors; NaN for a parameter on the boundary or not identified."""
+        return self._by_param(np.sqrt(np.diag(self._cov_params)))
+
+    @cached_property
+    def tvalues(self) -> pd.Series:
+        """z statistics; NaN for SDs and dispersions, for which zero is the edge of the range."""
+        return (self.params / self.bse).mask(self._params_of_kind(Kind.SD, Kind.DISPERSION))
+
+    @cached_property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values of `tvalues`."""
+        return self._by_param(2 * ndtr(-np.abs(self.tvalues.to_numpy())))
+
+    @property
+    def fe_params(self) -> pd.Series:
+        """The fixed effects."""
+        return self.params[self._params_of_kind(Kind.FIXED)]
+
+    @property
+    def bse_fe(self) -> pd.Series:
+        """The standard errors of the fixed effects."""
+        return self.bse[self._params_of_kind(Kind.FIXED)]
+
+    @property
+    def on_boundary(self) -> list[str]:
+        """The parameters estimated at the edge of their range, such as an SD of zero."""
+        return [self._listing.names[number] for number in self._fit.boundary]
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Confidence intervals, in columns 0 and 1.
+
+        Those of SDs and dispersions are formed on the log scale, and those of correlations on
+        Fisher's z scale, so that they stay in range.
+        """
+        limits = wald_intervals(
+            self.params.to_numpy(),
+            self.bse.to_numpy(),
+            alpha,
+            positive=self._params_of_kind(Kind.SD, Kind.DISPERSION),
+            correlation=self._params_of_kind(Kind.CORR),
+        )
+        return pd.DataFrame(limits, index=self._param_index)
+
+    @cached_property
+    def _cov_params(self) -> Floats:
+        return self._delta_covariance(self._by_values(np.eye(len(self._param_index))))
+
+    def _by_values(self, gradients: Floats) -> Floats:
+        """Gradients by `params`, widened to every parameter."""
+        widened = np.zeros((len(gradients), len(self._listing.names)))
+        widened[:, self._listing.estimated] = gradients
+        return widened
+
+    def cov_params(
+        self,
+        r_matrix: Any = None,
+        column: Any = None,
+        scale: float | None = None,
+        cov_p: Any = None,
+        other: Any = None,
+    ) -> Any:
+        """The covariance of the estimates, or of the linear combinations in ``r_matrix``.
+
+        The arguments are statsmodels'. A parameter without a standard error has a row and a
+        column of NaN, and spoils only the combinations that involve it.
+        """
+        full = self._cov_params * (scale or 1) if cov_p is None else np.asarray(cov_p)
+        if r_matrix is None and column is None and other is None:
+            return pd.DataFrame(full, index=self._param_index, columns=self._param_index)
+        missing = np.isnan(full)
+        chosen = super().cov_params(r_matrix, column, None, np.where(missing, 0, full), other)
+        involved = [None if rows is None else np.abs(rows) for rows in (r_matrix, other)]
+        spoiled = super().cov_params(involved[0], column, None, missing, involved[1])
+        return np.where(spoiled, np.nan, chosen)[()]
+
+    @property
+    def scale(self) -> float:
+        """The residual variance of a single Gaussian response, as in MixedLM; otherwise 1."""
+        values = dict(zip(self._listing.names, self._fit.values, strict=True))
+        return float(values.get("sigma", 1.0) ** 2)
+
+    @property
+    def normalized_cov_params(self) -> pd.DataFrame:
+        """`cov_params` divided by `scale`."""
+        return self.cov_params() / self.scale
+
+    # ---- The fit as a whole
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood with all its constants; a pseudo-likelihood under sampling weights."""
+        return float(self._fit.loglike)
+
+    @property
+    def k_params(self) -> int:
+        """The number of free parameters."""
+        return int(self._fit.jacobian.shape[1])
+
+    @property
+    def nobs(self) -> float:
+        """The rows of the frame that were used, times their frequencies."""
+        return self._model.nobs
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return -2 * self.llf + 2 * self.k_params
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion, with `nobs` as the sample size."""
+        return -2 * self.llf + float(np.log(self.nobs)) * self.k_params
+
+    @property
+    def k_constant(self) -> int:
+        """1 if the model estimates an intercept."""
+        return int("Intercept" in self._param_index)
+
+    @property
+    def df_modelwc(self) -> int:
+        """`k_params`."""
+        return self.k_params
+
+    @property
+    def df_model(self) -> int:
+        """The free parameters other than the intercept."""
+        return self.k_params - self.k_constant
+
+    @property
+    def df_resid(self) -> float:
+        """`nobs` less the free parameters."""
+        return self.nobs - self.k_params
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fit reached a maximum."""
+        return bool(self._fit.converged)
+
+    @property
+    def integration(self) -> Integration:
+        """The rule that was used, with its ``llf_error`` and ``estimate_shift``."""
+        return self._fit.integration
+
+    @property
+    def mle_retvals(self) -> dict[str, Any]:
+        """How the optimiser ended: ``converged``, ``iterations`` and ``message``."""
+        fit = self._fit
+        return {"converged": self.converged, "iterations": fit.iterations, "message": fit.message}
+
+    def _shortfalls(self) -> list[str]:
+        """Why the numbers are not to be trusted as they stand. Accuracy matters at a maximum."""
+        fit = self._maximum
+        if not fit.converged:
+            return [
+                f"The fit did not converge: {fit.message.rstrip('.')}. The estimates are not a "
+                f"maximum of the likelihood. {self._remedy_for_failure()}"
+            ]
+        if fit.integration.method == "auto" and not fit.integration.accurate:
+            return [self._inaccuracy()]
+        return []
+
+    def _remedy_for_failure(self) -> str:
+        if self._maximum.diverged:
+            return (
+                "Look for items that repeat each other, or clusters whose responses never differ. "
+                "Leave such an item out, use fewer latent variables, or fix the parameter."
+            )
+        longer = "a larger maxiter, " * (self._maximum.message == OUT_OF_STEPS)
+        return f"Try {longer}other start_params or a simpler model."
+
+    def _inaccuracy(self) -> str:
+        return (
+            "The integration did not reach its usual accuracy: "
+            f"{integration_error(self._maximum)}. Try integration='adaptive' or 'qmc' with more "
+            "points, or fewer latent variables."
+        )
+
+    def __repr__(self) -> str:
+        state = "" if self.converged else ", not converged"
+        return (
+            f"<{type(self).__name__} of {type(self._model).__name__}: llf={self.llf:.3f}, "
+            f"k_params={self.k_params}{state}>"
+        )
+
+
+def moves_along(jacobian: Floats, directions: Floats) -> Bools:
+    """The parameters that change along any of these orthonormal directions."""
+    with np.errstate(invalid="ignore"):
+        along = np.linalg.norm(jacobian @ directions, axis=1)
+    return along > FLAT_SHARE * np.linalg.norm(jacobian, axis=1)
+
+
+def integration_error(fit: Fit) -> str:
+    rule = fit.integration
+    if not np.isfinite(rule.llf_error + rule.se_change):
+        return "its error could not be measured"
+
+    def small(change: float) -> str:
+        return "<0.001" if change < 0.001 else f"{change:.3f}"
+
+    errors = "<0.1%" if rule.se_change < 0.001 else f"{rule.se_change:.1%}"
+    return (
+        f"a finer rule moves the log-likelihood by {small(rule.llf_error)}, estimates by "
+        f"{small(rule.estimate_shift)} SE and standard errors by {errors}"
+    )

@@ -1,0 +1,1 @@
+"""A model and its data as arrays, and the map from parameters to coefficients."""

@@ -1,0 +1,146 @@
+"""A discrete level's classes, and one fixed choice among signs and orders of classes."""
+
+from itertools import combinations
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import connected_components
+from scipy.special import softmax
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.problem import (
+    Problem,
+    Section,
+    coefficient_matrices,
+    is_membership,
+    predictor_slopes,
+)
+from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.roles import Roles, allows_negation
+from lvmodels.core.structure import Kind, Mixture, arrow_table
+from lvmodels.core.weights import unit_weights
+
+
+def class_probabilities(
+    membership: Section, matrix: Floats, rows: Ints | slice = slice(None)
+) -> Floats:
+    """(classes, design rows): the prior probabilities, given the section's ``C``."""
+    log_odds = predictor_slopes(membership, matrix[:, :1], rows)[:, 0]
+    log_odds[0] = 0
+    return softmax(log_odds, axis=0)
+
+
+def class_shares(problem: Problem, values: Floats, mixture: Mixture) -> Floats:
+    """The probability of each class, averaged over the level's units."""
+    if mixture.member.size == mixture.classes - 1:
+        return softmax(np.append(0, values[mixture.member] @ mixture.reference))
+    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
+    weights, shares = unit_weights(problem, mixture.level), np.zeros(mixture.classes)
+    for section, matrix in zip(problem.sections, matrices, strict=True):
+        if is_membership(section) and section.level == mixture.level:
+            rows = class_probabilities(section, matrix).T
+            shares += weights[section.unit] @ (rows if section.row is None else rows[section.row])
+    return shares / shares.sum()
+
+
+def class_parameters(roles: Roles, mixture: Mixture) -> Ints:
+    """(classes, parameters): what each class has its own value of, apart from its log-odds."""
+    structure = roles.structure
+    own: list[list[int]] = [[] for _ in range(mixture.classes)]
+    other = ~structure.of_kind(Kind.MEMBER)
+    for number, variable in enumerate(structure.variables):
+        if variable.level == mixture.level and variable.indicator >= 0:
+            own[variable.indicator].extend(np.flatnonzero((roles.owner == number) & other))
+        elif variable.level == mixture.level:
+            for parameters, location in zip(own, variable.locations, strict=True):
+                parameters.append(location)
+    return np.sort(np.array(own, dtype=int), axis=1)
+
+
+def canonical_matrix(problem: Problem, values: Floats) -> Floats:
+    """``A`` such that ``A @ values`` is the same model in its fixed form.
+
+    Where the constraints allow, each latent variable's loadings (or else its paths to others) have
+    a positive sum, and classes go from largest to smallest.
+    """
+    roles = Roles(problem)
+    matrix = np.diag(_signs(roles, values))
+    for mixture in problem.structure.mixtures:
+        shares = class_shares(problem, values, mixture)
+        for pair in map(list, combinations(range(mixture.classes), 2)):
+            if shares[pair[0]] < shares[pair[1]]:
+                swap = _swap(roles, mixture, pair)
+                if _preserves(problem.structure.restrictions, swap):
+                    matrix, shares[pair] = swap @ matrix, shares[pair[::-1]]
+    return matrix
+
+
+def aligning_matrix(problem: Problem, values: Floats, target: Floats, errors: Floats) -> Floats:
+    """``A`` such that ``A @ values`` is the same model with the signs and classes of ``target``.
+
+    ``errors`` are the positive distances within which the target's values are known.
+    """
+    roles, structure = Roles(problem), problem.structure
+    # Compressed, so that one value that ran off cannot outvote the rest.
+    agreement = np.arcsinh(values / errors) * np.arcsinh(target / errors)
+    matrix = np.diag(_signs(roles, agreement))
+    for mixture in structure.mixtures:
+        own = class_parameters(roles, mixture)
+        gaps = ((matrix @ values)[own] - target[own][:, None]) / errors[own][:, None]
+        cost, swaps = np.log1p(gaps**2).sum(axis=2), {}
+        for first, second in combinations(range(mixture.classes), 2):
+            swaps[first, second] = _swap(roles, mixture, [first, second])
+            if not _preserves(structure.restrictions, swaps[first, second]):
+                cost[first, second] = cost[second, first] = np.inf
+        held = list(range(mixture.classes))
+        for place, wanted in zip(*linear_sum_assignment(cost), strict=True):
+            if (other := held.index(wanted)) != place:
+                matrix = swaps[place, other] @ matrix
+                held[place], held[other] = held[other], held[place]
+    return matrix
+
+
+def _signs(roles: Roles, values: Floats) -> Floats:
+    structure, restrictions = roles.structure, roles.structure.restrictions
+    signs = np.ones(len(values))
+    if not (roles.loading_of >= 0).any() and not structure.paths:
+        return signs
+    # The parameters whose sum decides a variable's sign: its loadings, or else its paths.
+    deciding = roles.loading_of == np.arange(len(structure.variables))[:, None]
+    loaded = deciding.any(1)
+    _, source, parameter = arrow_table(structure.paths)
+    deciding[source, parameter] = ~loaded[source]
+    order = np.argsort(np.where(loaded, 0, structure.reach.sum(0)), kind="stable")
+    groups = [[variable] for variable in order]
+    # Constraints that join variables may still let them turn together.
+    touched = (
+        roles.signed @ (restrictions.matrix[restrictions.fixed[restrictions.pivots] != 0] != 0).T
+    )
+    if (touched.sum(0) > 1).any():
+        count, labels = connected_components(touched @ touched.T)
+        groups = [list(np.flatnonzero(labels == label)) for label in range(count)] + groups
+    for group in groups:
+        if roles.only_loaded[group].all() and (signs * values) @ deciding[group].any(0) < 0:
+            negated = roles.signed[group].sum(0) == 1
+            if allows_negation(restrictions, negated):
+                signs[negated] *= -1
+    return signs
+
+
+def _swap(roles: Roles, mixture: Mixture, pair: list[int]) -> Floats:
+    """The matrix that exchanges two classes, the earlier given first."""
+    swap = np.eye(len(roles.structure.parameters))
+    own = class_parameters(roles, mixture)
+    swap[own[pair]] = swap[own[pair[::-1]]]
+    log_odds = np.concatenate([np.zeros((1, *swap[mixture.member[0]].shape)), swap[mixture.member]])
+    log_odds[pair] = log_odds[pair[::-1]]
+    swap[mixture.member] = log_odds[1:] - log_odds[0]
+    return swap
+
+
+def _preserves(restrictions: Restrictions, change: Floats) -> bool:
+    changed = restrictions.matrix @ change
+    return np.allclose(changed @ restrictions.basis, 0) and np.allclose(
+        changed @ restrictions.origin, restrictions.constants
+    )

@@ -1,0 +1,382 @@
+"""Coordinates for a model's parameters: as printed, or as suits Newton's method.
+
+The optimiser's coordinates have no edge wherever the constraints allow, so that an SD of zero or a
+correlation of one is an ordinary stationary point.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import qr
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.differentiation import Jet
+from lvmodels.core.problem import Problem
+from lvmodels.core.roles import Roles, allows_negation, cut_gaps
+from lvmodels.core.slots import ONE, TINY, ZERO, Centring, Coding, Ladder, as_slots
+from lvmodels.core.structure import Kind, Structure, arrow_table
+
+
+class Anchor(NamedTuple):
+    """A latent variable that is rescaled so that no single loading need carry its scale.
+
+    The slots of its loadings satisfy ``gauge @ slots == 1``; with no gauge, its SD's slot is 1.
+    """
+
+    variable: int
+    loadings: Ints
+    gauge: Floats | None
+
+
+class Orientation(NamedTuple):
+    """Exploratory factors are rotated until ``target.T @ loadings`` is symmetric."""
+
+    target: Floats  # (items, factors)
+    parameters: Ints  # (rows, factors): the loadings, then all else that rotates with them
+
+    def apply(self, slots: Floats) -> None:
+        rows = slots[self.parameters]
+        left, _, right = np.linalg.svd(rows[: len(self.target)].T @ self.target)
+        slots[self.parameters] = rows @ left @ right
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    """``slots = origin + basis @ theta``, where each coordinate is itself one of the slots."""
+
+    coding: Coding
+    origin: Floats
+    basis: Floats
+    coordinates: Ints
+    positive: Ints  # slots that hold an SD or a dispersion as printed, and can go below zero
+    anchors: tuple[Anchor, ...] = ()
+    orientation: Orientation | None = None
+
+    @property
+    def structure(self) -> Structure:
+        return self.coding.structure
+
+    @property
+    def size(self) -> int:
+        return len(self.coordinates)
+
+    def slots(self, theta: Floats) -> Floats:
+        slots = self.origin + self.basis @ theta
+        return slots * np.nan if (slots[self.positive] < 0).any() else slots
+
+    def point(self, values: Floats) -> Floats:
+        """The coordinates of the model that has these values."""
+        slots = as_slots(self.structure, values)
+        with np.errstate(all="ignore"):
+            if self.anchors:
+                for variable, loadings, gauge in self.anchors:
+                    sd = max(slots[self.coding.sds[variable]], TINY)
+                    scale = sd if gauge is None else 1 / (gauge @ slots[loadings])
+                    slots[len(values) + variable] = scale
+                    slots[self.coding.sds[variable]] = sd
+                times, over = self._rescaling
+                slots = self._with_positive_sds(
+                    Jet.constant(slots * slots[over] / slots[times])
+                ).value
+            if self.orientation is not None:
+                self.orientation.apply(slots)
+            return self.coding.encode(slots)[self.coordinates]
+
+    def values(self, theta: Floats) -> Floats:
+        """Every parameter as printed; NaN if ``theta`` is not feasible."""
+        return self._printed(theta, self.basis.T[:0]).value
+
+    def jacobian(self, theta: Floats) -> Floats:
+        """(parameters, size): of `values`."""
+        return self._printed(theta, self.basis.T).slope.T
+
+    def barrier(self, theta: Floats) -> tuple[float, Floats, Floats] | None:
+        """A sum of logarithms that falls without limit at the edge, with gradient and Hessian.
+
+        None if every ``theta`` is feasible.
+        """
+        blocks = self.coding.blocks
+        patterned = self.basis[blocks.lower[blocks.patterned[:, 0]].ravel()].any()
+        if not (patterned or len(self.positive)):
+            return None
+        with np.errstate(all="ignore"):
+            slots = Jet(self.slots(theta), self.basis.T)
+            total = slots[self.positive].log().sum()
+            if patterned:
+                factor = blocks.patterned_factor(slots)
+                rows = np.flatnonzero(np.diag(factor.value) != 0)
+                total = total + factor[rows, rows].log().sum() * 2
+            hessian = np.zeros((self.size, self.size)) + total.curvature(np.ones(1))
+        return float(total.value[0]), total.slope[:, 0], hessian
+
+    def _printed(self, theta: Floats, slope: Floats) -> Jet:
+        fixed = self.structure.restrictions.fixed
+        with np.errstate(all="ignore"):
+            decoded = self.coding.decode(Jet(self.slots(theta), slope))
+            if self.anchors:
+                times, over = self._rescaling
+                decoded = decoded * decoded[times] * decoded[over] ** -1
+            printed = self._with_positive_sds(decoded)[: len(fixed)]
+            if np.isnan(printed.value).any():
+                return printed * np.nan
+        # Spare the user's own numbers any rounding.
+        known = np.flatnonzero(~np.isnan(fixed))
+        printed.value[known], printed.slope[:, known] = fixed[known], 0
+        correlations = self.coding.pairs[2]
+        printed.value[correlations] = printed.value[correlations].clip(-1, 1)
+        return printed
+
+    def _with_positive_sds(self, decoded: Jet) -> Jet:
+        sds, (later, earlier, correlations) = self.coding.sds, self.coding.pairs
+        signs = np.ones(len(decoded.value))
+        signs[sds] = np.where(decoded.value[sds] < 0, -1, 1)
+        signs[correlations] = signs[sds[later]] * signs[sds[earlier]]
+        return decoded * signs
+
+    @cached_property
+    def _rescaling(self) -> tuple[Ints, Ints]:
+        """The scales by which each slot is multiplied, and divided, to give its parameter."""
+        structure = self.structure
+        first = len(structure.parameters)
+        times, over = np.full((2, len(self.origin)), ONE)
+        for variable, loadings, _ in self.anchors:
+            times[self.coding.sds[variable]] = over[loadings] = first + variable
+        target, _, parameter = arrow_table(structure.paths + structure.regressions)
+        times[parameter] = first + target
+        _, source, parameter = arrow_table(structure.paths)
+        over[parameter] = first + source
+        return times, over
+
+
+def k_params(structure: Structure) -> int:
+    """The number of free parameters."""
+    factors = 0 if structure.exploratory is None else structure.exploratory.shape[1]
+    rotations = factors * (factors - 1) // 2
+    return len(structure.restrictions.free) - rotations - len(_centrings(structure))
+
+
+def printed_coding(structure: Structure) -> Coding:
+    parameters = np.zeros(len(structure.parameters), dtype=bool)
+    variables = np.zeros(len(structure.variables), dtype=bool)
+    return Coding(structure, parameters, parameters, variables, variables)
+
+
+def printed_chart(structure: Structure) -> Chart:
+    """A coordinate for each parameter that is not fixed, equal to its printed value."""
+    fixed = structure.restrictions.fixed
+    moving = np.isnan(fixed)
+    origin, coordinates = as_slots(structure, np.nan_to_num(fixed)), np.flatnonzero(moving)
+    basis = np.zeros((len(origin), len(coordinates)))
+    basis[coordinates, np.arange(len(coordinates))] = 1
+    positive = np.flatnonzero(structure.of_kind(Kind.SD, Kind.DISPERSION) & moving)
+    return Chart(printed_coding(structure), origin, basis, coordinates, positive)
+
+
+def optimiser_chart(problem: Problem, values: Floats) -> Chart:
+    """A coordinate for each free parameter, well conditioned near ``values``."""
+    structure, roles = problem.structure, Roles(problem)
+    space = _Space(structure)
+    anchors = _anchors(roles, values, space.unconstrained)
+    cholesky, sphere = _covariance_rows(structure, space.unconstrained, anchors)
+    logs = _take_logarithms(structure, space)
+    squares, signed = _unbound_sds(structure, space)
+    ladder = _ladder(problem, space.unconstrained)
+    coding = Coding(structure, logs, squares, cholesky, sphere, _centrings(structure), ladder)
+    for centring in coding.centrings:
+        space.hold(centring.locations[centring.pivot], 0)
+    for variable, loadings, gauge in anchors:
+        space.free_scale(len(values) + variable, loadings)
+        if gauge is None:
+            space.hold(coding.sds[variable], 1)
+        else:
+            space.restrict(loadings, gauge[None], 1, np.append(roles.sizes, np.ones(len(sphere))))
+    orientation = _orient(roles, values, space)
+    bounded = structure.of_kind(Kind.SD, Kind.DISPERSION) & ~(logs | squares | signed)
+    positive = np.flatnonzero(bounded & np.isnan(structure.restrictions.fixed))
+    return Chart(
+        coding, space.origin, space.basis, space.coordinates, positive, anchors, orientation
+    )
+
+
+class _Space:
+    """A linear space of slots, which starts as the constraints leave it."""
+
+    def __init__(self, structure: Structure) -> None:
+        restrictions = structure.restrictions
+        self.origin = as_slots(structure, restrictions.origin)
+        self.coordinates = restrictions.free
+        self.basis = np.zeros((len(self.origin), len(self.coordinates)))
+        self.basis[: len(structure.parameters)] = restrictions.basis
+        self.unconstrained: Bools = np.count_nonzero(restrictions.matrix, axis=0) == 0
+
+    def proportional_groups(self, among: Bools) -> list[tuple[int, Ints]]:
+        """Coordinates that only move positive multiples of themselves, and those multiples."""
+        groups = []
+        for column in np.flatnonzero(among[self.coordinates]).tolist():
+            if self.unconstrained[self.coordinates[column]]:
+                groups.append((column, self.coordinates[[column]]))
+                continue
+            group = np.flatnonzero(self.basis[:, column])
+            multiples = np.count_nonzero(self.basis[group]) == len(group)
+            through_zero = multiples and not self.origin[group].any()
+            if through_zero and among[group].all() and (self.basis[group, column] > 0).all():
+                groups.append((column, group))
+        return groups
+
+    def hold(self, slot: int, value: float) -> None:
+        """Keep a slot that some coordinate moves at this value."""
+        column = np.flatnonzero(self.basis[slot])[0]
+        step = self.basis[:, column] / self.basis[slot, column]
+        self.origin = self.origin + step * (value - self.origin[slot])
+        for other in np.flatnonzero(self.basis[slot])[1:]:
+            self.basis[:, other] -= step * self.basis[slot, other]
+        self.basis = np.delete(self.basis, column, axis=1)
+        self.coordinates = np.delete(self.coordinates, column)
+
+    def free_scale(self, scale: int, loadings: Ints) -> None:
+        """Add a coordinate that multiplies the constants in these loadings' constraints."""
+        column, slots = np.zeros(len(self.origin)), np.append(loadings, scale)
+        column[slots], self.origin[slots] = self.origin[slots], 0
+        self.basis = np.column_stack([self.basis, column])
+        self.coordinates = np.append(self.coordinates, scale)
+
+    def restrict(self, slots: Ints, matrix: Floats, constant: float, sizes: Floats) -> None:
+        """Impose ``matrix @ slots == constant`` by giving up the coordinates it most depends on."""
+        rows = matrix @ self.basis[slots]
+        order = qr(rows / sizes[self.coordinates], mode="r", pivoting=True)[1]
+        lost, kept = order[: len(rows)], np.sort(order[len(rows) :])
+        step = self.basis[:, lost] @ np.linalg.inv(rows[:, lost])
+        self.origin = self.origin + step @ (constant - matrix @ self.origin[slots])
+        self.basis = self.basis[:, kept] - step @ rows[:, kept]
+        self.coordinates = self.coordinates[kept]
+
+
+def _take_logarithms(structure: Structure, space: _Space) -> Bools:
+    dispersions = structure.of_kind(Kind.DISPERSION)
+    logs = dispersions & (structure.restrictions.fixed > 0)
+    space.origin[np.flatnonzero(logs)] = np.log(structure.restrictions.fixed[logs])
+    for column, group in space.proportional_groups(dispersions):
+        space.origin[group] = np.log(space.basis[group, column])
+        space.basis[group, column], logs[group] = 1, True
+    return logs
+
+
+def _unbound_sds(structure: Structure, space: _Space) -> tuple[Bools, Bools]:
+    """The SDs that become squares, and those whose sign the correlations can absorb."""
+    squares, signed, negated = np.zeros((3, len(structure.parameters)), dtype=bool)
+    sds = np.array([variable.sd for variable in structure.variables], dtype=int)
+    first, second, correlations = arrow_table(structure.correlations)
+    for column, group in space.proportional_groups(structure.of_kind(Kind.SD)):
+        flipped = (sds[:, None] == group).any(1)
+        negated[correlations] = flipped[first] != flipped[second]
+        if allows_negation(structure.restrictions, negated):
+            signed[group] = True
+        else:
+            space.basis[group, column], squares[group] = np.sqrt(space.basis[group, column]), True
+    return squares, signed
+
+
+def _covariance_rows(
+    structure: Structure, unconstrained: Bools, anchors: tuple[Anchor, ...]
+) -> tuple[Bools, Bools]:
+    """The Cholesky rows and the sphere's rows, in blocks whose correlations are all free."""
+    free = np.eye(len(structure.variables), dtype=bool)
+    first, second, correlations = arrow_table(structure.correlations)
+    free[first, second] = free[second, first] = unconstrained[correlations]
+    correlated = structure.correlated
+    rows = ~(correlated @ (correlated & ~free).any(1)) & np.tril(correlated, -1).any(1)
+    free_sd = unconstrained[[variable.sd for variable in structure.variables]]
+    free_sd[[anchor.variable for anchor in anchors if anchor.gauge is None]] = False
+    return rows & free_sd, rows & ~free_sd
+
+
+def _anchors(roles: Roles, values: Floats, unconstrained: Bools) -> tuple[Anchor, ...]:
+    """The variables whose scale only their own loadings' constraints set."""
+    structure, restrictions = roles.structure, roles.structure.restrictions
+    regressed = {
+        link.target
+        for link in structure.paths + structure.regressions
+        if restrictions.fixed[link.parameter] != 0
+    }
+    anchors = []
+    for number, variable in enumerate(structure.variables):
+        if variable.sd < 0 or not (unconstrained[variable.sd] and roles.only_loaded[number]):
+            continue
+        own = roles.loading_of == number
+        rows = restrictions.matrix[:, own].any(1)
+        links = roles.signed[number] & ~own
+        if (
+            restrictions.constants[rows].any()
+            and rows.sum() < own.sum()
+            and not restrictions.matrix[rows][:, ~own].any()
+            and (unconstrained | (restrictions.fixed == 0))[links].all()
+        ):
+            # A regressed variable's disturbance can vanish while its loadings stay, so its SD
+            # cannot carry the scale.
+            gauge = None
+            if number in regressed:
+                gauge = values[own] * roles.sizes[own] ** 2
+                gauge /= gauge @ values[own]
+            anchors.append(Anchor(number, np.flatnonzero(own), gauge))
+    return tuple(anchors)
+
+
+def _centrings(structure: Structure) -> tuple[Centring, ...]:
+    """Locations that the constraints give no way to shift are taken as they are."""
+    mixtures = {mixture.level: mixture for mixture in structure.mixtures}
+    centrings = []
+    for variable in structure.variables:
+        if variable.locations:
+            locations, basis = np.array(variable.locations), structure.restrictions.basis
+            own = basis[np.ix_(locations, ~np.delete(basis, locations, axis=0).any(0))]
+            direction = own[:, (own >= 0).all(0)].sum(1)
+            if direction.any():
+                centrings.append(Centring(locations, direction, mixtures[variable.level]))
+    return tuple(centrings)
+
+
+def _ladder(problem: Problem, unconstrained: Bools) -> Ladder | None:
+    """Within a class a category may have no probability, so the maximum has two cuts that meet."""
+    if not any(variable.indicator >= 0 for variable in problem.structure.variables):
+        return None
+    below = {
+        int(gap.argmax()): int(gap.argmin())
+        for gap in cut_gaps(problem)
+        if sorted(gap[gap != 0]) == [-1, 1] and unconstrained[gap != 0].all()
+    }
+    if not below:
+        return None
+    chains = [[cut] for cut in below]
+    for chain in chains:
+        while chain[-1] in below:
+            chain.append(below[chain[-1]])
+    most = max(map(len, chains))
+    rungs = [chain[:-1] + [ZERO] * (most - len(chain)) for chain in chains]
+    cuts, under, lowest = np.array([(*chain[:2], chain[-1]) for chain in chains]).T
+    return Ladder(cuts, under, lowest, np.array(rungs))
+
+
+def _orient(roles: Roles, values: Floats, space: _Space) -> Orientation | None:
+    structure, loadings = roles.structure, roles.structure.exploratory
+    if loadings is None or loadings.shape[1] < 2:
+        return None
+    sizes = roles.sizes[loadings[:, :1]]
+    # The orthonormal part of the loadings serves even if they are short of full rank.
+    left, _, right = np.linalg.svd(values[loadings] * sizes, full_matrices=False)
+    target = left @ right * sizes
+    first, second = np.triu_indices(loadings.shape[1], 1)
+    matrix, pairs = np.zeros((len(first), *loadings.shape)), np.arange(len(first))
+    matrix[pairs, :, second], matrix[pairs, :, first] = target.T[first], -target.T[second]
+    all_sizes = np.append(roles.sizes, np.ones(len(structure.variables)))
+    space.restrict(loadings.ravel(), matrix.reshape(len(first), -1), 0, all_sizes)
+
+    factors = roles.owner[loadings[0]].tolist()
+    rotating = loadings.tolist()
+    for links in (structure.regressions, structure.paths):
+        by_pair = {(link.target, link.source): link.parameter for link in links}
+        for source in {source for _, source in by_pair}:
+            if all((factor, source) in by_pair for factor in factors):
+                rotating.append([by_pair[factor, source] for factor in factors])
+    return Orientation(target, np.array(rotating))

@@ -1,0 +1,197 @@
+"""Telling equal clusters apart from others, and selecting, merging and sampling them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.problem import Level, Predictor, Problem, Section
+from lvmodels.families.base import CONTINUOUS
+
+
+def fingerprints(problem: Problem, dtype: type = np.float64) -> list[Ints]:
+    """A 64-bit hash for each unit of each level, of its data rounded to ``dtype``.
+
+    A unit's own weights are left out; those of everything within it count.
+    """
+
+    def absorb(state: Ints, *columns: Floats | None) -> Ints:
+        for column in columns:
+            if column is not None:
+                state = scramble(state + column.astype(dtype).astype(float).view(np.uint64))
+        return state
+
+    hashes = [np.zeros(level.size, dtype=np.uint64) for level in problem.levels]
+    for number, section in enumerate(problem.sections):
+        rows = scramble(np.full(len(section.predictors[0].design), number, dtype=np.uint64))
+        for predictor in section.predictors:
+            rows = absorb(rows, *predictor.design.T, predictor.offset)
+        if section.row is not None and len(rows) > 1:
+            rows = rows[section.row]
+        own = absorb(rows, section.y, section.trials, section.frequency, section.sampling)
+        np.add.at(hashes[section.level], section.unit, own)
+    for depth in range(len(hashes) - 1, 0, -1):
+        level = problem.levels[depth]
+        assert level.parent is not None
+        own = absorb(scramble(hashes[depth]), level.frequency, level.sampling)
+        np.add.at(hashes[depth - 1], level.parent, own)
+    return hashes
+
+
+def scramble(state: Ints) -> Ints:
+    """One step of the SplitMix64 generator (Steele, Lea and Flood 2014)."""
+    state = state + np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(multiplier)
+    state ^= state >> np.uint64(31)
+    return state
+
+
+def collapse(problem: Problem) -> tuple[Problem, Ints | slice]:
+    """Equal clusters as one with their total weight, and which one stands for each."""
+    if not _may_repeat(problem):
+        return problem, slice(None)
+    top = problem.levels[0]
+    _, first, kind = np.unique(fingerprints(problem)[0], return_index=True, return_inverse=True)
+    if len(first) > 0.9 * top.size:
+        return problem, slice(None)
+    kept = np.zeros(top.size, dtype=bool)
+    kept[first] = True
+    cluster = (np.cumsum(kept) - 1)[first][kind]
+    return keep_clusters(problem, kept, np.bincount(cluster, top.weight).astype(float)), cluster
+
+
+def keep_clusters(problem: Problem, kept: Bools, frequency: Floats) -> Problem:
+    """The problem of some clusters, with these as their only weights."""
+    levels = [Level(len(frequency), frequency=frequency)]
+    masks, numbers = [kept], [np.cumsum(kept) - 1]
+    for level in problem.levels[1:]:
+        mask = masks[-1][level.parent]
+        parent = numbers[-1][level.parent][mask]
+        weights = _take(level.frequency, mask), _take(level.sampling, mask)
+        levels.append(Level(len(parent), parent, *weights))
+        masks.append(mask)
+        numbers.append(np.cumsum(mask) - 1)
+    sections = []
+    for section in problem.sections:
+        part = keep_observations(section, np.flatnonzero(masks[section.level][section.unit]))
+        sections.append(replace(part, unit=numbers[section.level][part.unit]))
+    return replace(problem, levels=tuple(levels), sections=tuple(sections))
+
+
+def keep_observations(section: Section, kept: Ints) -> Section:
+    """The section of some observations, with only the design rows that they use."""
+    if section.row is None:
+        rows, row = kept, None
+    else:
+        row = section.row[kept]
+        used = np.bincount(row, minlength=1) > 0
+        rows, row = np.flatnonzero(used), (np.cumsum(used) - 1)[row]
+    return replace(
+        section,
+        predictors=tuple(
+            Predictor(p.start, p.design[rows], _take(p.offset, rows)) for p in section.predictors
+        ),
+        y=section.y[kept],
+        unit=section.unit[kept],
+        row=row,
+        trials=_take(section.trials, kept),
+        frequency=_take(section.frequency, kept),
+        sampling=_take(section.sampling, kept),
+    )
+
+
+def _may_repeat(problem: Problem) -> bool:
+    """False where clusters are plainly too varied for the search to pay."""
+    clusters = problem.levels[0].size
+    if any(section.family.name in CONTINUOUS for section in problem.sections):
+        return False
+    observations = problem.n_observations
+    rows = sum(len(section.predictors[0].design) for section in problem.sections)
+    if rows > max(100, observations / 4):
+        return False
+    # Each response that can be told from the others at least doubles the possible patterns.
+    return min(rows, observations / clusters) < 2 * np.log2(clusters)
+
+
+def _take(array: Floats | None, index: Ints) -> Floats | None:
+    return None if array is None else array[index]
+
+
+# A subsample has at least about this many of each.
+_OBSERVATIONS, _OBSERVATIONS_PER_SECTION = 20_000, 2_000
+_CLUSTERS, _MEMBERS_PER_UNIT = 300, 50
+_GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
+
+
+def subsample(problem: Problem) -> Problem:
+    """Evenly spread clusters and, if those are large, evenly spread members of them."""
+    top = problem.levels[0]
+    if _share_wanted(problem) > 0.5 or any(map(_has_varying_cuts, problem.sections)):
+        return problem
+    if (share := max(_share_wanted(problem), _CLUSTERS / top.size)) < 0.5:
+        kept = _spread(np.arange(top.size), share)
+        for section in problem.sections:
+            kept[problem.ancestors(section.unit[_needed(section, share)], section.level, 0)] = True
+        weight = np.ones(top.size) if top.weight is None else top.weight / top.weight.mean()
+        problem = keep_clusters(problem, kept, weight[kept])
+    share = _share_wanted(problem)
+    return replace(problem, sections=tuple(_thin(problem, s, share) for s in problem.sections))
+
+
+def sample_clusters(problem: Problem, size: int) -> Problem:
+    """About so many clusters, drawn in proportion to weight; the draws are their new weights.
+
+    Which are drawn depends on what they hold, and not on their order or labels.
+    """
+    top = problem.levels[0]
+    order = np.argsort(fingerprints(problem, np.float32)[0])
+    running = np.cumsum(np.ones(top.size) if top.weight is None else top.weight[order])
+    draws = np.zeros(top.size)
+    draws[order] = np.diff(np.round(running * (size / running[-1])), prepend=0)
+    for section in problem.sections:
+        own = problem.ancestors(section.unit, section.level, 0)
+        # Keep every section, and every category of an ordinal one.
+        kinds = section.y.astype(int) if section.family.name == "ordinal" else np.zeros_like(own)
+        for kind in np.flatnonzero(np.bincount(kinds, draws[own]) == 0):
+            draws[order[np.isin(order, own[kinds == kind])][:1]] = 1
+    return keep_clusters(problem, draws > 0, draws[draws > 0])
+
+
+def _share_wanted(problem: Problem) -> float:
+    wanted = max(_OBSERVATIONS, _OBSERVATIONS_PER_SECTION * len(problem.sections))
+    return wanted / problem.n_observations
+
+
+def _spread(numbers: Ints, share: float) -> Bools:
+    return numbers * _GOLDEN_RATIO % 1 < share
+
+
+def _thin(problem: Problem, section: Section, share: float) -> Section:
+    """Fewer observations of large units, or else fewer of the units within large ones."""
+    count, units = len(section.y), problem.levels[section.level].size
+    by_observation = max(share, _MEMBERS_PER_UNIT * units / count)
+    by_unit = max(share, _MEMBERS_PER_UNIT * problem.levels[max(section.level - 1, 0)].size / units)
+    if (share := min(by_observation, by_unit)) > 0.5:
+        return section
+    kept = _spread(np.arange(count) if by_observation < by_unit else section.unit, share)
+    kept[_needed(section, share)] = True
+    return keep_observations(section, np.flatnonzero(kept))
+
+
+def _needed(section: Section, share: float) -> Ints:
+    """No section may lose most of its few observations, nor an ordinal one a category."""
+    count = len(section.y)
+    needed = np.arange(min(count, 100) if count * share < 100 else 0)
+    if section.family.name != "ordinal":
+        return needed
+    examples = np.zeros(int(section.y.max()) + 1, dtype=int)
+    examples[section.y.astype(int)] = np.arange(count)
+    return np.append(needed, examples)
+
+
+def _has_varying_cuts(section: Section) -> bool:
+    """Such cuts could cross at an observation that a subsample leaves out."""
+    cuts = section.predictors[1:] if section.family.name == "ordinal" else ()
+    return any((cut.design != cut.design[0]).any() for cut in cuts)

@@ -1,0 +1,196 @@
+"""A model and its data as arrays: all that the engine knows.
+
+Given the dimensions ``u``, a section's predictor is ``offset + design @ C[columns] @ [1, *u]``,
+where ``C`` is the section's own (columns, 1 + dimensions) matrix. The entries of every ``C`` that
+can be other than zero, section by section and row by row, make the vector of *coefficients*.
+Integrators differentiate by coefficients and know nothing of parameters.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.structure import Structure
+from lvmodels.families.base import Family
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The units of one level. Level 0 holds the independent clusters; each next nests in the last.
+
+    A model with no grouping has one level, with a unit per row. A weight multiplies its unit's
+    log-likelihood inside the integral above it; None is 1. Weights are never zero.
+    """
+
+    size: int
+    parent: Ints | None = None  # each unit's unit at the level before
+    frequency: Floats | None = None
+    sampling: Floats | None = None
+
+    @cached_property
+    def weight(self) -> Floats | None:
+        return multiply_weights(self.frequency, self.sampling)
+
+
+class Predictor(NamedTuple):
+    """One linear predictor. Its design multiplies columns ``start`` onwards of its section.
+
+    The predictors of a choice set share their columns; other families' have their own.
+    """
+
+    start: int
+    design: Floats  # (design rows, columns); no columns is allowed
+    offset: Floats | None = None  # (design rows,)
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.start, self.start + self.design.shape[1])
+
+
+class Terms(NamedTuple):
+    """What multiplies a section's columns: each adds ``weight * parameter * source`` to one.
+
+    The source is 1 if ``variable`` is -1. Otherwise it is that latent variable's part in ``u`` if
+    ``covariate`` is -1, or else its total coefficient ``(inverse(I - B) Gamma)`` on that structural
+    covariate, and the column then holds the loading's column times the covariate.
+    """
+
+    column: Ints
+    parameter: Ints  # -1 is the constant 1; a dispersion enters as its logarithm
+    variable: Ints
+    covariate: Ints
+    weight: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """Observations that share a family and a small dense design: often one item.
+
+    Observations with equal covariates point to one design row, which lets the engine collapse
+    equal clusters and tabulate. A discrete level's class probabilities are a section too, of the
+    membership family, with one observation for each of its units.
+    """
+
+    family: Family
+    predictors: tuple[Predictor, ...]
+    terms: Terms
+    y: Floats  # (observations,)
+    unit: Ints  # (observations,): the unit at `level`, in any order
+    level: int
+    row: Ints | None = None  # (observations,) design rows; None is one each, in order
+    trials: Floats | None = None
+    frequency: Floats | None = None
+    sampling: Floats | None = None
+
+    def column_peaks(self) -> Floats:
+        """Each column's largest entry, in units of a large change in its predictor."""
+        peaks, units = np.zeros(self.n_columns), self.family.predictor_units(self.y)
+        for predictor, unit in zip(self.predictors, units, strict=True):
+            own = [np.abs(column).max(initial=0) / unit for column in predictor.design.T]
+            peaks[predictor.columns] = np.maximum(peaks[predictor.columns], own)
+        return peaks
+
+    @property
+    def n_columns(self) -> int:
+        return max(predictor.columns.stop for predictor in self.predictors)
+
+    @cached_property
+    def weight(self) -> Floats | None:
+        return multiply_weights(self.frequency, self.sampling)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    structure: Structure
+    levels: tuple[Level, ...]
+    sections: tuple[Section, ...]
+
+    def live(self, on_factors: bool = False) -> list[Bools]:
+        """For each section, the entries of its ``C`` that are coefficients.
+
+        ``on_factors`` is as in `Structure.dimension_pattern`; the vector of coefficients then ends
+        with the value of each of `Structure.correlations`.
+        """
+        if not self.sections:
+            return []
+        live = self.all_live(on_factors)
+        return [live[start:stop] for start, stop in pairwise(self._edges)]
+
+    def all_live(self, on_factors: bool = False) -> Bools:
+        """`live` for the columns of all sections, one after another."""
+        if on_factors not in self._live:
+            pattern, terms = self.structure.dimension_pattern(on_factors), self.terms
+            # An added last row serves the index -1: no variable, or the constant parameter.
+            sources = np.zeros((len(pattern) + 1, 1 + pattern.shape[1]), dtype=bool)
+            sources[:-1, 1:] = pattern
+            sources[-1, 0] = True
+            present = np.append(self.structure.restrictions.fixed != 0, True)
+            source = sources[np.where(terms.covariate < 0, terms.variable, -1)]
+            term, slot = np.nonzero(source & present[terms.parameter, None])
+            live = np.zeros((self._edges[-1], sources.shape[1]), dtype=bool)
+            live[terms.column[term], slot] = True
+            live.flags.writeable = False
+            self._live[on_factors] = live
+        return self._live[on_factors]
+
+    @cached_property
+    def terms(self) -> Terms:
+        """The terms of every section, with columns numbered through the sections."""
+        each = [section.terms for section in self.sections]
+        terms = Terms(*map(np.concatenate, zip(*each, strict=True)))
+        starts = np.repeat(self._edges[:-1], [len(own.column) for own in each])
+        return terms._replace(column=terms.column + starts)
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        return [0, *accumulate(section.n_columns for section in self.sections)]
+
+    @cached_property
+    def _live(self) -> dict[bool, Bools]:
+        return {}
+
+    @property
+    def n_observations(self) -> int:
+        return sum(len(section.y) for section in self.sections)
+
+    def ancestors(self, units: Ints, level: int, outer: int) -> Ints:
+        """The units at level ``outer`` that hold these units of ``level``."""
+        for inner in self.levels[level:outer:-1]:
+            assert inner.parent is not None
+            units = inner.parent[units]
+        return units
+
+
+def multiply_weights(first: Floats | None, second: Floats | None) -> Floats | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first * second
+
+
+def coefficient_matrices(live: list[Bools], coefficients: Floats) -> list[Floats]:
+    """Each section's ``C``."""
+    matrices, start = [], 0
+    for mask in live:
+        matrix = np.zeros(mask.shape)
+        stop = start + int(np.count_nonzero(mask))
+        matrix[mask] = coefficients[start:stop]
+        matrices.append(matrix)
+        start = stop
+    return matrices
+
+
+def is_membership(section: Section) -> bool:
+    return section.family.name == "membership"
+
+
+def predictor_slopes(section: Section, matrix: Floats, rows: Ints | slice = slice(None)) -> Floats:
+    """(predictors, 1 + dimensions, design rows): what multiplies ``[1, *u]``, given ``C``."""
+    slopes = np.array([matrix[p.columns].T @ p.design[rows].T for p in section.predictors])
+    for own, predictor in zip(slopes, section.predictors, strict=True):
+        if predictor.offset is not None:
+            own[0] += predictor.offset[rows]
+    return slopes

@@ -1,0 +1,101 @@
+"""The part that each parameter plays, as the terms of a problem show it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.problem import Problem, Section
+from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.structure import Kind, arrow_table
+from lvmodels.families.ordinal import Ordinal
+
+
+def column_sizes(section: Section) -> Floats:
+    """Each column's root mean square, in units of a large change in its predictor."""
+    sizes = np.zeros(section.n_columns)
+    units = section.family.predictor_units(section.y)
+    for predictor, unit in zip(section.predictors, units, strict=True):
+        squares = np.einsum("ij,ij->j", predictor.design, predictor.design)
+        size = np.sqrt(squares / max(len(predictor.design), 1)) / unit
+        sizes[predictor.columns] = np.maximum(sizes[predictor.columns], size)
+    return sizes
+
+
+def cut_gaps(problem: Problem) -> Floats:
+    """(gaps, parameters): the distances between neighbouring cuts at the average row, by class."""
+    size = len(problem.structure.parameters)
+    gaps = [np.zeros((0, size))]
+    for section in problem.sections:
+        if not isinstance(section.family, Ordinal):
+            continue
+        averages = np.zeros((section.family.categories - 1, section.n_columns))
+        for row, cut in zip(averages, section.predictors[1:], strict=False):
+            row[cut.columns] = cut.design.mean(0)
+        terms = section.terms
+        by_term = np.diff(averages, axis=0)[:, terms.column] * terms.weight
+        for variable in np.unique(terms.variable[by_term.any(0)]):
+            own = np.flatnonzero(terms.variable == variable)
+            gaps.append(by_term[:, own] @ (terms.parameter[own, None] == np.arange(size)))
+    return np.vstack(gaps)
+
+
+def allows_negation(restrictions: Restrictions, negated: Bools) -> bool:
+    """Whether the constraints still hold whenever these parameters change sign together."""
+    rows = restrictions.matrix[:, negated].any(1)
+    return not (restrictions.constants[rows].any() or restrictions.matrix[rows][:, ~negated].any())
+
+
+class Roles:
+    """Which latent variable each parameter belongs to, and how far it moves the predictors."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.structure = problem, problem.structure
+        self.terms = problem.terms
+
+    @cached_property
+    def owner(self) -> Ints:
+        """The latent variable that each parameter multiplies, or -1."""
+        owner = np.full(len(self.structure.parameters) + 1, -1)
+        latent = self.terms.variable >= 0
+        owner[self.terms.parameter[latent]] = self.terms.variable[latent]
+        return owner[:-1]
+
+    @cached_property
+    def loading_of(self) -> Ints:
+        """The latent variable of each loading; -1 for other parameters."""
+        return np.where(self.structure.of_kind(Kind.LOADING), self.owner, -1)
+
+    @cached_property
+    def only_loaded(self) -> Bools:
+        """Variables that reach the predictors only through loadings of their own, if at all."""
+        terms = self.terms
+        other = np.append(self.loading_of, -1)[terms.parameter] != terms.variable
+        only = np.ones(len(self.structure.variables) + 1, dtype=bool)
+        only[terms.variable[other]] = False
+        return only[:-1]
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """How far a unit of each parameter, times a unit latent variable, moves a predictor."""
+        terms = self.terms
+        columns = np.concatenate([column_sizes(section) for section in self.problem.sections])
+        sizes = np.zeros(len(self.structure.parameters) + 1)
+        direct = terms.covariate < 0
+        np.maximum.at(
+            sizes, terms.parameter[direct], np.abs(terms.weight * columns[terms.column])[direct]
+        )
+        return np.where(sizes > 0, sizes, 1)[:-1]
+
+    @cached_property
+    def signed(self) -> Bools:
+        """(variables, parameters): the parameters that change sign with a latent variable."""
+        structure = self.structure
+        signed = self.loading_of == np.arange(len(structure.variables))[:, None]
+        joined = arrow_table(structure.paths + structure.correlations)
+        regressions = arrow_table(structure.regressions)
+        signed[joined[0], joined[2]] = signed[joined[1], joined[2]] = True
+        signed[regressions[0], regressions[2]] = True
+        for row, variable in zip(signed, structure.variables, strict=True):
+            row[list(variable.locations)] = True
+        return signed

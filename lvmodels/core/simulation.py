@@ -1,0 +1,96 @@
+"""Drawing latent variables and responses from a model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
+
+
+class Draw(NamedTuple):
+    dimensions: list[Floats]  # for each level, (units, dimensions); inner levels' are zero
+    responses: list[Floats]  # each section's y
+
+
+class Simulator:
+    """Draws one value for each unit and observation: write frequencies out as `individuals`."""
+
+    def __init__(self, problem: Problem, values: Floats) -> None:
+        self.problem = problem
+        coefficients = coefficients_at(problem, values)
+        if not np.isfinite(coefficients).all():
+            raise ValueError(
+                "No data can be drawn at these params: the correlations must form a positive "
+                "definite matrix. Give correlations nearer to zero."
+            )
+        self._matrices = coefficient_matrices(problem.live(), coefficients)
+
+    def draw(self, rng: np.random.Generator) -> Draw:
+        dimensions = self._dimensions(rng)
+        responses = [
+            own.y if is_membership(own) else _draw(own, matrix, dimensions[own.level], rng)
+            for own, matrix in zip(self.problem.sections, self._matrices, strict=True)
+        ]
+        return Draw(dimensions, responses)
+
+    def _dimensions(self, rng: np.random.Generator) -> list[Floats]:
+        structure = self.problem.structure
+        discrete = {mixture.level for mixture in structure.mixtures}
+        drawn: list[Floats] = []
+        for number, level in enumerate(self.problem.levels):
+            own = np.flatnonzero(structure.dimension_levels == number)
+            shape = (level.size, len(structure.dimension_levels))
+            u = drawn[-1][level.parent] if drawn else np.zeros(shape)
+            if number in discrete:
+                classes = np.zeros(level.size, dtype=int)
+                for section, matrix in zip(self.problem.sections, self._matrices, strict=True):
+                    if is_membership(section) and section.level == number:
+                        classes[section.unit] = _draw(section, matrix, u, rng)
+                u[np.arange(level.size), own[classes]] = 1
+            else:
+                u[:, own] = rng.standard_normal((level.size, len(own)))
+            drawn.append(u)
+        return drawn
+
+
+def fresh_seed(rng: Any) -> tuple[int, ...]:
+    """The seed of a stream of our own, so that no draw repeats a covariate made from ``rng``."""
+    return tuple(np.random.default_rng(rng).integers(2**63, size=2).tolist())
+
+
+def with_responses(problem: Problem, responses: Sequence[Floats]) -> Problem:
+    pairs = zip(problem.sections, responses, strict=True)
+    return replace(problem, sections=tuple(replace(section, y=y) for section, y in pairs))
+
+
+@np.errstate(all="ignore")
+def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator) -> Floats:
+    family, rows = section.family, slice(None) if section.row is None else section.row
+    eta = []
+    for predictor in section.predictors:
+        own = matrix[predictor.columns]
+        total = predictor.design @ own[:, 0]
+        total = (total if predictor.offset is None else total + predictor.offset)[rows]
+        for dimension in np.flatnonzero(own[:, 1:].any(axis=0)):
+            slope = predictor.design @ own[:, 1 + dimension]
+            total += slope[rows] * u[section.unit, dimension]
+        eta.append(total)
+    if family.name == "ordinal" and (np.diff(eta[1 : family.outcomes()], axis=0) < 0).any():
+        raise ValueError(
+            "No data can be drawn at these params: the cuts do not increase in every row. Give "
+            "increasing cuts; with thresholds=, keep the covariates where the cuts do not cross."
+        )
+    try:
+        y = family.draw(eta, section.trials, rng)
+    except ValueError:  # NumPy refuses counts beyond 64 bits
+        y = np.array(np.nan)
+    if not np.isfinite(y).all():
+        raise ValueError(
+            f"No data can be drawn at these params: the linear predictor of a {family.name} "
+            f"response reaches {eta[0].max():.3g}. Check the params and the covariates' units."
+        )
+    return y

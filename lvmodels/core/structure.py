@@ -1,0 +1,167 @@
+"""A model's parameters and latent variables, apart from any data.
+
+The latent variables are ``eta = B eta + Gamma w + zeta``. Each ``zeta`` is linear in the engine's
+dimensions ``u``: a standard normal for each variable of a normal level (through the lower Cholesky
+factor, in declared order), and a class indicator for each class of a discrete level.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.restrictions import Restrictions
+
+
+class Kind(StrEnum):
+    FIXED = "fixed effect"
+    CUT = "cut"
+    LOADING = "loading"
+    PATH = "path"
+    SD = "sd"
+    CORR = "corr"
+    DISPERSION = "dispersion"  # sigma, alpha, shape: the predictor takes its logarithm
+    SCALE = "scale"
+    LOCATION = "location"
+    MEMBER = "member"
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: Kind
+
+
+class Variable(NamedTuple):
+    """A latent variable. Exactly one of ``sd``, ``locations`` and ``indicator`` is set."""
+
+    name: str
+    level: int
+    sd: int = -1  # normal: the parameter that is its standard deviation
+    locations: tuple[int, ...] = ()  # mass points: the parameter that is its value in each class
+    indicator: int = -1  # latent classes: it is 1 in this class and 0 in the others
+
+
+class Arrow(NamedTuple):
+    """A parameter that joins a latent variable to another, or to a structural covariate."""
+
+    target: int
+    source: int
+    parameter: int
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """The classes of a discrete level.
+
+    Locations have mean zero under the class probabilities at ``reference``. That restriction is
+    not linear, so `Structure.restrictions` does not hold it.
+    """
+
+    level: int
+    member: Ints  # (classes - 1, covariates): parameters of the log-odds against the first class
+    reference: Floats  # (covariates,): the average row of the membership design
+
+    @property
+    def classes(self) -> int:
+        return len(self.member) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """Every printed parameter, fixed ones included, and the part each plays.
+
+    A vector over ``parameters`` is called ``values`` throughout.
+    """
+
+    parameters: tuple[Parameter, ...]
+    restrictions: Restrictions
+    variables: tuple[Variable, ...] = ()
+    correlations: tuple[Arrow, ...] = ()
+    paths: tuple[Arrow, ...] = ()  # B
+    regressions: tuple[Arrow, ...] = ()  # Gamma; sources number the structural covariates
+    mixtures: tuple[Mixture, ...] = ()
+    # (items, factors) loading parameters that are determined only up to rotation
+    exploratory: Ints | None = None
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters]
+
+    def of_kind(self, *kinds: Kind) -> Bools:
+        return np.array([parameter.kind in kinds for parameter in self.parameters], dtype=bool)
+
+    @cached_property
+    def dimension_levels(self) -> Ints:
+        """The level of each dimension: normal variables in order, then each mixture's classes."""
+        normal = [variable.level for variable in self.variables if variable.sd >= 0]
+        classes = [mixture.level for mixture in self.mixtures for _ in range(mixture.classes)]
+        return np.array(normal + classes, dtype=int)
+
+    @cached_property
+    def normal_dimensions(self) -> Bools:
+        """Which dimensions are normal; the others are class indicators."""
+        return ~np.isin(self.dimension_levels, [mixture.level for mixture in self.mixtures])
+
+    @cached_property
+    def own_dimensions(self) -> Bools:
+        """(variables, dimensions): a variable's own normal, or the classes where it is not zero."""
+        own = np.zeros((len(self.variables), len(self.dimension_levels)), dtype=bool)
+        normal = 0
+        for row, variable in zip(own, self.variables, strict=True):
+            if variable.sd >= 0:
+                row[normal] = True
+                normal += 1
+            else:
+                classes = np.flatnonzero(self.dimension_levels == variable.level)
+                row[classes if variable.locations else classes[variable.indicator]] = True
+        return own
+
+    @cached_property
+    def correlated(self) -> Bools:
+        """(variables, variables): joined by a chain of correlations that are not fixed at zero."""
+        direct = self._pattern(self.correlations)
+        return _closure(direct | direct.T)
+
+    @cached_property
+    def reach(self) -> Bools:
+        """(variables, variables): where ``inverse(I - B)`` can be other than zero."""
+        return _closure(self._pattern(self.paths))
+
+    def correlation_matrix(self, values: Floats) -> Floats:
+        """(variables, variables): the correlations of the disturbances."""
+        first, second, parameters = arrow_table(self.correlations)
+        matrix = np.eye(len(self.variables))
+        matrix[first, second] = matrix[second, first] = values[parameters]
+        return matrix
+
+    def dimension_pattern(self, on_factors: bool = False) -> Bools:
+        """(variables, dimensions): where a latent variable can depend on a dimension.
+
+        With ``on_factors`` a normal dimension is its variable's standardised ``zeta``, so the
+        dimensions are correlated and no Cholesky factor is applied.
+        """
+        mixing = np.eye(len(self.variables), dtype=bool) if on_factors else np.tril(self.correlated)
+        absent = [v.sd >= 0 and self.restrictions.fixed[v.sd] == 0 for v in self.variables]
+        mixing[np.array(absent, dtype=bool)] = False
+        return self.reach @ mixing @ self.own_dimensions
+
+    def _pattern(self, links: tuple[Arrow, ...]) -> Bools:
+        pattern = np.zeros((len(self.variables),) * 2, dtype=bool)
+        for link in links:
+            pattern[link.target, link.source] = self.restrictions.fixed[link.parameter] != 0
+        return pattern
+
+
+def _closure(direct: Bools) -> Bools:
+    reached = direct | np.eye(len(direct), dtype=bool)
+    for _ in range(len(direct).bit_length()):
+        reached = reached @ reached
+    return reached
+
+
+def arrow_table(links: tuple[Arrow, ...]) -> Ints:
+    """(3, links): targets, sources and parameters."""
+    return np.array(links, dtype=int).reshape(-1, 3).T

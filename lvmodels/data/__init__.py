@@ -1,0 +1,1 @@
+"""From a data frame to numbers: columns, formulas, rows, groupings and weights."""

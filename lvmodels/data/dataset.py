@@ -1,0 +1,218 @@
+"""The private copy of the user's data."""
+
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Bools
+from lvmodels.data.columns import (
+    EVERY_ROW,
+    Column,
+    Rows,
+    clean,
+    column_from_plain,
+    column_to_plain,
+    gaps,
+    index_from_plain,
+    index_to_plain,
+    to_pandas,
+)
+from lvmodels.text import listing, suggestion
+
+
+class Dataset:
+    """Clean columns by name, each copied from the user's frame when first asked for."""
+
+    def __init__(self, index: pd.Index, columns: dict[str, Column]) -> None:
+        self.index = index
+        self.columns = columns
+        self._gaps: dict[str, Bools | None] = {}
+        self._frame: pd.DataFrame | None = None
+        self._places: dict[str, list[int]] = {}  # negative: a level of the index, from the end
+        self._chosen: Rows = EVERY_ROW
+
+    @classmethod
+    def read(cls, data: Any, subset: Any = None) -> "Dataset":
+        frame = as_frame(data)
+        chosen = EVERY_ROW if subset is None else _subset_rows(frame.index, subset)
+        table = cls(frame.index[chosen].copy(), {})
+        table._frame, table._chosen = frame.copy(deep=False), chosen
+        for place, name in enumerate(frame.columns.tolist()):
+            table._places.setdefault(str(name), []).append(place)
+        for place, level in enumerate(frame.index.names, -frame.index.nlevels):
+            if level is not None:
+                table._places.setdefault(str(level), [place])
+        return table
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns or name in self._places
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self.columns:
+            self.columns[name] = self.peek(name, name)
+        return self.columns[name]
+
+    def peek(self, values: Any, argument: str) -> Column:
+        """A column by name, or from a value for each row of the user's frame; it is not kept."""
+        if not isinstance(values, str):
+            return self._clean(self._series(values, argument), argument)
+        if values in self.columns:
+            return self.columns[values]
+        return self._clean(self._original(values), values)
+
+    def _clean(self, series: pd.Series, name: str) -> Column:
+        return clean(series if self._chosen is EVERY_ROW else series.iloc[self._chosen], name)
+
+    def _original(self, name: str) -> pd.Series:
+        if self._frame is None or name not in self._places:
+            raise self.absent(name)
+        place, *others = self._places[name]
+        if others:
+            raise ValueError(f"The data have {len(others) + 1} columns named {name!r}. Keep one.")
+        if place < 0:
+            return pd.Series(self._frame.index.get_level_values(place), index=self._frame.index)
+        return self._frame[self._frame.columns[place]]
+
+    def _series(self, values: Any, argument: str) -> pd.Series:
+        index = self.index if self._frame is None else self._frame.index
+        if isinstance(values, pd.Series):
+            return _aligned(values, index, argument)
+        if np.shape(values) != (len(index),):
+            raise ValueError(
+                f"{argument} must be the name of a column, or have a value for each of the "
+                f"{len(index):,} rows; got a {type(values).__name__} of shape {np.shape(values)}."
+            )
+        return pd.Series(values, index=index)
+
+    def absent(self, name: str) -> ValueError:
+        known = {**self.columns, **self._places}
+        advice = suggestion(name, known, "columns")
+        if len(known) == 1 and name in next(iter(known)):
+            advice = f"They have only one column, {listing(known)}; check sep= when reading them."
+        return ValueError(f"The data have no column {name!r}. {advice}")
+
+    def find(self, identifier: str) -> str | None:
+        """The column that a Python identifier means; the parser normalises accents and symbols."""
+        if identifier in self:
+            return identifier
+        known = (*self.columns, *self._places) if not identifier.isascii() else ()
+        wanted = unicodedata.normalize("NFKC", identifier)
+        return next((name for name in known if unicodedata.normalize("NFKC", name) == wanted), None)
+
+    def fits(self, values: Any) -> bool:
+        """Whether an object is a vector with a value for each row of the user's frame."""
+        return (
+            self._frame is not None
+            and isinstance(values, np.ndarray | pd.Series | pd.Categorical)
+            and values.shape == (len(self._frame),)
+        )
+
+    def name_of(self, values: Any, argument: str, name: str) -> str:
+        """The column that an argument names, or a new one called ``name`` with its values."""
+        if isinstance(values, str) or (isinstance(values, int) and str(values) in self):
+            return str(values)
+        series = self._series(values, argument)
+        name = name if series.name is None else str(series.name)
+        if name in self._places and self._original(name).equals(series):
+            return name
+        while name in self:
+            name += "_"
+        self.columns[name] = self._clean(series, argument)
+        return name
+
+    def gaps(self, name: str) -> Bools | None:
+        if name not in self._gaps:
+            self._gaps[name] = gaps(self[name])
+        return self._gaps[name]
+
+    def complete(self, names: Iterable[str]) -> Bools:
+        """The rows that have a value in each of these columns."""
+        complete = np.ones(len(self), dtype=bool)
+        for missing in map(self.gaps, names):
+            if missing is not None:
+                complete &= ~missing
+        return complete
+
+    def to_frame(self) -> pd.DataFrame:
+        columns = {name: to_pandas(column) for name, column in self.columns.items()}
+        return pd.DataFrame(columns, index=self.index, copy=True)
+
+    def without_rows(self) -> "Dataset":
+        """The columns' names, and none of their values or labels."""
+        return Dataset(pd.RangeIndex(0), {name: np.empty(0) for name in self.columns})
+
+    def to_plain(self) -> dict[str, Any]:
+        columns = {name: column_to_plain(column) for name, column in self.columns.items()}
+        return {"index": index_to_plain(self.index), "columns": columns}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Dataset":
+        columns = {name: column_from_plain(column) for name, column in plain["columns"].items()}
+        return cls(index_from_plain(plain["index"]), columns)
+
+
+def as_frame(data: Any) -> pd.DataFrame:
+    if isinstance(data, pd.DataFrame):
+        return data
+    if hasattr(data, "to_pandas"):
+        frame = data.to_pandas()
+        # Polars and Arrow list unordered categories as they first appear, which means nothing.
+        for name, dtype in frame.dtypes.items():
+            if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered:
+                frame[name] = frame[name].cat.reorder_categories(dtype.categories.sort_values())
+        return frame
+    if isinstance(data, pd.Series):
+        return pd.DataFrame([data])
+    if isinstance(data, dict):
+        return pd.DataFrame(data if any(map(np.ndim, data.values())) else [data])
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return pd.DataFrame(data)
+    raise ValueError(
+        f"data must be a DataFrame or a dict of columns, not a {type(data).__name__}. "
+        "Build one with pandas, for example with pd.read_csv."
+    )
+
+
+def _aligned(series: pd.Series, index: pd.Index, argument: str) -> pd.Series:
+    if series.index.equals(index):
+        return series
+    if not series.index.is_unique or not index.isin(series.index).all():
+        raise ValueError(
+            f"The index of {argument} does not match the data's. Make it a column of the data, "
+            "or pass its .to_numpy() to match by position."
+        )
+    return series.reindex(index)
+
+
+def _subset_rows(index: pd.Index, subset: Any) -> Rows:
+    """As in statsmodels: booleans, or labels of the index."""
+    if isinstance(subset, slice):
+        return pd.Series(np.arange(len(index)), index=index).loc[subset].to_numpy()
+    if not pd.api.types.is_list_like(subset):
+        raise ValueError(
+            f"subset must be booleans, such as data.age > 18, or index labels; got {subset!r}."
+        )
+    values = pd.Series(subset if isinstance(subset, pd.Series | np.ndarray) else list(subset))
+    if pd.api.types.infer_dtype(values) == "boolean":
+        if isinstance(subset, pd.Series):
+            values = _aligned(values, index, "subset")
+        if len(values) != len(index):
+            raise ValueError(
+                f"subset has {len(values):,} booleans for {len(index):,} rows. Give one per row."
+            )
+        return np.flatnonzero(values.to_numpy(dtype=bool, na_value=False))
+    if len(values) == len(index) > 2 and values.isin([0, 1]).all():
+        raise ValueError("subset holds 0 and 1, which would be index labels. Use .astype(bool).")
+    labels = pd.Index(values.tolist())
+    if not labels.isin(index).all():
+        raise ValueError(
+            f"subset has labels that the index lacks: {listing(labels[~labels.isin(index)])}. "
+            "Give index labels, or a boolean for each row."
+        )
+    return index.get_indexer_for(labels)

@@ -1,0 +1,174 @@
+"""Groupings, the order in which they nest, and choice sets."""
+
+from copy import copy
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Bools, Floats, Ints, stable_order
+from lvmodels.data import columns
+from lvmodels.data.columns import Rows, representatives
+from lvmodels.data.dataset import Dataset
+from lvmodels.data.parsed import Groups, ParsedSpec, groups_name
+from lvmodels.data.records import Grouping, Response
+from lvmodels.data.responses import describe, encode, with_categories
+from lvmodels.exceptions import warn
+from lvmodels.text import plain_label
+
+
+def label_of(labels: pd.Index, number: int) -> str:
+    label = labels[number : number + 1].tolist()[0]
+    return repr(label if isinstance(label, tuple) else plain_label(label))
+
+
+def find_units(table: Dataset, groups: Groups, rows: Rows) -> tuple[Ints, pd.Index]:
+    """Each row's unit, and the units' labels in order."""
+    parts = [columns.categorise(columns.take(table[name], rows)) for name in groups]
+    labels = [_tidy(part.levels).rename(name) for part, name in zip(parts, groups, strict=True)]
+    units, count = parts[0].codes, len(labels[0])
+    if len(groups) == 1:
+        return units, labels[0]
+    for part in parts[1:]:
+        size = len(part.levels)
+        units, present = columns.compact(units * size + part.codes, count * size)
+        count = len(present)
+    examples = representatives(units, count)
+    codes = [part.codes[examples] for part in parts]
+    return units, pd.MultiIndex(labels, codes, names=groups)  # type: ignore[arg-type]
+
+
+def _tidy(labels: pd.Index) -> pd.Index:
+    """Whole numbers as integers: a gap anywhere in a column made them floats."""
+    if labels.dtype.kind == "f":
+        values = labels.to_numpy()
+        if np.all((values == np.rint(values)) & (np.abs(values) < 2**53)):
+            return labels.astype(np.int64)
+    return labels
+
+
+def read_grouping(table: Dataset, groups: Groups, rows: Rows) -> Grouping:
+    units, labels = find_units(table, groups, rows)
+    return Grouping(groups_name(groups), groups, labels, units)
+
+
+def check_labels(table: Dataset, groups: Groups, rows: Rows) -> None:
+    """Stray spaces split a cluster. Case may do so too, but some identifiers depend on it."""
+    for name in groups:
+        if isinstance(table[name], columns.Coded):
+            coded = columns.categorise(columns.take(table[name], rows))
+            if alike := columns.spelt_alike(coded):
+                columns.refuse_misspelling(coded, name, loosely=False)
+                warn(columns.spelling_message(name, alike))
+
+
+def nesting_order(groupings: list[Grouping], latent: list[Groups]) -> list[list[Groups]]:
+    """Levels from the outermost, each with the groupings that name it.
+
+    A grouping that only carries weights joins the level that has the same units.
+    """
+    for grouping in groupings:
+        if grouping.columns in latent and len(grouping.labels) == 1:
+            raise ValueError(
+                f"{grouping.name!r} has only one cluster, {label_of(grouping.labels, 0)}, so "
+                "nothing can vary between clusters. Remove its latent variables."
+            )
+    ordered = sorted(groupings, key=lambda grouping: len(grouping.labels))
+    levels = [[grouping.columns] for grouping in ordered[:1]]
+    for outer, inner in pairwise(ordered):
+        parents(outer, inner)
+        if len(outer.labels) == len(inner.labels) and inner.columns not in latent:
+            levels[-1].append(inner.columns)
+        else:
+            levels.append([inner.columns])
+    return levels
+
+
+def parents(outer: Grouping, inner: Grouping) -> Ints:
+    """The outer unit of each inner unit."""
+    parent, row = _by_unit(outer.units, inner)
+    if row is None:
+        return parent
+    unit = inner.units[row]
+    both = " and ".join(label_of(outer.labels, k) for k in (parent[unit], outer.units[row]))
+    if inner.name is None:
+        raise ValueError(
+            f"A choice set lies in more than one {outer.name!r}: {both}. Every alternative of a "
+            "set must be in the same cluster."
+        )
+    raise ValueError(
+        f"The groupings {outer.name!r} and {inner.name!r} are crossed: {inner.name} "
+        f"{label_of(inner.labels, unit)} occurs in {outer.name} {both}. Only nested levels can be "
+        f"fitted. If the labels of {inner.name!r} repeat within each {outer.name!r}, write "
+        f"'{outer.name}:{inner.name}'; otherwise make one of them a fixed effect."
+    )
+
+
+def _by_unit(values: Floats, grouping: Grouping) -> tuple[Floats, int | None]:
+    """A value for each unit, and a row that disagrees with its unit's, if there is one."""
+    of_unit = np.ones(len(grouping.labels), dtype=values.dtype)
+    of_unit[grouping.units] = values
+    differs = of_unit[grouping.units] != values
+    return of_unit, int(differs.argmax()) if differs.any() else None
+
+
+def is_constant_within(values: Floats, grouping: Grouping) -> bool:
+    return _by_unit(values, grouping)[1] is None
+
+
+def unit_values(values: Floats, grouping: Grouping, subject: str, remedy: str) -> Floats:
+    """The one value that each unit's rows share."""
+    of_unit, row = _by_unit(values, grouping)
+    if row is None:
+        return of_unit
+    # Transforms such as splines may round equal inputs differently.
+    excess = np.abs(of_unit[grouping.units] - values)
+    if excess.max() <= 1e-12 * np.abs(values).max():
+        return of_unit
+    row = int(excess.argmax())
+    unit = grouping.units[row]
+    place = "a choice set"
+    if grouping.name is not None:
+        place = f"{grouping.name} {label_of(grouping.labels, unit)}"
+    raise ValueError(
+        f"{subject} varies within {place}: it is both {values[row]:g} and {of_unit[unit]:g}. "
+        + remedy
+    )
+
+
+def sets_by_size(sets: Ints) -> list[Ints]:
+    """For each size of set, (sets, alternatives) positions."""
+    order, sizes = stable_order(sets), np.bincount(sets)
+    starts = np.cumsum(sizes) - sizes
+    return [order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes)]
+
+
+def idle_choices(
+    plan: ParsedSpec, table: Dataset, response: Response, own: Bools, available: Bools
+) -> dict[str, Bools]:
+    """Rows of the choice sets that say nothing, by reason; sets with a wrong count are refused."""
+    rows = np.flatnonzero(own & table.complete(plan.choice_set))
+    sets, labels = find_units(table, plan.choice_set, rows)
+    known = table.complete(plan.responses[0].columns)[rows]
+    chosen = np.zeros(len(rows))
+    if known.any():
+        answers = copy(plan.responses[0]).learn(table, rows[known])
+        (coded,) = (
+            [response] if response.categories else with_categories([response], [answers], [False])
+        )
+        chosen[known] = encode(coded, answers, None, rows[known])
+    choices, left = np.bincount(sets, chosen), np.bincount(sets, available[rows])
+    wrong = (left > 0) & ((choices > 1) | ((choices == 0) & (np.bincount(sets, ~known) == 0)))
+    if wrong.any():
+        first, name = int(wrong.argmax()), groups_name(plan.choice_set)
+        raise ValueError(
+            f"Every choice set needs exactly one choice, but {name} {label_of(labels, first)} has "
+            f"{choices[first]:g} in {describe(response)} ({wrong.sum():,} such sets). Correct or "
+            f"remove them. If the labels repeat across people, use choice_set='person:{name}'."
+        )
+    lost = np.bincount(sets, chosen * available[rows]) == 0
+    idle = {}
+    for reason, of_sets in (("missing choice", lost), ("only one alternative", left == 1)):
+        idle[reason] = np.zeros(len(own), dtype=bool)
+        idle[reason][rows] = of_sets[sets]
+    return idle

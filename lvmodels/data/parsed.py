@@ -1,0 +1,118 @@
+"""A spec with its formulas parsed and its names bound to columns."""
+
+import re
+from copy import copy
+from typing import Any, NamedTuple
+
+from lvmodels.data.dataset import Dataset
+from lvmodels.data.expression import Expression
+from lvmodels.data.formula_factors import FormulaFactor
+from lvmodels.data.regressors import factor_codes
+from lvmodels.data.scope import Scope
+from lvmodels.spec.formula import grouping_columns, parse_structural, separate_bars
+from lvmodels.spec.spec import Spec
+from lvmodels.text import suggestion
+
+# The columns that label a level's units. Empty: the subjects of wide data, or rows of long data.
+Groups = tuple[str, ...]
+
+
+class Weight(NamedTuple):
+    argument: str  # "freq_weights" or "sampling_weights"
+    groups: Groups
+    column: str
+
+
+def groups_name(groups: Groups) -> str:
+    return ":".join(groups)
+
+
+class ParsedSpec:
+    """Everything that the formulas say, before any row is read."""
+
+    def __init__(self, spec: Spec, table: Dataset, scope: Scope) -> None:
+        self.spec, self.scope = spec, scope
+        self.fixed, self.bars = separate_bars(spec.predictors)
+        if self.bars and spec.wide:
+            raise ValueError(
+                f"Wide data take no lme4-style terms, as in {spec.predictors!r}. For clusters of "
+                "subjects, use latent=[lv.Latent(name, groups=column)]."
+            )
+
+        def groups(text: str | None) -> Groups:
+            return grouping_columns(text, table) if text else ()
+
+        self.latent = [{**latent, "groups": groups(latent["groups"])} for latent in spec.latent]
+        self.choice_set = groups(spec.choice_set)
+        self.weights = [
+            Weight(argument, groups(key), column)
+            for argument in ("freq_weights", "sampling_weights")
+            for key, column in getattr(spec, argument).items()
+        ]
+        declared = [bar.groups for bar in self.bars] + [latent["groups"] for latent in self.latent]
+        self.latent_groups: list[Groups] = [key for key in dict.fromkeys(declared) if key]
+        self.mass_points = {groups(key): count for key, count in spec.mass_points.items()}
+        if spec.classes:
+            self.mass_points[()] = spec.classes
+        self.membership = {groups(key): formula for key, formula in spec.membership.items()}
+        self._check_discrete_levels()
+        self.equations = parse_structural(spec.structural, self._is_latent)
+
+        self.responses = [Expression(code, table, scope) for code in spec.responses]
+        codes = [code for formula in self._formulas() for code in factor_codes(formula)]
+        self.factors = {code: FormulaFactor(code, table, scope) for code in dict.fromkeys(codes)}
+
+    def _formulas(self) -> list[str]:
+        formulas = [self.fixed, self.spec.scale, self.spec.thresholds, *self.membership.values()]
+        formulas += [bar.effects for bar in self.bars]
+        formulas += [equation.covariates for equation in self.equations]
+        if not self.spec.wide:
+            formulas += [latent["loadings"] for latent in self.latent]
+        return [formula for formula in formulas if formula]
+
+    @property
+    def exploratory_names(self) -> list[str]:
+        return [f"F{number + 1}" for number in range(self.spec.exploratory)]
+
+    def _is_latent(self, name: str) -> bool:
+        if name in self.exploratory_names or any(name == one["name"] for one in self.latent):
+            return True
+        starts = (re.escape(groups_name(bar.groups)) for bar in self.bars)
+        return any(re.match(rf"(.*\]:)?{start}:", name) for start in starts)
+
+    def _check_discrete_levels(self) -> None:
+        known = [groups_name(groups) for groups in self.latent_groups]
+        for groups in self.mass_points:
+            if groups not in self.latent_groups and (groups or not self.spec.wide):
+                raise ValueError(
+                    f"mass_points names {groups_name(groups)!r}, which has no latent variable. "
+                    + suggestion(groups_name(groups), known, "groupings with latent variables")
+                )
+        for groups in self.membership:
+            if groups not in self.mass_points:
+                raise ValueError(
+                    f"membership needs a discrete level, but {groups_name(groups) or 'subjects'!r} "
+                    "has no mass_points. Give it a number of points."
+                )
+
+    @property
+    def covariate_columns(self) -> list[str]:
+        return [name for factor in self.factors.values() for name in factor.expression.columns]
+
+    def memory(self) -> dict[str, Any]:
+        return {
+            "factors": {code: factor.memory() for code, factor in self.factors.items()},
+            "responses": [response.memory() for response in self.responses],
+        }
+
+    def recall(self, memory: dict[str, Any]) -> None:
+        for code, factor in self.factors.items():
+            factor.recall(memory["factors"][code])
+        for response, kept in zip(self.responses, memory["responses"], strict=True):
+            response.recall(kept)
+
+    def without_rows(self, empty: Dataset) -> "ParsedSpec":
+        bare = copy(self)
+        bare.factors = {code: factor.without_rows(empty) for code, factor in self.factors.items()}
+        bare.responses = [response.without_rows(empty) for response in self.responses]
+        return bare

@@ -1,0 +1,67 @@
+"""The labels that tie the engine's arrays to the user's data."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.text import label_text
+
+ZERO_WEIGHT = "zero weight"
+NO_RESPONSE = "missing response"
+
+
+class Response(NamedTuple):
+    """An item of wide data, a value of ``item`` in long data, or else the one response."""
+
+    label: str
+    family: str  # as the user names it: "binomial", "choice", ...
+    link: str
+    # The user's value for each code of y: ordinal, multinomial, and yes-or-no responses that are
+    # not numbers. Otherwise empty.
+    categories: tuple[Any, ...]
+    column: str | None  # the frame's column; None if the response is an expression
+    failures: str | None = None  # the second column of "successes + failures ~ ..."
+
+    @property
+    def event(self) -> Any:
+        """The value that a binomial or choice response counts."""
+        return self.categories[-1] if self.categories else 1
+
+    @property
+    def cuts(self) -> list[str]:
+        """The categories on either side of each cut, as in ``"2|3"``."""
+        return [f"{below}|{above}" for below, above in pairwise(map(label_text, self.categories))]
+
+
+class Source(NamedTuple):
+    """Where a section's observations come from."""
+
+    response: int  # in `Design.responses`; -1 for a membership section, which come last
+    # Frame positions: (observations,), or (observations, alternatives) for choice sets. For a
+    # membership section, a row of each unit.
+    rows: Ints
+
+
+class Grouping(NamedTuple):
+    """A level's units."""
+
+    name: str | None  # "school" or "a:b"; None where the units are subjects, rows or choice sets
+    columns: tuple[str, ...]  # the frame's columns that hold the labels
+    labels: pd.Index  # of each unit; sorted, or the user's index where the units are rows
+    units: Ints  # the unit of each of `Design.used`
+
+
+class Loading(NamedTuple):
+    label: str  # wide: the item, or "item[category]"; long: the column of the loadings formula
+    parameter: int  # -1 is the constant 1, as for lme4-style terms and an item's own effect
+    response: int  # the response that loads, or -1 if it is not tied to one
+
+
+class Covariate(NamedTuple):
+    """A structural covariate."""
+
+    name: str
+    level: int  # the outermost level of a variable that it explains
+    values: Floats  # for each unit of that level

@@ -1,0 +1,153 @@
+"""Each family's responses: their categories, their coding as numbers, and their range."""
+
+from typing import Any
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.data import columns
+from lvmodels.data.columns import Coded, Column, Rows
+from lvmodels.data.formula_factors import match_levels
+from lvmodels.data.limits import MAX_CATEGORIES
+from lvmodels.data.records import Response
+from lvmodels.families.base import CONTINUOUS
+from lvmodels.text import label_text, listing, plain_label
+
+_YES_OR_NO = ("binomial", "choice")
+
+
+def describe(response: Response) -> str:
+    """The response as messages name it."""
+    if response.column in (None, response.label):
+        return repr(response.label)
+    return f"{response.column!r} (item {response.label!r})"
+
+
+def with_categories(
+    responses: list[Response], answers: list[Column], has_trials: list[bool]
+) -> list[Response]:
+    """The responses with the categories that their answers show."""
+    found = [
+        _categories(response, column, counted)
+        for response, column, counted in zip(responses, answers, has_trials, strict=True)
+    ]
+    pairs = {two for r, two in zip(responses, found, strict=True) if r.family in _YES_OR_NO}
+    for number, response in enumerate(responses):
+        if len(found[number]) == 1:
+            # An item that everyone passes takes the other items' pair of answers.
+            fitting = [two for two in pairs if len(two) == 2 and found[number][0] in two]
+            if response.family not in _YES_OR_NO or len(fitting) != 1:
+                raise ValueError(_one_value(response, found[number][0]))
+            found[number] = fitting[0]
+    return [r._replace(categories=own) for r, own in zip(responses, found, strict=True)]
+
+
+def _one_value(response: Response, value: Any) -> str:
+    return (
+        f"The {response.family} response {describe(response)} has only the value {value!r}. It "
+        "needs at least two; leave it out."
+    )
+
+
+def _categories(response: Response, column: Column, has_trials: bool) -> tuple[Any, ...]:
+    if response.family in _YES_OR_NO:
+        return () if has_trials else _yes_and_no(response, column)
+    if response.family in CONTINUOUS:
+        values = columns.numbers(column, response.label)
+        if len(values) > 1 and values.min() == values.max():
+            raise ValueError(_one_value(response, values[0].item()))
+    if response.family not in ("ordinal", "multinomial"):
+        return ()
+    if not isinstance(column, Coded):
+        column = columns.numbers(column, response.label)
+    coded = columns.categorise(column)
+    if len(coded.levels) > MAX_CATEGORIES:
+        raise ValueError(
+            f"The {response.family} response {describe(response)} has {len(coded.levels):,} "
+            f"categories; the limit is {MAX_CATEGORIES}. Group them, or use another family."
+        )
+    columns.refuse_misspelling(coded, response.label)
+    levels = _labels(coded)
+    if response.family == "multinomial" or coded.ordered:
+        return levels
+    if columns.holds_numbers(coded):
+        return tuple(sorted(levels))
+    columns.refuse_numbers_as_text(coded, response.label)
+    raise ValueError(
+        f"The ordinal response {describe(response)} has text categories with no order: "
+        f"{listing(levels)}. Give the order, lowest first, with "
+        "pd.Categorical(column, categories=[...], ordered=True)."
+    )
+
+
+def _labels(column: Coded) -> tuple[Any, ...]:
+    return tuple(map(plain_label, column.levels.tolist()))
+
+
+def _yes_and_no(response: Response, column: Column) -> tuple[Any, ...]:
+    if not isinstance(column, Coded):
+        return (False, True) if column.dtype == bool else ()
+    coded = column if column.declared and len(column.levels) == 2 else columns.categorise(column)
+    levels = _labels(coded)
+    if all(isinstance(level, bool) for level in levels):
+        return (False, True)
+    if columns.holds_numbers(coded):
+        return levels if coded.declared and len(levels) == 2 and set(levels) != {0, 1} else ()
+    columns.refuse_misspelling(coded, response.label)
+    if len(levels) > 2:
+        columns.refuse_numbers_as_text(coded, response.label)
+        raise ValueError(
+            f"The {response.family} response {describe(response)} has {len(levels)} values: "
+            f"{listing(levels)}. Recode it to two, or use family='ordinal' or 'multinomial'."
+        )
+    return levels
+
+
+def encode(response: Response, column: Column, trials: Floats | None, rows: Rows) -> Floats:
+    """The engine's ``y`` for the answers in these rows."""
+    if response.categories:
+        return match_levels(column, response.categories, response.label, rows).astype(float)
+    y = columns.numbers(column, response.label)
+    if response.family == "gamma" and y.min() <= 0:
+        raise ValueError(
+            f"The gamma response {describe(response)} must be above zero, but has the value "
+            f"{y.min():g}. Leave out those rows, or use another family."
+        )
+    if response.family in (*_YES_OR_NO, "poisson", "negbin"):
+        advice = "For proportions, give the count of successes and trials=."
+        check_counts(
+            y,
+            f"The {response.family} response {describe(response)}",
+            advice if response.family == "binomial" else "For rates, give counts and exposure=.",
+        )
+    if response.family in _YES_OR_NO and (y.max() > 1 if trials is None else (y > trials).any()):
+        raise ValueError(_too_many_successes(response, y, trials))
+    return y.astype(float, copy=False)
+
+
+def check_counts(values: Floats, subject: str, advice: str = "") -> None:
+    if values.min() < 0:
+        raise ValueError(
+            f"{subject} cannot be negative, but has the value {values.min():g}. If that stands "
+            "for a missing value, set it to NaN."
+        )
+    if values.dtype.kind == "f" and (fractional := values != np.rint(values)).any():
+        raise ValueError(
+            f"{subject} must hold whole numbers, but has the value "
+            f"{values[fractional][0].item()!r}. {advice or 'Correct or round it.'}"
+        )
+
+
+def _too_many_successes(response: Response, y: Floats, trials: Floats | None) -> str:
+    most = np.ones(len(y)) if trials is None else trials
+    worst, low = np.argmax(y - most), y.min()
+    advice = "Give the number of trials with trials=, or correct the values."
+    if response.family == "choice":
+        advice = "Mark the chosen alternative with 1 and the others with 0."
+    elif low > 0 and (y - low <= most).all():
+        shift = 1 if (y - 1 <= most).all() else low
+        advice = f"It runs from {low:g} to {y.max():g}; to count from 0, subtract {shift:g}."
+    return (
+        f"The {response.family} response {describe(response)} must lie between 0 and "
+        f"{label_text(float(most[worst]))}, but has the value {y[worst]:g}. {advice}"
+    )

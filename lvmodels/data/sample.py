@@ -1,0 +1,291 @@
+"""The chosen rows as numbers: covariates, units, weights and responses."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.problem import Level
+from lvmodels.data import columns
+from lvmodels.data.columns import Column, Rows
+from lvmodels.data.dataset import Dataset
+from lvmodels.data.expression import Expression
+from lvmodels.data.groupings import (
+    check_labels,
+    find_units,
+    nesting_order,
+    parents,
+    read_grouping,
+    unit_values,
+)
+from lvmodels.data.parsed import Groups, ParsedSpec, Weight, groups_name
+from lvmodels.data.records import Grouping, Response
+from lvmodels.data.regressors import ITEM, Values
+from lvmodels.data.responses import check_counts, encode, with_categories
+from lvmodels.data.selection import Purpose, Selection, argument_for, groups_read, select
+from lvmodels.data.weights import check_zeros, read_weights, refuse_ambiguous, row_frequencies
+from lvmodels.spec.spec import ALL
+
+
+class Outline(NamedTuple):
+    """What the fitted rows settle, before any parameter is laid out."""
+
+    responses: list[Response]
+    levels: list[list[Groups]]  # from the outermost: the groupings that name each
+
+    def level_of(self, groups: Groups) -> int | None:
+        return next((k for k, names in enumerate(self.levels) if groups in names), None)
+
+
+class Observed(NamedTuple):
+    """One response's observations."""
+
+    rows: Rows  # among the used rows
+    y: Floats
+    trials: Floats | None
+    offset: str | None  # its key in `Sample.values`
+    sets: Ints | None  # the choice set of each row
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The used rows, read and checked, but not yet arranged in sections."""
+
+    outline: Outline
+    selection: Selection
+    values: Values
+    groupings: list[Grouping]
+    levels: list[Level]
+    row_weights: dict[str, Floats]
+    observed: list[Observed]
+
+
+def read_sample(
+    plan: ParsedSpec, table: Dataset, purpose: Purpose, outline: Outline | None
+) -> Sample:
+    """Without an outline this learns one, with the factors' levels and transforms."""
+    learning = outline is None
+    selection = select(plan, table, purpose, None if outline is None else outline.responses)
+    rows = selection.rows
+    frequencies = row_frequencies(plan, table, rows) if learning else None
+    arrays = {
+        code: factor.learn(table, rows, frequencies) if learning else factor.evaluate(table, rows)
+        for code, factor in plan.factors.items()
+    }
+    if selection.item is not None:
+        arrays[ITEM] = selection.item
+    values = Values(arrays, len(selection.used))
+    responses, observed = _read_responses(plan, table, selection, values, purpose, learning)
+
+    wanted = groups_read(plan, purpose) if purpose.groups else []
+    named = {groups: read_grouping(table, groups, rows) for groups in wanted}
+    if outline is None:
+        for groups in wanted:
+            check_labels(table, groups, rows)
+        outline = Outline(responses, _order_levels(plan, list(named.values())))
+    alone = _lone_units(table, selection, observed)
+    groupings = _groupings(outline, named, alone)
+    if learning:
+        refuse_ambiguous(plan, table, selection, groupings)
+        check_zeros(plan, table, selection)
+    placed = [(weight, outline.level_of(weight.groups)) for weight in purpose.weights]
+    weights = read_weights(plan, table, selection, placed, groupings)
+    if any(own.sets is not None for own in observed):
+        parents(groupings[-1], alone)
+        for own in weights.rows.values():
+            unit_values(own, alone, "The row weight", "Give its alternatives one weight.")
+    levels = [
+        Level(len(grouping.labels), parents(groupings[k - 1], grouping) if k else None, **own)
+        for k, (grouping, own) in enumerate(zip(groupings, weights.levels, strict=True))
+    ]
+    return Sample(outline, selection, values, groupings, levels, weights.rows, observed)
+
+
+def inner_weights(plan: ParsedSpec, outline: Outline, table: Dataset) -> list[Weight]:
+    """The weights that a posterior depends on, where the table has them."""
+    return [
+        weight
+        for weight in plan.weights
+        if outline.level_of(weight.groups) != 0
+        and all(name in table for name in (weight.column, *weight.groups))
+    ]
+
+
+def _order_levels(plan: ParsedSpec, groupings: list[Grouping]) -> list[list[Groups]]:
+    levels = nesting_order(groupings, plan.latent_groups)
+    if plan.spec.weight_scaling and not levels:
+        raise ValueError(
+            f"weight_scaling={plan.spec.weight_scaling!r} scales row weights within clusters, but "
+            "the model has no clusters. Leave it out."
+        )
+    if plan.spec.wide or not levels:
+        levels.append([()])
+    # A level is normal or discrete, so unique factors beside mass points need their own.
+    if plan.spec.own_effects and () in plan.mass_points:
+        levels.append([()])
+    return levels
+
+
+def _lone_units(table: Dataset, selection: Selection, observed: list[Observed]) -> Grouping:
+    """A unit for each row or choice set, labelled by its first row."""
+    units = np.arange(len(selection.used))
+    labels = table.index if isinstance(selection.rows, slice) else table.index[selection.used]
+    if all(own.sets is None for own in observed):
+        return Grouping(None, (), labels, units)
+    for own in observed:
+        if own.sets is not None and len(own.sets):
+            first = columns.representatives(own.sets, own.sets.max() + 1)
+            units[own.rows] = units[own.rows][first[own.sets]]
+    units, firsts = columns.compact(units, len(units))
+    return Grouping(None, (), labels[firsts], units)
+
+
+def _groupings(outline: Outline, named: dict[Groups, Grouping], alone: Grouping) -> list[Grouping]:
+    """A level whose labels were not read has the units of the level within it."""
+    groupings = []
+    inner = alone
+    for groups, *_ in reversed(outline.levels):
+        unread = inner._replace(name=groups_name(groups) or None, columns=groups)
+        inner = named.get(groups, unread)
+        groupings.append(inner)
+    return groupings[::-1]
+
+
+def _read_responses(
+    plan: ParsedSpec,
+    table: Dataset,
+    selection: Selection,
+    values: Values,
+    purpose: Purpose,
+    learning: bool,
+) -> tuple[list[Response], list[Observed]]:
+    responses = selection.responses
+    reader = _Reader(plan, table, selection, values, learning)
+    trials = [reader.trials(number, purpose.responses) for number in range(len(responses))]
+    answers = reader.answers(0) if purpose.responses else []
+    if learning:
+        _check_arguments(plan, responses)
+        responses = with_categories(responses, answers, [own is not None for own in trials])
+    observed = []
+    for number, (response, rows) in enumerate(zip(responses, selection.observed, strict=True)):
+        in_table, size, sets = selection.in_table(rows), len(values.rows[rows]), None
+        if purpose.responses and size:
+            y = encode(response, answers[number], trials[number], in_table)
+        else:
+            y = np.zeros(size)
+        if response.family == "choice":
+            sets, _ = find_units(table, plan.choice_set, in_table)
+        counted = trials[number]
+        if counted is not None and (counted == 1).all():
+            counted = None
+        observed.append(Observed(rows, y, counted, reader.offset(response, rows), sets))
+    return responses, observed
+
+
+def _check_arguments(plan: ParsedSpec, responses: list[Response]) -> None:
+    """Refuse trials and exposures that no response would use."""
+    for argument, users in (("trials", "binomial"), ("exposure", "poisson, negbin and gamma")):
+        for key in getattr(plan.spec, argument):
+            meant = [response for response in responses if key in (ALL, response.label)]
+            if meant and all(argument_for(plan, argument, one) is None for one in meant):
+                raise ValueError(
+                    f"{argument} applies to {users} responses, but {meant[0].label!r} is "
+                    f"{meant[0].family}. Leave it out, or change the family."
+                )
+
+
+class _Reader:
+    """Reads the columns that belong to single responses."""
+
+    def __init__(
+        self, plan: ParsedSpec, table: Dataset, selection: Selection, values: Values, learning: bool
+    ) -> None:
+        self._plan, self._table, self._selection = plan, table, selection
+        self._values, self._learning = values, learning
+        self._answers: dict[int, list[Column]] = {}
+        self._constants: dict[tuple[float, int], Floats] = {}
+
+    def answers(self, side: int) -> list[Column]:
+        """For each response, its values (side 0) or its failures (side 1)."""
+        if side not in self._answers:
+            observed, expressions = self._selection.observed, self._plan.responses
+            if self._plan.spec.wide:
+                self._answers[side] = list(map(self._evaluate, expressions, observed))
+            elif expressions[side].column is not None or len(observed) == 1:
+                self._answers[side] = [self._evaluate(expressions[side], own) for own in observed]
+            else:
+                # A transform such as center(y) sees every item's rows.
+                rows = np.sort(np.concatenate([self._values.rows[own] for own in observed]))
+                whole = self._evaluate(expressions[side], rows)
+                places = [np.searchsorted(rows, self._values.rows[own]) for own in observed]
+                self._answers[side] = [columns.take(whole, own) for own in places]
+        return self._answers[side]
+
+    def _evaluate(self, expression: Expression, rows: Rows) -> Column:
+        if not len(self._values.rows[rows]):
+            return np.empty(0)
+        table, rows = self._table, self._selection.in_table(rows)
+        if self._learning and expression.column is None:
+            answers = expression.learn(table, rows, row_frequencies(self._plan, table, rows))
+        else:
+            answers = expression.evaluate(table, rows)
+        if not isinstance(answers, columns.Coded) and answers.ndim > 1:
+            raise ValueError(f"The response {expression.code!r} has several columns. Give one.")
+        return answers
+
+    def trials(self, number: int, answered: bool) -> Floats | None:
+        """Without answers, a count that the data lack is 1."""
+        response, rows = self._selection.responses[number], self._selection.observed[number]
+        size = len(self._values.rows[rows])
+        given = argument_for(self._plan, "trials", response)
+        if not size:
+            return None
+        if not self._plan.spec.wide and len(self._plan.responses) == 2:
+            if not answered:
+                return self._known_sum([response.column, response.failures], rows)
+            successes, failures = (
+                columns.numbers(self.answers(side)[number], expression.code)
+                for side, expression in enumerate(self._plan.responses)
+            )
+            check_counts(failures, f"The count of failures {self._plan.responses[1].code!r}")
+            return np.add(successes, failures, dtype=float)
+        if isinstance(given, str):
+            trials = self._column(given, rows) if answered else self._known_sum([given], rows)
+            check_counts(trials, f"trials={given!r}")
+            return trials
+        if given is not None and (given, size) not in self._constants:
+            self._constants[given, size] = np.full(size, float(given))
+        return None if given is None else self._constants[given, size]
+
+    def _column(self, name: str, rows: Rows) -> Floats:
+        column = columns.take(self._table[name], self._selection.in_table(rows))
+        return columns.numbers(column, name).astype(float, copy=False)
+
+    def _known_sum(self, names: list[str | None], rows: Rows) -> Floats:
+        positions = self._values.rows[rows]
+        total = np.ones(len(positions))
+        present = [name for name in names if name is not None and name in self._table]
+        if len(present) == len(names):
+            known = self._table.complete(present)[self._selection.used[positions]]
+            total[known] = sum(self._column(name, positions[known]) for name in present)
+        return total
+
+    def offset(self, response: Response, rows: Rows) -> str | None:
+        """Add a response's offset and log exposure to the values, and give their key."""
+        offset = argument_for(self._plan, "offset", response)
+        exposure = argument_for(self._plan, "exposure", response)
+        if offset is None and exposure is None:
+            return None
+        total = self._column(offset, rows) if isinstance(offset, str) else offset or 0.0
+        if exposure is not None:
+            amounts = self._column(exposure, rows) if isinstance(exposure, str) else exposure
+            if np.min(amounts, initial=1) <= 0:
+                raise ValueError(
+                    f"exposure={exposure!r} must be above zero, but has the value "
+                    f"{np.min(amounts):g}. Leave out those rows; a logarithm belongs in offset=."
+                )
+            total = total + np.log(amounts)
+        key = f"<offset {offset!r} {exposure!r}>"
+        self._values.arrays.setdefault(key, np.zeros(len(self._values.rows)))[rows] = total
+        return key

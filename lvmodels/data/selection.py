@@ -1,0 +1,267 @@
+"""One mask of rows for everything that a model reads, and the responses observed in them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Ints
+from lvmodels.data import columns
+from lvmodels.data.columns import EVERY_ROW, Rows
+from lvmodels.data.dataset import Dataset
+from lvmodels.data.formula_factors import match_levels
+from lvmodels.data.groupings import idle_choices, label_of
+from lvmodels.data.limits import check_items
+from lvmodels.data.parsed import Groups, ParsedSpec, Weight
+from lvmodels.data.records import NO_RESPONSE, ZERO_WEIGHT, Response
+from lvmodels.families.base import LOG_LINK
+from lvmodels.spec.families import family_and_link
+from lvmodels.spec.spec import ALL, for_item
+from lvmodels.text import label_text, suggestion, unquote
+
+
+class Purpose(NamedTuple):
+    """What rows are wanted for."""
+
+    weights: list[Weight]  # those to read
+    fitting: bool = True  # rows that add nothing to the likelihood are left out
+    responses: bool = True
+    groups: bool = True
+    excluded: Bools | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows are used, why the others are not, and which hold each response."""
+
+    rows: Rows  # of the table
+    used: Ints  # the same, as positions
+    dropped: dict[str, Ints]
+    responses: list[Response]
+    observed: list[Rows]  # for each response, among the used rows
+    item: Ints | None  # long data with items: the response of each used row
+
+    def in_table(self, rows: Rows) -> Rows:
+        if isinstance(rows, slice):
+            return self.rows
+        return rows if isinstance(self.rows, slice) else self.used[rows]
+
+
+def argument_for(plan: ParsedSpec, argument: str, response: Response) -> str | float | None:
+    """A response's trials, offset or exposure. One for all items serves those that can use it."""
+    families = {"trials": ("binomial",), "exposure": LOG_LINK}.get(argument, (response.family,))
+    value = for_item(getattr(plan.spec, argument), response.label)
+    return value if response.family in families else None
+
+
+def select(
+    plan: ParsedSpec, table: Dataset, purpose: Purpose, responses: list[Response] | None = None
+) -> Selection:
+    """``responses`` are those of a fitted model; without them they are found from the data."""
+    mask = _Mask(table, strict=purpose.fitting and plan.spec.missing == "raise")
+    mask.drop(purpose.excluded, "not covered by the model")
+    needed = plan.covariate_columns + ([plan.spec.item] if plan.spec.item else [])
+    if purpose.groups:
+        needed += [name for groups in groups_read(plan, purpose) for name in groups]
+    if purpose.fitting:
+        needed += [weight.column for weight in purpose.weights]
+    for name in dict.fromkeys(needed):
+        mask.drop(mask.gaps(name), f"missing {name}")
+    weightless = _weightless(table, purpose.weights, mask.kept)
+    if purpose.fitting:
+        mask.drop(weightless, ZERO_WEIGHT)
+        weightless = None
+    choose = _select_wide if plan.spec.wide else _select_long
+    return choose(plan, mask, purpose, responses, weightless)
+
+
+def groups_read(plan: ParsedSpec, purpose: Purpose) -> list[Groups]:
+    weighted = [weight.groups for weight in purpose.weights if weight.groups]
+    return list(dict.fromkeys(plan.latent_groups + weighted))
+
+
+class _Mask:
+    def __init__(self, table: Dataset, strict: bool) -> None:
+        self.table, self._strict = table, strict
+        self.kept = np.ones(len(table), dtype=bool)
+        self.dropped: dict[str, Ints] = {}
+
+    def gaps(self, name: str, among: Bools | None = None) -> Bools | None:
+        gaps = self.table.gaps(name)
+        if gaps is not None and among is not None:
+            gaps = gaps & among
+        if self._strict and gaps is not None and gaps.any():
+            raise ValueError(
+                f"{name!r} is missing in {np.count_nonzero(gaps):,} rows, first at index "
+                f"{label_of(self.table.index, int(gaps.argmax()))}, and missing='raise'. Fill "
+                "them in, or use missing='drop'."
+            )
+        return gaps
+
+    def drop(self, rows: Bools | None, reason: str) -> None:
+        if rows is not None and (positions := np.flatnonzero(rows & self.kept)).size:
+            self.kept[positions] = False
+            earlier = self.dropped.get(reason)
+            self.dropped[reason] = positions if earlier is None else np.union1d(earlier, positions)
+
+    def rows(self) -> Rows:
+        if not self.kept.any():
+            causes = ", ".join(f"{why} in {len(rows):,}" for why, rows in self.dropped.items())
+            raise ValueError(
+                f"None of the {len(self.kept):,} rows can be used{': ' if causes else ''}{causes}. "
+                "Check the data and subset."
+            )
+        return np.flatnonzero(self.kept) if self.dropped else EVERY_ROW
+
+    def selection(
+        self, responses: list[Response], observed: list[Rows], item: Ints | None = None
+    ) -> Selection:
+        rows = self.rows()
+        used = np.arange(len(self.kept)) if isinstance(rows, slice) else rows
+        return Selection(rows, used, self.dropped, responses, observed, item)
+
+
+def _weightless(table: Dataset, weights: list[Weight], kept: Bools) -> Bools | None:
+    """Rows with a weight that is zero or missing."""
+    weightless = None
+    for argument, _, name in weights:
+        rows = kept & table.complete([name])
+        values = columns.numbers(columns.take(table[name], rows), name)
+        if values.min(initial=0) < 0:
+            raise ValueError(
+                f"{argument} cannot be negative, but {name!r} has the value {values.min():g}. "
+                "Correct it, or set it to NaN to leave the rows out."
+            )
+        positive = np.zeros(len(kept), dtype=bool)
+        positive[rows] = values > 0
+        weightless = _either(weightless, ~positive)
+    return weightless
+
+
+def _either(first: Bools | None, second: Bools | None) -> Bools | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first | second
+
+
+def _needs(plan: ParsedSpec, purpose: Purpose, response: Response, number: int) -> dict[str, bool]:
+    """The columns that an observation needs, and whether each is part of its answer."""
+    needs = {argument_for(plan, argument, response): False for argument in ("offset", "exposure")}
+    if response.family == "choice":
+        needs |= dict.fromkeys(plan.choice_set, False)
+    if purpose.responses:
+        sources = [plan.responses[number]] if plan.spec.wide else plan.responses
+        needs |= {name: True for expression in sources for name in expression.columns}
+        needs[argument_for(plan, "trials", response)] = True
+    return {name: answer for name, answer in needs.items() if isinstance(name, str)}
+
+
+def _select_wide(
+    plan: ParsedSpec,
+    mask: _Mask,
+    purpose: Purpose,
+    responses: list[Response] | None,
+    weightless: Bools | None,
+) -> Selection:
+    if responses is None:
+        labels = [unquote(code) for code in plan.spec.responses]
+        _check_item_keys(plan, labels)
+        responses = [
+            Response(label, *family_and_link(plan.spec, label), (), expression.column)
+            for label, expression in zip(labels, plan.responses, strict=True)
+        ]
+    absent = []
+    for number, response in enumerate(responses):
+        gaps = weightless
+        for name in _needs(plan, purpose, response, number):
+            gaps = _either(gaps, mask.gaps(name))
+        absent.append(gaps)
+    if purpose.fitting and all(gaps is not None for gaps in absent):
+        mask.drop(np.logical_and.reduce(np.array(absent)), NO_RESPONSE)
+    rows = mask.rows()
+    observed = [EVERY_ROW if gaps is None else _true_rows(~gaps[rows]) for gaps in absent]
+    for response, own in zip(responses, observed, strict=True):
+        if purpose.fitting and not isinstance(own, slice) and not len(own):
+            raise ValueError(f"The item {response.label!r} is missing in every row. Leave it out.")
+    return mask.selection(responses, observed)
+
+
+def _true_rows(mask: Bools) -> Rows:
+    return EVERY_ROW if mask.all() else np.flatnonzero(mask)
+
+
+def _select_long(
+    plan: ParsedSpec,
+    mask: _Mask,
+    purpose: Purpose,
+    fitted: list[Response] | None,
+    unanswered: Bools | None,
+) -> Selection:
+    responses, item = _long_items(plan, mask, fitted)
+    users: dict[tuple[str, bool], list[int]] = {}
+    for number, response in enumerate(responses):
+        for need in _needs(plan, purpose, response, number).items():
+            users.setdefault(need, []).append(number)
+    answer_columns = [name for expression in plan.responses for name in expression.columns]
+    for (name, is_answer), numbers in users.items():
+        among = None if item is None or len(numbers) == len(responses) else np.isin(item, numbers)
+        gaps = mask.gaps(name, among)
+        if purpose.fitting or not is_answer:
+            mask.drop(gaps, NO_RESPONSE if name in answer_columns else f"missing {name}")
+        else:
+            unanswered = _either(unanswered, gaps)
+    for number, response in enumerate(responses):
+        if response.family == "choice" and purpose.responses:
+            own = np.ones(len(mask.kept), dtype=bool) if item is None else item == number
+            available = mask.kept if unanswered is None else mask.kept & ~unanswered
+            for reason, idle in idle_choices(plan, mask.table, response, own, available).items():
+                if purpose.fitting:
+                    mask.drop(idle, reason)
+                else:
+                    unanswered = _either(unanswered, idle)
+    rows = mask.rows()
+    answered = EVERY_ROW if unanswered is None else _true_rows(~unanswered[rows])
+    if item is None:
+        return mask.selection(responses, [answered])
+    item = item[rows]
+    if fitted is None:
+        item, present = columns.compact(item, len(responses))
+        responses = [responses[number] for number in present]
+    observed = columns.split_rows(np.arange(len(item))[answered], item[answered], len(responses))
+    return mask.selection(responses, list(observed), item)
+
+
+def _long_items(
+    plan: ParsedSpec, mask: _Mask, responses: list[Response] | None
+) -> tuple[list[Response], Ints | None]:
+    """The responses, and each row's number among them (-1 for rows already dropped)."""
+    name, item = plan.spec.item, None
+    labels = [unquote(plan.spec.responses[0])]
+    if name is not None:
+        rows = mask.rows()
+        coded = columns.categorise(columns.take(mask.table[name], rows))
+        item = np.full(len(mask.kept), -1)
+        if responses is None:
+            check_items(len(coded.levels), name)
+            columns.refuse_misspelling(coded, name)
+            labels, item[rows] = [label_text(level) for level in coded.levels.tolist()], coded.codes
+        else:
+            item[rows] = match_levels(coded, tuple(r.label for r in responses), name, rows)
+    if responses is None:
+        _check_item_keys(plan, labels)
+        first, *second = (expression.column for expression in plan.responses)
+        responses = [
+            Response(label, *family_and_link(plan.spec, label), (), first, *second)
+            for label in labels
+        ]
+    return responses, item
+
+
+def _check_item_keys(plan: ParsedSpec, labels: list[str]) -> None:
+    for argument in ("family", "link", "trials", "offset", "exposure"):
+        for key in getattr(plan.spec, argument):
+            if key != ALL and key not in labels:
+                advice = suggestion(key, labels, "items")
+                if not plan.spec.wide and plan.spec.item is None:
+                    advice = "Name the column that says which item a row holds with item=."
+                raise ValueError(f"{argument} has an entry for {key!r}, which is no item. {advice}")

@@ -1,0 +1,334 @@
+"""Every parameter of a model, and the design column and latent variable that each multiplies."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.structure import Arrow, Kind, Mixture, Parameter, Structure, Variable
+from lvmodels.data.limits import check_parameters
+from lvmodels.data.parsed import ParsedSpec, groups_name
+from lvmodels.data.records import Loading
+from lvmodels.data.regressors import ITEM, FactorColumn, Product, Regressor, regressors
+from lvmodels.data.sample import Outline
+from lvmodels.design.aliasing import Absorbed, Screen
+from lvmodels.design.latent_variables import (
+    Mean,
+    declare,
+    find_correlations,
+    find_means,
+    find_paths,
+    number_of,
+    response_prefixes,
+)
+from lvmodels.spec.families import DISPERSIONS, SCALE_WEIGHTS
+from lvmodels.text import listing
+
+# The fields of the engine's Terms, with the number of a product for the column.
+Entry = tuple[int, int, int, int, float]
+
+
+class Parameterisation:
+    """It holds no data, so the same one serves the fitted rows and any others.
+
+    A predictor's key is its mean's prefix, ``(response, "cut", k)``, ``(response, "scale")`` or
+    ``(level, "member", k)``.
+    """
+
+    def __init__(self, plan: ParsedSpec, outline: Outline, screen: Screen) -> None:
+        self._plan, self._outline, self._screen = plan, outline, screen
+        self._responses = outline.responses
+        self._by_item = plan.spec.wide or plan.spec.item is not None
+        self._numbers: dict[str, int] = {}
+        self._products: dict[Product, int] = {}
+        self._entries: dict[Hashable, list[Entry]] = {}
+        self.parameters: list[Parameter] = []
+        self.terms: dict[str, list[int]] = {}
+        self.cuts: list[list[int]] = []  # sets of parameters that must rise
+        self.covariates: dict[str, tuple[Regressor, int]] = {}  # with the level of each
+        self.membership: dict[int, tuple[list[Regressor], Ints]] = {}  # by level
+
+        prefixes = response_prefixes(plan, outline)
+        self.keys: list[list[Hashable]] = [list(own) for own in prefixes]  # by response
+        means = find_means(prefixes)
+        self.declared = declare(plan, outline, means, screen)
+        self._classes: dict[int, list[int]] = {}  # by level: the indicator variables
+        for number, variable in enumerate(self.declared):
+            if variable.role == "class":
+                self._classes.setdefault(variable.level, []).append(number)
+
+        shifts = self._threshold_columns()
+        self._add_fixed_effects(means, shifts)
+        self._add_cuts(shifts)
+        self.loadings = tuple(map(self._add_loadings, range(len(self.declared))))
+        pairs = find_paths(plan, self.declared)
+        paths = [self._link("path", Kind.PATH, *pair) for pair in pairs]
+        regressions = self._add_regressions()
+        sds = [
+            -1 if one.level in self._classes else self._add(f"sd[{one.name}]", Kind.SD)
+            for one in self.declared
+        ]
+        correlations = [
+            Arrow(second, first, self._link("corr", Kind.CORR, first, second).parameter)
+            for first, second in find_correlations(plan, self.declared, pairs, set(self._classes))
+        ]
+        self._add_dispersions()
+        self._add_scale()
+        variables = [
+            Variable(one.name, one.level, sd, self._add_locations(number), one.indicator)
+            for number, (one, sd) in enumerate(zip(self.declared, sds, strict=True))
+        ]
+        self._add_membership()
+        self.unrestricted = Structure(
+            tuple(self.parameters),
+            Restrictions.solve(np.empty((0, len(self.parameters))), np.empty(0)),
+            tuple(variables),
+            tuple(correlations),
+            tuple(paths),
+            tuple(regressions),
+            exploratory=self._exploratory(),
+        )
+        self._add_explained_parts()
+        self.products = list(self._products)
+        self.entries = {key: np.array(own, dtype=float) for key, own in self._entries.items()}
+        del self._plan, self._screen
+
+    def mixtures(self, references: list[Floats]) -> tuple[Mixture, ...]:
+        levels = zip(self.membership.items(), references, strict=True)
+        return tuple(
+            Mixture(level, member, reference) for (level, (_, member)), reference in levels
+        )
+
+    def _add(self, name: str, kind: Kind) -> int:
+        if name in self._numbers:
+            raise ValueError(
+                f"Two parameters would be named {name!r}. If that is a covariate, write it as "
+                f'Q("{name}") in the formula; otherwise rename a column or latent variable.'
+            )
+        self._numbers[name] = len(self.parameters)
+        self.parameters.append(Parameter(name, kind))
+        check_parameters(len(self.parameters), "The model", "Use fewer columns, items or classes.")
+        return self._numbers[name]
+
+    def _enter(
+        self,
+        key: Hashable,
+        parameter: int,
+        product: Product = (),
+        variable: int = -1,
+        covariate: int = -1,
+        weight: float = 1.0,
+    ) -> None:
+        column = self._products.setdefault(product, len(self._products))
+        self._entries.setdefault(key, []).append((column, parameter, variable, covariate, weight))
+
+    def _link(self, word: str, kind: Kind, first: int, second: int) -> Arrow:
+        name = f"{word}[{self.declared[first].name},{self.declared[second].name}]"
+        return Arrow(first, second, self._add(name, kind))
+
+    def _columns(self, formula: str) -> list[Regressor]:
+        return regressors(formula, self._plan.factors)
+
+    def _of_family(self, *families: str) -> list[int]:
+        return [k for k, response in enumerate(self._responses) if response.family in families]
+
+    def _indicator(self, responses: list[int]) -> Product:
+        """The column that is 1 on these responses' rows."""
+        if self._plan.spec.item is None:
+            return ()
+        coding = np.zeros(len(self._responses))
+        coding[responses] = 1
+        return (FactorColumn(ITEM, str(responses), coding=coding),)
+
+    def _baselines(
+        self, groups: list[list[int]], offsets: list[dict[str, float]], responses: int
+    ) -> list[Absorbed]:
+        """Columns that span a constant for each group, out of so many responses."""
+        own = list(zip(map(self._indicator, groups), offsets, strict=True))
+        if sum(map(len, groups)) < responses:
+            return own
+        return [((), {name: move for one in offsets for name, move in one.items()}), *own[1:]]
+
+    def _copies(self) -> list[tuple[str, int]]:
+        """The prefix and variable of each copy of the coefficients: one for each latent class."""
+        if not self._plan.spec.classes:
+            return [("", -1)]
+        (indicators,) = self._classes.values()
+        return [(f"{self.declared[number].name}:", number) for number in indicators]
+
+    def _cut_names(self, number: int) -> list[str]:
+        response = self._responses[number]
+        item = f"{response.label}," if self._by_item else ""
+        return [f"cut[{item}{cut}]" for cut in response.cuts]
+
+    def _rising_cuts(self, number: int, suffix: str = "") -> dict[str, float]:
+        return {name + suffix: 1.0 for name in self._cut_names(number)}
+
+    def _threshold_columns(self) -> dict[int, list[Regressor]]:
+        """For each ordinal response, the covariates that shift its cuts."""
+        ordinal, formula = self._of_family("ordinal"), self._plan.spec.thresholds
+        if formula is None:
+            return {number: [] for number in ordinal}
+        if not ordinal:
+            raise ValueError(
+                f"thresholds={formula!r} needs an ordinal response. Use family='ordinal', or put "
+                "these covariates in the formula."
+            )
+        columns, shifts = self._columns(formula), {}
+        for number in ordinal:
+            first, *_ = cuts = self._cut_names(number)
+            named = [(f"{first}:{column.name}", column) for column in columns]
+            copies = [prefix + cut for prefix, _ in self._copies() for cut in cuts]
+            kept = self._screen.keep(
+                named, [number], [((), {first: -1.0})], stem=first, copies=copies
+            )
+            shifts[number] = [column for _, column in kept]
+        return shifts
+
+    def _add_fixed_effects(self, means: list[Mean], shifts: dict[int, list[Regressor]]) -> None:
+        self.fixed_columns = self._columns(self._plan.fixed)
+        kept, copies = [], [prefix for prefix, _ in self._copies()]
+        for mean in means:
+            ordinal = [number for number in mean.responses if number in shifts]
+            offsets = [self._rising_cuts(number) for number in ordinal]
+            in_cuts = self._baselines([[k] for k in ordinal], offsets, len(mean.responses))
+            in_cuts += [
+                (self._indicator([k]) + column.parts, self._rising_cuts(k, f":{column.name}"))
+                for k in ordinal
+                for column in shifts[k]
+            ]
+            named = [(mean.name(column.name), column) for column in self.fixed_columns]
+            kept.append(
+                self._screen.keep(named, mean.responses, in_cuts, within_sets=True, copies=copies)
+            )
+        for prefix, variable in self._copies():
+            for mean, own in zip(means, kept, strict=True):
+                for name, column in own:
+                    parameter = self._add(prefix + name, Kind.FIXED)
+                    self.terms.setdefault(column.term, []).append(parameter)
+                    self._enter(mean.prefix, parameter, column.parts, variable)
+        present = {column.name for own in kept for _, column in own}
+        self.fixed_columns = [column for column in self.fixed_columns if column.name in present]
+
+    def _add_cuts(self, shifts: dict[int, list[Regressor]]) -> None:
+        for number, columns in shifts.items():
+            names = self._cut_names(number)
+            keys = [(number, "cut", k) for k in range(len(names))]
+            self.keys[number] += keys
+            for prefix, variable in self._copies():
+                cuts = [self._add(prefix + name, Kind.CUT) for name in names]
+                self.cuts += [] if columns else [cuts]
+                for key, cut in zip(keys, cuts, strict=True):
+                    self._enter(key, cut, variable=variable)
+                for column in columns:
+                    for key, name in zip(keys, names, strict=True):
+                        shift = self._add(f"{prefix}{name}:{column.name}", Kind.CUT)
+                        self._enter(key, shift, column.parts, variable)
+
+    def _add_loadings(self, number: int) -> tuple[Loading, ...]:
+        variable, loadings = self.declared[number], []
+        for label, means, column in variable.effects:
+            parameter = -1
+            if variable.role == "factor":
+                parameter = self._add(f"loading[{variable.name},{label}]", Kind.LOADING)
+            for mean in means:
+                self._enter(mean.prefix, parameter, column.parts, number)
+            alone = len(means) == 1 and len(means[0].responses) == 1
+            loadings.append(Loading(label, parameter, means[0].responses[0] if alone else -1))
+        return tuple(loadings)
+
+    def _add_regressions(self) -> list[Arrow]:
+        links = []
+        for equation in self._plan.equations:
+            target = number_of(equation.target, self.declared, "structural")
+            columns = self._columns(equation.covariates)
+            # An intercept that the user did not write sets the contrasts, and is then left out.
+            implied = not equation.has_mean and any(not column.parts for column in columns)
+            named = [(f"path[{equation.target},{column.name}]", column) for column in columns]
+            for name, column in self._screen.keep(named, absorbed=[((), {})] if implied else []):
+                level = self.declared[target].level
+                level = min(level, self.covariates.get(column.name, (column, level))[1])
+                self.covariates[column.name] = (column, level)
+                source = list(self.covariates).index(column.name)
+                links.append(Arrow(target, source, self._add(name, Kind.PATH)))
+        return links
+
+    def _add_explained_parts(self) -> None:
+        """A column for each loading's column times each covariate that reaches its variable."""
+        structure = self.unrestricted
+        columns = [column for column, _ in self.covariates.values()]
+        for number, variable in enumerate(self.declared if columns else []):
+            reach = structure.reach[number]
+            sources = sorted({link.source for link in structure.regressions if reach[link.target]})
+            for effect, loading in zip(variable.effects, self.loadings[number], strict=True):
+                for source in sources:
+                    product = effect.regressor.parts + columns[source].parts
+                    for mean in effect.means:
+                        self._enter(mean.prefix, loading.parameter, product, number, source)
+
+    def _dispersion_name(self, number: int) -> str:
+        response = self._responses[number]
+        return DISPERSIONS[response.family] + (f"[{response.label}]" if self._by_item else "")
+
+    def _add_dispersions(self) -> None:
+        for number in self._of_family(*DISPERSIONS):
+            name = self._dispersion_name(number)
+            self.keys[number].append((number, "scale"))
+            self._enter((number, "scale"), self._add(name, Kind.DISPERSION))
+
+    def _add_scale(self) -> None:
+        formula, scaled = self._plan.spec.scale, self._of_family(*SCALE_WEIGHTS)
+        if formula is None:
+            return
+        if not scaled:
+            raise ValueError(
+                f"scale={formula!r} needs a response of family {listing(SCALE_WEIGHTS)}, not "
+                f"{self._responses[0].family!r}. Leave it out."
+            )
+        unit_scale = self._of_family("binomial", "ordinal")
+        baselines = [[number] for number in scaled if number not in unit_scale]
+        offsets = [{self._dispersion_name(number): -1.0} for (number,) in baselines]
+        if unit_scale:
+            baselines.append(unit_scale)
+            offsets.append({})
+        absorbed = self._baselines(baselines, offsets, len(scaled))
+        named = [(f"scale[{column.name}]", column) for column in self._columns(formula)]
+        kept = self._screen.keep(named, scaled, absorbed)
+        for number in unit_scale if kept else []:
+            self.keys[number].append((number, "scale"))
+        for name, column in kept:
+            parameter = self._add(name, Kind.SCALE)
+            for number in scaled:
+                weight = SCALE_WEIGHTS[self._responses[number].family]
+                self._enter((number, "scale"), parameter, column.parts, weight=weight)
+
+    def _add_locations(self, number: int) -> tuple[int, ...]:
+        variable = self.declared[number]
+        classes = [] if variable.role == "class" else self._classes.get(variable.level, [])
+        names = [f"location[{variable.name},{k + 1}]" for k in range(len(classes))]
+        return tuple(self._add(name, Kind.LOCATION) for name in names)
+
+    def _add_membership(self) -> None:
+        for level, indicators in self._classes.items():
+            groups = self._outline.levels[level][0]
+            which = f"{groups_name(groups)}," if groups and len(self._classes) > 1 else ""
+            columns = self._columns(self._plan.membership.get(groups, "1"))
+            stem = f"member[{which}2]"
+            named = [(f"{stem}:{column.name}", column) for column in columns]
+            copies = [f"member[{which}{k + 1}]" for k in range(1, len(indicators))]
+            columns = [column for _, column in self._screen.keep(named, stem=stem, copies=copies)]
+            member = np.zeros((len(indicators) - 1, len(columns)), dtype=int)
+            for k, place in np.ndindex(member.shape):
+                column = columns[place]
+                parameter = self._add(f"{copies[k]}:{column.name}", Kind.MEMBER)
+                member[k, place] = parameter
+                self._enter((level, "member", 0), parameter, column.parts, indicators[k + 1])
+                self._enter((level, "member", k + 1), parameter, column.parts)
+            self.membership[level] = (columns, member)
+
+    def _exploratory(self) -> Ints | None:
+        count = self._plan.spec.exploratory
+        if count < 2:
+            return None
+        return np.array([[one.parameter for one in own] for own in self.loadings[:count]]).T

@@ -1,0 +1,1 @@
+"""Tables, figures and progress bars, whatever they show."""

@@ -1,1 +1,0 @@
-"""Likelihoods and their maximisation, on arrays alone."""

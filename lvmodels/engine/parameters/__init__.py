@@ -1,1 +1,0 @@
-"""From the optimiser's coordinates to printed parameters and to coefficients."""

@@ -1,0 +1,1 @@
+"""Maximising a criterion: Newton's method, starts, Monte Carlo EM and mass points."""

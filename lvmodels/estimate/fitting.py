@@ -1,0 +1,211 @@
+"""Maximum likelihood, from starting values to the record of a fit."""
+
+from typing import Any
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.canonical import canonical_matrix
+from lvmodels.core.prepare import Prepared, prepare
+from lvmodels.core.problem import Problem
+from lvmodels.core.structure import Kind, Structure
+from lvmodels.estimate.accuracy import promised
+from lvmodels.estimate.ascent import Ascent, Progress
+from lvmodels.estimate.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, Integration
+from lvmodels.estimate.multistart import default_starts, try_starts
+from lvmodels.estimate.named_rule import finish_named
+from lvmodels.estimate.newton import Stop, newton_step
+from lvmodels.estimate.objective import Objective, Point, objective_about
+from lvmodels.estimate.refinement import finish_accurately
+from lvmodels.estimate.starts.values import complete_start, start_values
+from lvmodels.integrate.choice import Integrators
+
+MOST_STEPS = 200
+
+_REASONS = {
+    Stop.OUT_OF_STEPS: OUT_OF_STEPS,
+    Stop.STALLED: "no step raised the likelihood, though the score is not zero",
+    Stop.AT_EDGE: "it ran into values at which the likelihood cannot be computed",
+}
+
+
+def maximise(
+    problem: Problem,
+    *,
+    start: Floats | None = None,
+    method: str = "auto",
+    points: int | None = None,
+    starts: int | None = None,
+    rng: Any = None,
+    maxiter: int | None = None,
+    by_cluster: bool = False,
+    progress: Progress | None = None,
+) -> Fit:
+    """The maximum under a rule; ``start`` holds NaN where the automatic start should serve."""
+    prepared = prepare(problem)
+    integrators = Integrators(prepared.problem, remember=True)
+    rule, wanted = integrators.starting(method, points)
+    problem, steps = prepared.problem, MOST_STEPS if maxiter is None else maxiter
+    values = start_values(problem) if start is None else complete_start(problem, start)
+    batches = [starts or 1] if starts or start is not None else default_starts(problem, rule)
+    best, reached = None, tuple[float, ...]()
+    if sum(batches) > 1:
+        generator = np.random.default_rng(0 if rng is None else rng)
+        search = values, batches, generator, steps, progress
+        best, reached = try_starts(prepared, (method, points), *search)
+    values, x = (best.start, best.x) if best else (values, None)
+    objective = objective_about(prepared, values)
+    ascent = Ascent(objective, integrators, rule, steps, progress, x)
+    ascent.climber.steps = best.steps if best else 0
+    if ascent.point.score is None:
+        raise ValueError(
+            "The likelihood is zero or undefined at the starting values. Check start_params and "
+            "the constraints: cuts must increase, SDs and dispersions be positive, and "
+            "correlations form a positive definite matrix."
+        )
+    if method == "auto":
+        errors = finish_accurately(ascent)
+    else:
+        errors = finish_named(ascent, wanted, noisy=method == "qmc")
+
+    rule, point = ascent.rule, ascent.point
+    integration = Integration(
+        method,
+        rule.description,
+        points,
+        rule.dimensions,
+        errors.loglike * prepared.weight_scale,
+        errors.shift,
+        errors.se,
+        errors.excess(promised(point.loglike, rule.dimensions)) <= 1,
+    )
+    if ascent.stop is Stop.CONVERGED:
+        point = _last_step(objective, point, ascent.climber.negligible)
+    scores = objective.at(rule, point.x, 1, True).cluster_scores if by_cluster else None
+    failure = _REASONS.get(ascent.stop) or _divergence(ascent)
+    return record(objective, point, scores, integration, failure, ascent.climber.steps, reached)
+
+
+def record(
+    objective: Objective,
+    point: Point,
+    cluster_scores: Floats | None,
+    integration: Integration,
+    failure: str,
+    iterations: int,
+    start_loglikes: tuple[float, ...] = (),
+) -> Fit:
+    """The fit at a point, with signs and classes in their fixed order and edges labelled."""
+    assert point.score is not None and point.information is not None
+    prepared: Prepared = objective.prepared
+    structure, scale = prepared.problem.structure, prepared.weight_scale
+    values = objective.values(point.x)
+    order = canonical_matrix(prepared.original, values)
+    jacobian = order @ objective.jacobian(point.x)
+    values, boundary = find_boundary(
+        structure, order @ values, jacobian, point.information, point.score
+    )
+    return Fit(
+        values,
+        point.loglike * scale,
+        point.information * scale,
+        jacobian,
+        point.score * scale,
+        None if cluster_scores is None else cluster_scores[prepared.cluster],
+        boundary,
+        not failure,
+        failure,
+        iterations,
+        integration,
+        start_loglikes,
+    )
+
+
+def _last_step(objective: Objective, point: Point, negligible: float) -> Point:
+    """The point after a last step, which is too short to need another pass over the data."""
+    assert point.score is not None and point.information is not None
+    step = newton_step(point.score, point.information, 0.02, negligible)
+    x = point.x + step.change
+    if not np.isfinite(objective.values(x)).all():
+        return point
+    score = point.score - point.information @ step.change
+    return Point(x, point.loglike + step.gain, point.cluster_loglike, score, point.information)
+
+
+def _divergence(ascent: Ascent) -> str:
+    """Which parameter runs away, if that is why the climb stopped."""
+    if ascent.stop is not Stop.DIVERGING:
+        return ""
+    objective, x = ascent.objective, ascent.point.x
+    structure = objective.prepared.problem.structure
+    unit = np.linalg.norm(objective.jacobian(0 * x), axis=1)
+    growth = (np.abs(objective.values(x)) - np.abs(objective.values(0 * x))) / np.maximum(
+        unit, 1e-300
+    )
+    name = structure.names[
+        np.argmax(growth * structure.of_kind(Kind.LOADING, Kind.SD) * (unit > 0))
+    ]
+    if structure.exploratory is not None:
+        name = (
+            f"the loadings of {name.partition(',')[2][:-1]}"  # which factor is up to the rotation
+        )
+    return f"{name} kept growing with each finer rule, so {NO_MAXIMUM}"
+
+
+# An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs.
+_NEAR = 0.01
+_NEAR_IN_SE = 0.05
+_NEAR_ALONE = 0.02
+
+
+def find_boundary(
+    structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
+) -> tuple[Floats, tuple[int, ...]]:
+    """The values with such SDs set to zero, and the parameters at an edge."""
+    free = np.isnan(structure.restrictions.fixed)
+    is_sd, is_corr, is_dispersion = (
+        structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
+    )
+    if not (is_sd | is_corr | is_dispersion).any():
+        return values, ()
+    signed, axes = np.linalg.eigh(information)
+    curvature = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max() + 1e-300)
+    along = jacobian @ axes
+    se = np.sqrt(np.square(along) @ (1 / curvature))
+    gap = np.where(is_corr, 1 - np.abs(values), values)
+    near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
+    if (small := near & is_sd & (gap > 1e-6 * np.linalg.norm(jacobian, axis=1))).any():
+        # An SD is set to zero alone. With a covariate far from zero, a slope's SD may be small
+        # only in that the intercept's could make up for it.
+        near[small] = gap[small] * _steps_alone(jacobian, small) <= _NEAR_ALONE
+    at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < 1e-7)
+    # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
+    onward = along @ (score @ axes / curvature)
+    at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
+
+    correlations = structure.correlation_matrix(values)
+    # A correlation that is fixed at 1 makes one variable a copy, which is no estimate at an edge.
+    for target, _, parameter in structure.correlations:
+        if not free[parameter] and abs(values[parameter]) == 1:
+            correlations[target] = correlations[:, target] = np.arange(len(correlations)) == target
+    if len(structure.correlations) > 1 and not at_edge[is_corr].any():
+        # Correlations can be singular together though none is 1; name the last variable's.
+        spectrum, combinations = np.linalg.eigh(correlations)
+        for null in combinations.T[spectrum < 1e-6]:
+            last = np.flatnonzero(np.abs(null) > 1e-3)[-1]
+            for link in structure.correlations:
+                at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
+
+    snapped = np.where(at_edge & is_sd, 0.0, values)
+    restrictions = structure.restrictions
+    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
+        values = snapped
+    return values, tuple(np.flatnonzero(at_edge).tolist())
+
+
+def _steps_alone(jacobian: Floats, chosen: Bools) -> Floats:
+    """The length of the step that changes each chosen parameter by 1, and no other."""
+    lengths = np.linalg.norm(jacobian, axis=1) + 1e-300
+    rows = np.nan_to_num(jacobian / lengths[:, None])
+    steps = np.linalg.lstsq(rows, np.diag(1 / lengths)[:, chosen], rcond=1e-10)[0]
+    return np.linalg.norm(steps, axis=0)

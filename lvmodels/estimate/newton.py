@@ -1,0 +1,188 @@
+"""Newton's method in a trust region."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from lvmodels.arrays import Floats
+from lvmodels.estimate.objective import Point
+
+# A Newton step this long for a negligible gain runs along a ridge, or towards infinity.
+_LONG_STEP = 0.25
+_SMALLEST_RADIUS = 1e-9
+
+
+class Stop(Enum):
+    CONVERGED = auto()
+    OUT_OF_STEPS = auto()
+    STALLED = auto()  # no step helps, though the derivatives say that one should
+    AT_EDGE = auto()  # the step leaves the parameter space
+    DIVERGING = auto()
+
+
+class Step(NamedTuple):
+    change: Floats
+    gain: float  # that the quadratic model predicts
+    full_gain: float  # the same without the trust region
+    escape: Floats | None  # the direction of the most upward curvature, scaled to a gain of 1
+
+    @property
+    def length(self) -> float:
+        return float(np.linalg.norm(self.change))
+
+
+def newton_step(score: Floats, information: Floats, radius: float, negligible: float) -> Step:
+    """The step, with upward curvature treated as downward.
+
+    Directions that would take a long step for a gain under ``negligible`` are left alone.
+    """
+    if not len(score):
+        return Step(score, 0.0, 0.0, None)
+    triangle, failed = linalg.lapack.dpotrf(information)
+    if not failed:
+        change = linalg.lapack.dpotrs(triangle, score)[0]
+        length, gain = np.linalg.norm(change), float(score @ change) / 2
+        if length <= radius and (length < _LONG_STEP or gain > 100 * negligible):
+            return Step(change, gain, gain, None)
+    signed, axes = np.linalg.eigh(information)
+    floor = 1e-15 * max(np.abs(signed).max(), 1e-100)
+    curvature, slope = np.maximum(np.abs(signed), floor), score @ axes
+    slope[(np.abs(slope) > _LONG_STEP * curvature) & (slope**2 < 2 * negligible * curvature)] = 0
+    slope[(curvature < negligible) & (np.abs(slope) < negligible)] = 0
+    full_gain, damping = float(slope**2 @ (1 / curvature)) / 2, 0.0
+    while (length := np.linalg.norm(along := slope / (curvature + damping))) > 1.05 * radius:
+        damping += (length / radius - 1) * length**2 / (along**2 @ (1 / (curvature + damping)))
+    gain = float(slope @ along - along**2 @ curvature / 2) if damping else full_gain
+    escape = None
+    if signed[0] < -max(1e3 * floor, 10 * negligible):
+        escape = axes[:, 0] * np.copysign(np.sqrt(-2 / signed[0]), score @ axes[:, 0])
+    return Step(axes @ along, gain, full_gain, escape)
+
+
+class Goal(NamedTuple):
+    """Near enough: under ``gain`` to go, or a step under ``length`` that gains under ``most``.
+
+    Such a step must also be ``harmless``, which takes a point and the step from it.
+    """
+
+    gain: float
+    length: float = 0.0
+    most: float = np.inf
+    harmless: Callable[[Floats, Floats], bool] | None = None
+
+    def is_met(self, x: Floats, step: Step) -> bool:
+        if step.full_gain <= self.gain:
+            return True
+        short = step.gain == step.full_gain <= self.most and step.length <= self.length
+        return short and (self.harmless is None or self.harmless(x, step.change))
+
+
+@dataclass
+class Climber:
+    """The state of an ascent, which can go on under another rule."""
+
+    point: Point
+    negligible: float
+    radius: float = 1.0
+    steps: int = 0
+
+    def step(self) -> Step:
+        assert self.point.score is not None and self.point.information is not None
+        return newton_step(self.point.score, self.point.information, self.radius, self.negligible)
+
+    def climb(
+        self,
+        evaluate: Callable[[Floats], Point],
+        goal: Goal,
+        most_steps: int,
+        noisy: bool = False,
+        patience: int = 40,
+        after_step: Callable[[Point], bool] | None = None,
+        impatient: bool = False,
+    ) -> Stop:
+        """Step until the goal is met and no direction curves upward.
+
+        Where ``evaluate`` gives no information, the last is updated by the BFGS formula. ``noisy``
+        says that the score is not quite the gradient of the value, as when nodes move.
+        It stalls after more than ``patience`` small steps have failed, and stops when
+        ``after_step`` returns False.
+        ``impatient`` gives up at once if steps keep leaving the parameter space.
+        """
+        last_step, outside, failures = self.steps + most_steps, 0, 0
+        while True:
+            step = self.step()
+            if goal.is_met(self.point.x, step):
+                if step.escape is None or not self._escape(evaluate, step.escape):
+                    return Stop.CONVERGED
+            elif self.steps >= last_step:
+                return Stop.OUT_OF_STEPS
+            else:
+                trial = evaluate(self.point.x + step.change)
+                outside += trial.score is None and (impatient or step.gain < step.full_gain)
+                if not self._accept(trial, step, noisy):
+                    belied = _gain_by_score(self.point, trial) > step.gain / 2
+                    failures += trial.score is not None and (step.gain < 1 or belied)
+                    if outside > (1 if impatient else 12):
+                        return Stop.AT_EDGE
+                    if self.radius < _SMALLEST_RADIUS or failures > patience:
+                        self.radius = 0.5
+                        return Stop.STALLED
+                    continue
+            self.steps += 1
+            if after_step and not after_step(self.point):
+                return Stop.OUT_OF_STEPS
+
+    def _accept(self, trial: Point, step: Step, noisy: bool) -> bool:
+        old, length = self.point, step.length
+        assert old.score is not None and old.information is not None
+        gain = trial.loglike - old.loglike
+        if trial.score is not None and gain < 0.5 * step.gain:
+            # Near the top the value drowns in noise before the score does, so trust the score.
+            by_score = _gain_by_score(old, trial)
+            noise = min(0.01 + step.gain**0.5, 1) if noisy else 1e-11 * (1 + abs(old.loglike))
+            left = newton_step(trial.score, old.information, np.inf, self.negligible).full_gain
+            if abs(gain - by_score) < noise and left < step.full_gain:
+                gain = by_score
+        if trial.score is None or not gain > 0:
+            self.radius = length / 4
+            return False
+        if gain < 0.25 * step.gain:
+            self.radius = length / 2
+        elif gain > 0.6 * step.gain:
+            self.radius = max(self.radius, 2.5 * length)
+        if trial.information is None:
+            fall = old.score - trial.score
+            trial = replace(trial, information=_bfgs(old.information, step.change, fall))
+        self.point = trial
+        return True
+
+    def _escape(self, evaluate: Callable[[Floats], Point], direction: Floats) -> bool:
+        """Leave a saddle, such as a column of zeros in a Cholesky factor, if that gains."""
+        longest = min(1.0, 0.5 / float(np.linalg.norm(direction)))
+        for share in longest, longest / 4, longest / 16:
+            if share**2 < self.negligible:
+                break
+            trial = evaluate(self.point.x + share * direction)
+            if trial.score is not None and trial.loglike > self.point.loglike + 0.1 * share**2:
+                known = self.point.information if trial.information is None else trial.information
+                self.point = replace(trial, information=known)
+                return True
+        return False
+
+
+def _gain_by_score(old: Point, new: Point) -> float:
+    if old.score is None or new.score is None:
+        return -np.inf
+    return float((old.score + new.score) @ (new.x - old.x)) / 2
+
+
+def _bfgs(information: Floats, change: Floats, fall: Floats) -> Floats:
+    predicted = information @ change
+    expected, observed = float(change @ predicted), float(change @ fall)
+    if min(expected, observed) <= 0 or observed < 0.05 * expected:
+        return information
+    return information - np.outer(predicted, predicted) / expected + np.outer(fall, fall) / observed

@@ -1,0 +1,218 @@
+"""The log-likelihood as a function of the optimiser's coordinates.
+
+With ``eta = gamma w``, an intercept must cancel ``loading * gamma * mean(w)``. For a covariate such
+as a year, that puts the maximum on a narrow curved ridge. Here the fixed effects take up whatever
+the other parameters add along the fixed columns, which straightens it.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.charts import Chart, optimiser_chart
+from lvmodels.core.coefficients import CoefficientMap, Coefficients
+from lvmodels.core.prepare import Prepared
+from lvmodels.core.structure import Kind
+from lvmodels.integrate.integrator import Evaluation, Integrator
+
+_DIFFERENCE_STEP = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """The objective at ``x``. Derivatives are None where not asked for or not finite."""
+
+    x: Floats
+    loglike: float
+    cluster_loglike: Floats
+    score: Floats | None = None
+    information: Floats | None = None
+    cluster_scores: Floats | None = None
+    rule: Integrator | None = None
+
+
+class Objective:
+    """The log-likelihood at ``theta = origin + basis @ x``, over the mean sampling weight.
+
+    If ``scaled``, a step of length 1 in ``x`` changes the linear predictors by about 1 near the
+    origin, whatever the units and centring of the data. Otherwise the basis is the identity.
+    """
+
+    def __init__(self, prepared: Prepared, chart: Chart, values: Floats, scaled: bool = True):
+        self.prepared, self.chart = prepared, chart
+        self.origin = chart.point(values)
+        self._maps: dict[bool, CoefficientMap] = {}
+        self.basis = np.eye(chart.size)
+        if scaled:
+            self.basis = self._scaling(self._map(False).at(self.origin, 1).jacobian)
+
+    def theta(self, x: Floats) -> Floats:
+        return self.origin + self.basis @ x
+
+    def values(self, x: Floats) -> Floats:
+        return self.chart.values(self.theta(x))
+
+    def jacobian(self, x: Floats) -> Floats:
+        """(parameters, coordinates): the derivative of `values`."""
+        theta = self.theta(x)
+        return self.chart.jacobian(theta) @ self.tangent(theta)
+
+    def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
+        return self._map(integrator.on_factors).at(self.theta(x), 0).value
+
+    def steepness(self, x: Floats) -> float:
+        """The most that a predictor changes with one normal dimension, in root mean square."""
+        return float(np.abs(self._plain_coefficients(x) * self._slope_sizes).max(initial=0))
+
+    def largest_change(self, x: Floats, step: Floats) -> float:
+        """The most that one coefficient's step changes any one observation's predictor."""
+        change = self._plain_coefficients(x + step) - self._plain_coefficients(x)
+        return float(np.abs(change * self._column_peaks).max(initial=0))
+
+    def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
+        theta = self.theta(x)
+        mapped = self._map(integrator.on_factors).at(theta, max(order, int(by_cluster)))
+        if not np.isfinite(mapped.value).all():
+            return Point(x, -np.inf, np.full(self.prepared.problem.levels[0].size, -np.inf))
+        found = integrator.evaluate(mapped.value, order, by_cluster)
+        scale = self.prepared.weight_scale
+        point = Point(x, found.loglike / scale, found.cluster_loglike, rule=integrator)
+        if not _is_finite(found):
+            return replace(point, loglike=-np.inf)
+        with np.errstate(all="ignore"):
+            chain = mapped.jacobian @ self.tangent(theta) if order or by_cluster else self.basis
+            if found.cluster_scores is not None:
+                point = replace(point, cluster_scores=found.cluster_scores @ chain)
+            if order and found.score is not None:
+                point = replace(point, score=found.score @ chain / scale)
+            if order > 1 and found.score is not None and found.hessian is not None:
+                bending = self.basis.T @ self.bending(mapped, theta, found.score) @ self.basis
+                hessian = chain.T @ found.hessian @ chain + bending
+                point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
+        return point
+
+    def exact_at(self, integrator: Integrator, x: Floats, by_cluster: bool = False) -> Point:
+        """`at` of order 2, by differences of the score if the integrator's Hessian is not its."""
+        if not integrator.approximate_hessian:
+            return self.at(integrator, x, 2, by_cluster)
+        point = self.at(integrator, x, 1, by_cluster)
+        if point.score is None:
+            return point
+        rows = np.zeros((len(x), len(x)))
+        for row, step in zip(rows, _DIFFERENCE_STEP * np.eye(len(x)), strict=True):
+            for sign in 1, -1:  # the second only at the edge of the parameter space
+                if (moved := self.at(integrator, x + sign * step, 1).score) is not None:
+                    row[:] = (point.score - moved) / (sign * _DIFFERENCE_STEP)
+                    break
+        return replace(point, information=(rows + rows.T) / 2)
+
+    def tangent(self, theta: Floats) -> Floats:
+        """The derivative of `theta` by ``x``."""
+        return self.basis
+
+    def bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
+        """The chain rule's term in second derivatives of the coefficients, before the basis."""
+        return mapped.curvature(score)
+
+    def _plain_coefficients(self, x: Floats) -> Floats:
+        return self._map(False).at(self.theta(x), 0).value
+
+    @cached_property
+    def _column_peaks(self) -> Floats:
+        """For each coefficient, its column's largest entry, in the predictor's units."""
+        pairs = zip(self.prepared.problem.sections, self._live, strict=True)
+        return np.concatenate([own.column_peaks()[np.nonzero(live)[0]] for own, live in pairs])
+
+    @cached_property
+    def _slope_sizes(self) -> Floats:
+        """For each coefficient, its column's size; zero unless it multiplies a normal dimension."""
+        normal = np.append(False, self.prepared.problem.structure.normal_dimensions)
+        pairs = zip(self._live, self.prepared.grams, strict=True)
+        return np.concatenate(
+            [np.outer(np.sqrt(np.diag(gram)), normal)[live] for live, gram in pairs]
+        )
+
+    @cached_property
+    def _live(self) -> list[Bools]:
+        return self.prepared.problem.live()
+
+    def _map(self, on_factors: bool) -> CoefficientMap:
+        on_factors = on_factors and bool(self.prepared.problem.structure.correlations)
+        if on_factors not in self._maps:
+            self._maps[on_factors] = CoefficientMap(self.prepared.problem, self.chart, on_factors)
+        return self._maps[on_factors]
+
+    def _in_predictor_units(self, jacobian: Floats) -> Floats:
+        """Changes of the coefficients, as vectors whose length is the change in the predictors."""
+        rows, start = [], 0
+        for live, gram in zip(self._live, self.prepared.grams, strict=True):
+            column, slot = np.nonzero(live)
+            products = gram[column[:, None], column] * (slot[:, None] == slot)
+            # The ridge serves alternatives' columns, which may be dependent.
+            root = np.linalg.cholesky(products + np.diag(1e-12 * np.diag(products) + 1e-300))
+            rows.append(root.T @ jacobian[start : start + len(column)])
+            start += len(column)
+        return np.vstack(rows) / np.sqrt(len(rows))
+
+    def _scaling(self, jacobian: Floats) -> Floats:
+        if not self.chart.size:
+            return self.basis
+        change = self._in_predictor_units(jacobian)
+        length = np.linalg.norm(change, axis=0)
+        length[length == 0] = 1
+        change /= length
+        triangle, failed = linalg.lapack.dpotrf(change.T @ change)
+        if not failed and np.diag(triangle).min() > 1e-3:
+            return linalg.lapack.dtrtri(triangle)[0] / length[:, None]
+        padded = np.vstack([change, np.zeros((max(0, len(length) - len(change)), len(length)))])
+        _, singular, directions = np.linalg.svd(padded, full_matrices=False)
+        # A direction that changes no predictor is not identified; it keeps its own length.
+        return directions.T / np.where(singular > 1e-11, singular, 1) / length[:, None]
+
+
+def _is_finite(found: Evaluation) -> bool:
+    parts = found.loglike, found.score, found.hessian
+    return all(part is None or np.isfinite(part).all() for part in parts)
+
+
+def objective_about(prepared: Prepared, values: Floats) -> Objective:
+    """The objective to climb from these values."""
+    kind = _Centred if prepared.problem.structure.regressions else Objective
+    return kind(prepared, optimiser_chart(prepared.original, values), values)
+
+
+class _Centred(Objective):
+    def __init__(self, prepared: Prepared, chart: Chart, values: Floats) -> None:
+        super().__init__(prepared, chart, values, scaled=False)
+        here, near = (self._map(False).at(self.origin + shift, 1) for shift in (0, 1e-3))
+        others = ~prepared.problem.structure.of_kind(Kind.FIXED, Kind.CUT)
+        linear = (here.jacobian == near.jacobian).all(axis=0)
+        self._fixed = np.flatnonzero(linear & ~chart.jacobian(self.origin)[others].any(axis=0))
+        self._at_origin = here.value
+        weighted = self._in_predictor_units(np.eye(len(here.value)))
+        columns = weighted @ here.jacobian[:, self._fixed]
+        length = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
+        #: (fixed coordinates, coefficients): the least-squares fit of a change by the fixed part.
+        self._taken_up = np.linalg.pinv(columns / length, 1e-11) @ weighted / length[:, None]
+        self.basis = self._scaling(here.jacobian @ self.tangent(self.origin))
+
+    def theta(self, x: Floats) -> Floats:
+        theta = super().theta(x)
+        theta[self._fixed] = self.origin[self._fixed]
+        added = self._map(False).at(theta, 0).value - self._at_origin
+        theta[self._fixed] += self.basis[self._fixed] @ x - self._taken_up @ added
+        return theta
+
+    def tangent(self, theta: Floats) -> Floats:
+        added = self._map(False).at(theta, 1).jacobian.copy()
+        added[:, self._fixed] = 0
+        tangent = self.basis.copy()
+        tangent[self._fixed] -= self._taken_up @ added @ self.basis
+        return tangent
+
+    def bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
+        pull = (score @ mapped.jacobian)[self._fixed] @ self._taken_up
+        return mapped.curvature(score) - self._map(False).at(theta, 1).curvature(pull)

@@ -1,0 +1,249 @@
+"""Sections' fits without latent variables, and how latent variables distort them."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.linear_algebra import solve_scaled
+from lvmodels.core.problem import Predictor, Problem, Section, is_membership
+from lvmodels.families.base import LOG_LINK, Derivatives
+from lvmodels.integrate.active_predictors import active_predictors
+
+
+class Stack(NamedTuple):
+    """Each part keeps its own coefficients, and has an equal run of the design rows."""
+
+    parts: list[Section]
+    columns: Ints  # (parts, columns): their numbers among all sections' columns
+    in_mean: Bools  # (columns,): with a coefficient that is not random, or is a class's own
+    latent: Bools  # (columns,): with one that is random
+
+    def joined(self) -> Section:
+        first, parts = self.parts[0], self.parts
+        if len(parts) == 1:
+            return first
+        predictors = tuple(
+            Predictor(same[0].start, np.vstack([p.design for p in same]), _join(same, "offset"))
+            for same in zip(*(part.predictors for part in parts), strict=True)
+        )
+        run = len(first.predictors[0].design)
+        row = np.concatenate(
+            [n * run + (np.arange(run) if s.row is None else s.row) for n, s in enumerate(parts)]
+        )
+        y, unit, trials, weight = (_join(parts, name) for name in ("y", "unit", "trials", "weight"))
+        return Section(
+            first.family, predictors, first.terms, y, unit, first.level, row, trials, weight
+        )
+
+
+def stack_sections(problem: Problem, in_mean: Bools, latent: Bools) -> list[Stack]:
+    """The responses' sections. The masks are as in `Stack`, over all sections' columns."""
+    alike, start = defaultdict(list), 0
+    for section in problem.sections:
+        columns = start + np.arange(section.n_columns)
+        start += len(columns)
+        if not is_membership(section):
+            shapes = tuple((p.start, p.design.shape, p.offset is None) for p in section.predictors)
+            masks = in_mean[columns].tobytes(), latent[columns].tobytes()
+            optional = section.trials is None, section.weight is None
+            alike[section.family, section.level, shapes, masks, optional].append((section, columns))
+    stacks = []
+    for members in alike.values():
+        columns = np.array([own for _, own in members])
+        parts = [section for section, _ in members]
+        stacks.append(Stack(parts, columns, in_mean[columns[0]], latent[columns[0]]))
+    return stacks
+
+
+def _join(records: Any, field: str) -> Any:
+    arrays: list[Floats] = [getattr(record, field) for record in records]
+    return None if arrays[0] is None else np.concatenate(arrays)
+
+
+_WITH_DISPERSION = ("gaussian", "negbin", "gamma")
+# A logistic curve averaged over a normal of variance v is flatter by sqrt(1 + v / this).
+_LOGISTIC_VARIANCE = (15 * np.pi / 16) ** 2 / 3
+# The precision of a weak prior on the predictors, which bounds them under separation.
+_PRIOR = 0.05
+_MOST_STEPS, _SMALL_GAIN = 12, 0.1
+
+
+class MarginalFit:
+    """A GLM for each part of a stack, with a free coefficient for each column in the mean.
+
+    The first axis of coefficients, and of anything by design row, is the part.
+    """
+
+    def __init__(self, stack: Stack, unit_weights: Floats) -> None:
+        self.section = section = stack.joined()
+        self.name, self.columns, self.latent = section.family.name, stack.columns, stack.latent
+        free = stack.in_mean.copy()
+        if getattr(section.family, "scaled", False):
+            free[section.predictors[-1].columns] = False
+        self._free = np.outer(free, free)
+        self.weight = unit_weights[section.unit]
+        if section.weight is not None:
+            self.weight = self.weight * section.weight
+        active, self.row = active_predictors(section)
+        self.active = [self._by_part(predictor) for predictor in active]
+        self._predictors = [self._by_part(predictor) for predictor in section.predictors]
+
+        family, stops = section.family, np.cumsum([len(part.y) for part in stack.parts])
+        units = np.array([family.predictor_units(part.y) for part in stack.parts])
+        constants = np.array(
+            [
+                family.start(part.y, part.trials, self.weight[stop - len(part.y) : stop])
+                for part, stop in zip(stack.parts, stops, strict=True)
+            ]
+        )
+        self._precision = 1 / (self._predictors[0].design.shape[1] * units**2)
+        self._gram = np.zeros((len(units), *self._free.shape))
+        for number, (own, design, offset) in enumerate(self._predictors):
+            products = design.swapaxes(1, 2) @ design
+            self._gram[:, own, own] += products * self._precision[:, number, None, None]
+            if offset is not None and self.name != "choice":
+                constants[:, number] -= offset.mean(1)
+        self._gram *= self._free
+        self.coefficients = self._project(dict(enumerate(constants.T[:, :, None])))
+        self._maximise()
+
+    @property
+    def error_variance(self) -> float:
+        """What a latent variance is compared with to tell how much it flattens the predictor."""
+        link = getattr(self.section.family, "link", None)
+        if self.name == "multinomial" or link == "logit":
+            return _LOGISTIC_VARIANCE
+        if self.name in ("binomial", "ordinal"):
+            return float(self.section.family.error_variance() or np.inf)
+        return np.inf
+
+    def by_row(self, by_observation: Floats) -> Floats:
+        """(parts, rows): weighted sums for each row of the active designs."""
+        weighted, shape = self.weight * by_observation, self.active[0].design.shape[:2]
+        if self.row is not None:
+            weighted = np.bincount(self.row, weighted, shape[0] * shape[1])
+        return weighted.reshape(shape)
+
+    def conditional(self, roots: Floats) -> Floats:
+        """The coefficients given the latent variables, if theirs have these covariance roots."""
+        predictors = self._predictors
+        if not roots.any() or self.name == "choice":
+            return self.coefficients
+
+        def variance(number: int) -> Floats:
+            effects = predictors[number].design @ roots[:, predictors[number].columns]
+            return np.einsum("prd,prd->pr", effects, effects)
+
+        first = variance(0)
+        if self.name == "ordinal":  # one factor for all rows keeps the cuts in order
+            return self.coefficients * np.sqrt(1 + first.mean(1)[:, None] / self.error_variance)
+        eta = [predictor.at(self.coefficients) for predictor in predictors]
+        if self.name == "gaussian":
+            share = first * np.exp(-2 * eta[1])
+            one_sigma = np.ptp(eta[1], axis=1, keepdims=True) < 1e-8
+            share = np.where(one_sigma, share.mean(1, keepdims=True), share)
+            changes = {1: np.log(np.maximum(1 - share, 0.03)) / 2}
+        elif self.name in LOG_LINK:
+            changes = {0: -first / 2}
+            if len(predictors) > 1:
+                sign = 1 if self.name == "negbin" else -1
+                excess = np.exp(sign * eta[1])
+                left = ((1 + excess) * np.exp(-first) - 1) / excess
+                changes[1] = sign * np.log(np.maximum(left, 0.2))
+        else:
+            others = range(1, len(predictors)) if self.name == "multinomial" else ()
+            changes = {
+                number: eta[number] * (np.sqrt(1 + own / self.error_variance) - 1)
+                for number, own in enumerate([first, *map(variance, others)])
+            }
+        return self.coefficients + self._project(changes)
+
+    def _by_part(self, predictor: Predictor) -> "_Predictors":
+        shape = len(self.columns), len(predictor.design) // len(self.columns)
+        return _Predictors(
+            predictor.columns,
+            predictor.design.reshape(*shape, predictor.design.shape[1]),
+            None if predictor.offset is None else predictor.offset.reshape(shape),
+        )
+
+    def _project(self, changes: dict[int, Floats]) -> Floats:
+        """The coefficients that come nearest to these values of the predictors."""
+        right = np.zeros(self.columns.shape)
+        for number, change in changes.items():
+            predictor = self._predictors[number]
+            weights = np.ones(predictor.design.shape[1]) * self._precision[:, [number]]
+            right[:, predictor.columns] += predictor.sums(weights * change)
+        return solve_scaled(self._gram, right)
+
+    def _maximise(self) -> None:
+        first = self.coefficients
+        value, self.eta, self.derivatives = self._evaluate(first)
+        for steps_left in range(_MOST_STEPS, -1, -1):
+            score, self.information = self._score_and_information()
+            score -= _PRIOR * (self._gram @ (self.coefficients - first)[:, :, None])[:, :, 0]
+            step = solve_scaled(self.information, score)
+            if not (steps_left and (score * step).sum(1).max() / 2 > _SMALL_GAIN):
+                return
+            if self.name in _WITH_DISPERSION:
+                step = self._tempered(step)
+            for share in 0.5 ** np.arange(12):
+                trial = self._evaluate(self.coefficients + share * step)
+                if trial[0] > value:
+                    break
+            else:
+                return
+            self.coefficients = self.coefficients + share * step
+            value, self.eta, self.derivatives = trial
+
+    def _tempered(self, step: Floats) -> Floats:
+        """Newton's step overshoots badly in a log dispersion."""
+        predictor = self._predictors[1]._replace(offset=None)
+        change = predictor.at(step)
+        if self.name == "gaussian":  # exact where groups of rows have their own sigma
+            change = -np.log(np.maximum(1 - 2 * change, 1e-3)) / 2
+        else:
+            change = change.clip(-1, 1)
+        step[:, predictor.columns] = 0
+        return step + self._project({1: change})
+
+    def _evaluate(self, coefficients: Floats) -> tuple[float, list[Floats], Derivatives]:
+        section = self.section
+        eta = [predictor.at(coefficients).ravel() for predictor in self.active]
+        if self.row is not None and len(eta[0]) > 1:
+            eta = [by_row[self.row] for by_row in eta]
+        derivatives = section.family.derivatives(section.y, section.trials, eta, 2)
+        return float(self.weight @ derivatives.value), eta, derivatives
+
+    def _score_and_information(self) -> tuple[Floats, Floats]:
+        score, information = np.zeros(self.columns.shape), _PRIOR * self._gram
+        for number, slope in self.derivatives.first.items():
+            score[:, self.active[number].columns] += self.active[number].sums(self.by_row(slope))
+        for (first, second), bend in self.derivatives.second.items():
+            one, other = self.active[first], self.active[second]
+            # A dispersion is nearly orthogonal to the mean, and is safest taken alone.
+            if self.name in _WITH_DISPERSION:
+                if first != second:
+                    continue
+                bend = -np.abs(bend)
+            block = (one.design.swapaxes(1, 2) * self.by_row(bend)[:, None]) @ other.design
+            information[:, one.columns, other.columns] -= block
+            if first != second:
+                information[:, other.columns, one.columns] -= block.swapaxes(1, 2)
+        return score, information * self._free
+
+
+class _Predictors(NamedTuple):
+    """One predictor of every part."""
+
+    columns: slice
+    design: Floats  # (parts, rows, columns)
+    offset: Floats | None
+
+    def at(self, coefficients: Floats) -> Floats:
+        eta = (self.design @ coefficients[:, self.columns, None])[:, :, 0]
+        return eta if self.offset is None else eta + self.offset
+
+    def sums(self, by_row: Floats) -> Floats:
+        return (by_row[:, None] @ self.design)[:, 0]

@@ -1,0 +1,186 @@
+"""Starting values.
+
+Each section is first fitted without its latent variables. The covariances of those residuals give
+the latent part, and the fixed part is then corrected for what the latent variables hid.
+"""
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.canonical import class_parameters
+from lvmodels.core.clusters import subsample
+from lvmodels.core.differentiation import semidefinite_cholesky
+from lvmodels.core.linear_algebra import inverse_root, solve_scaled
+from lvmodels.core.problem import Problem
+from lvmodels.core.roles import Roles, cut_gaps
+from lvmodels.core.structure import Kind, Mixture, Structure, arrow_table
+from lvmodels.core.weights import unit_weights
+from lvmodels.estimate.starts.guess import class_directions, first_guess
+from lvmodels.estimate.starts.marginal import MarginalFit, stack_sections
+from lvmodels.estimate.starts.matching import Matcher
+from lvmodels.estimate.starts.pairs import residual_pairs
+
+_ROUNDS = 400
+
+
+def nearest_feasible(
+    roles: Roles, values: Floats, held: Bools | None = None, insist: bool = False
+) -> Floats:
+    """Project in turn on the constraints and on the inside of the parameters' range.
+
+    ``held`` parameters move only as far as they must. If no values are feasible, neither is the
+    result, or with ``insist`` the constraints are refused.
+    """
+    structure, restrictions = roles.structure, roles.structure.restrictions
+    matrix, moving = restrictions.matrix, np.isnan(restrictions.fixed)
+    positive = structure.of_kind(Kind.SD, Kind.DISPERSION) & moving
+    first, second, correlations = arrow_table(structure.correlations)
+    tied = matrix[np.count_nonzero(matrix, axis=1) > 1].any(0)
+    freedom = np.where(positive & (values > 0), values, 1 / roles.sizes if tied.any() else 1)
+    mobility = freedom**2 if held is None else np.where(held, 1e-8, 1) * freedom**2
+    normal = (matrix * mobility) @ matrix.T
+
+    # Cuts that are all free come in order from the marginal fit.
+    gaps = np.zeros((0, len(values)))
+    if held is not None or matrix[:, structure.of_kind(Kind.CUT)].any():
+        gaps = cut_gaps(roles.problem)
+    movable = moving if held is None else moving & ~held
+
+    for number, margin in enumerate(0.2 * 0.98 ** np.arange(_ROUNDS)):
+        if tied.any():
+            misfit = restrictions.constants - matrix @ values
+            values = values + mobility * (solve_scaled(normal, misfit) @ matrix)
+        values = restrictions.origin + restrictions.basis @ values[restrictions.free]
+        correlation = structure.correlation_matrix(values)
+        narrow = gaps[gaps @ values <= (margin / 2 if number else 0)]
+        in_range = (values[positive] > 0).all() and not len(narrow)
+        if in_range and np.isfinite(semidefinite_cholesky(correlation)).all():
+            break
+        if insist and number == _ROUNDS - 1:
+            outside = positive & (values <= 0) | narrow.any(axis=0)
+            raise _refusal(structure, outside if outside.any() else structure.of_kind(Kind.CORR))
+        inside = np.where(positive, np.maximum(values, margin * freedom), values)
+        spectrum, axes = np.linalg.eigh(correlation)
+        inside[correlations] = (axes * np.maximum(spectrum, margin) @ axes.T)[first, second]
+        pushes = narrow * movable
+        inside += solve_scaled(pushes @ pushes.T, margin - narrow @ values) @ pushes
+        values = np.where(movable, inside, values)
+    return values
+
+
+def _refusal(structure: Structure, outside: Bools) -> ValueError:
+    matrix = structure.restrictions.matrix
+    involved = np.flatnonzero(matrix[matrix[:, outside].any(axis=1)].any(axis=0))
+    return ValueError(
+        f"The constraints on {', '.join(structure.names[p] for p in involved)} contradict each "
+        "other: no values that meet them have positive SDs, cuts in order and a valid correlation "
+        "matrix. Change or remove one."
+    )
+
+
+@np.errstate(all="ignore")
+def start_values(problem: Problem) -> Floats:
+    """Values near the maximum that satisfy the constraints."""
+    problem = subsample(problem)
+    weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
+    if (sampling := problem.levels[0].sampling) is not None:
+        weights = [weight / sampling.mean() for weight in weights]
+    roles = Roles(problem)
+    terms, n_columns = roles.terms, sum(section.n_columns for section in problem.sections)
+    # The last entry serves the constant.
+    indicators = np.array([v.indicator >= 0 for v in problem.structure.variables] + [True])
+    in_mean, latent = np.zeros((2, n_columns), dtype=bool)
+    in_mean[terms.column[indicators[terms.variable] | (terms.covariate >= 0)]] = True
+    latent[terms.column[(terms.variable >= 0) & (terms.covariate < 0)]] = True
+    fits = [
+        MarginalFit(stack, weights[stack.parts[0].level])
+        for stack in stack_sections(problem, in_mean, latent)
+    ]
+    pairs = residual_pairs(problem, fits, weights, n_columns)
+    matcher = Matcher(roles, nearest_feasible(roles, first_guess(roles, pairs), insist=True))
+    if pairs is not None:
+        matcher.match_covariances(pairs)
+    matcher.match_means(fits)
+    return nearest_feasible(roles, matcher.chart.values(matcher.theta))
+
+
+def complete_start(problem: Problem, values: Floats) -> Floats:
+    """These values with the automatic start for each NaN, and free SDs moved off zero."""
+    structure = problem.structure
+    fixed = structure.restrictions.fixed
+    overruled = (np.abs(values - fixed) > 0).any()
+    values = np.where(np.isnan(fixed), values, fixed)
+    missing = np.isnan(values)
+    stuck = structure.of_kind(Kind.SD) & (values == 0) & np.isnan(fixed)
+    if missing.any() or stuck.any():
+        automatic = start_values(problem)
+        values = np.select([missing, stuck], [automatic, automatic / 4], values)
+    elif not overruled:
+        return values
+    # Values from a model with fewer constraints may have to give way, as in a profile.
+    return nearest_feasible(Roles(problem), values, None if overruled else ~(missing | stuck))
+
+
+_LEAST_SPREAD = 0.3
+_ROWS = 2000
+
+
+def random_start(problem: Problem, values: Floats, rng: np.random.Generator) -> Floats:
+    """Feasible values that are scattered about these, most of all in classes and loadings."""
+    roles, structure = Roles(problem), problem.structure
+    values = values.copy()
+    for mixture in structure.mixtures:
+        _scatter_classes(roles, mixture, values, rng)
+    if not structure.mixtures:
+        for variable in np.unique(roles.loading_of[roles.loading_of >= 0]):
+            own = roles.loading_of == variable
+            typical = np.sqrt(np.mean((values * roles.sizes)[own] ** 2))
+            values[own] += 0.7 * typical / roles.sizes[own] * rng.standard_normal(own.sum())
+        sds = structure.of_kind(Kind.SD)
+        values[sds] *= np.exp(0.5 * rng.standard_normal(sds.sum()))
+    return nearest_feasible(roles, values)
+
+
+def class_gram(roles: Roles, own: Ints, values: Floats) -> Floats:
+    """Mean products of what each of a class's parameters adds to the predictors it reaches."""
+    structure = roles.structure
+    variable_of = {p: number for number, v in enumerate(structure.variables) for p in v.locations}
+    reach = np.vstack([structure.reach, np.zeros(len(structure.variables), dtype=bool)])
+    gram, sections = np.zeros((len(own), len(own))), np.zeros(len(own))
+    for section in roles.problem.sections:
+        terms = section.terms
+        mixing = np.zeros((section.n_columns, len(own)))
+        loadings = np.append(values, 1)[terms.parameter] * (terms.covariate < 0)
+        for number, parameter in enumerate(own):
+            if parameter in variable_of:
+                follows = loadings * reach[terms.variable, variable_of[parameter]]
+            else:
+                follows = terms.parameter == parameter
+            mixing[:, number] = np.bincount(terms.column, terms.weight * follows, len(mixing))
+        units = section.family.predictor_units(section.y[: 10 * _ROWS])
+        for predictor, unit in zip(section.predictors, units, strict=True):
+            rows = predictor.design[:: 1 + len(predictor.design) // _ROWS]
+            effects = rows @ mixing[predictor.columns] / unit
+            gram += effects.T @ effects / len(rows)
+            sections += effects.any(0)
+    sections = np.sqrt(np.maximum(sections, 1))
+    return gram / np.outer(sections, sections)
+
+
+def _scatter_classes(
+    roles: Roles, mixture: Mixture, values: Floats, rng: np.random.Generator
+) -> None:
+    own = class_parameters(roles, mixture)
+    if not own.size:
+        return
+    gram, directions = class_gram(roles, own[0], values), class_directions(roles, own[0])
+    centre = values[own].mean(0)
+    deviations = (values[own] - centre) / np.sqrt(len(own))
+    spread = np.sqrt(np.sum(deviations @ gram * deviations) / len(centre))
+    noise = directions @ inverse_root(directions.T @ gram @ directions) * max(spread, _LEAST_SPREAD)
+    # Partly along the directions in which the classes already differ, partly in any.
+    along = rng.standard_normal((len(own), len(own))) @ deviations
+    along = along @ directions / directions.sum(0) @ directions.T
+    anywhere = rng.standard_normal((len(own), noise.shape[1])) @ noise.T
+    angle = rng.uniform(0.2, np.pi / 2)
+    values[own] = centre + 1.2 * (np.cos(angle) * along + np.sin(angle) * anywhere)

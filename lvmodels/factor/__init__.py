@@ -1,0 +1,1 @@
+"""What factor models say about items: loadings, rotation and item response theory."""

@@ -1,0 +1,195 @@
+"""The rotation methods, and the search for the minimum of their criteria.
+
+This is gradient projection (Jennrich 2001, 2002) with Barzilai-Borwein step lengths. It moves the
+factors' axes, which are the unit columns of the inverse transpose of the rotation matrix.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+
+# Each method's own options, with their defaults.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "varimax": {"normalize": True},
+    "quartimax": {"normalize": True},
+    "equamax": {"normalize": True},
+    "promax": {"normalize": True, "oblique": True, "power": 4},
+    "oblimin": {"normalize": False, "oblique": True, "gamma": 0.0},
+    "geomin": {"normalize": False, "oblique": True, "epsilon": 0.01},
+    "target": {"normalize": False, "oblique": False, "target": None},
+    "none": {"normalize": False},
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A rotation method with its options; build it with `named`."""
+
+    name: str
+    normalize: bool
+    oblique: bool = False
+    power: float = np.nan
+    gamma: float = np.nan
+    epsilon: float = np.nan
+    target: Floats | None = None  # NaN where a loading is left unspecified
+
+    @classmethod
+    def named(cls, name: str | None, **options: Any) -> "Method":
+        """The method with its defaults for the options that are left out or None."""
+        key = str(name).lower()
+        if key not in _OPTIONS:
+            raise ValueError(f"rotation {name!r} is not known; use one of {', '.join(_OPTIONS)}")
+        given = {option: value for option, value in options.items() if value is not None}
+        for option, value in given.items():
+            _check_option(key, option, value)
+        if key == "target" and "target" not in given:
+            raise ValueError(
+                "rotation 'target' needs the loadings to aim at: call "
+                "results.rotate('target', target=table), with items in rows and factors in columns"
+            )
+        return cls(key, **_OPTIONS[key] | given)
+
+    def __str__(self) -> str:
+        if self.name == "none":
+            return "none (principal axes)"
+        details = ["oblique" if self.oblique else "orthogonal"]
+        details += [
+            f"{option} {getattr(self, option):g}"
+            for option in ("power", "gamma", "epsilon")
+            if option in _OPTIONS[self.name]
+        ]
+        details += ["Kaiser normalisation"] * self.normalize
+        return f"{self.name} ({', '.join(details)})"
+
+    def criterion(self, loadings: Floats) -> tuple[Floats, Floats]:
+        """The value and gradient at each of a stack of (items, factors) matrices.
+
+        Every formula is analytic, so that a complex step differentiates the gradient exactly.
+        """
+        items, factors = loadings.shape[-2:]
+        if self.target is not None:
+            miss = (loadings - np.nan_to_num(self.target)) * ~np.isnan(self.target)
+            return (miss * miss).sum(axis=(-2, -1)) / 2, miss
+        squares = loadings * loadings
+        if self.name == "none":
+            # Any distinct weights on the columns' sums of squares are best met by principal axes.
+            weights = np.arange(factors) / factors
+            return (squares @ weights).sum(axis=-1) / 2, loadings * weights
+        if self.name == "geomin":
+            squares += self.epsilon
+            means = np.exp(np.log(squares) @ np.full((factors, 1), 1 / factors))
+            return means.sum(axis=(-2, -1)), 2 / factors * loadings / squares * means
+        if self.name == "oblimin":
+            penalty, centring = squares @ (1 - np.eye(factors)), self.gamma
+        else:
+            penalty, centring = -squares, {"quartimax": 0, "equamax": factors / 2}.get(self.name, 1)
+        penalty -= np.full((1, items), centring / items) @ penalty
+        return (squares * penalty).sum(axis=(-2, -1)) / 4, loadings * penalty
+
+
+def _check_option(name: str, option: str, value: Any) -> None:
+    if option == "oblique" and name not in ("oblimin", "geomin", "target"):
+        if value != (name == "promax"):
+            raise ValueError(
+                f"rotation {name!r} cannot have oblique={value!r}; "
+                "oblimin, geomin and target can be either orthogonal or oblique"
+            )
+    elif option not in _OPTIONS[name]:
+        raise ValueError(f"rotation {name!r} has no {option}; it takes {', '.join(_OPTIONS[name])}")
+    if option in ("normalize", "oblique") and value not in (True, False):
+        raise ValueError(f"{option}={value!r} must be True or False")
+    above = {"power": 1, "epsilon": 0, "gamma": -np.inf}.get(option)
+    if above is not None and not above < value < np.inf:
+        raise ValueError(f"{option}={value!r} must be a finite number above {above}")
+
+
+_STARTS = 32
+# Gradients, relative to the size of the criterion: enough to rank the starts, and to finish.
+_ROUGH, _TIGHT = 1e-3, 1e-11
+_MOST_STEPS = 1000
+# An oblique criterion that has no minimum draws axes together until they coincide.
+_LEAST_VOLUME = 1e-7
+
+
+def best_matrix(loadings: Floats, method: Method) -> tuple[Floats, bool]:
+    """The rotation matrix with the lowest criterion, and whether the search converged."""
+    # Starting from principal axes makes the search the same however the loadings were turned.
+    principal = np.linalg.eigh(loadings.T @ loadings)[1][:, ::-1]
+    principal = principal * np.where((loadings @ principal).sum(axis=0) < 0, -1, 1)
+    if method.name == "none" or (len(principal) == 1 and method.target is None):
+        return principal, True
+    starts = principal @ _starts(len(principal))
+    if method.target is not None:
+        left, _, right = np.linalg.svd(loadings.T @ np.nan_to_num(method.target))
+        starts[0] = left @ right
+    axes, values, settled = _descend(loadings, method, starts, _ROUGH)
+    best = np.lexsort((values, ~settled))[:1]
+    axes, _, settled = _descend(loadings, method, axes[best], _TIGHT)
+    return np.linalg.inv(axes[0]).T, bool(settled[0])
+
+
+@cache
+def _starts(factors: int) -> Floats:
+    left, _, right = np.linalg.svd(
+        np.random.default_rng(0).normal(size=(_STARTS, factors, factors))
+    )
+    return left @ right
+
+
+def _descend(
+    loadings: Floats, method: Method, axes: Floats, tolerance: float
+) -> tuple[Floats, Floats, Floats]:
+    """From each start: the axes reached, their criterion, and whether they are stationary."""
+    size = max(float((loadings * loadings).sum()), np.finfo(float).tiny)
+    value, slope = _evaluate(loadings, method, axes)
+    length, ceiling = np.full(len(axes), 1 / size), value
+    for _ in range(_MOST_STEPS):
+        steepness = _inner(slope, slope)
+        settled = steepness <= (tolerance * size) ** 2
+        if (settled | (length * size < 1e-12)).all():
+            break
+        length = np.minimum(length, 0.5 / np.sqrt(steepness + np.finfo(float).tiny))
+        trial = _step(axes, length[:, None, None] * slope, method.oblique)
+        new_value, new_slope = _evaluate(loadings, method, trial)
+        # Long steps may rise for a while, but not above a running average of earlier values.
+        taken = (new_value <= ceiling + 1e-14 * size) & ~settled
+        if method.oblique:
+            taken &= np.abs(np.linalg.det(trial)) > _LEAST_VOLUME
+        change = new_slope - slope
+        bend = _inner(trial - axes, change)
+        secant = np.divide(bend, _inner(change, change), out=4 * length, where=bend > 0)
+        length = np.where(taken, secant, length / 4)
+        axes = np.where(taken[:, None, None], trial, axes)
+        slope = np.where(taken[:, None, None], new_slope, slope)
+        value = np.where(taken, new_value, value)
+        ceiling = 0.8 * ceiling + 0.2 * value
+    return axes, value, settled
+
+
+def _evaluate(loadings: Floats, method: Method, axes: Floats) -> tuple[Floats, Floats]:
+    """The criterion, and its gradient along the directions in which the axes may move."""
+    matrix = np.linalg.inv(axes).swapaxes(1, 2) if method.oblique else axes
+    rotated = loadings @ matrix
+    value, gradient = method.criterion(rotated)
+    moments = gradient.swapaxes(1, 2) @ rotated
+    if method.oblique:
+        slope = -matrix @ moments
+        return value, slope - axes * (axes * slope).sum(axis=1, keepdims=True)
+    return value, axes @ (moments.swapaxes(1, 2) - moments)
+
+
+def _step(axes: Floats, move: Floats, oblique: bool) -> Floats:
+    if oblique:
+        moved = axes - move
+        return moved / np.sqrt((moved * moved).sum(axis=1, keepdims=True))
+    # Cayley's transform of a skew matrix is orthogonal.
+    skew = move @ axes.swapaxes(1, 2) / 2
+    return np.linalg.solve(np.eye(axes.shape[1]) + skew, axes - move / 2)
+
+
+def _inner(first: Floats, second: Floats) -> Floats:
+    return np.einsum("sij,sij->s", first, second)

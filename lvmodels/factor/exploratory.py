@@ -1,0 +1,192 @@
+"""Rotation of a whole model: loadings, paths and correlations change together."""
+
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.differentiation import COMPLEX_STEP, directional
+from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.structure import Arrow, Kind, Parameter
+from lvmodels.design.design import Design
+from lvmodels.estimate.fit import Fit
+from lvmodels.factor.criteria import Method
+from lvmodels.factor.items import Items
+from lvmodels.factor.rotation import Rotation, rotate
+
+
+class Exploratory:
+    """The parameters of a design that move when its exploratory factors are rotated.
+
+    Oblique values are the design's values followed by the factors' correlations.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        structure = design.problem.structure
+        assert structure.exploratory is not None
+        self.loadings = structure.exploratory
+        owner = {one.parameter: number for number, own in enumerate(design.loadings) for one in own}
+        self.factors = [owner[parameter] for parameter in self.loadings[0]]
+        self.names = [structure.variables[factor].name for factor in self.factors]
+        self.corr_names = [f"corr[{a},{b}]" for a, b in combinations(self.names, 2)]
+        self._pairs = np.triu_indices(len(self.factors), 1)
+
+        self.paths = np.vstack([self._into(structure.paths), self._into(structure.regressions)])
+
+    def turn(self, values: Floats, matrix: Floats, oblique: bool) -> Floats:
+        """Values of uncorrelated factors, rotated by this matrix. Both may be stacks."""
+        inverse = np.linalg.inv(matrix)
+        transposed = inverse.swapaxes(-2, -1)
+        turned = values.copy()
+        turned[..., self.loadings] = values[..., self.loadings] @ matrix
+        turned[..., self.paths] = values[..., self.paths] @ transposed
+        if not oblique:
+            return turned
+        corr = (inverse @ transposed)[..., self._pairs[0], self._pairs[1]]
+        corr = np.broadcast_to(corr, (*values.shape[:-1], len(self.corr_names)))
+        return np.concatenate([turned, corr], axis=-1)
+
+    def uncorrelated(self, values: Floats) -> Floats:
+        """Values of uncorrelated factors for the same model as these oblique values."""
+        size = len(values) - len(self.corr_names)
+        corr = np.eye(len(self.factors))
+        corr[self._pairs[::-1]] = np.nan_to_num(values[size:])
+        try:
+            return self.turn(values[:size], np.linalg.cholesky(corr), oblique=False)
+        except np.linalg.LinAlgError:
+            raise ValueError(
+                f"{', '.join(self.corr_names)} = {values[size:]} do not form a positive definite "
+                "matrix. Give correlations nearer to zero."
+            ) from None
+
+    def oblique_design(self) -> Design:
+        """The design whose parameters are the oblique values."""
+        problem, added = self._design.problem, len(self.corr_names)
+        structure, old = problem.structure, problem.structure.restrictions
+        pairs = enumerate(combinations(self.factors, 2), len(structure.parameters))
+        structure = replace(
+            structure,
+            parameters=(*structure.parameters, *(Parameter(n, Kind.CORR) for n in self.corr_names)),
+            restrictions=Restrictions(
+                np.pad(old.matrix, ((0, 0), (0, added))), old.constants, old.pivots
+            ),
+            correlations=(*structure.correlations, *(Arrow(b, a, n) for n, (a, b) in pairs)),
+        )
+        return replace(self._design, problem=replace(problem, structure=structure))
+
+    @property
+    def labels(self) -> list[str]:
+        """The items, in the order of `loadings`."""
+        label = {one.parameter: one.label for one in self._design.loadings[self.factors[0]]}
+        return [label[parameter] for parameter in self.loadings[:, 0]]
+
+    def _into(self, links: tuple[Arrow, ...]) -> Ints:
+        """(sources, factors): the parameters of the links whose target is a factor."""
+        parameter = {(target, source): number for target, source, number in links}
+        sources = sorted({source for target, source in parameter if target in self.factors})
+        table = [[parameter[factor, source] for factor in self.factors] for source in sources]
+        return np.array(table, dtype=int).reshape(-1, len(self.factors))
+
+
+def checked_method(design: Design, method: str | None, **options: Any) -> Method | None:
+    """The method for this design, or None if its one factor leaves nothing to rotate."""
+    if not design.spec.exploratory:
+        raise ValueError(
+            f"rotation {method!r} needs exploratory factors, but this model states its own "
+            "loadings. Build a FactorModel with a number, such as factors=2."
+        )
+    if design.spec.exploratory == 1:
+        Method.named(method, **options)
+        return None
+    if options.get("target") is not None:
+        options["target"] = _target(options["target"], Exploratory(design))
+    return Method.named(method, **options)
+
+
+def _target(target: Any, exploratory: Exploratory) -> Floats:
+    items, factors = exploratory.labels, exploratory.names
+    if isinstance(target, pd.DataFrame):
+        if set(target.columns) == set(factors):
+            target = target[factors]
+        if not target.index.equals(pd.RangeIndex(len(target))):
+            strange = target.index[~target.index.isin(items) | target.index.duplicated()]
+            if len(strange):
+                raise ValueError(
+                    f"target has a row {strange[0]!r}, which is repeated or is not an item. "
+                    f"Label its rows with {', '.join(items)}."
+                )
+            target = target.reindex(items)
+    try:
+        table = pd.DataFrame(target).to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"target must be a table of numbers: {error}.") from None
+    if table.shape != (len(items), len(factors)):
+        raise ValueError(
+            f"target has shape {table.shape}. Give a row for each of the {len(items)} items and a "
+            f"column for each of the {len(factors)} factors."
+        )
+    if np.isinf(table).any():
+        raise ValueError(
+            "target holds an infinity. Use NaN for a loading that is left unspecified."
+        )
+    return table
+
+
+# A change in a correlation that is more than rounding, for a unit step along a flat direction.
+_ADRIFT = 1e-3
+
+
+class Rotator:
+    """Rotates on the standardised loadings of the items that the data determine.
+
+    Others, such as an item that everyone passes, would steer it by arbitrary numbers.
+    """
+
+    def __init__(self, exploratory: Exploratory, items: Items, fit: Fit, flat: Floats) -> None:
+        self._exploratory, self._items, self._fit = exploratory, items, fit
+        self._steps = np.nan_to_num(fit.jacobian.T)
+        row = {label: number for number, label in enumerate(items.labels)}
+        self._rows = [row[label] for label in exploratory.labels]
+        self.counted = np.ones(len(self._rows), dtype=bool)
+        if flat.size:
+            # An item's correlations with the others do not depend on the rotation.
+            drift = directional(self._common_correlations, fit.values, flat.T @ self._steps)
+            steady = np.median(np.linalg.norm(drift, axis=0), axis=1) < _ADRIFT
+            if steady.sum() > len(exploratory.factors):
+                self.counted = steady
+
+    def rotation(self, values: Floats, method: Method) -> Rotation:
+        if method.target is not None:
+            method = replace(method, target=method.target[self.counted])
+        return rotate(self.standardised(values[None])[0], method)
+
+    def rotated_fit(self, rotation: Rotation) -> Fit:
+        """The same maximum in rotated parameters.
+
+        They get no derivatives, and so no standard errors, from a rotation that failed.
+        """
+        fit, exploratory, oblique = self._fit, self._exploratory, rotation.method.oblique
+        changes = directional(self.standardised, fit.values, self._steps)
+        matrices = rotation.matrix + 1j * COMPLEX_STEP * rotation.derivative(changes)
+        jacobian = directional(
+            lambda values: exploratory.turn(values, matrices, oblique), fit.values, self._steps
+        ).T
+        jacobian[: len(fit.values)][~np.isfinite(fit.jacobian)] = np.nan
+        if not (rotation.converged and rotation.determined):
+            jacobian[exploratory.loadings] = jacobian[exploratory.paths] = np.nan
+            jacobian[len(fit.values) :] = np.nan
+        values = exploratory.turn(fit.values, rotation.matrix, oblique)
+        return replace(fit, values=values, jacobian=jacobian)
+
+    def standardised(self, values: Floats) -> Floats:
+        """(stack, counted items, factors): the loadings that a rotation acts on."""
+        sds = np.sqrt(self._items.at(values).total)[:, self._rows, None]
+        return (values[:, self._exploratory.loadings] / sds)[:, self.counted]
+
+    def _common_correlations(self, values: Floats) -> Floats:
+        loadings = self.standardised(values)
+        return loadings @ loadings.swapaxes(1, 2)

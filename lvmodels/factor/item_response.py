@@ -1,0 +1,91 @@
+"""Items in the terms of item response theory: parameters, curves and information."""
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.factor.items import Item, ItemModel, Items
+from lvmodels.integrate.quadrature.rules import gauss_hermite
+
+_UNIQUE_NODES = 41
+# With more outcomes than this, information comes from a response's mean and variance.
+_MOST_OUTCOMES = 100
+
+
+def irt_table(items: Items, factors: list[str], values: Floats) -> tuple[list[str], Floats]:
+    """The columns' names, and (stack, rows, columns) discriminations and difficulties."""
+    model = items.at(values)
+    names = [f"discrimination[{factor}]" for factor in factors]
+    names = names if len(factors) > 1 else ["discrimination"]
+    columns = {name: model.slopes[..., number].copy() for number, name in enumerate(names)}
+    # An item of one factor keeps the sign of its slope.
+    alone = np.count_nonzero(model.slopes[0].real, axis=1) <= 1
+    steepness = np.where(alone, model.slopes.sum(axis=2), np.sqrt((model.slopes**2).sum(axis=2)))
+    steepness[steepness.real == 0] = np.nan
+    for item in items.items:
+        eta = model.constants[:, item.predictors].T
+        thresholds = {"difficulty": 0.0}
+        if item.family.name == "ordinal":
+            cuts = [f"difficulty[{cut}]" for cut in item.response.cuts]
+            thresholds = dict(zip(cuts, eta[1:], strict=False))
+        for row in item.rows:
+            location = model.constants[:, items.row_predictors[row]]
+            for name, threshold in thresholds.items():
+                column = columns.setdefault(name, np.full_like(steepness, np.nan))
+                with np.errstate(invalid="ignore"):
+                    column[:, row] = (threshold - location) / steepness[:, row]
+            if getattr(item.family, "scaled", False):
+                for name in names:
+                    columns[name][:, row] *= np.exp(-eta[-1])
+    return list(columns), np.stack(list(columns.values()), axis=2)
+
+
+class Curves:
+    """One item along one standardised factor.
+
+    The other factors are at zero, and the item's unique factor is averaged over.
+    """
+
+    def __init__(
+        self, items: Items, model: ItemModel, item: Item, factor: int, theta: Floats
+    ) -> None:
+        self._family = item.family
+        self._trials = np.array(item.trials, float) if item.family.name == "binomial" else None
+        places = items.row_predictors[item.rows] - item.predictors.start
+        self._slopes, sds = np.zeros((2, item.family.n_predictors))
+        self._slopes[places] = model.slopes[0, item.rows, factor]
+        sds[places] = np.sqrt(model.own[0, item.rows])
+        (nodes,), log_weights = gauss_hermite(1, _UNIQUE_NODES if sds.any() else 1)
+        self._weights = np.exp(log_weights)
+        self._eta = [
+            constant + slope * theta[:, None] + sd * nodes
+            for constant, slope, sd in zip(
+                model.constants[0, item.predictors], self._slopes, sds, strict=True
+            )
+        ]
+
+    def mean(self) -> Floats:
+        """The expected response; for binomial items, the probability of the event."""
+        return self._family.mean(self._eta) @ self._weights
+
+    def probabilities(self) -> Floats:
+        """(outcomes, points)."""
+        return self._family.probabilities(self._eta, self._trials) @ self._weights
+
+    def information(self) -> Floats:
+        """Fisher's information about the factor.
+
+        The form with a mean and a variance is exact unless the item has a unique factor; it is
+        then the information in a linear score, which is a lower bound.
+        """
+        family, eta, trials = self._family, self._eta, self._trials
+        if (family.outcomes(trials) or np.inf) <= _MOST_OUTCOMES:
+            slopes = np.tensordot(self._slopes, family.probability_slopes(eta, trials), 1)
+            return _ratio((slopes @ self._weights) ** 2, self.probabilities()).sum(axis=0)
+        slope = np.tensordot(self._slopes, family.mean_slopes(eta, trials), 1) @ self._weights
+        means = family.mean(eta, trials)
+        spread = family.variance(eta, trials) + (means - (means @ self._weights)[:, None]) ** 2
+        return _ratio(slope**2, spread @ self._weights)
+
+
+def _ratio(top: Floats, bottom: Floats) -> Floats:
+    return np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)

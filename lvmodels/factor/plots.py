@@ -1,0 +1,151 @@
+"""Plots of loadings, item curves and information. Users' labels are never read as mathematics."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Floats
+from lvmodels.display import figures
+from lvmodels.display.labels import listed
+from lvmodels.factor.item_response import Curves
+from lvmodels.factor.items import Item, ItemModel, Items
+from lvmodels.predict.rows import category_scores
+from lvmodels.text import label_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_THETA = np.linspace(-4, 4, 161)
+_MOST_NAMED = 20  # lines in a legend
+
+
+def heat_map(table: pd.DataFrame, title: str, ax: "Axes | None") -> "Figure":
+    rows, columns = table.shape
+    figure, (ax,) = figures.panels(ax, 1, (2.8 + 0.8 * columns, min(1.2 + 0.27 * rows, 40)))
+    cells = table.to_numpy()
+    reach = max(1.0, np.abs(cells).max())
+    image = ax.imshow(cells, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto")
+    for (row, column), value in np.ndenumerate(cells):
+        if value:
+            colour = "white" if abs(value) > 0.6 * reach else "black"
+            text = f"{round(value, 2) + 0.0:.2f}"
+            ax.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
+    ax.set_xticks(range(columns), list(table.columns), parse_math=False)
+    ax.set_yticks(range(rows), list(table.index), parse_math=False)
+    ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    for label in ax.get_xticklabels():
+        label.set_parse_math(False)
+        if max(map(len, table.columns)) > 9 and columns > 1:
+            label.set(rotation=40, ha="left", rotation_mode="anchor")
+    ax.figure.colorbar(image, ax=ax, label=title)
+    return figure
+
+
+class ItemPlots:
+    def __init__(self, items: Items, model: ItemModel, factors: list[str]) -> None:
+        self._items, self._model, self._factors = items, model, factors
+        self._by_name = {self._name(item): item for item in items.items}
+
+    def curves(
+        self, names: Any, factor: str | None, ax: "Axes | None", strongest: bool
+    ) -> "Figure":
+        figure, panels = self._laid_out(names, factor, ax, strongest)
+        for panel, chosen in panels.items():
+            lines: dict[str, Floats] = {}
+            quantities = set()
+            for name, curves in chosen.items():
+                item = self._by_name[name]
+                family, categories = item.family.name, item.response.categories
+                if family == "multinomial" or (family == "ordinal" and len(chosen) == 1):
+                    labels = [f"{name} = {label_text(category)}" for category in categories]
+                    lines |= dict(zip(labels, curves.probabilities(), strict=True))
+                    quantities.add("Probability")
+                elif family == "ordinal":
+                    lines[name] = category_scores(item.response) @ curves.probabilities()
+                    quantities.add("Expected response")
+                else:
+                    lines[name] = curves.mean()
+                    quantities.add("Probability" if family == "binomial" else "Expected response")
+            _draw(panel, lines, min(quantities))
+            if quantities == {"Probability"}:
+                panel.set_ylim(0, 1)
+        return figure
+
+    def information(self, names: Any, factor: str | None, ax: "Axes | None") -> "Figure":
+        figure, panels = self._laid_out(names, factor, ax, strongest=False)
+        for panel, chosen in panels.items():
+            lines = {name: curves.information() for name, curves in chosen.items()}
+            total = np.sum(list(lines.values()), axis=0) if len(lines) > 1 else None
+            _draw(panel, lines, "Information", total)
+            panel.set_ylim(bottom=0)
+        return figure
+
+    def _laid_out(
+        self, names: Any, factor: str | None, ax: "Axes | None", strongest: bool
+    ) -> tuple["Figure", dict["Axes", dict[str, Curves]]]:
+        """A panel for each factor that is drawn, and the items that it shows."""
+        names = [names] if isinstance(names, str) else names
+        _check("items", [] if names is None else names, list(self._by_name))
+        _check("factor", [] if factor is None else [factor], self._factors)
+        asked = self._by_name if names is None else names
+        sizes = {
+            name: np.abs(self._model.slopes[0, self._by_name[name].rows]).max(axis=0)
+            for name in asked
+        }
+        panels = {}
+        for number, own in enumerate(self._factors):
+            loading = [name for name, size in sizes.items() if size[number]]
+            if loading and factor in (None, own):
+                leading = [name for name in loading if sizes[name].argmax() == number]
+                panels[number] = (strongest and names is None and leading) or loading
+        if not panels:
+            raise ValueError(
+                f"None of the items {list(asked)} loads on {factor or 'any factor'}. Choose items "
+                "and a factor that std_loadings joins."
+            )
+        figure, axes = figures.panels(ax, len(panels), (5.6, 3.8))
+        shown = {}
+        for panel, (number, chosen) in zip(axes, panels.items(), strict=False):
+            panel.set_xlabel(f"{self._factors[number]} (standard deviations)", parse_math=False)
+            shown[panel] = {
+                name: Curves(self._items, self._model, self._by_name[name], number, _THETA)
+                for name in chosen
+            }
+        return figure, shown
+
+    def _name(self, item: Item) -> str:
+        label = self._items.labels[item.rows[0]]
+        return label if item.family.name != "multinomial" else item.response.label
+
+
+def _check(argument: str, given: Sequence[str], known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{argument} names {name!r}, which is not among {listed(known)}.")
+
+
+def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | None = None) -> None:
+    crowded = len(lines) > _MOST_NAMED
+    handles = []
+    for number, (name, line) in enumerate(lines.items()):
+        style: dict[str, Any] = {"color": "C0", "alpha": 0.4, "linewidth": 0.8}
+        style = style if crowded else {"linestyle": "-" if number < 10 else "--"}
+        handles += ax.plot(_THETA, line, label=name, **style)
+    handles = [] if crowded else handles
+    if total is not None:
+        handles = ax.plot(_THETA, total, color="black", linewidth=2, label="total") + handles
+    ax.set_xlim(_THETA[0], _THETA[-1])
+    ax.set_ylabel(quantity)
+    if handles:
+        figures.add_legend(
+            ax,
+            handles,
+            [str(handle.get_label()) for handle in handles],
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            ncols=1 + (len(handles) > 14),
+            fontsize="small",
+        )

@@ -1,0 +1,207 @@
+"""Functions of the estimates, with standard errors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.api.results_core import ResultsCore
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.differentiation import differences
+from lvmodels.core.structure import Kind
+from lvmodels.design.design import Design
+from lvmodels.inference.intervals import estimate_table, wald_intervals
+from lvmodels.spec.options import check_choice
+from lvmodels.text import listing
+
+_RATIO_LINKS = ("log", "logit", "cloglog")
+_SCALES = {"identity": None, "log": "positive", "logit": "proportion", "fisher": "correlation"}
+_STEP = 1e-4  # standard errors
+
+
+class DerivedMixin(ResultsCore):
+    def exp_params(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Odds, rate or hazard ratios: the exponentials of the fixed effects.
+
+        Only responses with a logit, log or cloglog link have them; class membership's log-odds are
+        included. They compare rows with the same latent values. `get_margeff` gives effects on the
+        population average.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``.
+        """
+        ratios = self._extras.get("ratios")
+        ratios = _ratio_parameters(self._design) if ratios is None else ratios
+        own = np.isin(self._listing.estimated, ratios)
+        if not own.any():
+            links = dict.fromkeys(response.link for response in self._design.responses)
+            raise ValueError(
+                "exp_params() needs fixed effects, other than cuts, under a logit, log or cloglog "
+                f"link. The model has none (its links: {listing(links)}). Use get_margeff() or "
+                "delta_method()."
+            )
+        with np.errstate(over="ignore"):
+            estimates = np.exp(self.params.to_numpy()[own])
+            limits = np.exp(self.conf_int(alpha).to_numpy()[own])
+        errors = estimates * self.bse.to_numpy()[own]
+        return estimate_table(self._param_index[own], estimates, errors, limits)
+
+    def icc(self, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Intraclass correlations: between two responses with equal covariates in the same unit.
+
+        Each is the share of the variance that lies at its level or above. Gaussian, binomial,
+        ordinal and multinomial responses use the latent response, whose error has the variance
+        ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts and gamma responses use the
+        observed scale. Where variances depend on covariates they are averaged over the rows.
+
+        Parameters
+        ----------
+        exog : DataFrame, optional
+            The rows to average over; by default the fitted ones.
+        alpha : float
+            Intervals are formed on the logit scale.
+
+        Returns
+        -------
+        DataFrame
+            A row for each level, within each item if there are several.
+        """
+        from lvmodels.predict.intraclass import why_no_icc
+
+        if reason := why_no_icc(self._design):
+            raise ValueError(reason)
+        if exog is not None:
+            found = self._intraclass(self._design_for(exog, responses=False, groups=False))
+        else:
+            found = self._extras.get("icc") or self._intraclass(self._fitted_design())
+        index: pd.Index = pd.Index(found["levels"])
+        if len(set(found["items"])) > 1 or len(self._design.responses) > 1:
+            index = pd.MultiIndex.from_arrays([found["items"], index], names=["item", "level"])
+        limits = wald_intervals(found["estimates"], found["errors"], alpha, proportion=True)
+        return estimate_table(index, found["estimates"], found["errors"], limits)
+
+    def _intraclass(self, design: Design) -> dict[str, Any]:
+        from lvmodels.predict.bands import derived_errors
+        from lvmodels.predict.intraclass import Intraclass
+
+        intraclass = Intraclass(design, self._fit.values)
+        with np.errstate(all="ignore"):
+            estimates, gradients = intraclass.with_gradients()
+            errors = derived_errors(self, gradients)
+        errors[errors == 0] = np.nan  # fixed, or at zero
+        items, levels = map(list, zip(*intraclass.labels, strict=True))
+        return {"items": items, "levels": levels, "estimates": estimates, "errors": errors}
+
+    def delta_method(
+        self, function: Callable[[pd.Series], Any], alpha: float = 0.05, *, scale: str = "identity"
+    ) -> pd.DataFrame:
+        """Any smooth function of the parameters, with standard errors and intervals.
+
+        Parameters
+        ----------
+        function : callable
+            It takes a Series like `params`, and returns a number, an array, a Series or a dict.
+        alpha : float
+        scale : {"identity", "log", "logit", "fisher"}
+            Where intervals are formed: the others keep them above 0, in (0, 1) or in (-1, 1).
+
+        Returns
+        -------
+        DataFrame
+            ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``. A function of a parameter
+            that has no standard error has none either.
+
+        Examples
+        --------
+        >>> import lvmodels as lv
+        >>> res = lv.FactorModel.from_formula(
+        ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
+        ...     family="binomial", freq_weights="count").fit()
+        >>> table = res.delta_method(lambda p: {"gap": p["y2:Intercept"] - p["y1:Intercept"]})
+        >>> list(table.index), list(table.columns)
+        (['gap'], ['estimate', 'std err', 'ci_lower', 'ci_upper'])
+        """
+
+        check_choice("scale", scale, *_SCALES)
+        if not callable(function):
+            raise ValueError(
+                f"function={function!r} cannot be called. Pass a function of the parameters, such "
+                f"as lambda p: 2 * p[{self._param_index[0]!r}]."
+            )
+
+        def evaluate(params: Floats) -> pd.Series:
+            found = function(self._by_param(params.copy()))
+            if isinstance(found, pd.DataFrame):
+                found = found.T.unstack()
+            return pd.Series(found if isinstance(found, Mapping | pd.Series) else np.ravel(found))
+
+        params, errors = self.params.to_numpy(), self.bse.to_numpy()
+        estimates = evaluate(params).astype(float)
+        steps = np.maximum(_STEP * np.minimum(errors, np.abs(params) + 1), 1e-9 * np.abs(params))
+        with np.errstate(all="ignore"):
+            gradients = differences(
+                lambda p: evaluate(p).to_numpy(float),
+                params,
+                np.arange(len(params)),
+                np.nan_to_num(steps, nan=1e-6),
+            )
+            errors = self._delta_errors(self._by_values(gradients))
+        marked = {name: name == _SCALES[scale] for name in filter(None, _SCALES.values())}
+        limits = wald_intervals(estimates.to_numpy(), errors, alpha, **marked)
+        return estimate_table(estimates.index, estimates.to_numpy(), errors, limits)
+
+    def _lasting_extras(self) -> dict[str, Any]:
+        from lvmodels.predict.intraclass import why_no_icc
+
+        extras, design = super()._lasting_extras(), self._design
+        if "ratios" in extras or not design.sources:
+            return extras
+        icc = None if why_no_icc(design) else self._intraclass(design)
+        return extras | {"ratios": _ratio_parameters(design), "icc": icc}
+
+
+def _ratio_parameters(design: Design) -> Ints:
+    structure = design.problem.structure
+    own = structure.of_kind(Kind.MEMBER) | all(r.link in _RATIO_LINKS for r in design.responses)
+    for section, source in zip(design.problem.sections, design.sources, strict=True):
+        if source.response >= 0 and design.responses[source.response].link in _RATIO_LINKS:
+            own[section.terms.parameter[section.terms.parameter >= 0]] = True
+    return np.flatnonzero(own & structure.of_kind(Kind.FIXED, Kind.MEMBER))
+
+
+class VarianceMixin(ResultsCore):
+    @property
+    def variances(self) -> pd.DataFrame:
+        """Variances and covariances, with standard errors and 95% intervals.
+
+        There is a ``var[...]`` row for each ``sd[...]``, a ``cov[...]`` row for each ``corr[...]``,
+        and ``var[residual]`` or ``var[residual,item]`` for each ``sigma``. For a latent variable
+        that is regressed on others, they are those of its disturbance.
+        """
+        structure, values = self._design.problem.structure, self._fit.values
+        products: dict[str, list[int]] = {}  # the parameters whose product each row is
+        for number, (name, kind) in enumerate(structure.parameters):
+            if kind is Kind.SD:
+                products["var" + name.removeprefix("sd")] = [number, number]
+        for link in structure.correlations:
+            sds = [structure.variables[end].sd for end in (link.target, link.source)]
+            name = structure.names[link.parameter]
+            products["cov" + name.removeprefix("corr")] = [*sds, link.parameter]
+        for number, (name, kind) in enumerate(structure.parameters):
+            if kind is Kind.DISPERSION and name.startswith("sigma"):
+                item = name.removeprefix("sigma").replace("[", ",", 1) or "]"
+                products["var[residual" + item] = [number, number]
+
+        estimates = np.array([values[factors].prod() for factors in products.values()])
+        gradients = np.zeros((len(products), len(values)))
+        for gradient, factors in zip(gradients, products.values(), strict=True):
+            for place, number in enumerate(factors):
+                gradient[number] += np.delete(values[factors], place).prod()
+        errors = self._delta_errors(gradients)
+        errors[errors == 0] = np.nan  # fixed, or at zero
+        is_variance = np.array([len(factors) == 2 for factors in products.values()], dtype=bool)
+        limits = wald_intervals(estimates, errors, positive=is_variance)
+        return estimate_table(list(products), estimates, errors, limits)

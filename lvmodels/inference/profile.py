@@ -1,0 +1,341 @@
+"""Profile likelihoods: maximising with one parameter held, and the intervals and plot."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import call
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
+
+from lvmodels.arrays import Floats
+from lvmodels.core.problem import Problem
+from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.structure import Kind
+from lvmodels.display import figures
+from lvmodels.display.progress import progress_bar
+from lvmodels.estimate.accuracy import promised
+from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.fitting import maximise
+from lvmodels.inference.intervals import critical_value
+from lvmodels.parallel import map_jobs
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+# The root is that of twice the loss in log-likelihood: about the distance in standard errors.
+_ROOT_STEP = 0.6
+_ROOT_TOLERANCE = 0.002
+_MOST_STEPS = 25
+_MOST_FAILURES = 4
+# A profile has levelled off once a far step, of many `Profiler.unit`, loses this little.
+_LEVEL_LOSS = 0.02
+_FAR_UNITS = 4
+
+
+class Point(NamedTuple):
+    value: float
+    loglike: float  # NaN if the fit failed
+    values: Floats
+    failure: str = ""
+
+
+class Side(NamedTuple):
+    """The points on one side of the estimate, and the end of the likelihood interval there."""
+
+    points: list[Point]
+    limit: float  # infinite, or the end of the parameter's range, if the data set none; NaN if lost
+
+
+@dataclass(frozen=True, eq=False)
+class Profiler:
+    """Each result depends only on its arguments, so any worker may compute it."""
+
+    problem: Problem
+    fit: Fit
+    number: int  # of the parameter
+    error: float  # its standard error, or NaN
+    slope: Floats  # how the other estimates change with it
+
+    @property
+    def top(self) -> Point:
+        return Point(float(self.fit.values[self.number]), self.fit.loglike, self.fit.values)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        kind = self.problem.structure.parameters[self.number].kind
+        if kind is Kind.CORR:
+            return -1.0, 1.0
+        return (0.0 if kind in (Kind.SD, Kind.DISPERSION) else -np.inf), np.inf
+
+    @property
+    def unit(self) -> float:
+        """A change that moves the linear predictors by about 1."""
+        unit = float(np.linalg.norm(self.fit.jacobian[self.number]))
+        # On the boundary, a parameter may be stationary in the optimiser's coordinates.
+        lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < 1e-4)
+        return 1.0 if lost or self.range[1] == 1 else unit
+
+    def root(self, point: Point) -> float:
+        return float(np.sqrt(2 * max(self.fit.loglike - point.loglike, 0)))
+
+    def along(self, values: list[float]) -> list[Point]:
+        """At these values in turn, each fit starting from those before it."""
+        points: list[Point] = []
+        for value in values:
+            points.append(self._at(value, points))
+        return points
+
+    def outwards(self, sign: int, root: float, known: list[Point], refine: bool) -> Side:
+        """Go on from the ``known`` points of one side until the profile passes ``root``."""
+        points, edge = list(known), self.range[sign > 0]
+        # A dispersion only approaches zero.
+        is_open = self.problem.structure.parameters[self.number].kind is Kind.DISPERSION
+        barrier, failures = edge, 0
+        for _ in range(_MOST_STEPS):
+            good = self._good(points)
+            last = good[-1]
+            if self.root(last) >= root:
+                return self._crossing(self._filled(points), root, refine)
+            if last.value == edge or self._is_level(good, edge):
+                return Side(points, edge)
+            value = last.value + sign * self._step(good)
+            if sign * (value - barrier) >= 0:
+                reachable = barrier == edge and not (is_open or failures)
+                value = edge if reachable else barrier + (last.value - barrier) / 5
+            points.append(self._at(value, points))
+            if points[-1].failure:
+                barrier, failures = value, failures + 1
+                if failures == _MOST_FAILURES:
+                    break
+        return Side(points, np.nan)
+
+    def _good(self, points: list[Point]) -> list[Point]:
+        """The estimate, then the successful points from near to far."""
+        good = {point.value: point for point in (*points, self.top) if not point.failure}
+        return sorted(good.values(), key=lambda point: abs(point.value - self.top.value))
+
+    def _step(self, good: list[Point]) -> float:
+        if len(good) == 1:
+            return float(np.fmin(_ROOT_STEP * self.error, self.unit / 2))
+        rise = max(self.root(good[-1]) - self.root(good[-2]), 1e-9)
+        return abs(good[-1].value - good[-2].value) * float(np.clip(_ROOT_STEP / rise, 0.3, 3))
+
+    def _is_level(self, good: list[Point], edge: float) -> bool:
+        if len(good) < 4:
+            return False
+        top, (before, last) = self.top.value, good[-2:]
+        if np.isfinite(edge):
+            far = abs(last.value - edge) < 1e-3 * abs(top - edge)
+        else:
+            reach = abs(last.value - top)
+            far = reach > max(_FAR_UNITS * self.unit, 2 * abs(before.value - top))
+        return far and before.loglike - last.loglike < _LEVEL_LOSS
+
+    def _filled(self, points: list[Point]) -> list[Point]:
+        """With further points wherever a step rose much more than was meant."""
+        for _ in range(4):
+            good = self._good(points)
+            roots = np.minimum([self.root(point) for point in good], 4)
+            gap = int(np.diff(roots).argmax())
+            if roots[gap + 1] - roots[gap] < 2 * _ROOT_STEP or points[-1].failure:
+                break
+            points = [*points, self._at((good[gap].value + good[gap + 1].value) / 2, points)]
+        return points
+
+    def _crossing(self, points: list[Point], root: float, refine: bool) -> Side:
+        from scipy.interpolate import PchipInterpolator
+
+        for _ in range(8):
+            good = self._good(points)
+            distances = [abs(point.value - self.top.value) for point in good]
+            excess = [self.root(point) - root for point in good]
+            distance = PchipInterpolator(distances, excess).solve(0, extrapolate=False)
+            limit = self.top.value + np.sign(good[-1].value - self.top.value) * distance[0]
+            if not refine or np.abs(excess).min() < _ROOT_TOLERANCE:
+                break
+            points = [*points, self._at(limit, points)]
+            if points[-1].failure:
+                return Side(points, np.nan)
+        return Side(points, float(limit))
+
+    def _at(self, value: float, known: list[Point]) -> Point:
+        if value == self.top.value:
+            return self.top
+        structure, rule = self.problem.structure, self.fit.integration
+        restrictions = structure.restrictions
+        matrix = np.vstack([restrictions.matrix, np.eye(1, len(self.slope), self.number)])
+        held = Restrictions.solve(matrix, np.append(restrictions.constants, value))
+        problem = replace(self.problem, structure=replace(structure, restrictions=held))
+
+        near, *others = sorted(self._good(known), key=lambda point: abs(point.value - value))
+        slope = self.slope
+        if others:
+            slope = (others[0].values - near.values) / (others[0].value - near.value)
+        failure = ""
+        for start in near.values + slope * (value - near.value), near.values, None:
+            if start is not None:
+                start = held.origin + held.basis @ start[held.free]
+                if not _in_range(problem, start):
+                    continue
+            try:
+                fit = maximise(problem, start=start, method=rule.method, points=rule.points)
+            except ValueError:
+                failure = failure or "the likelihood is undefined there"
+                continue
+            if fit.converged:
+                return Point(value, fit.loglike, fit.values)
+            failure = fit.message
+        return Point(value, np.nan, np.full(len(slope), np.nan), failure)
+
+
+def _in_range(problem: Problem, values: Floats) -> bool:
+    structure = problem.structure
+    return bool(
+        (values[structure.of_kind(Kind.SD, Kind.DISPERSION)] >= 0).all()
+        and (np.abs(values[structure.of_kind(Kind.CORR)]) <= 1).all()
+    )
+
+
+_REACH = critical_value(0.01)
+# Values are fitted in runs, each from the last. The runs do not depend on the number of workers.
+_RUN = 6
+
+
+class Profile:
+    """The largest log-likelihood at each value of one parameter. See `LatentResults.profile`.
+
+    Attributes
+    ----------
+    name : str
+    estimate : float
+    table : DataFrame
+        A row for each ``value``, which is also the index: ``llf``, ``lr`` (twice its shortfall
+        from the maximum) and ``converged``. A failed point has NaN.
+    params : DataFrame
+        The estimates at each value.
+    failures : dict
+        The reason for each value at which the fit failed.
+    """
+
+    def __init__(
+        self, profiler: Profiler, values: list[float] | None, n_jobs: int | None, disp: bool | None
+    ) -> None:
+        self._profiler, self._n_jobs, self._disp = profiler, n_jobs, disp
+        self._intervals: dict[float, list[float]] = {}
+        structure, top = profiler.problem.structure, profiler.top
+        self.name, self.estimate = structure.names[profiler.number], top.value
+        if values is None:
+            sides = self._map(
+                [partial(profiler.outwards, sign, _REACH, [], False) for sign in (-1, 1)]
+            )
+            points = sorted([*sides[0].points, top, *sides[1].points], key=lambda one: one.value)
+        else:
+            below = sorted({value for value in values if value < top.value}, reverse=True)
+            above = sorted({value for value in values if value >= top.value})
+            runs = [
+                side[k : k + _RUN] for side in (below, above) for k in range(0, len(side), _RUN)
+            ]
+            found = self._map([partial(profiler.along, run) for run in runs])
+            by_value = {point.value: point for run in found for point in run}
+            points = [by_value[value] for value in values]
+        self._points: list[Point] = points
+
+        index = pd.Index([point.value for point in points], name=self.name)
+        llf = np.array([point.loglike for point in points])
+        lr = np.maximum(2 * (top.loglike - llf), 0)
+        columns = {"value": index, "llf": llf, "lr": lr, "converged": ~np.isnan(llf)}
+        self.table = pd.DataFrame(columns, index=index)
+        every = pd.DataFrame([point.values for point in points], index, structure.names)
+        self.params = every.loc[:, np.isnan(structure.restrictions.fixed)]
+        self.failures = {point.value: point.failure for point in points if point.failure}
+        self._warn(of_failures=values is not None)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.Series:
+        """The values that a likelihood-ratio test at level ``alpha`` does not reject.
+
+        Further fits locate each end, whatever the values in `table`. Where the data set no limit,
+        the end is that of the parameter's range: 0 for an SD, 1 for a correlation, or infinity.
+
+        Returns
+        -------
+        Series
+            The lower and upper limits, labelled 0 and 1. One is NaN, with a warning, if fits
+            failed before it was reached.
+        """
+        root, top = critical_value(alpha), self.estimate
+        if alpha not in self._intervals:
+            jobs = []
+            for sign in -1, 1:
+                known = [point for point in self._points if sign * (point.value - top) > 0]
+                jobs.append(partial(self._profiler.outwards, sign, root, known, True))
+            self._intervals[alpha] = [side.limit for side in self._map(jobs)]
+        limits = pd.Series(self._intervals[alpha], name=self.name)
+        if limits.isna().any():
+            warnings.warn(
+                f"A limit for {self.name} is NaN, as the fits failed before reaching it. Call "
+                "profile with values closer together on that side.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return limits
+
+    def plot(self, alpha: float = 0.05, ax: "Axes | None" = None) -> "Figure":
+        """The likelihood-ratio statistic by value. Those under the line form the interval.
+
+        Parameters
+        ----------
+        alpha : float
+        ax : matplotlib Axes, optional
+        """
+        from scipy.interpolate import PchipInterpolator
+
+        cutoff = critical_value(alpha) ** 2
+        figure, (ax,) = figures.panels(ax, 1, (5.5, 3.8))
+        lr = self.table["lr"].dropna().groupby(level=0).first()
+        inside = len(lr) > 0 and lr.index[0] <= self.estimate <= lr.index[-1]
+        through = lr.combine_first(pd.Series(0.0, [self.estimate])) if inside else lr
+        (dots,) = ax.plot(lr.index, lr, "o", markersize=4)
+        if len(through) > 1:
+            # The signed root is nearly straight, so few points give a true curve.
+            root = np.sign(through.index - self.estimate) * np.sqrt(through.to_numpy())
+            places = np.linspace(0, len(through) - 1, 20 * len(through))
+            grid = np.interp(places, np.arange(len(through)), through.index)
+            ax.plot(grid, PchipInterpolator(through.index, root)(grid) ** 2, color=dots.get_color())
+        ax.axhline(cutoff, color="grey", linestyle="--", label=f"{100 * (1 - alpha):g}% limit")
+        if inside:
+            ax.axvline(self.estimate, color="grey", linestyle=":", label="estimate")
+        if self.failures:
+            ax.plot(list(self.failures), [0] * len(self.failures), "x", color="C3", label="failed")
+        ax.set_xlabel(self.name, parse_math=False)
+        ax.set_ylabel("Likelihood-ratio statistic")
+        ax.legend()
+        return figure
+
+    def __repr__(self) -> str:
+        return self.table.drop(columns="value").to_string()
+
+    def _map(self, jobs: list[partial[Any]]) -> list[Any]:
+        with progress_bar(self._disp, "Profiling", len(jobs)) as advance:
+            return map_jobs(call, jobs, self._n_jobs, lambda _: advance(self.name))
+
+    def _warn(self, of_failures: bool) -> None:
+        messages, fit = [], self._profiler.fit
+        # An automatic profile feels for the edge of the possible values, and may step over it.
+        if self.failures and of_failures:
+            reasons = "; ".join(f"{value:g} ({why})" for value, why in self.failures.items())
+            messages.append(f"The fit failed with {self.name} at {reasons}. Those rows are NaN.")
+        best = int(self.table["llf"].fillna(-np.inf).argmax())
+        gain = self.table["llf"].iloc[best] - fit.loglike
+        if gain > 5 * promised(fit.loglike, fit.integration.dimensions).loglike:
+            messages.append(
+                f"At {self.name} = {self.table.index[best]:g} the log-likelihood is {gain:.3g} "
+                "above the fit's, which is then not the maximum. Fit again with that row of the "
+                "profile's params as start_params."
+            )
+        for message in messages:
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -1,0 +1,1 @@
+"""Integrating out the latent variables, and their posterior."""

@@ -1,0 +1,216 @@
+"""Independent draws from each cluster's posterior, from the outermost level inwards.
+
+Given the draws above it, and with the levels below it integrated out, a branch has a density that
+a sweep evaluates at many candidates at once. Each draw is the end of its own independence
+Metropolis chain through such candidates. Their tails are heavier than the posterior's, so the
+chain forgets its start at a geometric rate. Classes, and a posterior that is exactly normal, are
+drawn directly.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.prepare import prepare
+from lvmodels.core.problem import Problem
+from lvmodels.integrate.posterior import has_normal_posterior
+from lvmodels.integrate.quadrature.blocks import Block
+from lvmodels.integrate.quadrature.layout import Layout
+from lvmodels.integrate.quadrature.modes import Normal
+from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.schemes import POINTS, Scheme
+from lvmodels.integrate.quadrature.sweep import Nodes, Sweep
+from lvmodels.integrate.quadrature.tree import Branch, Stack, Tree
+from lvmodels.parallel import map_blocks
+
+_TAIL_FREEDOM = 4  # of the t distribution that proposes
+_CANDIDATES = 20
+_CANDIDATES_PER_DIMENSION = 4
+# Beside a discrete level there is no mode to centre on, and candidates come from the prior.
+_BLIND_CANDIDATES = 500
+_MOST_INNER_NODES = 50
+_DRAWS_AT_ONCE = 64
+_JOB_LOAD = 1_000_000
+
+
+def posterior_draws(
+    problem: Problem, values: Floats, level: int, count: int, rng: np.random.Generator
+) -> Floats:
+    """(draws, units, dimensions) for a level's units; dimensions of inner levels are 0.
+
+    The same ``rng`` gives the same draws of an outer level, whichever level is asked for.
+    """
+    if not problem.sections:
+        return _prior_draws(problem, level, count, rng)
+    problem = prepare(problem, merge_clusters=False).problem
+    plan = Plan(problem, split="levels")
+    tree, matrices = plan.tree, plan.tree.matrices(coefficients_at(problem, values))
+    normals = plan.modes(matrices, 1e-3) if plan.adaptable else None
+    exact = normals is not None and has_normal_posterior(problem)
+    scheme = _inner_scheme(plan)
+    layout = Layout(False, np.float32 if plan.suits_single_precision else np.float64)
+    jobs = [
+        (number, clusters, slice(first, min(first + _DRAWS_AT_ONCE, count)))
+        for number, first in product(range(len(plan.blocks)), range(0, count, _DRAWS_AT_ONCE))
+        for clusters in _divide(plan, number, None if exact else scheme, min(count, _DRAWS_AT_ONCE))
+    ]
+    seeds = np.random.SeedSequence(rng.integers(2**63)).spawn(len(jobs))
+    draws = _prior_draws(problem, level, count, rng)
+
+    def run(job: int) -> None:
+        number, clusters, span = jobs[job]
+        block, places = plan.blocks[number].take(clusters)
+        own_normals = [
+            normals[number][b.number].select(places[b.level]) if normals else None
+            for b in tree.branches
+        ]
+        generators = list(map(np.random.default_rng, seeds[job].spawn(len(tree.branches))))
+        sampler = _Sampler(tree, block, matrices, own_normals, scheme, layout, generators)
+        units = block.tiers[level].units
+        draw = sampler.draw_normal if exact else sampler.draw
+        for branch, u in draw(level, span.stop - span.start).items():
+            own = block.hand_down(u[branch.outer :], branch.level, level)
+            draws[span, units[:, None], branch.own] = own.transpose(1, 2, 0)
+
+    list(map_blocks(run, range(len(jobs))))
+    return draws
+
+
+@dataclass
+class _Sampler:
+    tree: Tree
+    block: Block
+    matrices: dict[Stack, Floats]
+    normals: Sequence[Normal | None]
+    scheme: Scheme  # for the levels below the one being drawn
+    layout: Layout
+    rngs: list[np.random.Generator]  # one for each branch, so that none disturbs another's
+
+    def draw(self, innermost: int, count: int) -> dict[Branch, Floats]:
+        """(1 + path, draws, units) for each branch down to a level."""
+        drawn: dict[Branch, Floats] = {}
+        waiting = self.tree.branches[:1]
+        while waiting:
+            nodes = self._nodes(drawn, waiting, count)
+            sweep = Sweep(self.tree, self.block, self.matrices, nodes, self.layout, 0)
+            for branch in waiting:
+                shape = (count, -1, self.block.size(branch.level))
+                weights = sweep.conditional[branch.number].reshape(shape)
+                chosen = (_choose if branch.discrete else _chain)(weights, self.rngs[branch.number])
+                u = nodes[branch.number].u
+                u = np.take_along_axis(u.reshape(len(u), *shape), chosen[None, :, None], axis=2)
+                drawn[branch] = u[:, :, 0]
+            waiting = [c for branch in waiting for c in branch.children if c.level <= innermost]
+        return drawn
+
+    def draw_normal(self, innermost: int, count: int) -> dict[Branch, Floats]:
+        """`draw` for a posterior that is exactly normal."""
+        drawn: dict[Branch, Floats] = {}
+        for branch in self.tree.branches:
+            if branch.level <= innermost:
+                above = self._above(branch, drawn[branch.parent] if branch.parent else None, count)
+                shape = (len(branch.own), count, 1, self.block.size(branch.level))
+                z = self.rngs[branch.number].standard_normal(shape)
+                drawn[branch] = self._place(branch, above, z, np.zeros(1)).u
+        return drawn
+
+    def _above(self, branch: Branch, outer: Floats | None, count: int) -> Floats:
+        if branch.parent is None or outer is None:
+            return np.ones((1, count, 1))
+        return self.block.hand_down(outer, branch.parent.level, branch.level)
+
+    def _nodes(self, drawn: dict[Branch, Floats], waiting: list[Branch], count: int) -> list[Nodes]:
+        nodes: list[Nodes] = []
+        for branch in self.tree.branches:
+            if branch in drawn:
+                nodes.append(Nodes(drawn[branch], np.zeros((count, 1))))
+                continue
+            outer = nodes[branch.parent.number].u if branch.parent else None
+            above = self._above(branch, outer, count)
+            if branch in waiting and len(branch.own) and not branch.discrete:
+                z, log_weight = self._candidates(branch, count)
+            else:
+                rule = self.scheme.rule(branch)
+                z, log_weight = rule.z[:, None, :, None], rule.log_weight[:, None]
+            nodes.append(self._place(branch, above, z, log_weight))
+        return nodes
+
+    def _candidates(self, branch: Branch, count: int) -> tuple[Floats, Floats]:
+        """(own, draws, candidates, units), with log-weights against the standard normal."""
+        own, rng = len(branch.own), self.rngs[branch.number]
+        length = _chain_length(own, self.normals[branch.number] is not None)
+        z = rng.standard_normal((own, count, length, self.block.size(branch.level)))
+        z *= np.sqrt(_TAIL_FREEDOM / rng.chisquare(_TAIL_FREEDOM, z.shape[1:]))
+        squared = np.square(z).sum(axis=0)
+        return z, (_TAIL_FREEDOM + own) / 2 * np.log1p(squared / _TAIL_FREEDOM) - squared / 2
+
+    def _place(self, branch: Branch, above: Floats, z: Floats, log_weight: Floats) -> Nodes:
+        shape = (above.shape[1], z.shape[2], self.block.size(branch.level))
+        u = np.empty((1 + len(branch.path), *shape), self.layout.dtype)
+        u[: branch.outer], u[branch.outer :] = above[:, :, None], z
+        if normal := self.normals[branch.number]:
+            own = u[branch.outer :]
+            own[...] = np.einsum("deu,eoqu->doqu", normal.factor, own)
+            own += np.einsum("dsu,sou->dou", normal.centre, above)[:, :, None]
+            log_weight = log_weight + (np.square(z).sum(axis=0) - np.square(own).sum(axis=0)) / 2
+        return Nodes(
+            u.reshape(len(u), -1, shape[2]),
+            np.broadcast_to(log_weight, shape).reshape(-1, shape[2]),
+        )
+
+
+def _choose(weights: Floats, rng: np.random.Generator) -> Ints:
+    """One of each draw's (draws, choices, units) in proportion to its weight."""
+    running = weights.cumsum(axis=1)
+    return (running < rng.random(running[:, -1:].shape) * running[:, -1:]).sum(axis=1)
+
+
+def _chain(weights: Floats, rng: np.random.Generator) -> Ints:
+    """Where a Metropolis chain through each draw's candidates ends."""
+    held, chosen = weights[:, 0], np.zeros(weights[:, 0].shape, dtype=int)
+    for step in range(1, weights.shape[1]):
+        moves = rng.random(held.shape) * held < weights[:, step]
+        held, chosen[moves] = np.where(moves, weights[:, step], held), step
+    return chosen
+
+
+def _chain_length(dimensions: int, centred: bool) -> int:
+    return _CANDIDATES + _CANDIDATES_PER_DIMENSION * dimensions if centred else _BLIND_CANDIDATES
+
+
+def _inner_scheme(plan: Plan) -> Scheme:
+    """A small rule serves, as its errors are much alike for all the candidates above it."""
+    if not plan.adaptable:
+        return Scheme("auto", POINTS.index(31))
+    for points in (7, 5, 3):
+        scheme = Scheme("auto", POINTS.index(points))
+        nodes = scheme.nodes(plan.tree)
+        if max(nodes) <= _MOST_INNER_NODES * nodes[0]:
+            break
+    return scheme
+
+
+def _divide(plan: Plan, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
+    """A block's clusters in sets that are small enough for the cache; no scheme, no sweeps."""
+    nodes = np.ones(len(plan.tree.branches))
+    if scheme is not None:
+        root, nodes = plan.tree.branches[0], np.array(scheme.nodes(plan.tree), dtype=float)
+        nodes *= (1 if root.discrete else _chain_length(len(root.own), plan.adaptable)) / nodes[0]
+    load = draws * nodes @ plan.loads[block]
+    job = np.cumsum(load) // _JOB_LOAD
+    return np.split(np.arange(len(load)), np.flatnonzero(np.diff(job)) + 1)
+
+
+def _prior_draws(problem: Problem, level: int, count: int, rng: np.random.Generator) -> Floats:
+    """Standard normals, which stand for any dimension on which no response depends."""
+    levels = problem.structure.dimension_levels
+    units = np.arange(problem.levels[level].size)
+    draws = np.zeros((count, len(units), len(levels)))
+    for outer in range(level + 1):
+        own = rng.standard_normal((count, problem.levels[outer].size, np.sum(levels == outer)))
+        draws[:, :, levels == outer] = own[:, problem.ancestors(units, level, outer)]
+    return draws

@@ -1,0 +1,258 @@
+"""The change of variables that makes the posterior standard normal, and the derivatives in it.
+
+For each unit ``[1, *u] = basis @ [1, *e]``, where the ``e`` of all units are independent standard
+normals given the data. A basis is lower triangular, and its leading part is the parent's.
+
+The complete-data score is a quadratic in the standard normals ``e``. Written in the orthonormal
+polynomials 1, ``e[i]``, ``e[i] e[j]`` and ``(e[i]**2 - 1) / sqrt(2)``, its constant is the score
+and its variance is a sum of squares. A unit keeps the terms that involve its own ``e`` and passes
+the others to its parent.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.integrate.gaussian.forest import Forest, Panel, Tier
+
+# An elimination loses as many digits as the largest precision has. Beyond this one it is repeated
+# in the new variables, which restores them.
+_SAFE_PRECISION = 1e4
+_MOST_ROUNDS = 6
+
+
+@dataclass(eq=False)
+class Whitened:
+    """A tier at given coefficients. Each list has an entry for each of its panels."""
+
+    tier: Tier
+    basis: Floats  # (1 + dimensions, 1 + dimensions, units)
+    designs: list[Floats]  # (sections, columns, depth, tiles): the data over sigma
+    # (sections, 1 + dimensions, depth, tiles): what multiplies [1, *e] in (mean - y) / sigma
+    residuals: list[Floats]
+
+
+def whiten(forest: Forest, coefficients: Floats) -> list[Whitened]:
+    """The bases hold NaN if the coefficients are too extreme."""
+    states = [_start(tier, coefficients) for tier in forest]
+    for _ in range(_MOST_ROUNDS):
+        steps, precision = _eliminate(states)
+        _substitute(states, steps)
+        if precision < _SAFE_PRECISION:
+            return states
+        if not np.isfinite(precision):
+            break
+    for state in states:
+        state.basis[:] = np.nan
+    return states
+
+
+def cluster_loglikes(states: list[Whitened]) -> Floats:
+    """Each cluster's log-likelihood, without the normalising terms of its responses."""
+    below: Floats | float = 0.0
+    for state in reversed(states):
+        tier = state.tier
+        squares = np.square(state.basis[tier.own.start :, 0]).sum(axis=0)
+        for panel, residual in zip(tier.panels, state.residuals, strict=True):
+            squares += panel.tiles.sum(np.einsum("skt,skt->t", residual[:, 0], residual[:, 0]))
+        loglike = np.log(state.basis.diagonal()[:, tier.own.start :]).sum(axis=1)
+        loglike += below - squares / 2
+        below = tier.siblings.sum(tier.weight * loglike)
+    return loglike
+
+
+def _start(tier: Tier, coefficients: Floats) -> Whitened:
+    basis = np.eye(tier.own.stop)[..., None].repeat(tier.size, axis=2)
+    designs, residuals = [], []
+    for panel in tier.panels:
+        design = panel.data * np.exp(-_log_sigma(panel, coefficients))[:, None]
+        matrix = coefficients[panel.layout.index]
+        matrix[..., 0] -= panel.layout.origin
+        residual = matrix.transpose(0, 2, 1) @ design.reshape(*design.shape[:2], -1)
+        designs.append(design)
+        residuals.append(residual.reshape(*residual.shape[:2], *design.shape[2:]))
+    return Whitened(tier, basis, designs, residuals)
+
+
+def _log_sigma(panel: Panel, coefficients: Floats) -> Floats:
+    return np.einsum("sc,sckt->skt", coefficients[panel.layout.scale_index], panel.scale)
+
+
+def _eliminate(states: list[Whitened]) -> tuple[list[Floats], float]:
+    """From the innermost level up, regress each dimension on those before it.
+
+    Row ``i`` of a tier's result has those slopes, and on the diagonal the SD about them. Also
+    returns the largest precision met.
+    """
+    steps, largest, below = [], np.float64(0), None
+    for state in reversed(states):
+        tier = state.tier
+        prior = state.basis[tier.own.start :]
+        gram = np.einsum("kiu,kju->iju", prior, prior)
+        for panel, residual in zip(tier.panels, state.residuals, strict=True):
+            gram += panel.tiles.sum(np.einsum("sikt,sjkt->ijt", residual, residual))
+        if below is not None:
+            gram += below
+        largest = np.maximum(largest, gram.diagonal()[:, tier.own.start :].max(initial=0))
+        for i in reversed(tier.own):
+            # Rounding may wipe out a pivot. Any positive one serves, since another round follows.
+            pivot = np.maximum(gram[i, i], 1e-15 * largest)
+            gram[i, :i] /= -pivot
+            gram[:i, :i] += gram[i, :i] * gram[:i, i, None]
+            gram[i, i] = 1 / np.sqrt(pivot)
+        steps.append(gram)
+        if state is not states[0]:
+            below = tier.siblings.sum(gram[: tier.own.start, : tier.own.start] * tier.weight)
+    return steps[::-1], float(largest)
+
+
+def _substitute(states: list[Whitened], steps: list[Floats]) -> None:
+    """From the top down, turn the regressions into a change of variables, and apply it."""
+    above = np.ones((1, 1, states[0].tier.size))
+    for state, step in zip(states, steps, strict=True):
+        tier = state.tier
+        change = np.zeros_like(step)
+        change[: tier.own.start, : tier.own.start] = tier.siblings.spread(above)
+        for i in tier.own:
+            np.einsum("ku,kju->ju", step[i, :i], change[:i, :i], out=change[i, :i])
+            change[i, i] = step[i, i]
+        state.basis = np.einsum("iku,kju->iju", state.basis, change)
+        state.residuals = [
+            np.einsum("sikt,ijt->sjkt", residual, panel.tiles.spread(change))
+            for panel, residual in zip(tier.panels, state.residuals, strict=True)
+        ]
+        above = change
+
+
+class Expansion(NamedTuple):
+    """The terms of one degree in some coefficients' complete-data scores."""
+
+    coefficients: Ints
+    terms: Floats  # (coefficients, polynomials, units), those of outer levels first
+
+
+def derivatives(states: list[Whitened], count: int, order: int) -> tuple[Floats, Floats | None]:
+    """The (coefficients, clusters) scores and, for ``order`` 2, the weighted total Hessian."""
+    hessian = np.zeros((count, count)) if order == 2 else None
+    by_degree: list[list[Expansion]] = [[], [], []]
+    for state in reversed(states):
+        tier = state.tier
+        for panel, design, residual in zip(
+            tier.panels, state.designs, state.residuals, strict=True
+        ):
+            scores = _PanelScores(state, panel, design, residual)
+            by_degree[0].append(scores.constant())
+            if hessian is not None:
+                by_degree[1].append(scores.linear())
+                by_degree[2].append(scores.quadratic())
+                scores.add_mean_hessian(hessian)
+        outer = tier.own.start - 1
+        for degree, inherited in enumerate([1, outer, outer * (outer + 1) // 2]):
+            if not by_degree[degree]:
+                continue
+            coefficients, terms = _join(by_degree[degree])
+            if degree and hessian is not None and terms.size:
+                own = terms[:, inherited:].reshape(len(terms), -1)
+                hessian[coefficients[:, None], coefficients] += own @ own.T
+            if state is not states[0]:
+                # Terms other than the constant already carry the root of the total weight.
+                weight = np.sqrt(tier.weight) if degree else tier.weight
+                terms = tier.siblings.sum(terms[:, :inherited] * weight)
+            by_degree[degree] = [Expansion(coefficients, terms)]
+    by_cluster = np.zeros((count, states[0].tier.size))
+    for coefficients, terms in by_degree[0]:
+        by_cluster[coefficients] = terms[:, 0]
+    return by_cluster, hessian
+
+
+def _join(expansions: list[Expansion]) -> Expansion:
+    if len(expansions) == 1:
+        return expansions[0]
+    return Expansion(*(np.concatenate(part) for part in zip(*expansions, strict=True)))
+
+
+class _PanelScores:
+    """The complete-data scores of a panel's coefficients, by unit.
+
+    With ``w = [1, *e]``, a coefficient of the mean has the score ``(pull @ w) * (row @ w)``, for
+    its column's ``pull`` and its dimension's ``row`` of the basis. One of the scale has
+    ``w @ spread @ w``.
+    """
+
+    def __init__(self, state: Whitened, panel: Panel, design: Floats, residual: Floats) -> None:
+        self.panel, self.design, self.residual = panel, design, residual
+        self.layout = layout = panel.layout
+        self.basis, self.weight = state.basis, state.tier.total_weight
+        pulls = -panel.tiles.sum(np.einsum("sckt,sikt->scit", design[:, :-1], residual))
+        pulls = pulls[layout.section, layout.column]
+        self.fixed_pulls, self.pulls = pulls[: layout.fixed], pulls[layout.fixed :]
+        self.rows = self.basis[layout.dimension[layout.fixed :]]
+        self.scaled = panel.scale[:, :, None] * residual[:, None]
+        self.squares = np.einsum("scikt,sikt->sckt", self.scaled, residual)
+
+    def constant(self) -> Expansion:
+        terms = [
+            self.fixed_pulls[:, 0],
+            np.einsum("piu,piu->pu", self.pulls, self.rows),
+            self.panel.tiles.sum(self.squares.sum(axis=2)).reshape(-1, len(self.weight)),
+        ]
+        return Expansion(self.layout.coefficients, np.concatenate(terms)[:, None])
+
+    def linear(self) -> Expansion:
+        terms = np.concatenate(
+            [
+                self.fixed_pulls[:, 1:],
+                self.pulls[:, 1:] * self.rows[:, :1] + self.pulls[:, :1] * self.rows[:, 1:],
+                2 * self._spread(0, slice(1, None)),
+            ]
+        )
+        terms *= np.sqrt(self.weight)
+        return Expansion(self.layout.coefficients, terms)
+
+    def quadratic(self) -> Expansion:
+        root = np.sqrt(self.weight)
+        pulls, rows, width = self.pulls * root, self.rows, len(self.basis)
+        coefficients = self.layout.coefficients[self.layout.fixed :]
+        terms = np.empty((len(coefficients), width * (width - 1) // 2, len(root)))
+        for i in range(1, width):
+            pairs, partners = terms[:, i * (i - 1) // 2 : i * (i + 1) // 2], slice(1, i + 1)
+            np.multiply(pulls[:, i, None], rows[:, partners], out=pairs[: len(pulls)])
+            pairs[: len(pulls)] += rows[:, i, None] * pulls[:, partners]
+            np.multiply(self._spread(i, partners), 2 * root, out=pairs[len(pulls) :])
+            pairs[:, -1] *= 0.5**0.5
+        return Expansion(coefficients, terms)
+
+    def _spread(self, row: int, columns: slice) -> Floats:
+        spread = np.einsum("sckt,sikt->scit", self.scaled[:, :, row], self.residual[:, columns])
+        sections, count, width, _ = spread.shape
+        return self.panel.tiles.sum(spread).reshape(sections * count, width, len(self.weight))
+
+    def add_mean_hessian(self, hessian: Floats) -> None:
+        """Add the posterior mean of the complete-data Hessian."""
+        panel, layout = self.panel, self.layout
+        weight, basis = panel.tiles.spread(self.weight), panel.tiles.spread(self.basis)
+        moments = np.einsum("dit,eit->det", basis, basis * -weight)
+        design, dimension = self.design[:, layout.used_column], layout.used_dimension
+        edges = dimension.searchsorted(np.arange(len(basis) + 1)).tolist()
+        used = len(dimension)
+        block = np.empty(layout.in_blocks.shape)
+        for moment, start, stop in zip(moments, edges, edges[1:], strict=False):
+            later = design[:, start:] * moment[dimension[start:], None]
+            products = _inner(design[:, start:stop], later)
+            block[:, start:stop, start:used] = products
+            block[:, start:used, start:stop] = products.transpose(0, 2, 1)
+        scale = panel.scale * (2 * weight)
+        fitted = np.einsum("sikt,dit->sdkt", self.residual, basis)
+        block[:, used:, :used] = _inner(scale, design * fitted[:, dimension])
+        block[:, :used, used:] = block[:, used:, :used].transpose(0, 2, 1)
+        block[:, used:, used:] = -_inner(scale, self.squares)
+        hessian[layout.in_hessian] += block[layout.in_blocks]
+
+
+def _inner(first: Floats, second: Floats) -> Floats:
+    """Each section's cross-products of columns, over depth and tiles."""
+    sections, columns, depth, tiles = first.shape
+    second = second.reshape(sections, second.shape[1], depth * tiles)
+    return first.reshape(sections, columns, depth * tiles) @ second.transpose(0, 2, 1)

@@ -1,0 +1,1 @@
+"""Item models integrated on one grid that all clusters share."""

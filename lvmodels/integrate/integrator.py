@@ -1,0 +1,89 @@
+"""What every way of integrating out the latent variables provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.problem import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The log-likelihood, constants included, and its derivatives by coefficient.
+
+    Totals carry the top-level weights; figures by cluster do not. Coefficients at which the
+    likelihood cannot be computed give a ``loglike`` that is not finite, never an exception.
+    """
+
+    loglike: float
+    cluster_loglike: Floats
+    score: Floats | None = None
+    hessian: Floats | None = None
+    cluster_scores: Floats | None = None  # (clusters, coefficients)
+
+
+class Integrator(ABC):
+    """One rule for one problem."""
+
+    problem: Problem
+    #: Whether coefficients are laid out as in ``Problem.live(on_factors=True)``.
+    on_factors: bool = False
+    #: Whether the result has no integration error.
+    exact: bool = False
+    #: Whether its Hessian only approximates the derivative of its score, which is then differenced.
+    approximate_hessian: bool = False
+
+    @abstractmethod
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
+        """Derivatives up to ``order`` (0, 1 or 2), and each cluster's score if ``by_cluster``."""
+
+    def finer(self, clusters: Bools | None = None) -> "Integrator | None":
+        """A rule with a much smaller error, or None if none is affordable.
+
+        It is finer for at least the given clusters; None is all.
+        """
+        return None
+
+    def suited(self, coefficients: Floats, tolerance: float) -> "Integrator":
+        """A cheap guess at the coarsest rule, from this one on, with so small an error in total."""
+        return self
+
+    def rough(self) -> "Integrator":
+        """The same rule at less cost: in single precision, perhaps with an approximate Hessian."""
+        return self
+
+    def likely_error(self, changes: Floats) -> float:
+        """The error in the total that clusters' weighted changes from a coarser rule suggest.
+
+        By default errors are taken to cancel as if at random, though perhaps by luck too well.
+        """
+        return max(abs(float(changes.sum())), 1.5 * float(np.linalg.norm(changes)))
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The rule in words, for the summary."""
+
+    @property
+    @abstractmethod
+    def dimensions(self) -> int:
+        """The dimensions that are integrated jointly by numerical means."""
+
+    @property
+    @abstractmethod
+    def work(self) -> float:
+        """Rough cost of a pass with the Hessian, in evaluations of a density (about 25 ns each)."""
+
+
+#: Up to this `Integrator.work`, a pass costs little more than Python's overhead.
+FREE_WORK = 60_000
+#: Up to this, passes are not worth saving.
+CHEAP_WORK = 200_000
+#: Up to this, accuracy beyond the promise is worth its cost.
+MODEST_WORK = 2_000_000
+
+
+def is_cheap(integrator: Integrator) -> bool:
+    return integrator.work <= CHEAP_WORK

@@ -1,0 +1,337 @@
+"""The data as padded rectangles of whole clusters, with units on the last axis."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints, stable_order
+from lvmodels.core.problem import Problem, multiply_weights
+from lvmodels.core.weights import lifted
+from lvmodels.integrate.quadrature.tree import Index, Stack, Tree, as_slice
+from lvmodels.parallel import map_blocks
+
+
+def pick(array: Floats, index: Index) -> Floats:
+    """Some units of an array. An array with one unit stands for all."""
+    if array.shape[-1] == 1:
+        return array
+    return array[..., index] if isinstance(index, slice) else np.take(array, index, axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """A stack's observations in some units, shaped (items, rows, units).
+
+    Padding repeats a real observation with weight zero. A design that is the same for every unit
+    is stored for one.
+    """
+
+    stack: Stack
+    units: Ints  # increasing places in the block's tier
+    y: Floats
+    trials: Floats | None
+    weight: Floats | None
+    designs: tuple[Floats, ...]  # for each predictor: (items, columns, rows, units)
+    offsets: tuple[Floats | None, ...]
+
+    @cached_property
+    def where(self) -> Index:
+        return as_slice(self.units)
+
+    def slopes(self, matrix: Floats) -> list[Floats]:
+        """Each predictor's multipliers of ``[1, *u]``, as (items, slots, rows, units).
+
+        A predictor that does not depend on ``u`` has only the first slot.
+        """
+        slopes = []
+        for number, (design, offset) in enumerate(zip(self.designs, self.offsets, strict=True)):
+            items, columns, rows, units = design.shape
+            slots = slice(None) if number in self.stack.latent else slice(1)
+            own = matrix[:, slots, self.stack.columns[number]]
+            flat = design.reshape(items, columns, rows * units)
+            product = (own * flat if columns == 1 else own @ flat).reshape(items, -1, rows, units)
+            if offset is not None:
+                product[:, 0] += offset
+            slopes.append(product)
+        return slopes
+
+    def select(self, units: Index, new_units: Ints, rows: slice = slice(None)) -> "Sheet":
+        def part(array: Floats) -> Floats:
+            return pick(array[..., rows, :], units)
+
+        return Sheet(
+            self.stack,
+            new_units,
+            part(self.y),
+            None if self.trials is None else part(self.trials),
+            None if self.weight is None else part(self.weight),
+            tuple(map(part, self.designs)),
+            tuple(None if offset is None else part(offset) for offset in self.offsets),
+        )
+
+    def pieces(self, most: int) -> Iterator["Sheet"]:
+        """Parts of at most about ``most`` observations; a large unit is cut by rows."""
+        items, rows, units = self.y.shape
+        if self.y.size <= most:
+            yield self
+            return
+        height = max(1, min(rows, most // items))
+        width = max(1, most // (items * height))
+        for left in range(0, units, width):
+            across = slice(left, left + width)
+            for top in range(0, rows, height):
+                yield self.select(across, self.units[across], slice(top, top + height))
+
+
+@dataclass(frozen=True, eq=False)
+class Tier:
+    """A block's units at one level."""
+
+    units: Ints  # their numbers in the problem
+    parent: Ints  # places in the tier above; unused at the top
+    weight: Floats | None
+
+    @cached_property
+    def segments(self) -> tuple[Index, Ints, Index]:
+        """An order that puts siblings together, where each family starts, and its parent."""
+        ordered = bool((self.parent[1:] >= self.parent[:-1]).all())
+        order = slice(None) if ordered else np.argsort(self.parent, kind="stable")
+        parents = self.parent[order]
+        starts = np.flatnonzero(np.diff(parents, prepend=-1))
+        return order, starts, as_slice(parents[starts])
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some whole clusters."""
+
+    tiers: tuple[Tier, ...]
+    sheets: tuple[tuple[Sheet, ...], ...]  # for each branch
+    branch_levels: tuple[int, ...]
+
+    @property
+    def clusters(self) -> Ints:
+        return self.tiers[0].units
+
+    def size(self, level: int) -> int:
+        return len(self.tiers[level].units)
+
+    def sum_up(self, array: Floats, level: int, outer: int) -> Floats:
+        """Weighted sums over the units within each unit of an outer level."""
+        for inner in range(level, outer, -1):
+            tier = self.tiers[inner]
+            order, starts, parents = tier.segments
+            weighted = array if tier.weight is None else array * tier.weight.astype(array.dtype)
+            array = np.zeros((*array.shape[:-1], self.size(inner - 1)), array.dtype)
+            if len(starts):
+                array[..., parents] = np.add.reduceat(pick(weighted, order), starts, axis=-1)
+        return array
+
+    def hand_down(self, array: Floats, outer: int, level: int, weighted: bool = False) -> Floats:
+        """Each unit's copy of its ancestor's values, times the weights between if ``weighted``."""
+        for tier in self.tiers[outer + 1 : level + 1]:
+            array = pick(array, tier.parent)
+            if weighted and tier.weight is not None:
+                array = array * tier.weight.astype(array.dtype)
+        return array
+
+    def total_by_cluster(self, by_unit: Floats, level: int) -> Floats:
+        """Each cluster's sum over its units of a level, without their weights."""
+        cluster = self.hand_down(np.arange(self.size(0)), 0, level)
+        return np.bincount(np.broadcast_to(cluster, by_unit.shape), by_unit, self.size(0))
+
+    def take(self, clusters: Ints) -> tuple["Block", list[Index]]:
+        """The clusters at these increasing places, and where their units lie in each tier."""
+        if len(clusters) == self.size(0):
+            return self, [slice(None)] * len(self.tiers)
+        tiers, places, renumber = [], [], list[Ints]()
+        for tier in self.tiers:
+            if renumber:
+                kept = np.flatnonzero(renumber[-1][tier.parent] >= 0)
+                parent = renumber[-1][tier.parent[kept]]
+            else:
+                kept = parent = clusters
+            weight = None if tier.weight is None else tier.weight[kept]
+            tiers.append(Tier(tier.units[kept], parent, weight))
+            places.append(as_slice(kept))
+            renumber.append(np.full(len(tier.units), -1))
+            renumber[-1][kept] = np.arange(len(kept))
+        sheets = []
+        for level, whole in zip(self.branch_levels, self.sheets, strict=True):
+            parts = []
+            for sheet in whole:
+                new_units = renumber[level][sheet.where]
+                if len(kept := np.flatnonzero(new_units >= 0)):
+                    parts.append(sheet.select(as_slice(kept), new_units[kept]))
+            sheets.append(tuple(parts))
+        return replace(self, tiers=tuple(tiers), sheets=tuple(sheets)), places
+
+
+_BLOCK_OBSERVATIONS = 50_000
+# A further sheet costs about as much as this many padded observations.
+_SHEET_OVERHEAD = 1_000
+# With few nodes padding is cheap, and threads wait less on few large sheets.
+_LARGE_SHEETS = 5
+
+
+def pack(tree: Tree) -> list[Block]:
+    """Blocks of clusters of similar size. Within one, each level's units are in order of size."""
+    problem = tree.problem
+    tables = [[_Table(tree, s, branch.level) for s in branch.stacks] for branch in tree.branches]
+    sizes = [np.zeros(level.size, dtype=int) for level in problem.levels]
+    for branch, own in zip(tree.branches, tables, strict=True):
+        for table in own:
+            sizes[branch.level] += table.heights * table.items
+    for depth in range(len(sizes) - 1, 0, -1):
+        parents = problem.ancestors(np.arange(len(sizes[depth])), depth, depth - 1)
+        sizes[depth - 1] += np.bincount(parents, sizes[depth], len(sizes[depth - 1])).astype(int)
+
+    by_size = stable_order(sizes[0])
+    before = np.cumsum(sizes[0][by_size]) - sizes[0][by_size]
+    total = max(1, int(sizes[0].sum()))
+    count = -(-total // _BLOCK_OBSERVATIONS)
+    count += count % 2 if count > 1 else 0  # so that two threads finish together
+    block_of = np.empty_like(by_size)
+    block_of[by_size] = np.minimum(before * count // total, count - 1)
+
+    members, places = [], []
+    for level, size in zip(problem.levels, sizes, strict=True):
+        if level.parent is not None:
+            block_of = block_of[level.parent]
+            by_size = stable_order(size)
+        order = by_size[stable_order(block_of[by_size])]
+        edges = np.searchsorted(block_of[order], np.arange(count + 1))
+        members.append(np.split(order, edges[1:-1]))
+        places.append(np.empty_like(order))
+        places[-1][order] = np.arange(len(order)) - edges[block_of[order]]
+
+    def build(number: int) -> Block:
+        tiers = []
+        for depth, level in enumerate(problem.levels):
+            units = members[depth][number]
+            parent = units if level.parent is None else places[depth - 1][level.parent[units]]
+            tiers.append(Tier(units, parent, None if level.weight is None else level.weight[units]))
+        levels = tuple(branch.level for branch in tree.branches)
+        sheets = tuple(
+            tuple(sheet for table in own for sheet in table.sheets(tiers[level].units))
+            for level, own in zip(levels, tables, strict=True)
+        )
+        return Block(tuple(tiers), sheets, levels)
+
+    return list(map_blocks(build, [n for n in range(count) if len(members[0][n])]))
+
+
+def cluster_constants(problem: Problem) -> Floats:
+    """The part of each cluster's log-likelihood that no coefficient changes."""
+    total = np.zeros(problem.levels[0].size)
+    for section in problem.sections:
+        constant = section.family.constant(section.y, section.trials)
+        if np.any(constant):
+            clusters, weight = lifted(problem, section, 0)
+            terms = np.broadcast_to(
+                constant if weight is None else constant * weight, len(clusters)
+            )
+            total += np.bincount(clusters, terms, len(total))
+    return total
+
+
+class _Table:
+    """All observations of a stack, ordered by unit and item."""
+
+    def __init__(self, tree: Tree, stack: Stack, level: int) -> None:
+        problem = tree.problem
+        sections = [problem.sections[number] for number in stack.sections]
+        lengths = [len(section.y) for section in sections]
+        units, weights = zip(*(lifted(problem, s, level) for s in sections), strict=True)
+        self.stack, self.items = stack, len(sections)
+        is_large = tree.dimensions <= 1 and sum(lengths) > _BLOCK_OBSERVATIONS
+        self.most_padding = _SHEET_OVERHEAD * (_LARGE_SHEETS if is_large else 1)
+        keys = _join([unit.astype(int) * self.items + item for item, unit in enumerate(units)])
+        self.order = stable_order(keys)
+        counts = np.bincount(keys, minlength=problem.levels[level].size * self.items)
+        self.counts = counts.reshape(-1, self.items)
+        self.starts = (np.cumsum(counts) - counts).reshape(-1, self.items)
+        self.heights = self.counts.max(axis=1)
+        self.firsts = np.minimum(np.cumsum([0, *lengths[:-1]]), len(keys) - 1)
+        self.y = _join([section.y for section in sections])
+        self.trials = _join_optional([section.trials for section in sections], lengths, 1.0)
+        self.weight = _join_optional(weights, lengths, 1.0)
+
+        predictors, rows = zip(*(tree.active[number] for number in stack.sections), strict=True)
+        heights = [len(own[0].design) for own in predictors]
+        self.first_rows = np.cumsum([0, *heights[:-1]])
+        self.row = None
+        if any(row is not None for row in rows):
+            own_rows = [
+                np.arange(n) if r is None else r for r, n in zip(rows, lengths, strict=True)
+            ]
+            self.row = _join(
+                [r + first for r, first in zip(own_rows, self.first_rows, strict=True)]
+            )
+        self.predictors = []
+        for alike in zip(*predictors, strict=True):
+            offset = _join_optional([predictor.offset for predictor in alike], heights, 0.0)
+            uniform = offset is None and all(_is_uniform(p.design) for p in alike)
+            self.predictors.append((_join([p.design for p in alike]), offset, uniform))
+
+    def sheets(self, units: Ints) -> Iterator[Sheet]:
+        heights = self.heights[units]
+        for low, high in _height_classes(heights, self.most_padding / self.items):
+            places = np.flatnonzero((heights >= low) & (heights <= high))
+            counts, starts = (a[units[places]].T[:, None] for a in (self.counts, self.starts))
+            rank = np.arange(high)[:, None]
+            index = np.take(self.order, starts + np.minimum(rank, counts - 1), mode="clip")
+            weight = None
+            if counts.min() < high:
+                index = np.where(counts > 0, index, self.firsts[:, None, None])
+                weight = np.ascontiguousarray(rank < counts, dtype=float)
+            index = np.ascontiguousarray(index)
+            if self.weight is not None:
+                weight = multiply_weights(weight, self.weight[index])
+            row = index if self.row is None else self.row[index]
+            same_row = np.broadcast_to(self.first_rows[:, None, None], (self.items, high, 1))
+            yield Sheet(
+                self.stack,
+                places,
+                self.y[index].astype(float, copy=False),
+                None if self.trials is None else self.trials[index].astype(float, copy=False),
+                weight,
+                tuple(_gather(d, same_row if same else row) for d, _, same in self.predictors),
+                tuple(None if offset is None else offset[row] for _, offset, _ in self.predictors),
+            )
+
+
+def _height_classes(heights: Ints, most_padding: float) -> Iterator[tuple[int, int]]:
+    """Ranges of unit sizes, each as wide as it can be before its padding outweighs a new sheet."""
+    values, counts = np.unique(heights[heights > 0], return_counts=True)
+    while len(values):
+        padding = np.cumsum(((values[-1] - values) * counts)[::-1])
+        joined = int(np.searchsorted(padding, most_padding, side="right"))
+        yield int(values[-joined]), int(values[-1])
+        values, counts = values[:-joined], counts[:-joined]
+
+
+def _gather(design: Floats, row: Ints) -> Floats:
+    if design.flags.f_contiguous:
+        return np.ascontiguousarray(np.take(design.T, row, axis=1).swapaxes(0, 1))
+    return np.ascontiguousarray(np.take(design, row, axis=0).transpose(0, 3, 1, 2))
+
+
+def _is_uniform(design: Floats) -> bool:
+    return bool((design[:100] == design[:1]).all() and (design == design[:1]).all())
+
+
+def _join(arrays: Sequence[Floats]) -> Floats:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _join_optional(
+    arrays: Sequence[Floats | None], lengths: Sequence[int], default: float
+) -> Floats | None:
+    if all(array is None for array in arrays):
+        return None
+    return _join(
+        [np.full(n, default) if a is None else a for a, n in zip(arrays, lengths, strict=True)]
+    )

@@ -1,0 +1,279 @@
+"""The general integrator: any family, any tree, with a rule of its own for each cluster."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints, even_parts
+from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.quadrature.blocks import pick
+from lvmodels.integrate.quadrature.layout import Layout
+from lvmodels.integrate.quadrature.modes import Normal
+from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.schemes import POINTS, Scheme, describe, place_nodes
+from lvmodels.integrate.quadrature.sweep import Sweep
+from lvmodels.parallel import map_blocks
+
+Result = TypeVar("Result")
+
+# Numbers in the arrays of one chunk: enough to hide Python's overhead, few enough for the cache.
+_CHUNK_LOAD = 800_000
+# From this load for each unit, BLAS beats einsum.
+_NODES_LAST_LOAD = 400
+# Under this posterior SD, Louis' formula cancels too many digits for single precision.
+_SINGLE_PRECISION_SD = 0.03
+_LEAST_SAMPLE, _SAMPLE_STRIDE = 12, 25
+#: No rule may give one unit more nodes, or a pass more work, than these.
+MOST_NODES = 4_000_000
+MOST_WORK = 2e10
+
+
+class Chunk(NamedTuple):
+    block: int
+    clusters: Ints  # places in the block
+    scheme: Scheme
+    nodes_last: bool
+
+
+class Part(NamedTuple):
+    """Some clusters' results, in the tree's order of coefficients."""
+
+    loglike: Floats
+    scores: Floats | None = None  # (coefficients, clusters)
+    pooled_score: Floats | float = 0.0  # what `scores` leaves out of the total
+    hessian: Floats | None = None
+
+
+@dataclass
+class ModeMemory:
+    """The modes last found, from which the next search starts."""
+
+    coefficients: bytes = b""
+    normals: list[list[Normal]] | None = None
+
+
+@dataclass(eq=False)
+class Quadrature(Integrator):
+    """Quadrature with nodes held fixed while differentiating.
+
+    ``sizes`` holds each cluster's `Scheme.size`. Without ``memory``, modes are found afresh and to
+    full precision, so that a result does not depend on earlier calls.
+    """
+
+    plan: Plan
+    method: str
+    sizes: Ints
+    memory: ModeMemory | None = None
+    dtype: type = np.float64
+    included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
+
+    def __post_init__(self) -> None:
+        self.problem = self.plan.problem
+        self.exact = self.plan.tree.dimensions == 0
+        self.adaptive = self.method != "hermite" and self.plan.centred
+
+    @classmethod
+    def uniform(cls, plan: Plan, method: str, size: int, remember: bool = False) -> "Quadrature":
+        sizes = np.full(plan.problem.levels[0].size, size)
+        return cls(plan, method, sizes, ModeMemory() if remember else None)
+
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
+        size, weight = len(coefficients), self.problem.levels[0].weight
+        loglike = self.plan.constants.copy()
+        if not np.isfinite(coefficients).all():
+            return Evaluation(-np.inf, loglike - np.inf)
+        weight = np.ones(len(loglike)) if weight is None else weight
+        back, score = np.argsort(self.plan.tree.order), np.zeros(size)
+        hessian = np.zeros((size, size) if order > 1 else (0, 0))
+        cluster_scores = np.zeros((len(loglike), size)) if by_cluster else None
+        with np.errstate(all="ignore"):
+            for clusters, part in self.parts(coefficients, order, by_cluster):
+                loglike[clusters] += part.loglike
+                score += part.pooled_score
+                if part.scores is not None:
+                    score += part.scores @ weight[clusters]
+                    if cluster_scores is not None:
+                        cluster_scores[clusters] = part.scores[back].T
+                if part.hessian is not None:
+                    hessian += part.hessian
+            total = float(loglike @ weight)
+        return Evaluation(
+            total,
+            loglike,
+            score[back] if order else None,
+            hessian[np.ix_(back, back)] if order > 1 else None,
+            cluster_scores,
+        )
+
+    def parts(
+        self, coefficients: Floats, order: int, by_cluster: bool
+    ) -> Iterator[tuple[Ints, Part]]:
+        """Each chunk's clusters and their results."""
+
+        def differentiate(sweep: Sweep) -> tuple[Ints, Part]:
+            if order < 2 and not by_cluster:
+                return sweep.block.clusters, Part(
+                    sweep.loglike, None, sweep.score() if order else 0.0
+                )
+            scores, hessian, variance = sweep.louis(order > 1)
+            if hessian is not None:
+                hessian += variance
+            return sweep.block.clusters, Part(sweep.loglike, scores, 0.0, hessian)
+
+        return self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
+
+    def map_sweeps(
+        self, coefficients: Floats, order: int, function: Callable[[Sweep], Result]
+    ) -> Iterator[Result]:
+        """``function`` of a sweep over each chunk of clusters."""
+        plan, tree = self.plan, self.plan.tree
+        matrices = tree.matrices(coefficients)
+        normals = self.normals(coefficients) if self.adaptive else None
+        scheme = Scheme(self.method, int(self.sizes.max()))
+        rotations = [
+            plan.rotations(b.number) if self.adaptive and scheme.draws(b) else None
+            for b in tree.branches
+        ]
+
+        def run(chunk: Chunk) -> Result:
+            block, places = plan.blocks[chunk.block].take(chunk.clusters)
+            own_normals = [
+                normals[chunk.block][b.number].select(places[b.level])
+                if normals and not b.discrete
+                else None
+                for b in tree.branches
+            ]
+            own_rotations = [
+                None if turns is None else pick(turns, block.tiers[b.level].units)
+                for b, turns in zip(tree.branches, rotations, strict=True)
+            ]
+            narrowest = min((own.narrowest for own in own_normals if own), default=1.0)
+            bears_rounding = plan.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
+            layout = Layout(chunk.nodes_last, self.dtype if bears_rounding else float)
+            rules = [chunk.scheme.rule(branch) for branch in tree.branches]
+            nodes = place_nodes(tree, block, rules, own_normals, own_rotations, layout)
+            return function(Sweep(tree, block, matrices, nodes, layout, order))
+
+        return map_blocks(run, self._chunks)
+
+    def normals(self, coefficients: Floats) -> list[list[Normal]]:
+        """The normal approximations on which nodes are placed, for each block and branch."""
+        memory, matrices = self.memory, self.plan.tree.matrices(coefficients)
+        if memory is None:
+            return self.plan.modes(matrices, 1e-7)
+        if memory.normals is None or memory.coefficients != coefficients.tobytes():
+            # The automatic rule is checked as placed, so its centres need not be exact.
+            tolerance = 0.2 if self.method == "auto" else 1e-7
+            memory.normals = self.plan.modes(matrices, tolerance, memory.normals)
+            memory.coefficients = coefficients.tobytes()
+        return memory.normals
+
+    def finer(self, clusters: Bools | None = None) -> "Quadrature | None":
+        if self.exact or self.method != "auto":
+            return None
+        # Errors of quasi-random nodes are luck, so they do not single out any clusters.
+        sizes = self.sizes + (1 if clusters is None or self._quasi_random else clusters)
+        if sizes.max() >= len(POINTS):
+            return None
+        finer = replace(self, sizes=sizes)
+        return finer if finer.affordable else None
+
+    def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
+        """Judged on a sample of the clusters."""
+        count, weight = len(self.sizes), self.problem.levels[0].weight
+        stride = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
+        sample = np.zeros(count, dtype=bool)
+        for block in self.plan.blocks:
+            sample[block.clusters[stride // 2 :: stride]] = True
+        scale = stride * (1 if weight is None else weight[sample])
+
+        def loglikes(rule: Quadrature) -> Floats:
+            return scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
+
+        rule, coarse = self, loglikes(self)
+        while stride > 2 and (finer := rule.finer()):
+            fine = loglikes(finer)
+            error = self.likely_error(change := fine - coarse)
+            if self._quasi_random:
+                # The sample's own noise would pass for an error that adds up over all clusters.
+                scatter = float(np.linalg.norm(change))
+                error = max(abs(change.sum()) - 2.5 * scatter, 1.5 * scatter / np.sqrt(stride))
+            if not error > tolerance:
+                break
+            rule, coarse = finer, fine
+        return rule
+
+    def likely_error(self, changes: Floats) -> float:
+        """Gauss-Hermite's errors swing with the points, so cancelling counts for little."""
+        swing = 0.0 if self._quasi_random else 0.7 * float(np.abs(changes).sum())
+        return max(swing, super().likely_error(changes))
+
+    def rough(self) -> "Quadrature":
+        """Single precision, for the blocks that can bear it."""
+        return replace(self, dtype=np.float32) if any(self.plan.single_precision) else self
+
+    def only(self, clusters: Bools) -> "Quadrature":
+        return replace(self, included=clusters)
+
+    @property
+    def _quasi_random(self) -> bool:
+        return any(map(Scheme(self.method, 1).draws, self.plan.tree.branches))
+
+    @property
+    def most_nodes(self) -> float:
+        return max(Scheme(self.method, int(self.sizes.max())).nodes(self.plan.tree))
+
+    @property
+    def affordable(self) -> bool:
+        return self.most_nodes <= MOST_NODES and self.work <= MOST_WORK
+
+    @property
+    def description(self) -> str:
+        coarsest, finest = (
+            Scheme(self.method, int(size)) for size in (self.sizes.min(), self.sizes.max())
+        )
+        return describe(self.plan.tree, coarsest, finest, self.adaptive)
+
+    @property
+    def dimensions(self) -> int:
+        return self.plan.tree.dimensions
+
+    @cached_property
+    def work(self) -> float:  # type: ignore[override]
+        outer_products = 1 + len(self.plan.tree.order) / 250
+        return outer_products * sum(float(load.sum()) for *_, load in self._groups)
+
+    @cached_property
+    def _groups(self) -> list[tuple[int, Scheme, Ints, Floats]]:
+        """Each block's clusters by scheme, with the load of each cluster."""
+        groups = []
+        for number, block in enumerate(self.plan.blocks):
+            sizes = self.sizes[block.clusters]
+            if self.included is not None:
+                sizes = np.where(self.included[block.clusters], sizes, -1)
+            for size in np.flatnonzero(np.bincount(sizes + 1, minlength=2)[1:]):
+                scheme, places = Scheme(self.method, int(size)), np.flatnonzero(sizes == size)
+                load = np.array(scheme.nodes(self.plan.tree)) @ self.plan.loads[number]
+                groups.append((number, scheme, places, load[places]))
+        return groups
+
+    @cached_property
+    def _chunks(self) -> list[Chunk]:
+        chunks, tree = [], self.plan.tree
+        limit = max(_CHUNK_LOAD * np.sqrt(len(tree.branches)), 4 * len(tree.order) ** 2)
+        for number, scheme, places, load in self._groups:
+            block = self.plan.blocks[number]
+            share = len(places) / block.size(0)
+            units = share * sum(block.size(branch.level) for branch in tree.branches[-1:])
+            total = load.sum()
+            count = int(np.ceil(total / limit))
+            many_nodes = max(scheme.nodes(tree)) >= 16
+            nodes_last = units / count < 24 or (
+                many_nodes and total / len(tree.branches) > _NODES_LAST_LOAD * units
+            )
+            for own in even_parts(load, count):
+                chunks.append(Chunk(number, places[own], scheme, nodes_last))
+        return chunks

@@ -1,0 +1,120 @@
+"""A problem arranged for quadrature: what every rule for it shares."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.clusters import fingerprints, scramble
+from lvmodels.core.problem import Problem
+from lvmodels.integrate.quadrature.blocks import Block, Sheet, cluster_constants, pack
+from lvmodels.integrate.quadrature.modes import Normal, find_modes
+from lvmodels.integrate.quadrature.tree import Stack, Tree
+from lvmodels.parallel import map_blocks
+
+_SINGLE_PRECISION_SIZE = 1_000
+
+
+class Plan:
+    """The tree and the blocks of a problem; ``live`` and ``split`` are as for `Tree`."""
+
+    def __init__(self, problem: Problem, live: list[Bools] | None = None, split: str = "all"):
+        self.problem = problem
+        self.tree = Tree(problem, problem.live() if live is None else live, split)
+        self.blocks = pack(self.tree)
+        self.constants = cluster_constants(problem)
+        self._rotations: dict[int, Floats] = {}
+
+    @cached_property
+    def adaptable(self) -> bool:
+        """Whether clusters have a joint mode, which takes normal dimensions alone."""
+        return self.tree.dimensions > 0 and not any(b.discrete for b in self.tree.branches)
+
+    @cached_property
+    def centred(self) -> bool:
+        """Whether nodes can follow the posteriors, which classes within a normal level prevent."""
+        above = [b.parent for b in self.tree.branches if b.discrete and b.parent]
+        return self.tree.dimensions > 0 and all(b.discrete or not len(b.own) for b in above)
+
+    @cached_property
+    def single_precision(self) -> list[bool]:
+        """For each block, whether its clusters are small enough for single precision.
+
+        Louis' formula loses digits as the square of a cluster's information.
+        """
+
+        def is_small(block: Block) -> bool:
+            sizes = np.zeros(block.size(0))
+            for level, sheets in zip(block.branch_levels, block.sheets, strict=True):
+                by_unit = np.zeros(block.size(level))
+                for sheet in sheets:
+                    by_unit[sheet.where] += _information(sheet)
+                sizes += block.sum_up(by_unit, level, 0)
+            return bool(sizes.max() <= _SINGLE_PRECISION_SIZE)
+
+        return list(map(is_small, self.blocks))
+
+    @property
+    def suits_single_precision(self) -> bool:
+        return all(self.single_precision)
+
+    def modes(
+        self,
+        matrices: dict[Stack, Floats],
+        tolerance: float,
+        earlier: Sequence[Sequence[Normal]] | None = None,
+    ) -> list[list[Normal]]:
+        """`find_modes` for each block, starting from an ``earlier`` result if there is one."""
+
+        def find(number: int) -> list[Normal]:
+            start = None if earlier is None else [normal.mode for normal in earlier[number]]
+            return find_modes(self.tree, self.blocks[number], matrices, tolerance, start)
+
+        return list(map_blocks(find, range(len(self.blocks))))
+
+    def rotations(self, branch: int) -> Floats:
+        """(own, own, units): a random rotation for each unit, seeded by its content."""
+        if branch not in self._rotations:
+            own, level = len(self.tree.branches[branch].own), self.tree.branches[branch].level
+            entries = np.arange(own * own, dtype=np.uint64) + np.uint64(branch * own * own)
+            bits = scramble(self._fingerprints[level][:, None] + scramble(entries))
+            normal = special.ndtri(((bits >> np.uint64(12)) + 0.5) / 2.0**52)
+            turned, triangle = np.linalg.qr(normal.reshape(-1, own, own))
+            turned *= np.sign(np.diagonal(triangle, axis1=1, axis2=2))[:, None]
+            self._rotations[branch] = np.ascontiguousarray(turned.transpose(1, 2, 0))
+        return self._rotations[branch]
+
+    def load(self, block: Block) -> Floats:
+        """(branches, clusters): numbers held for each node, counting densities and scores."""
+        load = np.empty((len(self.tree.branches), block.size(0)))
+        for branch, sheets in zip(self.tree.branches, block.sheets, strict=True):
+            coefficients = branch.coefficients.stop - branch.coefficients.start
+            by_unit = np.full(block.size(branch.level), 1 + coefficients / 5)
+            for sheet in sheets:
+                by_unit[sheet.where] += sheet.y[..., 0].size * len(sheet.designs)
+            load[branch.number] = block.total_by_cluster(by_unit, branch.level)
+        return load
+
+    @cached_property
+    def loads(self) -> list[Floats]:
+        return [self.load(block) for block in self.blocks]
+
+    @cached_property
+    def _fingerprints(self) -> list[Floats]:
+        # Single precision, so that rounding in a covariate's mean does not reseed every unit.
+        return fingerprints(self.problem, np.float32)
+
+
+def _information(sheet: Sheet) -> Floats | float:
+    """Roughly, how many binary responses each unit's observations are worth."""
+    name = sheet.stack.family.name
+    if name == "gaussian":
+        return np.inf
+    worth = np.full((1, 1, 1), {"gamma": 10.0, "smoothed": 5.0}.get(name, 1.0))
+    if name in ("poisson", "negbin"):
+        worth = 1 + sheet.y / 4
+    for factor in sheet.trials, sheet.weight:
+        worth = worth if factor is None else worth * factor
+    return worth.mean(axis=(0, 1)) * sheet.y[..., 0].size

@@ -1,0 +1,208 @@
+"""The tree of conditional independence among a problem's dimensions.
+
+Each branch integrates some dimensions of one level, given those of the branches above it. Nested
+levels make a chain; bifactor blocks and unique factors fan out. The cost of a product rule is set
+by the longest path, not by the number of dimensions.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.problem import Predictor, Problem
+from lvmodels.families.base import Family
+from lvmodels.integrate.active_predictors import active_predictors
+
+Index = slice | Ints
+
+
+def as_slice(index: Ints) -> Index:
+    """An increasing index as a slice where it has no gaps, since slices take views."""
+    if len(index) and index[-1] - index[0] == len(index) - 1:
+        return slice(int(index[0]), int(index[-1]) + 1)
+    return index
+
+
+class Run(NamedTuple):
+    """The entries of one predictor that multiply one slot."""
+
+    slot: int
+    entries: slice
+    columns: Index  # in the predictor's own design
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Sections of the same family and shape, computed together along an axis of *items*.
+
+    A *slot* is a place in ``[1, *u]``; an *entry* is one coefficient of each item.
+    """
+
+    sections: tuple[int, ...]
+    family: Family
+    columns: tuple[slice, ...]  # of each active predictor
+    slots: Ints  # the slots of the branch's path that are used; the first is 0
+    live: Bools  # (slots, columns); entries are in this array's order
+    start: int  # in the tree's order of coefficients, which runs by entry, then by item
+
+    @cached_property
+    def positions(self) -> Ints:
+        """(items, entries): places in the tree's order of coefficients."""
+        count = np.count_nonzero(self.live) * len(self.sections)
+        return self.start + np.arange(count).reshape(-1, len(self.sections)).T
+
+    @cached_property
+    def runs(self) -> tuple[tuple[Run, ...], ...]:
+        """For each predictor, its entries by slot."""
+        before = (np.cumsum(self.live) - self.live.ravel()).reshape(self.live.shape)
+        runs = []
+        for columns in self.columns:
+            own = []
+            for slot in np.flatnonzero(self.live[:, columns].any(axis=1)):
+                used = np.flatnonzero(self.live[slot, columns])
+                first = int(before[slot, columns.start])
+                own.append(Run(int(slot), slice(first, first + len(used)), as_slice(used)))
+            runs.append(tuple(own))
+        return tuple(runs)
+
+    @cached_property
+    def latent(self) -> tuple[int, ...]:
+        """The predictors that depend on ``u``."""
+        return tuple(number for number, runs in enumerate(self.runs) if runs and runs[-1].slot)
+
+    def matrix(self, ordered: Floats) -> Floats:
+        """(items, slots, columns) from coefficients in the tree's order."""
+        matrix = np.zeros((len(self.sections), *self.live.shape))
+        matrix[:, self.live] = ordered[self.positions]
+        return matrix
+
+
+@dataclass(eq=False)
+class Branch:
+    """Dimensions of one level that are integrated together, with the sections they complete."""
+
+    number: int
+    level: int
+    parent: "Branch | None"
+    own: Ints  # the dimensions it integrates
+    path: Ints  # those of the branches above it, then its own
+    discrete: bool
+    stacks: list[Stack] = field(default_factory=list)
+    children: list["Branch"] = field(default_factory=list)
+    crowded: bool = False  # whether its units hold many units of each child
+    coefficients: slice = field(default_factory=lambda: slice(0))  # its own and its children's
+
+    @property
+    def outer(self) -> int:
+        """The slots that the branches above it fill, the constant included."""
+        return 1 + len(self.path) - len(self.own)
+
+
+class Tree:
+    """The branches of a problem, parents before children.
+
+    ``split`` is ``"all"`` to give a dimension its own branch wherever some sections do not use it,
+    ``"forks"`` to divide a level only where it falls into independent parts, or ``"levels"`` never
+    to divide one.
+    """
+
+    def __init__(self, problem: Problem, live: list[Bools], split: str = "all") -> None:
+        self.problem, self.live, self._split = problem, live, split
+        self.active = [active_predictors(section) for section in problem.sections]
+        self.branches: list[Branch] = []
+        self._levels = problem.structure.dimension_levels
+        self._discrete = {mixture.level for mixture in problem.structure.mixtures}
+        self._uses = np.array([mask[:, 1:].any(axis=0) for mask in live])
+        self._starts = np.cumsum([0, *map(np.count_nonzero, live)])
+        #: The place in the problem's coefficients of each one in the tree's order.
+        self.order = np.empty(self._starts[-1], dtype=int)
+        self._placed = 0
+        self._grow(np.arange(len(live)), 0, None, self._uses.sum(axis=0) > 0)
+
+    @cached_property
+    def dimensions(self) -> int:
+        """The normal dimensions on the longest path."""
+        normal = self.problem.structure.normal_dimensions
+        return max(int(np.count_nonzero(normal[branch.path])) for branch in self.branches)
+
+    def matrices(self, coefficients: Floats) -> dict[Stack, Floats]:
+        ordered = coefficients[self.order]
+        return {s: s.matrix(ordered) for branch in self.branches for s in branch.stacks}
+
+    def _grow(self, sections: Ints, level: int, parent: Branch | None, left: Bools) -> None:
+        own = self._common_dimensions(sections, level, left)
+        path = np.concatenate([parent.path if parent else [], np.flatnonzero(own)]).astype(int)
+        discrete = level in self._discrete and bool(own.any())
+        branch = Branch(len(self.branches), level, parent, np.flatnonzero(own), path, discrete)
+        self.branches.append(branch)
+        if parent:
+            parent.children.append(branch)
+        first, left = self._placed, left & ~own
+        settled = ~self._uses[sections][:, left].any(axis=1)
+        self._stack(sections[settled], branch)
+        for part in self._parts(sections[~settled], left):
+            used = left & self._uses[part].any(axis=0)
+            self._grow(part, int(self._levels[used].min()), branch, used)
+        branch.coefficients = slice(first, self._placed)
+        fewest = min(
+            (self.problem.levels[child.level].size for child in branch.children), default=0
+        )
+        branch.crowded = fewest >= 4 * self.problem.levels[level].size
+
+    def _common_dimensions(self, sections: Ints, level: int, left: Bools) -> Bools:
+        """The dimensions of this level to integrate before any others."""
+        here = left & (self._levels == level)
+        if level in self._discrete:
+            return self._levels == level
+        if self._split == "levels" or not here.any():
+            return here
+        # Sections that share an inner dimension need all their outer ones on one path.
+        inner_parts = self._parts(sections, left & ~here)
+        needs = np.array([self._uses[part].any(axis=0) for part in inner_parts])
+        own = np.zeros_like(here)
+        while (rest := here & ~own).any():
+            needs = needs[needs[:, rest].any(axis=1)]
+            if len(_components(needs[:, rest])) > 1 or (own.any() and self._split == "all"):
+                break
+            demand = needs.sum(axis=0) * rest
+            most = demand == demand.max()
+            own |= most if demand.max() == len(needs) else np.arange(len(own)) == most.argmax()
+        return own
+
+    def _parts(self, sections: Ints, dimensions: Bools) -> list[Ints]:
+        """These sections in sets that share none of these dimensions."""
+        return [sections[part] for part in _components(self._uses[sections][:, dimensions])]
+
+    def _stack(self, sections: Ints, branch: Branch) -> None:
+        path_slots = np.concatenate([[0], 1 + branch.path])
+        alike: dict[tuple, list[int]] = {}
+        for number in sections:
+            shapes = tuple((p.start, p.design.shape[1]) for p in self.active[number][0])
+            mask = self.live[number]
+            key = (self.problem.sections[number].family, shapes, mask.shape, mask.tobytes())
+            alike.setdefault(key, []).append(int(number))
+        for (family, *_), members in alike.items():
+            mask = self.live[members[0]]
+            slots = np.flatnonzero(mask[:, path_slots].any(axis=0) | (path_slots == 0))
+            live = mask[:, path_slots[slots]].T
+            predictors: tuple[Predictor, ...] = self.active[members[0]][0]
+            columns = tuple(predictor.columns for predictor in predictors)
+            stack = Stack(tuple(members), family, columns, slots, live, self._placed)
+            within = (np.cumsum(mask) - 1).reshape(mask.shape)[:, path_slots[slots]].T[live]
+            self.order[stack.positions] = self._starts[members, None] + within
+            self._placed += stack.positions.size
+            branch.stacks.append(stack)
+
+
+def _components(uses: Bools) -> list[Ints]:
+    """The rows of a table in sets that have no true column in common."""
+    label = np.arange(len(uses))
+    for column in uses.T:
+        if column.any():
+            joined = np.zeros(len(uses), dtype=bool)
+            joined[label[column]] = True
+            label[joined[label]] = label[column].min()
+    return [np.flatnonzero(label == value) for value in np.unique(label)]

@@ -1,1 +1,0 @@
-"""The statsmodels model classes."""

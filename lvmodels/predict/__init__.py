@@ -1,0 +1,1 @@
+"""Predictions, residuals, marginal effects and the scores of latent variables."""

@@ -1,0 +1,222 @@
+"""A link's curve, or a softmax, averaged over normal predictors.
+
+The rule is the trapezoid's. For a curve that is analytic within ``d`` of the real line, its error
+against a standard normal is about ``exp(d**2 / 2 - 2 pi d / step)``, so the step shrinks as one
+over the SD. Gauss-Hermite nodes would have to grow with its square.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from lvmodels.arrays import Floats
+from lvmodels.families.links import link_named
+from lvmodels.integrate.quadrature.rules import quasi_random
+
+_ELEMENTS = 60_000  # of rows times nodes at a time
+_BANDS_PER_OCTAVE = 4
+# Beyond this SD the curve is a step to the eye, and the nodes stay as they are.
+_MOST_SD = 1000.0
+_MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES = 3, 250_000
+# Quasi-random nodes, and how many there are where utilities differ with more than this SD
+_DRAWS, _MANY_DRAWS, _STEEP_SD = 4096, 65_536, 3.0
+# Interpolation at this step has a relative error of 1e-10, and of 1e-7 in its slope.
+_KNOT_STEP, _KNOT_MARGINS = 2.0**-7, (-1, 4)
+_CUBIC = np.linalg.inv(np.vander(np.arange(-1.0, 3)))
+
+
+def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
+    """``E F(mean + sd z)`` for flat arrays, then if ``slopes`` its derivatives by mean and SD."""
+    curve = link_named(link)
+    if link == "probit":
+        shrink = 1 / np.sqrt(1 + sd**2)
+        parts = [curve.cdf(mean * shrink)]
+        if slopes:
+            by_mean = curve.density(mean * shrink) * shrink
+            parts += [by_mean, -by_mean * mean * sd * shrink**2]
+        return np.array(parts)
+
+    if link == "logit" and len(mean) and not np.ptp(sd):
+        low, high = np.floor(np.array([mean.min(), mean.max()]) / _KNOT_STEP) + _KNOT_MARGINS
+        if 4 * (high - low) < len(mean):
+            return _interpolated(_KNOT_STEP * np.arange(low, high), mean, sd[0], slopes)
+
+    found = np.empty((3 if slopes else 1, len(mean)))
+    bands = _band(sd)
+    for band in np.unique(bands):
+        rows, top = np.flatnonzero(bands == band), _band_top(band)
+        # A rare event comes from the tail of z, so the nodes follow it there.
+        peak = min(top, np.abs(mean[rows]).max() / top, 30) if top else 0
+        strip = np.pi if link == "logit" else 1.4
+        z, weight = _trapezoid(_step(strip, top, 21), 6.5 + np.ceil(peak)) if top else _CENTRE
+        height = max(1, _ELEMENTS // len(z))
+        for start in range(0, len(rows), height):
+            own = rows[start : start + height]
+            eta = mean[own] + np.outer(z, sd[own])
+            found[0, own] = weight @ curve_at(link, eta)
+            if slopes:
+                density = _logistic_density(eta) if link == "logit" else curve.density(eta)
+                found[1:, own] = np.array([weight, weight * z]) @ density
+    return found
+
+
+def _interpolated(knots: Floats, mean: Floats, sd: float, slopes: bool) -> Floats:
+    """For many rows with one SD: the cubic through the four nearest of the logit's ``knots``."""
+    table = smoothed_curve("logit", knots, np.full(len(knots), sd), slopes)
+    cubics = _CUBIC @ np.lib.stride_tricks.sliding_window_view(table, 4, axis=1).swapaxes(1, 2)
+    within, place = np.modf((mean - knots[1]) / _KNOT_STEP)
+    place = place.astype(np.intp)
+    found = np.zeros((len(table), len(mean)))
+    for own, cubic in zip(found, cubics, strict=True):
+        for coefficients in cubic:
+            own *= within
+            own += coefficients.take(place)
+    np.minimum(found[0], 1, out=found[0])
+    return found
+
+
+def smoothed_softmax(
+    mean: Floats, slopes: Floats, derivatives: bool
+) -> tuple[Floats, Floats | None]:
+    """``E softmax(mean + slopes u)`` for (outcomes, rows) and (outcomes, dimensions, rows).
+
+    The derivatives are (outcomes, outcomes, 1 + dimensions, rows): by each mean, then its slopes.
+    """
+    count = len(mean)
+    slopes = (slopes - slopes.mean(axis=0)).transpose(2, 0, 1)
+    if (slopes == slopes[:1]).all():
+        slopes = slopes[:1]
+    axes = np.eye(slopes.shape[2])[None]
+    if slopes.shape[2] >= count or (len(slopes) == 1 and slopes.size):
+        # The differences between utilities span no more than this many directions.
+        axes = np.linalg.svd(slopes, full_matrices=False)[2][:, : count - 1]
+    spread = slopes @ axes.swapaxes(1, 2)
+    z, weight = _softmax_rule(tuple(_band(np.ptp(spread, axis=1).max(axis=0)).tolist()))
+    moments = np.vstack([weight, weight * z]).T
+
+    if len(spread) == 1 and np.abs(spread).sum() < 40:
+        value, products = _shared_sums(mean, _odds(spread[0] @ z, 0), moments, derivatives)
+    else:
+        value, products = _row_sums(mean, spread, z, moments, derivatives)
+    if products is None:
+        return value.T, None
+    # Probabilities sum to 1, so the sum of the products over one outcome is the other's moment.
+    jacobian = -products
+    jacobian[:, np.arange(count), np.arange(count)] += products.sum(axis=2)
+    by_slopes = jacobian[..., 1:] @ axes[:, None]
+    return value.T, np.concatenate([jacobian[..., :1], by_slopes], axis=3).transpose(1, 2, 3, 0)
+
+
+def _row_sums(
+    mean: Floats, spread: Floats, z: Floats, moments: Floats, pairs: bool
+) -> tuple[Floats, Floats | None]:
+    """The (rows, outcomes) mean probabilities, and ``moments`` of the product of each pair."""
+    count, rows = mean.shape
+    value = np.empty((rows, count))
+    products = np.empty((rows, count, count, moments.shape[1])) if pairs else None
+    height = max(1, 4 * _ELEMENTS // (len(moments) * count))
+    for start in range(0, rows, height):
+        own = slice(start, start + height)
+        p = _odds(mean[:, own].T[:, :, None] + (spread[own] if len(spread) > 1 else spread) @ z, 1)
+        p /= p.sum(axis=1, keepdims=True)
+        value[own] = p @ moments[:, 0]
+        if products is not None:
+            for slot, tilted in enumerate(moments.T):
+                products[own, :, :, slot] = (p * tilted) @ p.swapaxes(1, 2)
+    return value, products
+
+
+def _shared_sums(
+    mean: Floats, shared: Floats, moments: Floats, pairs: bool
+) -> tuple[Floats, Floats | None]:
+    """`_row_sums` where all rows have the same (outcomes, nodes) odds: matrix products alone."""
+    odds, count = _odds(mean.T, 1), len(mean)
+    value = np.zeros(odds.shape)
+    products = np.zeros((len(odds), count * count * moments.shape[1])) if pairs else None
+    width = max(1, min(_ELEMENTS // 64, 16 * _ELEMENTS // (count * count * moments.shape[1])))
+    for first in range(0, len(moments), width):
+        nodes, own_moments = shared[:, first : first + width].T, moments[first : first + width]
+        weighted = nodes * own_moments[:, :1]
+        if pairs:
+            paired = np.einsum("ni,nj,ns->nijs", nodes, nodes, own_moments).reshape(len(nodes), -1)
+        height = _ELEMENTS // len(nodes)
+        for start in range(0, len(odds), height):
+            own = slice(start, start + height)
+            inverse = odds[own] @ nodes.T
+            value[own] += np.reciprocal(inverse, out=inverse) @ weighted
+            if products is not None:
+                products[own] += np.square(inverse, out=inverse) @ paired
+    if products is not None:
+        products = products.reshape(len(odds), count, count, -1)
+        products *= (odds[:, :, None] * odds[:, None])[..., None]
+    return value * odds, products
+
+
+_CENTRE = np.zeros(1), np.ones(1)
+_NO_SPREAD = -1000
+
+
+def _band(sd: Floats) -> Floats:
+    """SDs in classes, each of which has one rule."""
+    octaves = np.log2(np.clip(sd, 0.125, _MOST_SD))
+    return np.where(sd > 1e-10, np.ceil(_BANDS_PER_OCTAVE * octaves), _NO_SPREAD)
+
+
+def _band_top(band: float) -> float:
+    return 0.0 if band == _NO_SPREAD else float(2 ** (band / _BANDS_PER_OCTAVE))
+
+
+def _step(strip: float, sd: float, accuracy: float) -> float:
+    """The step whose error is about ``exp(-accuracy)``."""
+    distance = min(strip / sd, np.sqrt(2 * accuracy))
+    return float(2 * np.pi * distance / (accuracy + distance**2 / 2))
+
+
+def _trapezoid(step: float, reach: float) -> tuple[Floats, Floats]:
+    half = int(reach / step + 0.5)
+    z = step * np.arange(-half, half + 1)
+    weight = np.exp(-0.5 * z * z)
+    return z, weight / weight.sum()
+
+
+@lru_cache(maxsize=16)
+def _softmax_rule(bands: tuple[float, ...]) -> tuple[Floats, Floats]:
+    """(directions, nodes) and their weights."""
+    reach, tops = 5.6, np.array([_band_top(band) for band in bands])
+    if (count := int(np.count_nonzero(tops))) > _MOST_PRODUCT_DIMENSIONS:
+        nodes, log_weight = quasi_random(count, _MANY_DRAWS if tops.max() > _STEEP_SD else _DRAWS)
+        weight = np.exp(log_weight)
+    else:
+        steps = np.array([_step(np.pi, top, 16) for top in tops[tops > 0]])
+        while np.prod(2 * reach / steps) > _MOST_PRODUCT_NODES:
+            steps[steps.argmin()] *= 1.05
+        nodes, weight = np.empty((0, 1)), np.ones(1)
+        for step in steps:
+            line, own = _trapezoid(step, reach)
+            nodes = np.vstack([nodes.repeat(len(line), axis=1), np.tile(line, len(weight))])
+            weight = np.outer(weight, own).ravel()
+        kept = np.square(nodes).sum(axis=0) < (reach + 0.6) ** 2
+        nodes, weight = nodes[:, kept], weight[kept]
+    z = np.zeros((len(tops), len(weight)))
+    z[tops > 0] = nodes
+    return z, weight / weight.sum()
+
+
+def _odds(eta: Floats, axis: int) -> Floats:
+    return np.exp(eta - eta.max(axis=axis, keepdims=True))
+
+
+def curve_at(link: str, eta: Floats) -> Floats:
+    """The link's cdf. This logit is faster than ``expit``, and its overflow rightly gives zero."""
+    if link != "logit":
+        return link_named(link).cdf(eta)
+    odds = np.negative(eta)
+    with np.errstate(over="ignore"):
+        np.exp(odds, out=odds)
+    odds += 1
+    return np.reciprocal(odds, out=odds)
+
+
+def _logistic_density(eta: Floats) -> Floats:
+    odds = np.exp(-np.abs(eta))
+    return odds / np.square(1 + odds)

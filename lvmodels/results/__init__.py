@@ -1,1 +1,0 @@
-"""Fitted models and what users do with them."""

@@ -1,1 +1,0 @@
-"""What a factor model says about each item: loadings, item response parameters and curves."""

@@ -1,1 +1,0 @@
-"""Predictions under the labels of the user's data."""

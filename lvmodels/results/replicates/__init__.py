@@ -1,1 +1,0 @@
-"""Simulated frames, and the results of refitting to simulated or resampled data."""

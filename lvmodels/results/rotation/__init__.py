@@ -1,1 +1,0 @@
-"""Rotation of factor loadings."""

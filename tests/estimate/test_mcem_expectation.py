@@ -1,0 +1,68 @@
+"""The E-step against quadrature, and its own account of its error against repeated runs."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from random_problems import random_problem
+from scipy import stats
+
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.estimate.mcem.expectation import Sampler, random_shifts, standard_draws
+from lvmodels.integrate.quadrature.integrator import Quadrature
+from lvmodels.integrate.quadrature.plan import Plan
+
+
+def one_level(seed):
+    """The first random problem from this seed on that has one level."""
+    while True:
+        problem, values = random_problem(seed)
+        if len(problem.levels) == 1 and np.concatenate(problem.live())[:, 1:].any():
+            return problem, coefficients_at(problem, values)
+        seed += 100_003
+
+
+def sampler_at(problem, coefficients):
+    sampler = Sampler(problem, np.random.default_rng(0))
+    sampler.centre(coefficients)
+    return sampler
+
+
+@pytest.mark.parametrize("dimensions", [1, 14])
+def test_each_draw_has_the_density_that_is_reported(dimensions):
+    shifts = random_shifts(np.random.default_rng(0), (2000, dimensions))
+    draws, log_density = standard_draws(shifts, 5, np.float64)
+    t = stats.t(3 * (dimensions + 1))
+    assert stats.kstest(draws[:, -1, 3], t.cdf).pvalue > 0.01
+    expected = t.logpdf(draws).sum(axis=1) + dimensions * np.log(2 * np.pi) / 2
+    assert log_density == pytest.approx(expected)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.integers(0, 100_000))
+def test_many_draws_give_the_likelihood_and_its_derivatives(seed):
+    problem, coefficients = one_level(seed)
+    exact = Quadrature.uniform(Plan(problem), "adaptive", 21).evaluate(coefficients, 2, True)
+    assume(np.isfinite(exact.loglike))
+    sampler = sampler_at(problem, coefficients)
+    plain = sampler.expect(coefficients, 8192)
+    full = sampler.expect(coefficients, 8192, spread=True, by_cluster=True)
+    scale = np.sqrt(1 + np.abs(np.diag(exact.hessian)))
+    for found in plain, full:
+        assert found.loglike == pytest.approx(exact.loglike, abs=0.01)
+        assert found.score / scale == pytest.approx(exact.score / scale, abs=0.02)
+    assert full.cluster_scores / scale == pytest.approx(exact.cluster_scores / scale, abs=0.02)
+    error = (full.spread.observed + exact.hessian) / np.outer(scale, scale)
+    assert np.abs(error).max() < 0.05
+
+
+@pytest.mark.parametrize("draws", [64, 37])
+def test_the_halves_measure_the_error(draws):
+    problem, coefficients = one_level(3)
+    sampler = sampler_at(problem, coefficients)
+    runs = [sampler.expect(coefficients, draws, spread=True) for _ in range(150)]
+    stated = np.mean([np.trace(run.spread.score_variance) for run in runs])
+    # The SD of a variance from 150 runs is 12% or more.
+    assert np.var([run.score for run in runs], axis=0).sum() == pytest.approx(stated, rel=0.4)
+    stated = np.mean([run.loglike_variance for run in runs])
+    assert np.var([run.loglike for run in runs]) == pytest.approx(stated, rel=0.4)

@@ -1,0 +1,114 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_problems import random_problem, slow_cluster_loglikes
+from statsmodels.tools.numdiff import approx_fprime
+
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.prepare import prepare
+from lvmodels.integrate.quadrature import blocks as packing
+from lvmodels.integrate.quadrature import integrator as quadrature
+from lvmodels.integrate.quadrature import sweep
+from lvmodels.integrate.quadrature.integrator import Quadrature
+from lvmodels.integrate.quadrature.plan import Plan
+
+seeds = given(st.integers(0, 10_000))
+quick = settings(max_examples=30, derandomize=True, deadline=None)
+
+
+def setup(seed, **options):
+    problem, values = random_problem(seed, **options)
+    return problem, coefficients_at(problem, values)
+
+
+@quick
+@seeds
+def test_every_rule_gives_the_slow_integrators_likelihood(seed):
+    problem, values = random_problem(seed)
+    expected = slow_cluster_loglikes(problem, coefficients_at(problem, values))
+    problem = prepare(problem, merge_clusters=False).problem
+    coefficients = coefficients_at(problem, values)
+    for split, method, size, tolerance in [
+        ("all", "hermite", 25, 1e-9),
+        ("all", "adaptive", 11, 1e-4),
+        ("forks", "auto", 5, 1e-4),
+    ]:
+        rule = Quadrature.uniform(Plan(problem, split=split), method, size)
+        assert rule.evaluate(coefficients, 0).cluster_loglike == pytest.approx(
+            expected, abs=tolerance
+        )
+
+
+@quick
+@seeds
+def test_quasi_random_nodes_approach_the_slow_integrator(seed):
+    problem, coefficients = setup(seed, most_dimensions=2)
+    rule = Quadrature.uniform(Plan(problem, split="forks"), "qmc", 256)
+    expected = slow_cluster_loglikes(problem, coefficients)
+    assert rule.evaluate(coefficients, 0).cluster_loglike == pytest.approx(expected, abs=0.01)
+
+
+@quick
+@seeds
+def test_score_and_hessian_are_the_numerical_derivatives(seed):
+    problem, coefficients = setup(seed)
+    rule = Quadrature.uniform(Plan(problem), "hermite", 3)
+    found = rule.evaluate(coefficients, 2, by_cluster=True)
+    directions = np.random.default_rng(seed).normal(size=(len(coefficients), 2))
+
+    def derivative(part):
+        def along(t):
+            return getattr(rule.evaluate(coefficients + directions @ t, 1), part)
+
+        return approx_fprime(np.zeros(2), along, 1e-5, centered=True)
+
+    close = {"rel": 1e-5, "abs": 1e-6}
+    assert found.score @ directions == pytest.approx(derivative("loglike"), **close)
+    assert found.cluster_scores @ directions == pytest.approx(
+        derivative("cluster_loglike"), **close
+    )
+    assert found.hessian @ directions == pytest.approx(derivative("score"), **close)
+
+
+@quick
+@seeds
+def test_one_adaptive_point_is_exact_for_gaussian_responses(seed):
+    """So the joint mode and curvature are right, at any depth and with weights."""
+    problem, values = random_problem(seed, family="gaussian")
+    coefficients, plan = coefficients_at(problem, values), Plan(problem)
+    one, many = (Quadrature.uniform(plan, "adaptive", n).evaluate(coefficients, 0) for n in (1, 9))
+    assert one.cluster_loglike == pytest.approx(many.cluster_loglike, abs=1e-9)
+
+
+@quick
+@seeds
+def test_blocks_chunks_and_layouts_change_nothing(seed):
+    problem, coefficients = setup(seed)
+    expected = Quadrature.uniform(Plan(problem), "auto", 1).evaluate(coefficients, 2)
+    for nodes_last, small in [(False, False), (False, True), (True, True)]:
+        with pytest.MonkeyPatch.context() as patch:
+            if small:
+                patch.setattr(packing, "_BLOCK_OBSERVATIONS", 20)
+                patch.setattr(packing, "_SHEET_OVERHEAD", 0)
+                patch.setattr(quadrature, "_CHUNK_LOAD", 1)
+                patch.setattr(sweep, "_PIECE_ELEMENTS", 50)
+                patch.setattr(sweep, "_KEPT_ELEMENTS", 0)
+            rule = Quadrature.uniform(Plan(problem), "auto", 1)
+            rule._chunks = [chunk._replace(nodes_last=nodes_last) for chunk in rule._chunks]
+            found = rule.evaluate(coefficients, 2)
+            assert rule.evaluate(coefficients, 1).score == pytest.approx(expected.score, abs=1e-6)
+        assert found.cluster_loglike == pytest.approx(expected.cluster_loglike, abs=1e-6)
+        assert found.hessian == pytest.approx(expected.hessian, abs=1e-6)
+
+
+@quick
+@seeds
+def test_single_precision_agrees_with_double(seed):
+    problem, coefficients = setup(seed)
+    rule = Quadrature.uniform(Plan(problem), "auto", 1)
+    double, single = (r.evaluate(coefficients, 2) for r in (rule, replace(rule, dtype=np.float32)))
+    assert single.loglike == pytest.approx(double.loglike, rel=1e-5)
+    assert single.hessian == pytest.approx(double.hessian, rel=1e-3, abs=1e-3)

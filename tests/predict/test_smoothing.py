@@ -1,0 +1,81 @@
+"""Normal averages of links and of the softmax, against adaptive quadrature."""
+
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+
+from lvmodels.predict.smoothing import smoothed_curve, smoothed_softmax
+
+ERRORS = {
+    "logit": stats.logistic,
+    "probit": stats.norm,
+    "cloglog": stats.gumbel_l,
+    "loglog": stats.gumbel_r,
+}
+
+
+def simpson(function, mean, sd):
+    z = np.linspace(-14, 14, 40_001)
+    with np.errstate(over="ignore"):
+        return integrate.simpson(function(mean + sd * z) * stats.norm.pdf(z), x=z)
+
+
+@pytest.mark.parametrize("link", ERRORS)
+def test_curves_are_accurate_for_any_sd(link):
+    means, sds = (a.ravel() for a in np.meshgrid([-9, -1.3, 0.4, 5], [0, 0.02, 0.7, 2.1, 8, 30]))
+    with np.errstate(over="ignore"):
+        value, by_mean, by_sd = smoothed_curve(link, means, sds, True)
+        wider, narrower = (smoothed_curve(link, means, sds * k, False)[0] for k in (1.001, 0.999))
+    for found, function in (value, ERRORS[link].cdf), (by_mean, ERRORS[link].pdf):
+        expected = [simpson(function, *pair) for pair in zip(means, sds, strict=True)]
+        assert found == pytest.approx(expected, abs=3e-8)
+    assert by_sd * sds == pytest.approx((wider - narrower) / 0.002, abs=2e-6)
+
+
+@pytest.mark.parametrize("mean, sd", [(-30, 4.0), (-20, 1.0), (-60, 10.0)])
+def test_rare_events_keep_their_relative_accuracy(mean, sd):
+    found = smoothed_curve("logit", np.array([mean], float), np.array([sd]), False)[0, 0]
+    assert found == pytest.approx(simpson(special.expit, mean, sd), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("sd", [0, 0.5, 3, 30])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_softmax_of_independent_effects(sd, rows):
+    """Each utility is then a normal plus a Gumbel, and a probability is one integral."""
+    mean = np.array([0.0, 1.0, -0.5])
+    slopes = np.eye(3)[:, :, None] * np.array([sd, sd / 2])[:rows]
+    found = smoothed_softmax(np.tile(mean[:, None], rows), slopes, False)[0][:, 0]
+    x = np.linspace(-8 * sd - 8, 8 * sd + 30, 600)
+    with np.errstate(over="ignore"):
+        cdf, pdf = np.stack(
+            [smoothed_curve("loglog", x - m, 0 * x + sd, True)[:2] for m in mean], 1
+        )
+    expected = [integrate.trapezoid(pdf[k] * np.delete(cdf, k, 0).prod(0), x) for k in range(3)]
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_softmax_in_many_dimensions_is_symmetric():
+    found = smoothed_softmax(np.zeros((7, 1)), 1.5 * np.eye(7)[:, :, None], False)[0]
+    assert found == pytest.approx(1 / 7, abs=1e-3)
+
+
+@pytest.mark.parametrize("sd", [0, 0.3, 6])
+def test_many_rows_with_one_sd_are_interpolated_to_the_same_curve(sd):
+    means, some = np.linspace(-25, 45, 50_001), slice(None, None, 500)
+    sds = np.full(len(means), float(sd))
+    direct = smoothed_curve("logit", means[some], sds[some], True)
+    many = smoothed_curve("logit", means, sds, True)
+    assert many[:, some] == pytest.approx(direct, rel=1e-6, abs=1e-14)
+    assert many[0].min() > 0 and many[0].max() <= 1
+    slope = (smoothed_curve("logit", means + 1e-5, sds, False)[0] - many[0]) / 1e-5
+    assert slope == pytest.approx(many[1], rel=1e-4, abs=1e-9)
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_rows_with_the_same_slopes_agree_with_the_general_path(dimensions):
+    rng = np.random.default_rng(dimensions)
+    mean, slopes = 3 * rng.normal(size=(4, 5)), rng.normal(size=(4, dimensions, 1)).repeat(5, 2)
+    shared = smoothed_softmax(mean, slopes, True)
+    slopes[0, 0, -1] += 1e-9
+    for fast, general in zip(shared, smoothed_softmax(mean, slopes, True), strict=True):
+        assert fast == pytest.approx(general, abs=1e-5)
