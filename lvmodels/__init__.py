@@ -1,5 +1,6 @@
 """Generalized linear latent and mixed models for statsmodels."""
 
+from lvmodels import datasets
 from lvmodels.api.binomial_normal import BinomialNormalModel
 from lvmodels.api.factor import BinomialFactorModel, FactorModel
 from lvmodels.api.gllamm import GLLAMM

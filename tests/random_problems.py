@@ -41,7 +41,7 @@ def random_problem(seed, most_dimensions=3, family=None):
         parent = rng.permutation(
             np.repeat(range(levels[-1].size), rng.integers(1, 3, levels[-1].size))
         )
-        levels.append(Level(len(parent), parent, weights(len(parent))))
+        levels.append(Level(len(parent), {len(levels) - 1: parent}, weights(len(parent))))
     extra = rng.integers(len(levels), size=rng.integers(most_dimensions - len(levels) + 1))
     homes = sorted([*range(len(levels)), *extra])
     variables = [

@@ -61,7 +61,7 @@ def sketch(
         tuple(variables), correlations, arrows, regressions, mixtures,
         np.array(loadings) if exploratory else None,
     )  # fmt: skip
-    return Problem(structure, (Level(1), Level(2, np.zeros(2, dtype=int))), tuple(sections))
+    return Problem(structure, (Level(1), Level(2, {0: np.zeros(2, dtype=int)})), tuple(sections))
 
 
 def fix(**values):

@@ -8,11 +8,11 @@ DEFERRED = (
     "matplotlib",
     "tqdm",
     "lvmodels.diagnostics.patterns",
-    "lvmodels.engine.mcem",
-    "lvmodels.engine.prediction",
-    "lvmodels.engine.quadrature.quadrature",
-    "lvmodels.engine.resampling.replicates",
-    "lvmodels.results.rotation",
+    "lvmodels.estimate.mcem",
+    "lvmodels.predict.posterior",
+    "lvmodels.integrate.quadrature.integrator",
+    "lvmodels.resample.replicates",
+    "lvmodels.factor.criteria",
 )
 SCRIPT = """
 import sys, statsmodels.base.model

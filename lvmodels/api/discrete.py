@@ -134,7 +134,7 @@ def _check_bounded(problem: Problem, level: int) -> None:
     sections = [s for s in problem.sections if s.level >= level and not is_membership(s)]
     free = np.isnan(structure.restrictions.fixed[structure.of_kind(Kind.DISPERSION)]).any()
     if free and all(section.family.name in CONTINUOUS for section in sections):
-        units = np.concatenate([problem.ancestors(s.unit, s.level, level) for s in sections])
+        units = np.concatenate([problem.units(s, level) for s in sections])
         most = np.bincount(units).max()
         if most <= sum(v.level == level and v.indicator < 0 for v in structure.variables):
             raise ValueError(

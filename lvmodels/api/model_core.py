@@ -118,7 +118,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
     def loglikeobs(self, params: Any) -> Floats:
         """Each top-level cluster's part of `loglike`, its weight included."""
         parts = self._evaluate(params, 0, by_cluster=True).cluster_loglike
-        weight = self._design.problem.levels[0].weight
+        weight = self._design.problem.clusters.weight
         return parts if weight is None else parts * weight
 
     def score(self, params: Any) -> Floats:
@@ -128,7 +128,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
     def score_obs(self, params: Any) -> Floats:
         """Each top-level cluster's part of `score`, its weight included."""
         parts = np.asarray(self._evaluate(params, 1, by_cluster=True).cluster_scores)
-        weight = self._design.problem.levels[0].weight
+        weight = self._design.problem.clusters.weight
         return parts if weight is None else parts * weight[:, None]
 
     def hessian(self, params: Any) -> Floats:
@@ -253,7 +253,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
     ) -> Results:
         """The results of a maximum. Warnings point at the caller of the method that calls this."""
         findings, request = self._examine(fit), reporting.covariance
-        covariance = request.estimate(fit, findings.flat, self._design.problem.levels[0])
+        covariance = request.estimate(fit, findings.flat, self._design.problem.clusters)
         results = results_class(
             self, fit, covariance, request.cov_type, request.description, findings, extras
         )

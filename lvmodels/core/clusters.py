@@ -32,7 +32,6 @@ def fingerprints(problem: Problem, dtype: type = np.float64) -> list[Ints]:
         np.add.at(hashes[section.level], section.unit, own)
     for depth in range(len(hashes) - 1, 0, -1):
         level = problem.levels[depth]
-        assert level.parent is not None
         own = absorb(scramble(hashes[depth]), level.frequency, level.sampling)
         np.add.at(hashes[depth - 1], level.parent, own)
     return hashes
@@ -52,7 +51,7 @@ def collapse(problem: Problem) -> tuple[Problem, Ints | slice]:
     """Equal clusters as one with their total weight, and which one stands for each."""
     if not _may_repeat(problem):
         return problem, slice(None)
-    top = problem.levels[0]
+    top = problem.clusters
     _, first, kind = np.unique(fingerprints(problem)[0], return_index=True, return_inverse=True)
     if len(first) > 0.9 * top.size:
         return problem, slice(None)
@@ -70,7 +69,7 @@ def keep_clusters(problem: Problem, kept: Bools, frequency: Floats) -> Problem:
         mask = masks[-1][level.parent]
         parent = numbers[-1][level.parent][mask]
         weights = _take(level.frequency, mask), _take(level.sampling, mask)
-        levels.append(Level(len(parent), parent, *weights))
+        levels.append(Level(len(parent), {len(levels) - 1: parent}, *weights))
         masks.append(mask)
         numbers.append(np.cumsum(mask) - 1)
     sections = []
@@ -104,7 +103,7 @@ def keep_observations(section: Section, kept: Ints) -> Section:
 
 def _may_repeat(problem: Problem) -> bool:
     """False where clusters are plainly too varied for the search to pay."""
-    clusters = problem.levels[0].size
+    clusters = problem.clusters.size
     if any(section.family.name in CONTINUOUS for section in problem.sections):
         return False
     observations = problem.n_observations
@@ -127,7 +126,7 @@ _GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
 
 def subsample(problem: Problem) -> Problem:
     """Evenly spread clusters and, if those are large, evenly spread members of them."""
-    top = problem.levels[0]
+    top = problem.clusters
     if _share_wanted(problem) > 0.5 or any(map(_has_varying_cuts, problem.sections)):
         return problem
     if (share := max(_share_wanted(problem), _CLUSTERS / top.size)) < 0.5:
@@ -145,13 +144,13 @@ def sample_clusters(problem: Problem, size: int) -> Problem:
 
     Which are drawn depends on what they hold, and not on their order or labels.
     """
-    top = problem.levels[0]
+    top = problem.clusters
     order = np.argsort(fingerprints(problem, np.float32)[0])
     running = np.cumsum(np.ones(top.size) if top.weight is None else top.weight[order])
     draws = np.zeros(top.size)
     draws[order] = np.diff(np.round(running * (size / running[-1])), prepend=0)
     for section in problem.sections:
-        own = problem.ancestors(section.unit, section.level, 0)
+        own = problem.units(section, 0)
         # Keep every section, and every category of an ordinal one.
         kinds = section.y.astype(int) if section.family.name == "ordinal" else np.zeros_like(own)
         for kind in np.flatnonzero(np.bincount(kinds, draws[own]) == 0):

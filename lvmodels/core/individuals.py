@@ -46,10 +46,10 @@ def individuals(problem: Problem) -> Individuals:
     _check_size(problem)
     copies, levels, units = Copies.of(np.ones(1, dtype=int)), list[Level](), []
     for level in problem.levels:
-        holder = np.zeros(level.size, dtype=int) if level.parent is None else level.parent
+        holder = level.parent if levels else np.zeros(level.size, dtype=int)
         copies, parent = copies.within(holder, level.frequency)
         sampling = None if level.sampling is None else level.sampling[copies.origin]
-        levels.append(Level(len(parent), parent if levels else None, sampling=sampling))
+        levels.append(Level(len(parent), dict.fromkeys(level.parents, parent), sampling=sampling))
         units.append(copies)
     sections, observations = [], []
     for section in problem.sections:

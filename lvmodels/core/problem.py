@@ -6,7 +6,7 @@ can be other than zero, section by section and row by row, make the vector of *c
 Integrators differentiate by coefficients and know nothing of parameters.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -20,16 +20,26 @@ from lvmodels.families.base import Family
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """The units of one level. Level 0 holds the independent clusters; each next nests in the last.
+    """The units of one grouping. A level comes after those that contain it.
+
+    In a nested model each level has the one before as its only parent. Crossed groupings have no
+    path between them, and are both parents of a later level that holds their combinations.
 
     A model with no grouping has one level, with a unit per row. A weight multiplies its unit's
     log-likelihood inside the integral above it; None is 1. Weights are never zero.
     """
 
     size: int
-    parent: Ints | None = None  # each unit's unit at the level before
+    # For each of the nearest levels that contain this one, each unit's unit there.
+    parents: dict[int, Ints] = field(default_factory=dict)
     frequency: Floats | None = None
     sampling: Floats | None = None
+
+    @property
+    def parent(self) -> Ints:
+        """Each unit's unit at the level before, in a `Problem` that is `nested`."""
+        (parent,) = self.parents.values()
+        return parent
 
     @cached_property
     def weight(self) -> Floats | None:
@@ -157,12 +167,38 @@ class Problem:
     def n_observations(self) -> int:
         return sum(len(section.y) for section in self.sections)
 
+    # ---- Groupings
+
+    @cached_property
+    def nested(self) -> bool:
+        """Whether each level lies within the one before."""
+        return all(k - 1 in level.parents for k, level in enumerate(self.levels) if k)
+
+    @cached_property
+    def clusters(self) -> Level:
+        """The independent clusters: level 0, provided that it contains every other."""
+        if not all(level.parents for level in self.levels[1:]):
+            raise ValueError(
+                "This needs independent clusters, and the model has none: its groups are crossed."
+            )
+        return self.levels[0]
+
+    def containing(self, level: int) -> set[int]:
+        """The levels whose units hold whole units of this one, itself included."""
+        return {level}.union(*map(self.containing, self.levels[level].parents))
+
+    def units(self, section: Section, level: int) -> Ints:
+        """Each observation's unit at a level."""
+        return self.ancestors(section.unit, section.level, level)
+
     def ancestors(self, units: Ints, level: int, outer: int) -> Ints:
         """The units at level ``outer`` that hold these units of ``level``."""
-        for inner in self.levels[level:outer:-1]:
-            assert inner.parent is not None
-            units = inner.parent[units]
-        return units
+        if level == outer:
+            return units
+        for parent, holders in self.levels[level].parents.items():
+            if outer in self.containing(parent):
+                return self.ancestors(holders[units], parent, outer)
+        raise ValueError(f"Level {outer} does not contain level {level}.")
 
 
 def multiply_weights(first: Floats | None, second: Floats | None) -> Floats | None:

@@ -21,7 +21,7 @@ def innermost_weights(levels: Sequence[Level]) -> Floats:
     """`unit_weights` for the last of these levels, which start from the top."""
     weights = np.ones(levels[0].size)
     for units in levels:
-        weights = weights if units.parent is None else weights[units.parent]
+        weights = weights[units.parent] if units.parents else weights
         weights = weights if units.weight is None else weights * units.weight
     return weights
 
@@ -44,5 +44,5 @@ def lifted(problem: Problem, section: Section, level: int) -> tuple[Ints, Floats
 
 def weight_scale(problem: Problem) -> float:
     """The mean top-level sampling weight, on which no tolerance or verdict may depend."""
-    top = problem.levels[0]
+    top = problem.clusters
     return 1.0 if top.sampling is None else float(np.average(top.sampling, weights=top.frequency))

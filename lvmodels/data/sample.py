@@ -96,7 +96,9 @@ def read_sample(
         for own in weights.rows.values():
             unit_values(own, alone, "The row weight", "Give its alternatives one weight.")
     levels = [
-        Level(len(grouping.labels), parents(groupings[k - 1], grouping) if k else None, **own)
+        Level(
+            len(grouping.labels), {k - 1: parents(groupings[k - 1], grouping)} if k else {}, **own
+        )
         for k, (grouping, own) in enumerate(zip(groupings, weights.levels, strict=True))
     ]
     return Sample(outline, selection, values, groupings, levels, weights.rows, observed)

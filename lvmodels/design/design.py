@@ -328,7 +328,7 @@ def _row_fields(recipe: Recipe, structure: Structure, sample: Sample | None) -> 
 def _no_rows(recipe: Recipe, structure: Structure) -> dict[str, Any]:
     none = np.arange(0)
     names = [groups for groups, *_ in recipe.outline.levels]
-    levels = tuple(Level(0, none if number else None) for number in range(len(names)))
+    levels = tuple(Level(0, {number - 1: none} if number else {}) for number in range(len(names)))
     covariates = recipe.layout.covariates.items()
     return {
         "problem": Problem(structure, levels, ()),

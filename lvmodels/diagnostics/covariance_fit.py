@@ -62,8 +62,8 @@ class Answers:
     """Subjects by items, less offsets and NaN where missing, with every covariate of the model."""
 
     def __init__(self, design: Design) -> None:
-        problem, count = design.problem, design.problem.levels[0].size
-        weight = problem.levels[0].weight
+        problem, count = design.problem, design.problem.clusters.size
+        weight = problem.clusters.weight
         order = design.groupings[0].units
         self.weight = np.ones(count) if weight is None else weight[order]
         y, covariates = np.full((count, len(design.responses)), np.nan), design.exog.to_numpy()

@@ -207,7 +207,7 @@ class GoodnessOfFit:
     def _responses(self, listed: Listed) -> pd.DataFrame:
         """Each cell's responses in the user's categories; NaN where its stratum has none."""
         observations, problem = self._observations, listed.problem
-        cell = np.full(problem.levels[0].size, -1)
+        cell = np.full(problem.clusters.size, -1)
         cell[listed.kept] = np.arange(len(listed.kept))
         pieces = []
         for part in observations.parts:
@@ -216,7 +216,7 @@ class GoodnessOfFit:
             if categories := observations.design.responses[part.response].categories:
                 y = np.array(categories, dtype=object)[y]
             own = {
-                "cell": cell[problem.ancestors(section.unit, section.level, 0)],
+                "cell": cell[problem.units(section, 0)],
                 "item": observations.items(part)[listed.origins[part.number]],
                 "y": y,
             }

@@ -179,7 +179,7 @@ def _split(column: _Column, keys: Ints) -> list[_Column]:
 def _blocks(
     observations: Observations, coefficients: list[Coefficients]
 ) -> tuple[list[_Block], bool]:
-    top, weight = observations.problem.levels[0], unit_weights(observations.problem, 0)
+    top, weight = observations.problem.clusters, unit_weights(observations.problem, 0)
     columns = [
         column
         for part in observations.parts

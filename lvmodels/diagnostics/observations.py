@@ -46,7 +46,7 @@ class Observations:
         ]
 
     def units(self, part: Part, level: int = 0) -> Ints:
-        return self.problem.ancestors(part.section.unit, part.section.level, level)
+        return self.problem.units(part.section, level)
 
     def weights(self, part: Part) -> Floats:
         """How much each observation counts, with the weights of every level."""
@@ -68,7 +68,7 @@ class Observations:
     def repeats_items(self) -> bool:
         """Whether some top-level cluster has several responses to one item."""
         if self.design.spec.wide:
-            return self.problem.levels[0].size < self.problem.levels[-1].size
+            return self.problem.clusters.size < self.problem.levels[-1].size
         return _repeats(self._long_items[0][self.design.used], self.design.groupings[0].units)
 
     @cached_property
@@ -218,9 +218,9 @@ def common_clusters(first: Design, second: Design) -> tuple[Ints, Ints] | None:
     """
     if same_rows(first, second):
         units = first.groupings[0].units, second.groupings[0].units
-        number = np.zeros(second.problem.levels[0].size, dtype=int)
+        number = np.zeros(second.problem.clusters.size, dtype=int)
         number[units[1]] = units[0]
-        same = len(number) == first.problem.levels[0].size and (number[units[1]] == units[0]).all()
+        same = len(number) == first.problem.clusters.size and (number[units[1]] == units[0]).all()
         return (np.arange(len(number)), number) if same else None
     both = Observations(first), Observations(second)
     shared = [name for name in both[0].covariates if name in both[1].covariates]

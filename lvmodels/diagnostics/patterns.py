@@ -62,7 +62,7 @@ class Patterns:
         nested = _with_level_of_repeats(problem)
         designs, contents = _design_fingerprints(nested), fingerprints(nested)
         log_cells, log_orderings = _count_arrangements(nested, designs, contents)
-        weight = problem.levels[0].weight
+        weight = problem.clusters.weight
 
         self.keys, self.first, pattern = np.unique(
             contents[0], return_index=True, return_inverse=True
@@ -124,7 +124,7 @@ def _with_level_of_repeats(problem: Problem) -> Problem:
         sections.append(section)
     if not size:
         return problem
-    levels = (*problem.levels, Level(size, np.concatenate(parents)))
+    levels = (*problem.levels, Level(size, {len(problem.levels) - 1: np.concatenate(parents)}))
     return replace(problem, levels=levels, sections=tuple(sections))
 
 
@@ -151,7 +151,6 @@ def _count_arrangements(
     orderings = np.zeros(problem.levels[-1].size)
     for depth in range(len(problem.levels) - 1, 0, -1):
         parent, size = problem.levels[depth].parent, problem.levels[depth - 1].size
-        assert parent is not None
         place = scramble(parent.astype(np.uint64))
         _, alike, count = np.unique(designs[depth] + place, return_index=True, return_counts=True)
         _, equal, ties = np.unique(contents[depth] + place, return_index=True, return_counts=True)
@@ -171,9 +170,8 @@ def _copy_clusters(problem: Problem, clusters: Ints) -> tuple[Problem, list[Ints
     """The problem of these clusters, repeats allowed, and where its observations come from."""
     levels, copied = [Level(len(clusters))], [clusters]
     for outer, level in zip(problem.levels, problem.levels[1:], strict=False):
-        assert level.parent is not None
         units, parent = members_of(level.parent, copied[-1], outer.size)
-        levels.append(Level(len(units), parent))
+        levels.append(Level(len(units), {len(levels) - 1: parent}))
         copied.append(units)
     sections, origins = [], []
     for section in problem.sections:
@@ -193,10 +191,10 @@ def _with_every_pattern(examples: Problem) -> tuple[Problem, list[Ints], Ints]:
     """
     nested = _with_level_of_repeats(examples)
     designs = _design_fingerprints(nested)
-    strides, plans = np.ones(examples.levels[0].size), []
+    strides, plans = np.ones(examples.clusters.size), []
     # The first item is the slowest digit, so that patterns come in dictionary order.
     for section, own in zip(examples.sections[::-1], nested.sections[::-1], strict=True):
-        stratum = examples.ancestors(section.unit, section.level, 0)
+        stratum = examples.units(section, 0)
         key = designs[own.level][own.unit] + scramble(section.unit.astype(np.uint64))
         _, first, group, size = np.unique(
             key, return_index=True, return_inverse=True, return_counts=True
@@ -219,7 +217,7 @@ def _with_every_pattern(examples: Problem) -> tuple[Problem, list[Ints], Ints]:
     (copies, origins), sections = _copy_clusters(examples, strata), []
     for section, origin, plan in zip(copies.sections, origins, plans[::-1], strict=True):
         _, stride, outcomes, size, rank = (array[origin] for array in plan)
-        digit = number[copies.ancestors(section.unit, section.level, 0)] // stride.astype(int)
+        digit = number[copies.units(section, 0)] // stride.astype(int)
         y = digit % outcomes
         for kinds, count in np.unique(np.c_[outcomes, size][size > 1], axis=0):
             multisets = np.array(list(combinations_with_replacement(range(kinds), count)))

@@ -45,7 +45,7 @@ class Likelihood:
         def known(array: Floats | None, *shape: int) -> Floats:
             return np.full(shape, np.nan) if array is None else array
 
-        scale, clusters = prepared.weight_scale, prepared.problem.levels[0].size
+        scale, clusters = prepared.weight_scale, prepared.problem.clusters.size
         return Evaluation(
             point.loglike * scale,
             point.cluster_loglike[prepared.cluster] if len(point.cluster_loglike) else np.zeros(0),

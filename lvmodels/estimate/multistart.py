@@ -41,7 +41,7 @@ def default_starts(problem: Problem, rule: Integrator) -> list[int]:
     if problem.structure.exploratory is None:
         return [1]
     # Other maxima turn up mostly in small samples.
-    is_small = problem.levels[0].size <= 5 * k_params(problem.structure)
+    is_small = problem.clusters.size <= 5 * k_params(problem.structure)
     if is_small and not rule.exact and rule.work <= MODEST_WORK:
         return [10]
     return [3, 3] if is_cheap(rule) else [1]
@@ -106,7 +106,7 @@ class _Climbs:
     def on_sample(self) -> "_Climbs | None":
         """The same on a sample of the clusters; None if that saves little."""
         problem = self._prepared.problem
-        clusters = problem.levels[0].size
+        clusters = problem.clusters.size
         size = max(
             _CLUSTERS,
             _CLUSTERS_PER_PARAMETER * k_params(problem.structure),

@@ -76,7 +76,7 @@ class Objective:
         theta = self.theta(x)
         mapped = self._map(integrator.on_factors).at(theta, max(order, int(by_cluster)))
         if not np.isfinite(mapped.value).all():
-            return Point(x, -np.inf, np.full(self.prepared.problem.levels[0].size, -np.inf))
+            return Point(x, -np.inf, np.full(self.prepared.problem.clusters.size, -np.inf))
         found = integrator.evaluate(mapped.value, order, by_cluster)
         scale = self.prepared.weight_scale
         point = Point(x, found.loglike / scale, found.cluster_loglike, rule=integrator)

@@ -113,7 +113,7 @@ def _is_diverging(steepness: list[float], work: float) -> bool:
 
 def _last_step(ascent: Ascent) -> Goal:
     """From where one more step, not evaluated, changes no standard error by 0.5%."""
-    clusters = ascent.objective.prepared.original.levels[0].size
+    clusters = ascent.objective.prepared.original.clusters.size
 
     def harmless(x: Floats, step: Floats) -> bool:
         # A short step can still be a long one for the few rows of a rare dummy.

@@ -51,7 +51,7 @@ class CovarianceRequest:
             count = int(clusters.max()) + 1
         else:
             name, clusters = design.groupings[0].name or "", None
-            count = round(unit_frequencies(design.problem.levels[0]).sum())
+            count = round(unit_frequencies(design.problem.clusters).sum())
         over = f"clusters of {name}" if name else "independent units"
         if count < 2:
             raise ValueError(

@@ -174,7 +174,7 @@ class HypothesisMixin(ResultsCore):
     def _outer_product(self) -> Floats:
         # statsmodels' own would square the frequencies, and count tied parameters separately.
         scores = self.model.score_obs(self.params) @ self._fit.jacobian[self._listing.estimated]
-        return (scores.T / unit_frequencies(self._design.problem.levels[0])) @ scores
+        return (scores.T / unit_frequencies(self._design.problem.clusters)) @ scores
 
     def _term_test(self, hypotheses: Any) -> tuple[float, float, int]:
         matrix, _ = self._hypotheses(hypotheses)

@@ -141,7 +141,7 @@ def _adaptively(problem: Problem, values: Floats, unwanted: Bools | None = None)
     moments = standard_moments(problem)
     _update(moments, rule, coefficients)
     tolerance = 10 * _TOLERANCE if rule.dimensions > 3 else _STRICT
-    unsettled = np.full(problem.levels[0].size, True)
+    unsettled = np.full(problem.clusters.size, True)
     while unsettled.any() and (finer := rule.finer(unsettled)):
         rule, refined = finer, finer.only(unsettled)
         tolerance = max(tolerance, _tolerance(refined))
@@ -165,7 +165,7 @@ def _update(moments: list[Moments], rule: Quadrature, coefficients: Floats) -> F
             changes.append(np.stack([problem.ancestors(units, level, 0), change]))
         return changes
 
-    largest = np.zeros(problem.levels[0].size)
+    largest = np.zeros(problem.clusters.size)
     for changes in rule.map_sweeps(coefficients, 0, overwrite):
         for clusters, change in changes:
             np.maximum.at(largest, clusters.astype(int), change)

@@ -68,18 +68,17 @@ class Conditioning:
         if rows is observed:
             self._problem = problem
             return
-        answered = np.zeros(problem.levels[0].size + 1, dtype=bool)
+        answered = np.zeros(problem.clusters.size + 1, dtype=bool)
         for section in problem.sections:
             if not is_membership(section):
-                answered[problem.ancestors(section.unit, section.level, 0)] = True
+                answered[problem.units(section, 0)] = True
         units = _match(rows, observed, 0, same_frame)
         units[~answered[units]] = -1
-        needed = np.zeros(problem.levels[0].size, dtype=bool)
+        needed = np.zeros(problem.clusters.size, dtype=bool)
         needed[units[units >= 0]] = True
 
-        levels, sections = [problem.levels[0]], list(problem.sections)
+        levels, sections = [problem.clusters], list(problem.sections)
         for depth, level in enumerate(problem.levels[1:], 1):
-            assert level.parent is not None
             parents = units[own.levels[depth].parent]
             units = _match(rows, observed, depth, same_frame)
             units[level.parent[units] != parents] = -1
@@ -133,12 +132,12 @@ def _match(rows: Design, observed: Design, level: int, same_frame: bool) -> Ints
 
 
 def _extended(level: Level, parents: Ints) -> Level:
-    assert level.parent is not None
     frequency, sampling = (
         None if weights is None else np.append(weights, np.ones(len(parents)))
         for weights in (level.frequency, level.sampling)
     )
-    return Level(level.size + len(parents), np.append(level.parent, parents), frequency, sampling)
+    holders = dict.fromkeys(level.parents, np.append(level.parent, parents))
+    return Level(level.size + len(parents), holders, frequency, sampling)
 
 
 class Given:

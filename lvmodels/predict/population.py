@@ -102,7 +102,7 @@ class Population:
             if is_membership(section) and section.level == level:
                 if all((p.design == p.design[:1]).all() for p in section.predictors):
                     return Classes(slots, number, None)
-                units = problem.ancestors(self.section.unit, self.section.level, level)
+                units = problem.units(self.section, level)
                 return Classes(slots, number, units if section.row is None else section.row[units])
         return Classes(slots, -1, None)
 

@@ -158,7 +158,7 @@ def _adaptively(problem: Problem, values: Floats, pieces: list[Piece], merged: b
             each.update(sweep, posterior)
 
     list(rule.map_sweeps(coefficients, 0, update))
-    unsettled, refinements = np.full(problem.levels[0].size, True), 0
+    unsettled, refinements = np.full(problem.clusters.size, True), 0
     while unsettled.any() and (finer := rule.finer(unsettled)):
         rule, before = finer, [each.mean.copy() for each in placed]
         refined = rule.only(unsettled)

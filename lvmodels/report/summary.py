@@ -110,7 +110,7 @@ def _rows(design: Design) -> str:
 def _units(design: Design) -> dict[str, str]:
     facts, copies = {}, np.ones(1)  # how many units each one stands for
     for level, grouping in zip(design.problem.levels, design.groupings, strict=True):
-        copies = unit_frequencies(level) * (1 if level.parent is None else copies[level.parent])
+        copies = unit_frequencies(level) * (copies[level.parent] if level.parents else 1)
         if grouping.name is not None:
             sizes = np.bincount(grouping.units)
             least, most = int(sizes.min()), int(sizes.max())

@@ -47,9 +47,7 @@ class Population:
         units = np.full(len(self._rows.origin), -1)
         for number, section in enumerate(self.problem.sections):
             if self.design.sources[number].response >= 0:
-                units[self.cells(number).T] = self.problem.ancestors(
-                    section.unit, section.level, level
-                )
+                units[self.cells(number).T] = self.problem.units(section, level)
         return units
 
     def frame(self, responses: Sequence[Floats]) -> pd.DataFrame:

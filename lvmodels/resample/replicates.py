@@ -165,7 +165,7 @@ def _finite(jacobian: Floats) -> Floats:
 
 def resampled(problem: Problem, groups: Ints | None, rng: np.random.Generator) -> Problem:
     """As many clusters as the data stand for, drawn with replacement; or as many ``groups``."""
-    frequency = unit_frequencies(problem.levels[0])
+    frequency = unit_frequencies(problem.clusters)
     if groups is not None:
         count = groups.max() + 1
         drawn = np.bincount(rng.integers(count, size=count), minlength=count)
@@ -176,7 +176,7 @@ def resampled(problem: Problem, groups: Ints | None, rng: np.random.Generator) -
 
 def without_one(problem: Problem, cluster: int) -> Problem:
     """The problem less one of the clusters that this one stands for."""
-    frequency = unit_frequencies(problem.levels[0]).copy()
+    frequency = unit_frequencies(problem.clusters).copy()
     frequency[cluster] -= 1
     return _recounted(problem, frequency)
 
@@ -186,11 +186,9 @@ def simulated(simulator: Simulator, rng: np.random.Generator) -> Problem:
 
 
 def _recounted(problem: Problem, frequency: Floats) -> Problem:
-    kept, sampling = frequency > 0, problem.levels[0].sampling
+    kept, sampling = frequency > 0, problem.clusters.sampling
     part = keep_clusters(problem, kept, frequency[kept])
-    top = Level(
-        int(kept.sum()), None, frequency[kept], None if sampling is None else sampling[kept]
-    )
+    top = Level(int(kept.sum()), {}, frequency[kept], None if sampling is None else sampling[kept])
     sections = tuple(section for section in part.sections if len(section.y))
     return replace(part, levels=(top, *part.levels[1:]), sections=sections)
 

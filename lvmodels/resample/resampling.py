@@ -263,6 +263,6 @@ class ResamplingMixin(RefittingMixin):
             with threads():
                 likelihood = Likelihood(problem, self.integration.method, self.integration.points)
                 scores = likelihood.at(fit.values, 1, by_cluster=True).cluster_scores @ jacobian
-        if (sampling := problem.levels[0].sampling) is not None:
+        if (sampling := problem.clusters.sampling) is not None:
             scores = scores * sampling[:, None]
         return scores @ inverse_information(fit.information, self._findings.flat) @ jacobian.T

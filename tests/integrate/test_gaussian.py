@@ -54,7 +54,9 @@ def irregular_problem(rng, weights=True, size=4):
     for depth in range(rng.integers(1, 5)):
         count = rng.integers(1, size * (depth + 1) + 1)
         parent = rng.integers(levels[-1].size, size=count) if depth else None
-        levels.append(Level(count, parent, weight(count), weight(count)))
+        levels.append(
+            Level(count, {len(levels) - 1: parent} if levels else {}, weight(count), weight(count))
+        )
     dimensions = rng.integers(len(levels), size=rng.integers(0, 5))
     sections = []
     for _ in range(rng.integers(1, 4)):
@@ -82,7 +84,9 @@ def wide_problem(rng, subjects, items, factors, schools=0, missing=0.0):
     """Items with a covariate and weighted subjects, who may sit in schools with a factor."""
     levels = [Level(schools)] if schools else []
     parent = rng.integers(schools, size=subjects) if schools else None
-    levels.append(Level(subjects, parent, sampling=rng.uniform(0.5, 2, subjects)))
+    levels.append(
+        Level(subjects, {0: parent} if schools else {}, sampling=rng.uniform(0.5, 2, subjects))
+    )
     dimensions = [len(levels) - 1] * factors + [0] * bool(schools)
     design = np.column_stack([np.ones(subjects), rng.normal(size=subjects)])
     live = np.ones((2, 1 + len(dimensions)), dtype=bool)
@@ -125,7 +129,10 @@ def dense_loglike(problem, coefficients):
     cov = np.diag(np.exp(2 * np.array(log_sigmas)))
     for loading, outer in zip(rows.T[1:], problem.structure.dimension_levels, strict=True):
         owner = np.array(
-            [problem.ancestors(u, level, outer) for u, level in zip(units, levels, strict=True)]
+            [
+                problem.ancestors(u, level, min(level, outer))
+                for u, level in zip(units, levels, strict=True)
+            ]
         )
         cov += np.outer(loading, loading) * (owner[:, None] == owner)
     return multivariate_normal.logpdf(rows[:, 0], cov=cov)
@@ -266,7 +273,7 @@ def test_a_pass_over_complete_wide_data_does_not_grow_with_subjects():
 
 def nested_slopes(rng, sigma, rows, mean=0.0, units=1.0, sd=1.0):
     """Intercepts for 2 schools, intercepts and slopes for their 4 classes; and the truth."""
-    levels = Level(2), Level(4, np.arange(4) % 2)
+    levels = Level(2), Level(4, {0: np.arange(4) % 2})
     unit = np.arange(4).repeat([rows, 1, 2, 7])
     design = np.column_stack([np.ones(len(unit)), rng.normal(size=len(unit))])
     matrix = np.array([[mean, 0.8, sd, 0], [2, 0, 0.3, 0.5 * sd]])

@@ -286,7 +286,7 @@ def test_other_structures_are_declined():
     both = Terms(np.zeros(3, dtype=int), none, np.array([-1, 0, 1]), none, np.ones(3))
     for section in replace(first, predictors=(covariate,), row=None), replace(first, terms=both):
         assert shared_grid(replace(problem, sections=(section, *others))) is None
-    nested = *problem.levels, Level(2000, parent=np.arange(2000))
+    nested = *problem.levels, Level(2000, {0: np.arange(2000)})
     assert shared_grid(replace(problem, levels=nested)) is None
     assert shared_grid(item_model(8, ["logit"] * 10, factors=5)[0]) is None
 

@@ -159,19 +159,18 @@ def probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> P
     problem = _with_rows_repeated(problem)
     rarities = [_leverages(section) for section in problem.sections]
     unit_rarities = _unit_rarities(problem, rarities)
-    top = problem.levels[0].size
+    top = problem.clusters.size
     expected = np.maximum(clusters / top, _PER_COLUMN * unit_rarities[0])
     originals = [np.repeat(np.arange(top), (expected + rng.random(top)).astype(int))]
     levels = [Level(len(originals[0]))]
     for level, rarity in zip(problem.levels[1:], unit_rarities[1:], strict=True):
-        assert level.parent is not None
         kept = _thinned(level.parent, rarity, _UNITS_PER_UNIT, rng)
         members, parent = _copies(level.parent, kept, originals[-1])
         if level.frequency is not None:
             times = np.where(level.frequency[members] > 1, 2, 1)
             members, parent = np.repeat(members, times), np.repeat(parent, times)
         originals.append(members)
-        levels.append(Level(len(members), parent))
+        levels.append(Level(len(members), {len(levels) - 1: parent}))
     sections = []
     for section, rarity in zip(problem.sections, rarities, strict=True):
         kept = _thinned(section.unit, rarity, _OBSERVATIONS_PER_UNIT, rng)
@@ -220,16 +219,15 @@ def _unit_rarities(problem: Problem, rarities: list[Floats]) -> list[Floats]:
         rarity, sizes = np.zeros((2, level.size))
         for section, leverage in zip(problem.sections, rarities, strict=True):
             if section.level >= number:
-                units = problem.ancestors(section.unit, section.level, number)
+                units = problem.units(section, number)
                 rarity = np.maximum(rarity, np.bincount(units, leverage, level.size))
                 sizes += np.bincount(units, minlength=level.size)
         rarity = np.maximum(rarity, _repeated(sizes))
         for inner in problem.levels[number + 1 : number + 2]:
-            assert inner.parent is not None
             rarity = np.maximum(rarity, _repeated(np.bincount(inner.parent, minlength=level.size)))
         found.append(rarity)
     for number in range(len(found) - 1, 0, -1):
-        parents = problem.ancestors(np.arange(len(found[number])), number, number - 1)
+        parents = problem.levels[number].parent
         np.maximum.at(found[number - 1], parents, found[number])
     return found
 

@@ -120,7 +120,7 @@ class Sampler:
         self.plan = Plan(problem, common_patterns(problem), split="levels")
         self._rng = rng
         self.dimensions = self.plan.tree.dimensions
-        self.clusters = problem.levels[0].size
+        self.clusters = problem.clusters.size
         self.weight = unit_weights(problem, 0)
         self._entries = Entries(self.plan.tree)
         self._normals: list[list[Normal]] | None = None

@@ -156,9 +156,12 @@ def root_at_latent_level(problem: Problem) -> Rooted:
         if number and outer.weight is not None:
             weight *= outer.weight[own]
     variables = tuple(v._replace(level=max(v.level - level, 0)) for v in structure.variables)
+    inner = [
+        replace(own, parents={k: own.parent}) for k, own in enumerate(problem.levels[level + 1 :])
+    ]
     rooted = Problem(
         replace(structure, variables=variables),
-        (Level(len(units), None, frequency, sampling), *problem.levels[level + 1 :]),
+        (Level(len(units), {}, frequency, sampling), *inner),
         tuple(replace(section, level=section.level - level) for section in problem.sections),
     )
     return Rooted(rooted, problem.ancestors(units, level, 0), weight)

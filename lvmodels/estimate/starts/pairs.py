@@ -160,7 +160,6 @@ def _products(
             _add_observations(sums, fit, parts)
         if inner.size:
             below = problem.levels[depth + 1]
-            assert below.parent is not None
             places = (np.arange(cells)[:, None] * sums.shape[2] + below.parent).ravel()
             weighted = inner if below.weight is None else inner * below.weight
             for total, part in zip(sums, weighted, strict=True):

@@ -83,7 +83,7 @@ def start_values(problem: Problem) -> Floats:
     """Values near the maximum that satisfy the constraints."""
     problem = subsample(problem)
     weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
-    if (sampling := problem.levels[0].sampling) is not None:
+    if (sampling := problem.clusters.sampling) is not None:
         weights = [weight / sampling.mean() for weight in weights]
     roles = Roles(problem)
     terms, n_columns = roles.terms, sum(section.n_columns for section in problem.sections)

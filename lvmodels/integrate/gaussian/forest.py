@@ -220,7 +220,7 @@ def bare_forest(problem: Problem) -> tuple[Forest, list[Ints]]:
     for number, level in enumerate(problem.levels):
         weight = np.ones(level.size) if level.weight is None else level.weight
         place = np.arange(level.size)
-        if level.parent is None:
+        if not level.parents:
             start, siblings, total = 1, Runs(np.arange(level.size + 1)), weight
         else:
             above, parent = forest[-1], places[-1][level.parent]

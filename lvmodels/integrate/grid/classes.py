@@ -89,7 +89,7 @@ _FEW_CELLS = 200
 
 def class_sums(problem: Problem) -> "ClassSums | None":
     """None unless there is one level, it is discrete, and the observations fall in few cells."""
-    structure, clusters = problem.structure, problem.levels[0].size
+    structure, clusters = problem.structure, problem.clusters.size
     if len(problem.levels) > 1 or not structure.mixtures:
         return None
     if any(variable.sd >= 0 for variable in structure.variables):

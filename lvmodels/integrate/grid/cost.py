@@ -26,7 +26,7 @@ def most_cells(problem: Problem) -> float:
     observations = problem.n_observations
     width = 8 if any(section.weight is not None for section in problem.sections) else 1
     entries = max(_BYTES_PER_OBSERVATION * observations, _BYTES) / width
-    return min(entries, _CELLS_PER_OBSERVATION * observations) / problem.levels[0].size
+    return min(entries, _CELLS_PER_OBSERVATION * observations) / problem.clusters.size
 
 
 def grid_work(shape: Shape, nodes: int) -> float:

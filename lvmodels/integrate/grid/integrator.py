@@ -237,7 +237,7 @@ def shared_grid(problem: Problem) -> SharedGrid | None:
     if factors is None:
         return None
     shape = Shape(
-        clusters=problem.levels[0].size,
+        clusters=problem.clusters.size,
         observations=problem.n_observations,
         correlations=len(problem.structure.correlations),
         cells=tuple(sum(len(c.example) for c in each) for each in factors),

@@ -185,7 +185,7 @@ def pack(tree: Tree) -> list[Block]:
         for table in own:
             sizes[branch.level] += table.heights * table.items
     for depth in range(len(sizes) - 1, 0, -1):
-        parents = problem.ancestors(np.arange(len(sizes[depth])), depth, depth - 1)
+        parents = problem.levels[depth].parent
         sizes[depth - 1] += np.bincount(parents, sizes[depth], len(sizes[depth - 1])).astype(int)
 
     by_size = stable_order(sizes[0])
@@ -198,7 +198,7 @@ def pack(tree: Tree) -> list[Block]:
 
     members, places = [], []
     for level, size in zip(problem.levels, sizes, strict=True):
-        if level.parent is not None:
+        if level.parents:
             block_of = block_of[level.parent]
             by_size = stable_order(size)
         order = by_size[stable_order(block_of[by_size])]
@@ -211,7 +211,7 @@ def pack(tree: Tree) -> list[Block]:
         tiers = []
         for depth, level in enumerate(problem.levels):
             units = members[depth][number]
-            parent = units if level.parent is None else places[depth - 1][level.parent[units]]
+            parent = units if not level.parents else places[depth - 1][level.parent[units]]
             tiers.append(Tier(units, parent, None if level.weight is None else level.weight[units]))
         levels = tuple(branch.level for branch in tree.branches)
         sheets = tuple(
@@ -225,7 +225,7 @@ def pack(tree: Tree) -> list[Block]:
 
 def cluster_constants(problem: Problem) -> Floats:
     """The part of each cluster's log-likelihood that no coefficient changes."""
-    total = np.zeros(problem.levels[0].size)
+    total = np.zeros(problem.clusters.size)
     for section in problem.sections:
         constant = section.family.constant(section.y, section.trials)
         if np.any(constant):

@@ -77,11 +77,11 @@ class Quadrature(Integrator):
 
     @classmethod
     def uniform(cls, plan: Plan, method: str, size: int, remember: bool = False) -> "Quadrature":
-        sizes = np.full(plan.problem.levels[0].size, size)
+        sizes = np.full(plan.problem.clusters.size, size)
         return cls(plan, method, sizes, ModeMemory() if remember else None)
 
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
-        size, weight = len(coefficients), self.problem.levels[0].weight
+        size, weight = len(coefficients), self.problem.clusters.weight
         loglike = self.plan.constants.copy()
         if not np.isfinite(coefficients).all():
             return Evaluation(-np.inf, loglike - np.inf)
@@ -183,7 +183,7 @@ class Quadrature(Integrator):
 
     def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
         """Judged on a sample of the clusters."""
-        count, weight = len(self.sizes), self.problem.levels[0].weight
+        count, weight = len(self.sizes), self.problem.clusters.weight
         stride = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
         sample = np.zeros(count, dtype=bool)
         for block in self.plan.blocks:
