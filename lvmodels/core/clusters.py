@@ -1,12 +1,22 @@
-"""Telling equal clusters apart from others, and selecting, merging and sampling them."""
+"""Finding equal clusters, and merging, copying, selecting and sampling clusters."""
 
+from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Level, Predictor, Problem, Section
 from lvmodels.families.base import CONTINUOUS
+
+# A subsample has at least about this many of each.
+_OBSERVATIONS, _OBSERVATIONS_PER_SECTION = 20_000, 2_000
+_CLUSTERS, _MEMBERS_PER_UNIT = 300, 50
+_GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
+# Merging saves too little if more than this share of the clusters are distinct.
+_MOSTLY_DISTINCT = 0.9
 
 
 def fingerprints(problem: Problem, dtype: type = np.float64) -> list[Ints]:
@@ -53,7 +63,7 @@ def collapse(problem: Problem) -> tuple[Problem, Ints | slice]:
         return problem, slice(None)
     top = problem.clusters
     _, first, kind = np.unique(fingerprints(problem)[0], return_index=True, return_inverse=True)
-    if len(first) > 0.9 * top.size:
+    if len(first) > _MOSTLY_DISTINCT * top.size:
         return problem, slice(None)
     kept = np.zeros(top.size, dtype=bool)
     kept[first] = True
@@ -63,20 +73,82 @@ def collapse(problem: Problem) -> tuple[Problem, Ints | slice]:
 
 def keep_clusters(problem: Problem, kept: Bools, frequency: Floats) -> Problem:
     """The problem of some clusters, with these as their only weights."""
-    levels = [Level(len(frequency), frequency=frequency)]
-    masks, numbers = [kept], [np.cumsum(kept) - 1]
-    for level in problem.levels[1:]:
-        mask = masks[-1][level.parent]
-        parent = numbers[-1][level.parent][mask]
-        weights = _take(level.frequency, mask), _take(level.sampling, mask)
-        levels.append(Level(len(parent), {len(levels) - 1: parent}, *weights))
-        masks.append(mask)
-        numbers.append(np.cumsum(mask) - 1)
-    sections = []
-    for section in problem.sections:
-        part = keep_observations(section, np.flatnonzero(masks[section.level][section.unit]))
-        sections.append(replace(part, unit=numbers[section.level][part.unit]))
-    return replace(problem, levels=tuple(levels), sections=tuple(sections))
+    part = copy_clusters(problem, [kept]).problem
+    return replace(part, levels=(Level(len(frequency), frequency=frequency), *part.levels[1:]))
+
+
+class Copies(NamedTuple):
+    """The copies of some units or observations; those of one origin are consecutive."""
+
+    counts: Ints  # of each origin
+    origin: Ints  # of each copy
+
+    @classmethod
+    def of(cls, counts: Ints) -> "Copies":
+        return cls(counts, np.arange(len(counts)).repeat(counts))
+
+    @property
+    def number(self) -> Ints:
+        """Of each copy, among those of its origin."""
+        return np.arange(len(self.origin)) - self.place(self.origin, 0)
+
+    def place(self, origin: Ints, number: Ints | int) -> Ints:
+        """The positions of these copies."""
+        return (self.counts.cumsum() - self.counts)[origin] + number
+
+    def within(self, holder: Ints, times: Ints | None) -> tuple["Copies", Ints]:
+        """The copies of things that these hold so many times each, and the copy that holds each."""
+        inner = Copies.of(self.counts[holder] if times is None else self.counts[holder] * times)
+        if self.counts.max(initial=0) <= 1:
+            return inner, self.place(holder[inner.origin], 0)
+        number = inner.number if times is None else inner.number // times[inner.origin]
+        return inner, self.place(holder[inner.origin], number)
+
+
+class CopiedProblem(NamedTuple):
+    problem: Problem
+    units: list[Copies]  # for each level
+    observations: list[Copies]  # for each section
+
+
+def copy_clusters(
+    problem: Problem,
+    unit_times: Sequence[Ints | None],
+    observation_times: Sequence[Ints | None] = (),
+    weights: Container[str] = ("frequency", "sampling"),
+) -> CopiedProblem:
+    """The problem in which each unit and observation occurs so many times in what holds it.
+
+    The times are by level from the top, and by section. Zero leaves a thing out with all that it
+    holds; None, or no entry, is once each. The copies keep the named ``weights``.
+    """
+
+    def weights_of(original: Level | Section, copies: Copies) -> dict[str, Any]:
+        own = {"frequency": original.frequency, "sampling": original.sampling}
+        return {name: _take(own[name], copies.origin) if name in weights else None for name in own}
+
+    levels, units = list[Level](), list[Copies]()
+    for level, times in zip_longest(problem.levels, unit_times):
+        if units:
+            copies, parent = units[-1].within(level.parent, times)
+            parents = {len(units) - 1: parent}
+        else:
+            copies = Copies.of(
+                np.ones(problem.clusters.size, int) * (1 if times is None else times)
+            )
+            parents = {}
+        levels.append(Level(len(copies.origin), parents, **weights_of(level, copies)))
+        units.append(copies)
+    sections, observations = [], []
+    for section, times in zip_longest(problem.sections, observation_times):
+        copies, unit = units[section.level].within(section.unit, times)
+        if section.row is None and copies.counts.max(initial=0) > 1:
+            section = replace(section, row=np.arange(len(section.y)))  # copies share a design row
+        part = keep_observations(section, copies.origin)
+        sections.append(replace(part, unit=unit, **weights_of(section, copies)))
+        observations.append(copies)
+    copied = replace(problem, levels=tuple(levels), sections=tuple(sections))
+    return CopiedProblem(copied, units, observations)
 
 
 def keep_observations(section: Section, kept: Ints) -> Section:
@@ -116,12 +188,6 @@ def _may_repeat(problem: Problem) -> bool:
 
 def _take(array: Floats | None, index: Ints) -> Floats | None:
     return None if array is None else array[index]
-
-
-# A subsample has at least about this many of each.
-_OBSERVATIONS, _OBSERVATIONS_PER_SECTION = 20_000, 2_000
-_CLUSTERS, _MEMBERS_PER_UNIT = 300, 50
-_GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
 
 
 def subsample(problem: Problem) -> Problem:

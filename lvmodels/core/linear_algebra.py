@@ -5,6 +5,9 @@ from scipy.linalg import lapack
 
 from lvmodels.arrays import Floats
 
+# An eigenvalue of a matrix of cosines below this is rounding.
+_NULL = 1e-12
+
 
 def solve_scaled(matrix: Floats, right: Floats) -> Floats:
     """Solve positive semidefinite systems, leaving alone what they do not determine."""
@@ -12,7 +15,7 @@ def solve_scaled(matrix: Floats, right: Floats) -> Floats:
     length = np.sqrt(np.abs(matrix.diagonal(0, -2, -1)))
     inverse = 1 / np.where(length > 0, length, np.inf)
     cosines = matrix * inverse[..., None] * inverse[..., None, :]
-    cosines[..., diagonal, diagonal] = 1 + 1e-12
+    cosines[..., diagonal, diagonal] = 1 + _NULL
     if right.size == len(diagonal) > 0:  # one system, which Cholesky's method solves much sooner
         _, solution, failed = lapack.dposv(
             cosines.reshape(right.size, -1), (inverse * right).ravel()
@@ -27,4 +30,4 @@ def inverse_root(gram: Floats) -> Floats:
     length = np.sqrt(gram.diagonal())
     length[length == 0] = 1
     spectrum, axes = np.linalg.eigh(gram / np.outer(length, length))
-    return axes / np.sqrt(np.where(spectrum > 1e-12, spectrum, 1)) @ axes.T / length[:, None]
+    return axes / np.sqrt(np.where(spectrum > _NULL, spectrum, 1)) @ axes.T / length[:, None]

@@ -10,6 +10,17 @@ from lvmodels.core.clusters import collapse, keep_observations
 from lvmodels.core.problem import Predictor, Problem, Section, Terms
 from lvmodels.core.weights import weight_scale
 
+# Beyond this condition number of the columns' cosines, the Hessian would lose too many digits.
+_WORST_CONDITION = 1e4
+# Columns with a cosine above this may be the same one, and are compared entry by entry.
+_PARALLEL = 0.999999
+# An entry of a QR factor below this share of its column is rounding.
+_ROUNDING = 1e-14
+# A column that may belong to one item is non-zero in at most this share of the rows.
+_SPARSE = 0.7
+# Items are computed side by side, so a unit should answer at least this share of them.
+_LEAST_FILL = 0.08
+
 
 class Prepared(NamedTuple):
     """A problem as the integrators take it, with the way back to the original."""
@@ -33,10 +44,6 @@ def prepare(original: Problem, merge_clusters: bool = True) -> Prepared:
     return Prepared(
         original, replace(problem, sections=sections), cluster, list(grams), weight_scale(original)
     )
-
-
-# Beyond this condition number of the columns' cosines, the Hessian would lose too many digits.
-_WORST_CONDITION = 1e4
 
 
 def reduce_columns(section: Section) -> tuple[Section, Floats]:
@@ -89,7 +96,7 @@ def _reduce(design: Floats) -> tuple[Floats, Floats, Floats]:
     gram = _gram(design)
     length = np.sqrt(np.diag(gram))
     mixing = np.diag(length > 0).astype(float)
-    parallel = np.triu(gram > 0.999999 * np.outer(length, length), 1)
+    parallel = np.triu(gram > _PARALLEL * np.outer(length, length), 1)
     for first, second in np.argwhere(parallel):
         both_kept = mixing[first, first] and mixing[second, second]
         if both_kept and np.array_equal(design[:, first], design[:, second]):
@@ -108,7 +115,7 @@ def _reduce(design: Floats) -> tuple[Floats, Floats, Floats]:
 
 def _orthogonalise(design: Floats, mixing: Floats) -> tuple[Floats, Floats, Floats]:
     basis, triangle = np.linalg.qr(design)
-    negligible = np.abs(triangle) < 1e-14 * np.linalg.norm(triangle, axis=0)
+    negligible = np.abs(triangle) < _ROUNDING * np.linalg.norm(triangle, axis=0)
     triangle[negligible] = 0
     needed = triangle.any(axis=1)
     scale = np.sqrt(len(design))
@@ -117,10 +124,6 @@ def _orthogonalise(design: Floats, mixing: Floats) -> tuple[Floats, Floats, Floa
 
 def _gram(design: Floats) -> Floats:
     return design.T @ design / max(1, len(design))
-
-
-# Items are computed side by side, so a unit should answer at least this share of them.
-_LEAST_FILL = 0.08
 
 
 def split_items(section: Section) -> list[Section]:
@@ -132,7 +135,7 @@ def split_items(section: Section) -> list[Section]:
     loaded = np.zeros(section.n_columns, dtype=bool)
     loaded[terms.column[terms.variable >= 0]] = True
     sparse = np.count_nonzero(design[:: 1 + len(design) // 997], axis=0)
-    sparse = sparse <= 0.7 * len(design[:: 1 + len(design) // 997])
+    sparse = sparse <= _SPARSE * len(design[:: 1 + len(design) // 997])
     has_loadings = bool((sparse & loaded[: len(sparse)]).sum() > 1)
     if has_loadings:
         sparse &= loaded[: len(sparse)]
