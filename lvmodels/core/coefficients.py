@@ -147,6 +147,13 @@ class CoefficientMap:
         self.size += count
 
 
+class FactorCoefficientMap(CoefficientMap):
+    """Coefficients on the standardised latent variables themselves, and then their correlations."""
+
+    def __init__(self, problem: Problem, chart: Chart) -> None:
+        super().__init__(problem, chart, on_factors=True)
+
+
 class Coefficients:
     """The ``value`` at one point, and its derivatives."""
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lvmodels.arrays import Bools
+from lvmodels.arrays import Bools, Floats
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.gaussian.integrator import closed_form
 from lvmodels.integrate.grid.classes import class_sums
@@ -27,13 +27,22 @@ class Integrators:
     """
 
     def __init__(self, problem: Problem, remember: bool, live: list[Bools] | None = None) -> None:
+        if not problem.nested:
+            raise ValueError(
+                "The groups are crossed, and only nested groups can be integrated out. "
+                "Give the groups of one of them fixed effects instead."
+            )
         self.problem, self._remember, self._live = problem, remember, live
 
-    def first(self) -> Integrator:
-        """The automatic rule to start with: the fastest that the model's structure allows."""
+    def first(self, convergent: bool = False) -> Integrator:
+        """The automatic rule to start with: the fastest that the model's structure allows.
+
+        If ``convergent``, it has no error that finer rules would share, however small.
+        """
         if exact := closed_form(self.problem) or class_sums(self.problem):
             return exact
-        return shared_grid(self.problem) or self._reduced() or self.general()
+        grid = shared_grid(self.problem, self.general)
+        return grid or (None if convergent else self._reduced()) or self.general()
 
     def starting(self, method: str, points: int | None) -> tuple[Integrator, Integrator]:
         """The rule to take the first steps with, and the one that was asked for."""
@@ -46,7 +55,7 @@ class Integrators:
 
     def finer(self, integrator: Integrator) -> Integrator | None:
         """The next automatic rule. A shared grid that can go no further hands over."""
-        return integrator.finer() or (self.general() if integrator.on_factors else None)
+        return integrator.finer()
 
     def general(self) -> "Quadrature":
         from lvmodels.integrate.quadrature.automatic import Automatic
@@ -120,6 +129,33 @@ class Integrators:
         from lvmodels.integrate.quadrature.plan import Plan
 
         return Plan(self.problem, self._live, "forks")
+
+
+class posterior_of:  # noqa: N801
+    """The posterior of a problem's dimensions at these values of the parameters."""
+
+    def __init__(self, problem: Problem, values: Floats) -> None:
+        self._at = problem, values
+
+    def moments(self, unwanted=None):  # type: ignore
+        from lvmodels.integrate.posterior import posterior_moments
+
+        return posterior_moments(*self._at, unwanted)
+
+    def modes(self):  # type: ignore
+        from lvmodels.integrate.posterior import posterior_modes
+
+        return posterior_modes(*self._at)
+
+    def draws(self, level, count, rng):  # type: ignore
+        from lvmodels.integrate.draws import posterior_draws
+
+        return posterior_draws(*self._at, level, count, rng)
+
+    def expectations(self, targets):  # type: ignore
+        from lvmodels.predict.posterior import posterior_averages
+
+        return posterior_averages(*self._at, targets)
 
 
 def _checked(rule: "Quadrature") -> "Quadrature":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.problem import Problem
 
 
@@ -30,6 +31,8 @@ class Integrator(ABC):
     problem: Problem
     #: Whether coefficients are laid out as in ``Problem.live(on_factors=True)``.
     on_factors: bool = False
+    #: Whether `fallback` gives a rule.
+    has_fallback: bool = False
     #: Whether the result has no integration error.
     exact: bool = False
     #: Whether its Hessian only approximates the derivative of its score, which is then differenced.
@@ -46,6 +49,14 @@ class Integrator(ABC):
         """
         return None
 
+    def fallback(self, excess: float = np.inf) -> "Integrator | None":
+        """A rule of a more general kind to use instead, if there is one and it is called for.
+
+        That is when this one cannot evaluate a point or climb from it, or when it misses its
+        tolerance by so large a factor, ``excess``, that refining it is hopeless.
+        """
+        return None
+
     def suited(self, coefficients: Floats, tolerance: float) -> "Integrator":
         """A cheap guess at the coarsest rule, from this one on, with so small an error in total."""
         return self
@@ -54,12 +65,28 @@ class Integrator(ABC):
         """The same rule at less cost: in single precision, perhaps with an approximate Hessian."""
         return self
 
+    def for_steps(self) -> "Integrator":
+        """The same nodes at the least cost that serves for Newton's steps."""
+        return self if self.exact or is_cheap(self) else self.rough()
+
+    def for_estimates(self) -> "Integrator":
+        """The same nodes at the least cost that serves for estimates and standard errors."""
+        if self.work <= MODEST_WORK / 2:
+            return self
+        rough = self.rough()  # its rounding is a small part of the error that is allowed
+        return self if rough.approximate_hessian else rough
+
     def likely_error(self, changes: Floats) -> float:
         """The error in the total that clusters' weighted changes from a coarser rule suggest.
 
         By default errors are taken to cancel as if at random, though perhaps by luck too well.
         """
         return max(abs(float(changes.sum())), 1.5 * float(np.linalg.norm(changes)))
+
+    @property
+    def coefficient_map(self) -> type[CoefficientMap]:
+        """The map, built from ``(problem, chart)``, to the coefficients that it takes."""
+        return CoefficientMap
 
     @property
     @abstractmethod

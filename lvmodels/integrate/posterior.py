@@ -1,5 +1,6 @@
 """The posterior of the latent variables: its modes and its moments."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.prepare import prepare
-from lvmodels.core.problem import Problem
+from lvmodels.core.problem import Problem, Section
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.grid.integrator import shared_grid
 from lvmodels.integrate.integrator import CHEAP_WORK, Integrator
@@ -24,6 +25,21 @@ class Moments(NamedTuple):
 
     mean: Floats  # (units, dimensions)
     cov: Floats  # (units, dimensions, dimensions)
+
+
+Function = Callable[[Sequence[Floats], Floats, Floats | None], Floats]
+
+
+class Target(NamedTuple):
+    """Observations, in units of the innermost level, and a function of them to average."""
+
+    section: Section
+    function: Function  # of the predictors, y and trials; its first axis holds the outputs
+    outputs: int
+    floor: float  # below this size, the error allowed is absolute
+    linear: bool = False  # in the dimensions, so that their means serve
+    reads_response: bool = False
+    canonical_mean: bool = False  # the function is the mean, under a count's canonical link
 
 
 def has_normal_posterior(problem: Problem) -> bool:

@@ -5,10 +5,10 @@ integrated out, as the likelihood's tables have it, that slope is its own poster
 mean given the common factors and the response can be read off those tables.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
@@ -16,24 +16,11 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, Section, coefficient_matrices
 from lvmodels.families.base import CONTINUOUS
+from lvmodels.integrate.posterior import Target
 from lvmodels.integrate.unique import Reduction, Smoothed
 from lvmodels.predict.population import predictor_slopes
 
-Function = Callable[[Sequence[Floats], Floats, Floats | None], Floats]
-
 _ELEMENTS = 100_000
-
-
-class Target(NamedTuple):
-    """Observations, in units of the innermost level, and a function of them to average."""
-
-    section: Section
-    function: Function  # of the predictors, y and trials; its first axis holds the outputs
-    outputs: int
-    floor: float  # below this size, the error allowed is absolute
-    linear: bool = False  # in the dimensions, so that their means serve
-    reads_response: bool = False
-    canonical_mean: bool = False  # the function is the mean, under a count's canonical link
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.coefficients import CoefficientMap, FactorCoefficientMap
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
@@ -36,6 +37,8 @@ Result = TypeVar("Result")
 _BLOCK_ENTRIES = 700_000
 # Posteriors that lie further out are better followed by adaptive nodes.
 _MOST_REACH = 10
+# A grid this far from its tolerance does not resolve the posteriors; adaptive nodes will.
+_HOPELESS_EXCESS = 100
 
 
 class GridData:
@@ -65,9 +68,11 @@ class SharedGrid(Integrator):
     problem: Problem
     data: GridData
     rule: Rule
+    general: Callable[[], Integrator] | None = None  # makes the rule to hand over to
     approximate_hessian: bool = False
 
     on_factors = True
+    has_fallback = True
 
     @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
@@ -114,7 +119,15 @@ class SharedGrid(Integrator):
         """The same nodes, in single precision where that helps, with a sample's Hessian."""
         return self if is_cheap(self) else replace(self, approximate_hessian=True)
 
-    def finer(self, clusters: Bools | None = None) -> "SharedGrid | None":
+    def finer(self, clusters: Bools | None = None) -> Integrator | None:
+        """A finer grid for all clusters, or the fallback if this is the finest."""
+        return self.finer_grid() or self.fallback()
+
+    def fallback(self, excess: float = np.inf) -> Integrator | None:
+        hopeless = excess == np.inf or (is_cheap(self) and excess > _HOPELESS_EXCESS)
+        return self.general() if hopeless and self.general else None
+
+    def finer_grid(self) -> "SharedGrid | None":
         rule = self.rule.finer(self.dimensions)
         if rule.reach > _MOST_REACH or not affordable(self.data.shape, rule.size):
             return None
@@ -130,7 +143,7 @@ class SharedGrid(Integrator):
             return np.full(1, np.nan) if sweep is None else rule._sum(sweep, clusters).loglike
 
         rule, coarse = self, loglikes(self)
-        while finer := rule.finer():
+        while finer := rule.finer_grid():
             fine = loglikes(finer)
             change = (fine - coarse) * clusters.weights
             scatter = np.sqrt(np.sum(change**2 * chance))
@@ -139,6 +152,11 @@ class SharedGrid(Integrator):
                 break
             rule, coarse = finer, fine
         return rule
+
+    @property
+    def coefficient_map(self) -> type[CoefficientMap]:
+        # Without correlations the factors are the dimensions.
+        return FactorCoefficientMap if self.data.links.size else CoefficientMap
 
     @property
     def description(self) -> str:
@@ -227,7 +245,9 @@ _OVERHEAD = 3000
 _INFORMATION = {"binomial": 0.4, "ordinal": 0.9, "multinomial": 0.5, "choice": 0.5}
 
 
-def shared_grid(problem: Problem) -> SharedGrid | None:
+def shared_grid(
+    problem: Problem, general: Callable[[], Integrator] | None = None
+) -> SharedGrid | None:
     """The first rule on a shared grid, or None if adaptive quadrature is the better way.
 
     The grid suits one level of normal latent variables, where each section depends on at most one
@@ -248,7 +268,7 @@ def shared_grid(problem: Problem) -> SharedGrid | None:
     if not affordable(shape, rule.finer(len(factors)).size, share=1):
         return None
     gathered = tuple(gather_factor(each, shape.clusters) for each in factors)
-    return SharedGrid(problem, GridData(problem, gathered, shape), rule)
+    return SharedGrid(problem, GridData(problem, gathered, shape), rule, general)
 
 
 def _sections_by_factor(problem: Problem) -> list[list[CodedSection]] | None:
