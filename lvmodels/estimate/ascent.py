@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.estimate.newton import Climber, Goal, Step, Stop
+from lvmodels.estimate.fit import Status
+from lvmodels.estimate.newton import Climber, Goal, Step
 from lvmodels.estimate.objective import Objective, Point
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import Integrator, is_cheap
@@ -40,7 +41,7 @@ class Ascent:
     ) -> None:
         self.objective, self.integrators = objective, integrators
         self._most_steps, self._progress, self._barrier = most_steps, progress, 0.0
-        self.stop = Stop.OUT_OF_STEPS
+        self.stop = Status.OUT_OF_STEPS
         self.rule, point = self.enter(rule, np.zeros(objective.chart.size) if x is None else x)
         self.climber = Climber(point, 1e-7 if rule.exact else NEGLIGIBLE)
 
@@ -108,7 +109,7 @@ class Ascent:
                 )
             return strayed is None or not strayed(point.x)
 
-        def run(goal: Goal, steps: int | None) -> Stop:
+        def run(goal: Goal, steps: int | None) -> Status:
             return self.climber.climb(
                 lambda x: self.at(rule, x, order),
                 goal,
@@ -120,11 +121,11 @@ class Ascent:
             )
 
         self.stop = run(goal, steps)
-        if self.stop is Stop.AT_EDGE and has_edge:
+        if self.stop is Status.AT_EDGE and has_edge:
             self._follow_edge(lambda own: run(own or goal, None))
         # Noise in the value can hide a last small gain.
-        if self.stop is Stop.STALLED and self.climber.step().full_gain < NEGLIGIBLE:
-            self.stop = Stop.CONVERGED
+        if self.stop is Status.STALLED and self.climber.step().full_gain < NEGLIGIBLE:
+            self.stop = Status.CONVERGED
 
     def penalised(self, point: Point, weight: float | None = None) -> Point:
         """The point with the barrier added, by default at its present weight."""
@@ -140,7 +141,7 @@ class Ascent:
         loglike, score = point.loglike + weight * value, point.score + weight * gradient @ basis
         return replace(point, loglike=loglike, score=score, information=information)
 
-    def _follow_edge(self, run: Callable[[Goal | None], Stop]) -> None:
+    def _follow_edge(self, run: Callable[[Goal | None], Status]) -> None:
         """Keep off the edge behind a barrier, and take it down as soon as the way is clear."""
         for weight in _BARRIERS:
             self._set_barrier(weight)
@@ -148,7 +149,7 @@ class Ascent:
             self.stop = run(Goal(weight / 10))
             self._set_barrier(0.0)
             self.climber.radius = 0.5
-            if self._is_clear(self.climber.step()) and (stop := run(None)) is not Stop.AT_EDGE:
+            if self._is_clear(self.climber.step()) and (stop := run(None)) is not Status.AT_EDGE:
                 self.stop = stop
                 return
         self._set_barrier(_BARRIERS[-1])

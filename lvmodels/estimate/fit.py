@@ -1,6 +1,7 @@
-"""The record of a maximisation."""
+"""The record of a maximisation: what was asked for, how it ended, and what it found."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from lvmodels.arrays import Floats
 
@@ -10,6 +11,28 @@ OUT_OF_STEPS = "it reached the limit on iterations"
 
 #: Starts that end this close in log-likelihood found the same maximum.
 SAME_MAXIMUM = 0.01
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """How to maximise. None leaves the choice to the fit."""
+
+    integration: str = "auto"
+    points: int | None = None
+    starts: int | None = None
+    maxiter: int | None = None
+
+
+class Status(Enum):
+    """How a climb, or a whole fit, ended."""
+
+    CONVERGED = auto()
+    OUT_OF_STEPS = auto()
+    STALLED = auto()  # no step helps, though the derivatives say that one should
+    AT_EDGE = auto()  # the step leaves the parameter space
+    DIVERGED = auto()  # an estimate runs away, so there may be no finite maximum
+    OUT_OF_POINTS = auto()  # more mass points than were allowed would raise the likelihood
+    UNSETTLED = auto()  # Monte Carlo EM was still moving, or ended short of the maximum
 
 
 @dataclass(frozen=True)
@@ -67,11 +90,23 @@ class Fit:
     # (clusters, free), without top-level weights; only if the fit was asked for them
     cluster_scores: Floats | None
     boundary: tuple[int, ...]  # parameters at the edge of their range
-    converged: bool
-    message: str  # why it stopped, if not converged
+    message: str  # for the user: why it stopped, if not converged
     iterations: int
     integration: Integration
     start_loglikes: tuple[float, ...] = ()  # the maximum reached from each start, if several
+    status: Status = None  # type: ignore[assignment]
+    culprit: int | None = None  # the parameter that ran away, if it diverged
+    options: FitOptions = None  # type: ignore[assignment]
+    converged: bool = False
+
+    def __post_init__(self) -> None:
+        if self.status is None:
+            status = Status.CONVERGED if self.converged else Status.STALLED
+            object.__setattr__(self, "status", status)
+        if self.options is None:
+            rule = self.integration
+            object.__setattr__(self, "options", FitOptions(rule.method, rule.points))
+        object.__setattr__(self, "converged", self.status is Status.CONVERGED)
 
     @property
     def diverged(self) -> bool:

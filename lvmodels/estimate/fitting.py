@@ -1,5 +1,6 @@
 """Maximum likelihood, from starting values to the record of a fit."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.estimate.accuracy import promised
 from lvmodels.estimate.ascent import Ascent, Progress
-from lvmodels.estimate.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, Integration
+from lvmodels.estimate.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, FitOptions, Integration, Status
 from lvmodels.estimate.multistart import default_starts, try_starts
 from lvmodels.estimate.named_rule import finish_named
-from lvmodels.estimate.newton import Stop, newton_step
+from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.starts.values import complete_start, start_values
@@ -23,14 +24,15 @@ from lvmodels.integrate.choice import Integrators
 MOST_STEPS = 200
 
 _REASONS = {
-    Stop.OUT_OF_STEPS: OUT_OF_STEPS,
-    Stop.STALLED: "no step raised the likelihood, though the score is not zero",
-    Stop.AT_EDGE: "it ran into values at which the likelihood cannot be computed",
+    Status.OUT_OF_STEPS: OUT_OF_STEPS,
+    Status.STALLED: "no step raised the likelihood, though the score is not zero",
+    Status.AT_EDGE: "it ran into values at which the likelihood cannot be computed",
 }
 
 
 def maximise(
     problem: Problem,
+    options: FitOptions | None = None,
     *,
     start: Floats | None = None,
     method: str = "auto",
@@ -42,6 +44,9 @@ def maximise(
     progress: Progress | None = None,
 ) -> Fit:
     """The maximum under a rule; ``start`` holds NaN where the automatic start should serve."""
+    options = options or FitOptions(method, points, starts, maxiter)
+    method, points = options.integration, options.points
+    starts, maxiter = options.starts, options.maxiter
     prepared = prepare(problem)
     integrators = Integrators(prepared.problem, remember=True)
     rule, wanted = integrators.starting(method, points)
@@ -79,11 +84,32 @@ def maximise(
         errors.se,
         errors.excess(promised(point.loglike, rule.dimensions)) <= 1,
     )
-    if ascent.stop is Stop.CONVERGED:
+    if ascent.stop is Status.CONVERGED:
         point = _last_step(objective, point, ascent.climber.negligible)
     scores = objective.at(rule, point.x, 1, True).cluster_scores if by_cluster else None
-    failure = _REASONS.get(ascent.stop) or _divergence(ascent)
-    return record(objective, point, scores, integration, failure, ascent.climber.steps, reached)
+    culprit = _runaway(ascent) if ascent.stop is Status.DIVERGED else None
+    message = _REASONS.get(ascent.stop, "") if culprit is None else _divergence(problem, culprit)
+    steps = ascent.climber.steps
+    fit = record(objective, point, scores, integration, options, ascent.stop, message, steps)
+    return replace(fit, culprit=culprit, start_loglikes=reached)
+
+
+def refit(
+    fit: Fit,
+    problem: Problem,
+    *,
+    start: Floats | None = None,
+    starts: int | None = None,
+    rng: Any = None,
+) -> Fit:
+    """The maximum for other data or constraints, by the rule and the criterion of ``fit``.
+
+    The starts are the refit's own. It gets at least the usual number of steps, since a limit that
+    was enough for one problem says nothing of another.
+    """
+    maxiter = max(fit.options.maxiter or 0, MOST_STEPS)
+    options = replace(fit.options, starts=starts, maxiter=maxiter)
+    return maximise(problem, options, start=start, rng=rng)
 
 
 def record(
@@ -91,9 +117,10 @@ def record(
     point: Point,
     cluster_scores: Floats | None,
     integration: Integration,
-    failure: str,
+    options: FitOptions,
+    status: Status,
+    message: str,
     iterations: int,
-    start_loglikes: tuple[float, ...] = (),
 ) -> Fit:
     """The fit at a point, with signs and classes in their fixed order and edges labelled."""
     assert point.score is not None and point.information is not None
@@ -113,11 +140,11 @@ def record(
         point.score * scale,
         None if cluster_scores is None else cluster_scores[prepared.cluster],
         boundary,
-        not failure,
-        failure,
+        message,
         iterations,
         integration,
-        start_loglikes,
+        status=status,
+        options=options,
     )
 
 
@@ -132,19 +159,20 @@ def _last_step(objective: Objective, point: Point, negligible: float) -> Point:
     return Point(x, point.loglike + step.gain, point.cluster_loglike, score, point.information)
 
 
-def _divergence(ascent: Ascent) -> str:
-    """Which parameter runs away, if that is why the climb stopped."""
-    if ascent.stop is not Stop.DIVERGING:
-        return ""
+def _runaway(ascent: Ascent) -> int:
+    """The loading or SD that has grown the most."""
     objective, x = ascent.objective, ascent.point.x
     structure = objective.prepared.problem.structure
     unit = np.linalg.norm(objective.jacobian(0 * x), axis=1)
     growth = (np.abs(objective.values(x)) - np.abs(objective.values(0 * x))) / np.maximum(
         unit, 1e-300
     )
-    name = structure.names[
-        np.argmax(growth * structure.of_kind(Kind.LOADING, Kind.SD) * (unit > 0))
-    ]
+    return int(np.argmax(growth * structure.of_kind(Kind.LOADING, Kind.SD) * (unit > 0)))
+
+
+def _divergence(problem: Problem, culprit: int) -> str:
+    structure = problem.structure
+    name = structure.names[culprit]
     if structure.exploratory is not None:
         name = (
             f"the loadings of {name.partition(',')[2][:-1]}"  # which factor is up to the rotation

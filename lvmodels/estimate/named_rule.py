@@ -8,7 +8,8 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.estimate.accuracy import Errors, compare, promised
 from lvmodels.estimate.ascent import ROUGH, Ascent, for_stepping
-from lvmodels.estimate.newton import Goal, Stop
+from lvmodels.estimate.fit import Status
+from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Objective, Point
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
 
@@ -40,9 +41,9 @@ def _finish_by_scores(ascent: Ascent, goal: Goal) -> None:
         ascent.climber.point = ascent.penalised(probed)
         step = ascent.climber.step()
         if step.full_gain < 1e-6 and step.escape is None:
-            ascent.stop = Stop.CONVERGED
+            ascent.stop = Status.CONVERGED
             break
-        if ascent.stop is Stop.OUT_OF_STEPS:
+        if ascent.stop is Status.OUT_OF_STEPS:
             break
 
 

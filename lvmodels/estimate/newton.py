@@ -2,26 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from lvmodels.arrays import Floats
+from lvmodels.estimate.fit import Status
 from lvmodels.estimate.objective import Point
 
 # A Newton step this long for a negligible gain runs along a ridge, or towards infinity.
 _LONG_STEP = 0.25
 _SMALLEST_RADIUS = 1e-9
-
-
-class Stop(Enum):
-    CONVERGED = auto()
-    OUT_OF_STEPS = auto()
-    STALLED = auto()  # no step helps, though the derivatives say that one should
-    AT_EDGE = auto()  # the step leaves the parameter space
-    DIVERGING = auto()
 
 
 class Step(NamedTuple):
@@ -103,7 +95,7 @@ class Climber:
         patience: int = 40,
         after_step: Callable[[Point], bool] | None = None,
         impatient: bool = False,
-    ) -> Stop:
+    ) -> Status:
         """Step until the goal is met and no direction curves upward.
 
         Where ``evaluate`` gives no information, the last is updated by the BFGS formula. ``noisy``
@@ -117,9 +109,9 @@ class Climber:
             step = self.step()
             if goal.is_met(self.point.x, step):
                 if step.escape is None or not self._escape(evaluate, step.escape):
-                    return Stop.CONVERGED
+                    return Status.CONVERGED
             elif self.steps >= last_step:
-                return Stop.OUT_OF_STEPS
+                return Status.OUT_OF_STEPS
             else:
                 trial = evaluate(self.point.x + step.change)
                 outside += trial.score is None and (impatient or step.gain < step.full_gain)
@@ -127,14 +119,14 @@ class Climber:
                     belied = _gain_by_score(self.point, trial) > step.gain / 2
                     failures += trial.score is not None and (step.gain < 1 or belied)
                     if outside > (1 if impatient else 12):
-                        return Stop.AT_EDGE
+                        return Status.AT_EDGE
                     if self.radius < _SMALLEST_RADIUS or failures > patience:
                         self.radius = 0.5
-                        return Stop.STALLED
+                        return Status.STALLED
                     continue
             self.steps += 1
             if after_step and not after_step(self.point):
-                return Stop.OUT_OF_STEPS
+                return Status.OUT_OF_STEPS
 
     def _accept(self, trial: Point, step: Step, noisy: bool) -> bool:
         old, length = self.point, step.length

@@ -20,7 +20,7 @@ from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Mixture
 from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.ascent import Progress
-from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.fit import Fit, FitOptions, Status
 from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.estimate.starts.values import class_gram
@@ -74,7 +74,7 @@ def fit_npml(
         fit = replace(fit, start_loglikes=(fit.loglike, *again.fit.start_loglikes))
     if larger:
         message = f"more than max_points={most_points} mass points would raise the likelihood"
-        fit = replace(fit, converged=False, message=message)
+        fit = replace(fit, status=Status.OUT_OF_POINTS, message=message)
     return best.size, fit
 
 
@@ -103,8 +103,8 @@ class _Search:
         problem, mixture = self.problem_with(size), self._mixture(size)
         fit = maximise(
             problem,
+            FitOptions(starts=starts),
             start=start,
-            starts=starts,
             rng=self.rng,
             by_cluster=self.by_cluster,
             progress=self.progress,

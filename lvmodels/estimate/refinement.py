@@ -5,7 +5,8 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.estimate.accuracy import Errors, compare, promised, worst_clusters
 from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent, for_stepping
-from lvmodels.estimate.newton import Goal, Stop
+from lvmodels.estimate.fit import Status
+from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Point
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
 
@@ -29,12 +30,12 @@ def finish_accurately(ascent: Ascent) -> Errors:
     for _ in range(4):
         if not ascent.rule.exact:
             errors = _refine(ascent)
-        if ascent.stop is Stop.DIVERGING:
+        if ascent.stop is Status.DIVERGED:
             break
         checked_at = ascent.point.x
         ascent.climb(ascent.rule, _TIGHT if is_cheap(ascent.rule) else _last_step(ascent))
         settled = (
-            np.linalg.norm(ascent.point.x - checked_at) < 0.1 and ascent.stop is Stop.CONVERGED
+            np.linalg.norm(ascent.point.x - checked_at) < 0.1 and ascent.stop is Status.CONVERGED
         )
         if settled or ascent.rule.exact or not ascent.steps_left:
             break
@@ -46,7 +47,7 @@ def _skip_ahead(ascent: Ascent) -> None:
     ascent.approach()
     if ascent.rule.exact:
         return
-    objective, x = ascent.objective, ascent.onward if ascent.stop is Stop.CONVERGED else None
+    objective, x = ascent.objective, ascent.onward if ascent.stop is Status.CONVERGED else None
     if x is not None and np.isfinite(coefficients := objective.coefficients(ascent.rule, x)).all():
         limit = promised(ascent.point.loglike, ascent.rule.dimensions).loglike
         ascent.rule = ascent.rule.suited(
@@ -62,7 +63,7 @@ def _refine(ascent: Ascent) -> Errors:
         rule = ascent.rule
         goal = _NEAR if is_cheap(rule) else _last_step(ascent)
         ascent.approach(goal, _STEPS_BETWEEN_CHECKS, patience=3 if rule.on_factors else 0)
-        if rule.on_factors and ascent.stop in (Stop.STALLED, Stop.AT_EDGE):
+        if rule.on_factors and ascent.stop in (Status.STALLED, Status.AT_EDGE):
             finer: Integrator | None = ascent.integrators.general()
         else:
             finer = ascent.integrators.finer(rule)
@@ -76,7 +77,7 @@ def _refine(ascent: Ascent) -> Errors:
             return errors
         errors = compare(ascent.objective, coarse, fine)
         excess = _excess(errors, fine, finer)
-        if excess <= 1 and ascent.stop is Stop.OUT_OF_STEPS and ascent.steps_left:
+        if excess <= 1 and ascent.stop is Status.OUT_OF_STEPS and ascent.steps_left:
             continue
         ascent.rule, ascent.climber.point = finer, fine
         if excess <= 1 or not ascent.steps_left:
@@ -85,7 +86,7 @@ def _refine(ascent: Ascent) -> Errors:
             return errors
         steepness.append(ascent.objective.steepness(fine.x))
         if _is_diverging(steepness, finer.work):
-            ascent.stop = Stop.DIVERGING
+            ascent.stop = Status.DIVERGED
             return errors
         if rule.on_factors:
             if is_cheap(rule) and excess > _HOPELESS_EXCESS:

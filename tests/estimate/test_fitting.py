@@ -7,7 +7,8 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
 from lvmodels.core.prepare import prepare
-from lvmodels.estimate.newton import Climber, Goal, Stop
+from lvmodels.estimate.fit import Status
+from lvmodels.estimate.newton import Climber, Goal
 from lvmodels.estimate.objective import Point
 from lvmodels.integrate.quadrature.tree import Tree
 
@@ -91,7 +92,7 @@ def test_a_saddle_is_not_taken_for_a_maximum():
         return Point(x, value, np.zeros(0), score, np.diag([2, 12 * x[1] ** 2 - 2]))
 
     climber = Climber(evaluate(np.array([0.3, 0.0])), 1e-7)
-    assert climber.climb(evaluate, Goal(1e-12), 50) is Stop.CONVERGED
+    assert climber.climb(evaluate, Goal(1e-12), 50) is Status.CONVERGED
     assert climber.point.loglike == pytest.approx(0.25)
 
 

@@ -11,7 +11,7 @@ from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.charts import optimiser_chart
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Level, Problem, multiply_weights
-from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.fit import Fit, FitOptions, Status
 from lvmodels.estimate.fitting import record
 from lvmodels.estimate.mcem.chain import Chain
 from lvmodels.estimate.mcem.conclusion import Conclusion, Figure
@@ -85,7 +85,9 @@ def maximise_by_mcem(
     chain, conclusion, _, failure = best
     point, objective, count = conclusion.point, chain.surface.objective, len(chain.iterates)
     scores = conclusion.reading.cluster_scores
-    fit = record(objective, point, scores, conclusion.integration, failure, count)
+    status = Status.UNSETTLED if failure else Status.CONVERGED
+    options = FitOptions(starts=starts)
+    fit = record(objective, point, scores, conclusion.integration, options, status, failure, count)
     if fit.cluster_scores is not None:
         fit = replace(fit, cluster_scores=rooted.original_scores(fit.cluster_scores))
     points, loglikes, draws = map(np.array, zip(*(it[:3] for it in chain.iterates), strict=True))
