@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -74,12 +74,17 @@ def map_blocks(function: Callable[[Item], Result], blocks: Sequence[Item]) -> It
     return map(quietly, blocks) if pool is None or len(blocks) < 2 else pool().map(quietly, blocks)
 
 
-_TIMED_SECONDS = 0.25
-# Less work does not repay starting processes.
-_LEAST_SECONDS = 5.0
-# A longer job spends its time in passes that threads share, and may be too large to copy.
-_LONGEST_JOB = 2.0
-_MOST_WORKERS = 8
+_TIMED_SECONDS, _LEAST_SECONDS, _MOST_WORKERS = 0.25, 5.0, 8
+
+
+class ProcessLimits(NamedTuple):
+    """When a series of jobs moves to other processes."""
+
+    timed_seconds: float = _TIMED_SECONDS  # spent here first, to learn how long a job takes
+    least_seconds: float = _LEAST_SECONDS  # less work does not repay starting processes
+    # A longer job spends its time in passes that threads share, and may be too large to copy.
+    longest_job: float = 2.0
+    most_workers: int = _MOST_WORKERS
 
 
 def map_jobs(
@@ -112,6 +117,7 @@ def map_many_jobs(
     items: Sequence[Item],
     n_jobs: int | None,
     done: Callable[[Result], None],
+    limits: ProcessLimits = ProcessLimits(),  # noqa: B008
 ) -> list[Result]:
     """`map_jobs`, except that by default a long series of short jobs uses a process per core."""
     from joblib import cpu_count, effective_n_jobs
@@ -121,13 +127,13 @@ def map_many_jobs(
     if n_jobs or configured or backend.nesting_level or effective_n_jobs(None) > 1:
         return map_jobs(function, items, n_jobs, done)
     results, began, spent = list[Result](), time.perf_counter(), 0.0
-    while spent < _TIMED_SECONDS and len(results) < len(items):
+    while spent < limits.timed_seconds and len(results) < len(items):
         results.append(_run(function, items[len(results)], None))
         done(results[-1])
         spent = time.perf_counter() - began
     rest, each = items[len(results) :], spent / max(1, len(results))
-    if each < _LONGEST_JOB and each * len(rest) > _LEAST_SECONDS:
-        n_jobs = min(cpu_count(), _MOST_WORKERS)
+    if each < limits.longest_job and each * len(rest) > limits.least_seconds:
+        n_jobs = min(cpu_count(), limits.most_workers)
     return results + map_jobs(function, rest, n_jobs, done)
 
 
