@@ -15,7 +15,9 @@ Curvature = Callable[[Floats], Floats | float]
 
 # A squared pivot below this is rounding; the factor then reproduces the matrix to its root.
 _ZERO_PIVOT = 1e-14
-_SINGULAR_SLACK = 1e-6
+_SINGULAR_SLACK = 1e-6  # what the rest of such a column may hold: ten times that root
+# Nothing is subtracted in a complex step, so it can be so small that its square is lost.
+COMPLEX_STEP = 1e-30
 
 
 def _flat(weights: Floats) -> float:
@@ -181,12 +183,17 @@ def _inner(first: Floats, second: Floats) -> Floats:
     return _rows(first) @ _rows(second).T
 
 
-COMPLEX_STEP = 1e-30
-
-
 def directional(function: Callable[[Floats], Floats], values: Floats, changes: Floats) -> Floats:
     """The derivative of an analytic function along each of a stack of changes."""
     return function(values + 1j * COMPLEX_STEP * changes).imag / COMPLEX_STEP
+
+
+def gradients(function: Callable[[Floats], Floats], values: Floats, moving: Ints) -> Floats:
+    """(*outputs, values) for an analytic function of a stack of values; zero but for ``moving``."""
+    slopes = directional(function, values, np.eye(len(values))[moving])
+    found = np.zeros((*slopes.shape[1:], len(values)))
+    found[..., moving] = np.moveaxis(slopes, 0, -1)
+    return found
 
 
 def differences(

@@ -1,111 +1,15 @@
-"""The rotation methods, and the search for the minimum of their criteria.
+"""The criteria of rotation, and the search for their minimum.
 
 This is gradient projection (Jennrich 2001, 2002) with Barzilai-Borwein step lengths. It moves the
 factors' axes, which are the unit columns of the inverse transpose of the rotation matrix.
 """
 
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from lvmodels.arrays import Floats
-
-# Each method's own options, with their defaults.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "varimax": {"normalize": True},
-    "quartimax": {"normalize": True},
-    "equamax": {"normalize": True},
-    "promax": {"normalize": True, "oblique": True, "power": 4},
-    "oblimin": {"normalize": False, "oblique": True, "gamma": 0.0},
-    "geomin": {"normalize": False, "oblique": True, "epsilon": 0.01},
-    "target": {"normalize": False, "oblique": False, "target": None},
-    "none": {"normalize": False},
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Method:
-    """A rotation method with its options; build it with `named`."""
-
-    name: str
-    normalize: bool
-    oblique: bool = False
-    power: float = np.nan
-    gamma: float = np.nan
-    epsilon: float = np.nan
-    target: Floats | None = None  # NaN where a loading is left unspecified
-
-    @classmethod
-    def named(cls, name: str | None, **options: Any) -> "Method":
-        """The method with its defaults for the options that are left out or None."""
-        key = str(name).lower()
-        if key not in _OPTIONS:
-            raise ValueError(f"rotation {name!r} is not known; use one of {', '.join(_OPTIONS)}")
-        given = {option: value for option, value in options.items() if value is not None}
-        for option, value in given.items():
-            _check_option(key, option, value)
-        if key == "target" and "target" not in given:
-            raise ValueError(
-                "rotation 'target' needs the loadings to aim at: call "
-                "results.rotate('target', target=table), with items in rows and factors in columns"
-            )
-        return cls(key, **_OPTIONS[key] | given)
-
-    def __str__(self) -> str:
-        if self.name == "none":
-            return "none (principal axes)"
-        details = ["oblique" if self.oblique else "orthogonal"]
-        details += [
-            f"{option} {getattr(self, option):g}"
-            for option in ("power", "gamma", "epsilon")
-            if option in _OPTIONS[self.name]
-        ]
-        details += ["Kaiser normalisation"] * self.normalize
-        return f"{self.name} ({', '.join(details)})"
-
-    def criterion(self, loadings: Floats) -> tuple[Floats, Floats]:
-        """The value and gradient at each of a stack of (items, factors) matrices.
-
-        Every formula is analytic, so that a complex step differentiates the gradient exactly.
-        """
-        items, factors = loadings.shape[-2:]
-        if self.target is not None:
-            miss = (loadings - np.nan_to_num(self.target)) * ~np.isnan(self.target)
-            return (miss * miss).sum(axis=(-2, -1)) / 2, miss
-        squares = loadings * loadings
-        if self.name == "none":
-            # Any distinct weights on the columns' sums of squares are best met by principal axes.
-            weights = np.arange(factors) / factors
-            return (squares @ weights).sum(axis=-1) / 2, loadings * weights
-        if self.name == "geomin":
-            squares += self.epsilon
-            means = np.exp(np.log(squares) @ np.full((factors, 1), 1 / factors))
-            return means.sum(axis=(-2, -1)), 2 / factors * loadings / squares * means
-        if self.name == "oblimin":
-            penalty, centring = squares @ (1 - np.eye(factors)), self.gamma
-        else:
-            penalty, centring = -squares, {"quartimax": 0, "equamax": factors / 2}.get(self.name, 1)
-        penalty -= np.full((1, items), centring / items) @ penalty
-        return (squares * penalty).sum(axis=(-2, -1)) / 4, loadings * penalty
-
-
-def _check_option(name: str, option: str, value: Any) -> None:
-    if option == "oblique" and name not in ("oblimin", "geomin", "target"):
-        if value != (name == "promax"):
-            raise ValueError(
-                f"rotation {name!r} cannot have oblique={value!r}; "
-                "oblimin, geomin and target can be either orthogonal or oblique"
-            )
-    elif option not in _OPTIONS[name]:
-        raise ValueError(f"rotation {name!r} has no {option}; it takes {', '.join(_OPTIONS[name])}")
-    if option in ("normalize", "oblique") and value not in (True, False):
-        raise ValueError(f"{option}={value!r} must be True or False")
-    above = {"power": 1, "epsilon": 0, "gamma": -np.inf}.get(option)
-    if above is not None and not above < value < np.inf:
-        raise ValueError(f"{option}={value!r} must be a finite number above {above}")
-
+from lvmodels.spec.rotation import RotationMethod
 
 _STARTS = 32
 # Gradients, relative to the size of the criterion: enough to rank the starts, and to finish.
@@ -115,7 +19,33 @@ _MOST_STEPS = 1000
 _LEAST_VOLUME = 1e-7
 
 
-def best_matrix(loadings: Floats, method: Method) -> tuple[Floats, bool]:
+def criterion(method: RotationMethod, loadings: Floats) -> tuple[Floats, Floats]:
+    """The value and gradient at each of a stack of (items, factors) matrices.
+
+    Every formula is analytic, so that a complex step differentiates the gradient exactly.
+    """
+    items, factors = loadings.shape[-2:]
+    if method.target is not None:
+        miss = (loadings - np.nan_to_num(method.target)) * ~np.isnan(method.target)
+        return (miss * miss).sum(axis=(-2, -1)) / 2, miss
+    squares = loadings * loadings
+    if method.name == "none":
+        # Any distinct weights on the columns' sums of squares are best met by principal axes.
+        weights = np.arange(factors) / factors
+        return (squares @ weights).sum(axis=-1) / 2, loadings * weights
+    if method.name == "geomin":
+        squares += method.epsilon
+        means = np.exp(np.log(squares) @ np.full((factors, 1), 1 / factors))
+        return means.sum(axis=(-2, -1)), 2 / factors * loadings / squares * means
+    if method.name == "oblimin":
+        penalty, centring = squares @ (1 - np.eye(factors)), method.gamma
+    else:
+        penalty, centring = -squares, {"quartimax": 0, "equamax": factors / 2}.get(method.name, 1)
+    penalty -= np.full((1, items), centring / items) @ penalty
+    return (squares * penalty).sum(axis=(-2, -1)) / 4, loadings * penalty
+
+
+def best_matrix(loadings: Floats, method: RotationMethod) -> tuple[Floats, bool]:
     """The rotation matrix with the lowest criterion, and whether the search converged."""
     # Starting from principal axes makes the search the same however the loadings were turned.
     principal = np.linalg.eigh(loadings.T @ loadings)[1][:, ::-1]
@@ -141,7 +71,7 @@ def _starts(factors: int) -> Floats:
 
 
 def _descend(
-    loadings: Floats, method: Method, axes: Floats, tolerance: float
+    loadings: Floats, method: RotationMethod, axes: Floats, tolerance: float
 ) -> tuple[Floats, Floats, Floats]:
     """From each start: the axes reached, their criterion, and whether they are stationary."""
     size = max(float((loadings * loadings).sum()), np.finfo(float).tiny)
@@ -170,11 +100,11 @@ def _descend(
     return axes, value, settled
 
 
-def _evaluate(loadings: Floats, method: Method, axes: Floats) -> tuple[Floats, Floats]:
+def _evaluate(loadings: Floats, method: RotationMethod, axes: Floats) -> tuple[Floats, Floats]:
     """The criterion, and its gradient along the directions in which the axes may move."""
     matrix = np.linalg.inv(axes).swapaxes(1, 2) if method.oblique else axes
     rotated = loadings @ matrix
-    value, gradient = method.criterion(rotated)
+    value, gradient = criterion(method, rotated)
     moments = gradient.swapaxes(1, 2) @ rotated
     if method.oblique:
         slope = -matrix @ moments

@@ -13,9 +13,9 @@ from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Kind, Parameter
 from lvmodels.design.design import Design
 from lvmodels.estimate.fit import Fit
-from lvmodels.factor.criteria import Method
 from lvmodels.factor.items import Items
 from lvmodels.factor.rotation import Rotation, rotate
+from lvmodels.spec.rotation import RotationMethod
 
 
 class Exploratory:
@@ -92,7 +92,7 @@ class Exploratory:
         return np.array(table, dtype=int).reshape(-1, len(self.factors))
 
 
-def checked_method(design: Design, method: str | None, **options: Any) -> Method | None:
+def checked_method(design: Design, method: str | None, **options: Any) -> RotationMethod | None:
     """The method for this design, or None if its one factor leaves nothing to rotate."""
     if not design.spec.exploratory:
         raise ValueError(
@@ -100,11 +100,11 @@ def checked_method(design: Design, method: str | None, **options: Any) -> Method
             "loadings. Build a FactorModel with a number, such as factors=2."
         )
     if design.spec.exploratory == 1:
-        Method.named(method, **options)
+        RotationMethod.named(method, **options)
         return None
     if options.get("target") is not None:
         options["target"] = _target(options["target"], Exploratory(design))
-    return Method.named(method, **options)
+    return RotationMethod.named(method, **options)
 
 
 def _target(target: Any, exploratory: Exploratory) -> Floats:
@@ -159,7 +159,7 @@ class Rotator:
             if steady.sum() > len(exploratory.factors):
                 self.counted = steady
 
-    def rotation(self, values: Floats, method: Method) -> Rotation:
+    def rotation(self, values: Floats, method: RotationMethod) -> Rotation:
         if method.target is not None:
             method = replace(method, target=method.target[self.counted])
         return rotate(self.standardised(values[None])[0], method)

@@ -19,9 +19,9 @@ from lvmodels.factor.items import Items, item_layout
 from lvmodels.inference.estimate import Overview
 
 if TYPE_CHECKING:
-    from lvmodels.factor.criteria import Method
     from lvmodels.factor.exploratory import Exploratory, Rotator
     from lvmodels.factor.rotation import Rotation
+    from lvmodels.spec.rotation import RotationMethod
 
 # A variance, in the optimiser's coordinates, at which a direction is as good as flat.
 _VAGUE = 1e3
@@ -100,16 +100,16 @@ class RotationMixin(ResultsCore):
     @property
     def rotation_matrix(self) -> pd.DataFrame:
         """The matrix by which the loadings of ``rotate("none")`` are multiplied to give these."""
-        from lvmodels.factor.criteria import Method
         from lvmodels.factor.exploratory import checked_method
+        from lvmodels.spec.rotation import RotationMethod
 
         if checked_method(self._model._design, "none") is None:
             return pd.DataFrame(1.0, index=["F1"], columns=["F1"])
-        axes = self._rotator.rotation(self._maximum.values, Method.named("none")).matrix
+        axes = self._rotator.rotation(self._maximum.values, RotationMethod.named("none")).matrix
         names = self._exploratory.names
         return pd.DataFrame(axes.T @ self._extras["rotation"]["matrix"], index=names, columns=names)
 
-    def _rotated(self, method: "Method | None", stacklevel: int) -> Self:
+    def _rotated(self, method: "RotationMethod | None", stacklevel: int) -> Self:
         if method is None:
             return self._replace()
         rotation = self._rotator.rotation(self._maximum.values, method)
@@ -144,11 +144,11 @@ class RotationMixin(ResultsCore):
         return self._exploratory.turn(values, matrix, self._rotation_method.oblique)
 
     @cached_property
-    def _rotation_method(self) -> "Method | None":
-        from lvmodels.factor.criteria import Method
+    def _rotation_method(self) -> "RotationMethod | None":
+        from lvmodels.spec.rotation import RotationMethod
 
         record = self._extras.get("rotation")
-        return None if record is None else Method(**record["method"])
+        return None if record is None else RotationMethod(**record["method"])
 
     @cached_property
     def _exploratory(self) -> "Exploratory":
@@ -183,7 +183,7 @@ class RotationMixin(ResultsCore):
             overview.notes += self._extras["rotation"]["notes"]
 
 
-def _trouble(method: "Method", rotation: "Rotation") -> str:
+def _trouble(method: "RotationMethod", rotation: "Rotation") -> str:
     if not rotation.converged:
         cause, remedy = "did not converge", "Try fewer factors or another method."
     elif not rotation.determined:

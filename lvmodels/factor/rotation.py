@@ -7,12 +7,13 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.core.differentiation import COMPLEX_STEP
-from lvmodels.factor.criteria import Method, best_matrix
+from lvmodels.factor.criteria import best_matrix, criterion
+from lvmodels.spec.rotation import RotationMethod
 
 _SINGULAR = 1e-9  # a ratio of singular values
 
 
-def rotate(loadings: Floats, method: Method) -> "Rotation":
+def rotate(loadings: Floats, method: RotationMethod) -> "Rotation":
     """Rotate the (items, factors) loadings of uncorrelated factors.
 
     Factors come in order of explained variance, with columns that sum to a positive number. A
@@ -32,7 +33,7 @@ def rotate(loadings: Floats, method: Method) -> "Rotation":
 class Rotation:
     """``loadings = unrotated @ matrix``; the new factors are ``inverse(matrix)`` times the old."""
 
-    method: Method
+    method: RotationMethod
     unrotated: Floats
     matrix: Floats
     converged: bool
@@ -84,7 +85,7 @@ class Rotation:
     def _moments(self) -> tuple[Floats, Floats]:
         """``loadings.T @ gradient``, and its derivative: a column for each entry."""
         turned = self._weighted @ self._unit_turns
-        stepped = self.method.criterion(self._weighted + 1j * COMPLEX_STEP * turned)[1]
+        stepped = criterion(self.method, self._weighted + 1j * COMPLEX_STEP * turned)[1]
         gradient = stepped[0].real
         derivative = gradient @ self._unit_turns.swapaxes(1, 2) + stepped.imag / COMPLEX_STEP
         return self._weighted.T @ gradient, derivative.reshape(self.matrix.size, -1).T
@@ -118,7 +119,7 @@ class _Promax(Rotation):
     varimax: Rotation
 
     @classmethod
-    def after(cls, varimax: Rotation, method: Method) -> "Rotation":
+    def after(cls, varimax: Rotation, method: RotationMethod) -> "Rotation":
         if np.linalg.cond(varimax.loadings) > _SINGULAR**-0.5:
             # A factor with no loadings leaves the regression without a solution.
             return replace(varimax, converged=False)
@@ -150,7 +151,7 @@ def _promax_matrix(loadings: Floats, power: float) -> Floats:
     return regression * np.sqrt((np.linalg.inv(regression) ** 2).sum(axis=-1))[..., None, :]
 
 
-def _row_weights(loadings: Floats, method: Method) -> Floats:
+def _row_weights(loadings: Floats, method: RotationMethod) -> Floats:
     """Kaiser's weights, which give each item's loadings unit length, or ones."""
     if not method.normalize:
         return np.ones((len(loadings), 1))

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import ortho_group
 
-from lvmodels.factor.criteria import Method
 from lvmodels.factor.rotation import explained_variance, rotate
+from lvmodels.spec.rotation import RotationMethod
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "rotation.json").read_text())
 HARMAN = np.array(R["unrotated"])
@@ -24,7 +24,7 @@ def random_case(name, normalize, factors, seed):
     options = {"oblique": seed % 2 == 0} if name in ("geomin", "target") else {}
     if name == "target":
         options["target"] = np.where(pattern == 0, 0, np.nan) if seed % 3 else 0.6 * pattern
-    return loadings, Method.named(name, normalize=normalize, **options), rng
+    return loadings, RotationMethod.named(name, normalize=normalize, **options), rng
 
 
 cases = st.builds(
@@ -37,7 +37,7 @@ def test_matches_r(case):
     options = dict(case["options"])
     if "target" in options:
         options["target"] = np.array(options["target"], dtype=float)
-    rotation = rotate(HARMAN, Method.named(case["method"], **options))
+    rotation = rotate(HARMAN, RotationMethod.named(case["method"], **options))
     arrangement = np.linalg.lstsq(case["loadings"], rotation.loadings, rcond=None)[0].round()
     assert np.abs(arrangement).sum() == 4
     assert rotation.converged and rotation.determined
@@ -71,41 +71,43 @@ def test_the_derivative_agrees_with_rotating_again(case):
 
 
 def test_none_gives_principal_axes():
-    rotated = rotate(HARMAN, Method.named(None)).loadings
+    rotated = rotate(HARMAN, RotationMethod.named(None)).loadings
     expected = np.diag(np.linalg.svd(HARMAN, compute_uv=False) ** 2)
     assert rotated.T @ rotated == pytest.approx(expected, abs=1e-8)
 
 
 def test_symmetric_loadings_do_not_hold_the_search():
     loadings = np.repeat([[0.5, 0.5], [0.5, -0.5]], 3, axis=0)
-    rotated = rotate(loadings, Method.named("varimax")).loadings
+    rotated = rotate(loadings, RotationMethod.named("varimax")).loadings
     assert np.sort(rotated, axis=1) == pytest.approx(np.tile([0, 0.5**0.5], (6, 1)), abs=1e-9)
 
 
 def test_an_item_without_loadings_does_not_upset_kaiser_weights():
-    rotation = rotate(np.vstack([HARMAN, np.zeros(4)]), Method.named("quartimax"))
-    assert rotation.matrix == pytest.approx(rotate(HARMAN, Method.named("quartimax")).matrix)
+    rotation = rotate(np.vstack([HARMAN, np.zeros(4)]), RotationMethod.named("quartimax"))
+    assert rotation.matrix == pytest.approx(
+        rotate(HARMAN, RotationMethod.named("quartimax")).matrix
+    )
 
 
 def test_a_target_sets_order_and_sign():
-    wanted = rotate(HARMAN, Method.named("oblimin")).loadings[:, ::-1] * [1, -1, 1, -1]
-    rotation = rotate(HARMAN, Method.named("target", target=wanted, oblique=True))
+    wanted = rotate(HARMAN, RotationMethod.named("oblimin")).loadings[:, ::-1] * [1, -1, 1, -1]
+    rotation = rotate(HARMAN, RotationMethod.named("target", target=wanted, oblique=True))
     assert rotation.loadings == pytest.approx(wanted, abs=1e-8)
 
 
 def test_a_target_that_says_too_little_is_noticed():
     target = np.full(HARMAN.shape, np.nan)
     target[:5, 0] = 0
-    assert not rotate(HARMAN, Method.named("target", target=target)).determined
+    assert not rotate(HARMAN, RotationMethod.named("target", target=target)).determined
 
 
 def test_factors_that_collapse_are_reported():
-    rotation = rotate(HARMAN, Method.named("oblimin", gamma=2))
+    rotation = rotate(HARMAN, RotationMethod.named("oblimin", gamma=2))
     assert not rotation.converged and np.isfinite(rotation.loadings).all()
 
 
 def test_promax_of_an_empty_factor_is_reported():
-    assert not rotate(HARMAN * [1, 1, 1, 0], Method.named("promax")).converged
+    assert not rotate(HARMAN * [1, 1, 1, 0], RotationMethod.named("promax")).converged
 
 
 @pytest.mark.parametrize(
@@ -122,4 +124,4 @@ def test_promax_of_an_empty_factor_is_reported():
 )
 def test_bad_options_are_explained(name, options, message):
     with pytest.raises(ValueError, match=message):
-        Method.named(name, **options)
+        RotationMethod.named(name, **options)

@@ -1,0 +1,245 @@
+"""The means and covariances that a model implies for its latent variables and predictors.
+
+The latent variables are ``eta = B eta + Gamma w + zeta``, so with ``T = inverse(I - B)``::
+
+    E(eta | w) = T Gamma w + T E(zeta)        Cov(eta | w) = T Cov(zeta) T'
+
+Everything here takes values with any leading axes and is analytic in them, so that
+`lvmodels.core.differentiation.gradients` differentiates any function of it exactly.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.problem import Section
+from lvmodels.core.structure import Arrow, Kind, Structure, arrow_table
+
+# Added to a divisor or under a logarithm, so that a variance of zero gives zero and not NaN.
+NEAR_ZERO = 1e-200
+
+
+class LatentDistribution:
+    """The first two moments of the latent variables, given the structural covariates ``w``.
+
+    Over covariates whose covariance is ``S``, the covariance is ``cov + slopes S slopes'``.
+
+    Parameters
+    ----------
+    values : (..., parameters)
+    variables : optional
+        Those to describe, in this order; by default all.
+    shares : optional
+        For each mixture, (..., classes) probabilities; by default those at its reference row.
+    """
+
+    def __init__(
+        self,
+        structure: Structure,
+        values: Floats,
+        variables: Ints | None = None,
+        shares: Sequence[Floats] | None = None,
+    ) -> None:
+        self._structure, self._values = structure, values
+        chosen = np.arange(len(structure.variables)) if variables is None else variables
+        causes = np.setdiff1d(np.flatnonzero(structure.reach[chosen].any(axis=0)), chosen)
+        # The work is done on the chosen variables, followed by others that have paths to them.
+        self._chosen, self._among = slice(len(chosen)), np.append(chosen, causes)
+        self._variables = [structure.variables[number] for number in self._among]
+        self._place = places(self._among, len(structure.variables))
+        if shares is None:
+            shares = [
+                shares_from_log_odds(values[..., m.member] @ m.reference)
+                for m in structure.mixtures
+            ]
+        self._shares = shares
+
+    @cached_property
+    def mean(self) -> Floats:
+        """(..., variables) at ``w = 0``."""
+        return (self._effects @ self._disturbances[0][..., None])[..., 0]
+
+    @cached_property
+    def slopes(self) -> Floats:
+        """(..., variables, structural covariates): ``T Gamma``, the total effects of ``w``."""
+        links = self._structure.regressions
+        count = max((link.source for link in links), default=-1) + 1
+        return self._effects @ self._matrix(links, np.arange(count), count)
+
+    @cached_property
+    def cov(self) -> Floats:
+        """(..., variables, variables)"""
+        return _sandwich(self._effects, self._disturbances[1])
+
+    def level_cov(self, level: int) -> Floats:
+        """The part of `cov` that comes from the disturbances of one level. The parts add up."""
+        own = np.array([variable.level == level for variable in self._variables], dtype=bool)
+        return _sandwich(self._effects * own, self._disturbances[1])
+
+    @property
+    def disturbance_cov(self) -> Floats:
+        """(..., variables, variables): ``Cov(zeta)``."""
+        return self._disturbances[1][..., self._chosen, self._chosen]
+
+    @cached_property
+    def _effects(self) -> Floats:
+        """The chosen rows of ``T = I + B + B B + ...``, which ends since paths have no cycle."""
+        size, links = len(self._among), self._structure.paths
+        total = np.eye(size)
+        if links:
+            paths = self._matrix(links, self._place, size)
+            for _ in {link.target for link in links}:
+                total = np.eye(size) + paths @ total
+        return total[..., self._chosen, :]
+
+    @cached_property
+    def _disturbances(self) -> tuple[Floats, Floats]:
+        """The mean and covariance of ``zeta``.
+
+        Normal variables have the covariance ``sd sd' * corr``. Discrete ones, which take the
+        values ``A[:, k]`` with probability ``p[k]``, have ``A p`` and ``A (diag(p) - p p') A'``.
+        """
+        structure, values, size = self._structure, self._values, len(self._among)
+        sd = np.array([variable.sd for variable in self._variables], dtype=int)
+        sds = values[..., sd] * (sd >= 0)
+        corr = self._matrix(structure.correlations, self._place, size)
+        cov = (np.eye(size) + corr + corr.swapaxes(-2, -1)) * sds[..., None] * sds[..., None, :]
+        mean = np.zeros_like(sds)
+        for mixture, shares in zip(structure.mixtures, self._shares, strict=True):
+            points = np.zeros((*sds.shape, mixture.classes), values.dtype)
+            for row, variable in enumerate(self._variables):
+                if variable.level == mixture.level and variable.locations:
+                    points[..., row, :] = values[..., list(variable.locations)]
+                elif variable.level == mixture.level:
+                    points[..., row, variable.indicator] = 1
+            centre = (points * shares[..., None, :]).sum(axis=-1)
+            points = points - centre[..., None]
+            mean = mean + centre
+            cov = cov + (points * shares[..., None, :]) @ points.swapaxes(-2, -1)
+        return mean, cov
+
+    def _matrix(self, links: tuple[Arrow, ...], columns: Ints, width: int) -> Floats:
+        """The links' values, targets by sources; ``columns`` places the sources."""
+        target, source, parameter = arrow_table(links)
+        row, column = self._place[target], columns[source]
+        kept = (row >= 0) & (column >= 0)
+        matrix = np.zeros((*self._values.shape[:-1], len(self._among), width), self._values.dtype)
+        matrix[..., row[kept], column[kept]] = self._values[..., parameter[kept]]
+        return matrix
+
+
+class AverageTerms(NamedTuple):
+    """Predictors at average covariates. Each term adds ``weight * parameter * source`` to one.
+
+    Parameters and sources are as in `lvmodels.core.problem.Terms`.
+    """
+
+    predictor: Ints
+    parameter: Ints
+    variable: Ints
+    covariate: Ints
+    weight: Floats
+
+    @classmethod
+    def of(cls, section: Section, averaging: Any, numbers: Ints) -> "AverageTerms":
+        """The averages that a (cells, design rows) matrix takes of a section's predictors.
+
+        ``numbers`` is (cells, the section's predictors): the number that each average is given.
+        """
+        terms, found = section.terms, []
+        for predictor, own in zip(section.predictors, numbers.T, strict=True):
+            column = terms.column - predictor.start
+            inside = np.flatnonzero((column >= 0) & (column < predictor.design.shape[1]))
+            weights = (averaging @ predictor.design)[:, column[inside]] * terms.weight[inside]
+            cell, term = np.nonzero(weights)
+            sources = (array[inside[term]] for array in terms[1:4])
+            found.append(cls(own[cell], *sources, weights[cell, term]))
+            if predictor.offset is not None:
+                none = np.full(len(own), -1)
+                found.append(cls(own, none, none, none, averaging @ predictor.offset))
+        return cls.joined(found)
+
+    @classmethod
+    def joined(cls, parts: Sequence["AverageTerms"]) -> "AverageTerms":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class AveragePredictors:
+    """Predictors ``constants + loadings @ eta``, for some of the latent variables ``eta``."""
+
+    def __init__(
+        self, structure: Structure, terms: AverageTerms, count: int, variables: Ints
+    ) -> None:
+        self._structure, self._terms, self._count = structure, terms, count
+        self._column = places(variables, len(structure.variables) + 1)[terms.variable]
+        self._width = len(variables)
+
+    def constants(self, values: Floats) -> Floats:
+        """(stack, predictors) with every latent variable at zero."""
+        return multipliers(self._structure, values) @ self._constants.T
+
+    def loadings(self, values: Floats, predictors: Ints) -> Floats:
+        """(stack, these predictors, variables)"""
+        terms, width = self._terms, self._width
+        row = places(predictors, self._count)[terms.predictor]
+        own = (row >= 0) & (self._column >= 0) & (terms.covariate < 0)
+        summing = self._summing(own, row * width + self._column, len(predictors) * width)
+        loadings = multipliers(self._structure, values) @ summing.T
+        return loadings.reshape(len(values), len(predictors), width)
+
+    def explained(self, values: Floats, slopes: Floats) -> Floats:
+        """(stack, predictors): the average of ``loadings @ slopes @ w``."""
+        terms = self._terms
+        own = np.flatnonzero((self._column >= 0) & (terms.covariate >= 0))
+        products = multipliers(self._structure, values)[:, terms.parameter[own]]
+        products = products * slopes[:, self._column[own], terms.covariate[own]]
+        at = (terms.predictor[own], np.arange(len(own)))
+        return products @ sparse.csr_array((terms.weight[own], at), (self._count, len(own))).T
+
+    @cached_property
+    def _constants(self) -> Any:
+        return self._summing(self._terms.variable < 0, self._terms.predictor, self._count)
+
+    def _summing(self, chosen: Any, rows: Ints, height: int) -> Any:
+        """(height, multipliers): the sparse matrix that adds the chosen terms to their rows."""
+        terms, width = self._terms, len(self._structure.parameters) + 1
+        at = (rows[chosen], terms.parameter[chosen] % width)
+        return sparse.csr_array((terms.weight[chosen], at), shape=(height, width))
+
+
+def multipliers(structure: Structure, values: Floats) -> Floats:
+    """What each parameter puts into a term: itself, or a dispersion's logarithm; and last, 1."""
+    found = np.concatenate([values, np.ones((*values.shape[:-1], 1))], axis=-1)
+    logs = np.flatnonzero(structure.of_kind(Kind.DISPERSION))
+    found[..., logs] = np.log(values[..., logs] + NEAR_ZERO)
+    return found
+
+
+def shares_from_log_odds(log_odds: Floats) -> Floats:
+    """(..., classes) probabilities, from the later classes' log-odds against the first."""
+    log_odds = np.insert(log_odds, 0, 0, axis=-1)
+    odds = np.exp(log_odds - log_odds.real.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def sds_and_corr(cov: Floats) -> tuple[Floats, Floats]:
+    """A variable with no variance is uncorrelated with the others."""
+    variances = np.diagonal(cov, axis1=-2, axis2=-1)
+    sds = np.sqrt(np.where(variances.real > 0, variances, 0))
+    corr = cov / (sds[..., None] * sds[..., None, :] + NEAR_ZERO)
+    return sds, np.where(np.eye(sds.shape[-1], dtype=bool), 1, corr)
+
+
+def places(chosen: Ints, size: int) -> Ints:
+    """Where each of ``size`` numbers stands among the chosen, or -1."""
+    found = np.full(size, -1)
+    found[chosen] = np.arange(len(chosen))
+    return found
+
+
+def _sandwich(outer: Floats, inner: Floats) -> Floats:
+    return outer @ inner @ outer.swapaxes(-2, -1)
