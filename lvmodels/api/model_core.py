@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -22,7 +23,7 @@ from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.exceptions import IdentificationWarning
 from lvmodels.inference.covariance import CovarianceRequest
-from lvmodels.inference.estimate import Findings, Listing
+from lvmodels.inference.estimate import Estimate, Findings, LazyDesign, ShownParameters
 from lvmodels.integrate.integrator import Evaluation
 from lvmodels.parallel import threads
 from lvmodels.spec.options import check_count, check_jobs, check_rng
@@ -39,15 +40,15 @@ class Reporting(NamedTuple):
 
 
 class ModelCore(Storable, GenericLikelihoodModel):
-    _plain_design: dict[str, Any] = {}
-
     def __init__(self, design: Design, *arrays: Any, **options: Any) -> None:
         # statsmodels' constructor would copy the data and take the rank of the design.
         if not isinstance(design, Design) or arrays or options:
             raise TypeError(f"Build the model with {type(self).__name__}.from_formula.")
-        self._design = design
+        self._source = LazyDesign(design)
         labels = design.spec.responses
-        self._label(design.spec.formula, design.nobs, labels, Listing.of(design).param_names)
+        self._label(
+            design.spec.formula, design.nobs, labels, ShownParameters.of(design).param_names
+        )
 
     def _label(self, formula: str, nobs: float, responses: list[str], names: list[str]) -> None:
         self.formula, self.nobs, self._responses = formula, nobs, responses
@@ -253,10 +254,8 @@ class ModelCore(Storable, GenericLikelihoodModel):
     ) -> Results:
         """The results of a maximum. Warnings point at the caller of the method that calls this."""
         findings, request = self._examine(fit), reporting.covariance
-        covariance = request.estimate(fit, findings.flat, self._design.problem.clusters)
-        results = results_class(
-            self, fit, covariance, request.cov_type, request.description, findings, extras
-        )
+        estimate = Estimate.of(self._design, type(self).__name__, fit, request, findings)
+        results = results_class(self, replace(estimate, source=self._source, **extras))
         if warn:
             for message in results._shortfalls():
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
@@ -284,7 +283,7 @@ class ModelCore(Storable, GenericLikelihoodModel):
 
     def _to_plain(self) -> dict[str, Any]:
         return {
-            "design": self._plain_design or self._design.to_plain(),
+            "design": self._source.to_plain(),
             "formula": self.formula,
             "nobs": self.nobs,
             "responses": self._responses,
@@ -294,23 +293,17 @@ class ModelCore(Storable, GenericLikelihoodModel):
     @classmethod
     def _from_plain(cls, plain: dict[str, Any]) -> Self:
         model = object.__new__(cls)
-        model._plain_design = plain["design"]
+        model._source = LazyDesign(plain["design"])
         model._label(plain["formula"], plain["nobs"], plain["responses"], plain["names"])
         return model
 
-    @cached_property
+    @property
     def _design(self) -> Design:
-        """A loaded model builds its design only when something needs it."""
-        return Design.from_plain(self._plain_design)
+        return self._source.built
 
     def _without_rows(self) -> Self:
         return type(self)(self._design.without_rows())
 
     def _fitted_design(self) -> Design:
         """`_design`, for work that needs the fitted rows."""
-        if not len(self._design.used):
-            raise ValueError(
-                "remove_data() has removed the rows that this needs. Pass new data where that is "
-                "possible, or use results that were saved with their data."
-            )
-        return self._design
+        return self._source.with_rows()

@@ -1,7 +1,6 @@
 """Fitting by Monte Carlo EM."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -106,7 +105,7 @@ class MonteCarloMixin(ModelCore):
                 by_cluster=reporting.covariance.by_cluster,
                 progress=lambda llf, count: advance(f"log-likelihood {llf:.1f}, {count:,} draws"),
             )
-            return self._finish(fit, reporting, MCEMResults, mcem=asdict(run))
+            return self._finish(fit, reporting, MCEMResults, mcem=run)
 
 
 def _checked(schedule: "Schedule") -> "Schedule":

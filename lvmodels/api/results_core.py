@@ -1,6 +1,6 @@
 """Estimates and their uncertainty: what every other part of the results builds on."""
 
-from dataclasses import replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,79 +13,65 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.structure import Kind
 from lvmodels.design.design import Design
 from lvmodels.estimate.fit import OUT_OF_STEPS, Fit, Integration
-from lvmodels.inference.estimate import Findings, Listing, Overview
+from lvmodels.inference.estimate import FLAT_SHARE, AppliedRotation, Estimate, Overview, moves_along
 from lvmodels.inference.intervals import wald_intervals
 from lvmodels.storage import Storable
 
-# A parameter counts as moving along a flat direction beyond this share of its gradient.
-FLAT_SHARE = 1e-3
+__all__ = ["FLAT_SHARE", "ResultsCore", "moves_along"]
 
 
 class ResultsCore(Storable, GenericLikelihoodModelResults):
-    """The estimates of a fit. Results never change, so everything derived from them is cached.
-
-    Parameters
-    ----------
-    model : LatentModel
-    fit : Fit
-        The maximum, in the parameters of the model's design.
-    covariance : ndarray
-        Of the optimiser's coordinates.
-    cov_type, cov_description : str
-    findings : Findings
-    extras : dict
-        What mixins and subclasses add, each under its own key. It must be plain data (dicts with
-        text keys, lists, text, numbers, None and NumPy arrays): it is copied and saved as it is.
-    shown : Fit, optional
-        The same maximum in other parameters, such as rotated loadings.
-    """
+    """The estimates of a fit. Results never change, so everything derived from them is cached."""
 
     use_t = False
 
-    def __init__(
-        self,
-        model: Any,
-        fit: Fit,
-        covariance: Floats,
-        cov_type: str,
-        cov_description: str,
-        findings: Findings,
-        extras: dict[str, Any],
-        shown: Fit | None = None,
-    ) -> None:
+    def __init__(self, model: Any, estimate: Estimate) -> None:
         # statsmodels' constructor expects unlabelled arrays and one parameter for each free one.
         self._model = model
-        self._maximum = fit
-        self._fit = shown or fit
-        self._covariance = covariance
-        self._findings = findings
-        self._extras = extras
-        self.cov_type = cov_type
-        self.cov_kwds = {"description": cov_description}
+        self._estimate = estimate
+        self.cov_type = estimate.request.cov_type
+        self.cov_kwds = {"description": estimate.request.description}
+
+        self._maximum, self._fit = estimate.maximum, estimate.fit
+        self._covariance, self._findings = estimate.covariance, estimate.findings
+        self._listing = estimate.parameters
+
+    def _presenting(self, estimate: Estimate) -> Self:
+        """Another estimate as results."""
+        model = self._model
+        if estimate.source is not self._estimate.source:
+            model = type(model)(estimate.model_design)
+        return type(self)(model, estimate)
 
     # ---- For mixins and subclasses
 
     @cached_property
+    def _extras(self) -> dict[str, Any]:
+        estimate, extras = self._estimate, {}
+        if kept := estimate.kept:
+            extras = {
+                name: getattr(kept, name)
+                for name in ("data_facts", "ratios", "icc", "items", "shares")
+            }
+            extras["identification"] = {"verdict": kept.verdict, "weight_scale": kept.weight_scale}
+        if turn := estimate.rotation:
+            extras["rotation"] = {"method": turn.method, "matrix": turn.matrix, "notes": turn.notes}
+        if estimate.mcem:
+            extras["mcem"] = asdict(estimate.mcem)
+        return extras | {"npml": estimate.npml}
+
+    @property
     def _design(self) -> Design:
-        """The design whose parameters `_fit` holds."""
-        return self._shown_design()
+        return self._estimate.design
 
     def _shown_design(self) -> Design:
-        """Hook: the model's design, changed to suit a transformed `_fit`."""
-        return self._model._design
+        return self._estimate.design
 
     def _fitted_design(self) -> Design:
-        """`_design`, for work that needs the fitted rows."""
-        self._model._fitted_design()
-        return self._design
+        return self._estimate.fitted_design()
 
     def _design_for(self, data: Any, **options: bool) -> Design:
-        """`Design.for_data`, with the parameters that `_fit` holds."""
-        if data is None:
-            self._fitted_design()
-        design = self._model._design.for_data(data, **options)
-        structure = self._design.problem.structure
-        return replace(design, problem=replace(design.problem, structure=structure))
+        return self._estimate.design_for(data, **options)
 
     def _describe(self, overview: Overview) -> None:
         """Hook: add to the summary, after calling ``super()``."""
@@ -95,16 +81,10 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         return self._extras
 
     def _replace(self, shown: Fit | None = None, **extras: Any) -> Self:
-        """These results with other printed parameters, or with further ``extras``."""
-        return type(self)(
-            self._model,
-            self._maximum,
-            self._covariance,
-            self.cov_type,
-            self.cov_kwds["description"],
-            self._findings,
-            self._extras | extras,
-            shown or self._fit,
+        if shown is None:
+            return self._presenting(self._estimate)
+        return self._presenting(
+            self._estimate.rotated(AppliedRotation(shown, **extras["rotation"]))
         )
 
     def _values(self, params: Any) -> Floats:
@@ -133,20 +113,9 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         spoiled = (gradients[:, ~known] != 0).any(axis=1) | (variances < 0)
         return np.sqrt(np.where(spoiled, np.nan, variances))
 
-    @cached_property
-    def _listing(self) -> Listing:
-        return Listing.of(self._design)
-
-    @cached_property
+    @property
     def _undetermined(self) -> Bools:
-        """The parameters, fixed ones aside, that have no standard error."""
-        jacobian, estimated = self._fit.jacobian, self._listing.estimated
-        none = moves_along(jacobian, self._findings.flat) | ~np.isfinite(jacobian).all(axis=1)
-        none[[*self._fit.boundary, *self._findings.undetermined]] = True
-        with np.errstate(invalid="ignore"):
-            variances = ((jacobian @ self._covariance) * jacobian).sum(axis=1)
-        none[estimated] |= ~(variances[estimated] > 0)
-        return none
+        return self._estimate.undetermined
 
     @cached_property
     def _param_index(self) -> pd.Index:
@@ -362,13 +331,6 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
             f"<{type(self).__name__} of {type(self._model).__name__}: llf={self.llf:.3f}, "
             f"k_params={self.k_params}{state}>"
         )
-
-
-def moves_along(jacobian: Floats, directions: Floats) -> Bools:
-    """The parameters that change along any of these orthonormal directions."""
-    with np.errstate(invalid="ignore"):
-        along = np.linalg.norm(jacobian @ directions, axis=1)
-    return along > FLAT_SHARE * np.linalg.norm(jacobian, axis=1)
 
 
 def integration_error(fit: Fit) -> str:

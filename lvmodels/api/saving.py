@@ -5,7 +5,15 @@ from typing import Any, Self
 
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit, Integration
-from lvmodels.inference.estimate import Findings, Listing, Overview
+from lvmodels.inference.covariance import CovarianceRequest
+from lvmodels.inference.estimate import (
+    AppliedRotation,
+    Estimate,
+    Findings,
+    Kept,
+    Overview,
+    ShownParameters,
+)
 from lvmodels.report.summary import SummaryMixin
 from lvmodels.storage import pack, save, unpack
 
@@ -72,20 +80,36 @@ class SavingMixin(SummaryMixin):
 
     @classmethod
     def _assemble(cls, model: Any, plain: dict[str, Any]) -> Self:
-        results = cls(
-            model,
-            _fit_from_plain(plain["fit"]),
-            plain["covariance"],
-            plain["cov_type"],
-            plain["cov_description"],
-            Findings(**plain["findings"]),
-            plain["extras"],
-            plain["shown"] and _fit_from_plain(plain["shown"]),
-        )
-        results._listing = Listing(**plain["parameters"])
+        extras = plain["extras"]
+        rotation = kept = run = None
+        if plain["shown"]:
+            rotation = AppliedRotation(_fit_from_plain(plain["shown"]), **extras["rotation"])
+        if "data_facts" in extras:
+            found = (
+                extras.get(name) for name in ("data_facts", "ratios", "icc", "items", "shares")
+            )
+            kept = Kept(*found, **extras["identification"])
+        if "mcem" in extras:
+            from lvmodels.estimate.mcem.fitting import Run
+
+            run = Run(**extras["mcem"])
         tables = [Table(**arguments) for arguments in plain["tables"]]
-        results._overview = Overview(**plain["summary"], tables=tables)
-        return results
+        estimate = Estimate(
+            source=model._source,
+            model_name=type(model).__name__,
+            nobs=model.nobs,
+            maximum=_fit_from_plain(plain["fit"]),
+            parameters=ShownParameters(**plain["parameters"]),
+            request=CovarianceRequest(plain["cov_type"], plain["cov_description"]),
+            covariance=plain["covariance"],
+            findings=Findings(**plain["findings"]),
+            rotation=rotation,
+            mcem=run,
+            npml=extras.get("npml", False),
+            kept=kept,
+            saved_overview=Overview(**plain["summary"], tables=tables),
+        )
+        return cls(model, estimate)
 
 
 def _fields(record: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -1,17 +1,11 @@
 """Wald intervals that stay inside a quantity's range."""
 
 import numpy as np
-import pandas as pd
-from scipy.special import ndtri
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.inference.wald import critical_value, estimate_table
 
-
-def critical_value(alpha: float) -> float:
-    """The normal quantile of a two-sided interval."""
-    if not 0 < alpha < 1:
-        raise ValueError(f"alpha={alpha!r} must lie between 0 and 1; 0.05 gives 95% intervals.")
-    return float(-ndtri(alpha / 2))
+__all__ = ["critical_value", "estimate_table", "wald_intervals"]
 
 
 def wald_intervals(
@@ -36,14 +30,3 @@ def wald_intervals(
     for marked, transformed in scales:
         limits = np.where(np.reshape(marked, (-1, 1)), transformed, limits)
     return limits
-
-
-def estimate_table(
-    names: list[str] | pd.Index, estimates: Floats, errors: Floats, limits: Floats
-) -> pd.DataFrame:
-    """The layout that every table of derived quantities shares."""
-    return pd.DataFrame(
-        np.column_stack([estimates, errors, limits]),
-        index=names,
-        columns=["estimate", "std err", "ci_lower", "ci_upper"],
-    )

@@ -178,6 +178,8 @@ class SummaryMixin(ResultsCore):
 
     @cached_property
     def _overview(self) -> Overview:
+        if self._estimate.saved_overview:
+            return self._estimate.saved_overview
         pseudo = "pseudo-" * bool(self._design.spec.sampling_weights)
         facts = self._data_facts | fit_facts(self._fit)
         facts["Standard errors"] = self.cov_kwds["description"]

@@ -1,0 +1,175 @@
+"""The delta method, and the tests and intervals that rest on a standard error."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
+
+from lvmodels.arrays import Floats
+from lvmodels.core.structure import Kind
+from lvmodels.inference.estimate import FLAT_SHARE, Estimate, cached, moves_along
+
+# The lowest and highest that a quantity can be. Each may also be an array, by quantity.
+Bounds = tuple[Any, Any]
+REAL, POSITIVE = (-np.inf, np.inf), (0.0, np.inf)
+PROPORTION, CORRELATION = (0.0, 1.0), (-1.0, 1.0)
+
+# A variance this small a share of its terms is what rounding leaves when they cancel.
+CANCELLED = 1e-14
+
+
+def critical_value(alpha: float, df: Any = np.inf) -> Any:
+    """The quantile for a two-sided interval: Student's, or the normal's at infinite ``df``."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha={alpha!r} must lie between 0 and 1; 0.05 gives 95% intervals.")
+    return -float(ndtri(alpha / 2)) if np.isinf(df).all() else -stdtrit(df, alpha / 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Wald:
+    """Quantities with their standard errors, reference distribution and range."""
+
+    estimates: Floats
+    errors: Floats
+    df: Any = np.inf  # from `DeltaMethod.degrees_of_freedom`
+    bounds: Bounds = REAL
+
+    @property
+    def statistics(self) -> Floats:
+        """For the hypothesis of zero; NaN where that is the edge of the range."""
+        with np.errstate(all="ignore"):
+            return np.where(np.equal(self.bounds[0], 0), np.nan, self.estimates / self.errors)
+
+    @property
+    def pvalues(self) -> Floats:
+        """Two-sided."""
+        below = -np.abs(self.statistics)
+        return 2 * (ndtr(below) if np.isinf(self.df).all() else stdtr(self.df, below))
+
+    @np.errstate(all="ignore")
+    def intervals(self, alpha: float = 0.05) -> Floats:
+        """(..., 2) limits that stay in range.
+
+        They are symmetric in x, in log(x - low), or in log((x - low) / (high - x)), which is the
+        logit of a proportion and twice Fisher's z of a correlation.
+        """
+        value, low, high = (np.asarray(x, float)[..., None] for x in (self.estimates, *self.bounds))
+        reach = np.multiply.outer(self.errors * critical_value(alpha, self.df), [-1, 1])
+        if np.isinf(low).all():
+            return value + reach
+        above, below = value - low, high - value
+        odds_against = below / above * np.exp(-reach / above - reach / below)
+        return np.select(
+            [np.isinf(low), np.isinf(high)],
+            [value + reach, low + above * np.exp(reach / above)],
+            low + (high - low) / (1 + odds_against),
+        )
+
+    def table(self, index: Any, alpha: float = 0.05) -> pd.DataFrame:
+        return estimate_table(index, self.estimates, self.errors, self.intervals(alpha))
+
+
+def estimate_table(index: Any, estimates: Floats, errors: Floats, limits: Floats) -> pd.DataFrame:
+    """The layout that every table of derived quantities shares."""
+    return pd.DataFrame(
+        np.column_stack([estimates, errors, limits]),
+        index=index,
+        columns=["estimate", "std err", "ci_lower", "ci_upper"],
+    )
+
+
+class DeltaMethod:
+    """The uncertainty of functions of some entries, which are themselves functions of the values.
+
+    With ``J`` the entries' derivatives by the optimiser's coordinates and ``C`` the covariance of
+    those, a function with gradient ``g`` has the variance ``g' J C J' g``. A dispersion or
+    probability on the boundary is held there. A function that changes along a direction which the
+    data do not determine gets NaN; one that merely involves such parameters does not.
+
+    Parameters
+    ----------
+    estimate : Estimate
+    jacobian : ndarray, optional
+        (entries, values). By default the entries are the values.
+    """
+
+    def __init__(self, estimate: Estimate, jacobian: Floats | None = None) -> None:
+        fit, flat = estimate.fit, estimate.findings.flat
+        estimated = estimate.parameters.estimated
+        jacobian = (np.eye(len(fit.values)) if jacobian is None else jacobian)[:, estimated]
+        chart = fit.jacobian[estimated]
+        finite, at_edge = np.isfinite(chart).all(axis=1), np.isin(estimated, fit.boundary)
+        # The chart is smooth through an SD of zero or singular correlations. Holding one of those
+        # would drop the part of a change that cancels what the others do.
+        smooth = estimate.parameters.of_kind(Kind.SD, Kind.CORR)[estimated] & finite
+        held = at_edge & ~smooth
+        unknown = estimate.undetermined[estimated] & ~at_edge & ~moves_along(chart, flat)
+        self._unknown = jacobian[:, unknown]
+        self._slopes = jacobian @ np.where((held | unknown)[:, None], 0, chart)
+        self._flat = self._slopes @ flat
+        self._covariance = self._slopes @ estimate.covariance @ self._slopes.T
+
+    def errors(self, gradients: Floats) -> Floats:
+        """(..., functions) from gradients shaped (..., entries, functions)."""
+        variances = _quadratic(self._covariance, gradients)
+        if (variances < 0).any():  # by rounding, or short of a maximum
+            terms = _quadratic(np.abs(self._covariance), np.abs(gradients))
+            variances[variances < -CANCELLED * terms] = np.nan
+        if self._unknown.any():
+            variances[(self._unknown.T @ gradients).any(axis=-2)] = np.nan
+        if self._flat.any():
+            along = np.square(self._flat.T @ gradients).sum(axis=-2)
+            variances[along > FLAT_SHARE**2 * _quadratic(self._gram, gradients)] = np.nan
+        return np.sqrt(np.maximum(variances, 0))
+
+    def degrees_of_freedom(self, gradients: Floats, joint: bool = False) -> Any:
+        """Of the t distribution to which each function is referred, or the denominator's of the F
+        for all of them at once. Infinity gives the normal and the chi-squared.
+
+        Every test and interval asks here, with gradients shaped as for `errors`.
+        """
+        return np.inf
+
+    @cached_property
+    def _gram(self) -> Floats:
+        return self._slopes @ self._slopes.T
+
+
+@cached
+def delta_of_values(estimate: Estimate) -> DeltaMethod:
+    return DeltaMethod(estimate)
+
+
+def standard_errors(estimate: Estimate, gradients: Floats) -> Floats:
+    """Of functions with these (functions, values) gradients."""
+    return delta_of_values(estimate).errors(gradients.T)
+
+
+def wald(estimate: Estimate, quantities: Floats, gradients: Floats, bounds: Bounds = REAL) -> Wald:
+    """Functions of the estimate, from their values and (functions, values) gradients."""
+    delta = delta_of_values(estimate)
+    errors, df = delta.errors(gradients.T), delta.degrees_of_freedom(gradients.T)
+    return Wald(quantities, errors, df, bounds)
+
+
+@cached
+def wald_of_params(estimate: Estimate) -> Wald:
+    """`params` themselves. One on the boundary has no standard error."""
+    shown = estimate.parameters
+    positive = shown.of_kind(Kind.SD, Kind.DISPERSION)[shown.estimated]
+    correlation = shown.of_kind(Kind.CORR)[shown.estimated]
+    low = np.select([positive, correlation], [0, -1], -np.inf)
+    gradients = np.eye(len(shown.names))[:, shown.estimated]
+    return Wald(
+        estimate.values[shown.estimated],
+        np.sqrt(np.diag(estimate.cov_params)),
+        delta_of_values(estimate).degrees_of_freedom(gradients),
+        (low, np.where(correlation, 1, np.inf)),
+    )
+
+
+def _quadratic(matrix: Floats, gradients: Floats) -> Floats:
+    return np.einsum("...en,...en->...n", matrix @ gradients, gradients)
