@@ -90,7 +90,11 @@ class Chart:
 
     def jacobian(self, theta: Floats) -> Floats:
         """(parameters, size): of `values`."""
-        return self._printed(theta, self.basis.T).slope.T
+        return self.printed(theta).slope.T
+
+    def printed(self, theta: Floats) -> Jet:
+        """`values`, with their first and second derivatives."""
+        return self._printed(theta, self.basis.T)
 
     def barrier(self, theta: Floats) -> tuple[float, Floats, Floats] | None:
         """A sum of logarithms that falls without limit at the edge, with gradient and Hessian.
