@@ -1,12 +1,15 @@
 """Generalized linear latent and mixed models for statsmodels."""
 
 from lvmodels import datasets
-from lvmodels.api.binomial_normal import BinomialNormalModel
-from lvmodels.api.factor import BinomialFactorModel, FactorModel
-from lvmodels.api.gllamm import GLLAMM
-from lvmodels.api.latent_class import LatentClassModel
 from lvmodels.api.mcem_results import MCEMResults
 from lvmodels.api.model import LatentModel
+from lvmodels.api.model_classes import (
+    GLLAMM,
+    BinomialFactorModel,
+    BinomialNormalModel,
+    FactorModel,
+    LatentClassModel,
+)
 from lvmodels.api.results import LatentResults
 from lvmodels.diagnostics.comparison import compare
 from lvmodels.diagnostics.equivalence import equivalence

@@ -24,5 +24,5 @@ print(*set(sys.modules) - before)
 
 def test_optional_parts_load_on_first_use():
     loaded = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split()
-    assert "lvmodels.api.gllamm" in loaded
+    assert "lvmodels.api.model" in loaded
     assert [name for name in loaded if name.startswith(DEFERRED)] == []

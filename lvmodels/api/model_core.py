@@ -18,7 +18,7 @@ from lvmodels.api.results import LatentResults
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.display.progress import progress_bar
-from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.fit import Fit, FitOptions
 from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.exceptions import IdentificationWarning
@@ -220,12 +220,9 @@ class ModelCore(Storable, GenericLikelihoodModel):
         with progress_bar(disp, "Fitting") as advance, threads(n_jobs):
             fit = maximise(
                 self._design.problem,
+                FitOptions(integration, points, starts, maxiter),
                 start=None if start_params is None else self._start(start_params),
-                method=integration,
-                points=points,
-                starts=starts,
                 rng=check_rng(rng),
-                maxiter=maxiter,
                 by_cluster=reporting.covariance.by_cluster,
                 progress=lambda loglike, rule: advance(f"log-likelihood {loglike:.3f}, {rule}"),
             )

@@ -1,6 +1,6 @@
 """Estimates and their uncertainty: what every other part of the results builds on."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from statsmodels.base.model import GenericLikelihoodModelResults
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.structure import Kind
 from lvmodels.design.design import Design
-from lvmodels.estimate.fit import OUT_OF_STEPS, Fit, Integration
+from lvmodels.estimate.fit import Fit, Integration, Status
 from lvmodels.inference.estimate import FLAT_SHARE, AppliedRotation, Estimate, Overview, moves_along
 from lvmodels.inference.intervals import wald_intervals
 from lvmodels.storage import Storable
@@ -81,8 +81,8 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         return self._extras
 
     def _replace(self, shown: Fit | None = None, **extras: Any) -> Self:
-        if shown is None:
-            return self._presenting(self._estimate)
+        if not extras:
+            return self._presenting(replace(self._estimate, maximum=shown or self._maximum))
         return self._presenting(
             self._estimate.rotated(AppliedRotation(shown, **extras["rotation"]))
         )
@@ -196,32 +196,7 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         return self._delta_covariance(self._by_values(np.eye(len(self._param_index))))
 
     def _by_values(self, gradients: Floats) -> Floats:
-        """Gradients by `params`, widened to every parameter."""
-        widened = np.zeros((len(gradients), len(self._listing.names)))
-        widened[:, self._listing.estimated] = gradients
-        return widened
-
-    def cov_params(
-        self,
-        r_matrix: Any = None,
-        column: Any = None,
-        scale: float | None = None,
-        cov_p: Any = None,
-        other: Any = None,
-    ) -> Any:
-        """The covariance of the estimates, or of the linear combinations in ``r_matrix``.
-
-        The arguments are statsmodels'. A parameter without a standard error has a row and a
-        column of NaN, and spoils only the combinations that involve it.
-        """
-        full = self._cov_params * (scale or 1) if cov_p is None else np.asarray(cov_p)
-        if r_matrix is None and column is None and other is None:
-            return pd.DataFrame(full, index=self._param_index, columns=self._param_index)
-        missing = np.isnan(full)
-        chosen = super().cov_params(r_matrix, column, None, np.where(missing, 0, full), other)
-        involved = [None if rows is None else np.abs(rows) for rows in (r_matrix, other)]
-        spoiled = super().cov_params(involved[0], column, None, missing, involved[1])
-        return np.where(spoiled, np.nan, chosen)[()]
+        return self._listing.widen(gradients)
 
     @property
     def scale(self) -> float:
@@ -310,12 +285,12 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         return []
 
     def _remedy_for_failure(self) -> str:
-        if self._maximum.diverged:
+        if self._maximum.status is Status.DIVERGED:
             return (
                 "Look for items that repeat each other, or clusters whose responses never differ. "
                 "Leave such an item out, use fewer latent variables, or fix the parameter."
             )
-        longer = "a larger maxiter, " * (self._maximum.message == OUT_OF_STEPS)
+        longer = "a larger maxiter, " * (self._maximum.status is Status.OUT_OF_STEPS)
         return f"Try {longer}other start_params or a simpler model."
 
     def _inaccuracy(self) -> str:

@@ -4,7 +4,7 @@ from copy import copy
 from typing import Any, Self
 
 from lvmodels.display.tables import Table
-from lvmodels.estimate.fit import Fit, Integration
+from lvmodels.estimate.fit import Fit, FitOptions, Integration, Status
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.estimate import (
     AppliedRotation,
@@ -28,6 +28,13 @@ _INTEGRATION = (
 )
 _FINDINGS = ("flat", "undetermined", "warnings", "notes")
 _LISTING = ("names", "kinds", "reasons", "estimated", "terms")
+_STOPPED = {
+    "there may be no finite maximum": Status.DIVERGED,
+    "it reached the limit on iterations": Status.OUT_OF_STEPS,
+    "it ran into values": Status.AT_EDGE,
+    "more than max_points": Status.OUT_OF_POINTS,
+    "after ": Status.UNSETTLED,
+}
 
 
 class SavingMixin(SummaryMixin):
@@ -121,5 +128,15 @@ def _fit_to_plain(fit: Fit) -> dict[str, Any]:
 
 
 def _fit_from_plain(plain: dict[str, Any]) -> Fit:
-    fields = {name: plain[name] for name in _FIT}
-    return Fit(**fields, integration=Integration(**plain["integration"]), cluster_scores=None)
+    fields = {name: plain[name] for name in _FIT if name != "converged"}
+    rule = Integration(**plain["integration"])
+    options = FitOptions(rule.method, rule.points)
+    return Fit(
+        **fields, integration=rule, cluster_scores=None, status=_status(plain), options=options
+    )
+
+
+def _status(plain: dict[str, Any]) -> Status:
+    """Format 1 says why a fit stopped only in its message."""
+    found = (status for words, status in _STOPPED.items() if words in plain["message"])
+    return Status.CONVERGED if plain["converged"] else next(found, Status.STALLED)

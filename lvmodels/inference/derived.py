@@ -6,49 +6,174 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lvmodels.api.delegation import attribute, method
 from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.differentiation import differences
 from lvmodels.core.structure import Kind
 from lvmodels.design.design import Design
-from lvmodels.inference.intervals import estimate_table, wald_intervals
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.intervals import wald_intervals
+from lvmodels.inference.wald import (
+    CORRELATION,
+    POSITIVE,
+    PROPORTION,
+    REAL,
+    estimate_table,
+    wald,
+    wald_of_params,
+)
 from lvmodels.spec.options import check_choice
 from lvmodels.text import listing
 
 _RATIO_LINKS = ("log", "logit", "cloglog")
-_SCALES = {"identity": None, "log": "positive", "logit": "proportion", "fisher": "correlation"}
-_STEP = 1e-4  # standard errors
+_SCALES = {"identity": REAL, "log": POSITIVE, "logit": PROPORTION, "fisher": CORRELATION}
+
+# Central differences step by this share of a standard error, over which a function is straight.
+_STEP = 1e-4
+# A smaller share of the value itself would be lost in rounding.
+_LEAST_STEP = 1e-9
+# For a parameter without a standard error, which gives no scale.
+_BLIND_STEP = 1e-6
+
+
+def exp_params(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
+    """Odds, rate or hazard ratios: the exponentials of the fixed effects.
+
+    Only responses with a logit, log or cloglog link have them; class membership's log-odds are
+    included. They compare rows with the same latent values. `get_margeff` gives effects on the
+    population average.
+
+    Returns
+    -------
+    DataFrame
+        ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``.
+    """
+    own = np.isin(estimate.parameters.estimated, ratio_parameters(estimate))
+    if not own.any():
+        links = dict.fromkeys(response.link for response in estimate.design.responses)
+        raise ValueError(
+            "exp_params() needs fixed effects, other than cuts, under a logit, log or cloglog "
+            f"link. The model has none (its links: {listing(links)}). Use get_margeff() or "
+            "delta_method()."
+        )
+    logs = wald_of_params(estimate)
+    with np.errstate(over="ignore"):
+        ratios, limits = np.exp(logs.estimates[own]), np.exp(logs.intervals(alpha)[own])
+    return estimate_table(estimate.parameters.index[own], ratios, ratios * logs.errors[own], limits)
+
+
+def ratio_parameters(estimate: Estimate) -> Ints:
+    """The parameters whose exponentials are ratios."""
+    if estimate.kept:
+        return estimate.kept.ratios
+    design = estimate.design
+    structure = design.problem.structure
+    own = structure.of_kind(Kind.MEMBER) | all(r.link in _RATIO_LINKS for r in design.responses)
+    for section, source in zip(design.problem.sections, design.sources, strict=True):
+        if source.response >= 0 and design.responses[source.response].link in _RATIO_LINKS:
+            own[section.terms.parameter[section.terms.parameter >= 0]] = True
+    return np.flatnonzero(own & structure.of_kind(Kind.FIXED, Kind.MEMBER))
+
+
+def delta_method(
+    estimate: Estimate,
+    function: Callable[[pd.Series], Any],
+    alpha: float = 0.05,
+    *,
+    scale: str = "identity",
+) -> pd.DataFrame:
+    """Any smooth function of the parameters, with standard errors and intervals.
+
+    Parameters
+    ----------
+    function : callable
+        It takes a Series like `params`, and returns a number, an array, a Series or a dict.
+    alpha : float
+    scale : {"identity", "log", "logit", "fisher"}
+        Where intervals are formed: the others keep them above 0, in (0, 1) or in (-1, 1).
+
+    Returns
+    -------
+    DataFrame
+        ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``. A function has no standard
+        error if the data do not determine it, or if it depends only on parameters that lie on
+        the boundary.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> res = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
+    ...     family="binomial", freq_weights="count").fit()
+    >>> table = res.delta_method(lambda p: {"gap": p["y2:Intercept"] - p["y1:Intercept"]})
+    >>> list(table.index), list(table.columns)
+    (['gap'], ['estimate', 'std err', 'ci_lower', 'ci_upper'])
+    """
+
+    check_choice("scale", scale, *_SCALES)
+    if not callable(function):
+        raise ValueError(
+            f"function={function!r} cannot be called. Pass a function of the parameters, such "
+            f"as lambda p: 2 * p[{estimate.parameters.index[0]!r}]."
+        )
+
+    def evaluate(params: Floats) -> pd.Series:
+        found = function(estimate.parameters.labelled(params.copy()))
+        if isinstance(found, pd.DataFrame):
+            found = found.T.unstack()
+        return pd.Series(found if isinstance(found, Mapping | pd.Series) else np.ravel(found))
+
+    params, errors = estimate.params.to_numpy(), estimate.bse.to_numpy()
+    found = evaluate(params).astype(float)
+    steps = np.maximum(_STEP * np.minimum(errors, np.abs(params) + 1), _LEAST_STEP * np.abs(params))
+    with np.errstate(all="ignore"):
+        gradients = differences(
+            lambda p: evaluate(p).to_numpy(float),
+            params,
+            np.arange(len(params)),
+            np.nan_to_num(steps, nan=_BLIND_STEP),
+        )
+        gradients = estimate.parameters.widen(gradients)
+        functions = wald(estimate, found.to_numpy(), gradients, _SCALES[scale])
+    inside = np.delete(gradients, estimate.fit.boundary, axis=1).any(axis=1)
+    functions.errors[gradients.any(axis=1) & ~inside] = np.nan
+    return functions.table(found.index, alpha)
+
+
+def variances(estimate: Estimate) -> pd.DataFrame:
+    """Variances and covariances, with standard errors and 95% intervals.
+
+    There is a ``var[...]`` row for each ``sd[...]``, a ``cov[...]`` row for each ``corr[...]``,
+    and ``var[residual]`` or ``var[residual,item]`` for each ``sigma``. For a latent variable
+    that is regressed on others, they are those of its disturbance.
+    """
+    structure, values = estimate.design.problem.structure, estimate.fit.values
+    products: dict[str, list[int]] = {}  # the parameters whose product each row is
+    for number, (name, kind) in enumerate(structure.parameters):
+        if kind is Kind.SD:
+            products["var" + name.removeprefix("sd")] = [number, number]
+    for link in structure.correlations:
+        sds = [structure.variables[end].sd for end in (link.target, link.source)]
+        name = structure.names[link.parameter]
+        products["cov" + name.removeprefix("corr")] = [*sds, link.parameter]
+    for number, (name, kind) in enumerate(structure.parameters):
+        if kind is Kind.DISPERSION and name.startswith("sigma"):
+            item = name.removeprefix("sigma").replace("[", ",", 1) or "]"
+            products["var[residual" + item] = [number, number]
+
+    estimates = np.array([values[factors].prod() for factors in products.values()])
+    gradients = np.zeros((len(products), len(values)))
+    for gradient, factors in zip(gradients, products.values(), strict=True):
+        for place, number in enumerate(factors):
+            gradient[number] += np.delete(values[factors], place).prod()
+    lowest = [0 if len(factors) == 2 else -np.inf for factors in products.values()]
+    found = wald(estimate, estimates, gradients, (lowest, np.inf))
+    found.errors[found.errors == 0] = np.nan  # fixed, or at zero
+    return found.table(list(products))
 
 
 class DerivedMixin(ResultsCore):
-    def exp_params(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Odds, rate or hazard ratios: the exponentials of the fixed effects.
-
-        Only responses with a logit, log or cloglog link have them; class membership's log-odds are
-        included. They compare rows with the same latent values. `get_margeff` gives effects on the
-        population average.
-
-        Returns
-        -------
-        DataFrame
-            ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``.
-        """
-        ratios = self._extras.get("ratios")
-        ratios = _ratio_parameters(self._design) if ratios is None else ratios
-        own = np.isin(self._listing.estimated, ratios)
-        if not own.any():
-            links = dict.fromkeys(response.link for response in self._design.responses)
-            raise ValueError(
-                "exp_params() needs fixed effects, other than cuts, under a logit, log or cloglog "
-                f"link. The model has none (its links: {listing(links)}). Use get_margeff() or "
-                "delta_method()."
-            )
-        with np.errstate(over="ignore"):
-            estimates = np.exp(self.params.to_numpy()[own])
-            limits = np.exp(self.conf_int(alpha).to_numpy()[own])
-        errors = estimates * self.bse.to_numpy()[own]
-        return estimate_table(self._param_index[own], estimates, errors, limits)
-
     def icc(self, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
         """Intraclass correlations: between two responses with equal covariates in the same unit.
 
@@ -95,64 +220,6 @@ class DerivedMixin(ResultsCore):
         items, levels = map(list, zip(*intraclass.labels, strict=True))
         return {"items": items, "levels": levels, "estimates": estimates, "errors": errors}
 
-    def delta_method(
-        self, function: Callable[[pd.Series], Any], alpha: float = 0.05, *, scale: str = "identity"
-    ) -> pd.DataFrame:
-        """Any smooth function of the parameters, with standard errors and intervals.
-
-        Parameters
-        ----------
-        function : callable
-            It takes a Series like `params`, and returns a number, an array, a Series or a dict.
-        alpha : float
-        scale : {"identity", "log", "logit", "fisher"}
-            Where intervals are formed: the others keep them above 0, in (0, 1) or in (-1, 1).
-
-        Returns
-        -------
-        DataFrame
-            ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``. A function of a parameter
-            that has no standard error has none either.
-
-        Examples
-        --------
-        >>> import lvmodels as lv
-        >>> res = lv.FactorModel.from_formula(
-        ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
-        ...     family="binomial", freq_weights="count").fit()
-        >>> table = res.delta_method(lambda p: {"gap": p["y2:Intercept"] - p["y1:Intercept"]})
-        >>> list(table.index), list(table.columns)
-        (['gap'], ['estimate', 'std err', 'ci_lower', 'ci_upper'])
-        """
-
-        check_choice("scale", scale, *_SCALES)
-        if not callable(function):
-            raise ValueError(
-                f"function={function!r} cannot be called. Pass a function of the parameters, such "
-                f"as lambda p: 2 * p[{self._param_index[0]!r}]."
-            )
-
-        def evaluate(params: Floats) -> pd.Series:
-            found = function(self._by_param(params.copy()))
-            if isinstance(found, pd.DataFrame):
-                found = found.T.unstack()
-            return pd.Series(found if isinstance(found, Mapping | pd.Series) else np.ravel(found))
-
-        params, errors = self.params.to_numpy(), self.bse.to_numpy()
-        estimates = evaluate(params).astype(float)
-        steps = np.maximum(_STEP * np.minimum(errors, np.abs(params) + 1), 1e-9 * np.abs(params))
-        with np.errstate(all="ignore"):
-            gradients = differences(
-                lambda p: evaluate(p).to_numpy(float),
-                params,
-                np.arange(len(params)),
-                np.nan_to_num(steps, nan=1e-6),
-            )
-            errors = self._delta_errors(self._by_values(gradients))
-        marked = {name: name == _SCALES[scale] for name in filter(None, _SCALES.values())}
-        limits = wald_intervals(estimates.to_numpy(), errors, alpha, **marked)
-        return estimate_table(estimates.index, estimates.to_numpy(), errors, limits)
-
     def _lasting_extras(self) -> dict[str, Any]:
         from lvmodels.predict.intraclass import why_no_icc
 
@@ -160,48 +227,10 @@ class DerivedMixin(ResultsCore):
         if "ratios" in extras or not design.sources:
             return extras
         icc = None if why_no_icc(design) else self._intraclass(design)
-        return extras | {"ratios": _ratio_parameters(design), "icc": icc}
-
-
-def _ratio_parameters(design: Design) -> Ints:
-    structure = design.problem.structure
-    own = structure.of_kind(Kind.MEMBER) | all(r.link in _RATIO_LINKS for r in design.responses)
-    for section, source in zip(design.problem.sections, design.sources, strict=True):
-        if source.response >= 0 and design.responses[source.response].link in _RATIO_LINKS:
-            own[section.terms.parameter[section.terms.parameter >= 0]] = True
-    return np.flatnonzero(own & structure.of_kind(Kind.FIXED, Kind.MEMBER))
+        return extras | {"ratios": ratio_parameters(self._estimate), "icc": icc}
 
 
 class VarianceMixin(ResultsCore):
-    @property
-    def variances(self) -> pd.DataFrame:
-        """Variances and covariances, with standard errors and 95% intervals.
-
-        There is a ``var[...]`` row for each ``sd[...]``, a ``cov[...]`` row for each ``corr[...]``,
-        and ``var[residual]`` or ``var[residual,item]`` for each ``sigma``. For a latent variable
-        that is regressed on others, they are those of its disturbance.
-        """
-        structure, values = self._design.problem.structure, self._fit.values
-        products: dict[str, list[int]] = {}  # the parameters whose product each row is
-        for number, (name, kind) in enumerate(structure.parameters):
-            if kind is Kind.SD:
-                products["var" + name.removeprefix("sd")] = [number, number]
-        for link in structure.correlations:
-            sds = [structure.variables[end].sd for end in (link.target, link.source)]
-            name = structure.names[link.parameter]
-            products["cov" + name.removeprefix("corr")] = [*sds, link.parameter]
-        for number, (name, kind) in enumerate(structure.parameters):
-            if kind is Kind.DISPERSION and name.startswith("sigma"):
-                item = name.removeprefix("sigma").replace("[", ",", 1) or "]"
-                products["var[residual" + item] = [number, number]
-
-        estimates = np.array([values[factors].prod() for factors in products.values()])
-        gradients = np.zeros((len(products), len(values)))
-        for gradient, factors in zip(gradients, products.values(), strict=True):
-            for place, number in enumerate(factors):
-                gradient[number] += np.delete(values[factors], place).prod()
-        errors = self._delta_errors(gradients)
-        errors[errors == 0] = np.nan  # fixed, or at zero
-        is_variance = np.array([len(factors) == 2 for factors in products.values()], dtype=bool)
-        limits = wald_intervals(estimates, errors, positive=is_variance)
-        return estimate_table(list(products), estimates, errors, limits)
+    exp_params = method(exp_params)
+    delta_method = method(delta_method)
+    variances = attribute(variances)
