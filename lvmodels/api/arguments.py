@@ -1,18 +1,26 @@
 """Checks of the arguments that fitting and the likelihood take."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
+from lvmodels.core.problem import Problem, is_membership
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.design import Design
+from lvmodels.families.base import CONTINUOUS
+from lvmodels.inference.estimate import oblique_design
 from lvmodels.integrate.choice import METHODS
+from lvmodels.predict.classes import choose_level
 from lvmodels.spec.options import check_choice, check_count
+from lvmodels.spec.spec import ROWS
 from lvmodels.text import suggestion
+
+if TYPE_CHECKING:
+    from lvmodels.estimate.mcem.schedule import Schedule
 
 
 def check_rule(integration: Any, points: Any) -> None:
@@ -25,7 +33,142 @@ def check_rule(integration: Any, points: Any) -> None:
         )
 
 
-def values_from(structure: Structure, params: Any, argument: str, partial: bool = False) -> Floats:
+def checked_schedule(*given: Any) -> "Schedule":
+    from lvmodels.estimate.mcem.expectation import FEWEST_DRAWS, MOST_DRAWS
+    from lvmodels.estimate.mcem.schedule import Schedule
+
+    schedule = Schedule(*given)
+    for name, count in schedule._asdict().items():
+        check_count(name, count, least=FEWEST_DRAWS if name == "draws" else 1)
+    iterations, draws, average_last, maxiter = counts = [count and int(count) for count in schedule]
+    if draws and draws > MOST_DRAWS:
+        raise ValueError(
+            f"draws={draws} is over the limit of {MOST_DRAWS:,} for each cluster. For less Monte "
+            "Carlo error, average more iterations with average_last."
+        )
+    if iterations and maxiter:
+        raise ValueError(
+            f"iterations={iterations} fixes the length of the run, so maxiter={maxiter} has no "
+            "meaning. Leave one of them out."
+        )
+    if average_last and average_last > Schedule(*counts).most_iterations:
+        raise ValueError(
+            f"average_last={average_last} is more than the {schedule.most_iterations} iterations "
+            f"of the run. Average fewer, or raise {'iterations' if iterations else 'maxiter'}."
+        )
+    return Schedule(*counts)
+
+
+def npml_level(design: Design, groups: str | None) -> int:
+    structure = design.problem.structure
+    if design.spec.classes:
+        raise ValueError(
+            "fit_npml() does not choose a number of latent classes. Fit each number of classes and "
+            "pass the results to lv.compare."
+        )
+    levels = sorted({variable.level for variable in structure.variables})
+    if not levels:
+        raise ValueError("fit_npml() needs a latent variable, such as (1 | group). Use fit().")
+    level = choose_level(design, groups, levels, "latent variables")
+    name = design.groupings[level].name or ROWS
+    if design.spec.membership.get(name, "1").strip() != "1":
+        raise ValueError(
+            f"fit_npml() cannot be combined with membership={design.spec.membership[name]!r}. Give "
+            "the number of mass_points and use fit()."
+        )
+    for mixture in structure.mixtures:
+        own = [p for v in structure.variables if v.level == level for p in v.locations]
+        named = structure.restrictions.matrix[:, [*own, *mixture.member.ravel()]].any()
+        if mixture.level == level and named:
+            raise ValueError(
+                "fit_npml() moves and renumbers the mass points, so constraints cannot name them. "
+                "Remove those constraints, or use fit()."
+            )
+    _check_bounded(design.problem, level)
+    return level
+
+
+def _check_bounded(problem: Problem, level: int) -> None:
+    """With a point for each unit, too few continuous responses are fitted without error."""
+    structure = problem.structure
+    sections = [s for s in problem.sections if s.level >= level and not is_membership(s)]
+    free = np.isnan(structure.restrictions.fixed[structure.of_kind(Kind.DISPERSION)]).any()
+    if free and all(section.family.name in CONTINUOUS for section in sections):
+        units = np.concatenate([problem.units(s, level) for s in sections])
+        most = np.bincount(units).max()
+        if most <= sum(v.level == level and v.indicator < 0 for v in structure.variables):
+            raise ValueError(
+                f"fit_npml() has no maximum here: with at most {most} continuous response(s) in a "
+                "cluster, the likelihood grows without limit as the residual variance goes to "
+                "zero. Fix sigma or shape by a constraint, or give the number of mass_points."
+            )
+
+
+def designs_by_factors(design: Design, factors: Iterable[int]) -> dict[int, Design]:
+    if not design.spec.exploratory:
+        raise ValueError(
+            "compare_factors needs exploratory factors, but this model states its own "
+            "loadings. Build a FactorModel with a number, such as factors=1."
+        )
+    sizes = list(factors) if isinstance(factors, Iterable) else []
+    if not sizes or None in sizes:
+        raise ValueError(f"factors={factors!r} must list numbers of factors, as [1, 2, 3] does.")
+    for size in sizes:
+        check_count("factors", size)
+    return {size: design.respecify(exploratory=int(size)) for size in sizes}
+
+
+# ---- Values of the parameters
+
+
+def is_oblique(design: Design, params: Any) -> bool:
+    """Whether ``params`` ends with correlations of rotated factors, which this design lacks."""
+    if design.spec.exploratory < 2:
+        return False
+    structure = design.problem.structure
+    names = oblique_design(design).problem.structure.names[len(structure.names) :]
+    if names[0] in structure.names:
+        return False
+    if isinstance(params, Mapping | pd.Series) and any(name in params for name in names):
+        return True
+    return np.size(params) == np.isnan(structure.restrictions.fixed).sum() + len(names)
+
+
+def own_values(design: Design, params: Any) -> Floats:
+    """The design's own values for ``params``, which may be those of an oblique rotation."""
+    if is_oblique(design, params):
+        return _uncorrelated(design, own_values(oblique_design(design), params))
+    return _values_from(design.problem.structure, params, "params")
+
+
+def checked_start(design: Design, start_params: Any) -> Floats | None:
+    """``start_params`` as values, with NaN where the automatic start should serve."""
+    if start_params is None:
+        return None
+    if is_oblique(design, start_params):
+        return _uncorrelated(design, checked_start(oblique_design(design), start_params))
+    values = _values_from(design.problem.structure, start_params, "start_params", partial=True)
+    _check_ranges(design, values, "start_params")
+    return values
+
+
+def checked_values(design: Design, params: Any) -> Floats:
+    """``params`` as values, all of which are given and in range."""
+    structure = design.problem.structure
+    values = _values_from(structure, params, "params")
+    if (absent := np.isnan(values)).any():
+        raise ValueError(f"params gives {structure.names[absent.argmax()]} = nan. Give a number.")
+    _check_ranges(design, values, "params")
+    return values
+
+
+def _uncorrelated(design: Design, values: Any) -> Floats:
+    from lvmodels.factor.exploratory import Exploratory
+
+    return Exploratory(design).uncorrelated(values)
+
+
+def _values_from(structure: Structure, params: Any, argument: str, partial: bool = False) -> Floats:
     """Every parameter's value, from a vector laid out as ``params``, a Series or a dict.
 
     With ``partial``, parameters that are not named are NaN.
@@ -53,14 +196,7 @@ def values_from(structure: Structure, params: Any, argument: str, partial: bool 
     return values
 
 
-def checked_start(design: Design, start_params: Any) -> Floats:
-    """``start_params`` as values, with NaN where the automatic start should serve."""
-    values = values_from(design.problem.structure, start_params, "start_params", partial=True)
-    check_ranges(design, values, "start_params")
-    return values
-
-
-def check_ranges(design: Design, values: Floats, argument: str) -> None:
+def _check_ranges(design: Design, values: Floats, argument: str) -> None:
     structure = design.problem.structure
     for outside, allowed in [
         (np.isinf(values), "finite"),

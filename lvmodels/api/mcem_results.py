@@ -76,18 +76,6 @@ class MCEMResults(LatentResults):
     def _run(self) -> dict[str, Any]:
         return self._extras["mcem"]
 
-    def _remedy_for_failure(self) -> str:
-        return "Try more draws or iterations, other start_params, or fit()."
-
-    def _inaccuracy(self) -> str:
-        rule = self._maximum.integration
-        errors = f"about {rule.se_change:.0%}" if rule.se_change < 1 else "more than their size"
-        return (
-            f"The Monte Carlo error is large: the log-likelihood may be off by about "
-            f"{rule.llf_error:.1g}, and standard errors by {errors}. Try more draws, or fit(), "
-            "which takes none."
-        )
-
     def _describe(self, overview: Overview) -> None:
         super()._describe(overview)
         run, rule = self._run, self.integration

@@ -12,7 +12,7 @@ from statsmodels.base.model import GenericLikelihoodModelResults
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.structure import Kind
 from lvmodels.design.design import Design
-from lvmodels.estimate.fit import Fit, Integration, Status
+from lvmodels.estimate.fit import Fit, Integration
 from lvmodels.inference.estimate import FLAT_SHARE, AppliedRotation, Estimate, Overview, moves_along
 from lvmodels.inference.intervals import wald_intervals
 from lvmodels.storage import Storable
@@ -272,52 +272,9 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         fit = self._fit
         return {"converged": self.converged, "iterations": fit.iterations, "message": fit.message}
 
-    def _shortfalls(self) -> list[str]:
-        """Why the numbers are not to be trusted as they stand. Accuracy matters at a maximum."""
-        fit = self._maximum
-        if not fit.converged:
-            return [
-                f"The fit did not converge: {fit.message.rstrip('.')}. The estimates are not a "
-                f"maximum of the likelihood. {self._remedy_for_failure()}"
-            ]
-        if fit.integration.method == "auto" and not fit.integration.accurate:
-            return [self._inaccuracy()]
-        return []
-
-    def _remedy_for_failure(self) -> str:
-        if self._maximum.status is Status.DIVERGED:
-            return (
-                "Look for items that repeat each other, or clusters whose responses never differ. "
-                "Leave such an item out, use fewer latent variables, or fix the parameter."
-            )
-        longer = "a larger maxiter, " * (self._maximum.status is Status.OUT_OF_STEPS)
-        return f"Try {longer}other start_params or a simpler model."
-
-    def _inaccuracy(self) -> str:
-        return (
-            "The integration did not reach its usual accuracy: "
-            f"{integration_error(self._maximum)}. Try integration='adaptive' or 'qmc' with more "
-            "points, or fewer latent variables."
-        )
-
     def __repr__(self) -> str:
         state = "" if self.converged else ", not converged"
         return (
             f"<{type(self).__name__} of {type(self._model).__name__}: llf={self.llf:.3f}, "
             f"k_params={self.k_params}{state}>"
         )
-
-
-def integration_error(fit: Fit) -> str:
-    rule = fit.integration
-    if not np.isfinite(rule.llf_error + rule.se_change):
-        return "its error could not be measured"
-
-    def small(change: float) -> str:
-        return "<0.001" if change < 0.001 else f"{change:.3f}"
-
-    errors = "<0.1%" if rule.se_change < 0.001 else f"{rule.se_change:.1%}"
-    return (
-        f"a finer rule moves the log-likelihood by {small(rule.llf_error)}, estimates by "
-        f"{small(rule.estimate_shift)} SE and standard errors by {errors}"
-    )

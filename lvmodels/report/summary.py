@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from lvmodels.api.results_core import ResultsCore, integration_error
+from lvmodels.api.results_core import ResultsCore
 from lvmodels.core.structure import Kind
 from lvmodels.core.weights import unit_frequencies
 from lvmodels.data.records import Response
 from lvmodels.design.design import Design
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
-from lvmodels.estimate.fit import SAME_MAXIMUM, Fit
-from lvmodels.inference.estimate import Overview
+from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, Status
+from lvmodels.inference.estimate import Estimate, Overview
 from lvmodels.spec.spec import for_item
 from lvmodels.text import label_text
 
@@ -67,6 +67,56 @@ def fit_facts(fit: Fit) -> dict[str, str]:
             f"{times_found(fit)} of {len(fit.start_loglikes)} reached the best maximum"
         )
     return facts
+
+
+def shortfalls(estimate: Estimate) -> list[str]:
+    """Why the numbers are not to be trusted as they stand. Accuracy matters at a maximum."""
+    fit, rule = estimate.maximum, estimate.maximum.integration
+    if not fit.converged:
+        return [
+            f"The fit did not converge: {fit.message.rstrip('.')}. The estimates are not a "
+            f"maximum of the likelihood. {_remedy_for_failure(estimate)}"
+        ]
+    if rule.method != "auto" or rule.accurate:
+        return []
+    if estimate.mcem:
+        errors = f"about {rule.se_change:.0%}" if rule.se_change < 1 else "more than their size"
+        return [
+            f"The Monte Carlo error is large: the log-likelihood may be off by about "
+            f"{rule.llf_error:.1g}, and standard errors by {errors}. Try more draws, or fit(), "
+            "which takes none."
+        ]
+    return [
+        f"The integration did not reach its usual accuracy: {integration_error(fit)}. Try "
+        "integration='adaptive' or 'qmc' with more points, or fewer latent variables."
+    ]
+
+
+def _remedy_for_failure(estimate: Estimate) -> str:
+    if estimate.mcem:
+        return "Try more draws or iterations, other start_params, or fit()."
+    if estimate.maximum.status is Status.DIVERGED:
+        return (
+            "Look for items that repeat each other, or clusters whose responses never differ. "
+            "Leave such an item out, use fewer latent variables, or fix the parameter."
+        )
+    longer = "a larger maxiter, " * (estimate.maximum.status is Status.OUT_OF_STEPS)
+    return f"Try {longer}other start_params or a simpler model."
+
+
+def integration_error(fit: Fit) -> str:
+    rule = fit.integration
+    if not np.isfinite(rule.llf_error + rule.se_change):
+        return "its error could not be measured"
+
+    def small(change: float) -> str:
+        return "<0.001" if change < 0.001 else f"{change:.3f}"
+
+    errors = "<0.1%" if rule.se_change < 0.001 else f"{rule.se_change:.1%}"
+    return (
+        f"a finer rule moves the log-likelihood by {small(rule.llf_error)}, estimates by "
+        f"{small(rule.estimate_shift)} SE and standard errors by {errors}"
+    )
 
 
 def times_found(fit: Fit) -> int:
@@ -189,7 +239,7 @@ class SummaryMixin(ResultsCore):
         overview = Overview(
             f"{type(self._model).__name__}: maximum {pseudo}likelihood",
             facts,
-            notes=[*self._shortfalls(), *self._findings.warnings, *self._findings.notes],
+            notes=[*shortfalls(self._estimate), *self._findings.warnings, *self._findings.notes],
         )
         self._describe(overview)
         overview.notes += [*self._notes_on_fit(), *self._notes_on_parameters()]
