@@ -11,12 +11,14 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.spec.rotation import RotationMethod
 
-_STARTS = 32
+_STARTS = 32  # most criteria have local minima
 # Gradients, relative to the size of the criterion: enough to rank the starts, and to finish.
 _ROUGH, _TIGHT = 1e-3, 1e-11
 _MOST_STEPS = 1000
 # An oblique criterion that has no minimum draws axes together until they coincide.
 _LEAST_VOLUME = 1e-7
+# Relative to the size of the criterion: its rounding error, and a step too short to beat that.
+_ROUNDING, _SHORTEST_STEP = 1e-14, 1e-12
 
 
 def criterion(method: RotationMethod, loadings: Floats) -> tuple[Floats, Floats]:
@@ -80,13 +82,13 @@ def _descend(
     for _ in range(_MOST_STEPS):
         steepness = _inner(slope, slope)
         settled = steepness <= (tolerance * size) ** 2
-        if (settled | (length * size < 1e-12)).all():
+        if (settled | (length * size < _SHORTEST_STEP)).all():
             break
         length = np.minimum(length, 0.5 / np.sqrt(steepness + np.finfo(float).tiny))
         trial = _step(axes, length[:, None, None] * slope, method.oblique)
         new_value, new_slope = _evaluate(loadings, method, trial)
         # Long steps may rise for a while, but not above a running average of earlier values.
-        taken = (new_value <= ceiling + 1e-14 * size) & ~settled
+        taken = (new_value <= ceiling + _ROUNDING * size) & ~settled
         if method.oblique:
             taken &= np.abs(np.linalg.det(trial)) > _LEAST_VOLUME
         change = new_slope - slope

@@ -1,6 +1,5 @@
 """Rotation of a whole model: loadings, paths and correlations change together."""
 
-from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -8,13 +7,9 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.differentiation import COMPLEX_STEP, directional
-from lvmodels.core.restrictions import Restrictions
-from lvmodels.core.structure import Arrow, Kind, Parameter
+from lvmodels.core.structure import Arrow
 from lvmodels.design.design import Design
-from lvmodels.estimate.fit import Fit
-from lvmodels.factor.items import Items
-from lvmodels.factor.rotation import Rotation, rotate
+from lvmodels.inference.estimate import oblique_design
 from lvmodels.spec.rotation import RotationMethod
 
 
@@ -64,19 +59,7 @@ class Exploratory:
             ) from None
 
     def oblique_design(self) -> Design:
-        """The design whose parameters are the oblique values."""
-        problem, added = self._design.problem, len(self.corr_names)
-        structure, old = problem.structure, problem.structure.restrictions
-        pairs = enumerate(combinations(self.factors, 2), len(structure.parameters))
-        structure = replace(
-            structure,
-            parameters=(*structure.parameters, *(Parameter(n, Kind.CORR) for n in self.corr_names)),
-            restrictions=Restrictions(
-                np.pad(old.matrix, ((0, 0), (0, added))), old.constants, old.pivots
-            ),
-            correlations=(*structure.correlations, *(Arrow(b, a, n) for n, (a, b) in pairs)),
-        )
-        return replace(self._design, problem=replace(problem, structure=structure))
+        return oblique_design(self._design)
 
     @property
     def labels(self) -> list[str]:
@@ -134,59 +117,3 @@ def _target(target: Any, exploratory: Exploratory) -> Floats:
             "target holds an infinity. Use NaN for a loading that is left unspecified."
         )
     return table
-
-
-# A change in a correlation that is more than rounding, for a unit step along a flat direction.
-_ADRIFT = 1e-3
-
-
-class Rotator:
-    """Rotates on the standardised loadings of the items that the data determine.
-
-    Others, such as an item that everyone passes, would steer it by arbitrary numbers.
-    """
-
-    def __init__(self, exploratory: Exploratory, items: Items, fit: Fit, flat: Floats) -> None:
-        self._exploratory, self._items, self._fit = exploratory, items, fit
-        self._steps = np.nan_to_num(fit.jacobian.T)
-        row = {label: number for number, label in enumerate(items.labels)}
-        self._rows = [row[label] for label in exploratory.labels]
-        self.counted = np.ones(len(self._rows), dtype=bool)
-        if flat.size:
-            # An item's correlations with the others do not depend on the rotation.
-            drift = directional(self._common_correlations, fit.values, flat.T @ self._steps)
-            steady = np.median(np.linalg.norm(drift, axis=0), axis=1) < _ADRIFT
-            if steady.sum() > len(exploratory.factors):
-                self.counted = steady
-
-    def rotation(self, values: Floats, method: RotationMethod) -> Rotation:
-        if method.target is not None:
-            method = replace(method, target=method.target[self.counted])
-        return rotate(self.standardised(values[None])[0], method)
-
-    def rotated_fit(self, rotation: Rotation) -> Fit:
-        """The same maximum in rotated parameters.
-
-        They get no derivatives, and so no standard errors, from a rotation that failed.
-        """
-        fit, exploratory, oblique = self._fit, self._exploratory, rotation.method.oblique
-        changes = directional(self.standardised, fit.values, self._steps)
-        matrices = rotation.matrix + 1j * COMPLEX_STEP * rotation.derivative(changes)
-        jacobian = directional(
-            lambda values: exploratory.turn(values, matrices, oblique), fit.values, self._steps
-        ).T
-        jacobian[: len(fit.values)][~np.isfinite(fit.jacobian)] = np.nan
-        if not (rotation.converged and rotation.determined):
-            jacobian[exploratory.loadings] = jacobian[exploratory.paths] = np.nan
-            jacobian[len(fit.values) :] = np.nan
-        values = exploratory.turn(fit.values, rotation.matrix, oblique)
-        return replace(fit, values=values, jacobian=jacobian)
-
-    def standardised(self, values: Floats) -> Floats:
-        """(stack, counted items, factors): the loadings that a rotation acts on."""
-        sds = np.sqrt(self._items.at(values).total)[:, self._rows, None]
-        return (values[:, self._exploratory.loadings] / sds)[:, self.counted]
-
-    def _common_correlations(self, values: Floats) -> Floats:
-        loadings = self.standardised(values)
-        return loadings @ loadings.swapaxes(1, 2)

@@ -1,19 +1,53 @@
 """Items in the terms of item response theory: parameters, curves and information."""
 
 import numpy as np
+import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.factor.items import Item, ItemModel, Items
+from lvmodels.factor.items import Item, ItemModel, Items, items_of
+from lvmodels.factor.loadings import table_errors
+from lvmodels.inference.estimate import Estimate
 from lvmodels.integrate.quadrature.rules import gauss_hermite
 
-_UNIQUE_NODES = 41
+_UNIQUE_NODES = 41  # enough for a curve that is only drawn
 # With more outcomes than this, information comes from a response's mean and variance.
 _MOST_OUTCOMES = 100
 
 
-def irt_table(items: Items, factors: list[str], values: Floats) -> tuple[list[str], Floats]:
+def irt_params(estimate: Estimate) -> pd.DataFrame:
+    r"""Discriminations and difficulties, each with its standard error in a ``_se`` column.
+
+    With :math:`\theta` the factor divided by its SD, a binary item has
+    :math:`P(y = 1) = F(a(\theta - b))`, and an ordinal one
+    :math:`P(y > k) = 1 - F(a(b_k - \theta))`, where :math:`F` is the inverse of the link (no
+    factor of 1.7 is applied). Covariates are at their means. An item that loads on several
+    factors has Reckase's multidimensional difficulty, which divides by the length of :math:`a`.
+
+    Returns
+    -------
+    DataFrame
+        A row for each item. The columns are ``discrimination``, or ``discrimination[factor]``
+        with several factors, and ``difficulty``, or ``difficulty[1|2]`` and so on for cuts.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> res = lv.FactorModel.from_formula(
+    ...     "mem1 + att1 + mem2 + att2 ~ 1", lv.datasets.load_leading_crowd(),
+    ...     factors=1, family="binomial", freq_weights="count").fit()
+    >>> list(res.irt_params())
+    ['discrimination', 'difficulty', 'discrimination_se', 'difficulty_se']
+    """
+    items = items_of(estimate)
+    names, (table,) = _irt_table(items, estimate.values[None])
+    errors = table_errors(estimate, lambda values: _irt_table(items, values)[1])
+    columns = names + [f"{name}_se" for name in names]
+    return pd.DataFrame(np.hstack([table, errors]), items.labels, columns)
+
+
+def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
     """The columns' names, and (stack, rows, columns) discriminations and difficulties."""
-    model = items.at(values)
+    model, factors = items.at(values), items.factor_names
     names = [f"discrimination[{factor}]" for factor in factors]
     names = names if len(factors) > 1 else ["discrimination"]
     columns = {name: model.slopes[..., number].copy() for number, name in enumerate(names)}
@@ -39,7 +73,7 @@ def irt_table(items: Items, factors: list[str], values: Floats) -> tuple[list[st
     return list(columns), np.stack(list(columns.values()), axis=2)
 
 
-class Curves:
+class ItemCurves:
     """One item along one standardised factor.
 
     The other factors are at zero, and the item's unique factor is averaged over.
@@ -48,7 +82,7 @@ class Curves:
     def __init__(
         self, items: Items, model: ItemModel, item: Item, factor: int, theta: Floats
     ) -> None:
-        self._family = item.family
+        self.item, self._family = item, item.family
         self._trials = np.array(item.trials, float) if item.family.name == "binomial" else None
         places = items.row_predictors[item.rows] - item.predictors.start
         self._slopes, sds = np.zeros((2, item.family.n_predictors))

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.display import figures
 from lvmodels.display.labels import listed
-from lvmodels.factor.item_response import Curves
-from lvmodels.factor.items import Item, ItemModel, Items
-from lvmodels.predict.rows import category_scores
+from lvmodels.factor.item_response import ItemCurves
+from lvmodels.factor.items import Item, Items, items_of
+from lvmodels.factor.loadings import item_model, loadings, std_loadings
+from lvmodels.inference.estimate import Estimate
 from lvmodels.text import label_text
 
 if TYPE_CHECKING:
@@ -22,7 +22,12 @@ _THETA = np.linspace(-4, 4, 161)
 _MOST_NAMED = 20  # lines in a legend
 
 
-def heat_map(table: pd.DataFrame, title: str, ax: "Axes | None") -> "Figure":
+def plot_loadings(
+    estimate: Estimate, *, standardized: bool = True, ax: "Axes | None" = None
+) -> "Figure":
+    """A heat map of `std_loadings`, or of `loadings`, with the figures written in."""
+    table = std_loadings(estimate) if standardized else loadings(estimate)
+    title = "Standardised loading" if standardized else "Loading"
     rows, columns = table.shape
     figure, (ax,) = figures.panels(ax, 1, (2.8 + 0.8 * columns, min(1.2 + 0.27 * rows, 40)))
     cells = table.to_numpy()
@@ -44,81 +49,106 @@ def heat_map(table: pd.DataFrame, title: str, ax: "Axes | None") -> "Figure":
     return figure
 
 
-class ItemPlots:
-    def __init__(self, items: Items, model: ItemModel, factors: list[str]) -> None:
-        self._items, self._model, self._factors = items, model, factors
-        self._by_name = {self._name(item): item for item in items.items}
+def plot_items(
+    estimate: Estimate,
+    items: str | Sequence[str] | None = None,
+    *,
+    factor: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """Each item's expected response along a factor, or one item's category probabilities.
 
-    def curves(
-        self, names: Any, factor: str | None, ax: "Axes | None", strongest: bool
-    ) -> "Figure":
-        figure, panels = self._laid_out(names, factor, ax, strongest)
-        for panel, chosen in panels.items():
-            lines: dict[str, Floats] = {}
-            quantities = set()
-            for name, curves in chosen.items():
-                item = self._by_name[name]
-                family, categories = item.family.name, item.response.categories
-                if family == "multinomial" or (family == "ordinal" and len(chosen) == 1):
-                    labels = [f"{name} = {label_text(category)}" for category in categories]
-                    lines |= dict(zip(labels, curves.probabilities(), strict=True))
-                    quantities.add("Probability")
-                elif family == "ordinal":
-                    lines[name] = category_scores(item.response) @ curves.probabilities()
-                    quantities.add("Expected response")
-                else:
-                    lines[name] = curves.mean()
-                    quantities.add("Probability" if family == "binomial" else "Expected response")
-            _draw(panel, lines, min(quantities))
-            if quantities == {"Probability"}:
-                panel.set_ylim(0, 1)
-        return figure
+    Other factors are at zero, covariates at their means, and unique factors averaged over.
 
-    def information(self, names: Any, factor: str | None, ax: "Axes | None") -> "Figure":
-        figure, panels = self._laid_out(names, factor, ax, strongest=False)
-        for panel, chosen in panels.items():
-            lines = {name: curves.information() for name, curves in chosen.items()}
-            total = np.sum(list(lines.values()), axis=0) if len(lines) > 1 else None
-            _draw(panel, lines, "Information", total)
-            panel.set_ylim(bottom=0)
-        return figure
+    Parameters
+    ----------
+    items : str or list of str, optional
+        By default, those that load on the factor; for exploratory factors, those whose
+        largest loading is on it. A single ordinal item is drawn by category.
+    factor : str, optional
+        By default each has a panel, or the first is drawn if ``ax`` is given.
+    ax : matplotlib.axes.Axes, optional
+    """
+    from lvmodels.predict.rows import category_scores
 
-    def _laid_out(
-        self, names: Any, factor: str | None, ax: "Axes | None", strongest: bool
-    ) -> tuple["Figure", dict["Axes", dict[str, Curves]]]:
-        """A panel for each factor that is drawn, and the items that it shows."""
-        names = [names] if isinstance(names, str) else names
-        _check("items", [] if names is None else names, list(self._by_name))
-        _check("factor", [] if factor is None else [factor], self._factors)
-        asked = self._by_name if names is None else names
-        sizes = {
-            name: np.abs(self._model.slopes[0, self._by_name[name].rows]).max(axis=0)
-            for name in asked
+    strongest = bool(estimate.design.spec.exploratory)
+    figure, panels = _panels(estimate, items, factor, ax, strongest)
+    for panel, chosen in panels.items():
+        lines: dict[str, Floats] = {}
+        quantities = set()
+        for name, curves in chosen.items():
+            item = curves.item
+            family, categories = item.family.name, item.response.categories
+            if family == "multinomial" or (family == "ordinal" and len(chosen) == 1):
+                labels = [f"{name} = {label_text(category)}" for category in categories]
+                lines |= dict(zip(labels, curves.probabilities(), strict=True))
+                quantities.add("Probability")
+            elif family == "ordinal":
+                lines[name] = category_scores(item.response) @ curves.probabilities()
+                quantities.add("Expected response")
+            else:
+                lines[name] = curves.mean()
+                quantities.add("Probability" if family == "binomial" else "Expected response")
+        _draw(panel, lines, min(quantities))
+        if quantities == {"Probability"}:
+            panel.set_ylim(0, 1)
+    return figure
+
+
+def plot_information(
+    estimate: Estimate,
+    items: str | Sequence[str] | None = None,
+    *,
+    factor: str | None = None,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """The information that each item gives about a factor, and their total.
+
+    The arguments are those of `plot_items`; by default every item that loads is counted.
+    """
+    figure, panels = _panels(estimate, items, factor, ax, strongest=False)
+    for panel, chosen in panels.items():
+        lines = {name: curves.information() for name, curves in chosen.items()}
+        total = np.sum(list(lines.values()), axis=0) if len(lines) > 1 else None
+        _draw(panel, lines, "Information", total)
+        panel.set_ylim(bottom=0)
+    return figure
+
+
+def _panels(
+    estimate: Estimate, names: Any, factor: str | None, ax: "Axes | None", strongest: bool
+) -> tuple["Figure", dict["Axes", dict[str, ItemCurves]]]:
+    """A panel for each factor that is drawn, and the items that it shows."""
+    items, model = items_of(estimate), item_model(estimate)
+    by_name = {_name(items, item): item for item in items.items}
+    names = [names] if isinstance(names, str) else names
+    _check("items", [] if names is None else names, list(by_name))
+    _check("factor", [] if factor is None else [factor], items.factor_names)
+    asked = by_name if names is None else names
+    sizes = {name: np.abs(model.slopes[0, by_name[name].rows]).max(axis=0) for name in asked}
+    panels = {}
+    for number, own in enumerate(items.factor_names):
+        loading = [name for name, size in sizes.items() if size[number]]
+        if loading and factor in (None, own):
+            leading = [name for name in loading if sizes[name].argmax() == number]
+            panels[number] = (strongest and names is None and leading) or loading
+    if not panels:
+        raise ValueError(
+            f"None of the items {list(asked)} loads on {factor or 'any factor'}. Choose items "
+            "and a factor that std_loadings joins."
+        )
+    figure, axes = figures.panels(ax, len(panels), (5.6, 3.8))
+    shown = {}
+    for panel, (number, chosen) in zip(axes, panels.items(), strict=False):
+        panel.set_xlabel(f"{items.factor_names[number]} (standard deviations)", parse_math=False)
+        shown[panel] = {
+            name: ItemCurves(items, model, by_name[name], number, _THETA) for name in chosen
         }
-        panels = {}
-        for number, own in enumerate(self._factors):
-            loading = [name for name, size in sizes.items() if size[number]]
-            if loading and factor in (None, own):
-                leading = [name for name in loading if sizes[name].argmax() == number]
-                panels[number] = (strongest and names is None and leading) or loading
-        if not panels:
-            raise ValueError(
-                f"None of the items {list(asked)} loads on {factor or 'any factor'}. Choose items "
-                "and a factor that std_loadings joins."
-            )
-        figure, axes = figures.panels(ax, len(panels), (5.6, 3.8))
-        shown = {}
-        for panel, (number, chosen) in zip(axes, panels.items(), strict=False):
-            panel.set_xlabel(f"{self._factors[number]} (standard deviations)", parse_math=False)
-            shown[panel] = {
-                name: Curves(self._items, self._model, self._by_name[name], number, _THETA)
-                for name in chosen
-            }
-        return figure, shown
+    return figure, shown
 
-    def _name(self, item: Item) -> str:
-        label = self._items.labels[item.rows[0]]
-        return label if item.family.name != "multinomial" else item.response.label
+
+def _name(items: Items, item: Item) -> str:
+    return items.labels[item.rows[0]] if item.family.name != "multinomial" else item.response.label
 
 
 def _check(argument: str, given: Sequence[str], known: list[str]) -> None:

@@ -10,10 +10,11 @@ from lvmodels.core.differentiation import COMPLEX_STEP
 from lvmodels.factor.criteria import best_matrix, criterion
 from lvmodels.spec.rotation import RotationMethod
 
-_SINGULAR = 1e-9  # a ratio of singular values
+# A ratio of singular values that is zero but for the error with which the minimum is found.
+_SINGULAR = 1e-9
 
 
-def rotate(loadings: Floats, method: RotationMethod) -> "Rotation":
+def rotate_loadings(loadings: Floats, method: RotationMethod) -> "Rotation":
     """Rotate the (items, factors) loadings of uncorrelated factors.
 
     Factors come in order of explained variance, with columns that sum to a positive number. A

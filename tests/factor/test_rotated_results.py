@@ -9,6 +9,7 @@ import statsmodels.api as sm
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
+from lvmodels.factor.rotated import rotated_alike, rotated_values
 
 
 @pytest.fixture(scope="module")
@@ -137,8 +138,11 @@ def test_an_item_that_everyone_passes_does_not_steer_the_rotation():
 def test_another_fit_is_matched_to_the_same_factors(varimax, oblimin):
     flipped = varimax.rotate("target", target=oblimin.std_loadings.to_numpy()[:, ::-1] * -1)
     for res in (varimax, oblimin, flipped):
-        assert res._rotated_alike(flipped._fit.values) == pytest.approx(res._fit.values, abs=1e-7)
-        assert res._shown_values(res._maximum.values[None])[0] == pytest.approx(res._fit.values)
+        estimate = res._estimate
+        alike = rotated_alike(estimate, flipped._estimate.values)
+        assert alike == pytest.approx(estimate.values, abs=1e-7)
+        (turned,) = rotated_values(estimate, estimate.maximum.values[None])
+        assert turned == pytest.approx(estimate.values)
 
 
 def test_the_summary_names_the_rotation_and_the_standardisation(oblimin):
