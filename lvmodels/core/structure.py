@@ -5,18 +5,22 @@ dimensions ``u``: a standard normal for each variable of a normal level (through
 factor, in declared order), and a class indicator for each class of a discrete level.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.restrictions import Restrictions
+from lvmodels.families.declarations import Range
 
 
 class Kind(StrEnum):
+    """A parameter's role. The text is printed."""
+
     FIXED = "fixed effect"
     CUT = "cut"
     LOADING = "loading"
@@ -29,9 +33,31 @@ class Kind(StrEnum):
     MEMBER = "member"
 
 
-class Parameter(NamedTuple):
+_RANGES = {Kind.SD: Range.POSITIVE, Kind.DISPERSION: Range.POSITIVE, Kind.CORR: Range.CORRELATION}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter's printed name, its role, and what it belongs to."""
+
     name: str
     kind: Kind
+    responses: tuple[int, ...] = ()  # those whose predictors it enters, in `Design.responses`
+    # Its item or category as printed, "y1" or "status[2]"; empty if long data's rows share it.
+    item: str = ""
+    # In `Structure.variables`: its variable; a correlation's two; a path's target, then any source.
+    variables: tuple[int, ...] = ()
+    latent_class: int | None = None  # the class or mass point, from 0
+    column: str | None = None  # the formula's column that it multiplies, if any
+    intercept: bool = False  # that column is the constant
+
+    def __iter__(self) -> Iterator[Any]:  # TRANSITION
+        return iter((self.name, self.kind))
+
+    @property
+    def range(self) -> Range:
+        """An SD or a correlation can lie at an end of its range; a dispersion cannot."""
+        return _RANGES.get(self.kind, Range.REAL)
 
 
 class Variable(NamedTuple):
@@ -92,6 +118,9 @@ class Structure:
 
     def of_kind(self, *kinds: Kind) -> Bools:
         return np.array([parameter.kind in kinds for parameter in self.parameters], dtype=bool)
+
+    def of_range(self, *ranges: Range) -> Bools:
+        return np.array([parameter.range in ranges for parameter in self.parameters], dtype=bool)
 
     @cached_property
     def dimension_levels(self) -> Ints:

@@ -1,28 +1,70 @@
 """The labels that tie the engine's arrays to the user's data."""
 
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.families import Family, Support, family_named
 from lvmodels.text import label_text
 
 ZERO_WEIGHT = "zero weight"
 NO_RESPONSE = "missing response"
 
 
-class Response(NamedTuple):
+@dataclass(frozen=True)
+class Response:
     """An item of wide data, a value of ``item`` in long data, or else the one response."""
 
     label: str
-    family: str  # as the user names it: "binomial", "choice", ...
-    link: str
+    family: Family  # for choice sets, that of one alternative
     # The user's value for each code of y: ordinal, multinomial, and yes-or-no responses that are
     # not numbers. Otherwise empty.
     categories: tuple[Any, ...]
     column: str | None  # the frame's column; None if the response is an expression
     failures: str | None = None  # the second column of "successes + failures ~ ..."
+    link: str = field(default="", kw_only=True)  # TRANSITION
+
+    def __post_init__(self) -> None:  # TRANSITION
+        family = self.family
+        if isinstance(family, str):
+            family = _sized(family_named(family, self.link), self.categories)
+        object.__setattr__(self, "family", family)
+        object.__setattr__(self, "link", family.link)
+
+    def _asdict(self) -> dict[str, Any]:  # TRANSITION
+        return self.to_plain()
+
+    def with_categories(self, categories: tuple[Any, ...]) -> "Response":
+        return replace(self, family=_sized(self.family, categories), categories=categories)
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "family": self.family.name,
+            "link": self.family.link,
+            "categories": list(self.categories),
+            "column": self.column,
+            "failures": self.failures,
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Response":
+        family = family_named(plain["family"], plain["link"])
+        bare = cls(plain["label"], family, (), plain["column"], plain["failures"])
+        return bare.with_categories(tuple(plain["categories"]))
+
+    @property
+    def scores(self) -> Floats | None:
+        """The values of ordered categories: themselves if all are numbers, or else 0, 1, ..."""
+        if self.family.support is not Support.ORDERED:
+            return None
+        if all(isinstance(category, int | float) for category in self.categories):
+            return np.array(self.categories, dtype=float)
+        return np.arange(len(self.categories), dtype=float)
 
     @property
     def event(self) -> Any:
@@ -33,6 +75,11 @@ class Response(NamedTuple):
     def cuts(self) -> list[str]:
         """The categories on either side of each cut, as in ``"2|3"``."""
         return [f"{below}|{above}" for below, above in pairwise(map(label_text, self.categories))]
+
+
+def _sized(family: Family, categories: tuple[Any, ...]) -> Family:
+    several = family.support in (Support.ORDERED, Support.UNORDERED)
+    return family.with_categories(len(categories)) if several else family
 
 
 class Source(NamedTuple):

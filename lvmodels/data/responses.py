@@ -1,4 +1,4 @@
-"""Each family's responses: their categories, their coding as numbers, and their range."""
+"""Responses by their family's support: their categories, their coding and their range."""
 
 from typing import Any
 
@@ -10,10 +10,15 @@ from lvmodels.data.columns import Coded, Column, Rows
 from lvmodels.data.formula_factors import match_levels
 from lvmodels.data.limits import MAX_CATEGORIES
 from lvmodels.data.records import Response
-from lvmodels.families.base import CONTINUOUS
+from lvmodels.families import Support
 from lvmodels.text import label_text, listing, plain_label
 
-_YES_OR_NO = ("binomial", "choice")
+_YES_OR_NO = (Support.SUCCESSES, Support.ALTERNATIVES)
+# The ends, which a response may not reach, and how to say so.
+_OPEN_RANGES = {
+    Support.POSITIVE: (0, np.inf, "be above zero"),
+    Support.UNIT_INTERVAL: (0, 1, "lie strictly between 0 and 1"),
+}
 
 
 def describe(response: Response) -> str:
@@ -31,15 +36,15 @@ def with_categories(
         _categories(response, column, counted)
         for response, column, counted in zip(responses, answers, has_trials, strict=True)
     ]
-    pairs = {two for r, two in zip(responses, found, strict=True) if r.family in _YES_OR_NO}
+    pairs = {two for r, two in zip(responses, found, strict=True) if r.family.support in _YES_OR_NO}
     for number, response in enumerate(responses):
         if len(found[number]) == 1:
             # An item that everyone passes takes the other items' pair of answers.
             fitting = [two for two in pairs if len(two) == 2 and found[number][0] in two]
-            if response.family not in _YES_OR_NO or len(fitting) != 1:
+            if response.family.support not in _YES_OR_NO or len(fitting) != 1:
                 raise ValueError(_one_value(response, found[number][0]))
             found[number] = fitting[0]
-    return [r._replace(categories=own) for r, own in zip(responses, found, strict=True)]
+    return [r.with_categories(own) for r, own in zip(responses, found, strict=True)]
 
 
 def _one_value(response: Response, value: Any) -> str:
@@ -50,13 +55,13 @@ def _one_value(response: Response, value: Any) -> str:
 
 
 def _categories(response: Response, column: Column, has_trials: bool) -> tuple[Any, ...]:
-    if response.family in _YES_OR_NO:
+    if response.family.support in _YES_OR_NO:
         return () if has_trials else _yes_and_no(response, column)
-    if response.family in CONTINUOUS:
+    if response.family.continuous:
         values = columns.numbers(column, response.label)
         if len(values) > 1 and values.min() == values.max():
             raise ValueError(_one_value(response, values[0].item()))
-    if response.family not in ("ordinal", "multinomial"):
+    if response.family.support not in (Support.ORDERED, Support.UNORDERED):
         return ()
     if not isinstance(column, Coded):
         column = columns.numbers(column, response.label)
@@ -68,13 +73,13 @@ def _categories(response: Response, column: Column, has_trials: bool) -> tuple[A
         )
     columns.refuse_misspelling(coded, response.label)
     levels = _labels(coded)
-    if response.family == "multinomial" or coded.ordered:
+    if response.family.support is Support.UNORDERED or coded.ordered:
         return levels
     if columns.holds_numbers(coded):
         return tuple(sorted(levels))
     columns.refuse_numbers_as_text(coded, response.label)
     raise ValueError(
-        f"The ordinal response {describe(response)} has text categories with no order: "
+        f"The {response.family} response {describe(response)} has text categories with no order: "
         f"{listing(levels)}. Give the order, lowest first, with "
         "pd.Categorical(column, categories=[...], ordered=True)."
     )
@@ -107,20 +112,23 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
     """The engine's ``y`` for the answers in these rows."""
     if response.categories:
         return match_levels(column, response.categories, response.label, rows).astype(float)
-    y = columns.numbers(column, response.label)
-    if response.family == "gamma" and y.min() <= 0:
-        raise ValueError(
-            f"The gamma response {describe(response)} must be above zero, but has the value "
-            f"{y.min():g}. Leave out those rows, or use another family."
-        )
-    if response.family in (*_YES_OR_NO, "poisson", "negbin"):
+    y, support = columns.numbers(column, response.label), response.family.support
+    if support in _OPEN_RANGES:
+        low, high, rule = _OPEN_RANGES[support]
+        if y.min() <= low or y.max() >= high:
+            raise ValueError(
+                f"The {response.family} response {describe(response)} must {rule}, but has the "
+                f"value {y.min() if y.min() <= low else y.max():g}. Leave out those rows, or use "
+                "another family."
+            )
+    if not response.family.continuous:
         advice = "For proportions, give the count of successes and trials=."
         check_counts(
             y,
             f"The {response.family} response {describe(response)}",
-            advice if response.family == "binomial" else "For rates, give counts and exposure=.",
+            advice if support is Support.SUCCESSES else "For rates, give counts and exposure=.",
         )
-    if response.family in _YES_OR_NO and (y.max() > 1 if trials is None else (y > trials).any()):
+    if support in _YES_OR_NO and (y.max() > 1 if trials is None else (y > trials).any()):
         raise ValueError(_too_many_successes(response, y, trials))
     return y.astype(float, copy=False)
 
@@ -142,7 +150,7 @@ def _too_many_successes(response: Response, y: Floats, trials: Floats | None) ->
     most = np.ones(len(y)) if trials is None else trials
     worst, low = np.argmax(y - most), y.min()
     advice = "Give the number of trials with trials=, or correct the values."
-    if response.family == "choice":
+    if response.family.support is Support.ALTERNATIVES:
         advice = "Mark the chosen alternative with 1 and the others with 0."
     elif low > 0 and (y - low <= most).all():
         shift = 1 if (y - 1 <= most).all() else low

@@ -14,6 +14,7 @@ from lvmodels.data.parsed import ParsedSpec, groups_name
 from lvmodels.data.regressors import INTERCEPT, Regressor, regressors
 from lvmodels.data.sample import Outline, Sample
 from lvmodels.design.aliasing import Screen
+from lvmodels.families import Family, Support
 from lvmodels.text import label_text, listing, suggestion, unquote
 
 
@@ -53,7 +54,7 @@ def response_prefixes(plan: ParsedSpec, outline: Outline) -> list[list[str]]:
     prefixes = []
     for response in outline.responses:
         name = response.label if plan.spec.wide else unquote(plan.spec.responses[0])
-        if response.family == "multinomial":
+        if response.family.support is Support.UNORDERED:
             prefixes.append([f"{name}[{label_text(k)}]" for k in response.categories[1:]])
         else:
             prefixes.append([name if plan.spec.wide else ""])
@@ -136,7 +137,7 @@ def _bar_variables(
 
 
 def _no_effect(subject: str, outline: Outline) -> str:
-    if any(response.family == "choice" for response in outline.responses):
+    if any(response.family.support is Support.ALTERNATIVES for response in outline.responses):
         return (
             f"{subject} cancels, as it is the same for every alternative of a choice set. Use a "
             "column that varies within sets, as in (0 + price | id)."
@@ -184,7 +185,7 @@ def _own_effects(plan: ParsedSpec, outline: Outline, means: list[Mean]) -> list[
     variables = [
         Declared(mean.prefix, len(outline.levels) - 1, role, [Effect(mean.prefix, (mean,))], block)
         for mean in means
-        if outline.responses[mean.responses[0]].family not in ("gaussian", "multinomial")
+        if _takes_own_effect(outline.responses[mean.responses[0]].family)
     ]
     if not variables:
         raise ValueError(
@@ -192,6 +193,10 @@ def _own_effects(plan: ParsedSpec, outline: Outline, means: list[Mean]) -> list[
             "unique SD, and a multinomial item cannot identify one. Use unique=False."
         )
     return variables
+
+
+def _takes_own_effect(family: Family) -> bool:
+    return not family.normal and family.support is not Support.UNORDERED
 
 
 def number_of(name: str, variables: list[Declared], argument: str) -> int:
@@ -278,9 +283,9 @@ def _pair(
 def _has_one_outcome(sample: Sample, number: int) -> bool:
     """Whether an item is a single categorical answer, which shows nothing of its own variance."""
     family, trials = sample.outline.responses[number].family, sample.observed[number].trials
-    if family == "binomial":
+    if family.support is Support.SUCCESSES:
         return trials is None or trials.max() <= 1
-    return family in ("ordinal", "multinomial")
+    return family.categorical
 
 
 def check_exploratory(plan: ParsedSpec, sample: Sample) -> None:
@@ -292,7 +297,7 @@ def check_exploratory(plan: ParsedSpec, sample: Sample) -> None:
     # Covariances between the items, and the variances that no other parameter takes up.
     moments = items * (items - 1) // 2
     for number, response in enumerate(sample.outline.responses):
-        counted = response.family in ("binomial", "poisson") and not plan.spec.own_effects
+        counted = response.family.dispersion is None and not plan.spec.own_effects
         moments += counted and not _has_one_outcome(sample, number)
     limit = max(k for k in range(1, items + 1) if k == 1 or items * k - k * (k - 1) // 2 <= moments)
     if factors > limit:

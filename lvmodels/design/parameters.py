@@ -1,6 +1,8 @@
 """Every parameter of a model, and the design column and latent variable that each multiplies."""
 
 from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,8 @@ from lvmodels.design.latent_variables import (
     number_of,
     response_prefixes,
 )
-from lvmodels.spec.families import DISPERSIONS, SCALE_WEIGHTS
+from lvmodels.families import Family, family_named, registered
+from lvmodels.families.declarations import LinearPredictor, Role
 from lvmodels.text import listing
 
 # The fields of the engine's Terms, with the number of a product for the column.
@@ -32,13 +35,13 @@ Entry = tuple[int, int, int, int, float]
 class Parameterisation:
     """It holds no data, so the same one serves the fitted rows and any others.
 
-    A predictor's key is its mean's prefix, ``(response, "cut", k)``, ``(response, "scale")`` or
+    A predictor's key is its mean's prefix, ``(response, the predictor's name)`` or
     ``(level, "member", k)``.
     """
 
     def __init__(self, plan: ParsedSpec, outline: Outline, screen: Screen) -> None:
         self._plan, self._outline, self._screen = plan, outline, screen
-        self._responses = outline.responses
+        self.responses = list(outline.responses)  # their families gain any scale
         self._by_item = plan.spec.wide or plan.spec.item is not None
         self._numbers: dict[str, int] = {}
         self._products: dict[Product, int] = {}
@@ -50,7 +53,6 @@ class Parameterisation:
         self.membership: dict[int, tuple[list[Regressor], Ints]] = {}  # by level
 
         prefixes = response_prefixes(plan, outline)
-        self.keys: list[list[Hashable]] = [list(own) for own in prefixes]  # by response
         means = find_means(prefixes)
         self.declared = declare(plan, outline, means, screen)
         self._classes: dict[int, list[int]] = {}  # by level: the indicator variables
@@ -66,8 +68,10 @@ class Parameterisation:
         paths = [self._link("path", Kind.PATH, *pair) for pair in pairs]
         regressions = self._add_regressions()
         sds = [
-            -1 if one.level in self._classes else self._add(f"sd[{one.name}]", Kind.SD)
-            for one in self.declared
+            -1
+            if one.level in self._classes
+            else self._add(f"sd[{one.name}]", Kind.SD, variables=(number,))
+            for number, one in enumerate(self.declared)
         ]
         correlations = [
             Arrow(second, first, self._link("corr", Kind.CORR, first, second).parameter)
@@ -90,6 +94,10 @@ class Parameterisation:
             exploratory=self._exploratory(),
         )
         self._add_explained_parts()
+        self.keys: list[list[Hashable]] = [  # by response, for each predictor
+            [*own, *((number, one.name) for one in response.family.predictors[len(own) :])]
+            for number, (response, own) in enumerate(zip(self.responses, prefixes, strict=True))
+        ]
         self.products = list(self._products)
         self.entries = {key: np.array(own, dtype=float) for key, own in self._entries.items()}
         del self._plan, self._screen
@@ -100,14 +108,16 @@ class Parameterisation:
             Mixture(level, member, reference) for (level, (_, member)), reference in levels
         )
 
-    def _add(self, name: str, kind: Kind) -> int:
+    def _add(self, name: str, kind: Kind, column: Regressor | None = None, **owner: Any) -> int:
         if name in self._numbers:
             raise ValueError(
                 f"Two parameters would be named {name!r}. If that is a covariate, write it as "
                 f'Q("{name}") in the formula; otherwise rename a column or latent variable.'
             )
         self._numbers[name] = len(self.parameters)
-        self.parameters.append(Parameter(name, kind))
+        if column is not None:
+            owner |= {"column": column.name, "intercept": not column.parts}
+        self.parameters.append(Parameter(name, kind, **owner))
         check_parameters(len(self.parameters), "The model", "Use fewer columns, items or classes.")
         return self._numbers[name]
 
@@ -125,19 +135,26 @@ class Parameterisation:
 
     def _link(self, word: str, kind: Kind, first: int, second: int) -> Arrow:
         name = f"{word}[{self.declared[first].name},{self.declared[second].name}]"
-        return Arrow(first, second, self._add(name, kind))
+        return Arrow(first, second, self._add(name, kind, variables=(first, second)))
 
     def _columns(self, formula: str) -> list[Regressor]:
         return regressors(formula, self._plan.factors)
 
-    def _of_family(self, *families: str) -> list[int]:
-        return [k for k, response in enumerate(self._responses) if response.family in families]
+    def _having(self, role: Role) -> list[int]:
+        return [k for k, response in enumerate(self.responses) if response.family.places(role)]
+
+    def _of_response(self, number: int) -> dict[str, Any]:
+        """The owner of a parameter that one response has to itself."""
+        return {"responses": (number,), "item": self.responses[number].label * self._by_item}
+
+    def _class_of(self, variable: int) -> int | None:
+        return None if variable < 0 else self.declared[variable].indicator
 
     def _indicator(self, responses: list[int]) -> Product:
         """The column that is 1 on these responses' rows."""
         if self._plan.spec.item is None:
             return ()
-        coding = np.zeros(len(self._responses))
+        coding = np.zeros(len(self.responses))
         coding[responses] = 1
         return (FactorColumn(ITEM, str(responses), coding=coding),)
 
@@ -158,7 +175,7 @@ class Parameterisation:
         return [(f"{self.declared[number].name}:", number) for number in indicators]
 
     def _cut_names(self, number: int) -> list[str]:
-        response = self._responses[number]
+        response = self.responses[number]
         item = f"{response.label}," if self._by_item else ""
         return [f"cut[{item}{cut}]" for cut in response.cuts]
 
@@ -167,7 +184,7 @@ class Parameterisation:
 
     def _threshold_columns(self) -> dict[int, list[Regressor]]:
         """For each ordinal response, the covariates that shift its cuts."""
-        ordinal, formula = self._of_family("ordinal"), self._plan.spec.thresholds
+        ordinal, formula = self._having(Role.CUT), self._plan.spec.thresholds
         if formula is None:
             return {number: [] for number in ordinal}
         if not ordinal:
@@ -205,7 +222,14 @@ class Parameterisation:
         for prefix, variable in self._copies():
             for mean, own in zip(means, kept, strict=True):
                 for name, column in own:
-                    parameter = self._add(prefix + name, Kind.FIXED)
+                    parameter = self._add(
+                        prefix + name,
+                        Kind.FIXED,
+                        column,
+                        responses=mean.responses,
+                        item=mean.prefix,
+                        latent_class=self._class_of(variable),
+                    )
                     self.terms.setdefault(column.term, []).append(parameter)
                     self._enter(mean.prefix, parameter, column.parts, variable)
         present = {column.name for own in kept for _, column in own}
@@ -213,17 +237,20 @@ class Parameterisation:
 
     def _add_cuts(self, shifts: dict[int, list[Regressor]]) -> None:
         for number, columns in shifts.items():
-            names = self._cut_names(number)
-            keys = [(number, "cut", k) for k in range(len(names))]
-            self.keys[number] += keys
+            names, family = self._cut_names(number), self.responses[number].family
+            keys = [(number, cut.name) for cut in family.predictors[family.cuts]]
             for prefix, variable in self._copies():
-                cuts = [self._add(prefix + name, Kind.CUT) for name in names]
-                self.cuts += [] if columns else [cuts]
+                owner = self._of_response(number)
+                owner["latent_class"] = self._class_of(variable)
+                cuts = [self._add(prefix + name, Kind.CUT, **owner) for name in names]
+                self.cuts += [cuts] if family.cumulative and not columns else []
                 for key, cut in zip(keys, cuts, strict=True):
                     self._enter(key, cut, variable=variable)
                 for column in columns:
                     for key, name in zip(keys, names, strict=True):
-                        shift = self._add(f"{prefix}{name}:{column.name}", Kind.CUT)
+                        shift = self._add(
+                            f"{prefix}{name}:{column.name}", Kind.CUT, column, **owner
+                        )
                         self._enter(key, shift, column.parts, variable)
 
     def _add_loadings(self, number: int) -> tuple[Loading, ...]:
@@ -231,7 +258,14 @@ class Parameterisation:
         for label, means, column in variable.effects:
             parameter = -1
             if variable.role == "factor":
-                parameter = self._add(f"loading[{variable.name},{label}]", Kind.LOADING)
+                parameter = self._add(
+                    f"loading[{variable.name},{label}]",
+                    Kind.LOADING,
+                    column,
+                    responses=tuple(dict.fromkeys(k for mean in means for k in mean.responses)),
+                    item=means[0].prefix if len(means) == 1 else "",
+                    variables=(number,),
+                )
             for mean in means:
                 self._enter(mean.prefix, parameter, column.parts, number)
             alone = len(means) == 1 and len(means[0].responses) == 1
@@ -251,7 +285,8 @@ class Parameterisation:
                 level = min(level, self.covariates.get(column.name, (column, level))[1])
                 self.covariates[column.name] = (column, level)
                 source = list(self.covariates).index(column.name)
-                links.append(Arrow(target, source, self._add(name, Kind.PATH)))
+                parameter = self._add(name, Kind.PATH, column, variables=(target,))
+                links.append(Arrow(target, source, parameter))
         return links
 
     def _add_explained_parts(self) -> None:
@@ -267,47 +302,57 @@ class Parameterisation:
                     for mean in effect.means:
                         self._enter(mean.prefix, loading.parameter, product, number, source)
 
-    def _dispersion_name(self, number: int) -> str:
-        response = self._responses[number]
-        return DISPERSIONS[response.family] + (f"[{response.label}]" if self._by_item else "")
+    def _own_name(self, number: int, predictor: LinearPredictor) -> str:
+        return predictor.name + (f"[{self.responses[number].label}]" if self._by_item else "")
 
     def _add_dispersions(self) -> None:
-        for number in self._of_family(*DISPERSIONS):
-            name = self._dispersion_name(number)
-            self.keys[number].append((number, "scale"))
-            self._enter((number, "scale"), self._add(name, Kind.DISPERSION))
+        for number, response in enumerate(self.responses):
+            for predictor in response.family.predictors:
+                if predictor.role is Role.DISPERSION:
+                    name = self._own_name(number, predictor)
+                    parameter = self._add(name, Kind.DISPERSION, **self._of_response(number))
+                    self._enter((number, predictor.name), parameter)
 
     def _add_scale(self) -> None:
-        formula, scaled = self._plan.spec.scale, self._of_family(*SCALE_WEIGHTS)
+        formula = self._plan.spec.scale
         if formula is None:
             return
+        found = enumerate(_scale_predictor(response.family) for response in self.responses)
+        scaled = {number: predictor for number, predictor in found if predictor}
         if not scaled:
+            able = [name for name in registered() if _scale_predictor(family_named(name))]
             raise ValueError(
-                f"scale={formula!r} needs a response of family {listing(SCALE_WEIGHTS)}, not "
-                f"{self._responses[0].family!r}. Leave it out."
+                f"scale={formula!r} needs a response of family {listing(able)}, not "
+                f"{self.responses[0].family.name!r}. Leave it out."
             )
-        unit_scale = self._of_family("binomial", "ordinal")
+        # A constant is already there: in a response's dispersion, or as the scale of 1.
+        unit_scale = [number for number, one in scaled.items() if one.role is Role.SCALE]
         baselines = [[number] for number in scaled if number not in unit_scale]
-        offsets = [{self._dispersion_name(number): -1.0} for (number,) in baselines]
+        offsets = [{self._own_name(number, scaled[number]): -1.0} for (number,) in baselines]
         if unit_scale:
             baselines.append(unit_scale)
             offsets.append({})
         absorbed = self._baselines(baselines, offsets, len(scaled))
         named = [(f"scale[{column.name}]", column) for column in self._columns(formula)]
-        kept = self._screen.keep(named, scaled, absorbed)
+        kept = self._screen.keep(named, list(scaled), absorbed)
         for number in unit_scale if kept else []:
-            self.keys[number].append((number, "scale"))
+            response = self.responses[number]
+            self.responses[number] = replace(response, family=response.family.with_scale())
         for name, column in kept:
-            parameter = self._add(name, Kind.SCALE)
-            for number in scaled:
-                weight = SCALE_WEIGHTS[self._responses[number].family]
-                self._enter((number, "scale"), parameter, column.parts, weight=weight)
+            parameter = self._add(name, Kind.SCALE, column, responses=tuple(scaled))
+            for number, predictor in scaled.items():
+                self._enter(
+                    (number, predictor.name), parameter, column.parts, weight=predictor.weight
+                )
 
     def _add_locations(self, number: int) -> tuple[int, ...]:
         variable = self.declared[number]
         classes = [] if variable.role == "class" else self._classes.get(variable.level, [])
         names = [f"location[{variable.name},{k + 1}]" for k in range(len(classes))]
-        return tuple(self._add(name, Kind.LOCATION) for name in names)
+        return tuple(
+            self._add(name, Kind.LOCATION, variables=(number,), latent_class=k)
+            for k, name in enumerate(names)
+        )
 
     def _add_membership(self) -> None:
         for level, indicators in self._classes.items():
@@ -321,7 +366,13 @@ class Parameterisation:
             member = np.zeros((len(indicators) - 1, len(columns)), dtype=int)
             for k, place in np.ndindex(member.shape):
                 column = columns[place]
-                parameter = self._add(f"{copies[k]}:{column.name}", Kind.MEMBER)
+                parameter = self._add(
+                    f"{copies[k]}:{column.name}",
+                    Kind.MEMBER,
+                    column,
+                    variables=(indicators[k + 1],),
+                    latent_class=k + 1,
+                )
                 member[k, place] = parameter
                 self._enter((level, "member", 0), parameter, column.parts, indicators[k + 1])
                 self._enter((level, "member", k + 1), parameter, column.parts)
@@ -332,3 +383,7 @@ class Parameterisation:
         if count < 2:
             return None
         return np.array([[one.parameter for one in own] for own in self.loadings[:count]]).T
+
+
+def _scale_predictor(family: Family) -> LinearPredictor | None:
+    return next((one for one in family.with_scale().predictors if one.formula == "scale"), None)

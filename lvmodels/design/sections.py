@@ -5,7 +5,6 @@ from itertools import accumulate
 
 import numpy as np
 
-from lvmodels import families
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Predictor, Section, Terms
 from lvmodels.data.columns import Rows, representatives, split_rows
@@ -14,6 +13,7 @@ from lvmodels.data.records import Response, Source
 from lvmodels.data.regressors import factors_of
 from lvmodels.data.sample import Observed, Sample
 from lvmodels.design.parameters import Parameterisation
+from lvmodels.families import Family, Membership
 
 _NO_ENTRIES = np.empty((0, 5))
 # A larger design is split by the levels of a factor, so that its dummies are never all stored.
@@ -21,23 +21,9 @@ _SPLIT_CELLS = 20_000_000
 _SPLIT_LEVELS = 8
 
 
-def engine_family(response: Response, predictors: int) -> families.Family:
-    categories = len(response.categories)
-    match response.family:
-        case "binomial":
-            return families.Binomial(response.link, predictors > 1)
-        case "ordinal":
-            return families.Ordinal(response.link, categories, predictors > categories)
-        case "multinomial":
-            return families.Multinomial(categories)
-        case "gaussian":
-            return families.Gaussian()
-        case "poisson":
-            return families.Poisson()
-        case "negbin":
-            return families.NegativeBinomial()
-        case _:
-            return families.Gamma()
+def engine_family(response: Response, predictors: int) -> Family:
+    family = response.family  # TRANSITION
+    return family.with_scale() if predictors > family.n_predictors else family
 
 
 class SectionBuilder:
@@ -100,11 +86,9 @@ class SectionBuilder:
         columns, terms = self._arrange(keys, None if isinstance(rows, slice) else at)
         offset = None if observed.offset is None else self._values.arrays[observed.offset][at]
         designs = self._designs(columns, at, self._shared if self._wide else {})
-        predictors = tuple(
-            Predictor(start, design, offset if isinstance(key, str) else None)
-            for start, design, key in zip(_starts(columns), designs, keys, strict=False)
-        )
-        family = engine_family(self._sample.outline.responses[number], len(keys))
+        family = self._layout.responses[number].family
+        offsets = [offset if place < family.n_locations else None for place in range(len(keys))]
+        predictors = tuple(map(Predictor, _starts(columns), designs, offsets))
         section = self._section(family, predictors, terms, observed.y, rows, row, observed.trials)
         return section, Source(number, self._sample.selection.used[rows])
 
@@ -118,14 +102,13 @@ class SectionBuilder:
             for at in rows.T
         )
         chosen = observed.y[places].argmax(1).astype(float)
-        section = self._section(
-            families.Choice(len(predictors)), predictors, terms, chosen, rows[:, 0]
-        )
+        family = self._layout.responses[number].family.with_categories(len(predictors))
+        section = self._section(family, predictors, terms, chosen, rows[:, 0])
         return section, Source(number, self._sample.selection.used[rows])
 
     def _section(
         self,
-        family: families.Family,
+        family: Family,
         predictors: tuple[Predictor, ...],
         terms: Terms,
         y: Floats,
@@ -146,7 +129,7 @@ class SectionBuilder:
         factors = factors_of(column.parts for column in self._layout.membership[level][0])
         at, row = self._values.distinct(factors, rows)
         predictors = tuple(map(Predictor, _starts(columns), self._designs(columns, at, {})))
-        family = families.Membership(classes)
+        family = Membership(classes)
         section = Section(family, predictors, terms, np.zeros(size), np.arange(size), level, row)
         return section, Source(-1, self._sample.selection.used[rows])
 

@@ -1,15 +1,24 @@
-"""Response distributions, one per file."""
+"""Response distributions. A new one is a subclass of `Family` that is passed to `register`."""
 
-from lvmodels.families.base import Derivatives, Family
+from lvmodels.families.base import Family
 from lvmodels.families.binomial import Binomial
-from lvmodels.families.choice import Choice
+from lvmodels.families.calculus import Derivatives
+from lvmodels.families.categorical import Choice, Membership, Multinomial
+from lvmodels.families.counts import NegativeBinomial, Poisson
+from lvmodels.families.declarations import Range, Role, Support
 from lvmodels.families.gamma import Gamma
 from lvmodels.families.gaussian import Gaussian
-from lvmodels.families.membership import Membership
-from lvmodels.families.multinomial import Multinomial
-from lvmodels.families.negative_binomial import NegativeBinomial
 from lvmodels.families.ordinal import Ordinal
-from lvmodels.families.poisson import Poisson
+from lvmodels.families.registry import family_class, family_named, register, registered
+
+register(Gaussian)
+register(Binomial)
+register(Poisson)
+register(NegativeBinomial)
+register(Gamma)
+register(Ordinal)
+register(Multinomial)
+register(Choice)
 
 __all__ = [
     "Binomial",
@@ -23,4 +32,11 @@ __all__ = [
     "NegativeBinomial",
     "Ordinal",
     "Poisson",
+    "Range",
+    "Role",
+    "Support",
+    "family_class",
+    "family_named",
+    "register",
+    "registered",
 ]

@@ -1,38 +1,43 @@
-"""What the engine asks of a response distribution."""
+"""What the package asks of a response distribution."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, Self
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.families.averaging import trapezoid
+from lvmodels.families.calculus import Derivatives as Derivatives
+from lvmodels.families.declarations import LinearPredictor, Range, Role, Support
+from lvmodels.families.links import Link, link_named
+from lvmodels.families.readouts import Linear, Numerical, Readout
+
+# A variance that underflows is raised to this, so that a residual stays finite.
+LEAST_VARIANCE = 1e-150
+# The trapezoid rule on exp(k z) against a normal is exact to rounding at this step and reach, if
+# the reach grows by k. Variance functions rise no faster than the cube of the mean.
+_STEP, _REACH, _STEEPEST_POWER = 0.5, 8.0, 3
 
 #: Families by name: those whose responses are not whole numbers, and those with a log link.
 CONTINUOUS = ("gaussian", "gamma")
 LOG_LINK = ("poisson", "negbin", "gamma")
 
 
-@dataclass
-class Derivatives:
-    """A log-density and its derivatives by predictor.
-
-    Keys are sorted predictor numbers, and a missing key is zero. ``value`` has the full broadcast
-    shape; a derivative may have any shape that broadcasts to it. No array shares memory with an
-    input or with another, so the caller may overwrite them.
-    """
-
-    value: Floats
-    first: dict[int, Floats] = field(default_factory=dict)
-    second: dict[tuple[int, int], Floats] = field(default_factory=dict)
-    third: dict[tuple[int, int, int], Floats] = field(default_factory=dict)
-
-
 class Density(ABC):
     """What quadrature needs of a distribution: its log-density by linear predictors."""
 
     name: ClassVar[str]
+    #: The log-density is concave in the locations, so that a cluster's posterior has one mode.
+    log_concave: ClassVar[bool] = False
+    #: ``y`` is normal, with the predictors as its mean and log SD, so that integrals are exact.
+    normal: ClassVar[bool] = False
+
+    def information(self, y: Floats) -> Floats | float:
+        """Roughly how many binary responses a trial is worth, to choose the first rule to try."""
+        return 1.0
 
     def active(self, y: Ints) -> Ints | None:
         """The predictors that each observation's density uses, if it does not use them all.
@@ -68,33 +73,146 @@ class Density(ABC):
 class Family(Density):
     """The distribution of one observation given its linear predictors.
 
-    Cuts, log-scale and log-dispersion are predictors like the mean's. Equal families compare and
-    hash equal. The order of predictors, and the coding of ``y``:
-
-    ===========  ========================================  ===========================
-    family       predictors                                y
-    ===========  ========================================  ===========================
-    gaussian     mean, log sigma                           the value
-    binomial     location[, log scale]                     successes
-    poisson      log mean                                  the count
-    negbin       log mean, log alpha                       the count
-    gamma        log mean, log shape                       the value
-    ordinal      location, each cut[, log scale]           the category, from 0
-    multinomial  one per category after the first          the category, from 0
-    choice       one per alternative                       the chosen one, from 0
-    membership   the own class's log-odds, then those      0
-                 of each class after the first
-    ===========  ========================================  ===========================
+    Cuts, a log scale and a log dispersion are predictors like the mean's. Equal families compare
+    and hash equal. A family declares ``name``, ``links``, ``support`` and ``predictors``, and
+    defines the abstract methods; every other member has a default that is right for any family.
     """
+
+    support: ClassVar[Support]
+    links: ClassVar[tuple[str, ...]]  # the first is the default
+    aliases: ClassVar[tuple[str, ...]] = ()  # in lower case; statsmodels' class name among them
+    #: What the summary says of the dispersion.
+    dispersion_note: ClassVar[str] = ""
+    #: The cuts divide one latent response, so that they must increase.
+    cumulative: ClassVar[bool] = False
+
+    link: str = field(default="", kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "link", self.link or self.links[0])
+        if self.link not in self.links:
+            raise ValueError(
+                f"link={self.link!r} is not available. Use one of {', '.join(self.links)}."
+            )
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __init_subclass__(cls) -> None:  # TRANSITION: a family still equals its name
+        def equal(self: Family, other: object) -> bool:
+            if isinstance(other, str):
+                return self.name == other
+            fields = self.__dataclass_fields__
+            return type(self) is type(other) and all(
+                getattr(self, name) == getattr(other, name) for name in fields
+            )
+
+        cls.__eq__, cls.__hash__ = equal, lambda self: hash(self.name)  # type: ignore
+
+    # ---- The predictors
 
     @property
     @abstractmethod
-    def n_predictors(self) -> int: ...
+    def predictors(self) -> tuple[LinearPredictor, ...]:
+        """In the order of ``eta``. The locations come first, and then any cuts."""
+
+    def with_categories(self, count: int) -> Self:
+        """The family for so many categories, or for sets of so many alternatives."""
+        return self
+
+    def with_scale(self) -> Self:
+        """The family with a predictor for the covariates of ``scale``, if it can have one."""
+        return self
+
+    @cached_property
+    def n_predictors(self) -> int:
+        return len(self.predictors)
+
+    @cached_property
+    def n_locations(self) -> int:
+        return len(self.places(Role.LOCATION))
+
+    @cached_property
+    def n_cuts(self) -> int:
+        return len(self.places(Role.CUT))
+
+    @property
+    def cuts(self) -> slice:
+        """Where the cuts are among the predictors."""
+        return slice(self.n_locations, self.n_locations + self.n_cuts)
+
+    @cached_property
+    def dispersion(self) -> int | None:
+        """Which predictor is the log of a dispersion."""
+        return next(iter(self.places(Role.DISPERSION)), None)
+
+    @cached_property
+    def scale(self) -> int | None:
+        """Which predictor is the log scale of a latent response that has no dispersion."""
+        return next(iter(self.places(Role.SCALE)), None)
+
+    def places(self, role: Role) -> list[int]:
+        return [place for place, one in enumerate(self.predictors) if one.role is role]
 
     def predictor_units(self, y: Floats) -> tuple[float, ...]:
         """A large change in each predictor: 1, unless it is measured in the response's units."""
         return (1.0,) * self.n_predictors
 
+    # ---- The response and the link
+
+    @property
+    def continuous(self) -> bool:
+        return self.support in (Support.REAL, Support.POSITIVE, Support.UNIT_INTERVAL)
+
+    @property
+    def categorical(self) -> bool:
+        """Whether the outcomes are finitely many, so that each has its `probabilities`."""
+        return not self.continuous and self.support is not Support.COUNTS
+
+    @property
+    def link_function(self) -> Link:
+        return link_named(self.link)
+
+    @property
+    def multiplicative(self) -> bool:
+        """Whether the location is a log mean, which effects and an exposure multiply."""
+        return self.link_function.range is Range.POSITIVE
+
+    @property
+    def canonical(self) -> bool:
+        """Whether there is one predictor, by which the log-density has the slope ``y - mean``."""
+        return False
+
+    @property
+    def limit(self) -> "Family | None":
+        """The simpler family that this one becomes at the end of a parameter's range."""
+        return None
+
+    @property
+    def attenuation(self) -> float:
+        """Averaging over a normal of variance v flattens effects by about sqrt(1 + v / this)."""
+        return self.link_function.attenuation
+
+    def monotone_contrasts(self, y: Floats, trials: Floats | None) -> list[tuple[Floats, Bools]]:
+        """Weights on the predictors, each with the observations that it binds.
+
+        A bound observation's density vanishes as that sum of predictors falls without limit. Data
+        are separated if some change of the coefficients lowers none of these sums.
+        """
+        location, every = np.eye(self.n_predictors)[0], np.ones(len(y), dtype=bool)
+        if self.continuous:
+            return [(location, every), (-location, every)]
+        below_most = y < (1 if trials is None else trials) if self.categorical else every
+        return [(location, y > 0), (-location, below_most)]
+
+    def typical_responses(
+        self, y: Floats, trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        """Random responses in the units of ``y``, without its structure or its extremes."""
+        eta = [np.full(len(y), start) for start in self.start(y, trials, None)]
+        return self.draw(eta, trials, rng)
+
+    # ---- The distribution
     # The members below take every predictor, not only the active ones, as arrays or numbers that
     # broadcast against each other and against ``y`` and ``trials``. They work in float64.
 
@@ -135,6 +253,30 @@ class Family(Density):
         """
         return None
 
+    def error_mean(self) -> float:
+        """The mean of the latent response's error, in its standard deviations."""
+        return 0.0
+
+    @property
+    def normal_error(self) -> bool:
+        """Whether there is a latent response, and its error is normal."""
+        return self.normal
+
+    def averaged_variance(self, eta: Sequence[Floats], sd: Floats) -> Floats:
+        """The mean of `variance` when the location is normal about ``eta[0]`` with this SD."""
+        z, weight = trapezoid(_STEP, _REACH + _STEEPEST_POWER * float(np.max(sd, initial=0)))
+        location, *others = (array[..., None] for array in np.broadcast_arrays(*eta))
+        return self.variance([location + np.multiply.outer(sd, z), *others]) @ weight
+
+    def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        """The probability of a response of at most ``y``, as it is coded.
+
+        The default sums `probabilities`, so a family that is not `categorical` gives its own.
+        """
+        y, *eta = np.broadcast_arrays(y, *eta)
+        probabilities = self.probabilities(eta, trials)
+        return np.sum(probabilities * np.less_equal.outer(np.arange(len(probabilities)), y), 0)
+
     def log_density(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
         """The log-density with all its constants."""
         return self._log_density(y, trials, eta, 0)[0]
@@ -154,6 +296,49 @@ class Family(Density):
         logs = self._each_outcome(eta, trials, 1)
         probabilities = np.exp(logs[0])
         return probabilities * np.where(probabilities > 0, logs[1:], 0)
+
+    # ---- Predictions and residuals
+
+    def readout(self, which: str, scores: Floats | None = None) -> Readout:
+        """What is predicted of one trial: the "linear" locations, the "mean" or each "prob".
+
+        ``scores`` are the values of ordered categories, for their mean.
+        """
+        if which == "linear":
+            return Linear(self.n_locations)
+        return self._probability_readout() if which == "prob" else self._mean_readout(scores)
+
+    def _mean_readout(self, scores: Floats | None) -> Readout:
+        return Numerical(
+            lambda eta: self.mean(eta)[None],
+            lambda eta: self.mean_slopes(eta)[:, None],
+            link=self.link_function,
+        )
+
+    def _probability_readout(self) -> Readout:
+        return Numerical(self.probabilities, self.probability_slopes, self.outcomes() or 0)
+
+    def residuals(
+        self, kind: str, eta: Sequence[Floats], y: Floats, trials: Floats | None
+    ) -> Floats:
+        """(outputs of the mean's readout, ...), scaled by the dispersion.
+
+        ``kind`` is "pearson", "deviance" or "anscombe".
+        """
+        mean = self.mean(eta, trials)
+        if kind == "deviance":
+            return (np.sign(y - mean) * np.sqrt(self.deviance(y, trials, eta)))[None]
+        variance = np.maximum(self.variance(eta, trials), LEAST_VARIANCE)
+        if kind == "pearson":
+            return ((y - mean) / np.sqrt(variance))[None]
+        return self._anscombe(y, mean, variance, eta)[None]
+
+    def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
+        """``(A(y) - A(mean)) / variance**(1/6)``, where A integrates ``variance**(-1/3)``."""
+        article = "An" if self.name[0] in "aeiou" else "A"
+        raise ValueError(
+            f"{article} {self.name} response has no Anscombe residual. Use kind='pearson'."
+        )
 
     def _each_outcome(self, eta: Sequence[Floats], trials: Floats | None, order: int) -> Floats:
         count = self.outcomes(trials)

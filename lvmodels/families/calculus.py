@@ -1,19 +1,34 @@
 """Tables of derivatives, and the chain rules that the families share."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import combinations_with_replacement
 
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.families.base import Derivatives
 
 #: Derivatives under the sorted variables that they are taken by; ``()`` holds the value.
 Table = dict[tuple[int, ...], Floats]
 
 #: Counts and shapes multiply rounding errors. Beyond this they take a more careful path.
 LARGE = 256.0
+
+
+@dataclass
+class Derivatives:
+    """A log-density and its derivatives by predictor.
+
+    Keys are sorted predictor numbers, and a missing key is zero. ``value`` has the full broadcast
+    shape; a derivative may have any shape that broadcasts to it. No array shares memory with an
+    input or with another, so the caller may overwrite them.
+    """
+
+    value: Floats
+    first: dict[int, Floats] = field(default_factory=dict)
+    second: dict[tuple[int, int], Floats] = field(default_factory=dict)
+    third: dict[tuple[int, int, int], Floats] = field(default_factory=dict)
 
 
 def aligned(y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> tuple[Floats, list[Floats]]:

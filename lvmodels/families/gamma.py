@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
+from scipy.special import gammainc
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
@@ -22,18 +22,27 @@ from lvmodels.families.calculus import (
     smallest,
     wanted,
 )
-from lvmodels.families.log_link import LogLink
+from lvmodels.families.declarations import (
+    LOCATION,
+    Support,
+    dispersion,
+)
+from lvmodels.families.glm import GeneralizedLinear
 
 
 @dataclass(frozen=True)
-class Gamma(LogLink):
+class Gamma(GeneralizedLinear):
     """Predictors: the log mean and the log shape. The variance is ``mean**2 / shape``."""
 
-    name: ClassVar[str] = "gamma"
+    name = "gamma"
+    support, links = Support.POSITIVE, ("log",)
+    # Its scale is its coefficient of variation, shape ** -0.5.
+    predictors = (LOCATION, dispersion("shape", scale_weight=-2.0))
+    dispersion_note = "variance mean^2 / shape"
+    log_concave = True
 
-    @property
-    def n_predictors(self) -> int:
-        return 2
+    def information(self, y: Floats) -> Floats | float:
+        return 10.0
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return -np.log(y) - special.LOG_ROOT_TWO_PI
@@ -93,3 +102,14 @@ class Gamma(LogLink):
         # Small shapes give draws that underflow, and zero is outside the family's range.
         draws = rng.gamma(np.exp(eta[1]), np.exp(eta[0] - eta[1]))
         return np.maximum(draws, np.finfo(float).tiny)
+
+    def typical_responses(
+        self, y: Floats, trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        return rng.gamma(4, y.mean() / 4, len(y))
+
+    def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        return gammainc(np.exp(eta[1]), np.maximum(y, 0) * np.exp(eta[1] - eta[0]))
+
+    def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
+        return 3 * (np.cbrt(y / mean) - 1) * np.exp(eta[1] / 2)

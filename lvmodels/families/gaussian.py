@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
+from scipy.special import ndtr
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
-from lvmodels.families.base import Derivatives, Family
+from lvmodels.families.base import Derivatives
 from lvmodels.families.calculus import (
     Table,
     aligned,
@@ -16,17 +16,26 @@ from lvmodels.families.calculus import (
     keys,
     wanted,
 )
+from lvmodels.families.declarations import (
+    LOCATION,
+    Support,
+    dispersion,
+)
+from lvmodels.families.glm import GeneralizedLinear
 
 
 @dataclass(frozen=True)
-class Gaussian(Family):
+class Gaussian(GeneralizedLinear):
     """Predictors: the mean and log sigma."""
 
-    name: ClassVar[str] = "gaussian"
+    name, aliases = "gaussian", ("normal",)
+    support, links = Support.REAL, ("identity",)
+    predictors = (LOCATION, dispersion("sigma", scale_weight=1.0))
+    dispersion_note = "residual SD sigma"
+    normal = log_concave = True
 
-    @property
-    def n_predictors(self) -> int:
-        return 2
+    def information(self, y: Floats) -> Floats | float:
+        return np.inf
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return -special.LOG_ROOT_TWO_PI
@@ -68,12 +77,10 @@ class Gaussian(Family):
         variance = np.average((y - mean) ** 2, weights=weight)
         return np.array([mean, 0.5 * np.log(variance or 1.0)])
 
-    def mean(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
-        return eta[0] + np.zeros_like(eta[1], dtype=float)
-
-    def mean_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
-        ones = np.ones(np.broadcast(*eta).shape)
-        return np.stack([ones, 0 * ones])
+    def typical_responses(
+        self, y: Floats, trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        return rng.normal(y.mean(), self.predictor_units(y)[0], len(y))
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return np.exp(2 * eta[1]) + np.zeros_like(eta[0], dtype=float)
@@ -83,8 +90,11 @@ class Gaussian(Family):
     ) -> Floats:
         return rng.normal(eta[0], np.exp(eta[1]))
 
-    def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
-        return self.log_density(y, trials, [y, eta[1]])
+    def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        return ndtr((y - eta[0]) * np.exp(-eta[1]))
 
     def error_variance(self, eta: Sequence[Floats] | None = None) -> Floats | float | None:
         return 1.0 if eta is None else np.exp(2 * eta[1])
+
+    def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
+        return (y - mean) / np.sqrt(variance)

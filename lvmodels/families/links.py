@@ -1,4 +1,4 @@
-"""The error distributions behind binary and ordinal responses."""
+"""Links, and the error distributions behind binary and ordinal responses."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,6 +19,7 @@ from lvmodels.families.calculus import (
     largest,
     smallest,
 )
+from lvmodels.families.declarations import Range
 
 
 class Interval(NamedTuple):
@@ -40,26 +41,74 @@ class Interval(NamedTuple):
 
 
 class Link(ABC):
-    """A distribution function F. Locations have the full shape and are left unchanged."""
+    """A function that takes a mean to its predictor."""
 
-    variance: float
+    range: Range  # of the mean
+    #: The exponential of an effect is a ratio of odds, rates or hazards.
+    gives_ratios = False
+    attenuation = math.inf  # as in `Family.attenuation`
+
+    @abstractmethod
+    def __call__(self, mean: Floats) -> Floats: ...
+
+    @abstractmethod
+    def inverse(self, z: Floats) -> Floats: ...
+
+    @abstractmethod
+    def slope(self, z: Floats) -> Floats:
+        """The derivative of `inverse`."""
+
+
+class Identity(Link):
+    range = Range.REAL
+
+    def __call__(self, mean: Floats) -> Floats:
+        return mean
+
+    def inverse(self, z: Floats) -> Floats:
+        return z + 0.0
+
+    def slope(self, z: Floats) -> Floats:
+        return np.ones(np.shape(z))
+
+
+class Log(Link):
+    range, gives_ratios = Range.POSITIVE, True
+
+    def __call__(self, mean: Floats) -> Floats:
+        return np.log(mean)
+
+    def inverse(self, z: Floats) -> Floats:
+        return np.exp(z)
+
+    slope = inverse
+
+
+class CdfLink(Link):
+    """Its inverse is a distribution function F, and its slope that distribution's density.
+
+    Locations have the full shape and are left unchanged.
+    """
+
+    range = Range.PROPORTION
+    mean, variance = 0.0, 1.0  # of F
 
     @property
-    def mirrored(self) -> "Link":
+    def mirrored(self) -> "CdfLink":
         """The distribution of minus the error, ``1 - F(-z)``: the same, if it is symmetric."""
         return self
 
-    @abstractmethod
-    def cdf(self, z: Floats) -> Floats: ...
-
     def survival(self, z: Floats) -> Floats:
-        return self.cdf(-z)
+        return self.inverse(-z)
 
-    @abstractmethod
-    def density(self, z: Floats) -> Floats: ...
+    def cdf(self, z: Floats) -> Floats:  # TRANSITION
+        return self.inverse(z)
 
-    @abstractmethod
-    def quantile(self, probability: Floats) -> Floats: ...
+    def density(self, z: Floats) -> Floats:  # TRANSITION
+        return self.slope(z)
+
+    def quantile(self, probability: Floats) -> Floats:  # TRANSITION
+        return self(probability)
 
     @abstractmethod
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
@@ -73,23 +122,18 @@ class Link(ABC):
         """
 
 
-def link_named(name: str) -> Link:
-    if name not in _LINKS:
-        raise ValueError(f"link={name!r} is not available. Use one of {', '.join(_LINKS)}.")
-    return _LINKS[name]
+class Logit(CdfLink):
+    variance, gives_ratios = math.pi**2 / 3, True
+    attenuation = (15 * math.pi / 16) ** 2 / 3  # the variance of the nearest normal curve
 
-
-class Logit(Link):
-    variance = math.pi**2 / 3
-
-    def cdf(self, z: Floats) -> Floats:
+    def inverse(self, z: Floats) -> Floats:
         return expit(z)
 
-    def density(self, z: Floats) -> Floats:
+    def slope(self, z: Floats) -> Floats:
         return expit(z) * expit(-z)
 
-    def quantile(self, probability: Floats) -> Floats:
-        return logit(probability)
+    def __call__(self, mean: Floats) -> Floats:
+        return logit(mean)
 
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
         # Counting the rarer outcome keeps the digits of probabilities near 1.
@@ -177,18 +221,18 @@ class Logit(Link):
         return [log_total, below, not_below, above, not_above]
 
 
-class Probit(Link):
-    variance = 1.0
+class Probit(CdfLink):
+    attenuation = 1.0
     _NO_CUT = 1e9  # infinite for every purpose, but zero times it is zero
 
-    def cdf(self, z: Floats) -> Floats:
+    def inverse(self, z: Floats) -> Floats:
         return ndtr(z)
 
-    def density(self, z: Floats) -> Floats:
+    def slope(self, z: Floats) -> Floats:
         return special.normal_density(z)
 
-    def quantile(self, probability: Floats) -> Floats:
-        return ndtri(probability)
+    def __call__(self, mean: Floats) -> Floats:
+        return ndtri(mean)
 
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
         if trials is None:
@@ -260,18 +304,19 @@ class Probit(Link):
             table[key][where] = term
 
 
-class CLogLog(Link):
+class CLogLog(CdfLink):
     """F(z) = 1 - exp(-exp(z))."""
 
-    variance = math.pi**2 / 6
+    mean, gives_ratios = -np.euler_gamma, True
+    variance = attenuation = math.pi**2 / 6
     _SERIES_BELOW = -9.0
 
     @property
-    def mirrored(self) -> Link:
-        return _LINKS["loglog"]
+    def mirrored(self) -> CdfLink:
+        return CDF_LINKS["loglog"]
 
     @np.errstate(over="ignore")
-    def cdf(self, z: Floats) -> Floats:
+    def inverse(self, z: Floats) -> Floats:
         return -np.expm1(-np.exp(z))
 
     @np.errstate(over="ignore")
@@ -279,11 +324,11 @@ class CLogLog(Link):
         return np.exp(-np.exp(z))
 
     @np.errstate(over="ignore")
-    def density(self, z: Floats) -> Floats:
+    def slope(self, z: Floats) -> Floats:
         return np.exp(z - np.exp(z))
 
-    def quantile(self, probability: Floats) -> Floats:
-        return np.log(-np.log1p(-probability))
+    def __call__(self, mean: Floats) -> Floats:
+        return np.log(-np.log1p(-mean))
 
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
         failures = (1 if trials is None else trials) - y
@@ -345,26 +390,27 @@ class CLogLog(Link):
         return series
 
 
-class LogLog(Link):
+class LogLog(CdfLink):
     """F(z) = exp(-exp(-z))."""
 
-    variance = CLogLog.variance
+    mean = np.euler_gamma
+    variance = attenuation = CLogLog.variance
 
     @property
-    def mirrored(self) -> Link:
-        return _LINKS["cloglog"]
+    def mirrored(self) -> CdfLink:
+        return CDF_LINKS["cloglog"]
 
-    def cdf(self, z: Floats) -> Floats:
+    def inverse(self, z: Floats) -> Floats:
         return self.mirrored.survival(-z)
 
     def survival(self, z: Floats) -> Floats:
-        return self.mirrored.cdf(-z)
+        return self.mirrored.inverse(-z)
 
-    def density(self, z: Floats) -> Floats:
-        return self.mirrored.density(-z)
+    def slope(self, z: Floats) -> Floats:
+        return self.mirrored.slope(-z)
 
-    def quantile(self, probability: Floats) -> Floats:
-        return -np.log(-np.log(probability))
+    def __call__(self, mean: Floats) -> Floats:
+        return -np.log(-np.log(mean))
 
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
         series = self.mirrored.binomial(-z, (1 if trials is None else trials) - y, trials, order)
@@ -382,9 +428,14 @@ class LogLog(Link):
         return table
 
 
-_LINKS: dict[str, Link] = {
+CDF_LINKS: dict[str, CdfLink] = {
     "logit": Logit(),
     "probit": Probit(),
     "cloglog": CLogLog(),
     "loglog": LogLog(),
 }
+_LINKS: dict[str, Link] = {"identity": Identity(), "log": Log(), **CDF_LINKS}
+
+
+def link_named(name: str) -> Link:
+    return _LINKS[name]

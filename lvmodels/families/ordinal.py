@@ -1,13 +1,14 @@
 """Ordered categories."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.families.base import Derivatives
+from lvmodels.families.base import LEAST_VARIANCE, Derivatives
+from lvmodels.families.binomial import Thresholded
 from lvmodels.families.calculus import (
     add_scale,
     aligned,
@@ -17,14 +18,21 @@ from lvmodels.families.calculus import (
     wanted,
 )
 from lvmodels.families.categorical import Categorical, category_shares
-from lvmodels.families.links import Interval, Link, link_named
+from lvmodels.families.declarations import (
+    LOCATION,
+    LOG_SCALE,
+    LinearPredictor,
+    Role,
+    Support,
+)
+from lvmodels.families.links import CdfLink, Interval
 
 # Between closer cuts, a difference of two probabilities leaves too few digits in float32.
 _NARROW = 0.1
 
 
 @dataclass(frozen=True)
-class Ordinal(Categorical):
+class Ordinal(Thresholded, Categorical):
     """``P(y > k) = F((location - cut_k) / scale)``, so two categories are a binary response.
 
     Predictors: the location, each cut and, if ``scaled``, the log scale. The active ones are the
@@ -32,22 +40,30 @@ class Ordinal(Categorical):
     ``clmm``. loglog is the proportional-hazards model, which ``clm`` and ``polr`` call cloglog.
     """
 
-    name: ClassVar[str] = "ordinal"
-    link: str
-    categories: int
+    name, support = "ordinal", Support.ORDERED
+    cumulative = True
+
+    link: str = "logit"
+    categories: int = 2
     scaled: bool = False
 
-    def __post_init__(self) -> None:
-        link_named(self.link)
+    @property
+    def predictors(self) -> tuple[LinearPredictor, ...]:
+        cuts = [
+            LinearPredictor(f"cut {k}", Role.CUT, "thresholds") for k in range(self.categories - 1)
+        ]
+        return (LOCATION, *cuts, *[LOG_SCALE] * self.scaled)
+
+    def with_scale(self) -> Self:
+        return replace(self, scaled=True)
+
+    def with_categories(self, count: int) -> Self:
+        return replace(self, categories=count)
 
     @property
-    def n_predictors(self) -> int:
-        return self.categories + self.scaled
-
-    @property
-    def error(self) -> Link:
+    def error(self) -> CdfLink:
         """The distribution of the latent response's error: ``P(y <= k)`` is its cdf at the cut."""
-        return link_named(self.link).mirrored
+        return self.link_function.mirrored
 
     def active(self, y: Ints) -> Ints:
         below = np.where(y > 0, y, -1)
@@ -70,7 +86,7 @@ class Ordinal(Categorical):
             shrink = np.exp(-log_scale[0])
             location, lower, upper = location * shrink, lower * shrink, upper * shrink
         cuts = Interval(lower, upper, y > 0, y < self.categories - 1)
-        if self.link == "probit" and y.dtype == np.float32 and smallest(cuts.gap) < _NARROW:
+        if self.normal_error and y.dtype == np.float32 and smallest(cuts.gap) < _NARROW:
             location, lower, upper = doubled(location, lower, upper)
             cuts = cuts._replace(lower=lower, upper=upper)
         table = self.error.interval(location, cuts, order, any(variables))
@@ -80,12 +96,27 @@ class Ordinal(Categorical):
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
         cumulative = np.cumsum(category_shares(y, weight, self.categories))[:-1]
-        cuts = self.error.quantile(cumulative)
+        cuts = self.error(cumulative)
         return np.concatenate([[0.0], cuts, [0.0] * self.scaled])
 
     def outcomes(self, trials: Floats | None = None) -> int:
         return self.categories
 
-    def error_variance(self, eta: Sequence[Floats] | None = None) -> Floats | float | None:
-        variance = self.error.variance
-        return variance * np.exp(2 * eta[-1]) if self.scaled and eta is not None else variance
+    def residuals(
+        self, kind: str, eta: Sequence[Floats], y: Floats, trials: Floats | None
+    ) -> Floats:
+        if kind != "pearson":
+            return super().residuals(kind, eta, y, trials)
+        p = self._tail_probabilities(eta)
+        codes = np.arange(self.categories).reshape(-1, *[1] * eta[0].ndim)
+        mean = (codes * p).sum(axis=0)
+        return ((y - mean) / np.sqrt(((codes - mean) ** 2 * p).sum(axis=0) + LEAST_VARIANCE))[None]
+
+    def _tail_probabilities(self, eta: Sequence[Floats]) -> Floats:
+        """Each from the nearer tail, since a residual divides by what is left there."""
+        shrink = np.exp(-eta[-1]) if self.scaled else 1.0
+        margins = np.array([(eta[0] - cut) * shrink for cut in eta[self.cuts]])
+        link, one = self.link_function, np.ones_like(margins[:1])
+        above = np.concatenate([one, link.inverse(margins), 0 * one])
+        below = np.concatenate([0 * one, link.survival(margins), one])
+        return np.where(above[:-1] < below[1:], above[:-1] - above[1:], below[1:] - below[:-1])

@@ -6,6 +6,7 @@ from math import isfinite
 from numbers import Integral, Real
 from typing import Any
 
+from lvmodels.families import Support, family_class
 from lvmodels.spec.families import name_family, plain_name
 from lvmodels.spec.formula import right_side, sides
 from lvmodels.spec.options import check_choice
@@ -68,16 +69,19 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
 
 
 def _check_responses(spec: Spec) -> None:
-    families = set(spec.family.values())
-    if "choice" in families and spec.wide:
-        raise ValueError("family='choice' needs a row for each alternative. Use GLLAMM.")
-    if "choice" in families and spec.choice_set is None:
-        raise ValueError("family='choice' needs choice_set, the column that groups alternatives.")
-    if "choice" not in families and spec.choice_set is not None:
+    supports = {name: family_class(name).support for name in spec.family.values()}
+    of_sets = [name for name, support in supports.items() if support is Support.ALTERNATIVES]
+    if of_sets and spec.wide:
+        raise ValueError(f"family={of_sets[0]!r} needs a row for each alternative. Use GLLAMM.")
+    if of_sets and spec.choice_set is None:
+        raise ValueError(
+            f"family={of_sets[0]!r} needs choice_set, the column that groups alternatives."
+        )
+    if not of_sets and spec.choice_set is not None:
         raise ValueError(f"choice_set={spec.choice_set!r} needs family='choice'. Add it.")
     if spec.wide or len(spec.responses) == 1:
         return
-    if len(spec.responses) != 2 or families != {"binomial"}:
+    if len(spec.responses) != 2 or set(supports.values()) != {Support.SUCCESSES}:
         raise ValueError(
             f"The formula {spec.formula!r} needs one response, or 'successes + failures' with "
             "family='binomial'. For several items use FactorModel, or melt them into one column "

@@ -1,10 +1,10 @@
-"""Overdispersed counts."""
+"""Poisson and overdispersed counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
+from scipy.special import betaincc, expit, gammaincc, gammaln, hyp2f1
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
@@ -22,24 +22,94 @@ from lvmodels.families.calculus import (
     smallest,
     wanted,
 )
-from lvmodels.families.log_link import LogLink, average_count, count_constant, log_count
+from lvmodels.families.declarations import (
+    LOCATION,
+    Support,
+    dispersion,
+)
+from lvmodels.families.glm import GeneralizedLinear
 
 # From here down the distribution is Poisson to the last digit, and 1 / alpha is still finite.
 _LEAST_LOG_ALPHA = -600.0
 
 
 @dataclass(frozen=True)
-class NegativeBinomial(LogLink):
-    """Predictors: the log mean and log alpha. The variance is ``mean + alpha * mean**2``."""
+class Counts(GeneralizedLinear):
+    """Log-densities are centred at the log mean ``log_count(y)``, so that they stay small."""
 
-    name: ClassVar[str] = "negbin"
+    support, links = Support.COUNTS, ("log",)
 
-    @property
-    def n_predictors(self) -> int:
-        return 2
+    def information(self, y: Floats) -> Floats | float:
+        return 1 + y / 4
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
-        return count_constant(y)
+        (y,) = doubled(y)
+        return y * log_count(y) - y - gammaln(y + 1)
+
+    def typical_responses(
+        self, y: Floats, trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        return rng.negative_binomial(3, 0.5, len(y)).astype(float)
+
+
+@dataclass(frozen=True)
+class Poisson(Counts):
+    """Predictor: the log mean."""
+
+    name = "poisson"
+    predictors = (LOCATION,)
+    canonical = log_concave = True
+
+    @np.errstate(all="ignore")
+    def derivatives(
+        self,
+        y: Floats,
+        trials: Floats | None,
+        eta: Sequence[Floats],
+        order: int,
+        wrt: Sequence[int] | None = None,
+    ) -> Derivatives:
+        y, (log_mean,) = aligned(y, trials, eta)
+        dtype = y.dtype
+        if largest(y) > LARGE:
+            y, log_mean = doubled(y, log_mean)
+        value = log_mean - log_count(y)
+        curvature = np.exp(value)
+        curvature *= -np.maximum(y, 1)
+        slope = y + curvature
+        value *= y
+        value += slope
+        series = [value, slope, curvature][: order + 1]
+        if order > 2:
+            series.append(curvature.copy(order="K"))
+        return as_derivatives(in_one_variable(series), dtype)
+
+    def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
+        return np.log([average_count(y, weight)])
+
+    def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        return self.mean(eta)
+
+    def draw(
+        self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        return np.asarray(rng.poisson(self.mean(eta)), dtype=float)
+
+    def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        return np.where(y < 0, 0, gammaincc(np.floor(np.maximum(y, 0)) + 1, self.mean(eta)))
+
+    def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
+        return 1.5 * (y ** (2 / 3) - mean ** (2 / 3)) / variance ** (1 / 6)
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(Counts):
+    """Predictors: the log mean and log alpha. The variance is ``mean + alpha * mean**2``."""
+
+    name, aliases = "negbin", ("negativebinomial",)
+    predictors = (LOCATION, dispersion("alpha"))
+    dispersion_note = "variance mean + alpha * mean^2"
+    limit, log_concave = Poisson(), True
 
     @np.errstate(all="ignore")
     def derivatives(
@@ -109,6 +179,28 @@ class NegativeBinomial(LogLink):
         alpha = np.exp(np.maximum(eta[1], _LEAST_LOG_ALPHA))
         frailty = alpha * rng.standard_gamma(1 / alpha, size=np.shape(mean))
         return np.asarray(rng.poisson(mean * frailty), dtype=float)
+
+    def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        log_alpha = np.maximum(eta[1], _LEAST_LOG_ALPHA)
+        count = np.floor(np.maximum(y, 0))
+        return np.where(
+            y < 0, 0, betaincc(count + 1, np.exp(-log_alpha), expit(eta[0] + log_alpha))
+        )
+
+    def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
+        def transform(count: Floats) -> Floats:
+            return 1.5 * count ** (2 / 3) * hyp2f1(2 / 3, 1 / 3, 5 / 3, -np.exp(eta[1]) * count)
+
+        return (transform(y) - transform(mean)) / variance ** (1 / 6)
+
+
+def average_count(y: Floats, weight: Floats | None) -> float:
+    """The mean, or half an event among all the observations if there is none."""
+    return float(np.average(y, weights=weight)) or 0.5 / len(y)
+
+
+def log_count(y: Floats) -> Floats:
+    return np.log(np.maximum(y, 1))
 
 
 def _gamma_terms(y: Floats, log_alpha: Floats, order: int) -> list[Floats]:

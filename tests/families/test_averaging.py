@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
-from lvmodels.predict.smoothing import smoothed_curve, smoothed_softmax
+from lvmodels.families.averaging import smoothed_curve, smoothed_softmax
+from lvmodels.families.links import CDF_LINKS
 
 ERRORS = {
     "logit": stats.logistic,
@@ -24,8 +25,10 @@ def simpson(function, mean, sd):
 def test_curves_are_accurate_for_any_sd(link):
     means, sds = (a.ravel() for a in np.meshgrid([-9, -1.3, 0.4, 5], [0, 0.02, 0.7, 2.1, 8, 30]))
     with np.errstate(over="ignore"):
-        value, by_mean, by_sd = smoothed_curve(link, means, sds, True)
-        wider, narrower = (smoothed_curve(link, means, sds * k, False)[0] for k in (1.001, 0.999))
+        value, by_mean, by_sd = smoothed_curve(CDF_LINKS[link], means, sds, True)
+        wider, narrower = (
+            smoothed_curve(CDF_LINKS[link], means, sds * k, False)[0] for k in (1.001, 0.999)
+        )
     for found, function in (value, ERRORS[link].cdf), (by_mean, ERRORS[link].pdf):
         expected = [simpson(function, *pair) for pair in zip(means, sds, strict=True)]
         assert found == pytest.approx(expected, abs=3e-8)
@@ -34,7 +37,7 @@ def test_curves_are_accurate_for_any_sd(link):
 
 @pytest.mark.parametrize("mean, sd", [(-30, 4.0), (-20, 1.0), (-60, 10.0)])
 def test_rare_events_keep_their_relative_accuracy(mean, sd):
-    found = smoothed_curve("logit", np.array([mean], float), np.array([sd]), False)[0, 0]
+    found = smoothed_curve(CDF_LINKS["logit"], np.array([mean], float), np.array([sd]), False)[0, 0]
     assert found == pytest.approx(simpson(special.expit, mean, sd), rel=1e-6, abs=0)
 
 
@@ -48,7 +51,7 @@ def test_a_softmax_of_independent_effects(sd, rows):
     x = np.linspace(-8 * sd - 8, 8 * sd + 30, 600)
     with np.errstate(over="ignore"):
         cdf, pdf = np.stack(
-            [smoothed_curve("loglog", x - m, 0 * x + sd, True)[:2] for m in mean], 1
+            [smoothed_curve(CDF_LINKS["loglog"], x - m, 0 * x + sd, True)[:2] for m in mean], 1
         )
     expected = [integrate.trapezoid(pdf[k] * np.delete(cdf, k, 0).prod(0), x) for k in range(3)]
     assert found == pytest.approx(expected, abs=1e-6)
@@ -63,11 +66,11 @@ def test_a_softmax_in_many_dimensions_is_symmetric():
 def test_many_rows_with_one_sd_are_interpolated_to_the_same_curve(sd):
     means, some = np.linspace(-25, 45, 50_001), slice(None, None, 500)
     sds = np.full(len(means), float(sd))
-    direct = smoothed_curve("logit", means[some], sds[some], True)
-    many = smoothed_curve("logit", means, sds, True)
+    direct = smoothed_curve(CDF_LINKS["logit"], means[some], sds[some], True)
+    many = smoothed_curve(CDF_LINKS["logit"], means, sds, True)
     assert many[:, some] == pytest.approx(direct, rel=1e-6, abs=1e-14)
     assert many[0].min() > 0 and many[0].max() <= 1
-    slope = (smoothed_curve("logit", means + 1e-5, sds, False)[0] - many[0]) / 1e-5
+    slope = (smoothed_curve(CDF_LINKS["logit"], means + 1e-5, sds, False)[0] - many[0]) / 1e-5
     assert slope == pytest.approx(many[1], rel=1e-4, abs=1e-9)
 
 

@@ -1,16 +1,17 @@
-"""A link's curve, or a softmax, averaged over normal predictors.
+"""A link's curve, a softmax or any smooth function, averaged over normal predictors.
 
 The rule is the trapezoid's. For a curve that is analytic within ``d`` of the real line, its error
 against a standard normal is about ``exp(d**2 / 2 - 2 pi d / step)``, so the step shrinks as one
 over the SD. Gauss-Hermite nodes would have to grow with its square.
 """
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.families.links import link_named
+from lvmodels.families.links import CdfLink, Logit, Probit
 from lvmodels.integrate.quadrature.rules import quasi_random
 
 _ELEMENTS = 60_000  # of rows times nodes at a time
@@ -25,18 +26,18 @@ _KNOT_STEP, _KNOT_MARGINS = 2.0**-7, (-1, 4)
 _CUBIC = np.linalg.inv(np.vander(np.arange(-1.0, 3)))
 
 
-def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
+def smoothed_curve(link: CdfLink, mean: Floats, sd: Floats, slopes: bool) -> Floats:
     """``E F(mean + sd z)`` for flat arrays, then if ``slopes`` its derivatives by mean and SD."""
-    curve = link_named(link)
-    if link == "probit":
+    logistic = isinstance(link, Logit)
+    if isinstance(link, Probit):
         shrink = 1 / np.sqrt(1 + sd**2)
-        parts = [curve.cdf(mean * shrink)]
+        parts = [link.inverse(mean * shrink)]
         if slopes:
-            by_mean = curve.density(mean * shrink) * shrink
+            by_mean = link.slope(mean * shrink) * shrink
             parts += [by_mean, -by_mean * mean * sd * shrink**2]
         return np.array(parts)
 
-    if link == "logit" and len(mean) and not np.ptp(sd):
+    if logistic and len(mean) and not np.ptp(sd):
         low, high = np.floor(np.array([mean.min(), mean.max()]) / _KNOT_STEP) + _KNOT_MARGINS
         if 4 * (high - low) < len(mean):
             return _interpolated(_KNOT_STEP * np.arange(low, high), mean, sd[0], slopes)
@@ -47,22 +48,22 @@ def smoothed_curve(link: str, mean: Floats, sd: Floats, slopes: bool) -> Floats:
         rows, top = np.flatnonzero(bands == band), _band_top(band)
         # A rare event comes from the tail of z, so the nodes follow it there.
         peak = min(top, np.abs(mean[rows]).max() / top, 30) if top else 0
-        strip = np.pi if link == "logit" else 1.4
-        z, weight = _trapezoid(_step(strip, top, 21), 6.5 + np.ceil(peak)) if top else _CENTRE
+        strip = np.pi if logistic else 1.4
+        z, weight = trapezoid(_step(strip, top, 21), 6.5 + np.ceil(peak)) if top else _CENTRE
         height = max(1, _ELEMENTS // len(z))
         for start in range(0, len(rows), height):
             own = rows[start : start + height]
             eta = mean[own] + np.outer(z, sd[own])
             found[0, own] = weight @ curve_at(link, eta)
             if slopes:
-                density = _logistic_density(eta) if link == "logit" else curve.density(eta)
+                density = _logistic_density(eta) if logistic else link.slope(eta)
                 found[1:, own] = np.array([weight, weight * z]) @ density
     return found
 
 
 def _interpolated(knots: Floats, mean: Floats, sd: float, slopes: bool) -> Floats:
     """For many rows with one SD: the cubic through the four nearest of the logit's ``knots``."""
-    table = smoothed_curve("logit", knots, np.full(len(knots), sd), slopes)
+    table = smoothed_curve(Logit(), knots, np.full(len(knots), sd), slopes)
     cubics = _CUBIC @ np.lib.stride_tricks.sliding_window_view(table, 4, axis=1).swapaxes(1, 2)
     within, place = np.modf((mean - knots[1]) / _KNOT_STEP)
     place = place.astype(np.intp)
@@ -83,15 +84,10 @@ def smoothed_softmax(
     The derivatives are (outcomes, outcomes, 1 + dimensions, rows): by each mean, then its slopes.
     """
     count = len(mean)
-    slopes = (slopes - slopes.mean(axis=0)).transpose(2, 0, 1)
-    if (slopes == slopes[:1]).all():
-        slopes = slopes[:1]
-    axes = np.eye(slopes.shape[2])[None]
-    if slopes.shape[2] >= count or (len(slopes) == 1 and slopes.size):
-        # The differences between utilities span no more than this many directions.
-        axes = np.linalg.svd(slopes, full_matrices=False)[2][:, : count - 1]
-    spread = slopes @ axes.swapaxes(1, 2)
-    z, weight = _softmax_rule(tuple(_band(np.ptp(spread, axis=1).max(axis=0)).tolist()))
+    slopes = slopes - slopes.mean(axis=0)
+    # The differences between utilities span one direction fewer than there are outcomes.
+    spread, axes = _directions(slopes, count - 1)
+    z, weight = _product_rule(tuple(_band(np.ptp(spread, axis=1).max(axis=0)).tolist()))
     moments = np.vstack([weight, weight * z]).T
 
     if len(spread) == 1 and np.abs(spread).sum() < 40:
@@ -103,8 +99,55 @@ def smoothed_softmax(
     # Probabilities sum to 1, so the sum of the products over one outcome is the other's moment.
     jacobian = -products
     jacobian[:, np.arange(count), np.arange(count)] += products.sum(axis=2)
+    return value.T, _by_dimensions(jacobian, axes)
+
+
+def smoothed_function(
+    function: Callable[[Sequence[Floats]], Floats],
+    gradient: Callable[[Sequence[Floats]], Floats] | None,
+    eta: Floats,
+) -> tuple[Floats, Floats | None]:
+    """``E function(mean + slopes u)``, with shapes as for `Readout.averaged`.
+
+    ``gradient`` gives (predictors, outputs, ...). The derivative of the average by a predictor's
+    mean is ``E gradient``, and by its slopes ``E gradient u``.
+    """
+    spread, axes = _directions(eta[:, 1:], len(eta))
+    sds = np.abs(spread).max(axis=(0, 1), initial=0)
+    # A mean that grows like an exponential takes its mass from that many SDs further out.
+    z, weight = _product_rule(tuple(_band(2 * sds).tolist()), float(np.ceil(sds.max(initial=0))))
+    moments = np.vstack([weight, weight * z]).T
+    values, jacobians, height = [], [], max(1, _ELEMENTS // len(weight))
+    for start in range(0, eta.shape[2] or 1, height):
+        own = slice(start, start + height)
+        shifts = (spread[own] if len(spread) > 1 else spread) @ z
+        nodes = list(eta[:, 0, own, None] + shifts.swapaxes(0, 1))
+        values.append(function(nodes) @ weight)
+        if gradient is not None:
+            jacobians.append((gradient(nodes) @ moments).transpose(2, 1, 0, 3))
+    value = np.concatenate(values, axis=1)
+    return value, _by_dimensions(np.concatenate(jacobians), axes) if jacobians else None
+
+
+def _directions(slopes: Floats, rank: int) -> tuple[Floats, Floats]:
+    """(predictors, dimensions, rows) slopes on the at most ``rank`` directions that they span.
+
+    Gives (rows, predictors, directions) and the (rows, directions, dimensions) axes. Rows that are
+    all alike become one.
+    """
+    slopes = slopes.transpose(2, 0, 1)
+    if (slopes == slopes[:1]).all():
+        slopes = slopes[:1]
+    axes = np.eye(slopes.shape[2])[None]
+    if slopes.shape[2] > rank or (len(slopes) == 1 and slopes.size):
+        axes = np.linalg.svd(slopes, full_matrices=False)[2][:, :rank]
+    return slopes @ axes.swapaxes(1, 2), axes
+
+
+def _by_dimensions(jacobian: Floats, axes: Floats) -> Floats:
+    """From (rows, outputs, predictors, 1 + directions) to the shape of `Readout.averaged`."""
     by_slopes = jacobian[..., 1:] @ axes[:, None]
-    return value.T, np.concatenate([jacobian[..., :1], by_slopes], axis=3).transpose(1, 2, 3, 0)
+    return np.concatenate([jacobian[..., :1], by_slopes], axis=3).transpose(1, 2, 3, 0)
 
 
 def _row_sums(
@@ -172,7 +215,7 @@ def _step(strip: float, sd: float, accuracy: float) -> float:
     return float(2 * np.pi * distance / (accuracy + distance**2 / 2))
 
 
-def _trapezoid(step: float, reach: float) -> tuple[Floats, Floats]:
+def trapezoid(step: float, reach: float) -> tuple[Floats, Floats]:
     half = int(reach / step + 0.5)
     z = step * np.arange(-half, half + 1)
     weight = np.exp(-0.5 * z * z)
@@ -180,9 +223,9 @@ def _trapezoid(step: float, reach: float) -> tuple[Floats, Floats]:
 
 
 @lru_cache(maxsize=16)
-def _softmax_rule(bands: tuple[float, ...]) -> tuple[Floats, Floats]:
+def _product_rule(bands: tuple[float, ...], further: float = 0) -> tuple[Floats, Floats]:
     """(directions, nodes) and their weights."""
-    reach, tops = 5.6, np.array([_band_top(band) for band in bands])
+    reach, tops = 5.6 + further, np.array([_band_top(band) for band in bands])
     if (count := int(np.count_nonzero(tops))) > _MOST_PRODUCT_DIMENSIONS:
         nodes, log_weight = quasi_random(count, _MANY_DRAWS if tops.max() > _STEEP_SD else _DRAWS)
         weight = np.exp(log_weight)
@@ -192,7 +235,7 @@ def _softmax_rule(bands: tuple[float, ...]) -> tuple[Floats, Floats]:
             steps[steps.argmin()] *= 1.05
         nodes, weight = np.empty((0, 1)), np.ones(1)
         for step in steps:
-            line, own = _trapezoid(step, reach)
+            line, own = trapezoid(step, reach)
             nodes = np.vstack([nodes.repeat(len(line), axis=1), np.tile(line, len(weight))])
             weight = np.outer(weight, own).ravel()
         kept = np.square(nodes).sum(axis=0) < (reach + 0.6) ** 2
@@ -206,10 +249,10 @@ def _odds(eta: Floats, axis: int) -> Floats:
     return np.exp(eta - eta.max(axis=axis, keepdims=True))
 
 
-def curve_at(link: str, eta: Floats) -> Floats:
+def curve_at(link: CdfLink, eta: Floats) -> Floats:
     """The link's cdf. This logit is faster than ``expit``, and its overflow rightly gives zero."""
-    if link != "logit":
-        return link_named(link).cdf(eta)
+    if not isinstance(link, Logit):
+        return link.inverse(eta)
     odds = np.negative(eta)
     with np.errstate(over="ignore"):
         np.exp(odds, out=odds)
