@@ -10,7 +10,9 @@ from lvmodels.data.columns import Coded, Column, Rows
 from lvmodels.data.formula_factors import match_levels
 from lvmodels.data.limits import MAX_CATEGORIES
 from lvmodels.data.records import Response
+from lvmodels.display.labels import listed
 from lvmodels.families import Support
+from lvmodels.spec.spec import Spec, for_item
 from lvmodels.text import label_text, listing, plain_label
 
 _YES_OR_NO = (Support.SUCCESSES, Support.ALTERNATIVES)
@@ -26,6 +28,29 @@ def describe(response: Response) -> str:
     if response.column in (None, response.label):
         return repr(response.label)
     return f"{response.column!r} (item {response.label!r})"
+
+
+def distribution_text(response: Response, spec: Spec) -> str:
+    """The response's distribution as a summary states it."""
+    family, event = response.family, label_text(response.event)
+    parts = [f"{family}, {family.link} link"]
+    match family.support:
+        case Support.ORDERED:
+            parts.append(f"categories {listed(response.categories, ' < ')}")
+        case Support.UNORDERED:
+            parts.append(f"categories {listed(response.categories)}; the first is the base")
+        case Support.ALTERNATIVES:
+            parts.append(f"{event} marks the choice in each {spec.choice_set}")
+        case Support.SUCCESSES if response.failures:
+            parts.append(f"events against the failures in {response.failures}")
+        case Support.SUCCESSES if (trials := for_item(spec.trials, response.label)) not in (
+            None,
+            1,
+        ):
+            parts.append(f"events out of {trials if isinstance(trials, str) else int(trials)}")
+        case Support.SUCCESSES:
+            parts.append(f"the event is {event}")
+    return ", ".join(filter(None, [*parts, family.dispersion_note]))
 
 
 def with_categories(

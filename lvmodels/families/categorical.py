@@ -163,8 +163,6 @@ class Choice(Unordered):
     """
 
     name, support = "choice", Support.ALTERNATIVES
-    # Much of what varies between clusters is shared by a set's alternatives, and so cancels.
-    attenuation = np.inf
 
     alternatives: int = 1
 
