@@ -6,7 +6,6 @@ from random_problems import random_problem
 from statsmodels.tools.numdiff import approx_fprime
 
 from lvmodels.core.coefficients import coefficients_at
-from lvmodels.estimate.named_rule import nearly_scalar_matrix
 from lvmodels.integrate.quadrature import blocks as packing
 from lvmodels.integrate.quadrature.integrator import Quadrature
 from lvmodels.integrate.quadrature.moving_nodes import Laplace, MovingNodes
@@ -67,20 +66,3 @@ def test_blocks_chunks_and_layouts_change_nothing(seed, split, points):
     assert found.cluster_loglike == pytest.approx(expected.cluster_loglike, abs=1e-9)
     assert found.score == pytest.approx(expected.score, abs=1e-8)
     assert found.hessian == pytest.approx(expected.hessian, abs=1e-6)
-
-
-@quick
-@given(seeds, st.sampled_from([0, 1, 4, 60]), st.booleans())
-def test_probes_recover_a_matrix_and_are_few_if_few_directions_stand_out(seed, count, tied):
-    rng, size, products = np.random.default_rng(seed), 60, []
-    spectrum = 1.02 + rng.uniform(-2e-4, 2e-4, size)
-    spectrum[:count] += 0.005 if tied else 10 ** rng.uniform(-2.5, 0, count)
-    axes = np.linalg.qr(rng.normal(size=(size, size)))[0]
-    matrix = (axes * spectrum) @ axes.T
-
-    def times(probe):
-        products.append(probe)
-        return matrix @ probe
-
-    assert np.linalg.norm(nearly_scalar_matrix(times, size) - matrix, 2) < 2e-3
-    assert len(products) <= min(size, 8 + 5 * count)

@@ -10,17 +10,22 @@ the others to its parent.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.integrate.gaussian.elimination import back_substitute, eliminate
 from lvmodels.integrate.gaussian.forest import Forest, Panel, Tier
 
 # An elimination loses as many digits as the largest precision has. Beyond this one it is repeated
 # in the new variables, which restores them.
 _SAFE_PRECISION = 1e4
 _MOST_ROUNDS = 6
+# Rounding may wipe out a pivot under this share of the largest. Any positive one then serves,
+# since another round follows.
+_LOST_PIVOT = 1e-15
 
 
 @dataclass(eq=False)
@@ -81,11 +86,7 @@ def _log_sigma(panel: Panel, coefficients: Floats) -> Floats:
 
 
 def _eliminate(states: list[Whitened]) -> tuple[list[Floats], float]:
-    """From the innermost level up, regress each dimension on those before it.
-
-    Row ``i`` of a tier's result has those slopes, and on the diagonal the SD about them. Also
-    returns the largest precision met.
-    """
+    """`eliminate` at each level, from the innermost up. Also returns the largest precision."""
     steps, largest, below = [], np.float64(0), None
     for state in reversed(states):
         tier = state.tier
@@ -96,12 +97,7 @@ def _eliminate(states: list[Whitened]) -> tuple[list[Floats], float]:
         if below is not None:
             gram += below
         largest = np.maximum(largest, gram.diagonal()[:, tier.own.start :].max(initial=0))
-        for i in reversed(tier.own):
-            # Rounding may wipe out a pivot. Any positive one serves, since another round follows.
-            pivot = np.maximum(gram[i, i], 1e-15 * largest)
-            gram[i, :i] /= -pivot
-            gram[:i, :i] += gram[i, :i] * gram[:i, i, None]
-            gram[i, i] = 1 / np.sqrt(pivot)
+        eliminate(gram, tier.own.start, partial(np.maximum, _LOST_PIVOT * largest))
         steps.append(gram)
         if state is not states[0]:
             below = tier.siblings.sum(gram[: tier.own.start, : tier.own.start] * tier.weight)
@@ -111,13 +107,12 @@ def _eliminate(states: list[Whitened]) -> tuple[list[Floats], float]:
 def _substitute(states: list[Whitened], steps: list[Floats]) -> None:
     """From the top down, turn the regressions into a change of variables, and apply it."""
     above = np.ones((1, 1, states[0].tier.size))
-    for state, step in zip(states, steps, strict=True):
-        tier = state.tier
-        change = np.zeros_like(step)
-        change[: tier.own.start, : tier.own.start] = tier.siblings.spread(above)
-        for i in tier.own:
-            np.einsum("ku,kju->ju", step[i, :i], change[:i, :i], out=change[i, :i])
-            change[i, i] = step[i, i]
+    for state, change in zip(states, steps, strict=True):
+        tier, outer = state.tier, state.tier.own.start
+        centre, _ = back_substitute(change, outer)
+        change[:outer, :outer], change[:outer, outer:] = tier.siblings.spread(above), 0
+        if outer > 1:
+            centre[...] = np.einsum("dku,kju->dju", centre, change[:outer, :outer])
         state.basis = np.einsum("iku,kju->iju", state.basis, change)
         state.residuals = [
             np.einsum("sikt,ijt->sjkt", residual, panel.tiles.spread(change))

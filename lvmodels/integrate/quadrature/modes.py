@@ -1,18 +1,32 @@
-"""Each cluster's joint posterior mode and curvature, by Newton's method on the tree."""
+"""Each cluster's joint posterior mode and curvature, by Newton's method on the tree.
+
+With ``l`` the observations' log-densities and ``s`` their predictors' slopes on ``u``, the log
+joint density is ``f = sum(l) - u'u / 2``, and its curvature is ``I - sum(l'' s s')``. Where every
+``l`` is concave, each pivot of that matrix is at least 1. Elsewhere a pivot that is not positive is
+replaced, as in a modified Cholesky factorisation (Nocedal and Wright 2006, section 3.4). So every
+step leads uphill, and the search ends at a local mode, though not always the highest.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Floats
+from lvmodels.integrate.gaussian.elimination import back_substitute, eliminate
 from lvmodels.integrate.quadrature.blocks import Block, Sheet, pick
 from lvmodels.integrate.quadrature.tree import Branch, Index, Stack, Tree
 
 _MOST_STEPS = 200
 # A step this short that is no longer shrinking is rounding, as with counts in the billions.
 _ROUNDING_DISTANCE = 1e-3
-# Clusters that still move are taken out of their block when that saves this many observations.
-_WORTH_TAKING = 3_000
+# A fall in the log-density by this share of its size is rounding too.
+_ROUNDING_FALL = 1e-9
+# A flat top is given this precision, so that no SD is over ten times the prior's.
+_LEAST_PRECISION = 0.01
+# A pivot below this is no rounding of zero: the log-density is convex along its dimension.
+_CONVEX = -1e-8
+# The squared distance from a mode that a convex place is taken to have. It meets no tolerance.
+_FAR = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +55,6 @@ def find_modes(
     matrices: dict[Stack, Floats],
     tolerance: float,
     start: list[Floats] | None = None,
-    steps: int = _MOST_STEPS,
 ) -> list[Normal]:
     """The normal approximation at each branch. Class indicators are held at their average.
 
@@ -49,7 +62,6 @@ def find_modes(
     step is included in the mode, but the curvature is from before it.
     """
     slopes = [[sheet.slopes(matrices[sheet.stack]) for sheet in own] for own in block.sheets]
-    observations = sum(sheet.y.size for own in block.sheets for sheet in own)
     best = start or [
         np.full((len(b.own), block.size(b.level)), 1 / len(b.own) if b.discrete else 0.0)
         for b in tree.branches
@@ -57,14 +69,14 @@ def find_modes(
     trial, direction = best, best
     best_value, length = np.full(block.size(0), -np.inf), np.ones(block.size(0))
     last_distance = np.full(block.size(0), np.inf)
-    for step in range(steps):
+    for step in range(_MOST_STEPS):
         value, normals, distance = _newton_step(tree, block, slopes, trial)
         close = distance < _ROUNDING_DISTANCE
-        no_worse = value >= best_value - 1e-9 * (1 + np.abs(value))
+        no_worse = value >= best_value - _ROUNDING_FALL * (1 + np.abs(value))
         improved = (no_worse & np.isfinite(distance)) | close
         settled = (distance <= tolerance) | close & (distance > last_distance / 2)
-        moving, last_distance = np.flatnonzero(~(improved & settled)), distance
-        if not len(moving):
+        last_distance = distance
+        if (improved & settled).all():
             break
         if improved.all():
             best, best_value, length = trial, value, np.ones(len(value))
@@ -85,32 +97,7 @@ def find_modes(
                 direction[number] = np.where(kept, onward, direction[number])
                 share = block.hand_down(length, 0, branch.level)
                 trial[number] = best[number] + share * direction[number]
-        share_moving = len(moving) / len(value)
-        if share_moving < 0.5 and observations * (1 - share_moving) > _WORTH_TAKING:
-            resume = trial if improved.all() else best
-            _finish_apart(tree, block, matrices, tolerance, resume, steps - step, moving, normals)
-            break
     return normals
-
-
-def _finish_apart(
-    tree: Tree,
-    block: Block,
-    matrices: dict[Stack, Floats],
-    tolerance: float,
-    start: list[Floats],
-    steps: int,
-    clusters: Ints,
-    normals: list[Normal],
-) -> None:
-    rest, places = block.take(clusters)
-    own = [places[branch.level] for branch in tree.branches]
-    start = [mode[:, units] for mode, units in zip(start, own, strict=True)]
-    found = find_modes(tree, rest, matrices, tolerance, start, steps)
-    for whole, part, units in zip(normals, found, own, strict=True):
-        whole.mode[..., units] = part.mode
-        whole.centre[..., units] = part.centre
-        whole.factor[..., units] = part.factor
 
 
 def along_paths(tree: Tree, block: Block, own: list[Floats]) -> list[Floats]:
@@ -135,51 +122,56 @@ def _newton_step(
 ) -> tuple[Floats, list[Normal], Floats]:
     """Each cluster's log joint density, the normals there, and the length of its step.
 
-    Minus the log density is ``[1, *step]' quadratic [1, *step] / 2`` to second order. Eliminating
-    dimensions from the leaves upwards solves for the step in time linear in the units.
+    To second order, minus the log density is ``[1, *step]' quadratic [1, *step] / 2``. The length
+    is in posterior SDs.
     """
     paths = along_paths(tree, block, own)
     quadratics = [np.zeros((len(path), *path.shape)) for path in paths]
     values = [-0.5 * np.einsum("du,du->u", u, u) for u in own]
-    eliminated = []
     for branch in reversed(tree.branches):
         number, outer = branch.number, branch.outer
         quadratic, path = quadratics[number], paths[number]
         for sheet, own_slopes in zip(block.sheets[number], slopes[number], strict=True):
             _add_sheet(sheet, own_slopes, path, values[number], quadratic)
-        gains = np.zeros((len(branch.own), *path.shape))
-        scales = np.zeros_like(own[number])
-        for slot in () if branch.discrete else range(len(path) - 1, outer - 1, -1):
-            cross = quadratic[slot, :slot]
-            cross[0] += path[slot]
-            variance = 1 / (1 + quadratic[slot, slot])
-            gain = np.multiply(cross, -variance, out=gains[slot - outer, :slot])
-            quadratic[:slot, :slot] += gain[:, None] * cross
-            np.sqrt(variance, out=scales[slot - outer])
-        eliminated.append((gains, scales))
+        if branch.discrete:
+            quadratic[outer:] = 0
+        else:
+            quadratic[outer:, 0] += path[outer:]
+            for i in range(outer, len(path)):
+                quadratic[i, i] += 1
+            _leave_saddles(quadratic, outer, eliminate(quadratic, outer, _positive))
         if parent := branch.parent:
             levels = branch.level, parent.level
             quadratics[parent.number] += block.sum_up(quadratic[:outer, :outer], *levels)
             values[parent.number] += block.sum_up(values[number], *levels)
 
     normals, steps = [], list[Floats]()
-    for branch, path, (gains, scales) in zip(tree.branches, paths, eliminated[::-1], strict=True):
+    for branch, path, quadratic in zip(tree.branches, paths, quadratics, strict=True):
         outer = branch.outer
-        for row in range(len(gains)):
-            # Put the earlier own dimensions in terms of the outer ones and z.
-            earlier = gains[row, outer : outer + row].copy()
-            gains[row, outer : outer + row] = 0
-            if row:
-                gains[row] += np.einsum("eu,esu->su", earlier, gains[:row])
-            gains[row, outer + row] = scales[row]
-        centre = gains[:, :outer]
+        centre, factor = back_substitute(quadratic, outer)
         step = np.empty_like(path)
         step[:outer] = _from_parent(block, branch, steps)
         step[outer:] = np.einsum("dsu,su->du", centre, step[:outer])
         steps.append(step)
+        # From a regression of the step on the outer step, to one of u on the outer u.
         centre[:, 0] += path[outer:] - np.einsum("dsu,su->du", centre[:, 1:], path[1:outer])
-        normals.append(Normal(path[outer:] + step[outer:], centre, gains[:, outer:]))
+        normals.append(Normal(path[outer:] + step[outer:], centre, factor))
     return values[0], normals, np.sqrt(np.abs(quadratics[0][0, 0]))
+
+
+def _positive(pivot: Floats) -> Floats:
+    """Where the log-density is convex, the size of its curvature, and at least the prior's."""
+    if not (pivot < _LEAST_PRECISION).any():
+        return pivot
+    return np.where(pivot < _CONVEX, np.maximum(-pivot, 1), np.maximum(pivot, _LEAST_PRECISION))
+
+
+def _leave_saddles(eliminated: Floats, outer: int, pivots: Floats) -> None:
+    """Step at least one SD along each convex dimension, where the gradient may well be zero."""
+    if (convex := pivots < _CONVEX).any():
+        step, sd = eliminated[outer:, 0], np.diagonal(eliminated).T[outer:]
+        step[...] = np.where(convex, np.copysign(np.maximum(np.abs(step), sd), step), step)
+        eliminated[0, 0] -= _FAR * convex.any(axis=0)
 
 
 def _add_sheet(
@@ -203,26 +195,14 @@ def _add_sheet(
     own = np.zeros((len(stack.slots), len(stack.slots), len(sheet.units)))
     for a in stack.latent:
         if a in found.first:
-            own[1:, 0] -= _sum_rows(slopes[a][:, 1:], weighted(found.first[a]))
+            own[1:, 0] -= np.einsum("gsnu,gnu->su", slopes[a][:, 1:], weighted(found.first[a]))
     for (a, b), second in found.second.items():
         if a in stack.latent and b in stack.latent:
-            part = _sum_products(slopes[a][:, 1:], slopes[b][:, 1:], weighted(second))
+            right = slopes[b][:, 1:] * weighted(second)[:, None]
+            part = np.einsum("gsnu,gtnu->stu", slopes[a][:, 1:], right)
             own[1:, 1:] -= part if a == b else part + part.swapaxes(0, 1)
     if len(stack.slots) < len(quadratic):
         spread = np.zeros((len(quadratic), len(quadratic), len(sheet.units)))
         spread[stack.slots[:, None], stack.slots] = own
         own = spread
     quadratic[..., where] += own
-
-
-def _sum_rows(slopes: Floats, first: Floats) -> Floats:
-    if slopes.shape[-1] == 1:
-        return np.tensordot(slopes[..., 0], first, axes=([0, 2], [0, 1]))
-    return np.einsum("gsnu,gnu->su", slopes, first)
-
-
-def _sum_products(left: Floats, right: Floats, second: Floats) -> Floats:
-    if left.shape[-1] == right.shape[-1] == 1:
-        products = left[:, :, None, :, 0] * right[:, None, :, :, 0]
-        return np.tensordot(products, second, axes=([0, 3], [0, 1]))
-    return np.einsum("gsnu,gtnu->stu", left, right * second[:, None])
