@@ -20,42 +20,51 @@ from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
 from lvmodels.core.weights import unit_weights
 from lvmodels.diagnostics.margin_moments import (
-    Coefficients,
-    Item,
+    MarginItem,
     MarginLayout,
-    Moments,
+    MarginMoments,
+    SectionCoefficients,
     margin_moments,
 )
 from lvmodels.diagnostics.observations import Observations, hash_numbers
 from lvmodels.estimate.objective import Objective
 from lvmodels.integrate.quadrature.rules import Rule, graded, quasi_random
+from lvmodels.integrate.refine import following, refine
 
-MOST_MARGINS = 5_050  # 100 binary items
+_MOST_MARGINS = 5_050  # 100 binary items
 _MOST_WORK = 3e11  # multiplications under one rule
 _MOST_TRIALS = 200
-# Groups of subjects with equal covariates get margins of their own if each has this many.
-_SEPARATE_SIZE = 30
+# Groups of subjects with equal covariates get margins of their own if each has this many, and
+# they are this few.
+_SEPARATE_SIZE, _MOST_GROUPS = 30, 50
+# Keeps the temporary arrays to some tens of megabytes.
 _BLOCK = 2_000_000
+# Ever finer rules: points by the number of dimensions, and draws for more dimensions.
 _POINTS = {1: (31, 61, 121, 241), 2: (21, 31, 51, 101), 3: (16, 21, 31, 45)}
 _DRAWS = (1024, 4096, 16384, 65536)
+# Integration error does not matter below this share of the statistic's SD.
+_ERROR_SHARE = 0.02
+# Rounding error in: a margin's variance, the share of it that other margins leave, and a singular
+# value of the whitened Jacobian as a share of the largest.
+_NO_VARIANCE, _DETERMINED, _SINGULAR = 1e-6, 1e-10, 1e-7
 
 
 class LimitedInformation(NamedTuple):
     statistic: float
     df: int
-    error: float  # how far the last refinement of the rule moved the statistic
     pooled: bool  # whether margins are summed over covariates, for want of large groups
+    error: float = np.inf  # how far the last refinement of the rule moved the statistic
 
     @property
-    def accurate(self) -> bool:
-        return self.error <= 0.02 * np.sqrt(2 * max(self.df, self.statistic, 1))
+    def tolerance(self) -> float:
+        return _ERROR_SHARE * float(np.sqrt(2 * max(self.df, self.statistic, 1)))
 
 
-class _Block(NamedTuple):
+class _Subjects(NamedTuple):
     """Subjects whose margins are summed."""
 
-    items: list[Item]
-    membership: Item | None
+    items: list[MarginItem]
+    membership: MarginItem | None
     sizes: Floats  # of the groups with equal covariates
     observed: Floats
     # (margins, margins): the subjects who count in both, if one group stands for them all
@@ -80,34 +89,35 @@ def limited_information(
         )
     blocks, pooled = _blocks(observations, _coefficients(problem, values))
     blocks = [block._replace(items=_with_own(block.items, _classes(problem))) for block in blocks]
-    found = None
-    for grade in range(len(_DRAWS)):
+
+    def measure(grade: int) -> LimitedInformation | None:
         rules = [_rule(problem, block, grade) for block in blocks]
-        work = sum(map(_work, blocks, rules))
-        if work > _MOST_WORK and grade > 1:
-            break
-        if work > _MOST_WORK / (1 if grade else 4):
+        # The first two rules are both needed, and the second has about four times the nodes.
+        if sum(map(_work, blocks, rules)) > _MOST_WORK / (1 if grade else 4):
+            if grade > 1:
+                return None
             raise ValueError(
                 f"M2 needs over {_MOST_WORK:.0e} operations for so many items, latent variables "
                 "and distinct covariates. Use a subset of the subjects, or group the covariates."
             )
         own_rule = graded(1, _POINTS[2][grade])
         moments = [_moments(*pair, own_rule) for pair in zip(blocks, rules, strict=True)]
-        statistic, df = _statistic(blocks, moments, rank)
-        exact = len(problem.structure.dimension_levels) == _classes(problem)
-        error = 0.0 if exact else np.inf if found is None else abs(statistic - found.statistic)
-        found = LimitedInformation(statistic, df, error, pooled)
-        if found.accurate:
-            break
+        return LimitedInformation(*_statistic(blocks, moments, rank), pooled)
+
+    def excess(coarse: LimitedInformation, fine: LimitedInformation, _: int) -> float:
+        return abs(fine.statistic - coarse.statistic) / fine.tolerance
+
+    exact = not problem.structure.normal_dimensions.any()
+    found = refine(0, measure, excess, finer=following(range(1 if exact else len(_DRAWS))))
     assert found is not None
-    return found
+    return found.result._replace(error=0.0 if exact else found.excess * found.result.tolerance)
 
 
 def _classes(problem: Problem) -> int:
     return sum(mixture.classes for mixture in problem.structure.mixtures)
 
 
-def _coefficients(problem: Problem, values: Floats) -> list[Coefficients]:
+def _coefficients(problem: Problem, values: Floats) -> list[SectionCoefficients]:
     """By the optimiser's coordinates, in which a rank does not depend on the data's units."""
     chart = optimiser_chart(problem, values)
     objective = Objective(prepare(problem, merge_clusters=False), chart, values)
@@ -115,7 +125,7 @@ def _coefficients(problem: Problem, values: Floats) -> list[Coefficients]:
     edges = np.cumsum([mask.sum() for mask in live])[:-1]
     jacobians = np.split(found.jacobian @ objective.basis, edges)
     matrices = coefficient_matrices(live, found.value)
-    return list(map(Coefficients, problem.sections, matrices, live, jacobians))
+    return list(map(SectionCoefficients, problem.sections, matrices, live, jacobians))
 
 
 def _features(section: Section, trials: float) -> tuple[Floats, int]:
@@ -134,30 +144,32 @@ def _features(section: Section, trials: float) -> tuple[Floats, int]:
     return (indicators, 0) if is_membership(section) else (indicators[1:], len(indicators) - 1)
 
 
-class _Column(NamedTuple):
+class _ItemColumn(NamedTuple):
     """The observations of one item, or of the membership section."""
 
-    coefficients: Coefficients
+    coefficients: SectionCoefficients
     subjects: Ints
     rows: Ints
     trials: Floats | None
     y: Floats
     kinds: Ints  # equal for equal covariates and trials
 
-    def take(self, kept: Ints) -> "_Column":
+    def take(self, kept: Ints) -> "_ItemColumn":
         trials = None if self.trials is None else self.trials[kept]
         subjects, rows, y, kinds = (a[kept] for a in (self.subjects, self.rows, self.y, self.kinds))
-        return _Column(self.coefficients, subjects, rows, trials, y, kinds)
+        return _ItemColumn(self.coefficients, subjects, rows, trials, y, kinds)
 
-    def item(self, places: Ints) -> Item:
+    def item(self, places: Ints) -> MarginItem:
         """In groups that are these observations; -1 is a group without one."""
         trials = None if self.trials is None else self.trials[places]
         most = 1 if self.trials is None else self.trials.max()
         rows = np.where(places < 0, -1, self.rows[places])
-        return Item(self.coefficients, rows, trials, *_features(self.coefficients.section, most))
+        return MarginItem(
+            self.coefficients, rows, trials, *_features(self.coefficients.section, most)
+        )
 
 
-def _column(coefficients: Coefficients) -> _Column:
+def _column(coefficients: SectionCoefficients) -> _ItemColumn:
     section = coefficients.section
     rows = np.arange(len(section.y)) if section.row is None else section.row
     kinds = np.zeros(len(section.predictors[0].design), dtype=np.uint64)
@@ -165,10 +177,10 @@ def _column(coefficients: Coefficients) -> _Column:
         for numbers in (*predictor.design.T, predictor.offset):
             kinds = kinds if numbers is None else scramble(kinds + hash_numbers(numbers))
     kinds = kinds[rows] if section.trials is None else kinds[rows] + hash_numbers(section.trials)
-    return _Column(coefficients, section.unit, rows, section.trials, section.y, kinds)
+    return _ItemColumn(coefficients, section.unit, rows, section.trials, section.y, kinds)
 
 
-def _split(column: _Column, keys: Ints) -> list[_Column]:
+def _split(column: _ItemColumn, keys: Ints) -> list[_ItemColumn]:
     if (keys == keys[0]).all():
         return [column]
     order = np.argsort(keys, kind="stable")
@@ -177,8 +189,8 @@ def _split(column: _Column, keys: Ints) -> list[_Column]:
 
 
 def _blocks(
-    observations: Observations, coefficients: list[Coefficients]
-) -> tuple[list[_Block], bool]:
+    observations: Observations, coefficients: list[SectionCoefficients]
+) -> tuple[list[_Subjects], bool]:
     top, weight = observations.problem.clusters, unit_weights(observations.problem, 0)
     columns = [
         column
@@ -191,14 +203,14 @@ def _blocks(
     for column, key in zip(columns, keys, strict=True):
         if (key != key[0]).any():
             counts = np.bincount(np.unique(key, return_inverse=True)[1], weight[column.subjects])
-            if counts.min() < _SEPARATE_SIZE or len(counts) > 50:
+            if counts.min() < _SEPARATE_SIZE or len(counts) > _MOST_GROUPS:
                 return [_pooled(columns, membership, weight)], True
     columns = [one for pair in zip(columns, keys, strict=True) for one in _split(*pair)]
     groups = _connected(columns, top.size)
     return [_separate([columns[k] for k in group], membership, weight) for group in groups], False
 
 
-def _connected(columns: list[_Column], subjects: int) -> Iterator[Ints]:
+def _connected(columns: list[_ItemColumn], subjects: int) -> Iterator[Ints]:
     """Sets of columns that have no subject in common with the others."""
     if any(len(column.subjects) == subjects for column in columns):
         yield np.arange(len(columns))
@@ -211,7 +223,7 @@ def _connected(columns: list[_Column], subjects: int) -> Iterator[Ints]:
         yield np.flatnonzero(labels == label)
 
 
-def _places(columns: list[_Column], subjects: int) -> Ints:
+def _places(columns: list[_ItemColumn], subjects: int) -> Ints:
     """(columns, subjects): each subject's observation, or -1."""
     places = np.full((len(columns), subjects), -1)
     for own, column in zip(places, columns, strict=True):
@@ -219,7 +231,7 @@ def _places(columns: list[_Column], subjects: int) -> Ints:
     return places
 
 
-def _groups(keys: list[Ints], columns: list[_Column], weight: Floats) -> tuple[Ints, Floats]:
+def _groups(keys: list[Ints], columns: list[_ItemColumn], weight: Floats) -> tuple[Ints, Floats]:
     """A subject of each group with equal keys in every column, and the groups' sizes."""
     state = np.zeros(len(weight), dtype=np.uint64)
     for number, (key, column) in enumerate(zip(keys, columns, strict=True)):
@@ -228,16 +240,20 @@ def _groups(keys: list[Ints], columns: list[_Column], weight: Floats) -> tuple[I
     return first, np.bincount(group, weight)
 
 
-def _pooled(columns: list[_Column], membership: _Column | None, weight: Floats) -> _Block:
+def _pooled(
+    columns: list[_ItemColumn], membership: _ItemColumn | None, weight: Floats
+) -> _Subjects:
     every = columns if membership is None else [*columns, membership]
     first, sizes = _groups([column.kinds for column in every], every, weight)
     places = _places(columns, len(weight))[:, first]
     items = [column.item(own) for column, own in zip(columns, places, strict=True)]
     mixing = None if membership is None else membership.item(first)
-    return _Block(items, mixing, sizes, _observed(items, columns, weight), None)
+    return _Subjects(items, mixing, sizes, _observed(items, columns, weight), None)
 
 
-def _separate(columns: list[_Column], membership: _Column | None, weight: Floats) -> _Block:
+def _separate(
+    columns: list[_ItemColumn], membership: _ItemColumn | None, weight: Floats
+) -> _Subjects:
     items = [column.item(np.arange(1)) for column in columns]
     observed, layout = _observed(items, columns, weight), MarginLayout(items)
     first, sizes = _groups([np.zeros(1, np.uint64)] * len(columns), columns, weight)
@@ -247,14 +263,14 @@ def _separate(columns: list[_Column], membership: _Column | None, weight: Floats
         counted = layout.margins(answered[:, some]) * np.sqrt(sizes[some])
         overlap += counted @ counted.T
     mixing = None if membership is None else membership.item(columns[0].subjects[:1])
-    return _Block(items, mixing, np.ones(1), observed, overlap)
+    return _Subjects(items, mixing, np.ones(1), observed, overlap)
 
 
-def _observed(items: list[Item], columns: list[_Column], weight: Floats) -> Floats:
+def _observed(items: list[MarginItem], columns: list[_ItemColumn], weight: Floats) -> Floats:
     features, scores = sum(len(item.features) for item in items), sum(i.scores for i in items)
-    if features + (scores**2 - sum(item.scores**2 for item in items)) // 2 > MOST_MARGINS:
+    if features + (scores**2 - sum(item.scores**2 for item in items)) // 2 > _MOST_MARGINS:
         raise ValueError(
-            f"These {len(items)} items have more than {MOST_MARGINS:,} margins, the limit of M2 "
+            f"These {len(items)} items have more than {_MOST_MARGINS:,} margins, the limit of M2 "
             "(100 binary items). Fit and test a part of the items at a time."
         )
     layout = MarginLayout(items)
@@ -265,7 +281,7 @@ def _observed(items: list[Item], columns: list[_Column], weight: Floats) -> Floa
     return np.append(table @ weight, ((table * weight) @ table.T)[layout.first, layout.second])
 
 
-def _dimensions(item: Item) -> Bools:
+def _dimensions(item: MarginItem) -> Bools:
     """Whether the item depends on each dimension."""
     section, _, live, _ = item.coefficients
     used = np.zeros(len(live), dtype=bool)
@@ -274,7 +290,7 @@ def _dimensions(item: Item) -> Bools:
     return np.asarray(live[used, 1:].any(axis=0))
 
 
-def _with_own(items: list[Item], classes: int) -> list[Item]:
+def _with_own(items: list[MarginItem], classes: int) -> list[MarginItem]:
     """The items with their unique factors marked, to be integrated one by one."""
     depends = np.array([_dimensions(item) for item in items])
     alone = depends & (depends.sum(axis=0) == 1)
@@ -285,7 +301,7 @@ def _with_own(items: list[Item], classes: int) -> list[Item]:
     ]
 
 
-def _rule(problem: Problem, block: _Block, grade: int) -> Rule:
+def _rule(problem: Problem, block: _Subjects, grade: int) -> Rule:
     classes, size = _classes(problem), len(problem.structure.dimension_levels)
     common = np.any([_dimensions(item) for item in block.items], axis=0)
     common[[item.own for item in block.items if item.own >= 0]] = False
@@ -302,7 +318,7 @@ def _rule(problem: Problem, block: _Block, grade: int) -> Rule:
     return Rule(z, np.tile(normal.log_weight, max(classes, 1)))
 
 
-def _work(block: _Block, rule: Rule) -> float:
+def _work(block: _Subjects, rule: Rule) -> float:
     # Evaluating a family costs some hundreds of the multiplications in a product of matrices.
     families = sum(item.features.size * (31 if item.own >= 0 else 1) for item in block.items)
     return len(block.sizes) * len(rule.log_weight) * (len(block.observed) ** 2 / 2 + 500 * families)
@@ -313,8 +329,8 @@ def _slices(count: int, each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _moments(block: _Block, rule: Rule, own_rule: Rule) -> Moments:
-    def of(item: Item, some: slice) -> Item:
+def _moments(block: _Subjects, rule: Rule, own_rule: Rule) -> MarginMoments:
+    def of(item: MarginItem, some: slice) -> MarginItem:
         trials = None if item.trials is None else item.trials[some]
         return item._replace(rows=item.rows[some], trials=trials)
 
@@ -329,24 +345,30 @@ def _moments(block: _Block, rule: Rule, own_rule: Rule) -> Moments:
         total = list(map(np.add, total, part)) if total else list(part)
     mean, covariance, jacobian = total
     if block.overlap is None:
-        return Moments(mean, covariance, jacobian)
+        return MarginMoments(mean, covariance, jacobian)
     counts = np.diag(block.overlap)
-    return Moments(mean * counts, covariance * block.overlap, jacobian * counts[:, None])
+    return MarginMoments(mean * counts, covariance * block.overlap, jacobian * counts[:, None])
 
 
-def _statistic(blocks: list[_Block], moments: list[Moments], rank: int) -> tuple[float, int]:
+def _statistic(
+    blocks: list[_Subjects], moments: list[MarginMoments], rank: int
+) -> tuple[float, int]:
+    """``M2 = |e - projection of e on D|^2``, with its degrees of freedom.
+
+    With ``L L'`` the margins' covariance, ``L e`` is their residual and ``L D`` their Jacobian.
+    """
     whitened = []
     for block, (mean, covariance, jacobian) in zip(blocks, moments, strict=True):
         # Margins that cannot vary, or that others determine, are left out.
-        varies = np.flatnonzero(np.diag(covariance) > 1e-6)
+        varies = np.flatnonzero(np.diag(covariance) > _NO_VARIANCE)
         scale = np.sqrt(np.diag(covariance)[varies])
         correlation = covariance[np.ix_(varies, varies)] / scale / scale[:, None]
-        factor, pivots, kept, _ = linalg.lapack.dpstrf(correlation.T, 1e-10, True, True)
+        factor, pivots, kept, _ = linalg.lapack.dpstrf(correlation.T, _DETERMINED, True, True)
         table = np.column_stack([block.observed - mean, jacobian])[varies] / scale[:, None]
         order = pivots[:kept] - 1
         whitened.append(linalg.solve_triangular(factor[:kept, :kept], table[order], lower=True))
     table = np.concatenate(whitened)
     directions, singular, _ = np.linalg.svd(table[:, 1:], full_matrices=False)
-    absorbed = min(rank, int((singular > 1e-7 * singular.max(initial=0)).sum()))
+    absorbed = min(rank, int((singular > _SINGULAR * singular.max(initial=0)).sum()))
     residual = table[:, 0] - directions[:, :absorbed] @ (table[:, 0] @ directions[:, :absorbed])
     return float(residual @ residual), len(table) - absorbed

@@ -13,7 +13,7 @@ from lvmodels.core.problem import Section, predictor_slopes
 from lvmodels.integrate.quadrature.rules import Rule
 
 
-class Coefficients(NamedTuple):
+class SectionCoefficients(NamedTuple):
     """A section with its matrix of coefficients."""
 
     section: Section
@@ -22,10 +22,10 @@ class Coefficients(NamedTuple):
     jacobian: Floats  # (live entries, free parameters)
 
 
-class Item(NamedTuple):
+class MarginItem(NamedTuple):
     """An item in each of several groups of subjects."""
 
-    coefficients: Coefficients
+    coefficients: SectionCoefficients
     rows: Ints  # (groups,): its design row, or -1 if the group did not answer it
     trials: Floats | None  # (groups,)
     features: Floats  # (features, outcomes): functions of the response
@@ -33,7 +33,7 @@ class Item(NamedTuple):
     own: int = -1  # a normal dimension on which no other item depends
 
 
-class Moments(NamedTuple):
+class MarginMoments(NamedTuple):
     """The moments of the margins' totals over subjects."""
 
     mean: Floats
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
 class MarginLayout:
     """Where each one-way and two-way margin of some items stands in one vector."""
 
-    def __init__(self, items: list[Item]) -> None:
+    def __init__(self, items: list[MarginItem]) -> None:
         counts = [len(item.features) for item in items]
         self.item_of: Ints = np.repeat(np.arange(len(items)), counts)
         self.starts = np.cumsum([0, *counts])
@@ -73,8 +73,12 @@ class MarginLayout:
 
 
 def margin_moments(
-    items: list[Item], membership: Item | None, sizes: Floats, rule: Rule, own_rule: Rule
-) -> Moments:
+    items: list[MarginItem],
+    membership: MarginItem | None,
+    sizes: Floats,
+    rule: Rule,
+    own_rule: Rule,
+) -> MarginMoments:
     """The moments in groups of these sizes. ``rule`` has every dimension, with classes last."""
     layout, groups = MarginLayout(items), len(sizes)
     prior = np.tile(np.exp(rule.log_weight), (groups, 1))
@@ -123,10 +127,10 @@ def margin_moments(
     first, second = np.nonzero(layout.item_of[one][:, None] < layout.item_of[one])
     places = layout.product[one[first], one[second]], layout.product[other[first], other[second]]
     covariance[places] += ((stacked * weight) @ stacked.T)[first, second]
-    return Moments(by_group @ sizes, covariance, jacobian)
+    return MarginMoments(by_group @ sizes, covariance, jacobian)
 
 
-def _item_at(item: Item, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:
+def _item_at(item: MarginItem, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:
     """Probabilities (outcomes, groups, nodes), their slopes (outcomes, coefficients, groups,
     nodes), and those coefficients' Jacobian. Groups that lack the item have zeros."""
     section, matrix, live, jacobian = item.coefficients
@@ -145,14 +149,14 @@ def _item_at(item: Item, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Fl
     probabilities[: len(possible)] = possible
 
     by_predictor = section.family.probability_slopes(eta, trials) * inner_weight
-    column, slot = np.nonzero(live)
+    column, dimension = np.nonzero(live)
     slopes: dict[int, Floats] = {}
     for predictor, design, own in zip(section.predictors, designs, by_predictor, strict=True):
         start = predictor.start
         for entry in np.flatnonzero(
             np.isin(column, start + np.flatnonzero(design.any(axis=0)))
         ).tolist():
-            slope = np.einsum("kgqz,qz->kgq", own, nodes[slot[entry]])
+            slope = np.einsum("kgqz,qz->kgq", own, nodes[dimension[entry]])
             slope *= design[:, [column[entry] - start]] * answered
             slopes[entry] = slopes.get(entry, 0) + slope
     stacked = np.zeros((outcomes, len(slopes), *probabilities.shape[1:]))

@@ -13,14 +13,16 @@ import numpy as np
 from scipy.special import betaln, gammaln
 
 from lvmodels.arrays import Floats, Ints, members_of
-from lvmodels.core.clusters import fingerprints, keep_observations, scramble
+from lvmodels.core.clusters import CopiedProblem, copy_clusters, fingerprints, scramble
 from lvmodels.core.problem import Level, Problem, Section, is_membership
 
-MOST_CELLS = 100_000
+# A table is listed up to these sizes, beyond which it is too large to read or to hold.
+_MOST_CELLS = 100_000
 _MOST_LISTED_RESPONSES = 5_000_000
+_LARGEST_LOG = 700  # whose exponential is finite
 
 
-class Listed(NamedTuple):
+class PatternList(NamedTuple):
     """Every pattern of every stratum, each as a cluster of a problem."""
 
     problem: Problem
@@ -29,29 +31,6 @@ class Listed(NamedTuple):
     stratum: Ints  # of each cell
     observed: Floats
     log_orderings: Floats
-
-
-def why_no_patterns(problem: Problem) -> str | None:
-    """Why a problem has no table of patterns, if it has none."""
-    for section in problem.sections:
-        if section.family.outcomes(section.trials) is None:
-            return (
-                f"A {section.family.name} response has no finite list of patterns to count, and "
-                "gof() tests covariances only if all items are Gaussian. Use compare_lr_test "
-                "against a larger model, or inspect the residuals."
-            )
-    weighted: tuple[Level | Section, ...] = (*problem.levels, *problem.sections)
-    if any(one.sampling is not None for one in weighted):
-        return (
-            "Counts of patterns under sampling_weights have no chi-square distribution. Use "
-            "wald_test in a larger model, or fit without the weights."
-        )
-    if any(one.frequency is not None for one in weighted[1:]):
-        return (
-            "Patterns are counted over whole clusters, and freq_weights within them hide their "
-            "rows. Repeat those rows, or give binomial counts with trials."
-        )
-    return None
 
 
 class Patterns:
@@ -88,27 +67,34 @@ class Patterns:
         probabilities = np.exp(cluster_loglike[self.first] + self.log_orderings)
         return self.sizes[self.strata[self.first]] * probabilities
 
-    def listed(self) -> Listed:
-        if self.cells > MOST_CELLS:
+    def listed(self) -> PatternList:
+        if self.cells > _MOST_CELLS:
             raise _too_many(self.cells)
-        examples, sources = _copy_clusters(self.problem, self.examples)
-        copies, origins, stratum = _with_every_pattern(examples)
-        origins = [source[origin] for source, origin in zip(sources, origins, strict=True)]
-        every = Patterns(copies)
+        chosen = np.bincount(self.examples, minlength=len(self.strata))
+        examples = copy_clusters(self.problem, [chosen], weights=())
+        copies = _with_every_pattern(examples.problem)
+        pairs = zip(examples.observations, copies.observations, strict=True)
+        origins = [example.origin[copy.origin] for example, copy in pairs]
+        every = Patterns(copies.problem)
         observed = np.zeros(len(every.keys))
         observed[np.searchsorted(every.keys, self.keys)] = self.observed
         order = np.argsort(every.first)
         kept = every.first[order]
-        return Listed(
-            copies, origins, kept, stratum[kept], observed[order], every.log_orderings[order]
+        return PatternList(
+            copies.problem,
+            origins,
+            kept,
+            copies.units[0].origin[kept],
+            observed[order],
+            every.log_orderings[order],
         )
 
 
 def _too_many(cells: float) -> ValueError:
     return ValueError(
         f"The table of patterns has {cells:.3g} cells, too many to list (the limits are "
-        f"{MOST_CELLS:,} cells and {_MOST_LISTED_RESPONSES:,} responses in them). Judge the fit by "
-        "m2 and rmsea, which need no table."
+        f"{_MOST_CELLS:,} cells and {_MOST_LISTED_RESPONSES:,} responses in them). Judge the fit "
+        "by m2 and rmsea, which need no table."
     )
 
 
@@ -160,38 +146,20 @@ def _count_arrangements(
             - np.bincount(parent[equal], gammaln(ties + 1), size)
         )
         # Multisets of `count` units, each of which has `kinds` patterns.
-        kinds = np.exp(np.minimum(cells[depth][alike], 700))
+        kinds = np.exp(np.minimum(cells[depth][alike], _LARGEST_LOG))
         multisets = -betaln(kinds, count) - np.log(count)
         cells[depth - 1] += np.bincount(parent[alike], multisets, size)
     return cells[0], orderings
 
 
-def _copy_clusters(problem: Problem, clusters: Ints) -> tuple[Problem, list[Ints]]:
-    """The problem of these clusters, repeats allowed, and where its observations come from."""
-    levels, copied = [Level(len(clusters))], [clusters]
-    for outer, level in zip(problem.levels, problem.levels[1:], strict=False):
-        units, parent = members_of(level.parent, copied[-1], outer.size)
-        levels.append(Level(len(units), {len(levels) - 1: parent}))
-        copied.append(units)
-    sections, origins = [], []
-    for section in problem.sections:
-        size = problem.levels[section.level].size
-        origin, unit = members_of(section.unit, copied[section.level], size)
-        if section.row is None:
-            section = replace(section, row=np.arange(len(section.y)))
-        sections.append(replace(keep_observations(section, origin), unit=unit))
-        origins.append(origin)
-    return replace(problem, levels=tuple(levels), sections=tuple(sections)), origins
-
-
-def _with_every_pattern(examples: Problem) -> tuple[Problem, list[Ints], Ints]:
-    """Copies of each cluster that show all its patterns, their origins, and their strata.
+def _with_every_pattern(examples: Problem) -> CopiedProblem:
+    """Copies of each cluster that show all its patterns.
 
     A copy's number within its stratum is read as digits, one for each set of like observations.
     """
     nested = _with_level_of_repeats(examples)
     designs = _design_fingerprints(nested)
-    strides, plans = np.ones(examples.clusters.size), []
+    patterns, plans = np.ones(examples.clusters.size), []
     # The first item is the slowest digit, so that patterns come in dictionary order.
     for section, own in zip(examples.sections[::-1], nested.sections[::-1], strict=True):
         stratum = examples.units(section, 0)
@@ -204,24 +172,23 @@ def _with_every_pattern(examples: Problem) -> tuple[Problem, list[Ints], Ints]:
         order = np.lexsort((-first, stratum[first]))
         before = np.cumsum(log_base[order]) - log_base[order]
         before -= before[np.searchsorted(stratum[first][order], stratum[first][order])]
-        stride = np.round(strides[stratum[first]] * np.exp(before[np.argsort(order)]))
-        strides = np.round(strides * np.exp(np.bincount(stratum[first], log_base, len(strides))))
-        members, place = members_of(group, np.arange(len(first)), len(first))
-        rank = (np.arange(len(place)) - np.searchsorted(place, place))[np.argsort(members)]
-        plans.append((stratum, stride[group], outcomes[group], size[group], rank))
-    if sum(strides[stratum].sum() for stratum, *_ in plans) > _MOST_LISTED_RESPONSES:
-        raise _too_many(strides.sum())
+        place_value = np.round(patterns[stratum[first]] * np.exp(before[np.argsort(order)]))
+        patterns = np.round(patterns * np.exp(np.bincount(stratum[first], log_base, len(patterns))))
+        members, owner = members_of(group, np.arange(len(first)), len(first))
+        rank = (np.arange(len(owner)) - np.searchsorted(owner, owner))[np.argsort(members)]
+        plans.append((stratum, place_value[group], outcomes[group], size[group], rank))
+    if sum(patterns[stratum].sum() for stratum, *_ in plans) > _MOST_LISTED_RESPONSES:
+        raise _too_many(patterns.sum())
 
-    strata = np.repeat(np.arange(len(strides)), strides.astype(int))
-    number = np.arange(len(strata)) - np.searchsorted(strata, strata)
-    (copies, origins), sections = _copy_clusters(examples, strata), []
-    for section, origin, plan in zip(copies.sections, origins, plans[::-1], strict=True):
-        _, stride, outcomes, size, rank = (array[origin] for array in plan)
-        digit = number[copies.units(section, 0)] // stride.astype(int)
+    copies, sections = copy_clusters(examples, [patterns.astype(int)]), []
+    problem, number = copies.problem, copies.units[0].number
+    for section, copy, plan in zip(problem.sections, copies.observations, plans[::-1], strict=True):
+        _, place_value, outcomes, size, rank = (array[copy.origin] for array in plan)
+        digit = number[problem.units(section, 0)] // place_value.astype(int)
         y = digit % outcomes
         for kinds, count in np.unique(np.c_[outcomes, size][size > 1], axis=0):
             multisets = np.array(list(combinations_with_replacement(range(kinds), count)))
             among = (outcomes == kinds) & (size == count)
             y[among] = multisets[digit[among] % len(multisets), rank[among]]
         sections.append(replace(section, y=y.astype(float)))
-    return replace(copies, sections=tuple(sections)), origins, strata
+    return copies._replace(problem=replace(problem, sections=tuple(sections)))

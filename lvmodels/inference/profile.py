@@ -1,6 +1,5 @@
 """Profile likelihoods: maximising with one parameter held, and the intervals and plot."""
 
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import call
@@ -18,9 +17,13 @@ from lvmodels.display import figures
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.accuracy import promised
 from lvmodels.estimate.fit import Fit
-from lvmodels.estimate.fitting import maximise
-from lvmodels.inference.intervals import critical_value
+from lvmodels.estimate.fitting import refit
+from lvmodels.exceptions import warn
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.wald import critical_value
 from lvmodels.parallel import map_jobs
+from lvmodels.spec.options import check_jobs
+from lvmodels.text import suggestion
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,31 +31,122 @@ if TYPE_CHECKING:
 
 
 # The root is that of twice the loss in log-likelihood: about the distance in standard errors.
-_ROOT_STEP = 0.6
-_ROOT_TOLERANCE = 0.002
-_MOST_STEPS = 25
-_MOST_FAILURES = 4
-# A profile has levelled off once a far step, of many `Profiler.unit`, loses this little.
-_LEVEL_LOSS = 0.02
-_FAR_UNITS = 4
+# Steps aim to raise it by the first of these, and an interval's end is found within the second.
+_ROOT_STEP, _ROOT_TOLERANCE = 0.6, 0.002
+# An automatic profile reaches the 99% limits. Gaps are filled only below a root of 4, past any use.
+_REACH, _FILLED_REACH = critical_value(0.01), 4
+# Limits on the fits for one side, in case the likelihood is rough or undefined.
+_MOST_STEPS, _MOST_FAILURES, _MOST_FILLS, _MOST_REFINEMENTS = 25, 4, 4, 8
+# A profile has levelled off once a far step loses this little. Far is so many `_Profiler.unit`,
+# or all but this share of the way to the end of the range.
+_LEVEL_LOSS, _FAR_UNITS, _NEAR_EDGE = 0.02, 4, 1e-3
+# On the boundary, a parameter with a smaller gradient is stationary in the optimiser's coordinates.
+_STATIONARY = 1e-4
+# A point beats the fit if it is higher by so many times the promised accuracy.
+_CLEAR_GAIN = 5
+# Values are fitted in runs, each from the last. The runs do not depend on the number of workers.
+_RUN = 6
 
 
-class Point(NamedTuple):
+def profile(
+    estimate: Estimate,
+    name: str,
+    values: Any = None,
+    *,
+    n_jobs: int | None = None,
+    disp: bool | None = None,
+) -> "Profile":
+    """Maximise the likelihood again at each of some values of one parameter.
+
+    Parameters
+    ----------
+    name : str
+        One of ``params``. Parameters that are tied to it move with it.
+    values : list of float, optional
+        By default they span the 99% likelihood interval, as far as the data limit it.
+    n_jobs : int, optional
+        Workers, through joblib; by default as `joblib.parallel_config` says. Results do not
+        depend on it.
+    disp : bool, optional
+        Whether to show progress.
+
+    Returns
+    -------
+    Profile
+        With ``table``, ``conf_int()`` and ``plot()``.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If the fit failed at one of ``values``, or beat the maximum.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> results = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 + y4 ~ 1", lv.datasets.load_influenza(), family="binomial",
+    ...     factors={"frailty": "y1 + y2 + y3 + y4"}, identify="first", freq_weights="count",
+    ...     constraints="loading[frailty,y2] = 1, loading[frailty,y3] = 1").fit()
+    >>> results.profile("sd[frailty]").conf_int().round(1).tolist()
+    [0.9, 1.8]
+    """
+    check_jobs(n_jobs)
+    estimate.refuse_sampling_weights("A profile", "conf_int, which uses robust standard errors")
+    design, fit, shown = estimate.source.with_rows(), estimate.maximum, estimate.parameters
+    if name not in shown.param_names:
+        fixed = name in shown.names
+        advice = "It is fixed." if fixed else suggestion(str(name), shown.param_names, "parameters")
+        raise ValueError(f"name={name!r} is not one of the estimated parameters. {advice}")
+    number = shown.names.index(name)
+    if design.spec.exploratory > 1 and shown.of_kind(Kind.LOADING, Kind.PATH, Kind.CORR)[number]:
+        raise ValueError(
+            f"{name} depends on the rotation, which the likelihood does not see. Profile it in "
+            "a confirmatory model, with factors={...}."
+        )
+    error, slope = float(estimate.bse[name]), np.zeros(len(fit.values))
+    if np.isfinite(error):
+        covariance = np.nan_to_num(fit.jacobian @ estimate.covariance @ fit.jacobian[number])
+        slope = covariance / covariance[number]
+    profiler = _Profiler(design.problem, fit, number, error, slope)
+    if values is not None:
+        values = _checked_values(
+            values, name, profiler.range, design.problem.structure.parameters[number].kind
+        )
+    return Profile(profiler, values, n_jobs, disp)
+
+
+def _checked_values(values: Any, name: str, ends: tuple[float, float], kind: Kind) -> list[float]:
+    try:
+        numbers = np.array(values, dtype=float, ndmin=1)
+    except (TypeError, ValueError):
+        numbers = np.zeros(0)
+    if numbers.ndim > 1 or not len(numbers):
+        raise ValueError(f"values={values!r} must be a list of numbers for {name}, or None.")
+    inside = np.isfinite(numbers) & (numbers >= ends[0]) & (numbers <= ends[1])
+    for value in numbers[~inside | ((numbers == 0) & (kind is Kind.DISPERSION))]:
+        raise ValueError(
+            f"values holds {value:g}, but {name} lies between {ends[0]:g} and {ends[1]:g}. Values "
+            "are on the scale that the summary prints."
+        )
+    return numbers.tolist()
+
+
+class _ProfilePoint(NamedTuple):
     value: float
     loglike: float  # NaN if the fit failed
     values: Floats
     failure: str = ""
 
 
-class Side(NamedTuple):
+class _HalfProfile(NamedTuple):
     """The points on one side of the estimate, and the end of the likelihood interval there."""
 
-    points: list[Point]
+    points: list[_ProfilePoint]
     limit: float  # infinite, or the end of the parameter's range, if the data set none; NaN if lost
 
 
 @dataclass(frozen=True, eq=False)
-class Profiler:
+class _Profiler:
     """Each result depends only on its arguments, so any worker may compute it."""
 
     problem: Problem
@@ -62,8 +156,8 @@ class Profiler:
     slope: Floats  # how the other estimates change with it
 
     @property
-    def top(self) -> Point:
-        return Point(float(self.fit.values[self.number]), self.fit.loglike, self.fit.values)
+    def top(self) -> _ProfilePoint:
+        return _ProfilePoint(float(self.fit.values[self.number]), self.fit.loglike, self.fit.values)
 
     @property
     def range(self) -> tuple[float, float]:
@@ -76,21 +170,22 @@ class Profiler:
     def unit(self) -> float:
         """A change that moves the linear predictors by about 1."""
         unit = float(np.linalg.norm(self.fit.jacobian[self.number]))
-        # On the boundary, a parameter may be stationary in the optimiser's coordinates.
-        lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < 1e-4)
+        lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < _STATIONARY)
         return 1.0 if lost or self.range[1] == 1 else unit
 
-    def root(self, point: Point) -> float:
+    def root(self, point: _ProfilePoint) -> float:
         return float(np.sqrt(2 * max(self.fit.loglike - point.loglike, 0)))
 
-    def along(self, values: list[float]) -> list[Point]:
+    def along(self, values: list[float]) -> list[_ProfilePoint]:
         """At these values in turn, each fit starting from those before it."""
-        points: list[Point] = []
+        points: list[_ProfilePoint] = []
         for value in values:
             points.append(self._at(value, points))
         return points
 
-    def outwards(self, sign: int, root: float, known: list[Point], refine: bool) -> Side:
+    def outwards(
+        self, sign: int, root: float, known: list[_ProfilePoint], refine: bool
+    ) -> _HalfProfile:
         """Go on from the ``known`` points of one side until the profile passes ``root``."""
         points, edge = list(known), self.range[sign > 0]
         # A dispersion only approaches zero.
@@ -102,7 +197,7 @@ class Profiler:
             if self.root(last) >= root:
                 return self._crossing(self._filled(points), root, refine)
             if last.value == edge or self._is_level(good, edge):
-                return Side(points, edge)
+                return _HalfProfile(points, edge)
             value = last.value + sign * self._step(good)
             if sign * (value - barrier) >= 0:
                 reachable = barrier == edge and not (is_open or failures)
@@ -112,45 +207,45 @@ class Profiler:
                 barrier, failures = value, failures + 1
                 if failures == _MOST_FAILURES:
                     break
-        return Side(points, np.nan)
+        return _HalfProfile(points, np.nan)
 
-    def _good(self, points: list[Point]) -> list[Point]:
+    def _good(self, points: list[_ProfilePoint]) -> list[_ProfilePoint]:
         """The estimate, then the successful points from near to far."""
         good = {point.value: point for point in (*points, self.top) if not point.failure}
         return sorted(good.values(), key=lambda point: abs(point.value - self.top.value))
 
-    def _step(self, good: list[Point]) -> float:
+    def _step(self, good: list[_ProfilePoint]) -> float:
         if len(good) == 1:
             return float(np.fmin(_ROOT_STEP * self.error, self.unit / 2))
         rise = max(self.root(good[-1]) - self.root(good[-2]), 1e-9)
         return abs(good[-1].value - good[-2].value) * float(np.clip(_ROOT_STEP / rise, 0.3, 3))
 
-    def _is_level(self, good: list[Point], edge: float) -> bool:
+    def _is_level(self, good: list[_ProfilePoint], edge: float) -> bool:
         if len(good) < 4:
             return False
         top, (before, last) = self.top.value, good[-2:]
         if np.isfinite(edge):
-            far = abs(last.value - edge) < 1e-3 * abs(top - edge)
+            far = abs(last.value - edge) < _NEAR_EDGE * abs(top - edge)
         else:
             reach = abs(last.value - top)
             far = reach > max(_FAR_UNITS * self.unit, 2 * abs(before.value - top))
         return far and before.loglike - last.loglike < _LEVEL_LOSS
 
-    def _filled(self, points: list[Point]) -> list[Point]:
+    def _filled(self, points: list[_ProfilePoint]) -> list[_ProfilePoint]:
         """With further points wherever a step rose much more than was meant."""
-        for _ in range(4):
+        for _ in range(_MOST_FILLS):
             good = self._good(points)
-            roots = np.minimum([self.root(point) for point in good], 4)
+            roots = np.minimum([self.root(point) for point in good], _FILLED_REACH)
             gap = int(np.diff(roots).argmax())
             if roots[gap + 1] - roots[gap] < 2 * _ROOT_STEP or points[-1].failure:
                 break
             points = [*points, self._at((good[gap].value + good[gap + 1].value) / 2, points)]
         return points
 
-    def _crossing(self, points: list[Point], root: float, refine: bool) -> Side:
+    def _crossing(self, points: list[_ProfilePoint], root: float, refine: bool) -> _HalfProfile:
         from scipy.interpolate import PchipInterpolator
 
-        for _ in range(8):
+        for _ in range(_MOST_REFINEMENTS):
             good = self._good(points)
             distances = [abs(point.value - self.top.value) for point in good]
             excess = [self.root(point) - root for point in good]
@@ -160,13 +255,13 @@ class Profiler:
                 break
             points = [*points, self._at(limit, points)]
             if points[-1].failure:
-                return Side(points, np.nan)
-        return Side(points, float(limit))
+                return _HalfProfile(points, np.nan)
+        return _HalfProfile(points, float(limit))
 
-    def _at(self, value: float, known: list[Point]) -> Point:
+    def _at(self, value: float, known: list[_ProfilePoint]) -> _ProfilePoint:
         if value == self.top.value:
             return self.top
-        structure, rule = self.problem.structure, self.fit.integration
+        structure = self.problem.structure
         restrictions = structure.restrictions
         matrix = np.vstack([restrictions.matrix, np.eye(1, len(self.slope), self.number)])
         held = Restrictions.solve(matrix, np.append(restrictions.constants, value))
@@ -183,14 +278,14 @@ class Profiler:
                 if not _in_range(problem, start):
                     continue
             try:
-                fit = maximise(problem, start=start, method=rule.method, points=rule.points)
+                fit = refit(self.fit, problem, start=start)
             except ValueError:
                 failure = failure or "the likelihood is undefined there"
                 continue
             if fit.converged:
-                return Point(value, fit.loglike, fit.values)
+                return _ProfilePoint(value, fit.loglike, fit.values)
             failure = fit.message
-        return Point(value, np.nan, np.full(len(slope), np.nan), failure)
+        return _ProfilePoint(value, np.nan, np.full(len(slope), np.nan), failure)
 
 
 def _in_range(problem: Problem, values: Floats) -> bool:
@@ -199,11 +294,6 @@ def _in_range(problem: Problem, values: Floats) -> bool:
         (values[structure.of_kind(Kind.SD, Kind.DISPERSION)] >= 0).all()
         and (np.abs(values[structure.of_kind(Kind.CORR)]) <= 1).all()
     )
-
-
-_REACH = critical_value(0.01)
-# Values are fitted in runs, each from the last. The runs do not depend on the number of workers.
-_RUN = 6
 
 
 class Profile:
@@ -223,7 +313,7 @@ class Profile:
     """
 
     def __init__(
-        self, profiler: Profiler, values: list[float] | None, n_jobs: int | None, disp: bool | None
+        self, profiler: _Profiler, values: list[float] | None, n_jobs: int | None, disp: bool | None
     ) -> None:
         self._profiler, self._n_jobs, self._disp = profiler, n_jobs, disp
         self._intervals: dict[float, list[float]] = {}
@@ -243,7 +333,7 @@ class Profile:
             found = self._map([partial(profiler.along, run) for run in runs])
             by_value = {point.value: point for run in found for point in run}
             points = [by_value[value] for value in values]
-        self._points: list[Point] = points
+        self._points: list[_ProfilePoint] = points
 
         index = pd.Index([point.value for point in points], name=self.name)
         llf = np.array([point.loglike for point in points])
@@ -276,11 +366,10 @@ class Profile:
             self._intervals[alpha] = [side.limit for side in self._map(jobs)]
         limits = pd.Series(self._intervals[alpha], name=self.name)
         if limits.isna().any():
-            warnings.warn(
+            warn(
                 f"A limit for {self.name} is NaN, as the fits failed before reaching it. Call "
                 "profile with values closer together on that side.",
                 ConvergenceWarning,
-                stacklevel=2,
             )
         return limits
 
@@ -331,11 +420,11 @@ class Profile:
             messages.append(f"The fit failed with {self.name} at {reasons}. Those rows are NaN.")
         best = int(self.table["llf"].fillna(-np.inf).argmax())
         gain = self.table["llf"].iloc[best] - fit.loglike
-        if gain > 5 * promised(fit.loglike, fit.integration.dimensions).loglike:
+        if gain > _CLEAR_GAIN * promised(fit.loglike, fit.integration.dimensions).loglike:
             messages.append(
                 f"At {self.name} = {self.table.index[best]:g} the log-likelihood is {gain:.3g} "
                 "above the fit's, which is then not the maximum. Fit again with that row of the "
                 "profile's params as start_params."
             )
         for message in messages:
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warn(message, ConvergenceWarning)

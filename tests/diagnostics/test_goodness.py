@@ -101,7 +101,7 @@ def test_three_levels():
 
 def m2_from_the_table(results, items, features, by=None):
     """The definition, with every moment summed over the full table and differences for slopes."""
-    design, fit = results._model._design, results._maximum
+    design, fit = results._estimate.model_design, results._estimate.maximum
     table = results.gof().table
     margins = [one(table[item]) for item in items for one in features]
     margins += [table[one] * table[other] for one, other in combinations(items, 2)]

@@ -1,213 +1,340 @@
-"""The verdict on a model, and on a fit.
+"""What a design, or the responses at it, fail to determine.
 
-A fit whose information is clearly positive definite costs one Cholesky factorisation. The rank,
-separation and the looseness of each parameter are looked into only if it is not.
+A model is *underidentified* if its rank is below its number of parameters. It is *empirically
+underidentified* if some responses are separated, or if the likelihood is flat in one of three ways.
+Estimates and standard errors are in the units of `uncertainty`, and a *scale* is an SD or a loading
+times its SD.
+
+1. A scale has no upper limit. Its standard error is `WIDE`, and either exceeds the estimate or
+   belongs to an estimate that has run away.
+2. Another parameter of the latent variables lies on a ridge: its standard error is ten times that.
+3. The design has next to no expected information on an SD, and its standard error exceeds the
+   estimate or 1. Curvature alone would miss this at an SD of zero.
+
+Each finding names *pivots*, whose fixing removes it. They are held before the next is sought, so
+one fault is reported once. A fit whose information is clearly positive definite is spared all this.
 """
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.canonical import class_parameters
 from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles
-from lvmodels.core.structure import Kind, arrow_table
-from lvmodels.core.weights import unit_weights, weight_scale
-from lvmodels.diagnostics.identification.looseness import LOOSE, Looseness, undefined_parameters
-from lvmodels.diagnostics.identification.rank import FAINT, Rank, generic_rank
-from lvmodels.diagnostics.identification.records import (
-    Cause,
-    Diagnosis,
-    Trouble,
-    choose_pivots,
-    leaving,
-    preferences,
-    rotating,
-)
+from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.core.weights import weight_scale
+from lvmodels.diagnostics.identification.rank import generic_rank, may_lack_rank
 from lvmodels.diagnostics.identification.separation import (
-    SEPARABLE,
+    bounded_parameters,
     diverging_directions,
-    linear_parameters,
+    may_separate,
+)
+from lvmodels.diagnostics.identification.uncertainty import (
+    WIDE,
+    StandardErrors,
+    choose_pivots,
+    first_largest,
+    unit_rows,
 )
 from lvmodels.estimate.fit import Fit
 
-# The most curvature that convergence and integration error lend to a flat direction: as a share of
-# the usual curvature, and per unit of what is left of the score.
-_LENT, _PER_SCORE = 0.02, 3.0
-# The most that a fit leaves on a separated observation.
-_PER_OBSERVATION = 3e-3
-# Among more observations than this, a fit may stop when a rare dummy has only begun to diverge.
-_MANY = 50_000
-# Faint information adds up: this many ordinary clusters' worth is no longer cause for alarm.
-_LEAST_INFORMATION = 3.0
-# A rule that misjudges standard errors by more than this can hide a flat direction altogether.
-_POOR_RULE = 0.15
+# A scale of this many units makes the responses all but certain.
+_RUNAWAY_SCALE = 10.0
+# Below this many, the likelihood is flat only because it is even in the scale.
+_SMALL_SCALE = 0.3
+# The standard error of rule 2, which a sound model does not reach even with a few clusters.
+_RIDGE_ERROR = 10 * WIDE
+# Keeps rule 3 from taking the rounding in a held SD of zero for a standard error.
+_HELD_ERROR = 1e-3
+# A class's predictor beyond this is on its way to a probability or a rate of zero.
+_EXTREME_PREDICTOR = 4.0
+# With a shorter score than this, curvature means as much as it does at a maximum.
+_SMALL_SCORE = 0.1
+# A smaller part in an orthonormal direction of separation is rounding error.
+_NO_PART = 1e-7
+# Flat directions that two searches found are the same if they differ by less than this.
+_SAME_DIRECTION = 0.1
+
+# Weights in the choice of pivots. Users would rather fix a scale or a latent mean than an
+# intercept, and least of all a parameter on the boundary or one that takes no constraints.
+_PREFERENCE = {Kind.SD: 30, Kind.PATH: 10, Kind.CORR: 10, Kind.LOADING: 5, Kind.MEMBER: 3}
+_ON_BOUNDARY, _LAST_RESORT = 1e-2, 1e-3
 
 
-class Examination(NamedTuple):
-    diagnosis: Diagnosis
-    flat: Floats  # (free, directions): orthonormal; the covariance must hold them fixed
-    undetermined: Bools  # parameters that get no standard error
+class Cause(Enum):
+    RANK = auto()  # no data at this design could tell these parameters apart
+    SEPARATION = auto()
+    NO_LIMIT = auto()  # the likelihood levels off as a scale grows
+    RIDGE = auto()  # it is flat in another way, for these data
+    BOUNDARY = auto()  # a probability or a rate of zero in a class: no fault
+
+
+class Flatness(NamedTuple):
+    """One way in which parameters can move at little or no cost to the likelihood."""
+
+    cause: Cause
+    moving: Bools
+    pivots: list[int]  # fixing these removes it
+
+
+class Diagnosis(NamedTuple):
+    deficiency: int  # the free parameters less the rank
+    found: list[Flatness]
+    values: Floats  # at which to fix the pivots
+
+    @property
+    def troubles(self) -> list[Flatness]:
+        return self.found
 
 
 def diagnose_model(problem: Problem) -> Diagnosis:
     """What no responses at this design could determine."""
     rank, structure = generic_rank(problem), problem.structure
     if not rank.deficiency:
-        return Diagnosis(0, (), rank.values)
-    moving = _moving(problem, rank)
-    values, weights = rank.values.copy(), preferences(structure)
+        return Diagnosis(0, [], rank.values)
+    moving = _with_rotation(structure, rank.moving)
+    values, weights = rank.values.copy(), _preferences(structure)
     values[structure.of_kind(Kind.SD, Kind.LOADING, Kind.PATH)] = 1
     values[arrow_table(structure.regressions + structure.correlations)[2]] = 0
-    kinds = {structure.parameters[number].kind for number in np.flatnonzero(moving)}
     # Variances that only add up need a term dropped, where a scale needs setting.
-    if kinds <= {Kind.SD, Kind.CORR, Kind.DISPERSION}:
+    if structure.of_kind(Kind.SD, Kind.CORR, Kind.DISPERSION)[moving].all():
         values[structure.of_kind(Kind.SD)] = 0
-        weights[structure.of_kind(Kind.CORR)] *= 1e3
+        weights[structure.of_kind(Kind.CORR)] /= _LAST_RESORT
     pivots = choose_pivots(rank.directions, weights)
-    return Diagnosis(rank.deficiency, (_trouble(Cause.STRUCTURE, moving, pivots),), values)
+    return Diagnosis(rank.deficiency, [Flatness(Cause.RANK, moving, pivots)], values)
 
 
-def examine(problem: Problem, fit: Fit) -> Examination:
-    """What these responses fail to determine."""
-    information = fit.information / weight_scale(problem)
-    undetermined = undefined_parameters(problem, fit)
-    may_lack_rank = may_separate = False
-    if len(information) and np.isfinite(information).all():
-        may_lack_rank = _may_lack_rank(problem, fit, information)
-        may_separate = _may_separate(problem, fit, information)
-    if not (may_lack_rank or may_separate):
-        return Examination(Diagnosis(0, (), fit.values), information[:, :0], undetermined)
+def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
+    """What these responses fail to determine.
+
+    Also the orthonormal directions that the covariance must hold fixed, and the parameters that
+    get no standard error.
+    """
+    scale = weight_scale(problem)
+    information, undetermined = fit.information / scale, _undefined(problem, fit)
+    usable = len(information) and np.isfinite(information).all()
+    check_rank = usable and may_lack_rank(problem, fit, information)
+    check_separation = usable and may_separate(problem, fit, information)
+    if not (check_rank or check_separation):
+        return Diagnosis(0, [], fit.values), information[:, :0], undetermined
 
     undetermined[list(fit.boundary)] = True
-    looseness = Looseness(problem, fit, information, undetermined)
-    weights = preferences(problem.structure) * np.where(undetermined, 0.01, 1)
-    troubles, null = [], information[:, :0]
-    rank = generic_rank(problem) if may_lack_rank else None
-    if rank and rank.deficiency:
-        moving = _moving(problem, rank)
-        null = looseness.flattest(moving, rank.deficiency)
-        pivots = choose_pivots(looseness.shares @ null, weights * moving)
-        troubles.append(_trouble(Cause.STRUCTURE, moving, pivots))
-        looseness.hold(pivots)
-    if may_separate and (separation := _separation(problem, fit, looseness, weights)):
-        troubles.append(separation)
-    if edges := looseness.edges():
-        troubles.append(edges)
-    for trouble in troubles:
-        undetermined[list(trouble.parameters)] = True
-    swamped = looseness.swamped()
-    faint = np.zeros(len(fit.values), dtype=bool)
-    if rank and not problem.structure.mixtures:
-        faint = ~rank.moving & (
-            rank.information < min(FAINT, _LEAST_INFORMATION / _clusters(problem))
-        )
-    at_maximum = fit.converged or bool(np.linalg.norm(fit.score) < 0.1 * weight_scale(problem))
-    while found := looseness.next_trouble(at_maximum, faint):
-        troubles.append(found)
-        undetermined[list(found.parameters)] |= swamped[list(found.parameters)]
-    flat = np.hstack([null, looseness.flattest(undetermined)])
+    search = _Search(problem, fit, information, undetermined.copy())
+    null, uninformed = information[:, :0], np.zeros_like(undetermined)
+    if check_rank:
+        rank = generic_rank(problem)
+        uninformed = rank.uninformed(problem)
+        if rank.deficiency:
+            null = search.add_rank(rank.moving, rank.deficiency)
+    if check_separation:
+        search.add_separation(diverging_directions(problem, fit.values))
+    search.add_class_boundaries()
+    for flatness in search.found:
+        undetermined |= flatness.moving
+    # A likelihood that is only nearly flat keeps its large standard errors.
+    without_curvature = search.errors.without_curvature()
+    at_maximum = fit.converged or bool(np.linalg.norm(fit.score) < _SMALL_SCORE * scale)
+    undetermined |= search.add_flat_likelihood(at_maximum, uninformed) & without_curvature
+    flat = np.hstack([null, search.errors.flat_directions(undetermined)])
     axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)
-    diagnosis = Diagnosis(null.shape[1], tuple(troubles), fit.values)
-    return Examination(diagnosis, axes[:, sizes > 0.1], undetermined)
+    diagnosis = Diagnosis(null.shape[1], search.found, fit.values)
+    return diagnosis, axes[:, sizes > _SAME_DIRECTION], undetermined
 
 
-def _separation(
-    problem: Problem, fit: Fit, looseness: Looseness, weights: Floats
-) -> Trouble | None:
-    directions = diverging_directions(problem, fit.values)
-    if not directions.size:
-        return None
-    effects = np.linalg.qr(directions * Roles(problem).sizes[:, None])[0]
-    moving, pivots = np.linalg.norm(effects, axis=1) > 1e-7, choose_pivots(effects, weights)
-    looseness.hold(pivots)
-    stranded = looseness.stranded()
-    moving[list(stranded.parameters)] = True
-    return _trouble(Cause.SEPARATION, moving, pivots + stranded.pivots)
+class _Search:
+    """Each ``add_`` method extends `found`, and holds the pivots of what it finds."""
+
+    def __init__(self, problem: Problem, fit: Fit, information: Floats, on_boundary: Bools) -> None:
+        """Parameters ``on_boundary``, or undefined there, lack a standard error by no fault."""
+        structure = self._structure = problem.structure
+        self._roles, self._on_boundary = Roles(problem), on_boundary
+        self._preferences = _preferences(structure)
+        self._values, jacobian = _rotation_free(structure, fit)
+        self.errors = StandardErrors(information, jacobian)
+        self._scale_gradients, self._scales = _scales(self._roles, self._values, jacobian)
+        self.found: list[Flatness] = []
+
+    def add_rank(self, moving: Bools, deficiency: int) -> Floats:
+        """Returns the directions at this fit that leave the distribution unchanged."""
+        moving = _with_rotation(self._structure, moving)
+        null = self.errors.flat_directions(moving, deficiency)
+        pivots = self._hold_pivots(self.errors.gradients @ null * moving[:, None])
+        self.found.append(Flatness(Cause.RANK, moving, pivots))
+        return null
+
+    def add_separation(self, directions: Floats) -> None:
+        """The diverging coefficients, and the loadings that they leave with nothing to explain.
+
+        If one is an anchor, its variable's SD takes its place, and the other loadings go with it.
+        """
+        if not directions.size:
+            return
+        structure, roles = self._structure, self._roles
+        effects = np.linalg.qr(directions * roles.sizes[:, None])[0]
+        pivots = self._hold_pivots(effects)
+        idle = structure.of_kind(Kind.LOADING)
+        for variable in roles.loading_of[idle & (np.abs(structure.restrictions.fixed) > 0)]:
+            idle[structure.variables[variable].sd] |= structure.variables[variable].sd >= 0
+        idle &= (self._scales < 1) & ~self._on_boundary & (self._preferences > 0)
+        idle &= self.errors.of(self._scale_gradients) > WIDE
+        moving = idle | (np.linalg.norm(effects, axis=1) > _NO_PART)
+        for parameter in np.flatnonzero(idle).tolist():
+            if self.errors.in_units()[parameter] > WIDE:
+                moving |= self.errors.hold([parameter])
+                pivots.append(parameter)
+        self.found.append(Flatness(Cause.SEPARATION, moving, pivots))
+
+    def add_class_boundaries(self) -> None:
+        """Class-specific parameters that have run off to a probability or a rate of zero."""
+        extreme = _extreme_in_a_class(self._roles, self._values)
+        moving, pivots = np.zeros_like(extreme), []
+        while (errors := self.errors.in_units() * extreme).max() > WIDE:
+            pivots.append(int(errors.argmax()))
+            moving |= self.errors.hold(pivots[-1:])
+        if pivots:
+            self.found.append(Flatness(Cause.BOUNDARY, moving, pivots))
+
+    def add_flat_likelihood(self, at_maximum: bool, uninformed: Bools) -> Bools:
+        """Applies the three rules, and returns all that moves.
+
+        Away from a maximum curvature says little, so only a scale that has run away counts.
+        """
+        structure, scales = self._structure, self._scales
+        is_scale, least_on_ridge = structure.of_kind(Kind.SD, Kind.LOADING), self._ridge_errors()
+        uninformed, every = uninformed & structure.of_kind(Kind.SD), np.zeros_like(is_scale)
+        candidates = self._preferences.copy()
+        while True:
+            errors = np.where(
+                is_scale, self.errors.of(self._scale_gradients), self.errors.in_units()
+            )
+            exceeds_estimate = at_maximum & (errors > scales) & (scales > _SMALL_SCALE)
+            no_limit = (errors > WIDE) & (exceeds_estimate | (scales > _RUNAWAY_SCALE))
+            on_ridge = at_maximum & (errors > least_on_ridge)
+            by_design = at_maximum & uninformed & (errors > np.minimum(scales, 1) + _HELD_ERROR)
+            flat = (no_limit | on_ridge) & ~self._on_boundary | by_design
+            if not candidates[flat].any():
+                return every
+            pivot = first_largest(errors * candidates * flat)
+            candidates[pivot] = 0  # holding a loading need not bound its product with an SD
+            moving = self.errors.hold([pivot]) & ~self._on_boundary
+            moving[pivot] = True
+            every |= moving
+            cause = Cause.NO_LIMIT if no_limit[pivot] and scales[pivot] > 1 else Cause.RIDGE
+            self.found.append(Flatness(cause, moving, [pivot]))
+
+    def _ridge_errors(self) -> Floats:
+        """The standard error that puts each parameter on a ridge; infinite if none does.
+
+        Near the edge of a range, the likelihood is flat in the optimiser's coordinates alone. So
+        SDs and dispersions are exempt, as are the correlations of a variable that hardly varies,
+        and other correlations are judged on their own scale too.
+        """
+        structure, units = self._structure, self.errors.units
+        exempt = structure.of_kind(Kind.SD, Kind.DISPERSION)
+        # Ordinary coefficients are undetermined on their own only through rank or separation.
+        exempt |= structure.of_kind(Kind.FIXED, Kind.CUT) & (self._roles.owner < 0)
+        small = np.append((self._scales <= _SMALL_SCALE) & (units > 0), False)
+        small = small[[variable.sd for variable in structure.variables]]
+        first, second, correlations = arrow_table(structure.correlations)
+        exempt[correlations] = small[first] | small[second]
+        with np.errstate(divide="ignore"):
+            errors = _RIDGE_ERROR / np.where(structure.of_kind(Kind.CORR), units.clip(max=1), 1)
+        return np.where(exempt, np.inf, errors)
+
+    def _hold_pivots(self, movements: Floats) -> list[int]:
+        weights = self._preferences * np.where(self._on_boundary, _ON_BOUNDARY, 1)
+        pivots = choose_pivots(movements, weights)
+        self.errors.hold(pivots)
+        return pivots
 
 
-def _clusters(problem: Problem) -> float:
-    return float(unit_weights(problem, 0).sum()) / weight_scale(problem)
+def rotating(structure: Structure) -> Bools:
+    """The parameters that rotation mixes, and that therefore take no constraints."""
+    mixed = np.zeros(len(structure.parameters), dtype=bool)
+    if structure.exploratory is not None and (factors := structure.exploratory.shape[1]) > 1:
+        mixed[structure.exploratory] = True
+        for link in structure.paths + structure.regressions:
+            mixed[link.parameter] |= link.target < factors
+    return mixed
 
 
-def _may_lack_rank(problem: Problem, fit: Fit, information: Floats) -> bool:
-    clusters = _clusters(problem)
-    leftover = np.linalg.norm(fit.score) / weight_scale(problem)
-    usual = min(clusters, np.median(information.diagonal()))
-    least = max(LOOSE**-2, _LENT * usual) + _PER_SCORE * leftover
-    if fit.boundary:  # where the curvature is a score, whose noise grows with the sample
-        least += 0.1 * np.sqrt(clusters)
-    return fit.integration.se_change > _POOR_RULE or not _exceeds(information, least)
+def _with_rotation(structure: Structure, moving: Bools) -> Bools:
+    mixed = rotating(structure)
+    return moving | mixed & (moving & mixed).any()
 
 
-def _may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
-    if not any(section.family.name in SEPARABLE for section in problem.sections):
-        return False
-    weights = unit_weights(problem, 0)
-    observations = problem.n_observations * weights.mean()
-    least = max(LOOSE**-2, _PER_OBSERVATION * observations / weight_scale(problem))
-    linear = linear_parameters(problem.structure)
-    if not fit.converged:
-        return True
-    if observations > _MANY * weights.mean() and linear.any():
-        triangle, failed = lapack.dpotrf(information)
-        if failed:
-            return True
-        errors = np.linalg.norm(lapack.dtrtrs(triangle, fit.jacobian.T, trans=1)[0], axis=0)
-        if (errors[linear] > 1).any():
-            return True
-        if not _exceeds(information, least) and _predictors_are_firm(problem, errors):
-            return False
-    if _exceeds(information, least):
-        return False
-    others = np.nan_to_num(fit.jacobian[~linear])
-    lengths = np.linalg.norm(others, axis=1)
-    within = leaving(others[lengths > 0] / lengths[lengths > 0, None], 1e-6)
-    return bool(within.size) and not _exceeds(within.T @ information @ within, least)
+def _preferences(structure: Structure) -> Floats:
+    """How gladly each parameter is fixed; zero if it is fixed already."""
+    weights = np.array([_PREFERENCE.get(one.kind, 1.0) for one in structure.parameters])
+    weights[rotating(structure)] = _LAST_RESORT
+    return weights * np.isnan(structure.restrictions.fixed)
 
 
-def _predictors_are_firm(problem: Problem, errors: Floats) -> bool:
-    """Whether no observation's predictor can have a standard error of 1, as separated ones do."""
-    if problem.structure.regressions or problem.structure.mixtures:
-        return False
-    for section in problem.sections:
-        terms = section.terms
-        sizes = np.abs(terms.weight) * section.column_peaks()[terms.column]
-        if (sizes * errors[terms.parameter])[terms.variable < 0].sum() >= 1:
-            return False
-    return True
+def _undefined(problem: Problem, fit: Fit) -> Bools:
+    """The correlations, loadings and paths of a variable that does not vary."""
+    structure = problem.structure
+    undefined = np.zeros(len(fit.values), dtype=bool)
+    absent = np.array([v.sd in fit.boundary for v in structure.variables] + [False])
+    if absent.any():
+        first, second, correlations = arrow_table(structure.correlations)
+        undefined[correlations] = absent[first] | absent[second]
+        absent[_endogenous(structure)] = False
+        _, source, paths = arrow_table(structure.paths)
+        undefined[paths] = absent[source]
+        undefined |= absent[Roles(problem).loading_of]
+    return undefined & np.isnan(structure.restrictions.fixed)
 
 
-def _exceeds(information: Floats, least: float) -> bool:
-    """Whether every eigenvalue does."""
-    return not lapack.dpotrf(information - least * np.eye(len(information)))[1]
+def _endogenous(structure: Structure) -> list[int]:
+    links = structure.paths + structure.regressions
+    return [link.target for link in links if structure.restrictions.fixed[link.parameter] != 0]
 
 
-def _moving(problem: Problem, rank: Rank) -> Bools:
-    mixed = rotating(problem.structure)
-    return rank.moving | mixed & (rank.moving & mixed).any()
+def _rotation_free(structure: Structure, fit: Fit) -> tuple[Floats, Floats]:
+    """The values and their Jacobian, with the length of its item's row for a rotating loading.
 
-
-def _trouble(cause: Cause, moving: Bools, pivots: tuple[int, ...]) -> Trouble:
-    return Trouble(cause, tuple(np.flatnonzero(moving).tolist()), pivots)
-
-
-def printed_eigenvalues(information: Floats, jacobian: Floats, flat: Floats) -> Floats:
-    """In descending order, with a zero for each ``flat`` direction.
-
-    ``jacobian`` has a row for each coordinate of the printed scale. There may be more than the
-    information has, as with rotated loadings, or fewer, if some are left out.
+    One undetermined item would otherwise turn all loadings.
     """
-    if not np.isfinite(information).all():
-        return np.full(len(information), np.nan)
-    firm = np.linalg.qr(flat, mode="complete")[0][:, flat.shape[1] :]
-    curvatures, axes = np.linalg.eigh(firm.T @ information @ firm)
-    # A root of the covariance keeps the digits that parameters in very different units need.
-    root = jacobian @ firm @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-300))
-    moved, sizes, _ = np.linalg.svd(jacobian @ flat, full_matrices=False)
-    moved = moved[:, sizes > 1e-6 * np.linalg.norm(moved.T @ jacobian, axis=1)]
-    spreads = np.linalg.svd(root - moved @ (moved.T @ root), compute_uv=False)
-    with np.errstate(divide="ignore"):
-        eigenvalues = spreads[: len(jacobian) - moved.shape[1]][::-1] ** -2.0
-    return np.append(eigenvalues, np.zeros(moved.shape[1]))
+    values, jacobian = fit.values.copy(), np.nan_to_num(fit.jacobian, posinf=0, neginf=0)
+    if rotating(structure).any():
+        loadings = structure.exploratory
+        jacobian[loadings] = unit_rows(fit.values[loadings])[:, None] @ jacobian[loadings]
+        values[loadings] = np.linalg.norm(fit.values[loadings], axis=1, keepdims=True)
+    return values, jacobian
+
+
+def _scales(roles: Roles, values: Floats, jacobian: Floats) -> tuple[Floats, Floats]:
+    """The unit gradient and the size in units of each scale; zero for other parameters.
+
+    For a loading, ``d(loading * sd) / sd = d loading + (loading / sd) d sd``.
+    """
+    structure = roles.structure
+    sds = np.array([variable.sd for variable in structure.variables] + [-1])
+    sds[_endogenous(structure)] = -1
+    sd = sds[roles.loading_of]
+    own = (sd >= 0) & (values[sd] > 0)
+    gradients = jacobian.copy()
+    gradients[own] += (values[own] / values[sd[own]])[:, None] * jacobian[sd[own]]
+    units = np.linalg.norm(gradients, axis=1)
+    units[(units == 0) | ~structure.of_kind(Kind.SD, Kind.LOADING)] = np.inf
+    return gradients / units[:, None], np.abs(values) / units
+
+
+def _extreme_in_a_class(roles: Roles, values: Floats) -> Bools:
+    own = np.zeros(len(values), dtype=bool)
+    for mixture in roles.structure.mixtures:
+        own[class_parameters(roles, mixture)] = True
+    large = np.abs(values) * roles.sizes > _EXTREME_PREDICTOR
+    extreme = own & large & bounded_parameters(roles.problem)
+    # An item's other parameters in that class then compare one vanishing chance with another.
+    for section in roles.problem.sections:
+        used = section.terms.parameter[section.terms.parameter >= 0]
+        classes = roles.owner[used[extreme[used]]]
+        extreme[used] |= own[used] & np.isin(roles.owner[used], classes)
+    return extreme
+
+
+examine = diagnose_fit

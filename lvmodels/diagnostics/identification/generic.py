@@ -11,14 +11,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints, members_of
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import class_parameters
 from lvmodels.core.charts import optimiser_chart, printed_chart
-from lvmodels.core.clusters import keep_observations
+from lvmodels.core.clusters import copy_clusters
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.linear_algebra import inverse_root, solve_scaled
 from lvmodels.core.prepare import Prepared, prepare
-from lvmodels.core.problem import Level, Problem, Section
+from lvmodels.core.problem import Problem, Section
 from lvmodels.core.roles import Roles, column_sizes
 from lvmodels.core.simulation import with_responses
 from lvmodels.core.structure import Kind, arrow_table
@@ -26,7 +26,10 @@ from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.estimate.objective import Objective
 from lvmodels.estimate.starts.values import class_gram, nearest_feasible, random_start, start_values
 
-_CLASS_SPREAD = 1.0
+# Each direction in the space of a section's columns keeps about this many observations.
+_PER_COLUMN = 8
+# Larger units and more trials add work, and rarely rank.
+_OBSERVATIONS_PER_UNIT, _UNITS_PER_UNIT, _MOST_TRIALS = 24, 8, 40
 
 
 def moderated(problem: Problem) -> Problem:
@@ -79,7 +82,7 @@ def generic_values(problem: Problem, rng: np.random.Generator, jitter: float) ->
         own = class_parameters(roles, mixture)
         deviations = values[own] - values[own].mean(0)
         spread = np.sqrt(np.sum(deviations @ class_gram(roles, own[0], values) * deviations))
-        wanted = _CLASS_SPREAD * np.sqrt(own.size)
+        wanted = np.sqrt(own.size)  # classes differ by about 1 in each predictor
         values[own] += deviations * (wanted / spread - 1 if spread else 0)
     _set_latent_part(roles, values, rng)
     values = nearest_feasible(roles, values)
@@ -104,9 +107,9 @@ def _recentred(prepared: Prepared, values: Floats, plain: Floats) -> Floats:
     changes = np.column_stack([found.jacobian @ basis[chart.coordinates], excess])
     products, start = np.zeros((changes.shape[1],) * 2), 0
     for mask, gram in zip(live, prepared.grams, strict=True):
-        column, slot = np.nonzero(mask)
-        means = changes[start + np.flatnonzero(slot == 0)]
-        products += means.T @ gram[np.ix_(column[slot == 0], column[slot == 0])] @ means
+        column, dimension = np.nonzero(mask)
+        means = changes[start + np.flatnonzero(dimension == 0)]
+        products += means.T @ gram[np.ix_(column[dimension == 0], column[dimension == 0])] @ means
         start += len(column)
     return values - basis @ solve_scaled(products[:-1, :-1], products[:-1, -1])
 
@@ -148,49 +151,33 @@ def _natural_units(roles: Roles) -> Floats:
     return np.where(given > 0, given, units)
 
 
-# Each direction in the space of a section's columns keeps about this many observations.
-_PER_COLUMN = 8
-_OBSERVATIONS_PER_UNIT, _UNITS_PER_UNIT = 24, 8
-_MOST_TRIALS = 40
-
-
 def probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> Problem:
     """At least about this many clusters like the problem's, without weights."""
-    problem = _with_rows_repeated(problem)
+    # A frequency within a cluster stands for further observations, so spell a few of them out.
+    repeats = [_at_most(section.frequency, _OBSERVATIONS_PER_UNIT) for section in problem.sections]
+    if any(times is not None for times in repeats):
+        problem = copy_clusters(problem, [], repeats).problem
     rarities = [_leverages(section) for section in problem.sections]
-    unit_rarities = _unit_rarities(problem, rarities)
-    top = problem.clusters.size
-    expected = np.maximum(clusters / top, _PER_COLUMN * unit_rarities[0])
-    originals = [np.repeat(np.arange(top), (expected + rng.random(top)).astype(int))]
-    levels = [Level(len(originals[0]))]
-    for level, rarity in zip(problem.levels[1:], unit_rarities[1:], strict=True):
+    top_rarity, *inner_rarities = _unit_rarities(problem, rarities)
+    expected = np.maximum(clusters / len(top_rarity), _PER_COLUMN * top_rarity)
+    units = [(expected + rng.random(len(expected))).astype(int)]
+    for level, rarity in zip(problem.levels[1:], inner_rarities, strict=True):
         kept = _thinned(level.parent, rarity, _UNITS_PER_UNIT, rng)
-        members, parent = _copies(level.parent, kept, originals[-1])
-        if level.frequency is not None:
-            times = np.where(level.frequency[members] > 1, 2, 1)
-            members, parent = np.repeat(members, times), np.repeat(parent, times)
-        originals.append(members)
-        levels.append(Level(len(members), {len(levels) - 1: parent}))
-    sections = []
-    for section, rarity in zip(problem.sections, rarities, strict=True):
-        kept = _thinned(section.unit, rarity, _OBSERVATIONS_PER_UNIT, rng)
-        members, unit = _copies(section.unit, kept, originals[section.level])
-        part = keep_observations(section, members)
-        trials = None if part.trials is None else np.minimum(part.trials, _MOST_TRIALS)
-        part = replace(part, unit=unit, trials=trials, frequency=None, sampling=None)
-        sections.append(part)
-    return Problem(problem.structure, tuple(levels), tuple(sections))
+        units.append(kept if level.frequency is None else kept * (1 + (level.frequency > 1)))
+    observations = [
+        _thinned(section.unit, rarity, _OBSERVATIONS_PER_UNIT, rng)
+        for section, rarity in zip(problem.sections, rarities, strict=True)
+    ]
+    probe = copy_clusters(problem, units, observations, weights=()).problem
+    sections = [
+        one if one.trials is None else replace(one, trials=np.minimum(one.trials, _MOST_TRIALS))
+        for one in probe.sections
+    ]
+    return replace(probe, sections=tuple(sections))
 
 
-def _with_rows_repeated(problem: Problem) -> Problem:
-    """A frequency within a cluster stands for further observations, so spell a few of them out."""
-    sections = []
-    for section in problem.sections:
-        if section.frequency is not None:
-            times = np.ceil(np.minimum(section.frequency, _OBSERVATIONS_PER_UNIT)).astype(int)
-            section = keep_observations(section, np.repeat(np.arange(len(times)), times))
-        sections.append(section)
-    return replace(problem, sections=tuple(sections))
+def _at_most(frequency: Floats | None, most: int) -> Ints | None:
+    return None if frequency is None else np.ceil(np.minimum(frequency, most)).astype(int)
 
 
 def _leverages(section: Section) -> Floats:
@@ -236,12 +223,3 @@ def _thinned(holder: Ints, rarity: Floats, enough: int, rng: np.random.Generator
     """The rare members, and enough of the others in each unit that holds them."""
     share = np.maximum(enough / np.bincount(holder)[holder], _PER_COLUMN * rarity)
     return rng.random(len(holder)) < share
-
-
-def _copies(holder: Ints, kept: Bools, originals: Ints) -> tuple[Ints, Ints]:
-    """The kept members of each copy of a unit, and the copy that each then belongs to."""
-    wanted = np.zeros(max(holder.max(initial=0), originals.max(initial=0)) + 1, dtype=bool)
-    wanted[originals] = True
-    members = np.flatnonzero(kept & wanted[holder])
-    places, copy = members_of(holder[members], originals, len(wanted))
-    return members[places], copy

@@ -8,6 +8,7 @@ the data alone, however far the fit has gone.
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 from scipy.optimize import linprog
 
 from lvmodels.arrays import Bools, Floats
@@ -16,12 +17,26 @@ from lvmodels.core.linear_algebra import inverse_root
 from lvmodels.core.problem import Problem, Section, is_membership
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind, Structure, arrow_table
-from lvmodels.diagnostics.identification.records import leaving
+from lvmodels.core.weights import unit_weights, weight_scale
+from lvmodels.diagnostics.identification.uncertainty import (
+    WIDE,
+    eigenvalues_exceed,
+    null_basis,
+    unit_rows,
+)
+from lvmodels.estimate.fit import Fit
 
 SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
 _SLACK, _CLEARED = 1e-7, 1e-5
+# The linear programme takes on this many of the bounds at a time.
 _ADDED_BOUNDS = 200
+# The most information that a converged fit leaves on a separated observation.
+_LEFT_INFORMATION = 3e-3
+# Among more observations than this, a fit may stop when a rare dummy has only begun to diverge.
+_MANY_OBSERVATIONS = 50_000
+# A direction that moves a parameter by under this share of its unit leaves it alone.
+_NO_MOVEMENT = 1e-6
 
 
 class _Bounds(NamedTuple):
@@ -40,18 +55,53 @@ def bounded_parameters(problem: Problem) -> Bools:
     return bounded[:-1] | problem.structure.of_kind(Kind.LOCATION) & bool(sections)
 
 
-def linear_parameters(structure: Structure) -> Bools:
+def _linear_parameters(structure: Structure) -> Bools:
     """Those that can only shift predictors, whatever the latent variables."""
     linear = structure.of_kind(Kind.FIXED, Kind.CUT)
     linear[arrow_table(structure.regressions)[2]] = True
     return linear
 
 
+def may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
+    """False if the linear parameters have more information than separation would leave them."""
+    if not any(section.family.name in SEPARABLE for section in problem.sections):
+        return False
+    if not fit.converged:
+        return True
+    weight = unit_weights(problem, 0).mean() / weight_scale(problem)
+    least = max(WIDE**-2, _LEFT_INFORMATION * problem.n_observations * weight)
+    linear, ample = _linear_parameters(problem.structure), eigenvalues_exceed(information, least)
+    if problem.n_observations > _MANY_OBSERVATIONS and linear.any():
+        triangle, failed = lapack.dpotrf(information)
+        if failed:
+            return True
+        errors = np.linalg.norm(lapack.dtrtrs(triangle, fit.jacobian.T, trans=1)[0], axis=0)
+        if (errors[linear] > 1).any():
+            return True
+        ample = ample or _predictors_are_precise(problem, errors)
+    if ample:
+        return False
+    within = null_basis(unit_rows(np.nan_to_num(fit.jacobian[~linear])), _NO_MOVEMENT)
+    return bool(within.size) and not eigenvalues_exceed(within.T @ information @ within, least)
+
+
+def _predictors_are_precise(problem: Problem, errors: Floats) -> bool:
+    """Whether no observation's predictor can have a standard error of 1, as separated ones do."""
+    if problem.structure.regressions or problem.structure.mixtures:
+        return False
+    for section in problem.sections:
+        terms = section.terms
+        sizes = np.abs(terms.weight) * section.column_peaks()[terms.column]
+        if (sizes * errors[terms.parameter])[terms.variable < 0].sum() >= 1:
+            return False
+    return True
+
+
 def diverging_directions(problem: Problem, values: Floats) -> Floats:
     """(parameters, directions): the changes that affect only perfectly predicted responses."""
     structure = problem.structure
     basis = structure.restrictions.basis
-    linear = linear_parameters(structure)
+    linear = _linear_parameters(structure)
     linear &= Roles(problem).owner < 0
     basis = basis[:, ~basis[~linear].any(0)]
     groups: list[_Bounds] = []
@@ -126,14 +176,13 @@ def _unbounded(rows: Floats) -> Floats:
     """A basis for the changes that affect only the bounds which some change can clear."""
     rows = rows[rows.any(axis=1)]
     whitening = inverse_root(rows.T @ rows)
-    rows = rows @ whitening
-    rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    rows = unit_rows(rows @ whitening)
     binding = np.ones(len(rows), dtype=bool)
     while binding.any() and (cleared := _cleared(rows[binding])).any():
         binding[binding] = ~cleared
     if binding.all():
         return whitening[:, :0]
-    free = leaving(np.asarray(np.linalg.qr(rows * binding[:, None], mode="r")), _SLACK)
+    free = null_basis(np.asarray(np.linalg.qr(rows * binding[:, None], mode="r")), _SLACK)
     # What changes no bound at all is not identified, but does not diverge.
     _, sizes, axes = np.linalg.svd(rows[~binding] @ free, full_matrices=False)
     return whitening @ free @ axes[sizes > _CLEARED].T

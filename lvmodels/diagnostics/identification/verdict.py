@@ -1,36 +1,46 @@
 """A diagnosis of identification in words, and the report that models and results both give."""
 
-from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from lvmodels.api.delegation import attribute, method
 from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats
 from lvmodels.core.charts import k_params
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import weight_scale
-from lvmodels.diagnostics.identification.diagnosis import examine, printed_eigenvalues
-from lvmodels.diagnostics.identification.records import (
-    EMPIRICAL,
-    IDENTIFIED,
+from lvmodels.design.design import Design
+from lvmodels.diagnostics.identification.diagnosis import (
     Cause,
     Diagnosis,
-    Trouble,
+    Flatness,
+    diagnose_fit,
+    diagnose_model,
     rotating,
 )
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table
+from lvmodels.estimate.fit import Fit
+from lvmodels.inference.estimate import Estimate, Findings, cached
 from lvmodels.parallel import threads
+
+IDENTIFIED = "identified"
+EMPIRICAL = "empirically underidentified"
+UNDERIDENTIFIED = "underidentified"
 
 # A warning spells out this many constraints, and the report all of them.
 _MOST_SHOWN = 4
+_STRONGEST_PAIRS = 5
+# Correlations that agree to so many decimals come from tied parameters.
+_TIED_DECIMALS = 12
+# A flat direction that moves the printed parameters by under this share of their units is unseen.
+_NO_MOVEMENT = 1e-6
 
 
 class Verdict(NamedTuple):
-    """Plain data, which can be saved."""
+    """A diagnosis in words. Its fields are part of the saved format."""
 
     status: str
     rank: int
@@ -43,24 +53,24 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of(cls, structure: Structure, diagnosis: Diagnosis, cautions: tuple[str, ...]) -> "Verdict":
-        """``cautions`` are known reasons why a model of full rank fails in practice."""
-        names, faults, count = structure.names, diagnosis.faults, k_params(structure)
-        loose = {parameter for trouble in faults for parameter in trouble.parameters}
-        edge = {p for t in diagnosis.troubles if t.cause is Cause.EDGE for p in t.parameters}
-        # An edge may be where a ridge ends, so it is fixed along with any fault.
-        pivots = [pivot for trouble in diagnosis.troubles for pivot in trouble.pivots if faults]
+        count, names = k_params(structure), structure.names
+        rank = count - diagnosis.deficiency
+        faults = [one for one in diagnosis.found if one.cause is not Cause.BOUNDARY]
+        flat = {number for one in faults for number in np.flatnonzero(one.moving)}
+        moving = {number for one in diagnosis.found for number in np.flatnonzero(one.moving)}
+        # A boundary may be where a ridge ends, so it is fixed along with any fault.
+        pivots = [pivot for one in diagnosis.found for pivot in one.pivots if faults]
         mixed = rotating(structure)
         remedy = [f"{names[p]} = {diagnosis.values[p]:.5g}" for p in pivots if not mixed[p]]
-        status = EMPIRICAL if cautions and diagnosis.status == IDENTIFIED else diagnosis.status
         return cls(
-            status,
-            count - diagnosis.deficiency,
+            UNDERIDENTIFIED if rank < count else EMPIRICAL if faults or cautions else IDENTIFIED,
+            rank,
             count,
-            [names[parameter] for parameter in sorted(loose)],
-            [*cautions, *_sentences(structure, diagnosis, count)],
+            [names[number] for number in sorted(flat)],
+            [*cautions, *(_sentence(structure, fault, rank, count) for fault in faults)],
             remedy,
             _advice(remedy, len(remedy) < len(pivots), bool(faults and structure.mixtures)),
-            [names[parameter] for parameter in sorted(edge - loose)],
+            [names[number] for number in sorted(moving - flat)],
         )
 
     @property
@@ -82,32 +92,24 @@ class Verdict(NamedTuple):
         )
 
 
-def _sentences(structure: Structure, diagnosis: Diagnosis, count: int) -> Iterator[str]:
-    for trouble in diagnosis.faults:
-        names = listed([structure.names[parameter] for parameter in trouble.parameters])
-        several = len(trouble.parameters) > 1
-        if trouble.cause is Cause.STRUCTURE:
-            yield (
-                f"Its rank is {count - diagnosis.deficiency:,} for {count:,} free parameters: "
-                f"{names} can change{' together' * several} without changing the distribution of "
-                "the data."
-            )
-        elif trouble.cause is Cause.SEPARATION:
-            yield (
-                f"Some responses are predicted perfectly (separation), so the data set no limit "
-                f"to {names}."
-            )
-        else:
-            yield _flat_sentence(structure, trouble)
-
-
-def _flat_sentence(structure: Structure, trouble: Trouble) -> str:
-    name, kind = structure.parameters[trouble.pivots[0]]
-    others = [structure.names[p] for p in trouble.parameters if p != trouble.pivots[0]]
-    company = f", along with {listed(others)}" if others else ""
-    if trouble.cause is Cause.RIDGE:
-        return f"The likelihood of these data barely changes as {name} moves{company}."
-    subject = name if kind is Kind.SD else f"the size of {name}"
+def _sentence(structure: Structure, fault: Flatness, rank: int, count: int) -> str:
+    moving = [structure.names[number] for number in np.flatnonzero(fault.moving)]
+    if fault.cause is Cause.RANK:
+        return (
+            f"Its rank is {rank:,} for {count:,} free parameters: {listed(moving)} can change"
+            f"{' together' * (len(moving) > 1)} without changing the distribution of the data."
+        )
+    if fault.cause is Cause.SEPARATION:
+        return (
+            "Some responses are predicted perfectly (separation), so the data set no limit to "
+            f"{listed(moving)}."
+        )
+    pivot = structure.parameters[fault.pivots[0]]
+    others = [name for name in moving if name != pivot.name]
+    if fault.cause is Cause.RIDGE:
+        company = f", along with {listed(others)}" if others else ""
+        return f"The likelihood of these data barely changes as {pivot.name} moves{company}."
+    subject = pivot.name if pivot.kind is Kind.SD else f"the size of {pivot.name}"
     return (
         f"The likelihood is almost flat: the data give {subject} no upper limit. "
         + f"It moves with {listed(others)}." * bool(others)
@@ -127,9 +129,6 @@ def _advice(remedy: list[str], incomplete: bool, has_classes: bool) -> str:
     if has_classes:
         advice.append("Fewer classes may serve better.")
     return " ".join(advice)
-
-
-_STRONGEST_PAIRS = 5
 
 
 class Identification:
@@ -199,65 +198,138 @@ class Identification:
 def _strongest_pairs(corr: pd.DataFrame) -> pd.DataFrame:
     first, second = np.triu_indices(len(corr), 1)
     values = corr.to_numpy()[first, second]
-    untied = np.flatnonzero(np.abs(values) < 1 - 1e-12)
+    untied = np.flatnonzero(np.abs(values) < 1 - 10.0**-_TIED_DECIMALS)
     # Members of a tied group repeat each other's correlations.
-    distinct = untied[np.unique(values[untied].round(12), return_index=True)[1]]
+    distinct = untied[np.unique(values[untied].round(_TIED_DECIMALS), return_index=True)[1]]
     chosen = distinct[np.argsort(-np.abs(values[distinct]))[:_STRONGEST_PAIRS]]
     labels = [f"{corr.index[first[pair]]} and {corr.index[second[pair]]}" for pair in chosen]
     return pd.DataFrame({"correlation": values[chosen]}, index=labels)
 
 
+def model_identification(design: Design) -> Identification:
+    """Whether any responses at this design could determine the parameters.
+
+    The rank is that of the map from the parameters to the distribution of the data, at generic
+    points. A model of full rank may still be empirically underidentified, which only
+    `LatentResults.identification` can tell.
+
+    Returns
+    -------
+    Identification
+        Its ``remedy`` fixes parameters at the customary 0 or 1.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> model = lv.FactorModel.from_formula(
+    ...     "y1 + y2 ~ 1", lv.datasets.load_influenza(), factors=1, family="binomial",
+    ...     freq_weights="count")
+    >>> model.identification()
+    <Identification: underidentified, rank 3 of 4>
+    """
+    with threads():
+        return Identification(_in_words(design, diagnose_model(design.problem)))
+
+
+def check_fit(design: Design, fit: Fit) -> Findings:
+    """The check that follows every fit."""
+    diagnosis, flat, undetermined = diagnose_fit(design.problem, fit)
+    lacking = tuple(np.flatnonzero(undetermined).tolist())
+    if not (diagnosis.found or design.cautions):
+        return Findings(flat, lacking)
+    words = _in_words(design, diagnosis)
+    return Findings(flat, lacking, words.warnings, words.notes)
+
+
+def identification(estimate: Estimate) -> Identification:
+    """Whether these data determine the parameters; if not, which ones, why, and a remedy.
+
+    The diagnostics are those of Rabe-Hesketh and Skrondal (2001), Biometrics 57.
+
+    Returns
+    -------
+    Identification
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> results = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 + y4 ~ 1", lv.datasets.load_influenza(), factors=1,
+    ...     family="binomial", freq_weights="count").fit()
+    >>> results.identification()
+    <Identification: identified, rank 8 of 8>
+    """
+    fit, index = estimate.fit, estimate.parameters.index
+    left_out = [*fit.boundary, *np.flatnonzero(~np.isfinite(fit.jacobian).all(axis=1))]
+    rows = np.setdiff1d(estimate.design.problem.structure.restrictions.free, left_out)
+    eigenvalues = _printed_eigenvalues(
+        fit.information / fitted_weight_scale(estimate), fit.jacobian[rows], estimate.findings.flat
+    )
+    corr = estimate.cov_params / np.outer(estimate.bse, estimate.bse)
+    return Identification(verdict(estimate), eigenvalues, pd.DataFrame(corr, index, index))
+
+
+def on_boundary(estimate: Estimate) -> list[str]:
+    """The parameters estimated at the edge of their range.
+
+    Such are an SD of zero, and the log-odds of a probability of 0 or 1 in a latent class.
+    """
+    names = [estimate.parameters.names[number] for number in estimate.fit.boundary]
+    return names + (verdict(estimate).at_edge if estimate.findings.notes else [])
+
+
+@cached
+def verdict(estimate: Estimate) -> Verdict:
+    """Results keep only the findings, so a fit that had any is diagnosed again."""
+    if estimate.kept:
+        return Verdict(**estimate.kept.verdict)
+    design, fit = estimate.model_design, estimate.maximum
+    if not (estimate.findings.warnings or estimate.findings.notes):
+        return _in_words(design, Diagnosis(0, [], fit.values))
+    with threads():
+        return _in_words(design, diagnose_fit(design.problem, fit)[0])
+
+
+def identified_rank(estimate: Estimate) -> int:
+    """The free parameters, less those that no sample could determine."""
+    return verdict(estimate).rank if estimate.findings.warnings else estimate.k_params
+
+
+def fitted_weight_scale(estimate: Estimate) -> float:
+    """The `weight_scale` of the fitted rows, even after they are removed."""
+    kept = estimate.kept
+    return kept.weight_scale if kept else weight_scale(estimate.model_design.problem)
+
+
+def _printed_eigenvalues(information: Floats, jacobian: Floats, flat: Floats) -> Floats:
+    """In descending order, with a zero for each ``flat`` direction.
+
+    ``jacobian`` has a row for each coordinate of the printed scale. There may be more than the
+    information has, as with rotated loadings, or fewer, if some are left out.
+    """
+    if not np.isfinite(information).all():
+        return np.full(len(information), np.nan)
+    firm = np.linalg.qr(flat, mode="complete")[0][:, flat.shape[1] :]
+    curvatures, axes = np.linalg.eigh(firm.T @ information @ firm)
+    # A root of the covariance keeps the digits that parameters in very different units need.
+    root = jacobian @ firm @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-300))
+    moved, sizes, _ = np.linalg.svd(jacobian @ flat, full_matrices=False)
+    moved = moved[:, sizes > _NO_MOVEMENT * np.linalg.norm(moved.T @ jacobian, axis=1)]
+    spreads = np.linalg.svd(root - moved @ (moved.T @ root), compute_uv=False)
+    with np.errstate(divide="ignore"):
+        eigenvalues = spreads[: len(jacobian) - moved.shape[1]][::-1] ** -2.0
+    return np.append(eigenvalues, np.zeros(moved.shape[1]))
+
+
+def _in_words(design: Design, diagnosis: Diagnosis) -> Verdict:
+    return Verdict.of(design.problem.structure, diagnosis, design.cautions)
+
+
 class IdentificationMixin(ResultsCore):
-    def identification(self) -> Identification:
-        """Whether these data determine the parameters; if not, which ones, why, and a remedy.
-
-        The diagnostics are those of Rabe-Hesketh and Skrondal (2001), Biometrics 57.
-
-        Returns
-        -------
-        Identification
-
-        Examples
-        --------
-        >>> import lvmodels as lv
-        >>> results = lv.FactorModel.from_formula(
-        ...     "y1 + y2 + y3 + y4 ~ 1", lv.datasets.load_influenza(), factors=1,
-        ...     family="binomial", freq_weights="count").fit()
-        >>> results.identification()
-        <Identification: identified, rank 8 of 8>
-        """
-        fit, covariance = self._fit, self.cov_params()
-        left_out = [*fit.boundary, *np.flatnonzero(~np.isfinite(fit.jacobian).all(axis=1))]
-        rows = np.setdiff1d(self._design.problem.structure.restrictions.free, left_out)
-        eigenvalues = printed_eigenvalues(
-            fit.information / self._weight_scale, fit.jacobian[rows], self._findings.flat
-        )
-        return Identification(self._verdict, eigenvalues, covariance / np.outer(self.bse, self.bse))
-
-    @property
-    def on_boundary(self) -> list[str]:
-        """The parameters estimated at the edge of their range.
-
-        Such are an SD of zero, and the log-odds of a probability of 0 or 1 in a latent class.
-        """
-        return super().on_boundary + (self._verdict.at_edge if self._findings.notes else [])
-
-    @cached_property
-    def _verdict(self) -> Verdict:
-        if kept := self._extras.get("identification"):
-            return Verdict(**kept["verdict"])
-        design, fit = self._model._design, self._maximum
-        diagnosis = Diagnosis(0, (), fit.values)
-        if self._findings.warnings or self._findings.notes:
-            with threads():
-                diagnosis = examine(design.problem, fit).diagnosis
-        return Verdict.of(design.problem.structure, diagnosis, design.cautions)
-
-    @property
-    def _weight_scale(self) -> float:
-        kept = self._extras.get("identification")
-        return kept["weight_scale"] if kept else weight_scale(self._model._design.problem)
+    identification = method(identification)
+    on_boundary = attribute(on_boundary)  # type: ignore[assignment]
 
     def _lasting_extras(self) -> dict[str, Any]:
-        kept = {"verdict": self._verdict._asdict(), "weight_scale": self._weight_scale}
+        scale = fitted_weight_scale(self._estimate)
+        kept = {"verdict": verdict(self._estimate)._asdict(), "weight_scale": scale}
         return super()._lasting_extras() | {"identification": kept}

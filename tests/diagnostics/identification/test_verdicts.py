@@ -19,7 +19,8 @@ from identification_cases import (
 from identification_rates import GROUPS, trial
 
 import lvmodels as lv
-from lvmodels.diagnostics.identification import diagnosis
+from lvmodels.diagnostics.identification.rank import may_lack_rank
+from lvmodels.diagnostics.identification.separation import may_separate
 
 SLOW = ("classes", "mass points", "a class with", "exploratory, binomial", "cluster's dummy")
 
@@ -225,12 +226,20 @@ def test_the_report_survives_saving(rng, alarmed, tmp_path, remove_data):
     assert str(loaded.identification().summary()) == str(results.identification().summary())
 
 
-def test_a_sound_fit_runs_no_costly_check(rng, monkeypatch):
-    for name in "generic_rank", "diverging_directions":
-        monkeypatch.setattr(diagnosis, name, lambda *_: pytest.fail("a costly check ran"))
+def test_a_sound_fit_runs_no_costly_check(rng):
     for case in "one factor, binomial", "random intercept, ordinal", "exploratory, gaussian":
-        report = SOUND[case](rng, 100).fit().identification()
+        results = SOUND[case](rng, 100).fit()
+        problem, fit = results._estimate.model_design.problem, results._estimate.maximum
+        assert not may_lack_rank(problem, fit, fit.information)
+        assert not may_separate(problem, fit, fit.information)
+        report = results.identification()
         assert len(report.eigenvalues) == report.rank == report.k_params
+
+
+def test_a_fault_is_reported_once(alarmed):
+    model = SOUND["one factor, binomial"](np.random.default_rng([5, 10]), 10)
+    remedy = alarmed(model.fit, "no upper limit").identification().remedy
+    assert len(remedy) == len(set(remedy)) > 0
 
 
 def binomial_normal(**options):
