@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -9,7 +10,6 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Level, Predictor, Problem, Section
-from lvmodels.families.base import CONTINUOUS
 
 # A subsample has at least about this many of each.
 _OBSERVATIONS, _OBSERVATIONS_PER_SECTION = 20_000, 2_000
@@ -24,13 +24,7 @@ def fingerprints(problem: Problem, dtype: type = np.float64) -> list[Ints]:
 
     A unit's own weights are left out; those of everything within it count.
     """
-
-    def absorb(state: Ints, *columns: Floats | None) -> Ints:
-        for column in columns:
-            if column is not None:
-                state = scramble(state + column.astype(dtype).astype(float).view(np.uint64))
-        return state
-
+    absorb = partial(hash_columns, dtype=dtype)
     hashes = [np.zeros(level.size, dtype=np.uint64) for level in problem.levels]
     for number, section in enumerate(problem.sections):
         rows = scramble(np.full(len(section.predictors[0].design), number, dtype=np.uint64))
@@ -45,6 +39,14 @@ def fingerprints(problem: Problem, dtype: type = np.float64) -> list[Ints]:
         own = absorb(scramble(hashes[depth]), level.frequency, level.sampling)
         np.add.at(hashes[depth - 1], level.parent, own)
     return hashes
+
+
+def hash_columns(state: Ints, *columns: Floats | None, dtype: type = np.float64) -> Ints:
+    """Hashes that also depend on these columns, rounded to ``dtype``."""
+    for column in columns:
+        if column is not None:
+            state = scramble(state + column.astype(dtype).astype(float).view(np.uint64))
+    return state
 
 
 def scramble(state: Ints) -> Ints:
@@ -176,7 +178,7 @@ def keep_observations(section: Section, kept: Ints) -> Section:
 def _may_repeat(problem: Problem) -> bool:
     """False where clusters are plainly too varied for the search to pay."""
     clusters = problem.clusters.size
-    if any(section.family.name in CONTINUOUS for section in problem.sections):
+    if any(section.family.continuous for section in problem.sections):
         return False
     observations = problem.n_observations
     rows = sum(len(section.predictors[0].design) for section in problem.sections)
@@ -218,7 +220,7 @@ def sample_clusters(problem: Problem, size: int) -> Problem:
     for section in problem.sections:
         own = problem.units(section, 0)
         # Keep every section, and every category of an ordinal one.
-        kinds = section.y.astype(int) if section.family.name == "ordinal" else np.zeros_like(own)
+        kinds = section.y.astype(int) if section.family.n_cuts else np.zeros_like(own)
         for kind in np.flatnonzero(np.bincount(kinds, draws[own]) == 0):
             draws[order[np.isin(order, own[kinds == kind])][:1]] = 1
     return keep_clusters(problem, draws > 0, draws[draws > 0])
@@ -249,7 +251,7 @@ def _needed(section: Section, share: float) -> Ints:
     """No section may lose most of its few observations, nor an ordinal one a category."""
     count = len(section.y)
     needed = np.arange(min(count, 100) if count * share < 100 else 0)
-    if section.family.name != "ordinal":
+    if not section.family.n_cuts:
         return needed
     examples = np.zeros(int(section.y.max()) + 1, dtype=int)
     examples[section.y.astype(int)] = np.arange(count)
@@ -258,5 +260,5 @@ def _needed(section: Section, share: float) -> Ints:
 
 def _has_varying_cuts(section: Section) -> bool:
     """Such cuts could cross at an observation that a subsample leaves out."""
-    cuts = section.predictors[1:] if section.family.name == "ordinal" else ()
+    cuts = section.predictors[section.family.cuts] if section.family.cumulative else ()
     return any((cut.design != cut.design[0]).any() for cut in cuts)

@@ -65,9 +65,9 @@ def reduce_columns(section: Section) -> tuple[Section, Floats]:
         mixing[columns, predictor.columns] = own_mixing
         gram[columns, columns] = own_gram / unit**2
         start = columns.stop
-    if section.family.name == "ordinal":
+    if section.family.n_cuts:
         # Only a cut's distance from the location matters, however far both are from zero.
-        location, *cuts = predictors[: section.family.outcomes()]
+        location, cuts = predictors[0], predictors[section.family.cuts]
         for cut in cuts:
             cross = cut.design.T @ location.design / (max(1, len(cut.design)) * len(cuts))
             gram[cut.columns, location.columns] = -cross

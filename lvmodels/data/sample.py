@@ -23,8 +23,9 @@ from lvmodels.data.parsed import Groups, ParsedSpec, Weight, groups_name
 from lvmodels.data.records import Grouping, Response
 from lvmodels.data.regressors import ITEM, Values
 from lvmodels.data.responses import check_counts, encode, with_categories
-from lvmodels.data.selection import Purpose, Selection, argument_for, groups_read, select
+from lvmodels.data.selection import Purpose, Selection, argument_for, groups_read, select, takes
 from lvmodels.data.weights import check_zeros, read_weights, refuse_ambiguous, row_frequencies
+from lvmodels.families import Support, family_named, registered
 from lvmodels.spec.spec import ALL
 
 
@@ -176,7 +177,7 @@ def _read_responses(
             y = encode(response, answers[number], trials[number], in_table)
         else:
             y = np.zeros(size)
-        if response.family == "choice":
+        if response.family.support is Support.ALTERNATIVES:
             sets, _ = find_units(table, plan.choice_set, in_table)
         counted = trials[number]
         if counted is not None and (counted == 1).all():
@@ -187,10 +188,12 @@ def _read_responses(
 
 def _check_arguments(plan: ParsedSpec, responses: list[Response]) -> None:
     """Refuse trials and exposures that no response would use."""
-    for argument, users in (("trials", "binomial"), ("exposure", "poisson, negbin and gamma")):
+    for argument in ("trials", "exposure"):
         for key in getattr(plan.spec, argument):
             meant = [response for response in responses if key in (ALL, response.label)]
             if meant and all(argument_for(plan, argument, one) is None for one in meant):
+                *others, last = (n for n in registered() if takes(family_named(n), argument))
+                users = f"{', '.join(others)} and {last}" if others else last
                 raise ValueError(
                     f"{argument} applies to {users} responses, but {meant[0].label!r} is "
                     f"{meant[0].family}. Leave it out, or change the family."

@@ -14,8 +14,8 @@ from lvmodels.data.groupings import idle_choices, label_of
 from lvmodels.data.limits import check_items
 from lvmodels.data.parsed import Groups, ParsedSpec, Weight
 from lvmodels.data.records import NO_RESPONSE, ZERO_WEIGHT, Response
-from lvmodels.families.base import LOG_LINK
-from lvmodels.spec.families import family_and_link
+from lvmodels.families import Family, Support
+from lvmodels.spec.families import family_of
 from lvmodels.spec.spec import ALL, for_item
 from lvmodels.text import label_text, suggestion, unquote
 
@@ -49,9 +49,14 @@ class Selection:
 
 def argument_for(plan: ParsedSpec, argument: str, response: Response) -> str | float | None:
     """A response's trials, offset or exposure. One for all items serves those that can use it."""
-    families = {"trials": ("binomial",), "exposure": LOG_LINK}.get(argument, (response.family,))
     value = for_item(getattr(plan.spec, argument), response.label)
-    return value if response.family in families else None
+    return value if takes(response.family, argument) else None
+
+
+def takes(family: Family, argument: str) -> bool:
+    """Whether trials, an offset or an exposure mean anything to a family."""
+    meaningful = {"trials": family.support is Support.SUCCESSES, "exposure": family.multiplicative}
+    return meaningful.get(argument, True)
 
 
 def select(
@@ -147,7 +152,7 @@ def _either(first: Bools | None, second: Bools | None) -> Bools | None:
 def _needs(plan: ParsedSpec, purpose: Purpose, response: Response, number: int) -> dict[str, bool]:
     """The columns that an observation needs, and whether each is part of its answer."""
     needs = {argument_for(plan, argument, response): False for argument in ("offset", "exposure")}
-    if response.family == "choice":
+    if response.family.support is Support.ALTERNATIVES:
         needs |= dict.fromkeys(plan.choice_set, False)
     if purpose.responses:
         sources = [plan.responses[number]] if plan.spec.wide else plan.responses
@@ -167,7 +172,7 @@ def _select_wide(
         labels = [unquote(code) for code in plan.spec.responses]
         _check_item_keys(plan, labels)
         responses = [
-            Response(label, *family_and_link(plan.spec, label), (), expression.column)
+            Response(label, family_of(plan.spec, label), (), expression.column)
             for label, expression in zip(labels, plan.responses, strict=True)
         ]
     absent = []
@@ -211,7 +216,7 @@ def _select_long(
         else:
             unanswered = _either(unanswered, gaps)
     for number, response in enumerate(responses):
-        if response.family == "choice" and purpose.responses:
+        if response.family.support is Support.ALTERNATIVES and purpose.responses:
             own = np.ones(len(mask.kept), dtype=bool) if item is None else item == number
             available = mask.kept if unanswered is None else mask.kept & ~unanswered
             for reason, idle in idle_choices(plan, mask.table, response, own, available).items():
@@ -251,8 +256,7 @@ def _long_items(
         _check_item_keys(plan, labels)
         first, *second = (expression.column for expression in plan.responses)
         responses = [
-            Response(label, *family_and_link(plan.spec, label), (), first, *second)
-            for label in labels
+            Response(label, family_of(plan.spec, label), (), first, *second) for label in labels
         ]
     return responses, item
 

@@ -15,10 +15,15 @@ from lvmodels.spec.constraints import Equality, equality_matrix, parse_constrain
 from lvmodels.spec.spec import Spec
 from lvmodels.text import listing
 
+# Constraints' weights and the moves that they judge are of order 1, so this much is rounding.
+_ROUNDING = 1e-8
+_SQUARED_ROUNDING = 1e-13  # the same for the eigenvalues of their products
+
 
 class _Row(NamedTuple):
     equality: Equality
     reason: str
+    anchor: bool = False  # it sets a scale, and comes from ``identify``
 
 
 def restrict(
@@ -99,7 +104,7 @@ def _implied_by_perfect_correlation(structure: Structure, restrictions: Restrict
             weights = {between[pair]: weight for pair, weight in pairs if pair in between}
             places, signs = list(weights), np.array(list(weights.values()))
             left = signs @ np.column_stack([restrictions.origin, restrictions.basis])[places]
-            if np.abs(left).max() > 1e-9:
+            if np.abs(left).max() > _ROUNDING:
                 cause = f"{names[perfect]} = {sign:g}"
                 other = "-" * int(sign < 0) + names[places[1]] if places[1:] else "0"
                 text = f"{names[places[0]]} = {other}, which follows from {cause}"
@@ -114,7 +119,7 @@ def _refuse_rotated(rows: list[_Row], structure: Structure) -> None:
     rotated = {*structure.exploratory.flat, *(structure.variables[k].sd for k in factors)}
     links = structure.paths + structure.regressions
     rotated |= {link.parameter for link in links if link.target in factors}
-    for equality, _ in rows:
+    for equality, *_ in rows:
         for parameter in rotated.intersection(equality.weights):
             raise ValueError(
                 f"The constraint {equality.text!r} names {structure.names[parameter]!r}, but "
@@ -124,7 +129,7 @@ def _refuse_rotated(rows: list[_Row], structure: Structure) -> None:
 
 
 def _anchor(parameter: int, structure: Structure, reason: str) -> _Row:
-    return _Row(Equality({parameter: 1.0}, 1.0, f"{structure.names[parameter]} = 1"), reason)
+    return _Row(Equality({parameter: 1.0}, 1.0, f"{structure.names[parameter]} = 1"), reason, True)
 
 
 def _requested_anchors(layout: Parameterisation, structure: Structure) -> list[_Row]:
@@ -164,7 +169,7 @@ def _automatic_anchors(
     rows = []
     for place, number in enumerate(factors):
         identify = layout.declared[number].identify
-        if identify not in ("auto", "path") or not (np.abs(stretches[place]) > 1e-8).any():
+        if identify not in ("auto", "path") or not (np.abs(stretches[place]) > _ROUNDING).any():
             continue
         variable = structure.variables[number]
         candidates = [loading.parameter for loading in layout.loadings[number]]
@@ -197,7 +202,7 @@ def _powers(layout: Parameterisation, structure: Structure) -> Floats:
 def _null_space(matrix: Floats) -> Floats:
     """For a matrix whose entries are of order 1 unless they are rounding error."""
     eigenvalues, vectors = np.linalg.eigh(matrix.T @ matrix)
-    return vectors[:, eigenvalues < 1e-13]
+    return vectors[:, eigenvalues < _SQUARED_ROUNDING]
 
 
 def _reduce(rows: list[_Row], structure: Structure) -> Restrictions:
@@ -218,7 +223,7 @@ def _contradiction(rows: list[_Row], number: int) -> ValueError:
     texts = listing(dict.fromkeys(row.equality.text for row in others)) or "itself"
     advice = "Remove one of them."
     for row in others:
-        if row.reason.startswith("identify"):
+        if row.anchor:
             advice = (
                 f"{row.equality.text} comes from {row.reason}; use identify=None to leave the "
                 "scale to your constraints."
@@ -228,7 +233,7 @@ def _contradiction(rows: list[_Row], number: int) -> ValueError:
 
 def _reasons(rows: list[_Row], restrictions: Restrictions) -> tuple[str, ...]:
     reasons: list[dict[str, None]] = [{} for _ in range(restrictions.matrix.shape[1])]
-    for equality, reason in rows:
+    for equality, reason, _ in rows:
         for parameter in equality.weights:
             reasons[parameter][reason] = None
     return tuple("; ".join(own) for own in reasons)
@@ -237,15 +242,14 @@ def _reasons(rows: list[_Row], restrictions: Restrictions) -> tuple[str, ...]:
 def _check_ranges(structure: Structure, layout: Parameterisation, reasons: tuple[str, ...]) -> None:
     restrictions = structure.restrictions
     for number in np.flatnonzero(~np.isnan(restrictions.fixed)):
-        value, (name, kind) = restrictions.fixed[number], structure.parameters[number]
+        value, parameter = restrictions.fixed[number], structure.parameters[number]
+        name, (low, high) = parameter.name, parameter.range.value
         allowed, advice = None, "Change that constraint."
-        if kind is Kind.SD and value < 0:
-            allowed = "zero or more"
-        elif kind is Kind.DISPERSION and value <= 0:
+        if parameter.kind is Kind.DISPERSION and value <= 0:
             allowed = "above zero"
             advice += " For a response without error, fix it at a small value, such as 1e-4."
-        elif kind is Kind.CORR and abs(value) > 1:
-            allowed = "between -1 and 1"
+        elif not low <= value <= high:
+            allowed = f"between {low:g} and {high:g}" if np.isfinite(high) else "zero or more"
         if allowed:
             raise ValueError(
                 f"{name} must be {allowed}, but is fixed at {value:g} by the {reasons[number]}. "
@@ -266,9 +270,6 @@ def _check_cut_order(
                     f"The cuts cross: {structure.names[above]} must lie above "
                     f"{structure.names[below]}, which the {reasons[above]} forbids. Change it."
                 )
-
-
-_ROUNDING = 1e-8
 
 
 def kept_by_constraints(

@@ -138,7 +138,7 @@ class Design:
 
     @property
     def responses(self) -> tuple[Response, ...]:
-        return tuple(self._recipe.outline.responses)
+        return tuple(self._recipe.layout.responses)
 
     @property
     def loadings(self) -> tuple[tuple[Loading, ...], ...]:

@@ -71,10 +71,7 @@ class Recipe:
     def to_plain(self) -> dict[str, Any]:
         return {
             "plan": self.plan.memory(),
-            "responses": [
-                {**response._asdict(), "categories": list(response.categories)}
-                for response in self.outline.responses
-            ],
+            "responses": [response.to_plain() for response in self.outline.responses],
             "levels": [[list(groups) for groups in names] for names in self.outline.levels],
             "omitted": self.omitted,
             "aliased": self.aliased,
@@ -86,10 +83,7 @@ class Recipe:
     def from_plain(cls, plan: ParsedSpec, plain: dict[str, Any]) -> "Recipe":
         plan.recall(plain["plan"])
         outline = Outline(
-            [
-                Response(**{**one, "categories": tuple(one["categories"])})
-                for one in plain["responses"]
-            ],
+            [Response.from_plain(one) for one in plain["responses"]],
             [[tuple(groups) for groups in names] for names in plain["levels"]],
         )
         layout = Parameterisation(plan, outline, Screen(None, plain["omitted"]))
