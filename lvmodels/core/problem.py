@@ -15,7 +15,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.structure import Structure
-from lvmodels.families.base import Family
+from lvmodels.families import Family, Support
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +220,7 @@ def coefficient_matrices(live: list[Bools], coefficients: Floats) -> list[Floats
 
 
 def is_membership(section: Section) -> bool:
-    return section.family.name == "membership"
+    return section.family.support is Support.LATENT_CLASS
 
 
 def predictor_slopes(section: Section, matrix: Floats, rows: Ints | slice = slice(None)) -> Floats:

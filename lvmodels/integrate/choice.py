@@ -1,23 +1,40 @@
-"""Choosing the integrator for a problem."""
+"""Choosing the integrator for a problem, for its likelihood or its posterior.
 
+Quadrature is imported on first use, since many models never need it.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from lvmodels.arrays import Bools, Floats
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.gaussian.integrator import closed_form
 from lvmodels.integrate.grid.classes import class_sums
 from lvmodels.integrate.grid.integrator import shared_grid
-from lvmodels.integrate.integrator import FREE_WORK, MODEST_WORK, Integrator
+from lvmodels.integrate.integrands import by_target, make_integrands
+from lvmodels.integrate.integrator import MODEST_WORK, Integrator
+from lvmodels.integrate.posterior import (
+    EXPECTATION_TOLERANCE,
+    MOMENT_TOLERANCE,
+    Moments,
+    Posterior,
+    Target,
+    Tolerance,
+    has_normal_posterior,
+    prior_draws,
+    prior_moments,
+)
 
 if TYPE_CHECKING:
-    from lvmodels.integrate.quadrature.integrator import Quadrature
-    from lvmodels.integrate.quadrature.plan import Plan
-    from lvmodels.integrate.unique import Reduced
+    from lvmodels.integrate.quadrature.selection import QuadratureRules
 
 METHODS = ("auto", "adaptive", "hermite", "laplace", "qmc")
-DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
-_FEWEST_DRAWS, _MOST_JOINT_DRAWS = 8, 4096
+# The first steps towards a named rule's maximum are taken on an automatic one this much cheaper.
+_WORTH_A_DETOUR = 5
 
 
 class Integrators:
@@ -26,30 +43,27 @@ class Integrators:
     With ``remember`` they start each search for modes from the last, as suits a fit.
     """
 
-    def __init__(self, problem: Problem, remember: bool, live: list[Bools] | None = None) -> None:
+    def __init__(self, problem: Problem, remember: bool) -> None:
         if not problem.nested:
             raise ValueError(
                 "The groups are crossed, and only nested groups can be integrated out. "
                 "Give the groups of one of them fixed effects instead."
             )
-        self.problem, self._remember, self._live = problem, remember, live
+        self.problem, self._remember = problem, remember
 
     def first(self, convergent: bool = False) -> Integrator:
         """The automatic rule to start with: the fastest that the model's structure allows.
 
         If ``convergent``, it has no error that finer rules would share, however small.
         """
-        if exact := closed_form(self.problem) or class_sums(self.problem):
-            return exact
-        grid = shared_grid(self.problem, self.general)
-        return grid or (None if convergent else self._reduced()) or self.general()
+        return self._specialised(convergent) or self.general()
 
     def starting(self, method: str, points: int | None) -> tuple[Integrator, Integrator]:
         """The rule to take the first steps with, and the one that was asked for."""
         wanted = self.first() if method == "auto" else self.named(method, points)
         if method not in ("auto", "laplace") and wanted.work > MODEST_WORK:
             automatic = self.first()
-            if 5 * automatic.work < wanted.work:
+            if _WORTH_A_DETOUR * automatic.work < wanted.work:
                 return automatic, wanted
         return wanted, wanted
 
@@ -57,120 +71,98 @@ class Integrators:
         """The next automatic rule. A shared grid that can go no further hands over."""
         return integrator.finer()
 
-    def general(self) -> "Quadrature":
-        from lvmodels.integrate.quadrature.automatic import Automatic
-        from lvmodels.integrate.quadrature.integrator import Quadrature
-        from lvmodels.integrate.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS
-
-        plan = self._plan
-        # With few clusters a product rule is affordable in more dimensions, and far more exact.
-        seven_points = Quadrature.uniform(plan, "adaptive", 7)
-        if plan.tree.dimensions > MOST_PRODUCT_DIMENSIONS and seven_points.work > MODEST_WORK:
-            plan = self._joined_plan
-        # Nodes that cannot follow the posterior need to be many.
-        grade = 0 if plan.centred else POINTS.index(15)
-        # A tabulated density has no third derivatives, which narrow posteriors would need.
-        kind = Automatic if self._live is None else Quadrature
-        rule = _checked(kind.uniform(plan, "auto", grade, self._remember))
-        while (finer := rule.finer()) and grade < POINTS.index(15):
-            # Three points are a poor guide, and worth it only where five cost far more.
-            poor = grade == 0 and finer.work < max(MODEST_WORK / 2, 3 * rule.work)
-            if finer.work > FREE_WORK and not poor:
-                break
-            rule, grade = finer, grade + 1
-        return rule
+    def general(self) -> Integrator:
+        """Automatic quadrature, which suits every nested problem."""
+        return self._quadrature.automatic()
 
     def named(self, method: str, points: int | None) -> Integrator:
-        from lvmodels.integrate.quadrature.integrator import Quadrature
-        from lvmodels.integrate.quadrature.moving_nodes import Laplace, MovingNodes
-
-        size = points or DEFAULT_POINTS[method]
-        if method == "qmc" and not points:
-            size = self._default_draws()
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
             return exact  # which these rules equal
-        is_laplace = method in ("adaptive", "laplace") and size == 1
-        plan = self._joined_plan if method == "qmc" or is_laplace else self._plan
-        if method in ("adaptive", "laplace") and plan.tree.dimensions and not plan.adaptable:
-            raise ValueError(
-                f"integration={method!r} needs a joint posterior mode, and a model with both "
-                "discrete and normal latent variables has none. Use 'auto' or 'hermite'."
-            )
-        kind = Quadrature
-        if method in ("adaptive", "laplace") and plan.adaptable:
-            kind = Laplace if is_laplace else MovingNodes
-        return _checked(kind.uniform(plan, method, size, self._remember))
+        return self._quadrature.named(method, points)
 
-    def _default_draws(self) -> int:
-        """Nested levels multiply their draws, so each gets fewer."""
-        from lvmodels.integrate.quadrature.schemes import Scheme
+    def posterior(self, values: Floats) -> Posterior:
+        """That of `first`, without making a general rule that it may not need."""
+        from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 
-        draws, tree = DEFAULT_POINTS["qmc"], self._joined_plan.tree
-        while draws > _FEWEST_DRAWS and max(Scheme("qmc", draws).nodes(tree)) > _MOST_JOINT_DRAWS:
-            draws //= 2
-        return draws
+        rule = self._specialised()
+        return rule.posterior(values) if rule else QuadraturePosterior(self.problem, values)
 
-    def _reduced(self) -> "Reduced | None":
-        from lvmodels.integrate.unique import Reduced, reduction
+    def _specialised(self, convergent: bool = False) -> Integrator | None:
+        problem = self.problem
+        rule = closed_form(problem) or class_sums(problem) or shared_grid(problem, self.general)
+        if rule or convergent:
+            return rule
+        from lvmodels.integrate.unique.integrator import reduced_quadrature
 
-        if not (found := reduction(self.problem)):
-            return None
-        return Reduced(found, Integrators(found.problem, self._remember, found.live).general())
+        return reduced_quadrature(problem, self._remember)
 
     @cached_property
-    def _plan(self) -> "Plan":
-        from lvmodels.integrate.quadrature.plan import Plan
+    def _quadrature(self) -> "QuadratureRules":
+        from lvmodels.integrate.quadrature.selection import QuadratureRules
 
-        return Plan(self.problem, self._live)
-
-    @cached_property
-    def _joined_plan(self) -> "Plan":
-        """Quasi-random nodes take a level's dimensions together, not one within another."""
-        from lvmodels.integrate.quadrature.plan import Plan
-
-        return Plan(self.problem, self._live, "forks")
+        return QuadratureRules(self.problem, self._remember)
 
 
-class posterior_of:  # noqa: N801
-    """The posterior of a problem's dimensions at these values of the parameters."""
-
-    def __init__(self, problem: Problem, values: Floats) -> None:
-        self._at = problem, values
-
-    def moments(self, unwanted=None):  # type: ignore
-        from lvmodels.integrate.posterior import posterior_moments
-
-        return posterior_moments(*self._at, unwanted)
-
-    def modes(self):  # type: ignore
-        from lvmodels.integrate.posterior import posterior_modes
-
-        return posterior_modes(*self._at)
-
-    def draws(self, level, count, rng):  # type: ignore
-        from lvmodels.integrate.draws import posterior_draws
-
-        return posterior_draws(*self._at, level, count, rng)
-
-    def expectations(self, targets):  # type: ignore
-        from lvmodels.predict.posterior import posterior_averages
-
-        return posterior_averages(*self._at, targets)
+def posterior_of(problem: Problem, values: Floats) -> Posterior:
+    """The posterior at these printed values, for a problem that has not been prepared."""
+    return _UnpreparedPosterior(problem, values)
 
 
-def _checked(rule: "Quadrature") -> "Quadrature":
-    from lvmodels.integrate.quadrature.integrator import MOST_NODES, MOST_WORK
+@dataclass(frozen=True, eq=False)
+class _UnpreparedPosterior(Posterior):
+    """Asks the integrator of the prepared problem, in which equal clusters may be merged."""
 
-    if rule.affordable:
-        return rule
-    if rule.most_nodes > MOST_NODES:
-        need = f"{rule.most_nodes:.3g} nodes for each unit; the limit is {MOST_NODES:,}"
-    else:
-        need = f"{rule.work:.3g} evaluations for each step; the limit is {MOST_WORK:.3g}"
-    remedy = "Use fewer points, or integration='auto'" + " or 'qmc'" * (rule.method != "qmc") + "."
-    if rule.method == "auto":
-        remedy = "Use fewer latent variables, or integration='laplace'."
-    raise ValueError(
-        f"integration={rule.method!r} ({rule.description}, in {rule.dimensions} dimensions) "
-        f"needs {need}. {remedy}"
-    )
+    problem: Problem
+    values: Floats
+
+    def moments(
+        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
+    ) -> list[Moments]:
+        if not self.problem.sections:
+            return prior_moments(self.problem)
+        posterior, cluster = self._merged()
+        return _unmerged(posterior.moments(unwanted, tolerance), cluster)
+
+    def modes(self) -> list[Moments]:
+        if not self.problem.sections:
+            return prior_moments(self.problem)
+        posterior, cluster = self._merged()
+        return _unmerged(posterior.modes(), cluster)
+
+    def expectations(
+        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
+    ) -> list[Floats]:
+        if not self.problem.structure.variables or all(target.linear for target in targets):
+            return self._at_means(targets)
+        posterior, cluster = self._merged()
+        if not isinstance(cluster, slice):
+            targets = [
+                target._replace(section=replace(target.section, unit=cluster[target.section.unit]))
+                for target in targets
+            ]
+        return posterior.expectations(targets, tolerance)
+
+    def draws(self, level: int, count: int, rng: np.random.Generator) -> Floats:
+        if not self.problem.sections:
+            return prior_draws(self.problem, level, count, rng)
+        problem = prepare(self.problem, merge_clusters=False).problem
+        return Integrators(problem, True).posterior(self.values).draws(level, count, rng)
+
+    def _merged(self) -> tuple[Posterior, Ints | slice]:
+        """The posterior of the distinct clusters, and the one that stands for each."""
+        # Inner units are not matched up by merging, and normal posteriors cost less than it.
+        merge = len(self.problem.levels) == 1 and not has_normal_posterior(self.problem)
+        prepared = prepare(self.problem, merge_clusters=merge)
+        return Integrators(prepared.problem, True).posterior(self.values), prepared.cluster
+
+    def _at_means(self, targets: list[Target]) -> list[Floats]:
+        means = np.ones((self.problem.levels[-1].size, 1))
+        if self.problem.structure.variables:
+            means = np.hstack([means, self.moments()[-1].mean])
+        integrands = make_integrands(self.problem, self.values, targets)
+        return by_target(targets, ((each, each.at(means)) for each in integrands))
+
+
+def _unmerged(moments: list[Moments], cluster: Ints | slice) -> list[Moments]:
+    top, *inner = moments
+    return [Moments(top.mean[cluster], top.cov[cluster]), *inner]

@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.problem import Problem
+
+if TYPE_CHECKING:
+    from lvmodels.integrate.posterior import Posterior
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,15 @@ class Integrator(ABC):
     @abstractmethod
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         """Derivatives up to ``order`` (0, 1 or 2), and each cluster's score if ``by_cluster``."""
+
+    def posterior(self, values: Floats) -> "Posterior":
+        """The posterior at printed values, by rules of this kind that are as fine as it takes.
+
+        By default it is adaptive quadrature's, which needs a problem that is `Problem.nested`.
+        """
+        from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
+
+        return QuadraturePosterior(self.problem, values)
 
     def finer(self, clusters: Bools | None = None) -> "Integrator | None":
         """A rule with a much smaller error, or None if none is affordable.

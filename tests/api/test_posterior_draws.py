@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_problems import random_problem
 
-from lvmodels.integrate.draws import posterior_draws
-from lvmodels.integrate.posterior import _adaptively, posterior_modes, posterior_moments
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.integrate.choice import posterior_of
+from lvmodels.integrate.posterior import MOMENT_TOLERANCE
+from lvmodels.integrate.quadrature.posterior import integrate_moments
 from lvmodels.parallel import threads
 
 seeds = given(st.integers(0, 10_000))
@@ -18,8 +20,8 @@ quick = settings(max_examples=6, derandomize=True, deadline=None)
 def test_draws_have_the_moments_that_quadrature_gives(family, seed):
     problem, values = random_problem(seed, family=family)
     count, level = 500, len(problem.levels) - 1
-    draws = posterior_draws(problem, values, level, count, np.random.default_rng(seed))
-    mean, cov = posterior_moments(problem, values)[level]
+    draws = posterior_of(problem, values).draws(level, count, np.random.default_rng(seed))
+    mean, cov = posterior_of(problem, values).moments()[level]
     sd = np.sqrt(np.diagonal(cov, axis1=1, axis2=2))
     centred = (draws - mean) / sd
     products = np.einsum("nud,nue->ude", centred, centred) / count
@@ -35,9 +37,9 @@ def test_levels_drawn_with_one_seed_belong_together_on_any_number_of_threads(see
     problem, values = random_problem(seed)
     level = len(problem.levels) - 1
     with threads(1):
-        outer = posterior_draws(problem, values, 0, 70, np.random.default_rng(1))
+        outer = posterior_of(problem, values).draws(0, 70, np.random.default_rng(1))
     with threads(2):
-        inner = posterior_draws(problem, values, level, 70, np.random.default_rng(1))
+        inner = posterior_of(problem, values).draws(level, 70, np.random.default_rng(1))
     holders = problem.ancestors(np.arange(inner.shape[1]), level, 0)
     top = problem.structure.dimension_levels == 0
     assert np.array_equal(inner[..., top], outer[:, holders][..., top])
@@ -47,7 +49,9 @@ def test_levels_drawn_with_one_seed_belong_together_on_any_number_of_threads(see
 @seeds
 def test_gaussian_modes_are_the_means_that_quadrature_gives(seed):
     problem, values = random_problem(seed, family="gaussian")
-    levels = zip(posterior_modes(problem, values), _adaptively(problem, values), strict=True)
-    for modes, means in levels:
+    integrated = integrate_moments(
+        problem, None, coefficients_at(problem, values), MOMENT_TOLERANCE
+    )
+    for modes, means in zip(posterior_of(problem, values).modes(), integrated, strict=True):
         assert modes.mean == pytest.approx(means.mean, abs=1e-4)
         assert modes.cov == pytest.approx(means.cov, abs=1e-4)

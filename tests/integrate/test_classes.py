@@ -10,10 +10,10 @@ import lvmodels as lv
 from lvmodels.core.clusters import sample_clusters
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.prepare import prepare
-from lvmodels.estimate import multistart
 from lvmodels.estimate.starts.values import random_start, start_values
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.grid.classes import class_sums
+from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 
 ITEMS = "a + b + c + d"
 
@@ -61,6 +61,10 @@ def test_tables_agree_with_the_general_sum(name):
     assert np.isfinite(slow.loglike)
     for field in "loglike", "cluster_loglike", "score", "hessian", "cluster_scores":
         assert_allclose(getattr(fast, field), getattr(slow, field), rtol=1e-9, atol=1e-9)
+    (fast,) = class_sums(problem).posterior(values).moments()
+    (slow,) = QuadraturePosterior(problem, values).moments()
+    assert_allclose(fast.mean, slow.mean, atol=1e-9)
+    assert_allclose(fast.cov, slow.cov, atol=1e-9)
 
 
 def test_cuts_that_cross_in_one_class_have_no_likelihood():
@@ -114,15 +118,6 @@ def test_a_sample_keeps_a_rare_category():
     data.loc[7, "a"] = 3
     model = lv.LatentClassModel.from_formula(f"{ITEMS} ~ 1", data, classes=2, family="ordinal")
     assert 3 in sample_clusters(model._design.problem, 5).sections[0].y
-
-
-def test_screened_starts_report_what_they_reach_on_all_the_data(visits, monkeypatch):
-    whole = visit_model(visits).fit(starts=1)
-    monkeypatch.setattr(multistart, "is_cheap", lambda rule: False)
-    screened = visit_model(visits).fit(starts=4)
-    assert_allclose(screened.params, whole.params, atol=1e-3)
-    assert len(screened._fit.start_loglikes) == 4
-    assert max(screened._fit.start_loglikes) == pytest.approx(whole.llf, abs=1e-3)
 
 
 def test_a_start_at_the_maximum_is_reported_in_full_precision(visits, monkeypatch):

@@ -23,9 +23,9 @@ from lvmodels.integrate.active_predictors import active_predictors
 from lvmodels.integrate.grid.integrator import shared_grid
 from lvmodels.integrate.grid.rule import Rule
 from lvmodels.integrate.grid.variance import QUICK
-from lvmodels.integrate.posterior import posterior_moments
 from lvmodels.integrate.quadrature.integrator import Quadrature
 from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 from lvmodels.parallel import threads
 
 # Each family with its predictors' intercepts, and how many of them load on the factor
@@ -314,8 +314,8 @@ def test_the_general_path_gives_the_same_derivatives_by_parameter_and_the_same_m
         fast, general = (objective.at(rule, np.zeros(chart.size), 2, True) for rule in rules)
         for part in "cluster_loglike", "score", "information", "cluster_scores":
             assert getattr(fast, part) == pytest.approx(getattr(general, part), abs=1e-4)
-        fast = posterior_moments(problem, values)[0]
-        with mock.patch("lvmodels.integrate.posterior.shared_grid", return_value=None):
-            general = posterior_moments(problem, values)[0]
+        fast = shared_grid(prepared.problem) or rules[0]
+        fast = fast.posterior(values).moments()[0]
+        general = QuadraturePosterior(prepared.problem, values).moments()[0]
         assert fast.mean == pytest.approx(general.mean, abs=2e-3)
         assert fast.cov == pytest.approx(general.cov, abs=2e-3)

@@ -14,7 +14,8 @@ from lvmodels.families import Binomial
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.quadrature.integrator import Quadrature
 from lvmodels.integrate.quadrature.plan import Plan
-from lvmodels.integrate.unique import Reduced, Smoothed
+from lvmodels.integrate.unique.density import Smoothed
+from lvmodels.integrate.unique.integrator import ReducedQuadrature
 
 
 def own_effects_model(seed):
@@ -39,7 +40,7 @@ def test_the_reduction_agrees_with_the_general_path(seed):
     problem = prepare(own_effects_model(seed)._design.problem).problem
     coefficients = coefficients_at(problem, start_values(problem))
     rule = Integrators(problem, remember=False).first()
-    assume(isinstance(rule, Reduced))  # a table does not pay for many distinct counts
+    assume(isinstance(rule, ReducedQuadrature))  # a table does not pay for many distinct counts
     fast = rule.finer().finer().finer().evaluate(coefficients, 2, by_cluster=True)
     general = Quadrature.uniform(Plan(problem), "auto", 6).evaluate(coefficients, 2, True)
     assert fast.cluster_loglike == pytest.approx(general.cluster_loglike, abs=2e-5)

@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from lvmodels.predict.pieces import without_own_effects
 from scipy import special, stats
 
 import lvmodels as lv
 from lvmodels.predict import posterior
-from lvmodels.predict.pieces import without_own_effects
 
 
 def binary_panel(clusters, size, sd, slope_sd=0.0):

@@ -1,6 +1,7 @@
 """Predictions against integrals written out here."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,9 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 import lvmodels as lv
-from lvmodels.predict import posterior
+from lvmodels.integrate.choice import Integrators
+from lvmodels.integrate.posterior import EXPECTATION_TOLERANCE, Tolerance
+from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 
 Z = np.linspace(-7, 7, 141)
 W = stats.norm.pdf(Z) / stats.norm.pdf(Z).sum()
@@ -186,13 +189,26 @@ def test_a_grid_of_latent_values_needs_no_rows():
     assert list(found.y2) == pytest.approx(expected)
 
 
+def expect_within(monkeypatch, tolerance, posterior_of=Integrators.posterior):
+    """Have predictions ask this posterior for this tolerance."""
+
+    def posterior(integrators, values):
+        chosen = posterior_of(integrators, values)
+        return SimpleNamespace(
+            moments=chosen.moments,
+            expectations=lambda targets, _: chosen.expectations(
+                targets, Tolerance(tolerance, tolerance)
+            ),
+        )
+
+    monkeypatch.setattr(Integrators, "posterior", posterior)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_posterior_means_agree_with_a_finer_general_rule(name, monkeypatch):
     res, data = fitted(name)
     found = res.predict(latent="posterior")
-    monkeypatch.setattr(posterior, "_TOLERANCE", 2e-6)
-    monkeypatch.setattr(posterior, "_STRICT", 2e-6)
-    monkeypatch.setattr(posterior, "shared_grid", lambda problem: None)
+    expect_within(monkeypatch, 2e-6, lambda own, values: QuadraturePosterior(own.problem, values))
     finer = res.predict(data[:40], latent="posterior")
     assert found[:40].to_numpy() == pytest.approx(finer.to_numpy(), rel=3e-4, abs=3e-5)
 
@@ -201,7 +217,7 @@ def test_posterior_means_agree_with_a_finer_general_rule(name, monkeypatch):
 def test_the_rules_for_large_data_hold_their_tolerance(name, monkeypatch):
     res, _ = fitted(name)
     strict = np.ravel(res.predict(latent="posterior")), np.ravel(res.resid_pearson)
-    monkeypatch.setattr(posterior, "is_cheap", lambda rule: False)
+    expect_within(monkeypatch, EXPECTATION_TOLERANCE.loose)
     assert np.ravel(res.predict(latent="posterior")) == pytest.approx(strict[0], rel=1e-3, abs=2e-5)
     assert np.ravel(res.resid_pearson) == pytest.approx(strict[1], rel=1e-3, abs=1e-3, nan_ok=True)
 

@@ -13,6 +13,7 @@ from lvmodels.integrate.grid.cost import ELEMENT, MOST_TABLE_ENTRIES, MULTIPLY_A
 from lvmodels.integrate.grid.tables import Table
 from lvmodels.integrate.grid.variance import over_nodes
 from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.posterior import Posterior
 from lvmodels.parallel import map_blocks
 
 
@@ -183,14 +184,32 @@ class ClassSums(Integrator):
         cluster_scores = np.hstack(scores)[place].T if by_cluster else None
         return Evaluation(float(self._weights @ loglike), loglike, score, hessian, cluster_scores)
 
+    def posterior(self, values: Floats) -> Posterior:
+        from lvmodels.integrate.grid.posterior import ClassPosterior
+
+        return ClassPosterior(self.problem, values, self)
+
+    @np.errstate(all="ignore")
+    def probabilities(self, coefficients: Floats) -> Floats:
+        """(classes, clusters): the posterior probabilities."""
+        table = Table(self._factor, coefficients[self._of_items], self._basis, 0, np.inf)
+        return self._bayes(table, coefficients[self._of_prior], slice(None))[1]
+
+    def _bayes(
+        self, table: Table, of_prior: Floats, clusters: slice
+    ) -> tuple[Floats, Floats, Floats]:
+        """The clusters' statistics, posteriors, and log-likelihoods without the normaliser."""
+        counts, covariates = self._factor.counts.compact, self._prior.covariates
+        statistics = np.concatenate([counts[:, clusters], covariates[:, clusters]])
+        values = np.concatenate([table.compact_value, self._prior.log_odds(of_prior)])
+        return statistics, *normalised(values.T @ statistics)
+
     def _block(
         self, table: Table, of_prior: Floats, order: int, by_cluster: bool, clusters: slice
     ) -> _Sums:
         counts, weights = self._factor.counts.of(clusters), self._weights[clusters]
         covariates = self._prior.covariates[:, clusters]
-        statistics = np.concatenate([counts.compact, covariates])
-        values = np.concatenate([table.compact_value, self._prior.log_odds(of_prior)])
-        posterior, loglike = normalised(values.T @ statistics)
+        statistics, posterior, loglike = self._bayes(table, of_prior, clusters)
         normaliser = self._prior.normaliser(of_prior, clusters, weights, order)
         scores, spread = None, np.zeros(0)
         if by_cluster:

@@ -13,6 +13,7 @@ from lvmodels.core.coefficients import CoefficientMap, FactorCoefficientMap
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
+from lvmodels.families import Support
 from lvmodels.integrate.grid.cells import (
     Clusters,
     CodedSection,
@@ -23,12 +24,14 @@ from lvmodels.integrate.grid.cells import (
     gather_factor,
 )
 from lvmodels.integrate.grid.cost import Shape, affordable, grid_work, most_cells
-from lvmodels.integrate.grid.posterior import Posterior
+from lvmodels.integrate.grid.joint import JointPosterior
 from lvmodels.integrate.grid.rule import Prior, Rule
 from lvmodels.integrate.grid.sweep import Sums, Sweep
 from lvmodels.integrate.grid.tables import Table
 from lvmodels.integrate.grid.variance import QUICK, ROUGH, STRICT, Precision
 from lvmodels.integrate.integrator import FREE_WORK, Evaluation, Integrator, is_cheap
+from lvmodels.integrate.posterior import Moments, Posterior
+from lvmodels.integrate.refine import refine
 from lvmodels.parallel import map_blocks
 
 Result = TypeVar("Result")
@@ -91,8 +94,13 @@ class SharedGrid(Integrator):
         loglike = float(self.data.clusters.weights @ sums.loglike)
         return Evaluation(loglike, sums.loglike, score, hessian, scores)
 
+    def posterior(self, values: Floats) -> Posterior:
+        from lvmodels.integrate.grid.posterior import GridPosterior
+
+        return GridPosterior(self.problem, values, self)
+
     @np.errstate(all="ignore")
-    def moments(self, coefficients: Floats) -> tuple[Floats, Floats] | None:
+    def moments(self, coefficients: Floats) -> Moments | None:
         """Each cluster's posterior mean and covariance of the independent dimensions ``u``.
 
         None if the correlations are too strong for this rule.
@@ -104,7 +112,8 @@ class SharedGrid(Integrator):
         parts = self._map_posteriors(sweep, lambda posterior: posterior.moments(self.rule.nodes))
         mean, cov = map(np.concatenate, zip(*parts, strict=True))
         whiten = np.linalg.inv(np.linalg.cholesky(sweep.prior.correlation))
-        return mean @ whiten.T, np.einsum("ab,nbc,dc->nad", whiten, cov, whiten, optimize=True)
+        cov = np.einsum("ab,nbc,dc->nad", whiten, cov, whiten, optimize=True)
+        return Moments(mean @ whiten.T, cov)
 
     @np.errstate(all="ignore")
     def marginals(self, coefficients: Floats) -> list[Floats] | None:
@@ -112,7 +121,7 @@ class SharedGrid(Integrator):
         sweep = self._sweep(coefficients, 0, False)
         if sweep is None:
             return None
-        parts = self._map_posteriors(sweep, Posterior.marginals)
+        parts = self._map_posteriors(sweep, JointPosterior.marginals)
         return list(map(np.hstack, zip(*parts, strict=True)))
 
     def rough(self) -> "SharedGrid":
@@ -138,20 +147,21 @@ class SharedGrid(Integrator):
         """The first rule from this one on that a finer one seems to confirm, going by a sample."""
         clusters, chance = self.data.sample or (self.data.clusters, np.ones(1))
 
-        def loglikes(rule: SharedGrid) -> Floats:
-            sweep = rule.rough()._sweep(coefficients, 0, False)
-            return np.full(1, np.nan) if sweep is None else rule._sum(sweep, clusters).loglike
+        def loglikes(grid: SharedGrid) -> tuple[SharedGrid, Floats] | None:
+            sweep = grid.rough()._sweep(coefficients, 0, False)
+            return None if sweep is None else (grid, grid._sum(sweep, clusters).loglike)
 
-        rule, coarse = self, loglikes(self)
-        while finer := rule.finer_grid():
-            fine = loglikes(finer)
-            change = (fine - coarse) * clusters.weights
+        def excess(
+            coarse: tuple[SharedGrid, Floats], fine: tuple[SharedGrid, Floats], _: SharedGrid
+        ) -> float:
+            change = (fine[1] - coarse[1]) * clusters.weights
             scatter = np.sqrt(np.sum(change**2 * chance))
             sampling_error = np.sqrt(np.sum(change**2 * (1 - chance)))
-            if np.maximum(scatter, abs(change.sum()) - 2 * sampling_error) <= tolerance:
-                break
-            rule, coarse = finer, fine
-        return rule
+            return np.maximum(scatter, abs(change.sum()) - 2 * sampling_error) / tolerance
+
+        if (last := refine(self, loglikes, excess, finer=SharedGrid.finer_grid)) is None:
+            return self
+        return last.coarser[0] if last.coarser and last.settled else last.rule
 
     @property
     def coefficient_map(self) -> type[CoefficientMap]:
@@ -197,11 +207,11 @@ class SharedGrid(Integrator):
         return map_blocks(function, [clusters.of(slice(*ends)) for ends in pairwise(edges)])
 
     def _map_posteriors(
-        self, sweep: Sweep, function: Callable[[Posterior], Result]
+        self, sweep: Sweep, function: Callable[[JointPosterior], Result]
     ) -> Iterator[Result]:
         def block(clusters: Clusters) -> Result:
             compact = [each.compact.astype(float) for each in clusters.counts]
-            return function(Posterior(sweep.prior.weights, sweep.likelihoods(compact)[0]))
+            return function(JointPosterior(sweep.prior.weights, sweep.likelihoods(compact)[0]))
 
         return self._map(block, self.data.clusters)
 
@@ -242,7 +252,12 @@ _MOST_FACTORS = 4
 # Below this work a pass is mostly overhead, so more nodes come free.
 _OVERHEAD = 3000
 # What one response says about its standardised factor, under typical loadings
-_INFORMATION = {"binomial": 0.4, "ordinal": 0.9, "multinomial": 0.5, "choice": 0.5}
+_INFORMATION = {
+    Support.SUCCESSES: 0.4,
+    Support.ORDERED: 0.9,
+    Support.UNORDERED: 0.5,
+    Support.ALTERNATIVES: 0.5,
+}
 
 
 def shared_grid(
@@ -309,8 +324,8 @@ def _first_rule(problem: Problem, factors: list[list[CodedSection]], shape: Shap
 def _information(coded: CodedSection, clusters: int) -> Floats | float:
     """A guess at the information on the factor that a section gives each cluster."""
     section = coded.section
-    each: Floats | float = _INFORMATION.get(section.family.name, 1.0)
-    if section.family.name == "poisson":
+    each: Floats | float = _INFORMATION.get(section.family.support, 1.0)
+    if section.family.support is Support.COUNTS and section.family.dispersion is None:
         each = 0.4 * section.y
     for multiplier in (section.trials, section.weight):
         if multiplier is not None:

@@ -1,116 +1,119 @@
-"""The posteriors of a block of clusters, without an array of every cluster at every node."""
+"""Posteriors on shared nodes. What those cannot give is left to adaptive quadrature."""
 
-from functools import reduce
-from itertools import combinations
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.integrate.grid.classes import ClassSums
+from lvmodels.integrate.grid.integrator import SharedGrid
+from lvmodels.integrate.integrands import Integrand, by_target, make_integrands
+from lvmodels.integrate.posterior import (
+    EXPECTATION_TOLERANCE,
+    MOMENT_TOLERANCE,
+    Moments,
+    Target,
+    Tolerance,
+)
+from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
+from lvmodels.integrate.refine import refine
 
-# In single precision, likelihoods are scaled up by the first and kept above the second, and weights
-# above the third. A product of four and a weight then neither overflows nor turns subnormal (slow).
-_SINGLE_SCALE, _SINGLE_LEAST, _SINGLE_LEAST_WEIGHT = 1e8, 1e-5, 1e-17
-# Those floors are harmless for a cluster whose total is at least this.
-_SINGLE_LEAST_TOTAL = 1e-9
+Result = TypeVar("Result")
+
+# One grid serves every cluster, and the few most extreme should not set its cost. So this share of
+# them may miss the tolerance, by up to this factor.
+_FEW, _MISS = 0.01, 4
+# A matrix product of every kind with every cluster is the quicker way while it has at most this
+# many entries for each one that is wanted.
+_MOST_WASTE = 8
+_TABLES_AT_ONCE = 20
 
 
-class Posterior:
-    """The prior's weights, and for each factor a (nodes, clusters) likelihood of at most 1.
+@dataclass(frozen=True, eq=False)
+class GridPosterior(QuadraturePosterior):
+    grid: SharedGrid
 
-    The factors are split in two halves, and a matrix product sums over one half.
-    """
+    def moments(
+        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
+    ) -> list[Moments]:
+        found = self._settled(SharedGrid.moments, lambda old, new: [new.change(old)], tolerance)
+        return [found] if found else super().moments(unwanted, tolerance)
 
-    def __init__(self, weights: Floats, likelihoods: list[Floats], single: bool = False) -> None:
-        if single:
-            weights = np.maximum(weights, _SINGLE_LEAST_WEIGHT, dtype=np.float32)
-            likelihoods = [
-                np.multiply(each, _SINGLE_SCALE, dtype=np.float32) for each in likelihoods
-            ]
-            for each in likelihoods:
-                np.maximum(each, _SINGLE_LEAST, out=each)
-        self._weights, self._likelihoods = weights, likelihoods
-        self._products: dict[tuple[int, ...], Floats] = {}
-        self._sums: dict[tuple[int, ...], Floats] = {}
-        dimensions = tuple(range(len(likelihoods)))
-        middle = (len(dimensions) + 1) // 2
-        self._halves = dimensions[:middle], dimensions[middle:]
-        rest, first = self._prior_sums(self._halves[0]), self._product(self._halves[0])
-        self._total = np.einsum("qn,qn->n", rest.reshape(len(first), -1), first)
-        #: (clusters,): the sum over all nodes of weight times likelihoods
-        self.total = self._total.astype(float) / (_SINGLE_SCALE ** len(dimensions) if single else 1)
+    def expectations(
+        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
+    ) -> list[Floats]:
+        integrands = list(make_integrands(self.problem, self.values, targets, on_factors=True))
 
-    @classmethod
-    def in_single_precision(cls, weights: Floats, likelihoods: list[Floats]) -> "Posterior":
-        """At half the cost, unless some cluster lies too far out in the prior's tail for that."""
-        single = cls(weights, likelihoods, single=True)
-        if single.total.min() >= _SINGLE_LEAST_TOTAL:
-            return single
-        return cls(weights, [each.astype(float) for each in likelihoods])
+        def means(grid: SharedGrid, coefficients: Floats) -> list[Floats] | None:
+            if (marginals := grid.marginals(coefficients)) is None:
+                return None
+            return by_target(targets, _grid_means(integrands, marginals, grid.rule.nodes))
 
-    def marginals(self, tilt: Floats | None = None) -> list[Floats]:
-        """Each factor's (nodes, clusters) posterior, times the mean of ``tilt`` given that factor.
+        def changes(old: list[Floats], new: list[Floats]) -> Iterator[Floats]:
+            return map(Target.change, targets, old, new)
 
-        ``tilt`` is a function on the whole grid.
-        """
-        weights = (
-            None if tilt is None else np.multiply(tilt, self._weights, dtype=self._total.dtype)
+        each_on_one_factor = all(len(integrand.entries) <= 2 for integrand in integrands)
+        found = self._settled(means, changes, tolerance) if each_on_one_factor else None
+        return found or super().expectations(targets, tolerance)
+
+    def _settled(
+        self,
+        measure: Callable[[SharedGrid, Floats], Result | None],
+        changes: Callable[[Result, Result], Iterable[Floats]],
+        tolerance: Tolerance,
+    ) -> Result | None:
+        """The result on the finer of two grids that agree; None if no two do."""
+        coefficients = coefficients_at(self.problem, self.values, on_factors=True)
+
+        def excess(coarse: Result, fine: Result, grid: SharedGrid) -> float:
+            allowed = tolerance.at(grid)
+            missed = (
+                np.mean(change > allowed) > _FEW or (change > _MISS * allowed).any()
+                for change in changes(coarse, fine)
+            )
+            return np.inf if any(missed) else 0.0
+
+        last = refine(
+            self.grid, lambda grid: measure(grid, coefficients), excess, finer=SharedGrid.finer_grid
         )
-        marginals = []
-        for half in filter(None, self._halves):
-            rest = self._prior_sums(half) if weights is None else self._sum_others(weights, half)
-            if len(half) == 1:
-                marginals.append(rest * self._likelihoods[half[0]])
+        return last.result if last and last.settled else None
+
+
+@dataclass(frozen=True, eq=False)
+class ClassPosterior(QuadraturePosterior):
+    sums: ClassSums
+
+    def moments(
+        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
+    ) -> list[Moments]:
+        """The dimensions are the classes' indicators, with covariance ``diag(p) - p p'``."""
+        p = self.sums.probabilities(self.coefficients).T
+        return [Moments(p, p[:, :, None] * (np.eye(p.shape[1]) - p[:, None]))]
+
+
+def _grid_means(
+    integrands: list[Integrand], marginals: list[Floats], nodes: Floats
+) -> Iterator[tuple[Integrand, Floats]]:
+    """Where there are few kinds, each is averaged for every cluster by one matrix product."""
+    u, clusters = np.array([np.ones_like(nodes), nodes])[:, :, None], marginals[0].shape[1]
+    for factor, weights in enumerate(marginals):
+        tables = []
+        for integrand in (
+            integrand for integrand in integrands if max(integrand.entries[-1] - 1, 0) == factor
+        ):
+            kinds, own = integrand.slopes.shape[2], u[: len(integrand.entries)]
+            if kinds * clusters > _MOST_WASTE * len(integrand.kind):
+                yield integrand, integrand.average(integrand.kind, own, weights, integrand.unit)
             else:
-                a, b = (self._likelihoods[dimension] for dimension in half)
-                marginals.append(np.einsum("abn,bn->an", rest, b) * a)
-                marginals.append(np.einsum("abn,an->bn", rest, a) * b)
-        scale = 1 / self._total
-        return [np.multiply(marginal, scale, out=marginal) for marginal in marginals]
-
-    def pair_moments(self, a: int, b: int, of_a: Floats, of_b: Floats) -> Floats:
-        """(j, k, clusters): the posterior means of ``of_a[j] * of_b[k]``, functions of a and b."""
-        rest, weighted = self._prior_sums((a, b)), of_b * (self._likelihoods[b] / self._total)
-        if len(self._likelihoods) == 2:
-            inner = rest[..., 0] @ weighted
-        else:
-            inner = np.einsum("abn,kbn->kan", rest, weighted)
-        return np.einsum("jan,kan->jkn", of_a * self._likelihoods[a], inner)
-
-    def mass(self, cluster_weights: Floats) -> Floats:
-        """The weighted sum of the clusters' joint posteriors."""
-        first, second = (self._product(half) for half in self._halves)
-        sums = first @ (second / self._total * cluster_weights.astype(first.dtype)).T
-        return np.multiply(self._weights, sums.reshape(self._weights.shape), dtype=float)
-
-    def moments(self, nodes: Floats) -> tuple[Floats, Floats]:
-        """The factors' (clusters, factors) means and (clusters, factors, factors) covariances."""
-        marginals = self.marginals()
-        means = np.array([nodes @ marginal for marginal in marginals])
-        centred = nodes[:, None] - means[:, None]
-        cov = np.empty((len(self.total), len(means), len(means)))
-        for a, marginal in enumerate(marginals):
-            cov[:, a, a] = np.einsum("qn,qn->n", centred[a] ** 2, marginal)
-        for a, b in combinations(range(len(means)), 2):
-            cov[:, a, b] = cov[:, b, a] = self.pair_moments(a, b, centred[[a]], centred[[b]])[0, 0]
-        return means.T, cov
-
-    def _prior_sums(self, kept: tuple[int, ...]) -> Floats:
-        if kept not in self._sums:
-            self._sums[kept] = self._sum_others(self._weights, kept)
-        return self._sums[kept]
-
-    def _sum_others(self, weights: Floats, kept: tuple[int, ...]) -> Floats:
-        """(*kept nodes, clusters): weights times the other likelihoods, summed over their nodes."""
-        others = tuple(d for d in range(weights.ndim) if d not in kept)
-        if not others:
-            return weights[..., None]
-        product = self._product(others)
-        sums = weights.transpose(kept + others).reshape(-1, len(product)) @ product
-        return sums.reshape(*weights.shape[: len(kept)], -1)
-
-    def _product(self, dimensions: tuple[int, ...]) -> Floats:
-        if dimensions not in self._products:
-            likelihoods = [self._likelihoods[dimension] for dimension in dimensions]
-            product = reduce(lambda first, second: first[:, None] * second, likelihoods)
-            self._products[dimensions] = product.reshape(-1, product.shape[-1])
-        return self._products[dimensions]
+                table = integrand.evaluate(np.arange(kinds), own).swapaxes(1, 2)
+                tables.append((integrand, table.reshape(-1, len(nodes))))
+        for first in range(0, len(tables), _TABLES_AT_ONCE):
+            batch = tables[first : first + _TABLES_AT_ONCE]
+            means = np.vstack([table for _, table in batch]) @ weights
+            for integrand, table in batch:
+                own, means = means[: len(table)], means[len(table) :]
+                own = own.reshape(integrand.target.outputs, -1)
+                yield integrand, np.take(own, integrand.kind * clusters + integrand.unit, axis=1)

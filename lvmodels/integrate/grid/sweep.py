@@ -6,7 +6,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.integrate.grid.cells import Counts
-from lvmodels.integrate.grid.posterior import Posterior
+from lvmodels.integrate.grid.joint import JointPosterior
 from lvmodels.integrate.grid.rule import Prior
 from lvmodels.integrate.grid.tables import Table
 from lvmodels.integrate.grid.variance import QUICK, Precision, score_variance
@@ -53,7 +53,7 @@ class Sweep:
         single = self.precision.single_likelihood
         compact = [count.compact.astype(np.float32 if single else float) for count in counts]
         likelihoods, shift = self.likelihoods(compact)
-        form = Posterior.in_single_precision if single else Posterior
+        form = JointPosterior.in_single_precision if single else JointPosterior
         posterior = form(self.prior.weights, likelihoods)
         sums, weights = Sums(shift + np.log(posterior.total)), weights.astype(compact[0].dtype)
         if self.order == 0 and not self.by_cluster:
@@ -69,7 +69,7 @@ class Sweep:
 
         # With three factors or more, the rest is mostly products with the prior.
         if self.precision is QUICK and len(counts) > 2 and not self.by_cluster:
-            posterior = Posterior.in_single_precision(self.prior.weights, likelihoods)
+            posterior = JointPosterior.in_single_precision(self.prior.weights, likelihoods)
         tilted = [posterior.marginals(tilt) for tilt in tilts]
         means = np.array([each[0].sum(axis=0) for each in tilted]).reshape(-1, len(weights))
         if self.by_cluster:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.integrate.grid.cells import Counts
-from lvmodels.integrate.grid.posterior import Posterior
+from lvmodels.integrate.grid.joint import JointPosterior
 from lvmodels.integrate.grid.tables import LinearScores, Table
 
 # Nodes of less posterior weight are left out, which bounds the polynomials.
@@ -43,7 +43,7 @@ class Term(NamedTuple):
 def score_variance(
     tables: list[Table],
     counts: list[Counts],
-    posterior: Posterior,
+    posterior: JointPosterior,
     marginals: list[Floats],
     weights: Floats,
     precision: Precision,

@@ -1,7 +1,4 @@
-"""Integrating each response's own normal effect inside its density, to save its dimension.
-
-For each outcome, ``log E f(y | eta + sd z)`` is a smooth function of ``eta``. It is integrated on
-a coarse grid, interpolated to a fine one, and read off by Taylor's formula from the nearest entry.
+"""Quadrature over the common factors alone, with each response's own effect in its density.
 
 A unique factor is such an effect already. Where each response has a correlated effect, their
 covariance is split into a diagonal part, which becomes one, and the rest. That saves no dimension,
@@ -10,200 +7,50 @@ but leaves an integrand so smooth that few nodes serve, however large the varian
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import ClassVar, NamedTuple, cast
+from functools import cached_property, partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import Jet
-from lvmodels.core.problem import Predictor, Problem, Section, coefficient_matrices
-from lvmodels.families.base import Density, Derivatives, Family
+from lvmodels.core.problem import (
+    Predictor,
+    Problem,
+    Section,
+    coefficient_matrices,
+    predictor_slopes,
+)
+from lvmodels.families import Family, Support
+from lvmodels.integrate.integrands import Integrand, by_target, distinct, make_integrands
 from lvmodels.integrate.integrator import Evaluation, Integrator
-from lvmodels.integrate.quadrature.rules import graded
-
-_COARSE_SPACING = 0.35
-_MOST_COARSE = 2_000
-_FINE_STEPS = 16
-_STENCIL = 8
-_INNER_POINTS = (11, 15, 21, 31, 45, 67, 101, 151, 227)
-_INNER_TOLERANCE = 2e-6
-_SECOND = [2, 4, 5]  # the rows of second derivatives
-
-
-class Table(NamedTuple):
-    """For each outcome, a stretch of ``length`` equally spaced entries."""
-
-    low: Floats  # (outcomes,)
-    spacing: Floats  # (outcomes,)
-    length: int
-    # By dtype, (9, outcomes * length): the log-density, then by eta, eta2, sd, eta sd and sd2, and
-    # last the slopes along eta of those three second derivatives.
-    entries: dict[np.dtype, Floats]
-
-
-@dataclass(eq=False)
-class Smoothed(Density):
-    """Predictors are the location and the effect's SD; ``y`` numbers the outcomes.
-
-    `tabulate` must be called for the coefficients in use before `derivatives`.
-    """
-
-    name: ClassVar[str] = "smoothed"
-    inner: Density
-    y: Floats  # (outcomes,)
-    trials: Floats | None
-    table: Table | None = None
-
-    def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
-        constant = self.inner.constant(self.y, self.trials)
-        return np.broadcast_to(constant, self.y.shape)[y.astype(int)]
-
-    def tabulate(self, low: Floats, high: Floats, sd: Floats) -> None:
-        """Cover each outcome's range of locations, at its SD."""
-        wanted = (high - low) / (_COARSE_SPACING * np.maximum(1, np.abs(sd) / 2))
-        steps = int(np.clip(np.ceil(wanted.max()), 1, _MOST_COARSE))
-        spacing = np.maximum(high - low, _COARSE_SPACING) / steps
-        eta = low[:, None] + spacing[:, None] * (
-            np.arange(steps + _STENCIL - 1) + 1 - _STENCIL // 2
-        )
-        coarse = self._integrate(eta, sd[:, None])
-        windows = np.lib.stride_tricks.sliding_window_view(coarse, _STENCIL, axis=-1)
-        weights, slopes = _interpolation()
-        bends = windows[_SECOND] / spacing[:, None, None]
-        fine = np.concatenate(
-            [windows.reshape(-1, _STENCIL) @ weights, bends.reshape(-1, _STENCIL) @ slopes]
-        ).reshape(len(coarse) + len(_SECOND), -1)
-        self.table = Table(low, spacing / _FINE_STEPS, steps * _FINE_STEPS, {fine.dtype: fine})
-
-    def derivatives(
-        self,
-        y: Floats,
-        trials: Floats | None,
-        eta: Sequence[Floats],
-        order: int,
-        wrt: Sequence[int] | None = None,
-    ) -> Derivatives:
-        assert self.table is not None
-        low, spacing, length, entries = self.table
-        dtype, outcome = eta[0].dtype, y.astype(np.intp)
-        if dtype not in entries:
-            entries[dtype] = entries[np.dtype(float)].astype(dtype)
-        spacing = spacing.astype(dtype)[outcome]
-        offset = eta[0] - low.astype(dtype)[outcome]
-        nearest = offset * (1 / spacing)
-        np.clip(np.rint(nearest, out=nearest), 0, length - 1, out=nearest)
-        index = nearest.astype(np.intp)
-        index += outcome * length
-        nearest *= spacing
-        offset -= nearest
-
-        def read(row: int) -> Floats:
-            return _take_in_place_order(entries[dtype][row], index)
-
-        def moved(nearest_entry: Floats, slope_row: int) -> Floats:
-            # Without this, the Hessian has an error that hides a ridge under every rule.
-            change = read(slope_row)
-            change *= offset
-            return np.add(nearest_entry, change, out=change)
-
-        value, slope, curvature = read(0), read(1), read(2)
-        half_change = np.multiply(curvature, offset, out=nearest)
-        half_change *= 0.5
-        slope += half_change
-        value += slope * offset
-        found = Derivatives(value)
-        if order:
-            slope += half_change
-            found.first[0] = slope
-            if order > 1:
-                found.second[0, 0] = moved(curvature, 6)
-            if wrt is None or 1 in wrt:
-                mixed = read(4)
-                if order > 1:
-                    found.second.update({(0, 1): moved(mixed, 7), (1, 1): moved(read(5), 8)})
-                offset *= mixed
-                found.first[1] = np.add(offset, read(3), out=offset)
-        return found
-
-    def _integrate(self, eta: Floats, sd: Floats) -> Floats:
-        """(6, outcomes, locations): the table's rows, by adaptive quadrature."""
-        y, trials = self.y[:, None], None if self.trials is None else self.trials[:, None]
-        mode, scale = _modes(self.inner, y, trials, eta, sd)
-
-        def rows(points: int, some: slice, order: int) -> Floats:
-            rule = graded(1, points)
-            standard = rule.z[0, :, None, None]
-            z = mode[:, some] + scale[:, some] * standard
-            found = self.inner.derivatives(y, trials, [eta[:, some] + sd * z], order)
-            joint = found.value - 0.5 * (z * z - standard**2) + rule.log_weight[:, None, None]
-            peak = joint.max(axis=0)
-            weight = np.exp(np.maximum(joint - peak, -300))
-            total = weight.sum(axis=0)
-            value = np.log(total * scale[:, some]) + peak
-            if not order:
-                return value
-            weight /= total
-            first, second = found.first[0], found.second[0, 0] * weight
-            scores = np.stack([first, first * z])
-            mean = np.einsum("aqce,qce->ace", scores, weight)
-            scores -= mean[:, None]
-            bend = np.einsum("aqce,bqce->abce", scores * weight, scores)
-            bend[0, 0] += second.sum(axis=0)
-            for place in (0, 1), (1, 1):
-                second *= z
-                bend[place] += second.sum(axis=0)
-            return np.stack([value, mean[0], bend[0, 0], mean[1], bend[0, 1], bend[1, 1]])
-
-        sample = slice(2, None, 5)
-        coarse = rows(_INNER_POINTS[0], sample, 0)
-        for points, more in zip(_INNER_POINTS, _INNER_POINTS[1:], strict=False):  # noqa: B007
-            coarse, last = rows(more, sample, 0), coarse
-            if not (np.abs(coarse - last) > _INNER_TOLERANCE * (1 + np.abs(coarse))).any():
-                break
-        return rows(points, slice(None), 2)
-
-
-def _modes(
-    density: Density, y: Floats, trials: Floats | None, eta: Floats, sd: Floats
-) -> tuple[Floats, Floats]:
-    """The effect's posterior mode and scale, by Newton's method within a shrinking bracket."""
-    z = np.zeros(eta.shape)
-    low, high = np.full(eta.shape, -np.inf), np.full(eta.shape, np.inf)
-    for _ in range(200):
-        found = density.derivatives(y, trials, [eta + sd * z], 2)
-        slope, precision = sd * found.first[0] - z, 1 - sd * sd * found.second[0, 0]
-        step = slope / precision
-        if not (step * slope > 0.01).any():
-            break
-        low, high = np.where(slope > 0, z, low), np.where(slope > 0, high, z)
-        z = z + np.clip(step, -2 - np.abs(z), 2 + np.abs(z))
-        outside = np.isfinite(high - low) & (np.abs(2 * z - low - high) > 0.95 * (high - low))
-        z = np.where(outside & (step * slope > 0.01), (low + high) / 2, z)
-    return z + step, 1 / np.sqrt(precision)
-
-
-@cache
-def _interpolation() -> tuple[Floats, Floats]:
-    """(stencil, fine steps): Lagrange's weights and their slopes, within the middle interval."""
-    known = np.arange(_STENCIL) + 1.0 - _STENCIL // 2
-    wanted = np.arange(_FINE_STEPS) / _FINE_STEPS
-    polynomials, powers = np.linalg.inv(np.vander(known)).T, np.vander(wanted, _STENCIL).T
-    return polynomials @ powers, polynomials[:, :-1] * np.arange(_STENCIL - 1, 0, -1) @ powers[1:]
-
-
-def _take_in_place_order(entries: Floats, index: Ints) -> Floats:
-    """``entries[index]``, laid out in memory as ``index`` is."""
-    out = np.empty_like(index, dtype=entries.dtype)
-    np.take(entries, index.ravel("K"), out=out.ravel("K"), mode="clip")
-    return out
-
+from lvmodels.integrate.posterior import (
+    EXPECTATION_TOLERANCE,
+    MOMENT_TOLERANCE,
+    Moments,
+    Posterior,
+    Target,
+    Tolerance,
+)
+from lvmodels.integrate.quadrature.posterior import (
+    QuadraturePosterior,
+    integrate_means,
+    integrate_moments,
+)
+from lvmodels.integrate.quadrature.selection import QuadratureRules
+from lvmodels.integrate.unique.density import Smoothed
 
 # The table covers this many prior SDs of the common part, and is extrapolated beyond.
 _REACH = 7.0
 # The share of the most that could be split off; the rest must stay positive definite.
 _SPLIT_SHARE = 0.9
-_TABLE_WORK = 2_000  # for each outcome
+# Nothing is split off below this share or SD, where the Cholesky factor's derivatives blow up.
+_LEAST_SPLIT = 1e-3
+# In `Integrator.work`: a table's cost for each outcome, against typical rules and the overhead of
+# one more level in the tree.
+_TABLE_WORK, _OWN_POINTS, _COMMON_POINTS, _OVERHEAD_SAVED = 2_000, 5, 7, 30_000
+# Predictors that differ by less are the same but for rounding.
+_ROUNDING = 1e-9
 
 
 class _Effect(NamedTuple):
@@ -226,9 +73,9 @@ class Reduction:
         self.size = sum(map(np.count_nonzero, self.live))
         # Where each new coefficient comes from, among the old ones and then the split-off SDs.
         sources = coefficient_matrices(self.live, np.arange(self.size))
-        slots = [1 + effect.dimension for effect in self.effects]
-        self._factor = np.array([sources[e.section][e.column, slots] for e in self.effects], int)
-        self._in_factor = np.array([self.live[e.section][e.column, slots] for e in self.effects])
+        entries = [1 + effect.dimension for effect in self.effects]
+        self._factor = np.array([sources[e.section][e.column, entries] for e in self.effects], int)
+        self._in_factor = np.array([self.live[e.section][e.column, entries] for e in self.effects])
         for number, (own, column, dimension) in enumerate(self.effects):
             live = self.live[own] = np.pad(self.live[own], ((0, 1), (0, 0)))
             source = sources[own] = np.pad(sources[own], ((0, 1), (0, 0)))
@@ -304,7 +151,7 @@ class Reduction:
         standard = factor * (1 / np.maximum(sd, 1e-100)[:, None])
         correlations = standard @ standard.transpose()
         share = _SPLIT_SHARE * np.linalg.eigvalsh(correlations.value)[0]
-        if share < 1e-3 or sd.min() < 1e-3:
+        if min(share, sd.min()) < _LEAST_SPLIT:
             return factor[entries], 0 * sd
         rest = (correlations + -share * np.eye(len(sd))).cholesky() * sd[:, None]
         return rest[entries], np.sqrt(share) * sd
@@ -323,33 +170,39 @@ class Reduction:
                 density.tabulate(*ranges[:, sections])
 
 
-@dataclass(eq=False)
-class Reduced(Integrator):
-    """A rule for a `Reduction`'s problem, serving the original."""
+class ReducedQuadrature(Integrator):
+    """A rule for a `Reduction`'s problem, serving the original. It is made on first use."""
 
-    reduction: Reduction
-    rule: Integrator
+    def __init__(self, reduction: Reduction, make_rule: Callable[[], Integrator]) -> None:
+        self.problem, self.reduction, self._make_rule = reduction.original, reduction, make_rule
 
-    def __post_init__(self) -> None:
-        self.problem = self.reduction.original
+    @cached_property
+    def rule(self) -> Integrator:
+        return self._make_rule()
+
+    def _with(self, rule: Integrator) -> "ReducedQuadrature":
+        return ReducedQuadrature(self.reduction, lambda: rule)
+
+    def posterior(self, values: Floats) -> Posterior:
+        return ReducedPosterior(self.problem, values, self.reduction)
 
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         new, back = self.reduction.apply(coefficients)
         return back(self.rule.evaluate(new, order, by_cluster))
 
-    def finer(self, clusters: Bools | None = None) -> "Reduced | None":
+    def finer(self, clusters: Bools | None = None) -> "ReducedQuadrature | None":
         finer = self.rule.finer(clusters)
-        return None if finer is None else Reduced(self.reduction, finer)
+        return None if finer is None else self._with(finer)
 
-    def suited(self, coefficients: Floats, tolerance: float) -> "Reduced":
+    def suited(self, coefficients: Floats, tolerance: float) -> "ReducedQuadrature":
         new = self.reduction.apply(coefficients)[0]
-        return Reduced(self.reduction, self.rule.suited(new, tolerance))
+        return self._with(self.rule.suited(new, tolerance))
 
     def likely_error(self, changes: Floats) -> float:
         return self.rule.likely_error(changes)
 
-    def rough(self) -> "Reduced":
-        return Reduced(self.reduction, self.rule.rough())
+    def rough(self) -> "ReducedQuadrature":
+        return self._with(self.rule.rough())
 
     @property
     def description(self) -> str:
@@ -364,8 +217,8 @@ class Reduced(Integrator):
         return self.rule.work + self.reduction.work
 
 
-def reduction(problem: Problem) -> Reduction | None:
-    """The reduction of a prepared problem, if it has one that saves work."""
+def reduced_quadrature(problem: Problem, remember: bool) -> ReducedQuadrature | None:
+    """The first rule for a prepared problem, if it has a reduction that saves work."""
     live = problem.live()
     uses = np.array([mask[:, 1:].any(axis=0) for mask in live])
     if problem.structure.mixtures or uses.any(axis=0).sum() < 2:
@@ -379,19 +232,25 @@ def reduction(problem: Problem) -> Reduction | None:
     if not found or not common:
         return None
     reduced = Reduction(problem, found, correlated)
-    saved = sum(len(problem.sections[e.section].y) for e in found) * 5 * 7 ** min(common, 3)
-    return reduced if reduced.work < saved + 30_000 else None
+    observations = sum(len(problem.sections[effect.section].y) for effect in found)
+    saved = observations * _OWN_POINTS * _COMMON_POINTS ** min(common, 3)
+    if reduced.work >= saved + _OVERHEAD_SAVED:
+        return None
+    rules = QuadratureRules(reduced.problem, remember, reduced.live)
+    return ReducedQuadrature(reduced, rules.automatic)
 
 
 def _own_effect(problem: Problem, number: int, live: Bools) -> _Effect | None:
     """A section's last dimension, if it adds the same effect to its one count in each unit."""
     section = problem.sections[number]
+    family = section.family
     if len(section.predictors) > 1 or section.weight is not None or not live[:, 1:].any():
         return None
     dimension = int(np.flatnonzero(live[:, 1:].any(axis=0))[-1])
     columns = np.flatnonzero(live[:, 1 + dimension])
     if (
-        section.family.name in ("binomial", "poisson")
+        family.support in (Support.SUCCESSES, Support.COUNTS)
+        and family.log_concave
         and problem.structure.dimension_levels[dimension] == section.level
         and len(columns) == 1
         and (section.predictors[0].design[:, columns[0]] == 1).all()
@@ -417,3 +276,88 @@ def _outcomes(section: Section) -> tuple[Floats, Ints]:
     pairs = section.y + 1j * (1 if section.trials is None else section.trials)
     distinct, code = np.unique(pairs, return_inverse=True)
     return np.stack([distinct.real, distinct.imag]), code
+
+
+@dataclass(frozen=True, eq=False)
+class ReducedPosterior(QuadraturePosterior):
+    """Leaves the own effects in the densities, where what is asked for does not need them."""
+
+    reduction: Reduction
+
+    def moments(
+        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
+    ) -> list[Moments]:
+        reduced = self.reduction
+        if unwanted is None or not all(unwanted[effect.dimension] for effect in reduced.effects):
+            return super().moments(unwanted, tolerance)
+        coefficients = reduced.apply(self.coefficients)[0]
+        return integrate_moments(reduced.problem, reduced.live, coefficients, tolerance)
+
+    def expectations(
+        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
+    ) -> list[Floats]:
+        reduced, coefficients, common = self.reduction, self.coefficients, None
+        if not reduced.correlated and any(target.canonical_mean for target in targets):
+            integrands = list(make_integrands(self.problem, self.values, targets))
+            common = without_own_effects(reduced, coefficients, integrands)
+        if not common:
+            return super().expectations(targets, tolerance)
+        coefficients = reduced.apply(coefficients)[0]
+        means = integrate_means(reduced.problem, reduced.live, coefficients, common, tolerance)
+        return by_target(targets, means)
+
+
+def without_own_effects(
+    reduced: Reduction, coefficients: Floats, integrands: list[Integrand]
+) -> list[Integrand] | None:
+    """The integrands on the common factors alone; None unless each is an observed count's mean.
+
+    Under a canonical link the slope of a log-density is ``y - trials * mean``. With the own effect
+    integrated out, that slope is its own posterior average. So the mean given the common factors
+    and the response can be read off the likelihood's tables.
+    """
+    original = reduced.original
+    matrices = coefficient_matrices(original.live(), coefficients)
+    numbers = {1 + effect.dimension: effect.section for effect in reduced.effects}
+    found = []
+    for integrand in integrands:
+        if not numbers.keys() & set(integrand.entries):
+            found.append(integrand)
+            continue
+        number = numbers.get(integrand.entries[-1])
+        if number is None or not integrand.target.canonical_mean or len(integrand.entries) < 3:
+            return None
+        section, tabulated = original.sections[number], reduced.problem.sections[number]
+        places = np.full(original.levels[-1].size, -1)
+        places[section.unit] = np.arange(len(section.y))
+        place = places[integrand.unit]
+        if (place < 0).any() or section.family != integrand.target.section.family:
+            return None
+        kind, example = distinct(place * integrand.slopes.shape[2] + integrand.kind)
+        place, slopes = place[example], integrand.slopes[:, :, integrand.kind[example]]
+        rows = place if section.row is None else section.row[place]
+        observed = predictor_slopes(section, matrices[number][:, integrand.entries], rows)
+        no_trials = section.trials is not None and not section.trials[place].all()
+        if no_trials or not np.allclose(slopes, observed, rtol=_ROUNDING, atol=_ROUNDING):
+            return None
+        mean = partial(_mean, cast(Smoothed, tabulated.family))
+        found.append(
+            replace(
+                integrand,
+                target=integrand.target._replace(function=mean),
+                kind=kind,
+                entries=integrand.entries[:-1],
+                slopes=slopes[:, :-1],
+                y=tabulated.y[place],
+                trials=None,
+            )
+        )
+    return found
+
+
+def _mean(density: Smoothed, eta: Sequence[Floats], codes: Floats, _: Floats | None) -> Floats:
+    outcome = codes.astype(np.intp)
+    mean = density.y[outcome] - density.derivatives(codes, None, eta, 1, [0]).first[0]
+    if density.inner.support is Support.SUCCESSES:
+        mean = np.minimum(mean / (1 if density.trials is None else density.trials[outcome]), 1)
+    return np.maximum(mean, 0)[None]

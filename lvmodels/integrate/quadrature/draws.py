@@ -14,10 +14,8 @@ from itertools import product
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.coefficients import coefficients_at
-from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
-from lvmodels.integrate.posterior import has_normal_posterior
+from lvmodels.integrate.posterior import has_normal_posterior, prior_draws
 from lvmodels.integrate.quadrature.blocks import Block
 from lvmodels.integrate.quadrature.layout import Layout
 from lvmodels.integrate.quadrature.modes import Normal
@@ -28,6 +26,8 @@ from lvmodels.integrate.quadrature.tree import Branch, Stack, Tree
 from lvmodels.parallel import map_blocks
 
 _TAIL_FREEDOM = 4  # of the t distribution that proposes
+# In SDs. The chain corrects a proposal that is off centre, and one step finds a normal's mode.
+_MODE_TOLERANCE = 1e-3
 _CANDIDATES = 20
 _CANDIDATES_PER_DIMENSION = 4
 # Beside a discrete level there is no mode to centre on, and candidates come from the prior.
@@ -38,18 +38,12 @@ _JOB_LOAD = 1_000_000
 
 
 def posterior_draws(
-    problem: Problem, values: Floats, level: int, count: int, rng: np.random.Generator
+    problem: Problem, coefficients: Floats, level: int, count: int, rng: np.random.Generator
 ) -> Floats:
-    """(draws, units, dimensions) for a level's units; dimensions of inner levels are 0.
-
-    The same ``rng`` gives the same draws of an outer level, whichever level is asked for.
-    """
-    if not problem.sections:
-        return _prior_draws(problem, level, count, rng)
-    problem = prepare(problem, merge_clusters=False).problem
+    """`Posterior.draws`, for a prepared problem."""
     plan = Plan(problem, split="levels")
-    tree, matrices = plan.tree, plan.tree.matrices(coefficients_at(problem, values))
-    normals = plan.modes(matrices, 1e-3) if plan.adaptable else None
+    tree, matrices = plan.tree, plan.tree.matrices(coefficients)
+    normals = plan.modes(matrices, _MODE_TOLERANCE) if plan.adaptable else None
     exact = normals is not None and has_normal_posterior(problem)
     scheme = _inner_scheme(plan)
     layout = Layout(False, np.float32 if plan.suits_single_precision else np.float64)
@@ -59,7 +53,7 @@ def posterior_draws(
         for clusters in _divide(plan, number, None if exact else scheme, min(count, _DRAWS_AT_ONCE))
     ]
     seeds = np.random.SeedSequence(rng.integers(2**63)).spawn(len(jobs))
-    draws = _prior_draws(problem, level, count, rng)
+    draws = prior_draws(problem, level, count, rng)
 
     def run(job: int) -> None:
         number, clusters, span = jobs[job]
@@ -203,14 +197,3 @@ def _divide(plan: Plan, block: int, scheme: Scheme | None, draws: int) -> list[I
     load = draws * nodes @ plan.loads[block]
     job = np.cumsum(load) // _JOB_LOAD
     return np.split(np.arange(len(load)), np.flatnonzero(np.diff(job)) + 1)
-
-
-def _prior_draws(problem: Problem, level: int, count: int, rng: np.random.Generator) -> Floats:
-    """Standard normals, which stand for any dimension on which no response depends."""
-    levels = problem.structure.dimension_levels
-    units = np.arange(problem.levels[level].size)
-    draws = np.zeros((count, len(units), len(levels)))
-    for outer in range(level + 1):
-        own = rng.standard_normal((count, problem.levels[outer].size, np.sum(levels == outer)))
-        draws[:, :, levels == outer] = own[:, problem.ancestors(units, level, outer)]
-    return draws
