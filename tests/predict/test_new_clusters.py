@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from lvmodels.predict.pieces import without_own_effects
 from scipy import special, stats
 
 import lvmodels as lv
-from lvmodels.predict import posterior
+from lvmodels.integrate.unique import integrator as unique
+from lvmodels.integrate.unique.integrator import without_own_effects
 
 
 def binary_panel(clusters, size, sd, slope_sd=0.0):
@@ -100,9 +100,9 @@ def test_means_read_off_the_unique_factors_tables_are_the_integrated_ones(family
         served.append(without_own_effects(*arguments))
         return served[-1]
 
-    monkeypatch.setattr(posterior, "without_own_effects", spy)
+    monkeypatch.setattr(unique, "without_own_effects", spy)
     fast = res.predict(latent="posterior")
     res.predict(data.assign(a=data.a.where(data.index > 0)), latent="posterior")
     assert served[0] and served[1] is None
-    monkeypatch.setattr(posterior, "without_own_effects", lambda *_: None)
+    monkeypatch.setattr(unique, "without_own_effects", lambda *_: None)
     assert fast.to_numpy() == pytest.approx(res.predict(latent="posterior").to_numpy(), rel=2e-4)

@@ -1,0 +1,1 @@
+from lvmodels.integrate.posterior import Target  # noqa: F401
