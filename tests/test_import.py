@@ -9,10 +9,9 @@ DEFERRED = (
     "tqdm",
     "lvmodels.diagnostics.patterns",
     "lvmodels.estimate.mcem",
-    "lvmodels.predict.posterior",
     "lvmodels.integrate.quadrature.integrator",
     "lvmodels.resample.replicates",
-    "lvmodels.factor.criteria",
+    "lvmodels.factor.rotation",
 )
 SCRIPT = """
 import sys, statsmodels.base.model

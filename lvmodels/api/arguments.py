@@ -11,7 +11,7 @@ from lvmodels.arrays import Floats
 from lvmodels.core.problem import Problem, is_membership
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.design import Design
-from lvmodels.families.base import CONTINUOUS
+from lvmodels.factor.exploratory import Exploratory
 from lvmodels.inference.estimate import oblique_design
 from lvmodels.integrate.choice import METHODS
 from lvmodels.predict.classes import choose_level
@@ -93,7 +93,7 @@ def _check_bounded(problem: Problem, level: int) -> None:
     structure = problem.structure
     sections = [s for s in problem.sections if s.level >= level and not is_membership(s)]
     free = np.isnan(structure.restrictions.fixed[structure.of_kind(Kind.DISPERSION)]).any()
-    if free and all(section.family.name in CONTINUOUS for section in sections):
+    if free and all(section.family.continuous for section in sections):
         units = np.concatenate([problem.units(s, level) for s in sections])
         most = np.bincount(units).max()
         if most <= sum(v.level == level and v.indicator < 0 for v in structure.variables):
@@ -126,7 +126,7 @@ def is_oblique(design: Design, params: Any) -> bool:
     if design.spec.exploratory < 2:
         return False
     structure = design.problem.structure
-    names = oblique_design(design).problem.structure.names[len(structure.names) :]
+    names = Exploratory(design).corr_names
     if names[0] in structure.names:
         return False
     if isinstance(params, Mapping | pd.Series) and any(name in params for name in names):
@@ -137,7 +137,7 @@ def is_oblique(design: Design, params: Any) -> bool:
 def own_values(design: Design, params: Any) -> Floats:
     """The design's own values for ``params``, which may be those of an oblique rotation."""
     if is_oblique(design, params):
-        return _uncorrelated(design, own_values(oblique_design(design), params))
+        return Exploratory(design).uncorrelated(own_values(oblique_design(design), params))
     return _values_from(design.problem.structure, params, "params")
 
 
@@ -145,11 +145,11 @@ def checked_start(design: Design, start_params: Any) -> Floats | None:
     """``start_params`` as values, with NaN where the automatic start should serve."""
     if start_params is None:
         return None
-    if is_oblique(design, start_params):
-        return _uncorrelated(design, checked_start(oblique_design(design), start_params))
-    values = _values_from(design.problem.structure, start_params, "start_params", partial=True)
-    _check_ranges(design, values, "start_params")
-    return values
+    oblique = is_oblique(design, start_params)
+    given = oblique_design(design) if oblique else design
+    values = _values_from(given.problem.structure, start_params, "start_params", partial=True)
+    _check_ranges(given, values, "start_params")
+    return Exploratory(design).uncorrelated(values) if oblique else values
 
 
 def checked_values(design: Design, params: Any) -> Floats:
@@ -160,12 +160,6 @@ def checked_values(design: Design, params: Any) -> Floats:
         raise ValueError(f"params gives {structure.names[absent.argmax()]} = nan. Give a number.")
     _check_ranges(design, values, "params")
     return values
-
-
-def _uncorrelated(design: Design, values: Any) -> Floats:
-    from lvmodels.factor.exploratory import Exploratory
-
-    return Exploratory(design).uncorrelated(values)
 
 
 def _values_from(structure: Structure, params: Any, argument: str, partial: bool = False) -> Floats:

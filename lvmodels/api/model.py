@@ -28,6 +28,7 @@ from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.estimate.starts.values import start_values
 from lvmodels.exceptions import IdentificationWarning, warn
+from lvmodels.factor.rotated import rotator
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.estimate import (
     Estimate,
@@ -384,7 +385,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         check_jobs(n_jobs)
         design = self._source.with_rows()
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
-        rotate = self._rotator(rotation)
+        rotate = rotator(design, rotation)
         with progress_bar(disp, "Fitting") as advance, threads(n_jobs):
             fit = maximise(
                 design.problem,
@@ -394,7 +395,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
                 by_cluster=request.by_cluster,
                 progress=lambda loglike, rule: advance(f"log-likelihood {loglike:.3f}, {rule}"),
             )
-            return rotate(LatentResults(self, self._conclude(fit, request)))
+            return LatentResults(self, rotate(self._conclude(fit, request)))
 
     def fit_mcem(
         self,
@@ -474,7 +475,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         check_jobs(n_jobs)
         design = self._source.with_rows()
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
-        rotate = self._rotator(rotation)
+        rotate = rotator(design, rotation)
         steps = iterations and iterations * (starts or 1)
         with progress_bar(disp, "Monte Carlo EM", steps) as advance, threads(n_jobs):
             fit, run = maximise_by_mcem(
@@ -486,7 +487,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
                 by_cluster=request.by_cluster,
                 progress=lambda llf, count: advance(f"log-likelihood {llf:.1f}, {count:,} draws"),
             )
-            return rotate(MCEMResults(self, self._conclude(fit, request, mcem=run)))
+            return MCEMResults(self, rotate(self._conclude(fit, request, mcem=run)))
 
     def fit_npml(
         self,
@@ -606,16 +607,6 @@ class LatentModel(Storable, GenericLikelihoodModel):
             return Findings(flat, lacking)
         verdict = Verdict.of(design.problem.structure, diagnosis, design.cautions)
         return Findings(flat, lacking, verdict.warnings, verdict.notes)
-
-    def _rotator(self, rotation: Any) -> Any:
-        from lvmodels.factor.exploratory import checked_method
-
-        options = dict(rotation) if isinstance(rotation, Mapping) else {"method": rotation}
-        name = options.pop("method", "varimax")
-        if not self._design.spec.exploratory and name in ("varimax", "none", None):
-            return lambda results: results
-        method = checked_method(self._design, name, **options)
-        return lambda results: results._rotated(method, stacklevel=4)
 
     # ---- Saving
 

@@ -26,7 +26,6 @@ class LatentResults(
     FitCheckMixin,
     IdentificationMixin,
     ClassMixin,
-    rotated.RotationMixin,
     ScoreMixin,
     VarianceMixin,
     HypothesisMixin,

@@ -199,12 +199,6 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
         return self._listing.widen(gradients)
 
     @property
-    def scale(self) -> float:
-        """The residual variance of a single Gaussian response, as in MixedLM; otherwise 1."""
-        values = dict(zip(self._listing.names, self._fit.values, strict=True))
-        return float(values.get("sigma", 1.0) ** 2)
-
-    @property
     def normalized_cov_params(self) -> pd.DataFrame:
         """`cov_params` divided by `scale`."""
         return self.cov_params() / self.scale
@@ -235,11 +229,6 @@ class ResultsCore(Storable, GenericLikelihoodModelResults):
     def bic(self) -> float:
         """The Bayesian information criterion, with `nobs` as the sample size."""
         return -2 * self.llf + float(np.log(self.nobs)) * self.k_params
-
-    @property
-    def k_constant(self) -> int:
-        """1 if the model estimates an intercept."""
-        return int("Intercept" in self._param_index)
 
     @property
     def df_modelwc(self) -> int:

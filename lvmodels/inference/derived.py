@@ -26,7 +26,6 @@ from lvmodels.inference.wald import (
 from lvmodels.spec.options import check_choice
 from lvmodels.text import listing
 
-_RATIO_LINKS = ("log", "logit", "cloglog")
 _SCALES = {"identity": REAL, "log": POSITIVE, "logit": PROPORTION, "fisher": CORRELATION}
 
 # Central differences step by this share of a standard error, over which a function is straight.
@@ -51,7 +50,7 @@ def exp_params(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
     """
     own = np.isin(estimate.parameters.estimated, ratio_parameters(estimate))
     if not own.any():
-        links = dict.fromkeys(response.link for response in estimate.design.responses)
+        links = dict.fromkeys(response.family.link for response in estimate.design.responses)
         raise ValueError(
             "exp_params() needs fixed effects, other than cuts, under a logit, log or cloglog "
             f"link. The model has none (its links: {listing(links)}). Use get_margeff() or "
@@ -69,11 +68,41 @@ def ratio_parameters(estimate: Estimate) -> Ints:
         return estimate.kept.ratios
     design = estimate.design
     structure = design.problem.structure
-    own = structure.of_kind(Kind.MEMBER) | all(r.link in _RATIO_LINKS for r in design.responses)
+    gives = [response.family.link_function.gives_ratios for response in design.responses]
+    own = structure.of_kind(Kind.MEMBER) | all(gives)
+    # In long data only the rows tell which responses a column reaches.
     for section, source in zip(design.problem.sections, design.sources, strict=True):
-        if source.response >= 0 and design.responses[source.response].link in _RATIO_LINKS:
+        if source.response >= 0 and gives[source.response]:
             own[section.terms.parameter[section.terms.parameter >= 0]] = True
     return np.flatnonzero(own & structure.of_kind(Kind.FIXED, Kind.MEMBER))
+
+
+def residual_sds(estimate: Estimate) -> list[int]:
+    """The parameters that are the residual SDs of normal responses."""
+    design = estimate.design
+    return [
+        number
+        for number, one in enumerate(design.problem.structure.parameters)
+        if one.kind is Kind.DISPERSION and design.responses[one.responses[0]].family.normal
+    ]
+
+
+def scale(estimate: Estimate) -> float:
+    """The residual variance of a single Gaussian response, as in MixedLM; otherwise 1."""
+    parameters = estimate.design.problem.structure.parameters
+    shared = [number for number in residual_sds(estimate) if not parameters[number].item]
+    return float(estimate.values[shared[0]] ** 2) if shared else 1.0
+
+
+def k_constant(estimate: Estimate) -> int:
+    """1 if the model estimates an intercept."""
+    parameters = estimate.design.problem.structure.parameters
+    return int(
+        any(
+            one.kind is Kind.FIXED and one.intercept and not one.item and one.latent_class is None
+            for one in (parameters[number] for number in estimate.parameters.estimated)
+        )
+    )
 
 
 def delta_method(
@@ -150,17 +179,15 @@ def variances(estimate: Estimate) -> pd.DataFrame:
     """
     structure, values = estimate.design.problem.structure, estimate.fit.values
     products: dict[str, list[int]] = {}  # the parameters whose product each row is
-    for number, (name, kind) in enumerate(structure.parameters):
-        if kind is Kind.SD:
-            products["var" + name.removeprefix("sd")] = [number, number]
+    for variable in structure.variables:
+        if variable.sd >= 0:
+            products[f"var[{variable.name}]"] = [variable.sd, variable.sd]
     for link in structure.correlations:
-        sds = [structure.variables[end].sd for end in (link.target, link.source)]
-        name = structure.names[link.parameter]
-        products["cov" + name.removeprefix("corr")] = [*sds, link.parameter]
-    for number, (name, kind) in enumerate(structure.parameters):
-        if kind is Kind.DISPERSION and name.startswith("sigma"):
-            item = name.removeprefix("sigma").replace("[", ",", 1) or "]"
-            products["var[residual" + item] = [number, number]
+        first, second = structure.variables[link.source], structure.variables[link.target]
+        products[f"cov[{first.name},{second.name}]"] = [second.sd, first.sd, link.parameter]
+    for number in residual_sds(estimate):
+        item = structure.parameters[number].item
+        products[f"var[residual,{item}]" if item else "var[residual]"] = [number, number]
 
     estimates = np.array([values[factors].prod() for factors in products.values()])
     gradients = np.zeros((len(products), len(values)))
@@ -234,3 +261,5 @@ class VarianceMixin(ResultsCore):
     exp_params = method(exp_params)
     delta_method = method(delta_method)
     variances = attribute(variances)
+    scale = attribute(scale)
+    k_constant = attribute(k_constant)

@@ -85,6 +85,13 @@ class ShownParameters:
     def of_kind(self, *kinds: Kind) -> Bools:
         return np.array([kind in kinds for kind in self.kinds], dtype=bool)
 
+    @cached_property
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The lowest and the highest that each of `params` can be."""
+        ends = {kind: Parameter("", Kind(kind)).range.value for kind in set(self.kinds)}
+        low, high = np.reshape([ends[self.kinds[number]] for number in self.estimated], (-1, 2)).T
+        return low, high
+
     def labelled(self, figures: Floats) -> pd.Series:
         """A figure for each of `params`."""
         return pd.Series(figures, index=self.index)
@@ -358,7 +365,9 @@ def oblique_design(design: Design) -> Design:
     owner = {one.parameter: number for number, own in enumerate(design.loadings) for one in own}
     pairs = list(combinations([owner[parameter] for parameter in structure.exploratory[0]], 2))
     names = [variable.name for variable in structure.variables]
-    added = [Parameter(f"corr[{names[a]},{names[b]}]", Kind.CORR) for a, b in pairs]
+    added = [
+        Parameter(f"corr[{names[a]},{names[b]}]", Kind.CORR, variables=(a, b)) for a, b in pairs
+    ]
     arrows = [Arrow(b, a, n) for n, (a, b) in enumerate(pairs, len(structure.parameters))]
     old = structure.restrictions
     structure = replace(

@@ -176,13 +176,13 @@ def t_test_pairwise(
     labels = list(map(label_text, coding.index if factor_labels is None else factor_labels))
     if len(labels) != len(coding):
         raise ValueError(f"factor_labels must name each of {list(coding.index)}.")
-    effects: dict[str, Floats] = {}  # (levels, parameters), by the prefix that names an item
+    parameters = estimate.design.problem.structure.parameters
+    effects: dict[str, Floats] = {}  # (levels, parameters), for each item and class by its prefix
     for number in listing.terms[term_name]:
-        name = listing.names[number]
-        column = max(filter(name.endswith, map(str, coding)), key=len)
-        shape = (len(coding), len(listing.names))
-        own = effects.setdefault(name.removesuffix(column), np.zeros(shape))
-        own[:, number] = coding[column]
+        parameter = parameters[number]
+        prefix = parameter.name.removesuffix(str(parameter.column))
+        own = effects.setdefault(prefix, np.zeros((len(coding), len(parameters))))
+        own[:, number] = coding[parameter.column]
     pairs = list(combinations(range(len(coding)), 2))
     matrix = np.array([own[b] - own[a] for own in effects.values() for a, b in pairs])
     if (matrix @ np.nan_to_num(estimate.design.problem.structure.restrictions.fixed)).any():

@@ -159,15 +159,12 @@ def wald(estimate: Estimate, quantities: Floats, gradients: Floats, bounds: Boun
 def wald_of_params(estimate: Estimate) -> Wald:
     """`params` themselves. One on the boundary has no standard error."""
     shown = estimate.parameters
-    positive = shown.of_kind(Kind.SD, Kind.DISPERSION)[shown.estimated]
-    correlation = shown.of_kind(Kind.CORR)[shown.estimated]
-    low = np.select([positive, correlation], [0, -1], -np.inf)
     gradients = np.eye(len(shown.names))[:, shown.estimated]
     return Wald(
         estimate.values[shown.estimated],
         np.sqrt(np.diag(estimate.cov_params)),
         delta_of_values(estimate).degrees_of_freedom(gradients),
-        (low, np.where(correlation, 1, np.inf)),
+        shown.bounds,
     )
 
 

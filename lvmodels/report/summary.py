@@ -10,27 +10,20 @@ import numpy as np
 from lvmodels.api.results_core import ResultsCore
 from lvmodels.core.structure import Kind
 from lvmodels.core.weights import unit_frequencies
-from lvmodels.data.records import Response
+from lvmodels.data.responses import distribution_text
 from lvmodels.design.design import Design
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, Status
 from lvmodels.inference.estimate import Estimate, Overview
-from lvmodels.spec.spec import for_item
-from lvmodels.text import label_text
-
-_VARIANCES = {
-    "gaussian": ", residual SD sigma",
-    "negbin": ", variance mean + alpha * mean^2",
-    "gamma": ", variance mean^2 / shape",
-}
+from lvmodels.report.trace import run_overview
 
 
 def data_facts(design: Design) -> dict[str, str]:
     spec = design.spec
     alike = defaultdict(list)
     for response in design.responses:
-        alike[_distribution(design, response)].append(response.label)
+        alike[distribution_text(response, spec)].append(response.label)
     facts = {
         "Response" if len(design.responses) == 1 else "Responses": ". ".join(
             f"{listed(labels)}: {distribution}" for distribution, labels in alike.items()
@@ -54,12 +47,19 @@ def data_facts(design: Design) -> dict[str, str]:
     return facts
 
 
-def fit_facts(fit: Fit) -> dict[str, str]:
-    rule = fit.integration
+def _integration(estimate: Estimate) -> Overview:
+    if estimate.mcem:
+        return run_overview(estimate)
+    rule = estimate.maximum.integration
     facts = {"Integration": rule.rule}
     if rule.dimensions:
         facts["Integration"] = f"{_counted(rule.dimensions, 'dimension')} by {rule.rule}"
-        facts["Integration error"] = integration_error(fit)
+        facts["Integration error"] = integration_error(estimate.maximum)
+    return Overview(facts=facts)
+
+
+def fit_facts(fit: Fit) -> dict[str, str]:
+    facts = {}
     steps = _counted(fit.iterations, "iteration")
     facts["Converged"] = f"yes, in {steps}" if fit.converged else f"NO, stopped after {steps}"
     if fit.start_loglikes:
@@ -123,24 +123,6 @@ def times_found(fit: Fit) -> int:
     """How many of several starts reached the best maximum."""
     best = max(fit.start_loglikes, default=0.0)
     return sum(bool(reached > best - SAME_MAXIMUM) for reached in fit.start_loglikes)
-
-
-def _distribution(design: Design, response: Response) -> str:
-    text = f"{response.family}, {response.link} link"
-    trials, event = for_item(design.spec.trials, response.label), label_text(response.event)
-    if response.family == "ordinal":
-        return f"{text}, categories {listed(response.categories, ' < ')}"
-    if response.family == "multinomial":
-        return f"{text}, categories {listed(response.categories)}; the first is the base"
-    if response.family == "choice":
-        return f"{text}, {event} marks the choice in each {design.spec.choice_set}"
-    if response.family != "binomial":
-        return text + _VARIANCES.get(response.family, "")
-    if response.failures:
-        return f"{text}, events against the failures in {response.failures}"
-    if trials not in (None, 1):
-        return f"{text}, events out of {trials if isinstance(trials, str) else int(trials)}"
-    return f"{text}, the event is {event}"
 
 
 def _rows(design: Design) -> str:
@@ -231,18 +213,21 @@ class SummaryMixin(ResultsCore):
         if self._estimate.saved_overview:
             return self._estimate.saved_overview
         pseudo = "pseudo-" * bool(self._design.spec.sampling_weights)
-        facts = self._data_facts | fit_facts(self._fit)
+        facts = (
+            self._data_facts | (run := _integration(self._estimate)).facts | fit_facts(self._fit)
+        )
         facts["Standard errors"] = self.cov_kwds["description"]
         facts[f"Log {pseudo}likelihood" if pseudo else "Log-likelihood"] = f"{self.llf:.3f}"
         facts["Free parameters"] = f"{self.k_params:,}"
         facts |= {"AIC": f"{self.aic:.3f}", "BIC": f"{self.bic:.3f}"}
         overview = Overview(
-            f"{type(self._model).__name__}: maximum {pseudo}likelihood",
+            f"{type(self._model).__name__}: maximum {pseudo}likelihood"
+            + " by Monte Carlo EM" * bool(self._estimate.mcem),
             facts,
             notes=[*shortfalls(self._estimate), *self._findings.warnings, *self._findings.notes],
         )
         self._describe(overview)
-        overview.notes += [*self._notes_on_fit(), *self._notes_on_parameters()]
+        overview.notes += [*run.notes, *self._notes_on_fit(), *self._notes_on_parameters()]
         return overview
 
     def _blocks(self, xname: Sequence[str] | None, alpha: float) -> Iterator[Table]:
