@@ -6,9 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.clusters import CopiedProblem, copy_clusters
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
+from lvmodels.core.weights import innermost_weights
+
+MOST_OBSERVATIONS = 100_000_000
+# A count that was computed may miss a whole number by this share.
+_COUNT_ROUNDING = 1e-9
 
 
 class Draw(NamedTuple):
@@ -36,6 +42,10 @@ class Simulator:
             for own, matrix in zip(self.problem.sections, self._matrices, strict=True)
         ]
         return Draw(dimensions, responses)
+
+    def draw_problem(self, rng: np.random.Generator) -> Problem:
+        """The problem with newly drawn responses."""
+        return with_responses(self.problem, self.draw(rng).responses)
 
     def _dimensions(self, rng: np.random.Generator) -> list[Floats]:
         structure = self.problem.structure
@@ -94,3 +104,37 @@ def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator)
             f"response reaches {eta[0].max():.3g}. Check the params and the covariates' units."
         )
     return y
+
+
+def individuals(problem: Problem) -> CopiedProblem:
+    """The same likelihood without frequencies: a unit or observation for each one counted."""
+    _check_size(problem)
+    unit_times = [_whole(level.frequency) for level in problem.levels]
+    observation_times = [_whole(section.frequency) for section in problem.sections]
+    return copy_clusters(problem, unit_times, observation_times, weights=("sampling",))
+
+
+def _check_size(problem: Problem) -> None:
+    levels = [replace(own, sampling=None) for own in problem.levels]
+    counts = [innermost_weights(levels[: number + 1]) for number in range(len(levels))]
+    total = sum(
+        (counts[own.level][own.unit] * (1 if own.frequency is None else own.frequency)).sum()
+        for own in problem.sections
+    )
+    if total > max(MOST_OBSERVATIONS, problem.n_observations):
+        raise ValueError(
+            f"freq_weights stand for {total:,.0f} responses, each of which must be drawn; the "
+            f"limit is {MOST_OBSERVATIONS:,}. Use smaller counts, or bootstrap by cluster."
+        )
+
+
+def _whole(frequency: Floats | None) -> Ints | None:
+    if frequency is None:
+        return None
+    counts = np.rint(frequency).astype(int)
+    if (broken := ~np.isclose(counts, frequency, rtol=_COUNT_ROUNDING, atol=0)).any():
+        raise ValueError(
+            f"freq_weights has the value {frequency[broken][0]:g}, but only a whole number of "
+            "individuals can be simulated. Round the counts, or pass them as sampling_weights."
+        )
+    return counts

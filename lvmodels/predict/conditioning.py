@@ -1,4 +1,4 @@
-"""Rows to predict, placed among the clusters whose responses are known."""
+"""What is known of the rows to predict: their clusters' responses, or given latent values."""
 
 import re
 from collections.abc import Mapping
@@ -13,8 +13,8 @@ from lvmodels.core.clusters import keep_clusters, keep_observations
 from lvmodels.core.problem import Level, Problem, Section, is_membership
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
-from lvmodels.predict.pieces import Target
-from lvmodels.predict.posterior import posterior_averages
+from lvmodels.integrate.choice import posterior_of
+from lvmodels.integrate.posterior import Target
 from lvmodels.text import label_text, listing, suggestion, tidy_text
 
 _PADDING = re.compile(r"^0+(?=\d)|(?<=\d)\.0+$")
@@ -105,7 +105,7 @@ class Conditioning:
             for target, own in zip(targets, informed, strict=True)
             if own.any()
         ]
-        means = iter(posterior_averages(self._problem, values, moved) if moved else ())
+        means = iter(posterior_of(self._problem, values).expectations(moved) if moved else ())
         found = []
         for target, own in zip(targets, informed, strict=True):
             found.append(next(means) if own.all() else np.full((target.outputs, len(own)), np.nan))

@@ -1,17 +1,18 @@
 """Predicted curves with bands."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats
-from lvmodels.design.covariates import covariate_columns
+from lvmodels.design.covariates import Input
 from lvmodels.display.figures import add_legend, panels
-from lvmodels.predict.bands import derived_errors, interval
-from lvmodels.predict.margins import Keys, WeightedRows, weighted_sums
-from lvmodels.predict.rows import Layout, PriorRows
+from lvmodels.inference.estimate import Estimate
+from lvmodels.parallel import threads
+from lvmodels.predict.covariate_grid import CovariateGrid, GridPredictions
+from lvmodels.predict.rows import mean_intervals
 from lvmodels.text import label_text, listing, suggestion
 
 if TYPE_CHECKING:
@@ -19,91 +20,119 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _POINTS, _MOST_CURVES, _MOST_PANELS = 41, 10, 24
+# A numeric covariate with no more values than these is shown as categories.
+_FEW_POINTS, _FEW_CURVES = 2, 6
 # Other covariates are averaged over no more than this many of their combinations.
 _MOST_ROWS = 2000
 
 
-class Curves:
-    """Predictions along a covariate, averaged over the other columns of a sample."""
+def plot_prediction(
+    estimate: Estimate,
+    x: str | None = None,
+    by: str | None = None,
+    *,
+    at: dict[str, Any] | None = None,
+    which: str = "mean",
+    latent: Any = "marginal",
+    items: Any = None,
+    exog: Any = None,
+    alpha: float = 0.05,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """Predicted curves with pointwise confidence bands.
 
-    def __init__(
-        self, results: ResultsCore, sample: WeightedRows, x: str | None, by: str | None, which: str
-    ) -> None:
-        design = results._design
-        if design.spec.choice_set:
+    Parameters
+    ----------
+    x : str, optional
+        The covariate along the axis; by default the first continuous one. Categories get
+        points with bars.
+    by : str, optional
+        A covariate with a curve for each level, or for each quartile if it is continuous.
+    at : dict, optional
+        Values at which to hold other columns. The rest are averaged over the rows.
+    which, latent, exog
+        As for `get_margeff`.
+    items : str or list, optional
+        By default each item gets a panel; with ``ax``, the first is drawn.
+    alpha : float
+    ax : matplotlib Axes, optional
+    """
+    predictions = GridPredictions(estimate, which, latent, "plot_prediction")
+    grid, spec = CovariateGrid.of(estimate, exog).at(at, "at"), estimate.design.spec
+    if spec.choice_set:
+        raise ValueError(
+            "A choice's probability depends on every alternative in its set, so it has no one "
+            "curve. Build the sets to compare and use get_prediction()."
+        )
+    covariates, by = predictions.covariates, None if by == spec.item else by
+    x = _along(grid.frame, covariates, x, by)
+    points, discrete = _values(grid.frame[x], covariates[x], _FEW_POINTS)
+    if not discrete:
+        points = list(np.linspace(grid.frame[x].min(), grid.frame[x].max(), _POINTS))
+    groups = [None] if by is None else _values(grid.frame[by], covariates[by], _FEW_CURVES)[0]
+    if len(groups) > _MOST_CURVES:
+        raise ValueError(
+            f"by={by!r} has {len(groups)} levels, and the limit is {_MOST_CURVES} curves. "
+            "Use get_prediction() to draw your own."
+        )
+
+    others = {*covariates, spec.item, *spec.offset.values(), *spec.exposure.values()} - {x, by}
+    grid = grid.condensed([name for name in grid.frame if name in others], _MOST_ROWS)
+    grid = (grid if by is None else grid.crossed(by, groups)).crossed(x, points)
+    with threads():
+        averages = predictions.averages(grid)
+    curves = []
+    for number, response in enumerate(predictions.responses):
+        means = predictions.wald(averages[:, number])
+        limits = mean_intervals(response, which, means, alpha)
+        curves.append(np.column_stack([means.estimates, limits]).reshape(len(groups), -1, 3))
+    return _Curves(predictions, np.array(curves), x, points, discrete, by, groups).draw(items, ax)
+
+
+def _along(frame: pd.DataFrame, covariates: dict[str, Input], x: str | None, by: str | None) -> str:
+    """The covariate along the axis."""
+    if not covariates:
+        raise ValueError(
+            "The model has no covariate to draw predictions along. For curves along a factor, "
+            "use plot_items()."
+        )
+    if x is None:
+        numeric = (name for name, use in covariates.items() if use.levels is None and name != by)
+        first = next(iter(covariates))
+        x = max(numeric, key=lambda name: frame[name].nunique() > _FEW_POINTS, default=first)
+    for argument, name in ("x", x), ("by", by):
+        if name is not None and name not in covariates:
             raise ValueError(
-                "A choice's probability depends on every alternative in its set, so it has no one "
-                "curve. Build the sets to compare and use get_prediction()."
+                f"{argument}={name!r} is no covariate of the model. "
+                + suggestion(str(name), covariates, "covariates")
             )
-        self._results, self._inputs = results, covariate_columns(design)
-        self._inputs.pop(design.spec.item or "", None)
-        if not self._inputs:
-            raise ValueError(
-                "The model has no covariate to draw predictions along. For curves along a factor, "
-                "use plot_items()."
-            )
-        if x is None:
-            numeric = (n for n, use in self._inputs.items() if use.levels is None and n != by)
-            x = max(
-                numeric,
-                key=lambda n: sample.frame[n].nunique() > 2,
-                default=next(iter(self._inputs)),
-            )
-        self.x, self.by = x, None if by == design.spec.item else by
-        for argument, name in ("x", x), ("by", self.by):
-            if name is not None and name not in self._inputs:
-                raise ValueError(
-                    f"{argument}={name!r} is no covariate of the model. "
-                    + suggestion(str(name), self._inputs, "covariates")
-                )
-        if self.by == x:
-            raise ValueError(f"x and by both name {x!r}. Give different covariates.")
-        self.keys = Keys(Layout(design, which))
-        self.grid, self.discrete = self._values(sample, x, 2)
-        self.groups = [None] if self.by is None else self._values(sample, self.by, 6)[0]
-        if not self.discrete:
-            self.grid = list(np.linspace(sample.frame[x].min(), sample.frame[x].max(), _POINTS))
-        if len(self.groups) > _MOST_CURVES:
-            raise ValueError(
-                f"by={by!r} has {len(self.groups)} levels, and the limit is {_MOST_CURVES} curves. "
-                "Use get_prediction() to draw your own."
-            )
-        spec = design.spec
-        read = {*self._inputs, spec.item, *spec.offset.values(), *spec.exposure.values()}
-        others = [name for name in sample.frame if name in read - {x, self.by}]
-        self._others = _thinned(sample._replace(frame=sample.frame[others]).compact())
+    if by == x:
+        raise ValueError(f"x and by both name {x!r}. Give different covariates.")
+    return x
 
-    def _values(self, sample: WeightedRows, name: str, few: int) -> tuple[list[Any], bool]:
-        """All of a column's values if they are categories or few, and otherwise its quartiles."""
-        column, levels = sample.frame[name], self._inputs[name].levels
-        values = list(levels or pd.factorize(column, sort=True)[1])
-        numeric = pd.api.types.is_numeric_dtype(column)
-        if levels or not numeric or len(values) <= few:
-            return sorted(values) if numeric else values, True
-        return list(np.unique(np.quantile(column, [0.25, 0.5, 0.75], method="nearest"))), False
 
-    def evaluate(self, latent: Any, alpha: float) -> Floats:
-        """(keys, groups, points, 3): the means and their limits."""
-        frame, weights = self._others
-        settings = len(self.groups) * len(self.grid)
-        setting, row = np.divmod(np.arange(settings * len(frame)), len(frame))
-        frame = frame.iloc[row].assign(**{self.x: pd.Index(self.grid)[setting % len(self.grid)]})
-        if self.by is not None:
-            frame[self.by] = pd.Index(self.groups)[setting // len(self.grid)]
-        rows = PriorRows(self._results, frame.reset_index(drop=True), self.keys.which, latent)
-        total, count = weighted_sums(rows, self.keys, weights[row], weights[row], setting)
-        curves = []
-        for key, response in enumerate(self.keys.responses):
-            with np.errstate(invalid="ignore"):
-                own = total[:, key] / count[:, key, None]
-            errors = derived_errors(self._results, own[:, 1:])
-            limits = interval(response, self.keys.which, own[:, 0], errors, alpha)
-            curves.append(np.column_stack([own[:, 0], limits]))
-        return np.reshape(curves, (len(curves), len(self.groups), len(self.grid), 3))
+def _values(column: pd.Series, use: Input, few: int) -> tuple[list[Any], bool]:
+    """All of a column's values if they are categories or few, else its quartiles; and which."""
+    values = list(use.levels or pd.factorize(column, sort=True)[1])
+    numeric = pd.api.types.is_numeric_dtype(column)
+    if use.levels or not numeric or len(values) <= few:
+        return sorted(values) if numeric else values, True
+    return list(np.unique(np.quantile(column, [0.25, 0.5, 0.75], method="nearest"))), False
 
-    def draw(self, curves: Floats, items: Any, ax: "Axes | None") -> "Figure":
+
+@dataclass(frozen=True, eq=False)
+class _Curves:
+    predictions: GridPredictions
+    means: Floats  # (quantities, groups, points, 3): each followed by its limits
+    x: str
+    points: list[Any]
+    discrete: bool
+    by: str | None
+    groups: list[Any]
+
+    def draw(self, items: Any, ax: "Axes | None") -> "Figure":
         """A panel for each item, and for each of its categories too if there are groups."""
-        labels = [response.label for response in self.keys.responses]
+        labels = [response.label for response in self.predictions.responses]
         wanted = (
             dict.fromkeys(labels) if items is None else [items] if np.ndim(items) == 0 else items
         )
@@ -126,18 +155,23 @@ class Curves:
         )
         for panel, (title, keys) in zip(axes, by_panel.items(), strict=False):
             if len(keys) > 1:
-                self._panel(panel, curves[keys, 0], [self._category(key) for key in keys], title)
+                self._panel(
+                    panel, self.means[keys, 0], [self._category(key) for key in keys], title
+                )
             else:
                 names = [f"{g:.4g}" if isinstance(g, float) else str(g) for g in self.groups]
-                self._panel(panel, curves[keys[0]], names, self.by if panel is axes[0] else None)
+                self._panel(
+                    panel, self.means[keys[0]], names, self.by if panel is axes[0] else None
+                )
             panel.set_ylabel(self._quantity(keys[0], title), parse_math=False)
         return figure
 
     def _category(self, key: int) -> str:
-        return label_text(self.keys.levels.get("category", self.keys.levels.get("item", []))[key])
+        labels = self.predictions.labels
+        return label_text(labels.get("category", labels.get("item", []))[key])
 
     def _quantity(self, key: int, name: str) -> str:
-        which, response = self.keys.which, self.keys.responses[key]
+        which, response = self.predictions.which, self.predictions.responses[key]
         if which == "linear":
             return f"linear predictor of {name}"
         if which == "mean" and response.family == "binomial":
@@ -153,24 +187,14 @@ class Curves:
                 (line,) = ax.plot(places, mean, "o")
                 ax.vlines(places, lower, upper, color=line.get_color())
             else:
-                (line,) = ax.plot(self.grid, mean)
-                ax.fill_between(self.grid, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
+                (line,) = ax.plot(self.points, mean)
+                ax.fill_between(self.points, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
             handles.append(line)
         if self.discrete:
-            ax.set_xticks(range(len(self.grid)), list(map(label_text, self.grid)), parse_math=False)
-            ax.set_xlim(-0.5, len(self.grid) - 0.5 + 0.5 * (legend is not None))
+            ax.set_xticks(
+                range(len(self.points)), list(map(label_text, self.points)), parse_math=False
+            )
+            ax.set_xlim(-0.5, len(self.points) - 0.5 + 0.5 * (legend is not None))
         ax.set_xlabel(self.x, parse_math=False)
         if legend is not None:
             add_legend(ax, handles, names, title=legend)
-
-
-def _thinned(sample: WeightedRows) -> WeightedRows:
-    """A systematic sample in proportion to the weights, spread along the sorted columns."""
-    if len(sample.frame) <= _MOST_ROWS:
-        return sample
-    order = sample.frame.sort_values(
-        sorted(sample.frame.columns, key=lambda n: sample.frame[n].nunique())
-    ).index
-    running = np.cumsum(sample.weights[order])
-    chosen = order[running.searchsorted((np.arange(_MOST_ROWS) + 0.5) * running[-1] / _MOST_ROWS)]
-    return WeightedRows(sample.frame.loc[chosen], np.ones(_MOST_ROWS))

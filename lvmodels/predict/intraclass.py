@@ -1,6 +1,9 @@
 """Intraclass correlations."""
 
+from typing import Any
+
 import numpy as np
+import pandas as pd
 from scipy.special import logsumexp
 
 from lvmodels.arrays import Floats
@@ -8,14 +11,66 @@ from lvmodels.core.differentiation import differences
 from lvmodels.core.weights import observation_weights
 from lvmodels.design.design import Design
 from lvmodels.families.links import link_named
-from lvmodels.predict.latent_part import LatentPart
-from lvmodels.predict.population import Population
+from lvmodels.inference.estimate import Estimate, KeptIcc
+from lvmodels.inference.wald import PROPORTION, Wald, standard_errors
+from lvmodels.predict.prior import LatentPart, PriorAverage
 from lvmodels.text import label_text
 
-_STEP = 1e-5
+# Central differences step by this share of an entry, or of `_LEAST_SIZE` for one near zero.
+_STEP, _LEAST_SIZE = 1e-5, 1e-3
 
 
-def why_no_icc(design: Design) -> str | None:
+def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
+    """Intraclass correlations: between two responses with equal covariates in the same unit.
+
+    Each is the share of the variance that lies at its level or above. Gaussian, binomial,
+    ordinal and multinomial responses use the latent response, whose error has the variance
+    ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts and gamma responses use the
+    observed scale. Where variances depend on covariates they are averaged over the rows.
+
+    Parameters
+    ----------
+    exog : DataFrame, optional
+        The rows to average over; by default the fitted ones.
+    alpha : float
+        Intervals are formed on the logit scale.
+
+    Returns
+    -------
+    DataFrame
+        A row for each level, within each item if there are several.
+    """
+    if reason := _why_no_icc(estimate.design):
+        raise ValueError(reason)
+    if exog is None:
+        found = fitted_icc(estimate)
+        assert found is not None
+    else:
+        found = _correlations(estimate, estimate.design_for(exog, responses=False, groups=False))
+    index: pd.Index = pd.Index(found["levels"])
+    if len(set(found["items"])) > 1 or len(estimate.design.responses) > 1:
+        index = pd.MultiIndex.from_arrays([found["items"], index], names=["item", "level"])
+    return Wald(found["estimates"], found["errors"], bounds=PROPORTION).table(index, alpha)
+
+
+def fitted_icc(estimate: Estimate) -> KeptIcc | None:
+    """The correlations, if there are any, over the fitted rows. They outlast those rows."""
+    if estimate.kept:
+        return estimate.kept.icc
+    return None if _why_no_icc(estimate.design) else _correlations(estimate, estimate.design)
+
+
+@np.errstate(all="ignore")
+def _correlations(estimate: Estimate, design: Design) -> KeptIcc:
+    intraclass = Intraclass(design, estimate.values)
+    estimates, gradients = intraclass.with_gradients()
+    errors = standard_errors(estimate, estimate.parameters.widen(gradients))
+    errors[errors == 0] = np.nan  # fixed, or at zero
+    items, levels = map(list, zip(*intraclass.labels, strict=True))
+    return {"items": items, "levels": levels, "estimates": estimates, "errors": errors}
+
+
+def _why_no_icc(design: Design) -> str | None:
     if design.spec.classes:
         return "Latent classes have no intraclass correlation. See class_probs and class_profiles."
     if not design.problem.structure.variables:
@@ -38,14 +93,14 @@ class Intraclass:
         problem = design.problem
         self._part = LatentPart(problem, values)
         self._levels = sorted({variable.level for variable in problem.structure.variables})
-        self._cases: dict[int, list[tuple[Population, Floats]]] = {}
+        self._cases: dict[int, list[tuple[PriorAverage, Floats]]] = {}
         for number, (section, source) in enumerate(
             zip(problem.sections, design.sources, strict=True)
         ):
             if source.response >= 0 and section.family.name != "choice":
-                own = Population(self._part, number)
+                own = PriorAverage(self._part, number)
                 weights = observation_weights(problem, section)
-                cases = own.by_observation(np.arange(own.cases))
+                cases = own.case_of_observations
                 self._cases.setdefault(source.response, []).append(
                     (own, np.bincount(cases, weights, own.cases))
                 )
@@ -80,12 +135,12 @@ class Intraclass:
                 )
                 return (parts[:, :-1] / parts[:, -1:]).ravel()
 
-            steps = _STEP * np.maximum(np.abs(start), 1e-3) * self._matter(cases, numbers)
+            steps = _STEP * np.maximum(np.abs(start), _LEAST_SIZE) * self._matter(cases, numbers)
             estimates.append(shares(start))
             gradients.append(differences(shares, start, np.arange(len(start)), steps) @ jacobian)
         return np.concatenate(estimates), np.vstack(gradients)
 
-    def _matter(self, cases: list[tuple[Population, Floats]], numbers: list[int]) -> Floats:
+    def _matter(self, cases: list[tuple[PriorAverage, Floats]], numbers: list[int]) -> Floats:
         """The entries that can change a correlation: not the location's, unless it is a log."""
         masks = {number: np.ones_like(self._part.live[number]) for number in numbers}
         for own, _ in cases:
@@ -93,10 +148,10 @@ class Intraclass:
                 masks[own.sections[0]][own.section.predictors[0].columns, 0] = False
         return np.concatenate([masks[number][self._part.live[number]] for number in numbers])
 
-    def _variances(self, population: Population, matrices: list[Floats]) -> Floats:
+    def _variances(self, prior: PriorAverage, matrices: list[Floats]) -> Floats:
         """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
-        family, every = population.section.family, slice(None)
-        eta = population.predictors(every, matrices)
+        family, every = prior.section.family, slice(None)
+        eta = prior.predictors(every, matrices)
         located = eta[: len(eta) if family.name == "multinomial" else 1]
         error = (
             link_named("logit").variance
@@ -105,18 +160,18 @@ class Intraclass:
         )
         dimension_levels = self._design.problem.structure.dimension_levels
         by_level = np.zeros((len(located), len(self._levels), eta.shape[2]))
-        for slot in population.normal:
-            by_level[:, self._levels.index(dimension_levels[slot - 1])] += located[:, slot] ** 2
+        for place in prior.normal:
+            by_level[:, self._levels.index(dimension_levels[place - 1])] += located[:, place] ** 2
         # Under a log link, a level's part is log(E[exp(effect)**2] / E[exp(effect)]**2).
         log_mean = located[:, 0] + by_level.sum(axis=1) / 2
-        for classes in population.classes:
-            shares, effects = population.shares(classes, every, matrices), located[:, classes.slots]
+        for classes in prior.classes:
+            shares, effects = prior.shares(classes, every, matrices), located[:, classes.places]
             if error is None:
                 first, second = (logsumexp(k * effects, 1, shares) for k in (1, 2))
                 part, log_mean = second - 2 * first, log_mean + first
             else:
                 part = (shares * effects**2).sum(axis=1) - (shares * effects).sum(axis=1) ** 2
-            by_level[:, self._levels.index(dimension_levels[classes.slots[0] - 1])] += part
+            by_level[:, self._levels.index(dimension_levels[classes.places[0] - 1])] += part
         between = np.cumsum(by_level, axis=1)
         if error is None:
             mean, extra = np.exp(log_mean), np.exp(between[:, -1])

@@ -1,148 +1,28 @@
-"""Averages of predictions over rows, and how they change with a column of the data."""
+"""Marginal effects: how average predictions change with a column of the data."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.special import ndtr
 
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.weights import unit_weights
-from lvmodels.data.dataset import as_frame
-from lvmodels.design.covariates import Input, covariate_columns
+from lvmodels.design.covariates import Input
 from lvmodels.display.labels import unit_text
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.exceptions import warn
-from lvmodels.inference.intervals import wald_intervals
-from lvmodels.predict.bands import derived_errors
-from lvmodels.predict.population import Population
-from lvmodels.predict.readouts import Readout
-from lvmodels.predict.rows import Layout, PriorRows
-from lvmodels.text import label_text, listing, suggestion
-
-
-class WeightedRows(NamedTuple):
-    """The rows to average over, under a plain index."""
-
-    frame: pd.DataFrame
-    weights: Floats
-
-    @classmethod
-    def of(cls, results: ResultsCore, exog: Any) -> "WeightedRows":
-        """The complete rows of ``exog``, or the fitted ones with their weights at every level."""
-        if exog is not None:
-            design = results._design_for(exog, responses=False, groups=False)
-            # The design's own columns are clean, and include any that are levels of the index.
-            frame = as_frame(exog).rename(columns=str).reset_index(drop=True)
-            frame[design.frame.columns] = design.frame.reset_index(drop=True)
-            return cls(frame.iloc[design.used].reset_index(drop=True), np.ones(len(design.used)))
-        design = results._fitted_design()
-        problem, weights = design.problem, np.ones(len(design.index))
-        for section, source in zip(problem.sections, design.sources, strict=True):
-            if section.weight is not None:
-                weights[source.rows.T] = section.weight
-        units = unit_weights(problem, len(problem.levels) - 1)[design.groupings[-1].units]
-        return cls(
-            design.frame.iloc[design.used].reset_index(drop=True), weights[design.used] * units
-        )
-
-    def column(self, name: str, argument: str) -> pd.Series:
-        if name not in self.frame:
-            raise ValueError(
-                f"{argument} names {name!r}, which is not among the model's columns. "
-                + suggestion(str(name), self.frame.columns, "columns")
-            )
-        return self.frame[name]
-
-    def at(self, values: dict[str, Any] | None, argument: str) -> "WeightedRows":
-        """These rows with some columns set."""
-        for name in values or {}:
-            self.column(name, argument)
-        return self._replace(frame=self.frame.assign(**values or {}))
-
-    def compact(self) -> "WeightedRows":
-        """Equal rows as one. Only numbers and labels that predictions read should be left."""
-        if not len(self.frame.columns):
-            return WeightedRows(self.frame[:1], self.weights.sum(keepdims=True))
-        columns = list(self.frame.columns)
-        kind = self.frame.groupby(columns, sort=False, observed=True, dropna=False).ngroup()
-        frame = self.frame[~kind.duplicated()].reset_index(drop=True)
-        return WeightedRows(frame, np.bincount(kind, self.weights))
-
-
-class Keys:
-    """The columns of predictions, with those of long data's items kept apart."""
-
-    def __init__(self, layout: Layout) -> None:
-        design, self.which = layout.design, layout.which
-        pairs = [(r, c) for r, columns in enumerate(layout.columns) for c in columns]
-        self.responses = [design.responses[response] for response, _ in pairs]
-        self.place = {(design.responses[r].label, c): n for n, (r, c) in enumerate(pairs)}
-        keys = [layout.keys[column] for _, column in pairs]
-        #: For each level of labels that is needed, each key's label.
-        self.levels: dict[str, list[Any]] = {}
-        if design.spec.wide and layout.which == "prob":
-            items, categories = map(list, zip(*keys, strict=True))
-            self.levels = {"item": items, "category": categories}
-        elif design.spec.wide:
-            self.levels["item"] = keys
-        else:
-            if design.spec.item:
-                self.levels["item"] = [response.label for response in self.responses]
-            if not layout.single:
-                self.levels["category"] = keys
-
-
-def weighted_sums(
-    rows: PriorRows, keys: Keys, weights: Floats, counted: Floats, group: Ints, logs: bool = False
-) -> tuple[Floats, Floats]:
-    """Sums over each group of the frame's rows; with ``logs``, of the predictions' logarithms.
-
-    Gives the (groups, keys, 1 + params) sums with their gradients, and the (groups, keys) sums of
-    ``counted``, by which averages divide.
-    """
-    groups = int(group.max()) + 1
-    params = int(np.isnan(rows.part.problem.structure.restrictions.fixed).sum())
-    total = np.zeros((groups, len(keys.place), 1 + params))
-    count = np.zeros((groups, len(keys.place)))
-    for output, population in rows:
-        cases = population.by_observation(np.arange(population.cases))
-        matrices = []
-        for place, column in enumerate(output.columns):
-            own = output.rows_of(place)
-            if place == 0 or output.rows.ndim > 1:
-                entries = weights[own], (group[own], cases)
-                matrix = sparse.csc_array(entries, shape=(groups, population.cases))
-            matrices.append(matrix)
-            count[:, keys.place[output.response.label, column]] += np.bincount(
-                group[own], counted[own], groups
-            )
-        sums, jacobian = _sum_cases(population, output.readout, matrices, logs), population.jacobian
-        for column, own in zip(output.columns, sums, strict=True):
-            place = keys.place[output.response.label, column]
-            total[:, place] += np.hstack([own[:, :1], own[:, 1:] @ jacobian])
-    return total, count
-
-
-def _sum_cases(population: Population, readout: Readout, weights: list[Any], logs: bool) -> Floats:
-    """(outputs, groups, 1 + entries), given each output's (groups, cases) weights."""
-
-    def block(cases: slice, value: Floats, gradient: Any) -> Floats:
-        if logs:
-            value, gradient = np.log(value), gradient / value[:, None]
-        both = np.concatenate([value[:, None], gradient], axis=1)
-        return np.array([own[:, cases] @ each.T for own, each in zip(weights, both, strict=True)])
-
-    return np.sum(list(population.map(readout, True, block)), axis=0)
-
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.wald import Wald
+from lvmodels.parallel import threads
+from lvmodels.predict.covariate_grid import CovariateGrid, GridPredictions
+from lvmodels.text import label_text, listing
 
 _METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 _PLACES = ("overall", "mean", "median", "zero")
-_STEP = 1e-5  # of a covariate's size or spread, whichever is less
+# Differences step by this share of a covariate's size or spread, whichever is less. So that logs
+# and roots stay defined, sizes count down to `_LEAST_SIZE` of the spread.
+_STEP, _LEAST_SIZE = 1e-5, 1e-4
 _MOST_STEPS = 12  # distinct values that are compared one by one
 
 
@@ -155,16 +35,16 @@ class MarginalEffects:
         By covariate, and where they apply by group, item and category.
     """
 
-    def __init__(self, effects: pd.Series, errors: Floats, method: str, at: str) -> None:
-        self.margeff, self.margeff_se = effects, pd.Series(errors, effects.index)
-        self.tvalues = self.margeff / self.margeff_se
-        self.pvalues = pd.Series(2 * ndtr(-np.abs(self.tvalues.to_numpy())), effects.index)
-        self._method, self._at = method, at
+    def __init__(self, effects: Wald, index: pd.Index, method: str, at: str) -> None:
+        self.margeff, self.margeff_se, self.tvalues, self.pvalues = (
+            pd.Series(figures, index, copy=True)
+            for figures in (effects.estimates, effects.errors, effects.statistics, effects.pvalues)
+        )
+        self._effects, self._method, self._at = effects, method, at
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Wald intervals, in columns 0 and 1."""
-        limits = wald_intervals(self.margeff.to_numpy(), self.margeff_se.to_numpy(), alpha)
-        return pd.DataFrame(limits, self.margeff.index)
+        return pd.DataFrame(self._effects.intervals(alpha), self.margeff.index)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The effects and their tests, under statsmodels' headings as it spells them."""
@@ -189,85 +69,121 @@ class MarginalEffects:
         return repr(self.summary())
 
 
-@dataclass
-class Margins:
-    """The calculation; its fields are ``get_margeff``'s arguments."""
+def get_margeff(
+    estimate: Estimate,
+    at: str = "overall",
+    method: str = "dydx",
+    atexog: dict[str, Any] | None = None,
+    dummy: bool = False,
+    count: bool = False,
+    *,
+    by: str | None = None,
+    which: str = "mean",
+    latent: Any = "marginal",
+    exog: Any = None,
+) -> MarginalEffects:
+    """The average effect of each covariate on the population-averaged prediction.
 
-    results: ResultsCore
-    at: str
+    Effects are those of the data's columns, through every term that a column enters: ``age``
+    has one effect in ``age + I(age**2) + age:sex``. A categorical column's levels are each
+    compared with its reference level. In a choice model, an attribute's effect is on its own
+    alternative.
+
+    Parameters
+    ----------
+    at : {"overall", "mean", "median", "zero"}
+        Average over the rows as they are, or first set every numeric covariate to this value.
+    method : {"dydx", "eyex", "dyex", "eydx"}
+        Derivatives or elasticities, as in statsmodels.
+    atexog : dict, optional
+        Values at which to hold some columns, by name.
+    dummy : bool
+        For a numeric column of zeros and ones, take the change from 0 to 1.
+    count : bool
+        For a column of whole numbers, take half the change from one less to one more.
+    by : str, optional
+        Average within each value of this column.
+    which, latent
+        As for `predict`; ``latent`` cannot be ``"posterior"``, or differ between rows.
+    exog : DataFrame, optional
+        The rows to average over. By default these are the fitted rows, with their weights.
+
+    Returns
+    -------
+    MarginalEffects
+        With ``summary()``, ``summary_frame()``, ``margeff`` and ``margeff_se``.
+    """
+    for name, value, known in ("at", at, _PLACES), ("method", method, _METHODS):
+        if value not in known:
+            raise ValueError(f"{name}={value!r} is not available. Use one of {listing(known)}.")
+    predictions = GridPredictions(estimate, which, latent, "get_margeff")
+    grid = CovariateGrid.of(estimate, exog)
+    if by is not None:
+        grid, groups = grid.split(by, "by")
+    held = grid.at(_typical(grid, predictions.covariates, at), "at").at(atexog, "atexog")
+    alternatives = _alternatives(estimate, grid.frame)
+    changes = _Changes(predictions, grid.frame, held, *alternatives, method, dummy, count)
+    with threads():
+        found = dict(pair for use in predictions.covariates.items() for pair in changes.of(*use))
+    if not found:
+        raise ValueError("The model has no covariates that could have marginal effects.")
+
+    stacked = np.array(list(found.values()))
+    effect, group, quantity = np.indices(stacked.shape[:3]).reshape(3, -1)
+    levels = {"covariate": pd.Index(list(found))[effect]}
+    if by is not None:
+        levels[by] = groups[group]
+    levels |= {name: pd.Index(labels)[quantity] for name, labels in predictions.labels.items()}
+    index = pd.Index(list(found))
+    if len(levels) > 1:
+        index = pd.MultiIndex.from_arrays(list(levels.values()), names=list(levels))
+    return MarginalEffects(predictions.wald(stacked.reshape(len(index), -1)), index, method, at)
+
+
+def _typical(grid: CovariateGrid, covariates: dict[str, Input], at: str) -> dict[str, float]:
+    """The values of the numeric covariates that ``at`` asks for."""
+    typical = {}
+    for name, use in covariates.items() if at != "overall" else ():
+        if use.levels is None and pd.api.types.is_numeric_dtype(grid.frame[name]):
+            x = grid.frame[name].to_numpy(float)
+            if at == "median":
+                order = np.argsort(x)
+                running = np.cumsum(grid.weights[order])
+                half = running[-1] / 2
+                middle = [running.searchsorted(half, "left"), running.searchsorted(half, "right")]
+                typical[name] = x[order[middle]].mean()
+            else:
+                typical[name] = np.average(x, weights=grid.weights) * (at == "mean")
+    return typical
+
+
+def _alternatives(estimate: Estimate, frame: pd.DataFrame) -> tuple[Ints, Ints]:
+    """Each row's place in its choice set, and the set's first row."""
+    place, first = np.zeros(len(frame), dtype=int), np.arange(len(frame))
+    if estimate.design.spec.choice_set:
+        for source in estimate.design_for(frame, responses=False, groups=False).sources:
+            if source.rows.ndim > 1:
+                place[source.rows] = np.arange(source.rows.shape[1])
+                first[source.rows] = source.rows[:, :1]
+    return place, first
+
+
+@dataclass(frozen=True, eq=False)
+class _Changes:
+    """Differences between averages over ``grid``, with one column set to different values."""
+
+    predictions: GridPredictions
+    observed: pd.DataFrame  # the grid's rows before any column was held
+    grid: CovariateGrid
+    place_in_set: Ints
+    first_of_set: Ints
     method: str
     dummy: bool
     count: bool
-    which: str
-    latent: Any
-    by: str | None
 
-    def __post_init__(self) -> None:
-        for name, value, known in ("at", self.at, _PLACES), ("method", self.method, _METHODS):
-            if value not in known:
-                raise ValueError(f"{name}={value!r} is not available. Use one of {listing(known)}.")
-        design = self.results._design
-        self._keys = Keys(Layout(design, self.which))
-        self._inputs = covariate_columns(design)
-        self._inputs.pop(design.spec.item or "", None)
-
-    def effects(self, exog: Any, atexog: dict[str, Any] | None) -> MarginalEffects:
-        self._observed = observed = WeightedRows.of(self.results, exog)
-        self._sample = observed.at(self._typical(observed), "at").at(atexog, "atexog")
-        self._group, groups = np.zeros(len(observed.frame), dtype=int), pd.Index([""])
-        if self.by is not None:
-            column = observed.column(self.by, "by")
-            self._group, groups = pd.factorize(column, sort=True, use_na_sentinel=False)
-        self._alternative, self._sets = self._alternatives()
-        found = dict(pair for name, use in self._inputs.items() for pair in self._of(name, use))
-        if not found:
-            raise ValueError("The model has no covariates that could have marginal effects.")
-
-        stacked = np.array(list(found.values()))
-        effect, group, key = np.indices(stacked.shape[:3]).reshape(3, -1)
-        stacked = stacked.reshape(len(key), -1)
-        levels = {"covariate": pd.Index(list(found))[effect]}
-        if self.by is not None:
-            levels[self.by] = groups[group]
-        levels |= {name: pd.Index(labels)[key] for name, labels in self._keys.levels.items()}
-        index = pd.MultiIndex.from_arrays(list(levels.values()), names=list(levels))
-        effects = pd.Series(stacked[:, 0], index if len(levels) > 1 else list(found))
-        errors = derived_errors(self.results, stacked[:, 1:])
-        return MarginalEffects(effects, errors, self.method, self.at)
-
-    def _typical(self, sample: WeightedRows) -> dict[str, float]:
-        """The values of the numeric covariates that ``at`` asks for."""
-        typical = {}
-        for name, use in self._inputs.items() if self.at != "overall" else ():
-            if use.levels is None and pd.api.types.is_numeric_dtype(sample.frame[name]):
-                x = sample.frame[name].to_numpy(float)
-                if self.at == "median":
-                    order = np.argsort(x)
-                    running = np.cumsum(sample.weights[order])
-                    half = running[-1] / 2
-                    middle = [
-                        running.searchsorted(half, "left"),
-                        running.searchsorted(half, "right"),
-                    ]
-                    typical[name] = x[order[middle]].mean()
-                else:
-                    typical[name] = np.average(x, weights=sample.weights) * (self.at == "mean")
-        return typical
-
-    def _alternatives(self) -> tuple[Ints, Ints]:
-        """Each row's place in its choice set, and a row that stands for the set."""
-        place, first = np.zeros(len(self._group), dtype=int), np.arange(len(self._group))
-        if self.results._design.spec.choice_set:
-            design = self.results._design_for(self._observed.frame, responses=False, groups=False)
-            for source in design.sources:
-                if source.rows.ndim > 1:
-                    place[source.rows] = np.arange(source.rows.shape[1])
-                    first[source.rows] = source.rows[:, :1]
-        return place, first
-
-    def _of(self, name: str, use: Input) -> Iterator[tuple[str, Floats]]:
-        """Each effect's name, and its (groups, keys, 1 + params) value and gradient."""
-        seen, levels = self._observed.frame[name], use.levels
+    def of(self, name: str, use: Input) -> Iterator[tuple[str, Floats]]:
+        """Each effect's name, and its (cells, quantities, 1 + params) value and gradient."""
+        seen, levels = self.observed[name], use.levels
         numeric = pd.api.types.is_numeric_dtype(seen) and not pd.api.types.is_bool_dtype(seen)
         if levels is None and (use.stepped or not numeric):
             levels = tuple(pd.factorize(seen, sort=True)[1])
@@ -277,49 +193,42 @@ class Margins:
                     "categories. Make those a column of the data, or compare predict()."
                 )
                 return
-        one = np.ones(len(seen))
         if levels is not None:
-            reference = self._sum(name, levels[0], one)
+            reference = self._average(name, levels[0])
             for level in levels[1:]:
-                yield f"{name}[T.{label_text(level)}]", self._sum(name, level, one) - reference
+                yield f"{name}[T.{label_text(level)}]", self._average(name, level) - reference
             return
-        values, x = seen.to_numpy(float), self._sample.frame[name].to_numpy(float)
+        values, x = seen.to_numpy(float), self.grid.frame[name].to_numpy(float)
         if np.isin(values, (0, 1)).all() and self.dummy:
-            yield name, self._sum(name, 1.0, one) - self._sum(name, 0.0, one)
+            yield name, self._average(name, 1.0) - self._average(name, 0.0)
             return
         if self.count and (values == np.rint(values)).all():
-            yield name, self._sum(name, x + 1, one / 2) - self._sum(name, x - 1, one / 2)
+            yield name, self._average(name, x + 1, 0.5) - self._average(name, x - 1, 0.5)
             return
         spread = values.std() or np.abs(values).max() or 1.0
-        # Small values take small steps, so that logarithms and roots stay defined.
-        step = _STEP * np.where(x == 0, spread, np.clip(np.abs(x), 1e-4 * spread, spread))
+        step = _STEP * np.where(x == 0, spread, np.clip(np.abs(x), _LEAST_SIZE * spread, spread))
         below, above = x - step, x + step
         if np.ptp(values):
             # A spline is not defined beyond the data, so differences there are one-sided.
             below = np.where(x >= values.min(), np.maximum(below, values.min()), below)
             above = np.where(x <= values.max(), np.minimum(above, values.max()), above)
         factor = (x if self.method.endswith("ex") else 1) / (above - below)
-        yield name, self._sum(name, above, factor) - self._sum(name, below, factor)
+        yield name, self._average(name, above, factor) - self._average(name, below, factor)
 
-    def _sum(self, name: str, value: Any, factor: Floats) -> Floats:
+    def _average(self, name: str, value: Any, factor: Floats | float = 1.0) -> Floats:
         """The average of ``factor`` times the predictions, with a column set to a value.
 
         What differs between the alternatives of a choice is changed for one of them at a time.
         """
-        frame, weights = self._sample
-        seen = self._observed.frame[name].to_numpy()
-        turns = self._alternative * (seen != seen[self._sets]).any()
-        total, count = np.zeros(1), np.zeros(1)
+        frame, seen = self.grid.frame, self.observed[name].to_numpy()
+        turns = self.place_in_set * (seen != seen[self.first_of_set]).any()
+        parts = []
         for turn in range(turns.max() + 1):
-            own = turns == turn
-            changed = (
-                value
-                if own.all()
-                else pd.Series(value, frame.index).where(own, frame[name].to_numpy())
+            own, column = turns == turn, value
+            if not own.all():
+                column = pd.Series(value, frame.index).where(own, frame[name].to_numpy())
+            grid = replace(self.grid, frame=frame.assign(**{name: column}))
+            parts.append(
+                self.predictions.averages(grid, own * factor, self.method.startswith("ey"))
             )
-            rows = PriorRows(self.results, frame.assign(**{name: changed}), self.which, self.latent)
-            logs, counted = self.method.startswith("ey"), weights * own
-            sums = weighted_sums(rows, self._keys, counted * factor, counted, self._group, logs)
-            total, count = total + sums[0], count + sums[1]
-        with np.errstate(invalid="ignore"):
-            return total / count[:, :, None]
+        return np.sum(parts, axis=0)

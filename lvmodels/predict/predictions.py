@@ -1,255 +1,334 @@
-"""Predictions, residuals and marginal effects."""
+"""Predictions for the rows of a frame, with their intervals, and residuals."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.inference.derived import DerivedMixin
+from lvmodels.data.dataset import as_frame
+from lvmodels.design.design import Design
+from lvmodels.families import Binomial, Poisson
+from lvmodels.inference.estimate import Estimate, cached
+from lvmodels.inference.wald import DeltaMethod, Wald, estimate_table
+from lvmodels.integrate.posterior import Target
 from lvmodels.parallel import threads
+from lvmodels.predict.conditioning import Conditioning
+from lvmodels.predict.prior import PriorAverage
+from lvmodels.predict.readouts import Linear, Readout, Residual
+from lvmodels.predict.rows import (
+    Output,
+    PredictionTable,
+    PriorRows,
+    category_scores,
+    is_posterior,
+    mean_intervals,
+    refuse_posterior,
+    rows_to_predict,
+)
+from lvmodels.spec.options import check_choice
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-    from lvmodels.predict.bands import Prediction
-    from lvmodels.predict.margins import MarginalEffects
-
-
-class PredictionMixin(DerivedMixin):
-    def predict(
-        self, exog: Any = None, which: str = "mean", latent: Any = "marginal", *, given: Any = None
-    ) -> Any:
-        """Predicted responses, by default averaged over the population.
-
-        Parameters
-        ----------
-        exog : DataFrame, optional
-            The rows to predict; by default the model's own. A row with a missing covariate keeps
-            its place, as NaN. Responses are not needed, nor are groupings unless ``latent`` refers
-            to them.
-        which : {"mean", "linear", "prob"}
-            The mean, the linear predictor with its offset, or each category's probability. A
-            binomial mean is the probability of the event in one trial. An ordinal mean is of the
-            categories' values if they are numbers, and otherwise of 0, 1, 2 and so on. Multinomial
-            and choice means are probabilities.
-        latent : {"marginal", "posterior", "zero"} or DataFrame
-            Average over the latent variables' distribution; average over each cluster's posterior,
-            which for a new cluster is the prior; put every disturbance at zero; or take values
-            from a frame with a column for each variable. That frame has one row, a row for each
-            row of the data, or a row for each unit as ``latent_scores().mean`` has. Variables
-            that it leaves out are averaged over, given the others.
-        given : DataFrame, optional
-            The rows whose responses a posterior is conditioned on. By default these are the fitted
-            rows, or in wide data any responses that ``exog`` holds.
-
-        Returns
-        -------
-        Series or DataFrame
-            Under the data's index, with a column for each item or category if there are several.
-
-        Examples
-        --------
-        >>> import lvmodels as lv
-        >>> res = lv.FactorModel.from_formula(
-        ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
-        ...     family="binomial", freq_weights="count").fit()
-        >>> res.predict().iloc[0].round(2).tolist()
-        [0.18, 0.16, 0.14]
-        """
-        from lvmodels.predict.rows import PriorRows, is_posterior, posterior_means
-
-        with threads():
-            if is_posterior(latent):
-                layout, means = posterior_means(self, exog, which, given)
-            elif given is not None:
-                raise ValueError("given= applies only to latent='posterior'. Leave it out.")
-            else:
-                rows = PriorRows(self, exog, which, latent)
-                layout, means = rows.layout, rows.means()
-        return layout.labelled(layout.fill(means))
-
-    def get_prediction(
-        self, exog: Any = None, which: str = "mean", latent: Any = "marginal"
-    ) -> "Prediction":
-        """Predictions with delta-method standard errors, and intervals that stay in range.
-
-        The arguments are those of `predict`, except that ``latent`` cannot be ``"posterior"``.
-        Intervals are for the mean, not for a new observation.
-
-        Returns
-        -------
-        Prediction
-            With ``summary_frame(alpha)``, ``conf_int(alpha)``, ``predicted_mean`` and ``se_mean``.
-        """
-        from lvmodels.predict.bands import Prediction
-        from lvmodels.predict.rows import PriorRows
-
-        _refuse_posterior(latent, "get_prediction")
-        with threads():
-            return Prediction(self, PriorRows(self, exog, which, latent))
-
-    @property
-    def fittedvalues(self) -> Any:
-        """The posterior mean of each fitted response; NaN where the fit had none.
-
-        As in MixedLM, and unlike `predict` by default, it includes the random effects.
-        """
-        from lvmodels.predict.rows import Layout
-
-        layout = Layout(self._fitted_design(), "mean")
-        return layout.labelled(layout.fill(self._fitted_means))
-
-    @property
-    def resid(self) -> Any:
-        """The responses less `fittedvalues`. A binomial response is taken as a proportion."""
-        return self.get_residuals()
-
-    @property
-    def resid_pearson(self) -> Any:
-        """Pearson residuals, averaged over the posterior."""
-        return self.get_residuals("pearson")
-
-    @property
-    def resid_deviance(self) -> Any:
-        """Deviance residuals, averaged over the posterior."""
-        return self.get_residuals("deviance")
-
-    @property
-    def resid_anscombe(self) -> Any:
-        """Anscombe residuals, averaged over the posterior."""
-        return self.get_residuals("anscombe")
-
-    def get_residuals(self, kind: str = "response", latent: Any = "posterior") -> Any:
-        """Residuals of the fitted responses, laid out as `fittedvalues`.
-
-        Parameters
-        ----------
-        kind : {"response", "pearson", "deviance", "anscombe"}
-            All but the first are divided by the dispersion, so that their variance is near 1.
-            Each unordered category is taken as a binary response.
-        latent : {"posterior", "zero", "marginal"} or DataFrame
-            As for `predict`. The residual itself is averaged over the posterior, as in gllapred.
-            ``"marginal"`` serves only ``kind="response"``.
-        """
-        from lvmodels.predict.rows import is_posterior, residuals
-
-        with threads():
-            means = self._fitted_means if is_posterior(latent) else None
-            layout, found = residuals(self, kind, latent, means)
-        return layout.labelled(layout.fill(found))
-
-    @cached_property
-    def _fitted_means(self) -> list[Floats]:
-        from lvmodels.predict.rows import averaged_means
-
-        design = self._fitted_design()
-        with threads():
-            return averaged_means(self, design, design, True, "mean")
-
-    def get_margeff(
-        self,
-        at: str = "overall",
-        method: str = "dydx",
-        atexog: dict[str, Any] | None = None,
-        dummy: bool = False,
-        count: bool = False,
-        *,
-        by: str | None = None,
-        which: str = "mean",
-        latent: Any = "marginal",
-        exog: Any = None,
-    ) -> "MarginalEffects":
-        """The average effect of each covariate on the population-averaged prediction.
-
-        Effects are those of the data's columns, through every term that a column enters: ``age``
-        has one effect in ``age + I(age**2) + age:sex``. A categorical column's levels are each
-        compared with its reference level. In a choice model, an attribute's effect is on its own
-        alternative.
-
-        Parameters
-        ----------
-        at : {"overall", "mean", "median", "zero"}
-            Average over the rows as they are, or first set every numeric covariate to this value.
-        method : {"dydx", "eyex", "dyex", "eydx"}
-            Derivatives or elasticities, as in statsmodels.
-        atexog : dict, optional
-            Values at which to hold some columns, by name.
-        dummy : bool
-            For a numeric column of zeros and ones, take the change from 0 to 1.
-        count : bool
-            For a column of whole numbers, take half the change from one less to one more.
-        by : str, optional
-            Average within each value of this column.
-        which, latent
-            As for `predict`; ``latent`` cannot be ``"posterior"``, or differ between rows.
-        exog : DataFrame, optional
-            The rows to average over. By default these are the fitted rows, with their weights.
-
-        Returns
-        -------
-        MarginalEffects
-            With ``summary()``, ``summary_frame()``, ``margeff`` and ``margeff_se``.
-        """
-        from lvmodels.predict.margins import Margins
-
-        _refuse_by_unit(latent, "get_margeff")
-        with threads():
-            return Margins(self, at, method, dummy, count, which, latent, by).effects(exog, atexog)
-
-    def plot_prediction(
-        self,
-        x: str | None = None,
-        by: str | None = None,
-        *,
-        at: dict[str, Any] | None = None,
-        which: str = "mean",
-        latent: Any = "marginal",
-        items: Any = None,
-        exog: Any = None,
-        alpha: float = 0.05,
-        ax: "Axes | None" = None,
-    ) -> "Figure":
-        """Predicted curves with pointwise confidence bands.
-
-        Parameters
-        ----------
-        x : str, optional
-            The covariate along the axis; by default the first continuous one. Categories get
-            points with bars.
-        by : str, optional
-            A covariate with a curve for each level, or for each quartile if it is continuous.
-        at : dict, optional
-            Values at which to hold other columns. The rest are averaged over the rows.
-        which, latent, exog
-            As for `get_margeff`.
-        items : str or list, optional
-            By default each item gets a panel; with ``ax``, the first is drawn.
-        alpha : float
-        ax : matplotlib Axes, optional
-        """
-        from lvmodels.predict.curves import Curves
-        from lvmodels.predict.margins import WeightedRows
-
-        _refuse_by_unit(latent, "plot_prediction")
-        curves = Curves(self, WeightedRows.of(self, exog).at(at, "at"), x, by, which)
-        with threads():
-            return curves.draw(curves.evaluate(latent, alpha), items, ax)
+# Below these sizes, posterior averages are held to an absolute error.
+_MEAN_FLOOR, _RESIDUAL_FLOOR = 0.02, 1.0
 
 
-def _refuse_posterior(latent: Any, method: str) -> None:
-    from lvmodels.predict.rows import is_posterior
+def predict(
+    estimate: Estimate,
+    exog: Any = None,
+    which: str = "mean",
+    latent: Any = "marginal",
+    *,
+    given: Any = None,
+) -> Any:
+    """Predicted responses, by default averaged over the population.
 
-    if is_posterior(latent):
-        raise ValueError(
-            f"{method} has no latent='posterior': its intervals would leave out the uncertainty in "
-            "each cluster's latent variables. Use 'marginal', 'zero' or given values; "
-            "predict(latent='posterior') gives the means."
+    Parameters
+    ----------
+    exog : DataFrame, optional
+        The rows to predict; by default the model's own. A row with a missing covariate keeps
+        its place, as NaN. Responses are not needed, nor are groupings unless ``latent`` refers
+        to them.
+    which : {"mean", "linear", "prob"}
+        The mean, the linear predictor with its offset, or each category's probability. A
+        binomial mean is the probability of the event in one trial. An ordinal mean is of the
+        categories' values if they are numbers, and otherwise of 0, 1, 2 and so on. Multinomial
+        and choice means are probabilities.
+    latent : {"marginal", "posterior", "zero"} or DataFrame
+        Average over the latent variables' distribution; average over each cluster's posterior,
+        which for a new cluster is the prior; put every disturbance at zero; or take values
+        from a frame with a column for each variable. That frame has one row, a row for each
+        row of the data, or a row for each unit as ``latent_scores().mean`` has. Variables
+        that it leaves out are averaged over, given the others.
+    given : DataFrame, optional
+        The rows whose responses a posterior is conditioned on. By default these are the fitted
+        rows, or in wide data any responses that ``exog`` holds.
+
+    Returns
+    -------
+    Series or DataFrame
+        Under the data's index, with a column for each item or category if there are several.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> res = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
+    ...     family="binomial", freq_weights="count").fit()
+    >>> res.predict().iloc[0].round(2).tolist()
+    [0.18, 0.16, 0.14]
+    """
+    with threads():
+        if is_posterior(latent):
+            design = rows_to_predict(estimate, exog, groups=True)
+            observed = _observed(estimate, exog, given) if design.sources else None
+            rows = PriorRows(estimate, None, which, "marginal", design)
+            means = _posterior_means(estimate, rows, *observed) if observed else rows.means()
+        elif given is not None:
+            raise ValueError("given= applies only to latent='posterior'. Leave it out.")
+        else:
+            rows = PriorRows(estimate, exog, which, latent)
+            means = rows.means()
+    return rows.table.labelled(means)
+
+
+def fittedvalues(estimate: Estimate) -> Any:
+    """The posterior mean of each fitted response; NaN where the fit had none.
+
+    As in MixedLM, and unlike `predict` by default, it includes the random effects.
+    """
+    return PredictionTable(estimate.fitted_design(), "mean").labelled(_fitted_means(estimate))
+
+
+@cached
+def _fitted_means(estimate: Estimate) -> list[Floats]:
+    design = estimate.fitted_design()
+    rows = PriorRows(estimate, None, "mean", "marginal", design)
+    with threads():
+        return _posterior_means(estimate, rows, design, True)
+
+
+def _posterior_means(
+    estimate: Estimate, rows: PriorRows, observed: Design, same_frame: bool
+) -> list[Floats]:
+    """Given the responses in ``observed``; the prior's means for clusters that have none."""
+    targets = [
+        Target(
+            prior.section,
+            partial(_read_out, output.readout),
+            output.readout.outputs,
+            _MEAN_FLOOR,
+            linear=isinstance(output.readout, Linear),
+            canonical_mean=rows.table.which == "mean"
+            and prior.section.family in (Binomial(), Poisson()),
         )
+        for output, prior in rows
+    ]
+    conditioning = Conditioning(rows.table.design, observed, same_frame)
+    found = conditioning.averages(estimate.values, targets)
+    for means, (output, prior) in zip(found, rows, strict=True):
+        if (new := ~conditioning.informed[prior.section.unit]).any():
+            means[:, new] = prior.means(output.readout)[:, new]
+    return found
 
 
-def _refuse_by_unit(latent: Any, method: str) -> None:
-    _refuse_posterior(latent, method)
-    if np.ndim(latent) == 2 and len(latent) > 1:
-        raise ValueError(f"{method} takes one row of values as latent, but got {len(latent):,}.")
+def _read_out(readout: Readout, eta: Sequence[Floats], y: Floats, trials: Floats | None) -> Floats:
+    return readout.at(eta)
+
+
+def _observed(estimate: Estimate, exog: Any, given: Any) -> tuple[Design, bool] | None:
+    """Any responses to condition on, and whether they are those of the rows to predict."""
+    model = estimate.design
+    if given is None and exog is not None and model.spec.wide:
+        frame, items = as_frame(exog), [response.column for response in model.responses]
+        present = set(map(str, frame.columns))
+        if None in items or present.intersection(items):
+            absent = {item: np.nan for item in items if item is not None and item not in present}
+            return estimate.design_for(frame.assign(**absent)), True
+        if not model.groupings[0].columns:
+            return None
+    if given is not None:
+        return estimate.design_for(given), given is exog
+    if not len(model.index):
+        raise ValueError(
+            "latent='posterior' needs the clusters' responses, and the model's data were removed. "
+            "Pass rows that hold them as given=, or use latent='marginal'."
+        )
+    return model, exog is None
+
+
+# ---- Standard errors and intervals
+
+
+class Prediction:
+    """What ``get_prediction`` returns.
+
+    Attributes
+    ----------
+    predicted_mean, se_mean : Series or DataFrame
+        Laid out as ``predict`` lays them out. ``predicted`` and ``se`` are the same.
+    """
+
+    def __init__(self, estimate: Estimate, rows: PriorRows) -> None:
+        self._table, self._cases = rows.table, [prior.case for prior in rows.priors]
+        self._found = [_with_errors(estimate, output, prior) for output, prior in rows]
+        self.predicted_mean = self._table.labelled(self._spread([w.estimates for w in self._found]))
+        self.se_mean = self._table.labelled(self._spread([w.errors for w in self._found]))
+        self.predicted, self.se = self.predicted_mean, self.se_mean
+
+    def conf_int(self, alpha: float = 0.05) -> Floats:
+        """The lower and upper limits, with a row for each row of `summary_frame`."""
+        limits = [
+            mean_intervals(output.response, self._table.which, means, alpha)
+            for output, means in zip(self._table.outputs, self._found, strict=True)
+        ]
+        return np.column_stack([self._stacked([own[..., k] for own in limits]) for k in (0, 1)])
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """``mean``, ``mean_se``, ``mean_ci_lower`` and ``mean_ci_upper``, as for a GLM.
+
+        Where a row has several predictions, the index gains a level for items or categories.
+        """
+        means = self._stacked([own.estimates for own in self._found])
+        errors = self._stacked([own.errors for own in self._found])
+        table = estimate_table(self._table.stacked_index, means, errors, self.conf_int(alpha))
+        table.columns = pd.Index(["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"])
+        return table
+
+    def _spread(self, by_case: list[Floats]) -> Iterator[Floats]:
+        """Each section's (outputs, cases) as (outputs, observations)."""
+        for own, case in zip(by_case, self._cases, strict=True):
+            yield own if case is None else own[:, case]
+
+    def _stacked(self, by_case: list[Floats]) -> Floats:
+        return self._table.fill(self._spread(by_case)).T.ravel()
+
+    def __repr__(self) -> str:
+        return repr(self.summary_frame())
+
+
+def get_prediction(
+    estimate: Estimate, exog: Any = None, which: str = "mean", latent: Any = "marginal"
+) -> Prediction:
+    """Predictions with delta-method standard errors, and intervals that stay in range.
+
+    The arguments are those of `predict`, except that ``latent`` cannot be ``"posterior"``.
+    Intervals are for the mean, not for a new observation.
+
+    Returns
+    -------
+    Prediction
+        With ``summary_frame(alpha)``, ``conf_int(alpha)``, ``predicted_mean`` and ``se_mean``.
+    """
+    refuse_posterior(latent, "get_prediction")
+    with threads():
+        return Prediction(estimate, PriorRows(estimate, exog, which, latent))
+
+
+def _with_errors(estimate: Estimate, output: Output, prior: PriorAverage) -> Wald:
+    """Shaped (outputs, cases)."""
+    delta = DeltaMethod(estimate, estimate.parameters.widen(prior.jacobian))
+
+    def block(_: slice, means: Floats, gradients: Any) -> Floats:
+        errors = np.where(np.isnan(means), np.nan, delta.errors(gradients))
+        return np.array(np.broadcast_arrays(means, errors, delta.degrees_of_freedom(gradients)))
+
+    return Wald(*np.concatenate(list(prior.map(output.readout, True, block)), axis=2))
+
+
+# ---- Residuals
+
+
+def get_residuals(estimate: Estimate, kind: str = "response", latent: Any = "posterior") -> Any:
+    """Residuals of the fitted responses, laid out as `fittedvalues`.
+
+    Parameters
+    ----------
+    kind : {"response", "pearson", "deviance", "anscombe"}
+        All but the first are divided by the dispersion, so that their variance is near 1.
+        Each unordered category is taken as a binary response.
+    latent : {"posterior", "zero", "marginal"} or DataFrame
+        As for `predict`. The residual itself is averaged over the posterior, as in gllapred.
+        ``"marginal"`` serves only ``kind="response"``.
+    """
+    check_choice("kind", kind, "response", "pearson", "deviance", "anscombe")
+    design, posterior = estimate.fitted_design(), is_posterior(latent)
+    with threads():
+        rows = PriorRows(estimate, None, "mean", "marginal" if posterior else latent, design)
+        means = _fitted_means(estimate) if posterior else rows.means()
+        raw = [_observed_values(*pair) - mean for pair, mean in zip(rows, means, strict=True)]
+        if kind == "response":
+            return rows.table.labelled(raw)
+        if kind == "anscombe" and any(each.family == "ordinal" for each in design.responses):
+            raise ValueError("An ordinal response has no Anscombe residual. Use kind='pearson'.")
+        residuals = [Residual(prior.section.family, kind) for prior in rows.priors]
+        if posterior:
+            found = _posterior_residuals(estimate, rows, residuals)
+        else:
+            found = [_at_point(rows, *pair) for pair in zip(rows.priors, residuals, strict=True)]
+    for output, own, difference in zip(rows.table.outputs, found, raw, strict=True):
+        if kind == "deviance" and output.response.family == "ordinal":
+            own *= np.sign(difference)
+    return rows.table.labelled(found)
+
+
+def resid(estimate: Estimate) -> Any:
+    """The responses less `fittedvalues`. A binomial response is taken as a proportion."""
+    return get_residuals(estimate)
+
+
+def resid_pearson(estimate: Estimate) -> Any:
+    """Pearson residuals, averaged over the posterior."""
+    return get_residuals(estimate, "pearson")
+
+
+def resid_deviance(estimate: Estimate) -> Any:
+    """Deviance residuals, averaged over the posterior."""
+    return get_residuals(estimate, "deviance")
+
+
+def resid_anscombe(estimate: Estimate) -> Any:
+    """Anscombe residuals, averaged over the posterior."""
+    return get_residuals(estimate, "anscombe")
+
+
+def _posterior_residuals(
+    estimate: Estimate, rows: PriorRows, residuals: list[Residual]
+) -> list[Floats]:
+    design = rows.table.design
+    linear = not design.spec.classes and all(r.family == "gaussian" for r in design.responses)
+    targets = [
+        Target(
+            prior.section,
+            residual,
+            output.readout.outputs,
+            _RESIDUAL_FLOOR,
+            linear=linear,
+            reads_response=True,
+        )
+        for (output, prior), residual in zip(rows, residuals, strict=True)
+    ]
+    return Conditioning(design, design, True).averages(estimate.values, targets)
+
+
+def _at_point(rows: PriorRows, prior: PriorAverage, residual: Residual) -> Floats:
+    eta = prior.predictors(slice(None), rows.part.matrices)
+    if rows.part.random and eta[:, 1 + rows.part.known :].any():
+        raise ValueError(
+            f"kind={residual.kind!r} needs latent='posterior', latent='zero' or a value for every "
+            "latent variable. Other choices of latent have only kind='response'."
+        )
+    section = prior.section
+    return residual(list(prior.by_observation(eta[:, 0])), section.y, section.trials)
+
+
+def _observed_values(output: Output, prior: PriorAverage) -> Floats:
+    """(outputs, observations): the responses on the scale of their predicted means."""
+    section, family = prior.section, output.response.family
+    if family in ("multinomial", "choice"):
+        return 1.0 * (np.arange(output.readout.outputs)[:, None] == section.y)
+    if family == "ordinal":
+        return category_scores(output.response)[section.y.astype(int)][None]
+    with np.errstate(invalid="ignore"):
+        return (section.y if section.trials is None else section.y / section.trials)[None]

@@ -1,24 +1,28 @@
-"""Predictions and residuals for the rows of a frame."""
+"""The rows to predict, what is read out for them, and its place in the user's table.
 
-from collections.abc import Hashable, Iterable, Sequence
-from functools import partial
+Every prediction takes the same steps. The rows become a design. A `PredictionTable` chooses a
+readout for each of its sections. Each readout is averaged over the latent variables: over their
+prior (`PriorRows`) or over a posterior (`lvmodels.predict.conditioning`). The table labels them.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats, Ints
 from lvmodels.data.dataset import as_frame
 from lvmodels.data.records import Response
 from lvmodels.design.covariates import covariate_columns, if_all_incomplete
 from lvmodels.design.design import Design
-from lvmodels.families import Binomial, Poisson
-from lvmodels.predict.conditioning import Conditioning, Given
-from lvmodels.predict.latent_part import GivenPart, LatentPart
-from lvmodels.predict.pieces import Target
-from lvmodels.predict.population import Population
-from lvmodels.predict.readouts import Linear, Readout, Residual, readout
+from lvmodels.display.labels import crossed
+from lvmodels.families.links import link_named
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.wald import POSITIVE, Wald
+from lvmodels.predict.conditioning import Given
+from lvmodels.predict.prior import GivenPart, LatentPart, PriorAverage
+from lvmodels.predict.readouts import Readout, readout
 from lvmodels.spec.options import check_choice
 from lvmodels.text import label_text
 
@@ -38,7 +42,7 @@ class Output(NamedTuple):
         return self.rows if self.rows.ndim == 1 else self.rows[output]
 
 
-class Layout:
+class PredictionTable:
     """The columns depend on the model alone, so that any rows give the same ones."""
 
     def __init__(self, design: Design, which: str) -> None:
@@ -87,7 +91,9 @@ class Layout:
                 table[column, output.rows_of(number)] = own
         return table
 
-    def labelled(self, table: Floats) -> Any:
+    def labelled(self, found: Iterable[Floats]) -> Any:
+        """`fill` as a Series or a DataFrame."""
+        table = self.fill(found)
         if self.single:
             return pd.Series(table[0], self.design.index, copy=False)
         return pd.DataFrame(table.T, self.design.index, self.labels, copy=False)
@@ -98,35 +104,15 @@ class Layout:
             return pd.MultiIndex.from_tuples(self.keys, names=["item", "category"])  # type: ignore[arg-type]
         return pd.Index(self.keys)
 
-
-def category_scores(response: Response) -> Floats:
-    """An ordinal response's own values if they are numbers, and otherwise 0, 1, 2 and so on."""
-    if all(isinstance(category, int | float) for category in response.categories):
-        return np.array(response.categories, dtype=float)
-    return np.arange(len(response.categories), dtype=float)
-
-
-_RESIDUALS = ("response", "pearson", "deviance", "anscombe")
-# Below these sizes, posterior averages are held to an absolute error.
-_MEAN_FLOOR, _RESIDUAL_FLOOR = 0.02, 1.0
-
-
-def is_posterior(latent: Any) -> bool:
-    return isinstance(latent, str) and latent == "posterior"
-
-
-def rows_to_predict(results: ResultsCore, exog: Any, groups: bool) -> Design:
-    """The model on ``exog``, or on every row of its own frame."""
-    if exog is None:
-        design = results._fitted_design()
-        if len(design.used) == len(design.index) and not design.missing_cells:
-            return design
-    try:
-        return results._design_for(exog, responses=False, groups=groups)
-    except ValueError:
-        if exog is None or (unusable := if_all_incomplete(results._design, exog)) is None:
-            raise
-        return unusable
+    @property
+    def stacked_index(self) -> pd.Index:
+        """The labels of every column of one row, then of the next."""
+        if self.single:
+            return self.design.index
+        labels = self.labels
+        if labels.nlevels == 1:
+            labels = labels.rename("item" if self.design.spec.wide else "category")
+        return crossed(self.design.index, labels)
 
 
 class PriorRows:
@@ -136,158 +122,88 @@ class PriorRows:
     """
 
     def __init__(
-        self, results: ResultsCore, exog: Any, which: str, latent: Any, design: Design | None = None
+        self, estimate: Estimate, exog: Any, which: str, latent: Any, design: Design | None = None
     ) -> None:
-        values, known = results._fit.values, None
+        values, known = estimate.values, None
         if isinstance(latent, str) and latent in ("marginal", "zero"):
-            if latent == "zero" and results._design.spec.classes:
+            if latent == "zero" and estimate.design.spec.classes:
                 raise ValueError(
                     "latent='zero' has no meaning for latent classes. Use 'marginal' or "
                     "'posterior', or give each class[k] the value 0 or 1 in a DataFrame."
                 )
-            design = design or rows_to_predict(results, exog, groups=False)
+            design = design or rows_to_predict(estimate, exog, groups=False)
             part = LatentPart(design.problem, values, random=latent == "marginal")
         else:
-            given, model = Given(latent, results._design), results._design
+            given, model = Given(latent, estimate.design), estimate.design
             alone = exog is None and design is None and not covariate_columns(model)
             if alone and given.stands_alone(model.index, model):
                 exog = pd.DataFrame(index=given.index)
             by_unit = given.by_unit(model.index if exog is None else as_frame(exog).index, model)
-            design = design or rows_to_predict(results, exog, groups=by_unit)
+            design = design or rows_to_predict(estimate, exog, groups=by_unit)
             part = GivenPart(design.problem, values, given.variables)
             known = given.known(design, by_unit)
-        self.layout, self.part = Layout(design, which), part
-        self.populations = [
-            Population(part, output.section, None if known is None else known[output.rows_of(0)])
-            for output in self.layout.outputs
+        self.table, self.part = PredictionTable(design, which), part
+        self.priors = [
+            PriorAverage(part, output.section, None if known is None else known[output.rows_of(0)])
+            for output in self.table.outputs
         ]
 
-    def __iter__(self) -> Any:
-        return zip(self.layout.outputs, self.populations, strict=True)
+    def __iter__(self) -> Iterator[tuple[Output, PriorAverage]]:
+        return zip(self.table.outputs, self.priors, strict=True)
 
     def means(self) -> list[Floats]:
-        return [_prior_mean(output, population) for output, population in self]
+        return [prior.means(output.readout) for output, prior in self]
 
 
-def _prior_mean(output: Output, population: Population) -> Floats:
-    blocks = population.map(output.readout, False, lambda _, value, __: value)
-    return population.by_observation(np.hstack(list(blocks)))
+def rows_to_predict(estimate: Estimate, exog: Any, groups: bool) -> Design:
+    """The model on ``exog``, or on every row of its own frame."""
+    if exog is None:
+        design = estimate.fitted_design()
+        if len(design.used) == len(design.index) and not design.missing_cells:
+            return design
+    try:
+        return estimate.design_for(exog, responses=False, groups=groups)
+    except ValueError:
+        if exog is None or (unusable := if_all_incomplete(estimate.design, exog)) is None:
+            raise
+        return unusable
 
 
-def posterior_means(
-    results: ResultsCore, exog: Any, which: str, given: Any
-) -> tuple[Layout, list[Floats]]:
-    rows = rows_to_predict(results, exog, groups=True)
-    observed, same_frame = _observed(results, exog, given) if rows.sources else (None, False)
-    return Layout(rows, which), averaged_means(results, rows, observed, same_frame, which)
+def is_posterior(latent: Any) -> bool:
+    return isinstance(latent, str) and latent == "posterior"
 
 
-def averaged_means(
-    results: ResultsCore, rows: Design, observed: Design | None, same_frame: bool, which: str
-) -> list[Floats]:
-    """Posterior means, and the prior's for clusters that have no response."""
-    prior = PriorRows(results, None, which, "marginal", rows)
-    if observed is None:
-        return prior.means()
-    targets = [
-        Target(
-            population.section,
-            partial(_read_out, output.readout),
-            output.readout.outputs,
-            _MEAN_FLOOR,
-            linear=isinstance(output.readout, Linear),
-            canonical_mean=which == "mean" and population.section.family in (Binomial(), Poisson()),
-        )
-        for output, population in prior
-    ]
-    conditioning = Conditioning(rows, observed, same_frame)
-    found = conditioning.averages(results._fit.values, targets)
-    for means, (output, population) in zip(found, prior, strict=True):
-        if (new := ~conditioning.informed[population.section.unit]).any():
-            means[:, new] = _prior_mean(output, population)[:, new]
-    return found
-
-
-def _read_out(readout: Readout, eta: Sequence[Floats], y: Floats, trials: Floats | None) -> Floats:
-    return readout.at(eta)
-
-
-def _observed(results: ResultsCore, exog: Any, given: Any) -> tuple[Design | None, bool]:
-    """The responses to condition on, and whether they are those of the rows to predict."""
-    model = results._design
-    if given is None and exog is not None and model.spec.wide:
-        frame, items = as_frame(exog), [response.column for response in model.responses]
-        present = set(map(str, frame.columns))
-        if None in items or present.intersection(items):
-            absent = {item: np.nan for item in items if item is not None and item not in present}
-            return results._design_for(frame.assign(**absent)), True
-        if not model.groupings[0].columns:
-            return None, False
-    if given is not None:
-        return results._design_for(given), given is exog
-    if not len(model.index):
+def refuse_posterior(latent: Any, method: str) -> None:
+    if is_posterior(latent):
         raise ValueError(
-            "latent='posterior' needs the clusters' responses, and the model's data were removed. "
-            "Pass rows that hold them as given=, or use latent='marginal'."
+            f"{method} has no latent='posterior': its intervals would leave out the uncertainty in "
+            "each cluster's latent variables. Use 'marginal', 'zero' or given values; "
+            "predict(latent='posterior') gives the means."
         )
-    return model, exog is None
 
 
-def residuals(
-    results: ResultsCore, kind: str, latent: Any, means: list[Floats] | None
-) -> tuple[Layout, list[Floats]]:
-    """For the fitted observations. ``means`` are their posterior means, if ``latent`` asks."""
-    check_choice("kind", kind, *_RESIDUALS)
-    design = results._fitted_design()
-    prior = PriorRows(results, None, "mean", latent if means is None else "marginal", design)
-    raw = [
-        _observed_values(output, population) - mean
-        for (output, population), mean in zip(prior, means or prior.means(), strict=True)
-    ]
-    if kind == "response":
-        return prior.layout, raw
-    if kind == "anscombe" and any(each.family == "ordinal" for each in design.responses):
-        raise ValueError("An ordinal response has no Anscombe residual. Use kind='pearson'.")
-    functions = [Residual(population.section.family, kind) for _, population in prior]
-    if means is None:
-        found = [_at_point(prior, *pair) for pair in zip(prior.populations, functions, strict=True)]
+def category_scores(response: Response) -> Floats:
+    """An ordinal response's own values if they are numbers, and otherwise 0, 1, 2 and so on."""
+    if all(isinstance(category, int | float) for category in response.categories):
+        return np.array(response.categories, dtype=float)
+    return np.arange(len(response.categories), dtype=float)
+
+
+@np.errstate(all="ignore")
+def mean_intervals(response: Response, which: str, means: Wald, alpha: float) -> Floats:
+    """(..., 2) limits, formed on the link's scale as a GLM's are, or else on the logit's."""
+    mean, error = means.estimates, means.errors
+    if which == "linear" or response.family == "gaussian":
+        return means.intervals(alpha)
+    if response.link == "log":
+        limits = Wald(mean, error, means.df, POSITIVE).intervals(alpha)
+    elif response.family == "binomial" and which == "mean":
+        link = link_named(response.link)
+        linear = link.quantile(mean)
+        limits = link.cdf(Wald(linear, error / link.density(linear), means.df).intervals(alpha))
     else:
-        gaussian = not design.spec.classes and all(r.family == "gaussian" for r in design.responses)
-        targets = [
-            Target(
-                population.section,
-                function,
-                output.readout.outputs,
-                _RESIDUAL_FLOOR,
-                linear=gaussian,
-                reads_response=True,
-            )
-            for (output, population), function in zip(prior, functions, strict=True)
-        ]
-        found = Conditioning(design, design, True).averages(results._fit.values, targets)
-    for output, own, difference in zip(prior.layout.outputs, found, raw, strict=True):
-        if kind == "deviance" and output.response.family == "ordinal":
-            own *= np.sign(difference)
-    return prior.layout, found
-
-
-def _at_point(prior: PriorRows, population: Population, residual: Residual) -> Floats:
-    eta = population.predictors(slice(None), prior.part.matrices)
-    if prior.part.random and eta[:, 1 + prior.part.known :].any():
-        raise ValueError(
-            f"kind={residual.kind!r} needs latent='posterior', latent='zero' or a value for every "
-            "latent variable. Other choices of latent have only kind='response'."
-        )
-    section = population.section
-    return residual(list(population.by_observation(eta[:, 0])), section.y, section.trials)
-
-
-def _observed_values(output: Output, population: Population) -> Floats:
-    """(outputs, observations): the responses on the scale of their predicted means."""
-    section, family = population.section, output.response.family
-    if family in ("multinomial", "choice"):
-        return 1.0 * (np.arange(output.readout.outputs)[:, None] == section.y)
-    if family == "ordinal":
-        return category_scores(output.response)[section.y.astype(int)][None]
-    with np.errstate(invalid="ignore"):
-        return (section.y if section.trials is None else section.y / section.trials)[None]
+        scored = response.family == "ordinal" and which == "mean"
+        scores = category_scores(response) if scored else np.array([0.0, 1.0])
+        limits = Wald(mean, error, means.df, (scores.min(), scores.max())).intervals(alpha)
+    # A mean that has rounded to the end of its range has no place on the link's scale.
+    return np.where(np.isnan(limits) & ~np.isnan(error[..., None]), mean[..., None], limits)

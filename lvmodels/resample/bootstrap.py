@@ -1,21 +1,40 @@
-"""The results of a bootstrap, and how far each top-level cluster moves the estimates."""
+"""The bootstrap, by resampling clusters or by simulation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, ndtr, ndtri
+from scipy.special import ndtr, ndtri
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.problem import Problem
+from lvmodels.core.simulation import Simulator, individuals
+from lvmodels.core.weights import unit_frequencies
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
-from lvmodels.inference.intervals import critical_value, estimate_table
-from lvmodels.resample.refitting import failure_text
+from lvmodels.exceptions import warn
+from lvmodels.inference.covariance import CovarianceRequest
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.wald import critical_value, estimate_table
+from lvmodels.resample.refitting import (
+    Refitter,
+    Replicate,
+    failure_text,
+    recounted,
+    replicate_params,
+    run_refits,
+    seeds,
+)
 from lvmodels.spec.options import check_choice
 
+Resampler = Callable[[np.random.Generator], Problem]
+
+# A smaller share of replicates without a finite estimate gets a note but no warning.
+_WORTH_A_WARNING = 0.01
 # With a larger share of infinite replicates, the spread of the others would mislead.
 _MOST_INFINITE = 0.05
 _INFINITE_NOTE = "count in intervals, and in a standard error only if they are over 5%"
@@ -114,23 +133,7 @@ class BootstrapResults:
         headings = ["estimate", "std err", *interval_headings(alpha), "bias"]
         notes = [failure_text(self.failures, self.nrep)] if self.failures else []
         tables = [Table("Bootstrap", facts), Table("Parameters", rows, headings)]
-        return Report(tables, notes + self._shortfalls())
-
-    def _shortfalls(self, overlooked: float = 0.0) -> list[str]:
-        """What becomes of the replicates that are not finite, where they are over this share."""
-        notes = []
-        for marked, happened, consequence in [
-            (np.isinf, "ran off to infinity", _INFINITE_NOTE),
-            (np.isnan, "were not determined by the data", "are left out"),
-        ]:
-            counts = marked(self.replicates).sum()
-            counts = counts[counts > overlooked * len(self.replicates)]
-            if names := [f"{name} in {count:,}" for name, count in counts.items()]:
-                notes.append(
-                    f"Of {len(self.replicates):,} replicates, some estimates {happened}: "
-                    f"{listed(names)}. These {consequence}."
-                )
-        return notes
+        return Report(tables, notes + _shortfalls(self.replicates))
 
     @property
     def _finite(self) -> pd.DataFrame:
@@ -150,6 +153,123 @@ class BootstrapResults:
         return f"<BootstrapResults: {self.nrep:,} replicates, {self.n_failed:,} failed>"
 
 
+def bootstrap(
+    estimate: Estimate,
+    nrep: int = 200,
+    method: str = "cluster",
+    *,
+    groups: Any = None,
+    starts: int | None = None,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    disp: bool | None = None,
+) -> BootstrapResults:
+    """Refit the model to resampled clusters, or to data simulated from this fit.
+
+    Each refit starts at the estimates and uses the same integration. Its signs, rotation and
+    order of classes are matched to theirs.
+
+    Parameters
+    ----------
+    nrep : int
+        The number of replicates. Intervals need 1,000 or more to be steady.
+    method : {"cluster", "parametric"}
+        ``"cluster"`` draws top-level clusters with replacement, each with its sampling weight;
+        one with a frequency counts as that many. ``"parametric"`` draws as `simulate` does.
+    groups : str or array_like, optional
+        Larger clusters to resample, such as a survey's primary sampling units.
+    starts : int, optional
+        Starting points for each refit; those after the first are random.
+    rng : int or numpy.random.Generator, optional
+    n_jobs : int, optional
+        joblib's workers. By default `joblib.parallel_config` decides; without one, a long run
+        of small fits uses the cores, up to 8. Results do not depend on it.
+    disp : bool, optional
+        Whether to show progress, as in ``fit``.
+
+    Returns
+    -------
+    BootstrapResults
+
+    Warns
+    -----
+    ConvergenceWarning
+        If refits failed, or over 1% left a parameter without a finite estimate.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> res = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
+    ...     family="binomial", freq_weights="count",
+    ...     constraints="loading[F1,y1] = loading[F1,y2] = loading[F1,y3]").fit()
+    >>> boot = res.bootstrap(20, rng=0)
+    >>> boot.replicates.shape, boot.n_failed
+    ((20, 6), 0)
+    """
+    draw, description = _resampler(estimate, method, groups)
+    job = partial(_replicate, Refitter.of(estimate, starts), draw)
+    found, failures = run_refits("Bootstrap", job, seeds(nrep, rng), n_jobs, disp)
+    table = pd.DataFrame(replicate_params(estimate, found, nrep), columns=estimate.parameters.index)
+    table = table.loc[list(found)].rename_axis("replicate")
+    for message in _shortfalls(table, overlooked=_WORTH_A_WARNING):
+        warn(message, ConvergenceWarning)
+    return BootstrapResults(estimate.params, table, nrep, failures, description)
+
+
+def resampled(problem: Problem, groups: Ints | None, rng: np.random.Generator) -> Problem:
+    """As many clusters as the data stand for, drawn with replacement; or as many ``groups``."""
+    frequency = unit_frequencies(problem.clusters)
+    if groups is not None:
+        count = groups.max() + 1
+        drawn = np.bincount(rng.integers(count, size=count), minlength=count)
+        return recounted(problem, frequency * drawn[groups])
+    total = frequency.sum()
+    return recounted(problem, rng.multinomial(round(total), frequency / total).astype(float))
+
+
+def _resampler(estimate: Estimate, method: str, groups: Any) -> tuple[Resampler, str]:
+    """The function that draws a replicate's problem, and what it does."""
+    design = estimate.source.with_rows()
+    check_choice("method", method, "cluster", "parametric")
+    if method == "parametric":
+        if groups is not None:
+            raise ValueError("groups has no meaning with method='parametric'. Leave it out.")
+        simulator = Simulator(individuals(design.problem).problem, estimate.maximum.values)
+        return simulator.draw_problem, "simulated from the fit"
+    if groups is None and estimate.request.cov_type == "cluster":
+        raise ValueError(
+            "This fit has cov_type='cluster', so its top-level units are not independent. "
+            "Name the clusters to resample with groups=."
+        )
+    request = ("robust", None) if groups is None else ("cluster", {"groups": groups})
+    clusters = CovarianceRequest.check(design, *request)
+    description = f"resampled from {clusters.description.partition(' over ')[2]}"
+    return partial(resampled, design.problem, clusters.clusters), description
+
+
+def _replicate(refitter: Refitter, draw: Resampler, seed: Any) -> Replicate | str:
+    rng = np.random.default_rng(seed)
+    return refitter.replicate(draw(rng), rng)
+
+
+def _shortfalls(replicates: pd.DataFrame, overlooked: float = 0.0) -> list[str]:
+    """What becomes of the replicates that are not finite, where they are over this share."""
+    notes = []
+    for marked, happened, consequence in [
+        (np.isinf, "ran off to infinity", _INFINITE_NOTE),
+        (np.isnan, "were not determined by the data", "are left out"),
+    ]:
+        counts = marked(replicates).sum()
+        counts = counts[counts > overlooked * len(replicates)]
+        if names := [f"{name} in {count:,}" for name, count in counts.items()]:
+            notes.append(
+                f"Of {len(replicates):,} replicates, some estimates {happened}: "
+                f"{listed(names)}. These {consequence}."
+            )
+    return notes
+
+
 def _limits(draws: Floats, estimate: float, reach: Floats, corrected: bool) -> Floats:
     if len(draws) < 2:
         return np.full(2, np.nan)
@@ -162,52 +282,3 @@ def _limits(draws: Floats, estimate: float, reach: Floats, corrected: bool) -> F
     low, high = ndtr(reach)
     outer = np.quantile(draws, low, method="lower"), np.quantile(draws, high, method="higher")
     return np.where(np.isnan(limits), outer, limits)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ClusterInfluence:
-    """The influence of each top-level cluster, under statsmodels' names.
-
-    Attributes
-    ----------
-    d_params : DataFrame
-        The estimates less those without the cluster, with a row for each cluster.
-    failures : dict
-        How many refits failed, by reason. Their rows are NaN.
-    """
-
-    d_params: pd.DataFrame
-    failures: dict[str, int]
-    _covariance: Floats
-
-    @cached_property
-    def dfbetas(self) -> pd.DataFrame:
-        """`d_params` in the fit's standard errors."""
-        return self.d_params / np.sqrt(np.diag(self._covariance))
-
-    @cached_property
-    def cooks_distance(self) -> tuple[pd.Series, pd.Series]:
-        """Cook's distances and, as in statsmodels, their tail probabilities.
-
-        A distance is ``d' inverse(V) d / k``, where ``d`` is a row of `d_params`, ``V`` is the
-        fit's covariance and ``k`` its rank. Parameters without a standard error are left out.
-        """
-        errors = np.sqrt(np.diag(self._covariance))
-        known = errors > 0
-        # Correlations, unlike covariances, have a rank that does not depend on units.
-        sizes, axes = np.linalg.eigh((self._covariance / np.outer(errors, errors))[known][:, known])
-        kept = sizes > 1e-11
-        changes, rank = self.dfbetas.to_numpy()[:, known], max(1, int(kept.sum()))
-        finite = np.where(np.isinf(changes), 0, changes)
-        squares = np.square(finite @ axes[:, kept]) @ (1 / sizes[kept])
-        squares[np.isinf(changes).any(axis=1)] = np.inf
-        index = self.d_params.index
-        distances = pd.Series(squares / rank, index, name="cooks_d")
-        return distances, pd.Series(chdtrc(rank, squares), index, name="pvalue")
-
-    def summary_frame(self) -> pd.DataFrame:
-        """A row for each cluster: ``dfb_`` and each parameter's name, then ``cooks_d``."""
-        return self.dfbetas.add_prefix("dfb_").assign(cooks_d=self.cooks_distance[0].to_numpy())
-
-    def __repr__(self) -> str:
-        return f"<ClusterInfluence of {len(self.d_params):,} clusters>"

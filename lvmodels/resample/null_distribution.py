@@ -1,16 +1,27 @@
 """The likelihood-ratio test by simulation from the smaller model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.core.problem import Problem, is_membership
+from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.core.weights import observation_weights
+from lvmodels.diagnostics.comparison import check_same_data
 from lvmodels.display.tables import Report, Table
-from lvmodels.resample.frames import Population
-from lvmodels.resample.refitting import failure_text
-from lvmodels.resample.replicates import SAME_LOGLIKE
+from lvmodels.inference.estimate import Estimate, estimate_of
+from lvmodels.resample.refitting import Refitter, failure_text, run_refits, seeds
+from lvmodels.resample.simulation import Individuals
+
+# Two maxima of the log-likelihood that differ by less than this are the same.
+_SAME_LOGLIKE = 1e-3
+# A statistic below this is negative by more than the error of integration.
+_PLAINLY_NEGATIVE = -0.1
+# Starts for each refit of a larger model with classes, whose extra class the data do not need.
+_MIXTURE_STARTS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +66,7 @@ class BootstrapLRTest:
     @property
     def _reaching(self) -> int:
         # A variance of zero gives statistics that are tied but for rounding.
-        return int((self.replicates >= self.statistic - 2 * SAME_LOGLIKE).sum())
+        return int((self.replicates >= self.statistic - 2 * _SAME_LOGLIKE).sum())
 
     def summary(self) -> Report:
         """The test as a report."""
@@ -73,7 +84,7 @@ class BootstrapLRTest:
                 failure_text(self.failures, self.nrep),
                 f"Whatever those would have given, the p-value lies from {low:.4f} to {high:.4f}.",
             ]
-        if worse := int((self.replicates < -0.1).sum()):
+        if worse := int((self.replicates < _PLAINLY_NEGATIVE).sum()):
             notes.append(
                 f"The larger model fitted {worse:,} replicates worse than the smaller. Either the "
                 "models are not nested, or those refits need more starts."
@@ -87,7 +98,99 @@ class BootstrapLRTest:
         )
 
 
-def matching_places(smaller: Population, larger: Population) -> list[Ints]:
+def bootstrap_lr_test(
+    estimate: Estimate,
+    restricted: Any,
+    nrep: int = 199,
+    *,
+    starts: int | None = None,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    disp: bool | None = None,
+) -> BootstrapLRTest:
+    """Test a smaller model against this one, by fitting both to data drawn from the smaller.
+
+    Unlike the chi-squared test, it holds for the number of classes or factors and for a
+    variance of zero.
+
+    Parameters
+    ----------
+    restricted : LatentResults
+        A fit of the smaller model to the same responses.
+    nrep : int
+        The number of replicates. The least possible p-value is ``1 / (nrep + 1)``.
+    starts : int, optional
+        Starting points for each refit of the larger model: by default 10 if it has classes.
+    rng, n_jobs, disp
+        As for `bootstrap`.
+
+    Returns
+    -------
+    BootstrapLRTest
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> model = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), family="binomial",
+    ...     factors={"f": "y1 + y2 + y3"}, freq_weights="count",
+    ...     constraints="loading[f,y1] = loading[f,y2] = loading[f,y3] = 1")
+    >>> independence = model.constrain("sd[f] = 0").fit()
+    >>> model.fit().bootstrap_lr_test(independence, 19, rng=0).pvalue
+    0.05
+    """
+    estimate.refuse_sampling_weights("A likelihood-ratio test", "wald_test")
+    null = estimate_of(restricted, "restricted")
+    check_same_data({"this fit": estimate, "restricted": null})
+    smaller, larger = (Individuals(one.source.with_rows()) for one in (null, estimate))
+    places = _matching_places(smaller, larger)
+    if null.k_params >= estimate.k_params:
+        raise ValueError(
+            f"restricted has {null.k_params} free parameters, and this fit "
+            f"{estimate.k_params}. Call the test on the larger model, and pass the smaller."
+        )
+    if starts is None and larger.problem.structure.mixtures:
+        starts = _MIXTURE_STARTS
+    simulator = Simulator(smaller.problem, null.maximum.values)
+    refitters = Refitter.of(null), Refitter.of(estimate, starts)
+    job = NullExperiment(simulator, *refitters, larger.problem, places)
+    found, failures = run_refits("Bootstrap test", job, seeds(nrep, rng), n_jobs, disp)
+    replicates = pd.Series(found, dtype=float, name="statistic").rename_axis("replicate")
+    statistic, df = 2 * (estimate.llf - null.llf), estimate.k_params - null.k_params
+    return BootstrapLRTest(statistic, df, replicates, nrep, failures)
+
+
+@dataclass(frozen=True, eq=False)
+class NullExperiment:
+    """The likelihood-ratio statistic of data drawn from the smaller of two models."""
+
+    simulator: Simulator
+    smaller: Refitter
+    larger: Refitter
+    problem: Problem  # the larger model's
+    # For each of its sections, where its responses lie among all of the simulator's.
+    places: list[Ints]
+
+    def __call__(self, seed: Any) -> float | str:
+        rng = np.random.default_rng(seed)
+        drawn = self.simulator.draw_problem(rng)
+        y = np.concatenate([section.y for section in drawn.sections])
+        pairs = zip(self.problem.sections, self.places, strict=True)
+        problem = with_responses(
+            self.problem, [s.y if is_membership(s) else y[p] for s, p in pairs]
+        )
+        smaller = self.smaller.maximum(drawn, rng)
+        if isinstance(smaller, str):
+            return smaller
+        tried = [self.larger.maximum(problem, rng)]
+        # The larger model's estimates may be far from anything that these data support.
+        if isinstance(tried[0], str) or tried[0].loglike < smaller.loglike - _SAME_LOGLIKE:
+            tried.append(self.larger.maximum(problem, rng, cold=True))
+        reached = [fit.loglike for fit in tried if not isinstance(fit, str)]
+        return 2 * (max(reached) - smaller.loglike) if reached else str(tried[0])
+
+
+def _matching_places(smaller: Individuals, larger: Individuals) -> list[Ints]:
     """For each of the larger model's sections, where its responses lie among all the smaller's."""
     labels = sorted(response.label for response in larger.design.responses)
     keys, contents = _observations(smaller, labels)
@@ -107,20 +210,20 @@ def matching_places(smaller: Population, larger: Population) -> list[Ints]:
     return np.split(places, np.cumsum([len(own.y) for own in larger.problem.sections])[:-1])
 
 
-def _observations(population: Population, labels: list[str]) -> tuple[Ints, Floats]:
+def _observations(people: Individuals, labels: list[str]) -> tuple[Ints, Floats]:
     """A key for each observation (-1 if it is no response), and what must agree about it."""
-    design, keys, contents = population.design, [], []
-    rank = np.cumsum(population.units_of_rows(0) >= 0)
-    for number, section in enumerate(population.problem.sections):
+    design, keys, contents = people.design, [], []
+    rank = np.cumsum(people.units_of_rows(0) >= 0)
+    for number, section in enumerate(people.problem.sections):
         size, response = len(section.y), design.sources[number].response
         key, kind = np.full(size, -1), 0
         if response >= 0:
             own = design.responses[response]
             item = labels.index(own.label) if design.spec.wide and own.label in labels else 0
-            key = rank[population.cells(number).reshape(size, -1)[:, 0]] * len(labels) + item
+            key = rank[people.cells(number).reshape(size, -1)[:, 0]] * len(labels) + item
             kind = _support(own.family, len(own.categories))
         trials = np.ones(size) if section.trials is None else section.trials
-        weight = observation_weights(population.problem, section)
+        weight = observation_weights(people.problem, section)
         keys.append(key)
         contents.append(np.column_stack([section.y, trials, weight, np.full(size, kind)]))
     return np.concatenate(keys), np.vstack(contents)

@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import chi2, norm
 
 import lvmodels as lv
-from lvmodels.core.individuals import individuals
+from lvmodels.core.simulation import individuals
 from lvmodels.estimate.likelihood import Likelihood
 
 N = 1500

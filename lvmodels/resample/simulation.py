@@ -1,4 +1,4 @@
-"""Drawn responses, written into a frame like the user's."""
+"""Simulated data: drawn responses, written into a frame like the user's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.clusters import Copies
 from lvmodels.core.coefficients import latent_map
-from lvmodels.core.individuals import Copies, individuals
-from lvmodels.core.simulation import Draw, Simulator, fresh_seed
+from lvmodels.core.simulation import Draw, Simulator, fresh_seed, individuals
 from lvmodels.data.columns import clean, to_pandas
 from lvmodels.data.dataset import Dataset
 from lvmodels.data.expression import Expression
@@ -20,11 +20,64 @@ from lvmodels.data.records import ZERO_WEIGHT, Response
 from lvmodels.data.selection import Purpose, argument_for
 from lvmodels.design.design import Design
 from lvmodels.families.base import CONTINUOUS
+from lvmodels.inference.estimate import Estimate
 from lvmodels.predict.scores import explained_part
+from lvmodels.spec.options import check_rng
 from lvmodels.text import plain_label, unquote
 
 
-class Population:
+def simulate(
+    estimate: Estimate, data: Any = None, *, latent: bool = False, rng: Any = None
+) -> pd.DataFrame:
+    """Draw new latent variables, and then responses, at the estimates.
+
+    Parameters
+    ----------
+    data : DataFrame, optional
+        Covariates and groups to use in place of the fitted rows. Every response is drawn.
+    latent : bool
+        Add the drawn values, in columns such as ``latent[F1]`` and ``latent[class]``.
+    rng : int or numpy.random.Generator, optional
+
+    Returns
+    -------
+    DataFrame
+        The data with new responses, which the same ``from_formula`` call can fit. Responses
+        that the fit did not use are missing. A row with a frequency becomes that many rows
+        with frequency 1, and the clusters that this copies are numbered afresh.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> res = lv.FactorModel.from_formula(
+    ...     "y1 + y2 + y3 ~ 1", lv.datasets.load_influenza(), factors=1,
+    ...     family="binomial", freq_weights="count").fit()
+    >>> people = res.simulate(latent=True, rng=0)
+    >>> len(people), people.columns[-1]
+    (263, 'latent[F1]')
+    """
+    design = estimate.fitted_design() if data is None else estimate.design
+    return simulate_at(design, estimate.values, data, latent, rng)
+
+
+def simulate_at(design: Design, values: Floats, data: Any, latent: Any, rng: Any) -> pd.DataFrame:
+    """`simulate` at any values of the design's parameters."""
+    check_rng(rng)
+    if not isinstance(latent, bool | np.bool_):
+        raise ValueError(
+            f"latent must be True or False, not a {type(latent).__name__}. True adds the drawn "
+            "latent values to the frame."
+        )
+    people = Individuals(design, data)
+    draw = Simulator(people.problem, values).draw(np.random.default_rng(fresh_seed(rng)))
+    frame = people.frame(draw.responses)
+    if not latent:
+        return frame
+    drawn = pd.DataFrame(_latent_columns(people, values, draw), index=frame.index)
+    return pd.concat([frame.drop(columns=drawn.columns, errors="ignore"), drawn], axis=1)
+
+
+class Individuals:
     """The individuals that a design's rows stand for, and their rows in a simulated frame.
 
     With ``data`` they are those of its rows, which need no responses.
@@ -258,23 +311,8 @@ def _as_dtype(column: pd.Series, dtype: Any) -> pd.Series:
     return column.astype(bool) if column.dtype == "boolean" and known.all() else column
 
 
-def simulate(design: Design, values: Floats, data: Any, latent: Any, rng: Any) -> pd.DataFrame:
-    if not isinstance(latent, bool | np.bool_):
-        raise ValueError(
-            f"latent must be True or False, not a {type(latent).__name__}. True adds the drawn "
-            "latent values to the frame."
-        )
-    population = Population(design, data)
-    draw = Simulator(population.problem, values).draw(np.random.default_rng(fresh_seed(rng)))
-    frame = population.frame(draw.responses)
-    if not latent:
-        return frame
-    drawn = pd.DataFrame(_latent_columns(population, values, draw), index=frame.index)
-    return pd.concat([frame.drop(columns=drawn.columns, errors="ignore"), drawn], axis=1)
-
-
-def _latent_columns(population: Population, values: Floats, draw: Draw) -> dict[str, Floats]:
-    design, structure = population.design, population.problem.structure
+def _latent_columns(people: Individuals, values: Floats, draw: Draw) -> dict[str, Floats]:
+    design, structure = people.design, people.problem.structure
     maps, columns = latent_map(structure, values), {}
     for level, u in enumerate(draw.dimensions):
         shown = [
@@ -283,13 +321,13 @@ def _latent_columns(population: Population, values: Floats, draw: Draw) -> dict[
             if variable.level == level and variable.indicator < 0
         ]
         explained = explained_part(design, level, maps.covariates[shown])
-        eta = u @ maps.total[shown].T + explained[population.units[level].origin]
+        eta = u @ maps.total[shown].T + explained[people.units[level].origin]
         own = dict(zip((structure.variables[number].name for number in shown), eta.T, strict=True))
         if any(mixture.level == level for mixture in structure.mixtures):
             groups = design.groupings[level].name
             classes = u[:, structure.dimension_levels == level].argmax(axis=1) + 1
             own[f"{groups}:class" if groups else "class"] = classes
-        units = population.units_of_rows(level)
+        units = people.units_of_rows(level)
         for name, of_units in own.items():
             of_rows = of_units[units] if units.min() >= 0 else np.append(of_units, np.nan)[units]
             columns[f"latent[{name}]"] = of_rows
