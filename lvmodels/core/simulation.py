@@ -89,7 +89,7 @@ def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator)
             slope = predictor.design @ own[:, 1 + dimension]
             total += slope[rows] * u[section.unit, dimension]
         eta.append(total)
-    if family.name == "ordinal" and (np.diff(eta[1 : family.outcomes()], axis=0) < 0).any():
+    if family.cumulative and (np.diff(eta[family.cuts], axis=0) < 0).any():
         raise ValueError(
             "No data can be drawn at these params: the cuts do not increase in every row. Give "
             "increasing cuts; with thresholds=, keep the covariates where the cuts do not cross."
@@ -100,7 +100,7 @@ def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator)
         y = np.array(np.nan)
     if not np.isfinite(y).all():
         raise ValueError(
-            f"No data can be drawn at these params: the linear predictor of a {family.name} "
+            f"No data can be drawn at these params: the linear predictor of a {family} "
             f"response reaches {eta[0].max():.3g}. Check the params and the covariates' units."
         )
     return y

@@ -14,6 +14,7 @@ from lvmodels.core.structure import Mixture
 from lvmodels.core.weights import observation_weights
 from lvmodels.design.design import Design
 from lvmodels.display.tables import Table
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate, Overview, cached
 from lvmodels.inference.wald import standard_errors
 from lvmodels.integrate.choice import posterior_of
@@ -78,12 +79,12 @@ def class_profiles(estimate: Estimate) -> pd.DataFrame:
     matrices = coefficient_matrices(problem.live(), coefficients_at(problem, estimate.values))
     totals: dict[str, Floats] = {}
     for section, matrix, source in zip(problem.sections, matrices, design.sources, strict=True):
-        if source.response < 0 or section.family.name == "choice":
+        if source.response < 0 or section.family.support is Support.ALTERNATIVES:
             continue
         slopes = predictor_slopes(section, matrix[:, np.append(0, classes)])
         eta = [(own[0] + own[1:]).T for own in slopes]
         response = design.responses[source.response]
-        if response.family in ("ordinal", "multinomial"):
+        if section.family.support in (Support.ORDERED, Support.UNORDERED):
             labels = [f"{response.label}[{category}]" for category in response.categories]
             expected = section.family.probabilities(eta)
         else:

@@ -18,7 +18,7 @@ from lvmodels.design.covariates import covariate_columns
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald, wald
 from lvmodels.predict.prior import PriorAverage
-from lvmodels.predict.readouts import Readout
+from lvmodels.families.readouts import Readout
 from lvmodels.predict.rows import PredictionTable, PriorRows, refuse_posterior
 from lvmodels.text import suggestion
 

@@ -9,6 +9,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.design.covariates import Input
 from lvmodels.display.figures import add_legend, panels
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.parallel import threads
 from lvmodels.predict.covariate_grid import CovariateGrid, GridPredictions
@@ -84,7 +85,7 @@ def plot_prediction(
     curves = []
     for number, response in enumerate(predictions.responses):
         means = predictions.wald(averages[:, number])
-        limits = mean_intervals(response, which, means, alpha)
+        limits = mean_intervals(response.family.readout(which, response.scores), means, alpha)
         curves.append(np.column_stack([means.estimates, limits]).reshape(len(groups), -1, 3))
     return _Curves(predictions, np.array(curves), x, points, discrete, by, groups).draw(items, ax)
 
@@ -174,9 +175,9 @@ class _Curves:
         which, response = self.predictions.which, self.predictions.responses[key]
         if which == "linear":
             return f"linear predictor of {name}"
-        if which == "mean" and response.family == "binomial":
+        if which == "mean" and response.family.support is Support.SUCCESSES:
             return f"probability of {name}" + f" = {response.event}" * bool(response.categories)
-        categorical = which == "prob" or response.family == "multinomial"
+        categorical = which == "prob" or response.family.support is Support.UNORDERED
         return f"{'probability' if categorical else 'mean'} of {name}"
 
     def _panel(self, ax: "Axes", curves: Floats, names: list[str], legend: str | None) -> None:

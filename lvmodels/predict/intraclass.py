@@ -1,6 +1,6 @@
 """Intraclass correlations."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,8 @@ from lvmodels.arrays import Floats
 from lvmodels.core.differentiation import differences
 from lvmodels.core.weights import observation_weights
 from lvmodels.design.design import Design
-from lvmodels.families.links import link_named
+from lvmodels.families import Family, Support
+from lvmodels.families.links import CdfLink
 from lvmodels.inference.estimate import Estimate, KeptIcc
 from lvmodels.inference.wald import PROPORTION, Wald, standard_errors
 from lvmodels.predict.prior import LatentPart, PriorAverage
@@ -75,17 +76,32 @@ def _why_no_icc(design: Design) -> str | None:
         return "Latent classes have no intraclass correlation. See class_probs and class_profiles."
     if not design.problem.structure.variables:
         return "The model has no latent variables, so it has no intraclass correlation."
-    if all(response.family == "choice" for response in design.responses):
+    if not any(_has_icc(response.family) for response in design.responses):
         return (
-            "A choice has no single latent response, and no intraclass correlation. See variances."
+            f"A {design.responses[0].family} response has no single latent response, and no "
+            "intraclass correlation. See variances."
         )
     return None
+
+
+def _has_icc(family: Family) -> bool:
+    return family.multiplicative or _error_variance(family) is not None
+
+
+def _error_variance(family: Family, eta: list[Floats] | None = None) -> Floats | float | None:
+    """Of each latent response: the family's one, or a category's against the first."""
+    if family.support is Support.UNORDERED:
+        return cast(CdfLink, family.link_function).variance
+    return family.error_variance(eta)
 
 
 class Intraclass:
     """For each response and level, the share of the variance that lies at that level or above.
 
-    Numerator and denominator are each averaged over the rows.
+    With ``v`` the variance of a predictor down to that level and ``V`` down to the last, it is
+    ``v / (V + error variance)`` for a latent response. Under a log link with the mean ``m`` it is
+    ``m**2 (exp(v) - 1) / (m**2 (exp(V) - 1) + E[Var(y | effects)])``. Numerator and denominator are
+    each averaged over the rows.
     """
 
     def __init__(self, design: Design, values: Floats) -> None:
@@ -97,7 +113,7 @@ class Intraclass:
         for number, (section, source) in enumerate(
             zip(problem.sections, design.sources, strict=True)
         ):
-            if source.response >= 0 and section.family.name != "choice":
+            if source.response >= 0 and _has_icc(section.family):
                 own = PriorAverage(self._part, number)
                 weights = observation_weights(problem, section)
                 cases = own.case_of_observations
@@ -111,7 +127,7 @@ class Intraclass:
         design, labels = self._design, []
         for response in (design.responses[number] for number in self._cases):
             items = [response.label]
-            if response.family == "multinomial":
+            if response.family.support is Support.UNORDERED:
                 items = [f"{response.label}[{label_text(one)}]" for one in response.categories[1:]]
             levels = [design.groupings[level].name or "subject" for level in self._levels]
             labels += [(item, level) for item in items for level in levels]
@@ -144,7 +160,7 @@ class Intraclass:
         """The entries that can change a correlation: not the location's, unless it is a log."""
         masks = {number: np.ones_like(self._part.live[number]) for number in numbers}
         for own, _ in cases:
-            if own.section.family.name in ("gaussian", "binomial", "ordinal"):
+            if own.section.family.error_variance() is not None:
                 masks[own.sections[0]][own.section.predictors[0].columns, 0] = False
         return np.concatenate([masks[number][self._part.live[number]] for number in numbers])
 
@@ -152,12 +168,7 @@ class Intraclass:
         """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
         family, every = prior.section.family, slice(None)
         eta = prior.predictors(every, matrices)
-        located = eta[: len(eta) if family.name == "multinomial" else 1]
-        error = (
-            link_named("logit").variance
-            if family.name == "multinomial"
-            else family.error_variance(list(eta[:, 0]))
-        )
+        located, error = eta[: family.n_locations], _error_variance(family, list(eta[:, 0]))
         dimension_levels = self._design.problem.structure.dimension_levels
         by_level = np.zeros((len(located), len(self._levels), eta.shape[2]))
         for place in prior.normal:
@@ -174,11 +185,9 @@ class Intraclass:
             by_level[:, self._levels.index(dimension_levels[classes.places[0] - 1])] += part
         between = np.cumsum(by_level, axis=1)
         if error is None:
-            mean, extra = np.exp(log_mean), np.exp(between[:, -1])
-            between = mean[:, None] ** 2 * np.expm1(between)
-            # Each family's variance is a linear term, a quadratic one, or their sum.
-            linear = mean * (family.name != "gamma")
-            error = linear + (family.variance([log_mean, *eta[1:, 0]]) - linear) * extra
+            spread = np.maximum(between[:, -1], 0)
+            error = family.averaged_variance([log_mean - spread / 2, *eta[1:, 0]], np.sqrt(spread))
+            between = np.exp(2 * log_mean[:, None]) * np.expm1(between)
         return np.concatenate(
             [between, between[:, -1:] + np.expand_dims(error + 0 * log_mean, 1)], axis=1
         )

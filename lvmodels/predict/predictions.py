@@ -10,19 +10,18 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
-from lvmodels.families import Binomial, Poisson
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate, cached
 from lvmodels.inference.wald import DeltaMethod, Wald, estimate_table
 from lvmodels.integrate.posterior import Target
 from lvmodels.parallel import threads
 from lvmodels.predict.conditioning import Conditioning
 from lvmodels.predict.prior import PriorAverage
-from lvmodels.predict.readouts import Linear, Readout, Residual
+from lvmodels.families.readouts import Readout
 from lvmodels.predict.rows import (
     Output,
     PredictionTable,
     PriorRows,
-    category_scores,
     is_posterior,
     mean_intervals,
     refuse_posterior,
@@ -119,9 +118,9 @@ def _posterior_means(
             partial(_read_out, output.readout),
             output.readout.outputs,
             _MEAN_FLOOR,
-            linear=isinstance(output.readout, Linear),
+            linear=output.readout.linear,
             canonical_mean=rows.table.which == "mean"
-            and prior.section.family in (Binomial(), Poisson()),
+            and prior.section.family.canonical,
         )
         for output, prior in rows
     ]
@@ -180,7 +179,7 @@ class Prediction:
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """The lower and upper limits, with a row for each row of `summary_frame`."""
         limits = [
-            mean_intervals(output.response, self._table.which, means, alpha)
+            mean_intervals(output.readout, means, alpha)
             for output, means in zip(self._table.outputs, self._found, strict=True)
         ]
         return np.column_stack([self._stacked([own[..., k] for own in limits]) for k in (0, 1)])
@@ -257,18 +256,19 @@ def get_residuals(estimate: Estimate, kind: str = "response", latent: Any = "pos
     with threads():
         rows = PriorRows(estimate, None, "mean", "marginal" if posterior else latent, design)
         means = _fitted_means(estimate) if posterior else rows.means()
-        raw = [_observed_values(*pair) - mean for pair, mean in zip(rows, means, strict=True)]
+        raw = [
+            output.readout.observed(prior.section.y, prior.section.trials) - mean
+            for (output, prior), mean in zip(rows, means, strict=True)
+        ]
         if kind == "response":
             return rows.table.labelled(raw)
-        if kind == "anscombe" and any(each.family == "ordinal" for each in design.responses):
-            raise ValueError("An ordinal response has no Anscombe residual. Use kind='pearson'.")
-        residuals = [Residual(prior.section.family, kind) for prior in rows.priors]
         if posterior:
-            found = _posterior_residuals(estimate, rows, residuals)
+            found = _posterior_residuals(estimate, rows, kind)
         else:
-            found = [_at_point(rows, *pair) for pair in zip(rows.priors, residuals, strict=True)]
+            found = [_residuals_at_point(rows, prior, kind) for prior in rows.priors]
     for output, own, difference in zip(rows.table.outputs, found, raw, strict=True):
-        if kind == "deviance" and output.response.family == "ordinal":
+        # The sign of an ordered response's deviance depends on its categories' scores.
+        if kind == "deviance" and output.response.family.support is Support.ORDERED:
             own *= np.sign(difference)
     return rows.table.labelled(found)
 
@@ -293,42 +293,29 @@ def resid_anscombe(estimate: Estimate) -> Any:
     return get_residuals(estimate, "anscombe")
 
 
-def _posterior_residuals(
-    estimate: Estimate, rows: PriorRows, residuals: list[Residual]
-) -> list[Floats]:
+def _posterior_residuals(estimate: Estimate, rows: PriorRows, kind: str) -> list[Floats]:
     design = rows.table.design
-    linear = not design.spec.classes and all(r.family == "gaussian" for r in design.responses)
+    linear = not design.spec.classes and all(r.family.normal for r in design.responses)
     targets = [
         Target(
             prior.section,
-            residual,
+            partial(prior.section.family.residuals, kind),
             output.readout.outputs,
             _RESIDUAL_FLOOR,
             linear=linear,
             reads_response=True,
         )
-        for (output, prior), residual in zip(rows, residuals, strict=True)
+        for output, prior in rows
     ]
     return Conditioning(design, design, True).averages(estimate.values, targets)
 
 
-def _at_point(rows: PriorRows, prior: PriorAverage, residual: Residual) -> Floats:
+def _residuals_at_point(rows: PriorRows, prior: PriorAverage, kind: str) -> Floats:
     eta = prior.predictors(slice(None), rows.part.matrices)
     if rows.part.random and eta[:, 1 + rows.part.known :].any():
         raise ValueError(
-            f"kind={residual.kind!r} needs latent='posterior', latent='zero' or a value for every "
+            f"kind={kind!r} needs latent='posterior', latent='zero' or a value for every "
             "latent variable. Other choices of latent have only kind='response'."
         )
-    section = prior.section
-    return residual(list(prior.by_observation(eta[:, 0])), section.y, section.trials)
-
-
-def _observed_values(output: Output, prior: PriorAverage) -> Floats:
-    """(outputs, observations): the responses on the scale of their predicted means."""
-    section, family = prior.section, output.response.family
-    if family in ("multinomial", "choice"):
-        return 1.0 * (np.arange(output.readout.outputs)[:, None] == section.y)
-    if family == "ordinal":
-        return category_scores(output.response)[section.y.astype(int)][None]
-    with np.errstate(invalid="ignore"):
-        return (section.y if section.trials is None else section.y / section.trials)[None]
+    section, eta = prior.section, prior.by_observation(eta[:, 0])
+    return section.family.residuals(kind, list(eta), section.y, section.trials)

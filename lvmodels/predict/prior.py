@@ -31,7 +31,7 @@ from lvmodels.core.problem import (
 )
 from lvmodels.inference.moments import multipliers
 from lvmodels.parallel import map_blocks
-from lvmodels.predict.readouts import Readout
+from lvmodels.families.readouts import Readout
 
 Result = TypeVar("Result")
 Index = Ints | slice

@@ -17,16 +17,14 @@ from lvmodels.data.records import Response
 from lvmodels.design.covariates import covariate_columns, if_all_incomplete
 from lvmodels.design.design import Design
 from lvmodels.display.labels import crossed
-from lvmodels.families.links import link_named
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
-from lvmodels.inference.wald import POSITIVE, Wald
+from lvmodels.inference.wald import Wald, critical_value
 from lvmodels.predict.conditioning import Given
 from lvmodels.predict.prior import GivenPart, LatentPart, PriorAverage
-from lvmodels.predict.readouts import Readout, readout
+from lvmodels.families.readouts import Readout
 from lvmodels.spec.options import check_choice
 from lvmodels.text import label_text
-
-_CATEGORICAL = ("binomial", "ordinal", "multinomial", "choice")
 
 
 class Output(NamedTuple):
@@ -63,9 +61,10 @@ class PredictionTable:
         for number, source in enumerate(design.sources):
             if source.response >= 0 and (columns := self.columns[source.response]):
                 response = design.responses[source.response]
-                scores = category_scores(response) if response.family == "ordinal" else None
-                own = readout(design.problem.sections[number].family, which, scores)
-                columns = columns * own.outputs if response.family == "choice" else columns
+                family = design.problem.sections[number].family
+                own = family.readout(which, response.scores)
+                if family.support is Support.ALTERNATIVES:
+                    columns = columns * own.outputs
                 self.outputs.append(Output(number, response, own, source.rows.T, columns))
 
     def _keys(self, response: Response) -> list[Hashable]:
@@ -74,11 +73,11 @@ class PredictionTable:
         categories = tuple(
             int(c) if isinstance(c, float) and c.is_integer() else c for c in categories
         )
-        if self.which == "prob" and response.family not in _CATEGORICAL:
+        if self.which == "prob" and not response.family.categorical:
             return []
-        if self.which == "prob" and response.family != "choice":
+        if self.which == "prob" and response.family.support is not Support.ALTERNATIVES:
             return [(response.label, one) if wide else one for one in categories]
-        if response.family == "multinomial":
+        if response.family.support is Support.UNORDERED:
             categories = categories[1:] if self.which == "linear" else categories
             return [f"{response.label}[{label_text(one)}]" if wide else one for one in categories]
         return [response.label if wide else self.which]
@@ -182,28 +181,10 @@ def refuse_posterior(latent: Any, method: str) -> None:
         )
 
 
-def category_scores(response: Response) -> Floats:
-    """An ordinal response's own values if they are numbers, and otherwise 0, 1, 2 and so on."""
-    if all(isinstance(category, int | float) for category in response.categories):
-        return np.array(response.categories, dtype=float)
-    return np.arange(len(response.categories), dtype=float)
-
-
-@np.errstate(all="ignore")
-def mean_intervals(response: Response, which: str, means: Wald, alpha: float) -> Floats:
-    """(..., 2) limits, formed on the link's scale as a GLM's are, or else on the logit's."""
-    mean, error = means.estimates, means.errors
-    if which == "linear" or response.family == "gaussian":
-        return means.intervals(alpha)
-    if response.link == "log":
-        limits = Wald(mean, error, means.df, POSITIVE).intervals(alpha)
-    elif response.family == "binomial" and which == "mean":
-        link = link_named(response.link)
-        linear = link.quantile(mean)
-        limits = link.cdf(Wald(linear, error / link.density(linear), means.df).intervals(alpha))
-    else:
-        scored = response.family == "ordinal" and which == "mean"
-        scores = category_scores(response) if scored else np.array([0.0, 1.0])
-        limits = Wald(mean, error, means.df, (scores.min(), scores.max())).intervals(alpha)
-    # A mean that has rounded to the end of its range has no place on the link's scale.
-    return np.where(np.isnan(limits) & ~np.isnan(error[..., None]), mean[..., None], limits)
+def mean_intervals(readout: Readout, means: Wald, alpha: float) -> Floats:
+    """(..., 2) limits, formed on the readout's own scale: for a mean, the link's as in a GLM."""
+    mean, reach = means.estimates.ravel(), (means.errors * critical_value(alpha, means.df)).ravel()
+    limits = readout.limits(mean, np.outer(reach, [-1, 1]))
+    # A mean that has rounded to the end of its range has no place on that scale.
+    limits = np.where(np.isnan(limits) & ~np.isnan(reach[:, None]), mean[:, None], limits)
+    return limits.reshape(*means.estimates.shape, 2)

@@ -12,6 +12,8 @@ from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.core.weights import observation_weights
 from lvmodels.diagnostics.comparison import check_same_data
 from lvmodels.display.tables import Report, Table
+from lvmodels.data.records import Response
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate, estimate_of
 from lvmodels.resample.refitting import Refitter, failure_text, run_refits, seeds
 from lvmodels.resample.simulation import Individuals
@@ -221,7 +223,7 @@ def _observations(people: Individuals, labels: list[str]) -> tuple[Ints, Floats]
             own = design.responses[response]
             item = labels.index(own.label) if design.spec.wide and own.label in labels else 0
             key = rank[people.cells(number).reshape(size, -1)[:, 0]] * len(labels) + item
-            kind = _support(own.family, len(own.categories))
+            kind = _support(own)
         trials = np.ones(size) if section.trials is None else section.trials
         weight = observation_weights(people.problem, section)
         keys.append(key)
@@ -229,7 +231,8 @@ def _observations(people: Individuals, labels: list[str]) -> tuple[Ints, Floats]
     return np.concatenate(keys), np.vstack(contents)
 
 
-def _support(family: str, categories: int) -> int:
-    """A number for the values that a response can take."""
-    unbounded = {"gaussian": -1, "gamma": -2, "poisson": -3, "negbin": -3}
-    return unbounded.get(family, max(categories, 2))
+def _support(response: Response) -> int:
+    """A number for the values that a response can take. Categories may be ordered or not."""
+    if response.family.categorical:
+        return max(len(response.categories), 2)
+    return -1 - list(Support).index(response.family.support)

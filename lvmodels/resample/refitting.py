@@ -19,7 +19,6 @@ from lvmodels.estimate.fit import Fit, Status
 from lvmodels.estimate.fitting import refit
 from lvmodels.exceptions import warn
 from lvmodels.factor.rotated import rotated_alike
-from lvmodels.families.ordinal import Ordinal
 from lvmodels.inference.estimate import Estimate
 from lvmodels.parallel import map_many_jobs
 from lvmodels.spec.options import check_count, check_jobs, check_rng
@@ -169,7 +168,7 @@ def without_empty_categories(problem: Problem) -> tuple[Problem, Ints]:
     origin = np.arange(len(problem.structure.parameters))
     responses: dict[bytes, list[int]] = {}  # sections, by the parameters of their first cut
     for number, section in enumerate(problem.sections):
-        if isinstance(section.family, Ordinal):
+        if section.family.cumulative:
             responses.setdefault(_cut_parameters(section, 0).tobytes(), []).append(number)
     sections, equations = list(problem.sections), problem.structure.restrictions.matrix
     for numbers in responses.values():
@@ -187,7 +186,7 @@ def without_empty_categories(problem: Problem) -> tuple[Problem, Ints]:
 
 
 def _in_cut(section: Section, cut: int) -> Bools:
-    columns = section.predictors[1 + cut].columns
+    columns = section.predictors[section.family.cuts][cut].columns
     return (section.terms.column >= columns.start) & (section.terms.column < columns.stop)
 
 
@@ -196,15 +195,14 @@ def _cut_parameters(section: Section, cut: int) -> Ints:
 
 
 def _without_category(section: Section, category: int) -> Section:
-    assert isinstance(section.family, Ordinal)
-    kept, width = ~_in_cut(section, category), section.predictors[1 + category].design.shape[1]
-    start = section.predictors[1 + category].start
+    place, kept = section.family.cuts.start + category, ~_in_cut(section, category)
+    start, width = section.predictors[place].start, section.predictors[place].design.shape[1]
     terms = Terms(*(field[kept] for field in section.terms))
-    later = (own._replace(start=own.start - width) for own in section.predictors[2 + category :])
+    later = (own._replace(start=own.start - width) for own in section.predictors[place + 1 :])
     return replace(
         section,
-        family=replace(section.family, categories=section.family.categories - 1),
-        predictors=(*section.predictors[: 1 + category], *later),
+        family=section.family.with_categories(section.family.n_cuts),
+        predictors=(*section.predictors[:place], *later),
         terms=terms._replace(column=terms.column - width * (terms.column >= start)),
         y=section.y - (section.y > category),
     )

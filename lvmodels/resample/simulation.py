@@ -19,7 +19,7 @@ from lvmodels.data.parsed import Groups
 from lvmodels.data.records import ZERO_WEIGHT, Response
 from lvmodels.data.selection import Purpose, argument_for
 from lvmodels.design.design import Design
-from lvmodels.families.base import CONTINUOUS
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.predict.scores import explained_part
 from lvmodels.spec.options import check_rng
@@ -280,10 +280,11 @@ def _decode(codes: Floats, item: Ints, responses: Sequence[Response]) -> pd.Seri
         if len({response.categories for response in responses}) > 1:
             return pd.Series(values, dtype=object)
         first = responses[0]
-        return pd.Series(pd.Categorical(values, first.categories, first.family == "ordinal"))
+        ordered = first.family.support is Support.ORDERED
+        return pd.Series(pd.Categorical(values, first.categories, ordered))
     if all(response.categories and response.categories[-1] is True for response in responses):
         return pd.Series(values).astype("boolean")
-    continuous = any(response.family in CONTINUOUS for response in responses)
+    continuous = any(response.family.continuous for response in responses)
     return pd.Series(
         values if continuous or (values[known] % 1).any() else pd.array(values, "Int64")
     )
