@@ -15,10 +15,10 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.weights import unit_weights
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.covariates import covariate_columns
+from lvmodels.families.readouts import Readout
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald, wald
 from lvmodels.predict.prior import PriorAverage
-from lvmodels.families.readouts import Readout
 from lvmodels.predict.rows import PredictionTable, PriorRows, refuse_posterior
 from lvmodels.text import suggestion
 

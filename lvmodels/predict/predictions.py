@@ -11,13 +11,13 @@ from lvmodels.arrays import Floats
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
 from lvmodels.families import Support
+from lvmodels.families.readouts import Readout
 from lvmodels.inference.estimate import Estimate, cached
 from lvmodels.inference.wald import DeltaMethod, Wald, estimate_table
 from lvmodels.integrate.posterior import Target
 from lvmodels.parallel import threads
 from lvmodels.predict.conditioning import Conditioning
 from lvmodels.predict.prior import PriorAverage
-from lvmodels.families.readouts import Readout
 from lvmodels.predict.rows import (
     Output,
     PredictionTable,
@@ -119,8 +119,7 @@ def _posterior_means(
             output.readout.outputs,
             _MEAN_FLOOR,
             linear=output.readout.linear,
-            canonical_mean=rows.table.which == "mean"
-            and prior.section.family.canonical,
+            canonical_mean=rows.table.which == "mean" and prior.section.family.canonical,
         )
         for output, prior in rows
     ]

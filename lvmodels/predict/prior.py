@@ -29,9 +29,9 @@ from lvmodels.core.problem import (
     is_membership,
     predictor_slopes,
 )
+from lvmodels.families.readouts import Readout
 from lvmodels.inference.moments import multipliers
 from lvmodels.parallel import map_blocks
-from lvmodels.families.readouts import Readout
 
 Result = TypeVar("Result")
 Index = Ints | slice

@@ -18,11 +18,11 @@ from lvmodels.design.covariates import covariate_columns, if_all_incomplete
 from lvmodels.design.design import Design
 from lvmodels.display.labels import crossed
 from lvmodels.families import Support
+from lvmodels.families.readouts import Readout
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald, critical_value
 from lvmodels.predict.conditioning import Given
 from lvmodels.predict.prior import GivenPart, LatentPart, PriorAverage
-from lvmodels.families.readouts import Readout
 from lvmodels.spec.options import check_choice
 from lvmodels.text import label_text
 

@@ -10,11 +10,11 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Problem, is_membership
 from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.core.weights import observation_weights
+from lvmodels.data.records import Response
 from lvmodels.diagnostics.comparison import check_same_data
 from lvmodels.display.tables import Report, Table
-from lvmodels.data.records import Response
 from lvmodels.families import Support
-from lvmodels.inference.estimate import Estimate, estimate_of
+from lvmodels.inference.estimate import Estimate
 from lvmodels.resample.refitting import Refitter, failure_text, run_refits, seeds
 from lvmodels.resample.simulation import Individuals
 
@@ -142,8 +142,7 @@ def bootstrap_lr_test(
     0.05
     """
     estimate.refuse_sampling_weights("A likelihood-ratio test", "wald_test")
-    null = estimate_of(restricted, "restricted")
-    check_same_data({"this fit": estimate, "restricted": null})
+    _, null = check_same_data({"this fit": estimate, "restricted": restricted})
     smaller, larger = (Individuals(one.source.with_rows()) for one in (null, estimate))
     places = _matching_places(smaller, larger)
     if null.k_params >= estimate.k_params:

@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 
 import joblib
 import numpy as np
@@ -8,8 +9,11 @@ from scipy.stats import chi2, kstest
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
-from lvmodels import parallel
-from lvmodels.resample import replicates
+from lvmodels.estimate.fitting import maximise
+from lvmodels.resample import refitting
+from lvmodels.resample.bootstrap import resampled
+from lvmodels.resample.influence import without_one
+from lvmodels.resample.refitting import Refitter, replicate_params
 
 
 def assert_like_the_hessian(boot, res, ratio=1.35):
@@ -33,16 +37,15 @@ def test_a_replicate_is_the_fit_to_the_resampled_frame(visits):
             "score ~ x + (1 | clinic)", data, sampling_weights=weights
         ).fit()
 
-    res = fit(visits)
-    problem = res._design.problem
-    drawn = replicates.resampled(problem, None, np.random.default_rng(0))
+    estimate = fit(visits)._estimate
+    drawn = resampled(estimate.design.problem, None, np.random.default_rng(0))
     counts = np.random.default_rng(0).multinomial(80, np.full(80, 1 / 80))
     clinics = [part for _, part in visits.groupby("clinic")]
     frame = pd.concat(
         clinics[k].assign(clinic=j) for j, k in enumerate(np.arange(80).repeat(counts))
     )
     assert np.allclose(
-        res._refitter().replicate(drawn).values, res._values(fit(frame).params), 1e-4
+        Refitter.of(estimate).replicate(drawn).values, estimate.values_at(fit(frame).params), 1e-4
     )
 
 
@@ -129,20 +132,23 @@ def test_the_cuts_beside_an_empty_category_meet(visits):
     data = visits.assign(grade=np.digitize(visits.score, [-1, 0, 1]) * 3)
     data.iloc[:2, -1] = [4, 5]
     res = fit(data)
-    problem = replicates.without_one(replicates.without_one(res._design.problem, 0), 0)
-    found = res._replicate_params({0: res._refitter().replicate(problem)}, 1)[0]
+    estimate = res._estimate
+    problem = without_one(without_one(estimate.design.problem, 0), 0)
+    found = replicate_params(estimate, {0: Refitter.of(estimate).replicate(problem)}, 1)[0]
     expected = fit(data[2:]).params
     expected["cut[3|4]"] = expected["cut[4|5]"] = expected["cut[5|6]"] = expected["cut[3|6]"]
     assert np.allclose(found, expected[res.params.index], atol=1e-5)
 
 
 def test_failed_refits_are_counted_and_reported(linear, monkeypatch):
-    maximise, calls = replicates.maximise, iter(range(10))
+    calls = iter(range(10))
 
-    def impatient(problem, **options):
-        return maximise(problem, **options, maxiter=0 if next(calls) in (2, 5) else None)
+    def impatient(fit, problem, *, start, starts, rng):
+        maxiter = 0 if next(calls) in (2, 5) else None
+        options = replace(fit.options, starts=starts, maxiter=maxiter)
+        return maximise(problem, options, start=start, rng=rng)
 
-    monkeypatch.setattr(replicates, "maximise", impatient)
+    monkeypatch.setattr(refitting, "refit", impatient)
     with pytest.warns(ConvergenceWarning, match="2 of 10 refits failed.*limit on iterations"):
         boot = linear.bootstrap(10, rng=0, n_jobs=1)
     assert boot.n_failed == 2 and boot.replicates.index.tolist() == [0, 1, 3, 4, 6, 7, 8, 9]
@@ -160,17 +166,14 @@ def test_intervals_are_quantiles_of_the_replicates(linear):
     assert boot.summary_frame().index.equals(linear.params.index)
 
 
-def test_results_do_not_depend_on_the_workers(frailty, monkeypatch):
+def test_results_do_not_depend_on_the_workers(frailty):
     def run(**options):
         return frailty.bootstrap(8, "parametric", rng=5, **options).replicates
 
     expected = run(n_jobs=1)
     with joblib.parallel_config("threading", n_jobs=3):
         assert run().equals(expected)
-    monkeypatch.setattr(parallel, "_TIMED_SECONDS", 1e-4)
-    monkeypatch.setattr(parallel, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(parallel, "_MOST_WORKERS", 2)
-    assert run().equals(expected)
+    assert run(n_jobs=2).equals(expected)
 
 
 def test_a_dask_cluster_serves(frailty, class_model):
