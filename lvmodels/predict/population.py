@@ -1,0 +1,2 @@
+# TRANSITION
+from lvmodels.core.problem import predictor_slopes  # noqa: F401
