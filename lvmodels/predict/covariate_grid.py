@@ -141,7 +141,7 @@ class GridPredictions:
     ) -> Floats:
         """(cells, quantities, 1 + params): each average, followed by its gradient.
 
-        It is of each row's ``factor`` times its prediction or, with ``logs``, the logarithm of that.
+        It is of each row's ``factor`` times its prediction or, with ``logs``, its logarithm.
         """
         cells, weights = int(grid.cell.max()) + 1, grid.weights * factor
         total = np.zeros((cells, len(self._place), 1 + len(self._estimate.parameters.estimated)))

@@ -143,7 +143,7 @@ def replicate_params(estimate: Estimate, replicates: dict[int, Replicate], count
     table, runaway = table[:, estimated], runaway[:, estimated]
     change = table - np.where(no_error, 0, estimate.values[estimated])
     table = np.where(runaway, np.copysign(np.inf, change), table)
-    # Replicates of what is not identified would only echo their starts. What is at an edge can move.
+    # Replicates of what is not identified would only echo their starts; an edge can move.
     return np.where(no_error & ~np.isin(estimated, estimate.fit.boundary), np.nan, table)
 
 
