@@ -1,4 +1,7 @@
-"""Coordinates for a model's parameters: as printed, or as suits Newton's method.
+"""Parameterisations of a model: as printed, or as suits Newton's method.
+
+The coordinates ``theta`` give the working parameters linearly, which is where constraints are met,
+and a `Transform` of those gives the printed values.
 
 The optimiser's coordinates have no edge wherever the constraints allow, so that an SD of zero or a
 correlation of one is an ordinary stationary point.
@@ -15,19 +18,28 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import Jet
 from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles, allows_negation, cut_gaps
-from lvmodels.core.slots import ONE, TINY, ZERO, Centring, Coding, Ladder, as_slots
 from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.core.transforms import (
+    ONE,
+    TINY,
+    ZERO,
+    Centring,
+    OrderedCuts,
+    Transform,
+    as_working,
+    no_transform,
+)
 
 
-class Anchor(NamedTuple):
+class Rescaling(NamedTuple):
     """A latent variable that is rescaled so that no single loading need carry its scale.
 
-    The slots of its loadings satisfy ``gauge @ slots == 1``; with no gauge, its SD's slot is 1.
+    Its working loadings satisfy ``normalisation @ loadings == 1``, or else its working SD is 1.
     """
 
     variable: int
     loadings: Ints
-    gauge: Floats | None
+    normalisation: Floats | None
 
 
 class Orientation(NamedTuple):
@@ -36,53 +48,57 @@ class Orientation(NamedTuple):
     target: Floats  # (items, factors)
     parameters: Ints  # (rows, factors): the loadings, then all else that rotates with them
 
-    def apply(self, slots: Floats) -> None:
-        rows = slots[self.parameters]
+    def apply(self, working: Floats) -> None:
+        rows = working[self.parameters]
         left, _, right = np.linalg.svd(rows[: len(self.target)].T @ self.target)
-        slots[self.parameters] = rows @ left @ right
+        working[self.parameters] = rows @ left @ right
 
 
 @dataclass(frozen=True, eq=False)
 class Chart:
-    """``slots = origin + basis @ theta``, where each coordinate is itself one of the slots."""
+    """``working = origin + basis @ theta``, where each coordinate is one of the working values."""
 
-    coding: Coding
+    transform: Transform
     origin: Floats
     basis: Floats
     coordinates: Ints
-    positive: Ints  # slots that hold an SD or a dispersion as printed, and can go below zero
-    anchors: tuple[Anchor, ...] = ()
+    positive: Ints  # positive parameters that are held as printed, and so could go below zero
+    rescalings: tuple[Rescaling, ...] = ()
     orientation: Orientation | None = None
 
     @property
     def structure(self) -> Structure:
-        return self.coding.structure
+        return self.transform.structure
+
+    @property
+    def coding(self) -> Transform:
+        return self.transform
 
     @property
     def size(self) -> int:
         return len(self.coordinates)
 
-    def slots(self, theta: Floats) -> Floats:
-        slots = self.origin + self.basis @ theta
-        return slots * np.nan if (slots[self.positive] < 0).any() else slots
+    def working(self, theta: Floats) -> Floats:
+        working = self.origin + self.basis @ theta
+        return working * np.nan if (working[self.positive] < 0).any() else working
 
     def point(self, values: Floats) -> Floats:
         """The coordinates of the model that has these values."""
-        slots = as_slots(self.structure, values)
+        working = as_working(self.structure, values)
         with np.errstate(all="ignore"):
-            if self.anchors:
-                for variable, loadings, gauge in self.anchors:
-                    sd = max(slots[self.coding.sds[variable]], TINY)
-                    scale = sd if gauge is None else 1 / (gauge @ slots[loadings])
-                    slots[len(values) + variable] = scale
-                    slots[self.coding.sds[variable]] = sd
-                times, over = self._rescaling
-                slots = self._with_positive_sds(
-                    Jet.constant(slots * slots[over] / slots[times])
+            if self.rescalings:
+                for variable, loadings, normalisation in self.rescalings:
+                    sd = max(working[self.transform.sds[variable]], TINY)
+                    scale = sd if normalisation is None else 1 / (normalisation @ working[loadings])
+                    working[len(values) + variable] = scale
+                    working[self.transform.sds[variable]] = sd
+                times, over = self._scales
+                working = self._with_positive_sds(
+                    Jet.constant(working * working[over] / working[times])
                 ).value
             if self.orientation is not None:
-                self.orientation.apply(slots)
-            return self.coding.encode(slots)[self.coordinates]
+                self.orientation.apply(working)
+            return self.transform.to_working(working)[self.coordinates]
 
     def values(self, theta: Floats) -> Floats:
         """Every parameter as printed; NaN if ``theta`` is not feasible."""
@@ -101,15 +117,15 @@ class Chart:
 
         None if every ``theta`` is feasible.
         """
-        blocks = self.coding.blocks
+        blocks = self.transform.blocks
         patterned = self.basis[blocks.lower[blocks.patterned[:, 0]].ravel()].any()
         if not (patterned or len(self.positive)):
             return None
         with np.errstate(all="ignore"):
-            slots = Jet(self.slots(theta), self.basis.T)
-            total = slots[self.positive].log().sum()
+            working = Jet(self.working(theta), self.basis.T)
+            total = working[self.positive].log().sum()
             if patterned:
-                factor = blocks.patterned_factor(slots)
+                factor = blocks.patterned_factor(working)
                 rows = np.flatnonzero(np.diag(factor.value) != 0)
                 total = total + factor[rows, rows].log().sum() * 2
             hessian = np.zeros((self.size, self.size)) + total.curvature(np.ones(1))
@@ -118,35 +134,36 @@ class Chart:
     def _printed(self, theta: Floats, slope: Floats) -> Jet:
         fixed = self.structure.restrictions.fixed
         with np.errstate(all="ignore"):
-            decoded = self.coding.decode(Jet(self.slots(theta), slope))
-            if self.anchors:
-                times, over = self._rescaling
-                decoded = decoded * decoded[times] * decoded[over] ** -1
-            printed = self._with_positive_sds(decoded)[: len(fixed)]
+            printed = self.transform.to_printed(Jet(self.working(theta), slope))
+            if self.rescalings:
+                times, over = self._scales
+                printed = printed * printed[times] * printed[over] ** -1
+            printed = self._with_positive_sds(printed)[: len(fixed)]
             if np.isnan(printed.value).any():
                 return printed * np.nan
         # Spare the user's own numbers any rounding.
         known = np.flatnonzero(~np.isnan(fixed))
         printed.value[known], printed.slope[:, known] = fixed[known], 0
-        correlations = self.coding.pairs[2]
+        correlations = self.transform.pairs[2]
         printed.value[correlations] = printed.value[correlations].clip(-1, 1)
         return printed
 
-    def _with_positive_sds(self, decoded: Jet) -> Jet:
-        sds, (later, earlier, correlations) = self.coding.sds, self.coding.pairs
-        signs = np.ones(len(decoded.value))
-        signs[sds] = np.where(decoded.value[sds] < 0, -1, 1)
+    def _with_positive_sds(self, printed: Jet) -> Jet:
+        """The same covariances: a negative SD changes sign, along with its correlations."""
+        sds, (later, earlier, correlations) = self.transform.sds, self.transform.pairs
+        signs = np.ones(len(printed.value))
+        signs[sds] = np.where(printed.value[sds] < 0, -1, 1)
         signs[correlations] = signs[sds[later]] * signs[sds[earlier]]
-        return decoded * signs
+        return printed * signs
 
     @cached_property
-    def _rescaling(self) -> tuple[Ints, Ints]:
-        """The scales by which each slot is multiplied, and divided, to give its parameter."""
+    def _scales(self) -> tuple[Ints, Ints]:
+        """The scales by which each working value is multiplied, and divided, to be printed."""
         structure = self.structure
         first = len(structure.parameters)
         times, over = np.full((2, len(self.origin)), ONE)
-        for variable, loadings, _ in self.anchors:
-            times[self.coding.sds[variable]] = over[loadings] = first + variable
+        for variable, loadings, _ in self.rescalings:
+            times[self.transform.sds[variable]] = over[loadings] = first + variable
         target, _, parameter = arrow_table(structure.paths + structure.regressions)
         times[parameter] = first + target
         _, source, parameter = arrow_table(structure.paths)
@@ -161,55 +178,53 @@ def k_params(structure: Structure) -> int:
     return len(structure.restrictions.free) - rotations - len(_centrings(structure))
 
 
-def printed_coding(structure: Structure) -> Coding:
-    parameters = np.zeros(len(structure.parameters), dtype=bool)
-    variables = np.zeros(len(structure.variables), dtype=bool)
-    return Coding(structure, parameters, parameters, variables, variables)
-
-
 def printed_chart(structure: Structure) -> Chart:
     """A coordinate for each parameter that is not fixed, equal to its printed value."""
     fixed = structure.restrictions.fixed
     moving = np.isnan(fixed)
-    origin, coordinates = as_slots(structure, np.nan_to_num(fixed)), np.flatnonzero(moving)
+    origin, coordinates = as_working(structure, np.nan_to_num(fixed)), np.flatnonzero(moving)
     basis = np.zeros((len(origin), len(coordinates)))
     basis[coordinates, np.arange(len(coordinates))] = 1
     positive = np.flatnonzero(structure.of_kind(Kind.SD, Kind.DISPERSION) & moving)
-    return Chart(printed_coding(structure), origin, basis, coordinates, positive)
+    return Chart(no_transform(structure), origin, basis, coordinates, positive)
 
 
 def optimiser_chart(problem: Problem, values: Floats) -> Chart:
     """A coordinate for each free parameter, well conditioned near ``values``."""
     structure, roles = problem.structure, Roles(problem)
     space = _Space(structure)
-    anchors = _anchors(roles, values, space.unconstrained)
-    cholesky, sphere = _covariance_rows(structure, space.unconstrained, anchors)
+    rescalings = _rescalings(roles, values, space.unconstrained)
+    cholesky, sphere = _covariance_rows(structure, space.unconstrained, rescalings)
     logs = _take_logarithms(structure, space)
     squares, signed = _unbound_sds(structure, space)
-    ladder = _ladder(problem, space.unconstrained)
-    coding = Coding(structure, logs, squares, cholesky, sphere, _centrings(structure), ladder)
-    for centring in coding.centrings:
+    ordered_cuts = _ordered_cuts(problem, space.unconstrained)
+    transform = Transform(
+        structure, logs, squares, cholesky, sphere, _centrings(structure), ordered_cuts
+    )
+    for centring in transform.centrings:
         space.hold(centring.locations[centring.pivot], 0)
-    for variable, loadings, gauge in anchors:
+    for variable, loadings, normalisation in rescalings:
         space.free_scale(len(values) + variable, loadings)
-        if gauge is None:
-            space.hold(coding.sds[variable], 1)
+        if normalisation is None:
+            space.hold(transform.sds[variable], 1)
         else:
-            space.restrict(loadings, gauge[None], 1, np.append(roles.sizes, np.ones(len(sphere))))
+            space.restrict(
+                loadings, normalisation[None], 1, np.append(roles.sizes, np.ones(len(sphere)))
+            )
     orientation = _orient(roles, values, space)
     bounded = structure.of_kind(Kind.SD, Kind.DISPERSION) & ~(logs | squares | signed)
     positive = np.flatnonzero(bounded & np.isnan(structure.restrictions.fixed))
     return Chart(
-        coding, space.origin, space.basis, space.coordinates, positive, anchors, orientation
+        transform, space.origin, space.basis, space.coordinates, positive, rescalings, orientation
     )
 
 
 class _Space:
-    """A linear space of slots, which starts as the constraints leave it."""
+    """A linear space of working parameters, which starts as the constraints leave it."""
 
     def __init__(self, structure: Structure) -> None:
         restrictions = structure.restrictions
-        self.origin = as_slots(structure, restrictions.origin)
+        self.origin = as_working(structure, restrictions.origin)
         self.coordinates = restrictions.free
         self.basis = np.zeros((len(self.origin), len(self.coordinates)))
         self.basis[: len(structure.parameters)] = restrictions.basis
@@ -229,35 +244,36 @@ class _Space:
                 groups.append((column, group))
         return groups
 
-    def hold(self, slot: int, value: float) -> None:
-        """Keep a slot that some coordinate moves at this value."""
-        column = np.flatnonzero(self.basis[slot])[0]
-        step = self.basis[:, column] / self.basis[slot, column]
-        self.origin = self.origin + step * (value - self.origin[slot])
-        for other in np.flatnonzero(self.basis[slot])[1:]:
-            self.basis[:, other] -= step * self.basis[slot, other]
+    def hold(self, entry: int, value: float) -> None:
+        """Keep a working parameter that some coordinate moves at this value."""
+        column = np.flatnonzero(self.basis[entry])[0]
+        step = self.basis[:, column] / self.basis[entry, column]
+        self.origin = self.origin + step * (value - self.origin[entry])
+        for other in np.flatnonzero(self.basis[entry])[1:]:
+            self.basis[:, other] -= step * self.basis[entry, other]
         self.basis = np.delete(self.basis, column, axis=1)
         self.coordinates = np.delete(self.coordinates, column)
 
     def free_scale(self, scale: int, loadings: Ints) -> None:
         """Add a coordinate that multiplies the constants in these loadings' constraints."""
-        column, slots = np.zeros(len(self.origin)), np.append(loadings, scale)
-        column[slots], self.origin[slots] = self.origin[slots], 0
+        column, moved = np.zeros(len(self.origin)), np.append(loadings, scale)
+        column[moved], self.origin[moved] = self.origin[moved], 0
         self.basis = np.column_stack([self.basis, column])
         self.coordinates = np.append(self.coordinates, scale)
 
-    def restrict(self, slots: Ints, matrix: Floats, constant: float, sizes: Floats) -> None:
-        """Impose ``matrix @ slots == constant`` by giving up the coordinates it most depends on."""
-        rows = matrix @ self.basis[slots]
+    def restrict(self, among: Ints, matrix: Floats, constant: float, sizes: Floats) -> None:
+        """Impose ``matrix @ working[among] == constant``, giving up the coordinates it most moves."""
+        rows = matrix @ self.basis[among]
         order = qr(rows / sizes[self.coordinates], mode="r", pivoting=True)[1]
         lost, kept = order[: len(rows)], np.sort(order[len(rows) :])
         step = self.basis[:, lost] @ np.linalg.inv(rows[:, lost])
-        self.origin = self.origin + step @ (constant - matrix @ self.origin[slots])
+        self.origin = self.origin + step @ (constant - matrix @ self.origin[among])
         self.basis = self.basis[:, kept] - step @ rows[:, kept]
         self.coordinates = self.coordinates[kept]
 
 
 def _take_logarithms(structure: Structure, space: _Space) -> Bools:
+    """Logarithms are taken wherever the constraints stay linear in them."""
     dispersions = structure.of_kind(Kind.DISPERSION)
     logs = dispersions & (structure.restrictions.fixed > 0)
     space.origin[np.flatnonzero(logs)] = np.log(structure.restrictions.fixed[logs])
@@ -283,7 +299,7 @@ def _unbound_sds(structure: Structure, space: _Space) -> tuple[Bools, Bools]:
 
 
 def _covariance_rows(
-    structure: Structure, unconstrained: Bools, anchors: tuple[Anchor, ...]
+    structure: Structure, unconstrained: Bools, rescalings: tuple[Rescaling, ...]
 ) -> tuple[Bools, Bools]:
     """The Cholesky rows and the sphere's rows, in blocks whose correlations are all free."""
     free = np.eye(len(structure.variables), dtype=bool)
@@ -292,11 +308,13 @@ def _covariance_rows(
     correlated = structure.correlated
     rows = ~(correlated @ (correlated & ~free).any(1)) & np.tril(correlated, -1).any(1)
     free_sd = unconstrained[[variable.sd for variable in structure.variables]]
-    free_sd[[anchor.variable for anchor in anchors if anchor.gauge is None]] = False
+    free_sd[[rescaling.variable for rescaling in rescalings if rescaling.normalisation is None]] = (
+        False
+    )
     return rows & free_sd, rows & ~free_sd
 
 
-def _anchors(roles: Roles, values: Floats, unconstrained: Bools) -> tuple[Anchor, ...]:
+def _rescalings(roles: Roles, values: Floats, unconstrained: Bools) -> tuple[Rescaling, ...]:
     """The variables whose scale only their own loadings' constraints set."""
     structure, restrictions = roles.structure, roles.structure.restrictions
     regressed = {
@@ -304,7 +322,7 @@ def _anchors(roles: Roles, values: Floats, unconstrained: Bools) -> tuple[Anchor
         for link in structure.paths + structure.regressions
         if restrictions.fixed[link.parameter] != 0
     }
-    anchors = []
+    rescalings = []
     for number, variable in enumerate(structure.variables):
         if variable.sd < 0 or not (unconstrained[variable.sd] and roles.only_loaded[number]):
             continue
@@ -319,12 +337,12 @@ def _anchors(roles: Roles, values: Floats, unconstrained: Bools) -> tuple[Anchor
         ):
             # A regressed variable's disturbance can vanish while its loadings stay, so its SD
             # cannot carry the scale.
-            gauge = None
+            normalisation = None
             if number in regressed:
-                gauge = values[own] * roles.sizes[own] ** 2
-                gauge /= gauge @ values[own]
-            anchors.append(Anchor(number, np.flatnonzero(own), gauge))
-    return tuple(anchors)
+                normalisation = values[own] * roles.sizes[own] ** 2
+                normalisation /= normalisation @ values[own]
+            rescalings.append(Rescaling(number, np.flatnonzero(own), normalisation))
+    return tuple(rescalings)
 
 
 def _centrings(structure: Structure) -> tuple[Centring, ...]:
@@ -341,7 +359,7 @@ def _centrings(structure: Structure) -> tuple[Centring, ...]:
     return tuple(centrings)
 
 
-def _ladder(problem: Problem, unconstrained: Bools) -> Ladder | None:
+def _ordered_cuts(problem: Problem, unconstrained: Bools) -> OrderedCuts | None:
     """Within a class a category may have no probability, so the maximum has two cuts that meet."""
     if not any(variable.indicator >= 0 for variable in problem.structure.variables):
         return None
@@ -357,9 +375,9 @@ def _ladder(problem: Problem, unconstrained: Bools) -> Ladder | None:
         while chain[-1] in below:
             chain.append(below[chain[-1]])
     most = max(map(len, chains))
-    rungs = [chain[:-1] + [ZERO] * (most - len(chain)) for chain in chains]
+    summed = [chain[:-1] + [ZERO] * (most - len(chain)) for chain in chains]
     cuts, under, lowest = np.array([(*chain[:2], chain[-1]) for chain in chains]).T
-    return Ladder(cuts, under, lowest, np.array(rungs))
+    return OrderedCuts(cuts, under, lowest, np.array(summed))
 
 
 def _orient(roles: Roles, values: Floats, space: _Space) -> Orientation | None:

@@ -1,7 +1,9 @@
-"""The engine's coefficients as a function of a chart's coordinates.
+"""The engine's coefficients as a function of a parameterisation's coordinates.
 
-Each coefficient is a sum of products of two *factors*. A factor is a slot, or an entry of one of a
-few small nonlinear functions of the slots; most models need none of those.
+Each coefficient is a sum of products ``weight * first * second`` of two *operands*: what a
+parameter puts into a term, and what its latent variable takes from a dimension or covariate. An
+operand is a working parameter, or an entry of one of a few small nonlinear functions of those; most
+models need none of these functions.
 """
 
 from collections.abc import Callable
@@ -12,13 +14,20 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.charts import Chart, printed_chart, printed_coding
-from lvmodels.core.differentiation import Jet
+from lvmodels.core.charts import Chart, printed_chart
+from lvmodels.core.differentiation import Jet, join
 from lvmodels.core.problem import Problem
-from lvmodels.core.slots import ONE, ZERO, LatentTable, as_slots
-from lvmodels.core.structure import Kind, Structure
+from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.core.transforms import (
+    ONE,
+    ZERO,
+    CovarianceBlocks,
+    Transform,
+    as_working,
+    no_transform,
+)
 
-# With more factors than this, sparse products repay their overhead.
+# With more operands than this, sparse products repay their overhead.
 _MOST_DENSE = 200
 
 
@@ -29,12 +38,12 @@ class LatentMap(NamedTuple):
 
 
 def latent_map(structure: Structure, values: Floats) -> LatentMap:
-    table = LatentTable(printed_coding(structure), on_factors=False)
-    slots = Jet.constant(as_slots(structure, values))
-    own, total = slots.value[table.direct], slots.value[table.direct]
+    table = _LatentTable(no_transform(structure), on_factors=False)
+    working = Jet.constant(as_working(structure, values))
+    own, total = working.value[table.direct], working.value[table.direct]
     if len(table.derived):
         derived = np.ix_(table.derived, table.columns)
-        own[derived], total[derived] = table.own_parts(slots).value, table.totals(slots).value
+        own[derived], total[derived] = table.own_parts(working).value, table.totals(working).value
     dimensions = len(structure.dimension_levels)
     return LatentMap(own[:, :dimensions], total[:, :dimensions], total[:, dimensions:])
 
@@ -46,12 +55,12 @@ def coefficients_at(problem: Problem, values: Floats, on_factors: bool = False) 
 
 
 class _Piece(NamedTuple):
-    """A nonlinear function of the slots, whose entries are factors."""
+    """A nonlinear function of the working parameters, whose entries are operands."""
 
     function: Callable[[Jet], Jet]
     entries: Ints
     coordinates: Ints  # those it depends on
-    seed: Floats  # the slots' slope by them
+    seed: Floats  # the working parameters' slope by them
 
 
 class CoefficientMap:
@@ -60,7 +69,7 @@ class CoefficientMap:
     def __init__(self, problem: Problem, chart: Chart, on_factors: bool = False) -> None:
         self.chart = chart
         self.pieces: list[_Piece] = []
-        self.n_factors = len(chart.origin)
+        self.n_operands = len(chart.origin)
         structure, terms = problem.structure, problem.terms
         multipliers, sources = self._multipliers(), self._sources(on_factors)
 
@@ -82,8 +91,8 @@ class CoefficientMap:
         self.second[latent] = sources[terms.variable[term[latent]], source[latent]]
         if on_factors:
             self._append_correlations()
-        self.dense = self.n_factors <= _MOST_DENSE
-        self.slot_slope = chart.basis if self.dense else sparse.csr_array(chart.basis)
+        self.dense = self.n_operands <= _MOST_DENSE
+        self.working_slope = chart.basis if self.dense else sparse.csr_array(chart.basis)
 
     def at(self, theta: Floats, order: int) -> "Coefficients":
         """The coefficients, which are NaN if ``theta`` is not feasible.
@@ -91,39 +100,43 @@ class CoefficientMap:
         Their derivatives are there if ``order`` is at least 1.
         """
         with np.errstate(all="ignore"):
-            return Coefficients(self, self.chart.slots(theta), order)
+            return Coefficients(self, self.chart.working(theta), order)
 
     def matrix(self, entries: Floats, rows: Ints, columns: Ints, height: int) -> Any:
-        """(height, factors), with entries at the same place summed."""
-        shape = (height, self.n_factors)
+        """(height, operands), with entries at the same place summed."""
+        shape = (height, self.n_operands)
         if self.dense:
             return np.bincount(rows * shape[1] + columns, entries, height * shape[1]).reshape(shape)
         return sparse.csr_array((entries, (rows, columns)), shape=shape)
 
     def _add(self, function: Callable[[Jet], Jet], size: int, inputs: Ints) -> Ints:
-        entries = self.n_factors + np.arange(size)
+        entries = self.n_operands + np.arange(size)
         if size:
             coordinates = np.flatnonzero(self.chart.basis[np.unique(inputs)].any(0))
             self.pieces.append(
                 _Piece(function, entries, coordinates, self.chart.basis.T[coordinates])
             )
-            self.n_factors += size
+            self.n_operands += size
         return entries
 
     def _multipliers(self) -> Ints:
-        """The factor for each parameter, and last the constant's."""
-        coding = self.chart.coding
-        multipliers = np.append(np.arange(len(coding.logs)), len(self.chart.origin) + ONE)
-        printed = np.flatnonzero(coding.structure.of_kind(Kind.DISPERSION) & ~coding.logs)
-        multipliers[printed] = self._add(lambda slots: slots[printed].log(), len(printed), printed)
-        if ladder := coding.ladder:
-            inputs = np.append(ladder.cuts, ladder.lowest)
-            multipliers[ladder.cuts] = self._add(ladder.apply, len(ladder.cuts), inputs)
+        """The operand for each parameter, and last the constant's."""
+        transform = self.chart.transform
+        multipliers = np.append(np.arange(len(transform.logs)), len(self.chart.origin) + ONE)
+        printed = np.flatnonzero(transform.structure.of_kind(Kind.DISPERSION) & ~transform.logs)
+        multipliers[printed] = self._add(
+            lambda working: working[printed].log(), len(printed), printed
+        )
+        if ordered_cuts := transform.ordered_cuts:
+            inputs = np.append(ordered_cuts.cuts, ordered_cuts.lowest)
+            multipliers[ordered_cuts.cuts] = self._add(
+                ordered_cuts.apply, len(ordered_cuts.cuts), inputs
+            )
         return multipliers
 
     def _sources(self, on_factors: bool) -> Ints:
-        """The factor for each entry of the latent variables' table."""
-        table = LatentTable(self.chart.coding, on_factors)
+        """The operand for each entry of the latent variables' table."""
+        table = _LatentTable(self.chart.transform, on_factors)
         sources = table.direct % len(self.chart.origin)
         shape = len(table.derived), len(table.columns)
         entries = self._add(lambda s: table.totals(s).ravel(), shape[0] * shape[1], table.inputs)
@@ -131,18 +144,18 @@ class CoefficientMap:
         return sources
 
     def _append_correlations(self) -> None:
-        coding = self.chart.coding
-        blocks, correlations = coding.blocks, coding.pairs[2]
+        transform = self.chart.transform
+        blocks, correlations = transform.blocks, transform.pairs[2]
         within = np.nonzero(blocks.lower != ZERO)
         inputs = np.append(blocks.lower, blocks.sds)
-        factors = np.arange(len(coding.logs))
-        factors[blocks.lower[within]] = self._add(
-            lambda slots: blocks.moments(slots)[1][within], len(within[0]), inputs
+        operands = np.arange(len(transform.logs))
+        operands[blocks.lower[within]] = self._add(
+            lambda working: blocks.moments(working)[1][within], len(within[0]), inputs
         )
         count = len(correlations)
         self.target = np.append(self.target, self.size + np.arange(count))
         self.weight = np.append(self.weight, np.ones(count))
-        self.first = np.append(self.first, factors[correlations])
+        self.first = np.append(self.first, operands[correlations])
         self.second = np.append(self.second, np.full(count, len(self.chart.origin) + ONE))
         self.size += count
 
@@ -157,16 +170,16 @@ class FactorCoefficientMap(CoefficientMap):
 class Coefficients:
     """The ``value`` at one point, and its derivatives."""
 
-    def __init__(self, mapping: CoefficientMap, slots: Floats, order: int) -> None:
+    def __init__(self, mapping: CoefficientMap, working: Floats, order: int) -> None:
         self._map = mapping
         self._jets = [
-            piece.function(Jet(slots, piece.seed if order else piece.seed[:0]))
+            piece.function(Jet(working, piece.seed if order else piece.seed[:0]))
             for piece in mapping.pieces
         ]
-        factors = np.concatenate([slots, *(jet.value for jet in self._jets)])
-        first, second = factors[mapping.first], factors[mapping.second]
+        operands = np.concatenate([working, *(jet.value for jet in self._jets)])
+        first, second = operands[mapping.first], operands[mapping.second]
         self.value = np.bincount(mapping.target, mapping.weight * first * second, mapping.size)
-        if not np.isfinite(factors).all():
+        if not np.isfinite(operands).all():
             self.value = np.full(mapping.size, np.nan)
         self._partners = np.concatenate([second, first])
 
@@ -174,24 +187,24 @@ class Coefficients:
     def jacobian(self) -> Floats:
         """(coefficients, coordinates)"""
         with np.errstate(all="ignore"):
-            return self._dense(self._by_factor @ self._slope)
+            return self._dense(self._by_operand @ self._slope)
 
     def curvature(self, score: Floats) -> Floats:
         """The sum of each coefficient's Hessian times its entry of ``score``."""
         mapping = self._map
         with np.errstate(all="ignore"):
             weights = mapping.weight * score[mapping.target]
-            pairs = mapping.matrix(weights, mapping.first, mapping.second, mapping.n_factors)
+            pairs = mapping.matrix(weights, mapping.first, mapping.second, mapping.n_operands)
             cross = self._slope.T @ (pairs @ self._slope)
             curvature = self._dense(cross + cross.T)
-            by_factor = self._by_factor.T @ score
+            by_operand = self._by_operand.T @ score
             for piece, jet in zip(mapping.pieces, self._jets, strict=True):
                 own = piece.coordinates
-                curvature[own[:, None], own] += jet.curvature(by_factor[piece.entries])
+                curvature[own[:, None], own] += jet.curvature(by_operand[piece.entries])
         return curvature
 
     @cached_property
-    def _by_factor(self) -> Any:
+    def _by_operand(self) -> Any:
         mapping = self._map
         return mapping.matrix(
             np.concatenate([mapping.weight, mapping.weight]) * self._partners,
@@ -204,8 +217,8 @@ class Coefficients:
     def _slope(self) -> Any:
         mapping = self._map
         if not mapping.pieces:
-            return mapping.slot_slope
-        slopes = [mapping.slot_slope]
+            return mapping.working_slope
+        slopes = [mapping.working_slope]
         for piece, jet in zip(mapping.pieces, self._jets, strict=True):
             slope = np.zeros((len(piece.entries), mapping.chart.size))
             slope[:, piece.coordinates] = jet.slope.T
@@ -214,3 +227,69 @@ class Coefficients:
 
     def _dense(self, matrix: Any) -> Floats:
         return matrix if self._map.dense else matrix.toarray()
+
+
+class _LatentTable:
+    """Some latent variables in terms of the dimensions and then the structural covariates.
+
+    `direct` gives the working parameter that is each entry for a variable that is not `derived`.
+    The others' entries are a smooth function of `inputs`, in the `columns` where any can be other
+    than zero.
+    """
+
+    def __init__(self, transform: Transform, on_factors: bool) -> None:
+        structure = transform.structure
+        self.transform, self.on_factors = transform, on_factors
+        paths, regressions = arrow_table(structure.paths), arrow_table(structure.regressions)
+        own, normal = structure.own_dimensions, transform.sds >= 0
+        self.direct = np.full((len(own), own.shape[1] + regressions[1].max(initial=-1) + 1), ZERO)
+        self.direct[regressions[0], own.shape[1] + regressions[1]] = regressions[2]
+        if not on_factors:
+            self.direct[:, : normal.sum()] = transform.lower[:, normal]
+        centred = [centring.locations[0] for centring in transform.centrings]
+        derived = np.zeros(len(own), dtype=bool)
+        for number, variable in enumerate(structure.variables):
+            entries = variable.sd if variable.sd >= 0 else variable.locations or ONE
+            self.direct[number, np.flatnonzero(own[number])] = entries
+            derived[number] = bool(variable.locations) and variable.locations[0] in centred
+        derived |= (
+            transform.sphere
+            | transform.patterned
+            | transform.squared
+            | (transform.cholesky & on_factors)
+        )
+        derived[paths[:2].ravel()] = True
+        self.derived = np.flatnonzero(structure.correlated @ derived)
+        self.covariance = CovarianceBlocks(transform, self.derived[normal[self.derived]])
+
+        rows = self.direct[self.derived]
+        self.columns = np.flatnonzero((rows != ZERO).any(0))
+        members = [centring.mixture.member for centring in transform.centrings]
+        self.inputs = np.concatenate([rows, self.covariance.lower, paths[2], *members], axis=None)
+        # Entries of the covariance's root are appended to the working parameters, ahead of the constants.
+        size = len(self.covariance.variables)
+        self._entries = rows[:, self.columns]
+        root = len(structure.parameters) + len(own) + np.arange(size**2).reshape(size, size)
+        self._entries[normal[self.derived], :size] = root
+        self._paths = np.full((len(self.derived),) * 2, ZERO)
+        self._paths[*np.searchsorted(self.derived, paths[:2])] = paths[2]
+        self._depth, longer = 0, self._paths != ZERO
+        while longer.any() and self._depth < len(longer):
+            self._depth, longer = self._depth + 1, longer @ (self._paths != ZERO)
+
+    def own_parts(self, working: Jet) -> Jet:
+        """(derived, columns): the variables but for the paths between them."""
+        if self.on_factors:
+            root = self.covariance.moments(working)[0][:, None] * self.covariance.identity
+        else:
+            root = self.covariance.factor(working)
+        for centring in self.transform.centrings:
+            working = working.replace(centring.locations, centring.apply(working))
+        return join([working[:ONE], root.ravel(), working[ONE:]])[self._entries]
+
+    def totals(self, working: Jet) -> Jet:
+        """(derived, columns). Paths have no cycle, so the series for ``inverse(I - B)`` ends."""
+        own = total = self.own_parts(working)
+        for _ in range(self._depth):
+            total = own + working[self._paths] @ total
+        return total
