@@ -17,8 +17,8 @@ from scipy.linalg import qr
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import Jet
 from lvmodels.core.problem import Problem
-from lvmodels.core.roles import Roles, allows_negation, cut_gaps
-from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.core.roles import Roles, allows_negation, cut_gaps, paths_into
+from lvmodels.core.structure import Structure, arrow_table
 from lvmodels.core.transforms import (
     ONE,
     TINY,
@@ -29,6 +29,7 @@ from lvmodels.core.transforms import (
     as_working,
     no_transform,
 )
+from lvmodels.families.declarations import Range
 
 
 class Rescaling(NamedTuple):
@@ -185,7 +186,7 @@ def printed_chart(structure: Structure) -> Chart:
     origin, coordinates = as_working(structure, np.nan_to_num(fixed)), np.flatnonzero(moving)
     basis = np.zeros((len(origin), len(coordinates)))
     basis[coordinates, np.arange(len(coordinates))] = 1
-    positive = np.flatnonzero(structure.of_kind(Kind.SD, Kind.DISPERSION) & moving)
+    positive = np.flatnonzero(structure.of_range(Range.POSITIVE) & moving)
     return Chart(no_transform(structure), origin, basis, coordinates, positive)
 
 
@@ -195,8 +196,11 @@ def optimiser_chart(problem: Problem, values: Floats) -> Chart:
     space = _Space(structure)
     rescalings = _rescalings(roles, values, space.unconstrained)
     cholesky, sphere = _covariance_rows(structure, space.unconstrained, rescalings)
-    logs = _take_logarithms(structure, space)
-    squares, signed = _unbound_sds(structure, space)
+    # A positive parameter is held as its logarithm, but for a latent variable's SD, which may be 0.
+    positive = structure.of_range(Range.POSITIVE)
+    is_sd = np.isin(np.arange(len(positive)), [variable.sd for variable in structure.variables])
+    logs = _take_logarithms(structure, space, positive & ~is_sd)
+    squares, signed = _unbound_sds(structure, space, is_sd)
     ordered_cuts = _ordered_cuts(problem, space.unconstrained)
     transform = Transform(
         structure, logs, squares, cholesky, sphere, _centrings(structure), ordered_cuts
@@ -212,10 +216,11 @@ def optimiser_chart(problem: Problem, values: Floats) -> Chart:
                 loadings, normalisation[None], 1, np.append(roles.sizes, np.ones(len(sphere)))
             )
     orientation = _orient(roles, values, space)
-    bounded = structure.of_kind(Kind.SD, Kind.DISPERSION) & ~(logs | squares | signed)
-    positive = np.flatnonzero(bounded & np.isnan(structure.restrictions.fixed))
+    bounded = np.flatnonzero(
+        positive & ~(logs | squares | signed) & np.isnan(structure.restrictions.fixed)
+    )
     return Chart(
-        transform, space.origin, space.basis, space.coordinates, positive, rescalings, orientation
+        transform, space.origin, space.basis, space.coordinates, bounded, rescalings, orientation
     )
 
 
@@ -262,7 +267,7 @@ class _Space:
         self.coordinates = np.append(self.coordinates, scale)
 
     def restrict(self, among: Ints, matrix: Floats, constant: float, sizes: Floats) -> None:
-        """Impose ``matrix @ working[among] == constant``, giving up the coordinates it most moves."""
+        """Impose ``matrix @ working[among] == constant``, giving up as many coordinates."""
         rows = matrix @ self.basis[among]
         order = qr(rows / sizes[self.coordinates], mode="r", pivoting=True)[1]
         lost, kept = order[: len(rows)], np.sort(order[len(rows) :])
@@ -272,23 +277,22 @@ class _Space:
         self.coordinates = self.coordinates[kept]
 
 
-def _take_logarithms(structure: Structure, space: _Space) -> Bools:
+def _take_logarithms(structure: Structure, space: _Space, among: Bools) -> Bools:
     """Logarithms are taken wherever the constraints stay linear in them."""
-    dispersions = structure.of_kind(Kind.DISPERSION)
-    logs = dispersions & (structure.restrictions.fixed > 0)
+    logs = among & (structure.restrictions.fixed > 0)
     space.origin[np.flatnonzero(logs)] = np.log(structure.restrictions.fixed[logs])
-    for column, group in space.proportional_groups(dispersions):
+    for column, group in space.proportional_groups(among):
         space.origin[group] = np.log(space.basis[group, column])
         space.basis[group, column], logs[group] = 1, True
     return logs
 
 
-def _unbound_sds(structure: Structure, space: _Space) -> tuple[Bools, Bools]:
+def _unbound_sds(structure: Structure, space: _Space, is_sd: Bools) -> tuple[Bools, Bools]:
     """The SDs that become squares, and those whose sign the correlations can absorb."""
     squares, signed, negated = np.zeros((3, len(structure.parameters)), dtype=bool)
     sds = np.array([variable.sd for variable in structure.variables], dtype=int)
     first, second, correlations = arrow_table(structure.correlations)
-    for column, group in space.proportional_groups(structure.of_kind(Kind.SD)):
+    for column, group in space.proportional_groups(is_sd):
         flipped = (sds[:, None] == group).any(1)
         negated[correlations] = flipped[first] != flipped[second]
         if allows_negation(structure.restrictions, negated):
@@ -394,11 +398,6 @@ def _orient(roles: Roles, values: Floats, space: _Space) -> Orientation | None:
     all_sizes = np.append(roles.sizes, np.ones(len(structure.variables)))
     space.restrict(loadings.ravel(), matrix.reshape(len(first), -1), 0, all_sizes)
 
-    factors = roles.owner[loadings[0]].tolist()
-    rotating = loadings.tolist()
-    for links in (structure.regressions, structure.paths):
-        by_pair = {(link.target, link.source): link.parameter for link in links}
-        for source in {source for _, source in by_pair}:
-            if all((factor, source) in by_pair for factor in factors):
-                rotating.append([by_pair[factor, source] for factor in factors])
-    return Orientation(target, np.array(rotating))
+    return Orientation(
+        target, np.vstack([loadings, paths_into(structure, roles.owner[loadings[0]].tolist())])
+    )

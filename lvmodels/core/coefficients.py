@@ -266,7 +266,7 @@ class _LatentTable:
         self.columns = np.flatnonzero((rows != ZERO).any(0))
         members = [centring.mixture.member for centring in transform.centrings]
         self.inputs = np.concatenate([rows, self.covariance.lower, paths[2], *members], axis=None)
-        # Entries of the covariance's root are appended to the working parameters, ahead of the constants.
+        # Entries of the covariance's root go between the scales and the constants.
         size = len(self.covariance.variables)
         self._entries = rows[:, self.columns]
         root = len(structure.parameters) + len(own) + np.arange(size**2).reshape(size, size)

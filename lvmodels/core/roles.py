@@ -7,8 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section
 from lvmodels.core.restrictions import Restrictions
-from lvmodels.core.structure import Kind, arrow_table
-from lvmodels.families.ordinal import Ordinal
+from lvmodels.core.structure import Kind, Structure, arrow_table
 
 
 def column_sizes(section: Section) -> Floats:
@@ -27,10 +26,11 @@ def cut_gaps(problem: Problem) -> Floats:
     size = len(problem.structure.parameters)
     gaps = [np.zeros((0, size))]
     for section in problem.sections:
-        if not isinstance(section.family, Ordinal):
+        family = section.family
+        if not family.cumulative:
             continue
-        averages = np.zeros((section.family.categories - 1, section.n_columns))
-        for row, cut in zip(averages, section.predictors[1:], strict=False):
+        averages = np.zeros((family.n_cuts, section.n_columns))
+        for row, cut in zip(averages, section.predictors[family.cuts], strict=True):
             row[cut.columns] = cut.design.mean(0)
         terms = section.terms
         by_term = np.diff(averages, axis=0)[:, terms.column] * terms.weight
@@ -44,6 +44,17 @@ def allows_negation(restrictions: Restrictions, negated: Bools) -> bool:
     """Whether the constraints still hold whenever these parameters change sign together."""
     rows = restrictions.matrix[:, negated].any(1)
     return not (restrictions.constants[rows].any() or restrictions.matrix[rows][:, ~negated].any())
+
+
+def paths_into(structure: Structure, factors: list[int]) -> Ints:
+    """(sources, factors): the paths from each variable or covariate that explains all of these."""
+    table = []
+    for links in (structure.paths, structure.regressions):
+        parameter = {(source, target): number for target, source, number in links}
+        for source in sorted({link.source for link in links}):
+            if all((source, factor) in parameter for factor in factors):
+                table.append([parameter[source, factor] for factor in factors])
+    return np.array(table, dtype=int).reshape(-1, len(factors))
 
 
 class Roles:

@@ -106,7 +106,7 @@ class Transform:
 
     @cached_property
     def lower(self) -> Ints:
-        """(variables, variables): the parameters of correlations within blocks, below the diagonal."""
+        """(variables, variables): the parameters that correlate a block, below the diagonal."""
         lower = np.full((len(self.sds),) * 2, ZERO)
         lower[self.pairs[0], self.pairs[1]] = self.pairs[2]
         return np.where(self.structure.correlated, lower, ZERO)

@@ -1,23 +1,33 @@
-"""The means and covariances of the latent responses ``y* = predictor + error``."""
+"""The thresholds and correlations of the latent responses ``y* = predictor + error``.
 
-from dataclasses import replace
+At given covariates an item's predictor is ``a + l @ eta``. With ``m`` and ``V`` the mean and
+covariance of the latent variables ``eta``, and ``V_k`` the part of ``V`` from level ``k``::
+
+    E(y*) = a + l @ m + E(error)          Var(y*) = l @ V @ l + Var(error)
+    threshold = (E(y*) - cut) / SD(y*)    part_k(i, j) = l_i @ V_k @ l_j / (SD(y*_i) SD(y*_j))
+
+An item without cuts has one at zero. The correlation of two responses is the sum of the parts of
+the levels at which they share a unit.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.charts import printed_chart
-from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.differentiation import COMPLEX_STEP
 from lvmodels.core.problem import Section, is_membership
-from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations
-
-_GUMBEL_MEAN = np.euler_gamma * np.sqrt(6) / np.pi  # in standard deviations
-_ERROR_MEANS = {"cloglog": _GUMBEL_MEAN, "loglog": -_GUMBEL_MEAN}
+from lvmodels.families import Range
+from lvmodels.inference.moments import (
+    AveragePredictors,
+    AverageTerms,
+    LatentDistribution,
+    shares_from_log_odds,
+)
 
 
 class Standardised(NamedTuple):
@@ -27,31 +37,6 @@ class Standardised(NamedTuple):
     # (..., levels, items, items): each level's part in the correlation of two responses
     parts: Floats
     sd: Floats  # (..., items)
-
-
-class _Average(NamedTuple):
-    """A section's share in the average predictors of some cells."""
-
-    number: int
-    cells: Ints
-    designs: list[Floats]
-    offsets: list[Floats]
-
-
-def _why_no_latent_responses(design: Design) -> str | None:
-    """Why a model has no latent responses, if it has none."""
-    for response in design.responses:
-        if response.family not in ("binomial", "ordinal", "gaussian"):
-            return (
-                f"{response.label!r} is a {response.family} response, which is not a cut of one "
-                "latent response. Latent moments need binomial, ordinal or gaussian responses."
-            )
-        if design.spec.classes and (response.family != "binomial" or design.spec.scale):
-            return (
-                f"Each class has its own cuts or scale for {response.label!r}, so no one latent "
-                "response serves them all. Use class_profiles instead."
-            )
-    return None
 
 
 class LatentResponses:
@@ -66,63 +51,90 @@ class LatentResponses:
     """
 
     def __init__(
-        self,
-        observations: Observations,
-        groups: Ints | None = None,
-        by_row: bool = False,
+        self, observations: Observations, groups: Ints | None = None, by_row: bool = False
     ) -> None:
-        design, problem = observations.design, observations.problem
-        if reason := _why_no_latent_responses(design):
-            raise ValueError(reason)
-        self.structure, self._design = problem.structure, design
-        # Without its correlations, a structure's dimensions are the standardised variables.
-        apart = replace(problem, structure=replace(self.structure, correlations=()))
-        self._chart = printed_chart(apart.structure)
-        self._map, self._live = CoefficientMap(apart, self._chart), apart.live()
+        design, parts = observations.design, observations.parts
+        _check_latent_responses(design)
+        self.structure = design.problem.structure
         groups = np.zeros(len(design.index), dtype=int) if groups is None else groups
         self.groups = int(groups.max()) + 1
-
-        parts = observations.parts
+        self.labels = list(design.index[design.used]) if by_row else observations.labels
         items = [
             np.searchsorted(design.used, part.rows) if by_row else observations.items(part)
             for part in parts
         ]
-        self.labels = list(design.index[design.used]) if by_row else observations.labels
+        self.meetings = _meetings(observations, items, len(self.labels))
         self.response = np.zeros(len(self.labels), dtype=int)
-        cells, weights = [], [observations.weights(part) for part in parts]
         for part, own in zip(parts, items, strict=True):
             self.response[own] = part.response
-            cells.append(groups[part.rows] * len(self.labels) + own)
+        self._families = {part.response: part.section.family for part in parts}
+
+        # A cell is an item in a group. The averages of its predictors are numbered in one run.
+        most = max(family.n_predictors for family in self._families.values())
         size = self.groups * len(self.labels)
-        totals = sum(np.bincount(*pair, size) for pair in zip(cells, weights, strict=True))
-        self.present: Bools = np.reshape(totals, (self.groups, -1)) > 0
-        self._averages = [
-            _average(part.number, part.section, own, weight / np.take(totals, own))
+        numbers = np.arange(size * most).reshape(size, most)
+        cells = [
+            groups[p.rows] * len(self.labels) + own for p, own in zip(parts, items, strict=True)
+        ]
+        weights = [observations.weights(part) for part in parts]
+        totals = np.bincount(np.concatenate(cells), np.concatenate(weights), size)
+        self.present: Bools = totals.reshape(self.groups, -1) > 0
+        self._numbers = numbers.reshape(self.groups, -1, most)
+        terms = [
+            _averages(part.section, own, weight / totals[own], numbers)
             for part, own, weight in zip(parts, cells, weights, strict=True)
         ]
-        self._memberships = []
-        for number, section in enumerate(problem.sections):
-            if is_membership(section):
-                own = groups[design.sources[number].rows]
-                weight = unit_weights(problem, section.level)
-                shares = weight / np.bincount(own, weight)[own]
-                self._memberships.append(_average(number, section, own, shares))
-        self.meetings = _meetings(observations, items, len(self.labels))
 
-        self.threshold_labels, owners = [], []
-        for number, label in enumerate(self.labels):
-            response = design.responses[self.response[number]]
-            names = [label]
-            if response.family == "ordinal":
-                names = [f"{label},{cut}" for cut in response.cuts]
-            self.threshold_labels += names
-            owners += [(number, cut) for cut in range(len(names))]
-        self.threshold_items, self._threshold_cuts = np.array(owners).T
+        # Then come the log-odds of each discrete level's classes in each group.
+        self._log_odds, count = [], numbers.size
+        for mixture in self.structure.mixtures:
+            numbers = count + np.arange(self.groups * mixture.classes).reshape(self.groups, -1)
+            terms += _membership_averages(design, mixture.level, groups, numbers)
+            self._log_odds.append(numbers[:, 1:])
+            count += numbers.size
+        variables = np.arange(len(self.structure.variables))
+        joined = AverageTerms.joined(terms)
+        self._predictors = AveragePredictors(self.structure, joined, count, variables)
+
+        names = [
+            [f"{label},{cut}" for cut in response.cuts] if response.family.n_cuts else [label]
+            for label, response in zip(
+                self.labels, (design.responses[number] for number in self.response), strict=True
+            )
+        ]
+        self.threshold_labels = [name for own in names for name in own]
+        self.threshold_items = np.repeat(np.arange(len(names)), [len(own) for own in names])
+        self._threshold_cuts = np.concatenate([np.arange(len(own)) for own in names])
 
     def at(self, values: Floats, correlated: int | None = None) -> Standardised:
-        """A stack of one. Only the first ``correlated`` groups get correlations, if given."""
-        found = self._map.at(values[self._chart.coordinates], 0)
-        return self._moments(found.value[None], values[None], correlated)
+        """`stacked`, for a stack of one."""
+        return self.stacked(values[None], correlated)
+
+    @np.errstate(all="ignore")
+    def stacked(self, values: Floats, correlated: int | None = None) -> Standardised:
+        """Analytic in the values. Only the first ``correlated`` groups get parts, if given."""
+        feasible = (values.real >= 0) | ~self.structure.of_range(Range.POSITIVE)
+        values = np.where(feasible.all(axis=1, keepdims=True), values, np.nan)
+        predictors, locations = self._predictors, self._numbers[..., 0]
+        constants = predictors.constants(values)
+        shares = [shares_from_log_odds(constants[:, numbers]) for numbers in self._log_odds]
+        latent = LatentDistribution(self.structure, values[:, None], shares=shares)
+        constants = constants + predictors.explained(values, latent.slopes[:, 0])
+        loadings = predictors.loadings(values, locations.ravel())
+        loadings = loadings.reshape(len(values), *locations.shape, loadings.shape[-1])
+        error_mean, error_variance, cuts = self._errors_and_cuts(constants[:, self._numbers])
+
+        # These are (stack, groups, items), and the loadings have the variables as a further axis.
+        mean = constants[:, locations] + (loadings @ latent.mean[..., None])[..., 0] + error_mean
+        sd = np.sqrt((loadings @ latent.cov * loadings).sum(axis=-1) + error_variance)
+        item = self.threshold_items
+        thresholds = (mean[..., item] - cuts[..., item, self._threshold_cuts]) / sd[..., item]
+        scaled = (loadings / sd[..., None])[:, :correlated]
+        parts = [
+            scaled @ latent.level_cov(level)[:, :correlated] @ scaled.swapaxes(-2, -1)
+            for level in range(len(self.meetings))
+        ]
+        return Standardised(thresholds, np.stack(parts, axis=2), sd)
 
     def correlations(self, parts: Floats, together: bool) -> Floats:
         """The correlations of items that share units as in the data, or all if ``together``."""
@@ -130,99 +142,58 @@ class LatentResponses:
         return np.where(np.eye(len(self.labels)), 1, (parts * shared).sum(axis=-3))
 
     def nudged(self, values: Floats, directions: Floats, correlated: int) -> Standardised:
-        """`at` a tiny imaginary step along each column, from which `slopes` reads derivatives."""
-        found = self._map.at(values[self._chart.coordinates], 1)
-        change = (found.jacobian @ directions[self._chart.coordinates]).T
-        step = 1j * COMPLEX_STEP
-        return self._moments(found.value + step * change, values + step * directions.T, correlated)
+        return self.stacked(values + 1j * COMPLEX_STEP * directions.T, correlated)
 
     @staticmethod
     def slopes(nudged: Floats) -> Floats:
         return nudged.imag / COMPLEX_STEP
 
-    @np.errstate(all="ignore")
-    def _moments(
-        self, coefficients: Floats, values: Floats, correlated: int | None
-    ) -> Standardised:
-        stack, items, dtype = len(values), len(self.labels), coefficients.dtype
-        levels, sections = self.structure.dimension_levels, self._design.problem.sections
-        by_section = np.split(coefficients, np.cumsum([live.sum() for live in self._live]), axis=1)
+    def _errors_and_cuts(self, eta: Floats) -> tuple[Floats, Floats, Floats]:
+        """The errors' means and variances, and the cuts, from (..., items, predictors)."""
+        mean, variance = np.zeros_like(eta[..., 0]), np.ones_like(eta[..., 0])
+        cuts = np.zeros_like(eta)
+        for response, family in self._families.items():
+            items = self.response == response
+            own = eta[..., items, : family.n_predictors]
+            variance[..., items] = family.error_variance(list(np.moveaxis(own, -1, 0)))
+            mean[..., items] = family.error_mean() * np.sqrt(variance[..., items])
+            cuts[..., items, : family.n_cuts] = own[..., family.cuts]
+        return mean, variance, cuts
 
-        def predictors(average: _Average) -> list[Floats]:
-            """Each (stack, cells, 1 + dimensions)."""
-            live, found = self._live[average.number], []
-            matrix = np.zeros((stack, *live.shape), dtype)
-            matrix[:, live] = by_section[average.number]
-            for predictor, design, offset in zip(
-                sections[average.number].predictors, average.designs, average.offsets, strict=True
-            ):
-                found.append(design @ matrix[:, predictor.columns])
-                found[-1][:, :, 0] += offset
-            return found
 
-        location = np.zeros((stack, self.groups * items, 1 + len(levels)), dtype)
-        most = max(section.family.n_predictors for section in sections)
-        others = np.zeros((most, stack, self.groups * items), dtype)
-        for average in self._averages:
-            first, *rest = predictors(average)
-            location[:, average.cells] += first
-            for total, own in zip(others, rest, strict=False):
-                total[:, average.cells] += own[:, :, 0]
-        error, cuts = np.ones_like(others[0]), np.zeros_like(others)
-        for average in self._averages:
-            family, cells = sections[average.number].family, average.cells
-            rest = list(others[: family.n_predictors - 1, :, cells])
-            error[:, cells] = family.error_variance([location[:, cells, 0], *rest])
-            error_mean = _ERROR_MEANS.get(getattr(family, "link", ""), 0) * np.sqrt(error[:, cells])
-            cuts[:, :, cells] = others[:, :, cells] * (family.name == "ordinal") - error_mean
-
-        centre = np.zeros((stack, self.groups, len(levels)), dtype)
-        spread = np.zeros((stack, self.groups, len(levels), len(levels)), dtype)
-        normal = (
-            np.cumsum([variable.sd >= 0 for variable in self.structure.variables], dtype=int) - 1
-        )
-        first, second, parameters = arrow_table(self.structure.correlations)
-        spread[:, :, normal[first], normal[second]] = values[:, None, parameters]
-        spread += spread.swapaxes(2, 3) + np.eye(len(levels))
-        for mixture in self.structure.mixtures:
-            odds = np.ones((stack, self.groups, mixture.classes), dtype)
-            for average in self._memberships:
-                if sections[average.number].level == mixture.level:
-                    log_odds = np.stack(predictors(average)[1:], axis=2)[..., 0]
-                    odds[:, average.cells, 1:] = np.exp(log_odds)
-            own = np.flatnonzero(levels == mixture.level)[-mixture.classes :]
-            centre[:, :, own] = shares = odds / odds.sum(axis=2, keepdims=True)
-            spread[:, :, own[:, None], own] = shares[..., None] * (
-                np.eye(len(own)) - shares[:, :, None]
+def _check_latent_responses(design: Design) -> None:
+    for response in design.responses:
+        if response.family.error_variance() is None:
+            raise ValueError(
+                f"{response.label!r} is a {response.family} response, which is not a cut of one "
+                "latent response. Latent moments need binomial, ordinal or gaussian responses."
+            )
+        if design.spec.classes and (response.family.n_predictors > 1 or design.spec.scale):
+            raise ValueError(
+                f"Each class has its own cuts or scale for {response.label!r}, so no one latent "
+                "response serves them all. Use class_profiles instead."
             )
 
-        by_item = location.reshape(stack, self.groups, items, -1)
-        loadings = by_item[..., 1:]
-        mean = by_item[..., 0] + (loadings * centre[:, :, None]).sum(axis=3)
-        weighted = loadings @ spread
-        sd = np.sqrt((weighted * loadings).sum(axis=3) + error.reshape(mean.shape))
-        cuts = np.moveaxis(cuts.reshape(most, *mean.shape), 0, 3)
-        owner = self.threshold_items
-        thresholds = (mean[..., owner] - cuts[:, :, owner, self._threshold_cuts]) / sd[..., owner]
-        left, right = ((one / sd[..., None])[:, :correlated] for one in (weighted, loadings))
-        parts = [
-            left * (levels == level) @ right.swapaxes(2, 3) for level in range(len(self.meetings))
-        ]
-        return Standardised(thresholds, np.stack(parts, axis=2), sd)
 
-
-def _average(number: int, section: Section, cells: Ints, shares: Floats) -> _Average:
+def _averages(section: Section, cells: Ints, shares: Floats, numbers: Ints) -> AverageTerms:
+    """From each observation's cell and share in it, and the (cells, predictors) ``numbers``."""
     row = np.arange(len(cells)) if section.row is None else section.row
-    seen = np.bincount(cells) > 0
+    seen = np.bincount(cells, minlength=len(numbers)) > 0
     shape = int(seen.sum()), len(section.predictors[0].design)
-    summing = sparse.coo_array((shares, ((np.cumsum(seen) - 1)[cells], row)), shape)
-    offsets = [np.zeros(shape[1]) if p.offset is None else p.offset for p in section.predictors]
-    return _Average(
-        number,
-        np.flatnonzero(seen),
-        [summing @ predictor.design for predictor in section.predictors],
-        [summing @ offset for offset in offsets],
-    )
+    averaging = sparse.csr_array((shares, ((np.cumsum(seen) - 1)[cells], row)), shape)
+    return AverageTerms.of(section, averaging, numbers[seen, : len(section.predictors)])
+
+
+def _membership_averages(
+    design: Design, level: int, groups: Ints, numbers: Ints
+) -> list[AverageTerms]:
+    """Those of a discrete level's section, which it lacks if it has one class."""
+    found, weight = [], unit_weights(design.problem, level)
+    for section, source in zip(design.problem.sections, design.sources, strict=True):
+        if is_membership(section) and section.level == level:
+            own = groups[source.rows]
+            found.append(_averages(section, own, weight / np.bincount(own, weight)[own], numbers))
+    return found
 
 
 def _meetings(observations: Observations, items: list[Ints], size: int) -> Bools:

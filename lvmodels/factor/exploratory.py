@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Floats, Ints
-from lvmodels.core.structure import Arrow
+from lvmodels.arrays import Floats
+from lvmodels.core.roles import paths_into
 from lvmodels.design.design import Design
 from lvmodels.inference.estimate import oblique_design
 from lvmodels.spec.rotation import RotationMethod
@@ -24,16 +24,18 @@ class Exploratory:
         structure = design.problem.structure
         assert structure.exploratory is not None
         self.loadings = structure.exploratory
-        owner = {one.parameter: number for number, own in enumerate(design.loadings) for one in own}
-        self.factors = [owner[parameter] for parameter in self.loadings[0]]
+        self.factors = [structure.parameters[number].variables[0] for number in self.loadings[0]]
         self.names = [structure.variables[factor].name for factor in self.factors]
         self.corr_names = [f"corr[{a},{b}]" for a, b in combinations(self.names, 2)]
         self._pairs = np.triu_indices(len(self.factors), 1)
-
-        self.paths = np.vstack([self._into(structure.paths), self._into(structure.regressions)])
+        self.paths = paths_into(structure, self.factors)
 
     def turn(self, values: Floats, matrix: Floats, oblique: bool) -> Floats:
-        """Values of uncorrelated factors, rotated by this matrix. Both may be stacks."""
+        """Values of uncorrelated factors, rotated by the matrix ``M``. Both may be stacks.
+
+        Loadings become ``L M`` and the factors ``inverse(M) eta``, whose paths and correlations
+        follow.
+        """
         inverse = np.linalg.inv(matrix)
         transposed = inverse.swapaxes(-2, -1)
         turned = values.copy()
@@ -66,13 +68,6 @@ class Exploratory:
         """The items, in the order of `loadings`."""
         label = {one.parameter: one.label for one in self._design.loadings[self.factors[0]]}
         return [label[parameter] for parameter in self.loadings[:, 0]]
-
-    def _into(self, links: tuple[Arrow, ...]) -> Ints:
-        """(sources, factors): the parameters of the links whose target is a factor."""
-        parameter = {(target, source): number for target, source, number in links}
-        sources = sorted({source for target, source in parameter if target in self.factors})
-        table = [[parameter[factor, source] for factor in self.factors] for source in sources]
-        return np.array(table, dtype=int).reshape(-1, len(self.factors))
 
 
 def checked_method(design: Design, method: str | None, **options: Any) -> RotationMethod | None:

@@ -6,6 +6,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.factor.items import Item, ItemModel, Items, items_of
 from lvmodels.factor.loadings import table_errors
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.integrate.quadrature.rules import gauss_hermite
 
@@ -58,18 +59,18 @@ def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
     for item in items.items:
         eta = model.constants[:, item.predictors].T
         thresholds = {"difficulty": 0.0}
-        if item.family.name == "ordinal":
+        if item.family.n_cuts:
             cuts = [f"difficulty[{cut}]" for cut in item.response.cuts]
-            thresholds = dict(zip(cuts, eta[1:], strict=False))
+            thresholds = dict(zip(cuts, eta[item.family.cuts], strict=True))
         for row in item.rows:
             location = model.constants[:, items.row_predictors[row]]
             for name, threshold in thresholds.items():
                 column = columns.setdefault(name, np.full_like(steepness, np.nan))
                 with np.errstate(invalid="ignore"):
                     column[:, row] = (threshold - location) / steepness[:, row]
-            if getattr(item.family, "scaled", False):
+            if item.family.scale is not None:
                 for name in names:
-                    columns[name][:, row] *= np.exp(-eta[-1])
+                    columns[name][:, row] *= np.exp(-eta[item.family.scale])
     return list(columns), np.stack(list(columns.values()), axis=2)
 
 
@@ -83,7 +84,8 @@ class ItemCurves:
         self, items: Items, model: ItemModel, item: Item, factor: int, theta: Floats
     ) -> None:
         self.item, self._family = item, item.family
-        self._trials = np.array(item.trials, float) if item.family.name == "binomial" else None
+        has_trials = item.family.support is Support.SUCCESSES
+        self._trials = np.array(item.trials, float) if has_trials else None
         places = items.row_predictors[item.rows] - item.predictors.start
         self._slopes, sds = np.zeros((2, item.family.n_predictors))
         self._slopes[places] = model.slopes[0, item.rows, factor]

@@ -11,6 +11,7 @@ from lvmodels.display.labels import listed
 from lvmodels.factor.item_response import ItemCurves
 from lvmodels.factor.items import Item, Items, items_of
 from lvmodels.factor.loadings import item_model, loadings, std_loadings
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.text import label_text
 
@@ -69,26 +70,22 @@ def plot_items(
         By default each has a panel, or the first is drawn if ``ax`` is given.
     ax : matplotlib.axes.Axes, optional
     """
-    from lvmodels.predict.rows import category_scores
-
     strongest = bool(estimate.design.spec.exploratory)
     figure, panels = _panels(estimate, items, factor, ax, strongest)
     for panel, chosen in panels.items():
         lines: dict[str, Floats] = {}
         quantities = set()
         for name, curves in chosen.items():
-            item = curves.item
-            family, categories = item.family.name, item.response.categories
-            if family == "multinomial" or (family == "ordinal" and len(chosen) == 1):
-                labels = [f"{name} = {label_text(category)}" for category in categories]
+            response = curves.item.response
+            support, scores = response.family.support, response.scores
+            if support is Support.UNORDERED or (scores is not None and len(chosen) == 1):
+                labels = [f"{name} = {label_text(category)}" for category in response.categories]
                 lines |= dict(zip(labels, curves.probabilities(), strict=True))
                 quantities.add("Probability")
-            elif family == "ordinal":
-                lines[name] = category_scores(item.response) @ curves.probabilities()
-                quantities.add("Expected response")
             else:
-                lines[name] = curves.mean()
-                quantities.add("Probability" if family == "binomial" else "Expected response")
+                lines[name] = curves.mean() if scores is None else scores @ curves.probabilities()
+                is_chance = support is Support.SUCCESSES
+                quantities.add("Probability" if is_chance else "Expected response")
         _draw(panel, lines, min(quantities))
         if quantities == {"Probability"}:
             panel.set_ylim(0, 1)
@@ -148,7 +145,8 @@ def _panels(
 
 
 def _name(items: Items, item: Item) -> str:
-    return items.labels[item.rows[0]] if item.family.name != "multinomial" else item.response.label
+    by_category = item.family.support is Support.UNORDERED
+    return item.response.label if by_category else items.labels[item.rows[0]]
 
 
 def _check(argument: str, given: Sequence[str], known: list[str]) -> None:

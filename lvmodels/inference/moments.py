@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Section
 from lvmodels.core.structure import Arrow, Kind, Structure, arrow_table
 
@@ -52,10 +52,8 @@ class LatentDistribution:
         self._variables = [structure.variables[number] for number in self._among]
         self._place = places(self._among, len(structure.variables))
         if shares is None:
-            shares = [
-                shares_from_log_odds(values[..., m.member] @ m.reference)
-                for m in structure.mixtures
-            ]
+            log_odds = [values[..., one.member] @ one.reference for one in structure.mixtures]
+            shares = list(map(shares_from_log_odds, log_odds))
         self._shares = shares
 
     @cached_property
@@ -73,17 +71,22 @@ class LatentDistribution:
     @cached_property
     def cov(self) -> Floats:
         """(..., variables, variables)"""
-        return _sandwich(self._effects, self._disturbances[1])
+        return self._through_paths(self._disturbances[1])
 
     def level_cov(self, level: int) -> Floats:
         """The part of `cov` that comes from the disturbances of one level. The parts add up."""
         own = np.array([variable.level == level for variable in self._variables], dtype=bool)
-        return _sandwich(self._effects * own, self._disturbances[1])
+        return self._through_paths(self._disturbances[1] * own)
 
     @property
     def disturbance_cov(self) -> Floats:
         """(..., variables, variables): ``Cov(zeta)``."""
         return self._disturbances[1][..., self._chosen, self._chosen]
+
+    def _through_paths(self, cov: Floats) -> Floats:
+        if not self._structure.paths:
+            return cov
+        return self._effects @ cov @ self._effects.swapaxes(-2, -1)
 
     @cached_property
     def _effects(self) -> Floats:
@@ -204,7 +207,7 @@ class AveragePredictors:
     def _constants(self) -> Any:
         return self._summing(self._terms.variable < 0, self._terms.predictor, self._count)
 
-    def _summing(self, chosen: Any, rows: Ints, height: int) -> Any:
+    def _summing(self, chosen: Bools, rows: Ints, height: int) -> Any:
         """(height, multipliers): the sparse matrix that adds the chosen terms to their rows."""
         terms, width = self._terms, len(self._structure.parameters) + 1
         at = (rows[chosen], terms.parameter[chosen] % width)
@@ -239,7 +242,3 @@ def places(chosen: Ints, size: int) -> Ints:
     found = np.full(size, -1)
     found[chosen] = np.arange(len(chosen))
     return found
-
-
-def _sandwich(outer: Floats, inner: Floats) -> Floats:
-    return outer @ inner @ outer.swapaxes(-2, -1)
