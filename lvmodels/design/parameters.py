@@ -79,6 +79,7 @@ class Parameterisation:
         ]
         self._add_dispersions()
         self._add_scale()
+        self._add_auxiliaries()
         variables = [
             Variable(one.name, one.level, sd, self._add_locations(number), one.indicator)
             for number, (one, sd) in enumerate(zip(self.declared, sds, strict=True))
@@ -140,8 +141,14 @@ class Parameterisation:
     def _columns(self, formula: str) -> list[Regressor]:
         return regressors(formula, self._plan.factors)
 
-    def _having(self, role: Role) -> list[int]:
-        return [k for k, response in enumerate(self.responses) if response.family.places(role)]
+    def _predictors(self, role: Role) -> list[tuple[int, LinearPredictor]]:
+        """Each predictor of this role, with its response."""
+        return [
+            (number, predictor)
+            for number, response in enumerate(self.responses)
+            for predictor in response.family.predictors
+            if predictor.role is role
+        ]
 
     def _of_response(self, number: int) -> dict[str, Any]:
         """The owner of a parameter that one response has to itself."""
@@ -184,7 +191,8 @@ class Parameterisation:
 
     def _threshold_columns(self) -> dict[int, list[Regressor]]:
         """For each ordinal response, the covariates that shift its cuts."""
-        ordinal, formula = self._having(Role.CUT), self._plan.spec.thresholds
+        ordinal = [number for number, one in enumerate(self.responses) if one.family.n_cuts]
+        formula = self._plan.spec.thresholds
         if formula is None:
             return {number: [] for number in ordinal}
         if not ordinal:
@@ -306,12 +314,26 @@ class Parameterisation:
         return predictor.name + (f"[{self.responses[number].label}]" if self._by_item else "")
 
     def _add_dispersions(self) -> None:
-        for number, response in enumerate(self.responses):
-            for predictor in response.family.predictors:
-                if predictor.role is Role.DISPERSION:
-                    name = self._own_name(number, predictor)
-                    parameter = self._add(name, Kind.DISPERSION, **self._of_response(number))
-                    self._enter((number, predictor.name), parameter)
+        for number, predictor in self._predictors(Role.DISPERSION):
+            name = self._own_name(number, predictor)
+            parameter = self._add(name, Kind.DISPERSION, **self._of_response(number))
+            self._enter((number, predictor.name), parameter)
+
+    def _add_auxiliaries(self) -> None:
+        spec = self._plan.spec
+        for number, predictor in self._predictors(Role.AUXILIARY):
+            argument = predictor.formula
+            formula = (
+                self._plan.fixed if argument == "formula" else argument and getattr(spec, argument)
+            )
+            owner = self._of_response(number)
+            stem = f"{predictor.name}[{owner['item']}{',' * self._by_item}"
+            named = [(f"{stem}{column.name}]", column) for column in self._columns(formula or "1")]
+            for name, column in self._screen.keep(named, [number]):
+                parameter = self._add(name, Kind.FIXED, column, **owner)
+                self._enter(
+                    (number, predictor.name), parameter, column.parts, weight=predictor.weight
+                )
 
     def _add_scale(self) -> None:
         formula = self._plan.spec.scale

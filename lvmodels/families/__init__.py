@@ -1,6 +1,6 @@
 """Response distributions. A new one is a subclass of `Family` that is passed to `register`."""
 
-from lvmodels.families.base import Family
+from lvmodels.families.base import Family, GeneralizedLinear
 from lvmodels.families.binomial import Binomial
 from lvmodels.families.calculus import Derivatives
 from lvmodels.families.categorical import Choice, Membership, Multinomial
@@ -9,7 +9,7 @@ from lvmodels.families.declarations import Range, Role, Support
 from lvmodels.families.gamma import Gamma
 from lvmodels.families.gaussian import Gaussian
 from lvmodels.families.ordinal import Ordinal
-from lvmodels.families.registry import family_class, family_named, register, registered
+from lvmodels.families.registry import family_class, family_named, register, registered, unregister
 
 register(Gaussian)
 register(Binomial)
@@ -27,6 +27,7 @@ __all__ = [
     "Family",
     "Gamma",
     "Gaussian",
+    "GeneralizedLinear",
     "Membership",
     "Multinomial",
     "NegativeBinomial",
@@ -39,4 +40,5 @@ __all__ = [
     "family_named",
     "register",
     "registered",
+    "unregister",
 ]

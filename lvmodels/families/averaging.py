@@ -14,13 +14,23 @@ from lvmodels.arrays import Floats
 from lvmodels.families.links import CdfLink, Logit, Probit
 from lvmodels.integrate.quadrature.rules import quasi_random
 
-_ELEMENTS = 60_000  # of rows times nodes at a time
-_BANDS_PER_OCTAVE = 4
-# Beyond this SD the curve is a step to the eye, and the nodes stay as they are.
-_MOST_SD = 1000.0
+_ELEMENTS = 60_000  # of rows times nodes at a time, which stay in the cache
+# Rows whose SDs lie in one band share a rule. Below the least SD a rule gets no shorter, and
+# beyond the most the curve is a step to the eye.
+_BANDS_PER_OCTAVE, _LEAST_SD, _MOST_SD = 4, 0.125, 1000.0
+_ZERO_SD, _NO_SPREAD = 1e-10, -1000  # an SD that is only rounding, and its band
+_CENTRE = np.zeros(1), np.ones(1)
+# The distance d: the logistic has poles at pi, and exp(-exp(z)) blows up at pi / 2.
+_LOGISTIC_STRIP, _GUMBEL_STRIP = np.pi, 1.4
+# Minus the log of a rule's error, and the z beyond which less than that is left.
+_CURVE_ACCURACY, _CURVE_REACH = 21, 6.5
+_PRODUCT_ACCURACY, _PRODUCT_REACH = 16, 5.6
+_MOST_SHIFT = 30  # of a rare event's z: the normal density underflows soon after
 _MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES = 3, 250_000
 # Quasi-random nodes, and how many there are where utilities differ with more than this SD
 _DRAWS, _MANY_DRAWS, _STEEP_SD = 4096, 65_536, 3.0
+# While slopes sum to less, odds at the nodes can be formed apart from the rows' without underflow.
+_MOST_SHARED_SPREAD = 40
 # Interpolation at this step has a relative error of 1e-10, and of 1e-7 in its slope.
 _KNOT_STEP, _KNOT_MARGINS = 2.0**-7, (-1, 4)
 _CUBIC = np.linalg.inv(np.vander(np.arange(-1.0, 3)))
@@ -43,13 +53,13 @@ def smoothed_curve(link: CdfLink, mean: Floats, sd: Floats, slopes: bool) -> Flo
             return _interpolated(_KNOT_STEP * np.arange(low, high), mean, sd[0], slopes)
 
     found = np.empty((3 if slopes else 1, len(mean)))
-    bands = _band(sd)
+    bands, strip = _band(sd), _LOGISTIC_STRIP if logistic else _GUMBEL_STRIP
     for band in np.unique(bands):
         rows, top = np.flatnonzero(bands == band), _band_top(band)
         # A rare event comes from the tail of z, so the nodes follow it there.
-        peak = min(top, np.abs(mean[rows]).max() / top, 30) if top else 0
-        strip = np.pi if logistic else 1.4
-        z, weight = trapezoid(_step(strip, top, 21), 6.5 + np.ceil(peak)) if top else _CENTRE
+        peak = min(top, np.abs(mean[rows]).max() / top, _MOST_SHIFT) if top else 0
+        reach = _CURVE_REACH + np.ceil(peak)
+        z, weight = trapezoid(_step(strip, top, _CURVE_ACCURACY), reach) if top else _CENTRE
         height = max(1, _ELEMENTS // len(z))
         for start in range(0, len(rows), height):
             own = rows[start : start + height]
@@ -90,7 +100,7 @@ def smoothed_softmax(
     z, weight = _product_rule(tuple(_band(np.ptp(spread, axis=1).max(axis=0)).tolist()))
     moments = np.vstack([weight, weight * z]).T
 
-    if len(spread) == 1 and np.abs(spread).sum() < 40:
+    if len(spread) == 1 and np.abs(spread).sum() < _MOST_SHARED_SPREAD:
         value, products = _shared_sums(mean, _odds(spread[0] @ z, 0), moments, derivatives)
     else:
         value, products = _row_sums(mean, spread, z, moments, derivatives)
@@ -164,8 +174,8 @@ def _row_sums(
         p /= p.sum(axis=1, keepdims=True)
         value[own] = p @ moments[:, 0]
         if products is not None:
-            for slot, tilted in enumerate(moments.T):
-                products[own, :, :, slot] = (p * tilted) @ p.swapaxes(1, 2)
+            for moment, tilted in enumerate(moments.T):
+                products[own, :, :, moment] = (p * tilted) @ p.swapaxes(1, 2)
     return value, products
 
 
@@ -195,14 +205,10 @@ def _shared_sums(
     return value * odds, products
 
 
-_CENTRE = np.zeros(1), np.ones(1)
-_NO_SPREAD = -1000
-
-
 def _band(sd: Floats) -> Floats:
     """SDs in classes, each of which has one rule."""
-    octaves = np.log2(np.clip(sd, 0.125, _MOST_SD))
-    return np.where(sd > 1e-10, np.ceil(_BANDS_PER_OCTAVE * octaves), _NO_SPREAD)
+    octaves = np.log2(np.clip(sd, _LEAST_SD, _MOST_SD))
+    return np.where(sd > _ZERO_SD, np.ceil(_BANDS_PER_OCTAVE * octaves), _NO_SPREAD)
 
 
 def _band_top(band: float) -> float:
@@ -225,12 +231,12 @@ def trapezoid(step: float, reach: float) -> tuple[Floats, Floats]:
 @lru_cache(maxsize=16)
 def _product_rule(bands: tuple[float, ...], further: float = 0) -> tuple[Floats, Floats]:
     """(directions, nodes) and their weights."""
-    reach, tops = 5.6 + further, np.array([_band_top(band) for band in bands])
+    reach, tops = _PRODUCT_REACH + further, np.array([_band_top(band) for band in bands])
     if (count := int(np.count_nonzero(tops))) > _MOST_PRODUCT_DIMENSIONS:
         nodes, log_weight = quasi_random(count, _MANY_DRAWS if tops.max() > _STEEP_SD else _DRAWS)
         weight = np.exp(log_weight)
     else:
-        steps = np.array([_step(np.pi, top, 16) for top in tops[tops > 0]])
+        steps = np.array([_step(_LOGISTIC_STRIP, top, _PRODUCT_ACCURACY) for top in tops[tops > 0]])
         while np.prod(2 * reach / steps) > _MOST_PRODUCT_NODES:
             steps[steps.argmin()] *= 1.05
         nodes, weight = np.empty((0, 1)), np.ones(1)
@@ -238,6 +244,7 @@ def _product_rule(bands: tuple[float, ...], further: float = 0) -> tuple[Floats,
             line, own = trapezoid(step, reach)
             nodes = np.vstack([nodes.repeat(len(line), axis=1), np.tile(line, len(weight))])
             weight = np.outer(weight, own).ravel()
+        # The corners of the product carry no mass.
         kept = np.square(nodes).sum(axis=0) < (reach + 0.6) ** 2
         nodes, weight = nodes[:, kept], weight[kept]
     z = np.zeros((len(tops), len(weight)))

@@ -13,10 +13,12 @@ from lvmodels.families.averaging import trapezoid
 from lvmodels.families.calculus import Derivatives as Derivatives
 from lvmodels.families.declarations import LinearPredictor, Range, Role, Support
 from lvmodels.families.links import Link, link_named
-from lvmodels.families.readouts import Linear, Numerical, Readout
+from lvmodels.families.readouts import Linear, Numerical, Readout, inverse_link
 
 # A variance that underflows is raised to this, so that a residual stays finite.
 LEAST_VARIANCE = 1e-150
+# Stands for the infinite predictor of a mean at the end of its range: exp(-this) is zero.
+_FAR = 1e4
 # The trapezoid rule on exp(k z) against a normal is exact to rounding at this step and reach, if
 # the reach grows by k. Variance functions rise no faster than the cube of the mean.
 _STEP, _REACH, _STEEPEST_POWER = 0.5, 8.0, 3
@@ -199,11 +201,12 @@ class Family(Density):
         A bound observation's density vanishes as that sum of predictors falls without limit. Data
         are separated if some change of the coefficients lowers none of these sums.
         """
-        location, every = np.eye(self.n_predictors)[0], np.ones(len(y), dtype=bool)
+        unit, every = np.eye(self.n_predictors), np.ones(len(y), dtype=bool)
+        held = [(sign * unit[k], every) for k in self.places(Role.AUXILIARY) for sign in (1, -1)]
         if self.continuous:
-            return [(location, every), (-location, every)]
+            return [(unit[0], every), (-unit[0], every), *held]
         below_most = y < (1 if trials is None else trials) if self.categorical else every
-        return [(location, y > 0), (-location, below_most)]
+        return [(unit[0], y > 0), (-unit[0], below_most), *held]
 
     def typical_responses(
         self, y: Floats, trials: Floats | None, rng: np.random.Generator
@@ -376,6 +379,30 @@ class Family(Density):
                 if number >= 0:
                     logs[1 + number] += np.where(numbers[place] == number, slope, 0)
         return logs.reshape((len(logs), *shape))
+
+
+@dataclass(frozen=True)
+class GeneralizedLinear(Family):
+    """A family of one trial whose other predictors, if any, leave the mean alone."""
+
+    def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
+        location = self.link_function(np.average(y, weights=weight))
+        return np.append(location, np.zeros(self.n_predictors - 1))
+
+    def mean(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        return self.link_function.inverse(np.broadcast_arrays(*eta)[0])
+
+    def mean_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        slope = self.link_function.slope(np.broadcast_arrays(*eta)[0])
+        return np.stack([slope, *[np.zeros_like(slope)] * (self.n_predictors - 1)])
+
+    def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        with np.errstate(divide="ignore"):
+            location = np.nan_to_num(self.link_function(y), posinf=_FAR, neginf=-_FAR)
+        return self.log_density(y, trials, [location, *eta[1:]])
+
+    def _mean_readout(self, scores: Floats | None) -> Readout:
+        return inverse_link(self.link_function)
 
 
 def _select(numbers: int | Ints, eta: Sequence[Floats]) -> Floats:

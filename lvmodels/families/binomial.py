@@ -8,9 +8,10 @@ import numpy as np
 from scipy.special import bdtr, beta, betainc, betaln, xlogy
 
 from lvmodels.arrays import Floats
-from lvmodels.families.base import LEAST_VARIANCE, Derivatives, Family
+from lvmodels.families.base import LEAST_VARIANCE, Family
 from lvmodels.families.calculus import (
     LARGE,
+    Derivatives,
     add_scale,
     aligned,
     as_derivatives,

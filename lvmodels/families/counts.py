@@ -8,9 +8,10 @@ from scipy.special import betaincc, expit, gammaincc, gammaln, hyp2f1
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
-from lvmodels.families.base import Derivatives
+from lvmodels.families.base import GeneralizedLinear
 from lvmodels.families.calculus import (
     LARGE,
+    Derivatives,
     Table,
     aligned,
     as_derivatives,
@@ -27,14 +28,13 @@ from lvmodels.families.declarations import (
     Support,
     dispersion,
 )
-from lvmodels.families.glm import GeneralizedLinear
 
 # From here down the distribution is Poisson to the last digit, and 1 / alpha is still finite.
 _LEAST_LOG_ALPHA = -600.0
 
 
 @dataclass(frozen=True)
-class Counts(GeneralizedLinear):
+class CountFamily(GeneralizedLinear):
     """Log-densities are centred at the log mean ``log_count(y)``, so that they stay small."""
 
     support, links = Support.COUNTS, ("log",)
@@ -53,7 +53,7 @@ class Counts(GeneralizedLinear):
 
 
 @dataclass(frozen=True)
-class Poisson(Counts):
+class Poisson(CountFamily):
     """Predictor: the log mean."""
 
     name = "poisson"
@@ -103,7 +103,7 @@ class Poisson(Counts):
 
 
 @dataclass(frozen=True)
-class NegativeBinomial(Counts):
+class NegativeBinomial(CountFamily):
     """Predictors: the log mean and log alpha. The variance is ``mean + alpha * mean**2``."""
 
     name, aliases = "negbin", ("negativebinomial",)

@@ -35,10 +35,11 @@ class Role(StrEnum):
     CUT = "cut"  # a parameter between two categories, shifted by ``thresholds``
     DISPERSION = "dispersion"  # the log of a positive parameter, shifted by its formula if any
     SCALE = "scale"  # the log scale of a latent response's error: ``scale`` without a constant
+    AUXILIARY = "auxiliary"  # a regression of its own, with a constant, such as a zero's log-odds
 
 
 class LinearPredictor(NamedTuple):
-    name: str  # unique in its family; a dispersion's is printed
+    name: str  # unique in its family; printed for a dispersion or an auxiliary one
     role: Role = Role.LOCATION
     formula: str | None = "formula"  # the model's argument whose covariates enter it
     weight: float = 1.0  # what their coefficients are multiplied by

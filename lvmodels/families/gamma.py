@@ -8,9 +8,10 @@ from scipy.special import gammainc
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
-from lvmodels.families.base import Derivatives
+from lvmodels.families.base import GeneralizedLinear
 from lvmodels.families.calculus import (
     LARGE,
+    Derivatives,
     Table,
     aligned,
     as_derivatives,
@@ -27,7 +28,9 @@ from lvmodels.families.declarations import (
     Support,
     dispersion,
 )
-from lvmodels.families.glm import GeneralizedLinear
+
+# Equal responses leave this much of ``log(mean) - mean(log)`` through rounding.
+_NO_SPREAD = 1e-14
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Gamma(GeneralizedLinear):
         log_mean = np.log(np.average(y, weights=weight))
         spread = log_mean - np.average(np.log(y), weights=weight)
         # Thom's approximation to the estimate of the shape.
-        shape = (1 + np.sqrt(1 + 4 * spread / 3)) / (4 * spread) if spread > 1e-14 else 1.0
+        shape = (1 + np.sqrt(1 + 4 * spread / 3)) / (4 * spread) if spread > _NO_SPREAD else 1.0
         return np.array([log_mean, np.log(shape)])
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:

@@ -8,8 +8,9 @@ from scipy.special import ndtr
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
-from lvmodels.families.base import Derivatives
+from lvmodels.families.base import GeneralizedLinear
 from lvmodels.families.calculus import (
+    Derivatives,
     Table,
     aligned,
     as_derivatives,
@@ -21,7 +22,6 @@ from lvmodels.families.declarations import (
     Support,
     dispersion,
 )
-from lvmodels.families.glm import GeneralizedLinear
 
 
 @dataclass(frozen=True)

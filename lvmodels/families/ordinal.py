@@ -7,9 +7,10 @@ from typing import Self
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.families.base import LEAST_VARIANCE, Derivatives
+from lvmodels.families.base import LEAST_VARIANCE
 from lvmodels.families.binomial import Thresholded
 from lvmodels.families.calculus import (
+    Derivatives,
     add_scale,
     aligned,
     as_derivatives,

@@ -23,6 +23,11 @@ def register(family: F) -> F:
     return family
 
 
+def unregister(family: type[Family]) -> None:
+    for name in (family.name, *family.aliases):
+        del _BY_NAME[name]
+
+
 def registered() -> dict[str, type[Family]]:
     """Each family under its own name."""
     return {family.name: family for family in _BY_NAME.values()}
