@@ -15,38 +15,39 @@ def sketch(
     """Single letters name the variables; a constraint is ({parameter: multiple}, constant)."""
     parameters, variables = [], []
 
-    def add(name, kind):
-        parameters.append(Parameter(name, kind))
+    def add(name, kind, *owners):
+        parameters.append(Parameter(name, kind, variables=owners))
         return len(parameters) - 1
 
-    variables += [Variable(name, 1, sd=add(f"sd_{name}", Kind.SD)) for name in factors]
+    for name in factors:
+        variables.append(Variable(name, 1, sd=add(f"sd_{name}", Kind.SD, len(variables))))
     for name in points:
-        locations = tuple(add(f"{name}@{k}", Kind.LOCATION) for k in range(classes))
+        locations = tuple(add(f"{name}@{k}", Kind.LOCATION, len(variables)) for k in range(classes))
         variables.append(Variable(name, 0, locations=locations))
     names = factors + points
     variables += [Variable(f"class{k}", 0, indicator=k) for k in range(classes)]
 
     def links(pairs, prefix, kind):
-        return tuple(
-            Arrow(names.index(a), names.index(b), add(f"{prefix}_{a}{b}", kind))
-            for a, b in pairs.split()
-        )
+        ends = {a + b: (names.index(a), names.index(b)) for a, b in pairs.split()}
+        return tuple(Arrow(*two, add(f"{prefix}_{ab}", kind, *two)) for ab, two in ends.items())
 
     correlations, arrows = links(corr, "r", Kind.CORR), links(paths, "b", Kind.PATH)
-    regressions = tuple(Arrow(names.index(a), 0, add(f"g_{a}", Kind.PATH)) for a in regressed)
-    member = [[add(f"m{k}", Kind.MEMBER)] for k in range(1, classes)]
+    targets = map(names.index, regressed)
+    regressions = tuple(Arrow(k, 0, add(f"g_{names[k]}", Kind.PATH, k)) for k in targets)
+    member = [[add(f"m{k}", Kind.MEMBER, len(names) + k)] for k in range(1, classes)]
     mixtures = (Mixture(0, np.array(member), np.array([1.0])),) if classes else ()
 
     sections, loadings = [], []
     for item in range(items):
         terms = [(0, add(f"mean{item}", Kind.FIXED), -1, -1, 1.0)]
         terms += [(2, add(f"sigma{item}", Kind.DISPERSION), -1, -1, 1.0)]
-        loadings.append([add(f"{name}{item}", Kind.LOADING) for name in factors])
+        loadings.append([add(f"{name}{item}", Kind.LOADING, k) for k, name in enumerate(factors)])
         for variable, loading in enumerate(loadings[-1] + [-1] * len(points)):
             terms.append((0, loading, variable, -1, 1.0 + item))
             terms += [(1, loading, variable, 0, 0.5)] * bool(regressed)
         for k in range(classes):
-            terms.append((1, add(f"class{k}:{item}", Kind.FIXED), len(names) + k, -1, 1.0))
+            indicator = len(names) + k
+            terms.append((1, add(f"class{k}:{item}", Kind.FIXED, indicator), indicator, -1, 1.0))
         predictors = Predictor(0, np.array([[1.0, 2], [1, -1]])), Predictor(2, np.ones((2, 1)))
         terms = Terms(*map(np.array, zip(*terms, strict=True)))
         sections.append(Section(Gaussian(), predictors, terms, np.array([0.0, 2]), np.arange(2), 1))

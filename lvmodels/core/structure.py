@@ -45,7 +45,8 @@ class Parameter:
     responses: tuple[int, ...] = ()  # those whose predictors it enters, in `Design.responses`
     # Its item or category as printed, "y1" or "status[2]"; empty if long data's rows share it.
     item: str = ""
-    # In `Structure.variables`: its variable; a correlation's two; a path's target, then any source.
+    # In `Structure.variables`: its variable or class indicator, a correlation's two, or a path's
+    # target and then any latent source.
     variables: tuple[int, ...] = ()
     latent_class: int | None = None  # the class or mass point, from 0
     column: str | None = None  # the formula's column that it multiplies, if any

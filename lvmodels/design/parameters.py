@@ -154,8 +154,11 @@ class Parameterisation:
         """The owner of a parameter that one response has to itself."""
         return {"responses": (number,), "item": self.responses[number].label * self._by_item}
 
-    def _class_of(self, variable: int) -> int | None:
-        return None if variable < 0 else self.declared[variable].indicator
+    def _of_class(self, variable: int) -> dict[str, Any]:
+        """The owner of the coefficients that a class's indicator multiplies; -1 is no class."""
+        if variable < 0:
+            return {}
+        return {"variables": (variable,), "latent_class": self.declared[variable].indicator}
 
     def _indicator(self, responses: list[int]) -> Product:
         """The column that is 1 on these responses' rows."""
@@ -229,15 +232,10 @@ class Parameterisation:
             )
         for prefix, variable in self._copies():
             for mean, own in zip(means, kept, strict=True):
+                owner: dict[str, Any] = {"responses": mean.responses, "item": mean.prefix}
+                owner |= self._of_class(variable)
                 for name, column in own:
-                    parameter = self._add(
-                        prefix + name,
-                        Kind.FIXED,
-                        column,
-                        responses=mean.responses,
-                        item=mean.prefix,
-                        latent_class=self._class_of(variable),
-                    )
+                    parameter = self._add(prefix + name, Kind.FIXED, column, **owner)
                     self.terms.setdefault(column.term, []).append(parameter)
                     self._enter(mean.prefix, parameter, column.parts, variable)
         present = {column.name for own in kept for _, column in own}
@@ -248,8 +246,7 @@ class Parameterisation:
             names, family = self._cut_names(number), self.responses[number].family
             keys = [(number, cut.name) for cut in family.predictors[family.cuts]]
             for prefix, variable in self._copies():
-                owner = self._of_response(number)
-                owner["latent_class"] = self._class_of(variable)
+                owner = self._of_response(number) | self._of_class(variable)
                 cuts = [self._add(prefix + name, Kind.CUT, **owner) for name in names]
                 self.cuts += [cuts] if family.cumulative and not columns else []
                 for key, cut in zip(keys, cuts, strict=True):
@@ -387,14 +384,8 @@ class Parameterisation:
             columns = [column for _, column in self._screen.keep(named, stem=stem, copies=copies)]
             member = np.zeros((len(indicators) - 1, len(columns)), dtype=int)
             for k, place in np.ndindex(member.shape):
-                column = columns[place]
-                parameter = self._add(
-                    f"{copies[k]}:{column.name}",
-                    Kind.MEMBER,
-                    column,
-                    variables=(indicators[k + 1],),
-                    latent_class=k + 1,
-                )
+                column, owner = columns[place], self._of_class(indicators[k + 1])
+                parameter = self._add(f"{copies[k]}:{column.name}", Kind.MEMBER, column, **owner)
                 member[k, place] = parameter
                 self._enter((level, "member", 0), parameter, column.parts, indicators[k + 1])
                 self._enter((level, "member", k + 1), parameter, column.parts)

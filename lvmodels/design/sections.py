@@ -18,7 +18,7 @@ from lvmodels.families import Family, Membership
 _NO_ENTRIES = np.empty((0, 5))
 # A larger design is split by the levels of a factor, so that its dummies are never all stored.
 _SPLIT_CELLS = 20_000_000
-_SPLIT_LEVELS = 8
+_SPLIT_LEVELS = 8  # fewer would save too little to pay for the sections
 
 
 def engine_family(response: Response, predictors: int) -> Family:
@@ -29,7 +29,15 @@ def engine_family(response: Response, predictors: int) -> Family:
 class SectionBuilder:
     """Gives each response's sections, and then a membership section for each discrete level."""
 
-    def __init__(self, layout: Parameterisation, sample: Sample, wide: bool) -> None:
+    def __init__(
+        self,
+        layout: Parameterisation,
+        sample: Sample,
+        wide: bool,
+        split_cells: int = _SPLIT_CELLS,
+        split_levels: int = _SPLIT_LEVELS,
+    ) -> None:
+        self._split_cells, self._split_levels = split_cells, split_levels
         self._layout, self._sample, self._values, self._wide = layout, sample, sample.values, wide
         self._shared: dict[bytes, Floats] = {}  # wide data: designs by their columns
         used = {key for keys in layout.keys for key in keys}
@@ -59,11 +67,11 @@ class SectionBuilder:
                 yield self._membership(level, len(member) + 1)
 
     def _pieces(self, observed: Observed) -> list[Observed]:
-        large = len(observed.y) * len(self._layout.products) > _SPLIT_CELLS
+        large = len(observed.y) * len(self._layout.products) > self._split_cells
         if not large or not self._support or self._values.patterns(self._factors):
             return [observed]
         key, support = min(self._support.items(), key=lambda entry: entry[1].mean())
-        if len(support) < _SPLIT_LEVELS or support.mean() > 0.5:
+        if len(support) < self._split_levels or support.mean() > 0.5:
             return [observed]
         rows, trials = self._values.rows[observed.rows], observed.trials
         codes = self._values.arrays[key][rows]

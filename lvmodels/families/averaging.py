@@ -26,6 +26,7 @@ _LOGISTIC_STRIP, _GUMBEL_STRIP = np.pi, 1.4
 _CURVE_ACCURACY, _CURVE_REACH = 21, 6.5
 _PRODUCT_ACCURACY, _PRODUCT_REACH = 16, 5.6
 _MOST_SHIFT = 30  # of a rare event's z: the normal density underflows soon after
+_STEEPNESS = 4  # an unknown function is taken to bend up to so many times faster than the logistic
 _MOST_PRODUCT_DIMENSIONS, _MOST_PRODUCT_NODES = 3, 250_000
 # Quasi-random nodes, and how many there are where utilities differ with more than this SD
 _DRAWS, _MANY_DRAWS, _STEEP_SD = 4096, 65_536, 3.0
@@ -122,10 +123,11 @@ def smoothed_function(
     ``gradient`` gives (predictors, outputs, ...). The derivative of the average by a predictor's
     mean is ``E gradient``, and by its slopes ``E gradient u``.
     """
-    spread, axes = _directions(eta[:, 1:], len(eta))
+    spread, axes = _directions(eta[:, 1:], int(eta[:, 1:].any(axis=(1, 2)).sum()))
     sds = np.abs(spread).max(axis=(0, 1), initial=0)
     # A mean that grows like an exponential takes its mass from that many SDs further out.
-    z, weight = _product_rule(tuple(_band(2 * sds).tolist()), float(np.ceil(sds.max(initial=0))))
+    further = min(float(np.ceil(sds.max(initial=0))), _MOST_SHIFT)
+    z, weight = _product_rule(tuple(_band(_STEEPNESS * sds).tolist()), further)
     moments = np.vstack([weight, weight * z]).T
     values, jacobians, height = [], [], max(1, _ELEMENTS // len(weight))
     for start in range(0, eta.shape[2] or 1, height):

@@ -90,6 +90,9 @@ class Poisson(CountFamily):
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return self.mean(eta)
 
+    def averaged_variance(self, eta: Sequence[Floats], sd: Floats) -> Floats:
+        return np.exp(eta[0] + sd**2 / 2)
+
     def draw(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
@@ -171,6 +174,9 @@ class NegativeBinomial(CountFamily):
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         mean = self.mean(eta)
         return mean * (1 + np.exp(eta[1]) * mean)
+
+    def averaged_variance(self, eta: Sequence[Floats], sd: Floats) -> Floats:
+        return np.exp(eta[0] + sd**2 / 2) + np.exp(2 * (eta[0] + sd**2) + eta[1])
 
     def draw(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator

@@ -99,6 +99,9 @@ class Gamma(GeneralizedLinear):
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return np.exp(2 * eta[0] - eta[1])
 
+    def averaged_variance(self, eta: Sequence[Floats], sd: Floats) -> Floats:
+        return np.exp(2 * (eta[0] + sd**2) - eta[1])
+
     def draw(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
     ) -> Floats:

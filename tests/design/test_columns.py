@@ -6,10 +6,10 @@ import patsy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from split_designs import split_by_levels
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import lvmodels as lv
-from lvmodels.design import sections
 
 FACTORS = [
     "x",
@@ -80,11 +80,10 @@ def test_repeated_covariates_are_stored_once():
     assert section.predictors[0].design.shape == (9, 6)
 
 
-def test_a_large_design_is_split_so_that_dummies_are_not_stored(monkeypatch):
+def test_a_large_design_is_split_so_that_dummies_are_not_stored():
     data = frame(500)
     whole = lv.GLLAMM.from_formula("y ~ 0 + C(site) + x", data)
-    monkeypatch.setattr(sections, "_SPLIT_CELLS", 100)
-    split = lv.GLLAMM.from_formula("y ~ 0 + C(site) + x", data)
+    split = split_by_levels(whole)
     assert [one.predictors[0].design.shape[1] for one in split._design.problem.sections] == [2] * 10
     pd.testing.assert_frame_equal(fixed_design(split), fixed_design(whole))
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lvmodels as lv
+from lvmodels.families import Range
 
 ITEMS = "y1 + y2 + y3 + y4 + y5 + y6 ~ 1"
 TWO = {"f": "y1 + y2 + y3", "g": "y4 + y5 + y6"}
@@ -159,3 +160,29 @@ def test_two_discrete_levels_name_their_grouping(long):
 def test_unique_factors_need_more_than_one_trial(wide, trials, cautions):
     model = lv.BinomialFactorModel.from_formula(ITEMS, wide, factors=1, trials=trials)
     assert ["one trial" in caution for caution in model._design.cautions] == [True] * cautions
+
+
+def test_parameters_know_their_owners_and_ranges(wide):
+    model = lv.FactorModel.from_formula(
+        "z + grade + y1 + y2 ~ x", wide.astype({"grade": float}),
+        factors={"f": "z + grade", "g": "y1 + y2"}, structural="g ~ f",
+        family={"z": "gaussian", "grade": "ordinal", "y1": "multinomial", "y2": "binomial"},
+    )  # fmt: skip
+    of = {one.name: one for one in model._design.problem.structure.parameters}
+    owners = {name: (one.responses, one.item, one.variables) for name, one in of.items()}
+    assert owners["y1[1]:x"] == ((2,), "y1[1]", ())
+    assert owners["cut[grade,1|2]"] == ((1,), "grade", ())
+    assert owners["loading[g,y2]"] == ((3,), "y2", (1,))
+    assert owners["path[g,f]"] == ((), "", (1, 0))
+    assert owners["sigma[z]"] == ((0,), "z", ())
+    assert (of["z:x"].column, of["z:x"].intercept, of["z:Intercept"].intercept) == (
+        "x",
+        False,
+        True,
+    )
+    positive = [name for name, one in of.items() if one.range is Range.POSITIVE]
+    assert positive == ["sd[f]", "sd[g]", "sigma[z]"]
+
+    model = lv.LatentClassModel.from_formula("y1 + y2 ~ 1", wide, classes=2, family="binomial")
+    classes = [one.latent_class for one in model._design.problem.structure.parameters]
+    assert classes == [0, 0, 1, 1, 1]

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from split_designs import split_by_levels
 
 import lvmodels as lv
 
@@ -36,17 +37,15 @@ def test_irt_params_match_mirt(request, peers, kind):
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_long_data_give_the_same_tables(care, binary, monkeypatch, split):
-    if split:  # as a large design is, into several sections
-        monkeypatch.setattr("lvmodels.design.sections._SPLIT_CELLS", 0)
-        monkeypatch.setattr("lvmodels.design.sections._SPLIT_LEVELS", 2)
+def test_long_data_give_the_same_tables(care, binary, split):
     long = (care > 4).reset_index().melt("index", var_name="item", value_name="y")
     for loadings, rows in [
         ("0 + item", ["item[C1]", "item[C2]", "item[C3]"]),
         ("item", ["Intercept", "Intercept + item[T.C2]", "Intercept + item[T.C3]"]),
     ]:
         latent = [lv.Latent("care", groups="index", loadings=loadings)]
-        res = lv.GLLAMM.from_formula("y ~ item", long[::-1], family="binomial", latent=latent).fit()
+        model = lv.GLLAMM.from_formula("y ~ item", long[::-1], family="binomial", latent=latent)
+        res = (split_by_levels(model) if split else model).fit()
         assert list(res.std_loadings.index) == rows
         assert res.loadings["care"].iloc[0] == 1
         assert same(res.std_loadings, binary.std_loadings)

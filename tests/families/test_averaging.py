@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
+from lvmodels import families as fam
 from lvmodels.families.averaging import smoothed_curve, smoothed_softmax
+from lvmodels.families.categorical import Categorical
 from lvmodels.families.links import CDF_LINKS
 
 ERRORS = {
@@ -82,3 +84,43 @@ def test_rows_with_the_same_slopes_agree_with_the_general_path(dimensions):
     slopes[0, 0, -1] += 1e-9
     for fast, general in zip(shared, smoothed_softmax(mean, slopes, True), strict=True):
         assert fast == pytest.approx(general, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        fam.Gaussian(),
+        fam.NegativeBinomial(),
+        fam.Binomial("probit", scaled=True),
+        fam.Ordinal("logit", 3, scaled=True),
+        fam.Multinomial(3),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("dimensions", [0, 1, 4])
+def test_a_family_s_own_readouts_agree_with_the_general_one(family, dimensions):
+    rng = np.random.default_rng(dimensions)
+    eta = 0.5 * rng.normal(size=(family.n_predictors, 1 + dimensions, 5))
+    eta[family.n_locations :, 1:] = 0
+    eta[family.cuts, 0] = np.sort(eta[family.cuts, 0], axis=0)
+    pairs = []
+    if family.categorical:
+        pairs.append((family.readout("prob"), fam.Family._probability_readout(family)))
+    if family.n_cuts:
+        scores = np.array([1.0, 2, 5])
+        pairs.append((family.readout("mean", scores), Categorical._mean_readout(family, scores)))
+    elif family.n_locations == 1:
+        pairs.append((family.readout("mean"), fam.Family._mean_readout(family, None)))
+    for own, general in pairs:
+        (value, slopes), expected = own.averaged(eta, True), general.averaged(eta, True)
+        assert value == pytest.approx(expected[0], abs=1e-6)
+        assert slopes[:, :, 0] == pytest.approx(expected[1][:, :, 0], abs=1e-6)
+        located = slice(family.n_locations)
+        assert slopes[:, located] == pytest.approx(expected[1][:, located], abs=1e-5)
+
+
+@pytest.mark.parametrize("family", [fam.Poisson(), fam.NegativeBinomial(), fam.Gamma()], ids=str)
+def test_a_variance_averaged_over_a_lognormal_mean(family):
+    eta, sd = [np.full(3, 0.3), np.full(3, 0.6)][: family.n_predictors], np.array([0, 0.7, 4])
+    general = fam.Family.averaged_variance(family, eta, sd)
+    assert family.averaged_variance(eta, sd) == pytest.approx(general, rel=1e-10)

@@ -34,8 +34,8 @@ CASES = [(family, None) for family in FAMILIES]
 CASES += [(family, most) for family in FAMILIES if family.name == "binomial" for most in (7, 900)]
 MEMBERSHIP = [(fam.Membership(3), None), (fam.Membership(1), None)]
 
-responses = pytest.mark.parametrize(("family", "most"), CASES, ids=str)
-densities = pytest.mark.parametrize(("family", "most"), CASES + MEMBERSHIP, ids=str)
+responses = pytest.mark.parametrize(("family", "most"), CASES, ids=repr)
+densities = pytest.mark.parametrize(("family", "most"), CASES + MEMBERSHIP, ids=repr)
 seeded = settings(derandomize=True, deadline=None, max_examples=3, database=None)
 seeds = given(seed=st.integers(0, 2**32))
 
@@ -234,3 +234,18 @@ def test_refusals_name_the_remedy():
         fam.Binomial("cauchit")
     with pytest.raises(ValueError, match="poisson.*mean"):
         fam.Poisson().probabilities([np.zeros(2)])
+
+
+@responses
+def test_the_distribution_function_accumulates_the_density(family, most):
+    y, trials, eta = sample(family, most, 0)
+    if family.continuous:
+        step = 1e-6 * np.abs(y)
+        change = (family.cdf(y + step, trials, eta) - family.cdf(y - step, trials, eta)) / (
+            2 * step
+        )
+    else:
+        change = family.cdf(y, trials, eta) - family.cdf(y - 1, trials, eta)
+    assert_allclose(change, np.exp(scipy_log_density(family, y, trials, eta)), 1e-6, 1e-10)
+    assert_allclose(family.cdf(0 * y - 100, trials, eta), 0, atol=1e-12)
+    assert_allclose(family.cdf(0 * y + 1000, trials, eta), 1)

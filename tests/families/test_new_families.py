@@ -199,7 +199,7 @@ def test_predictions_and_scores(fitted, long):
     assert_allclose(results.predict(latent="marginal"), mean @ WEIGHT, rtol=1e-6)
     expected = (mean * posterior[long.g]).sum(axis=1)
     assert_allclose(results.predict(latent="posterior"), expected, rtol=2e-3)
-    assert_allclose(results.latent_scores().iloc[:, 0], params[2] * posterior @ Z, atol=2e-3)
+    assert_allclose(results.latent_scores().mean.iloc[:, 0], params[2] * posterior @ Z, atol=2e-3)
 
     slopes = approx_fprime(params, lambda p: long_model(family, long, p)[0] @ WEIGHT, centered=True)
     errors = np.sqrt(np.einsum("ij,jk,ik->i", slopes, results.cov_params(), slopes))
@@ -241,7 +241,7 @@ def test_wide_items_beside_another_family():
     assert_is_the_maximum(results, joint)
     likelihood = joint(results.params)
     expected = likelihood @ (WEIGHT * Z) / (likelihood @ WEIGHT)
-    assert_allclose(results.latent_scores()["F1"], expected, atol=2e-3)
+    assert_allclose(results.latent_scores().mean["F1"], expected, atol=2e-3)
     assert "phi[b]" in str(results.summary())
     assert results.simulate(rng=0)["a"].between(0, 1, inclusive="neither").all()
 
