@@ -245,15 +245,10 @@ def test_statistics_in_small_blocks_agree_with_the_rows(seed):
     problem = irregular_problem(rng, size=15)
     point = random_coefficients(rng, problem)
     expected = closed_form(problem).evaluate(point, 2, by_cluster=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lvmodels.integrate.gaussian.integrator._FEW_OBSERVATIONS", 0)
-        patch.setattr("lvmodels.integrate.gaussian.forest._BATCH_SIZE", 200)
-        patch.setattr("lvmodels.integrate.gaussian.sufficient._LONGEST_RUN", 7 + 100 * (seed % 2))
-        patch.setattr("lvmodels.integrate.gaussian.forest._BLOCK_SIZE", 1000)
-        rule = closed_form(problem)
-        assert_same_totals(rule.evaluate(point, 2), expected)
-        scores = rule.evaluate(point, 1, by_cluster=True).cluster_scores
-        assert_allclose(scores, expected.cluster_scores, rtol=1e-8, atol=1e-8)
+    rule = closed_form(problem, few_observations=0, batch_size=14 + 200 * (seed % 2))
+    assert_same_totals(rule.evaluate(point, 2), expected)
+    scores = rule.evaluate(point, 1, by_cluster=True).cluster_scores
+    assert_allclose(scores, expected.cluster_scores, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.parametrize("schools", [0, 5])

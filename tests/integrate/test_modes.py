@@ -114,8 +114,11 @@ def two_humps(rng, factors):
 def test_the_search_ends_at_a_local_mode_with_its_curvature(make, factors):
     family, y, intercepts, loadings = model = make(np.random.default_rng(factors), factors)
     problem, coefficients = factor_problem(*model)
-    plan = Plan(problem, split="levels")
-    (block,), ((normal,),) = plan.blocks, plan.modes(plan.tree.matrices(coefficients), 1e-7)
+    arranged = Plan(problem, split="levels")
+    (block,), ((normal,),) = (
+        arranged.blocks,
+        arranged.modes(arranged.tree.matrices(coefficients), 1e-7),
+    )
 
     def gradient_and_curvature(u):
         found = family.derivatives(1.0 * y[block.clusters], None, [intercepts + u @ loadings.T], 2)
@@ -156,12 +159,15 @@ def test_nested_levels_leave_a_saddle_for_a_local_mode(seed):
     sections = tuple(replace(s, family=TwoHumps(), y=4 + s.y) for s in problem.sections)
     problem = replace(problem, sections=sections)
     coefficients = coefficients_at(problem, values * ~problem.structure.of_kind(Kind.FIXED))
-    plan = Plan(problem)
-    (block,), (normals,) = plan.blocks, plan.modes(plan.tree.matrices(coefficients), 1e-7)
+    arranged = Plan(problem)
+    (block,), (normals,) = (
+        arranged.blocks,
+        arranged.modes(arranged.tree.matrices(coefficients), 1e-7),
+    )
     mode = [np.zeros(problem.levels[home].size) for home in problem.structure.dimension_levels]
-    for branch, normal in zip(plan.tree.branches, normals, strict=True):
+    for branch, normal in zip(arranged.tree.branches, normals, strict=True):
         for dimension, own in zip(branch.own, normal.mode, strict=True):
-            mode[dimension][block.tiers[branch.level].units] = own
+            mode[dimension][block.levels[branch.level].units] = own
 
     edges = np.cumsum([len(own) for own in mode])[:-1]
 

@@ -6,7 +6,7 @@ from random_problems import random_problem
 from statsmodels.tools.numdiff import approx_fprime
 
 from lvmodels.core.coefficients import coefficients_at
-from lvmodels.integrate.quadrature import blocks as packing
+from lvmodels.integrate.quadrature.blocks import WorkSizes
 from lvmodels.integrate.quadrature.integrator import Quadrature
 from lvmodels.integrate.quadrature.moving_nodes import Laplace, MovingNodes
 from lvmodels.integrate.quadrature.plan import Plan
@@ -16,10 +16,10 @@ seeds = st.integers(0, 10_000)
 splits = st.sampled_from(["all", "forks"])
 
 
-def setup(seed, split, points):
+def setup(seed, split, points, **sizes):
     problem, values = random_problem(seed, most_dimensions=4)
     kind = Laplace if points == 1 else MovingNodes
-    rule = kind.uniform(Plan(problem, split=split), "adaptive", points)
+    rule = kind.uniform(Plan(problem, split=split, sizes=WorkSizes(**sizes)), "adaptive", points)
     return rule, coefficients_at(problem, values)
 
 
@@ -28,7 +28,7 @@ def setup(seed, split, points):
 def test_derivatives_are_those_of_the_rule_with_its_nodes_moving(seed, split, points):
     rule, coefficients = setup(seed, split, points)
     found = rule.evaluate(coefficients, 2, by_cluster=True)
-    plain = Quadrature.uniform(rule.plan, "adaptive", points).evaluate(coefficients, 0)
+    plain = Quadrature.uniform(rule.arranged, "adaptive", points).evaluate(coefficients, 0)
     assert found.cluster_loglike == pytest.approx(plain.cluster_loglike, abs=1e-6)
     assert rule.evaluate(coefficients, 0).loglike == pytest.approx(found.loglike, abs=1e-10)
     assert rule.evaluate(coefficients, 1).score == pytest.approx(found.score, abs=1e-10)
@@ -53,16 +53,9 @@ def test_derivatives_are_those_of_the_rule_with_its_nodes_moving(seed, split, po
 def test_blocks_chunks_and_layouts_change_nothing(seed, split, points):
     rule, coefficients = setup(seed, split, points)
     expected = rule.evaluate(coefficients, 2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packing, "_BLOCK_OBSERVATIONS", 20)
-        patch.setattr(packing, "_SHEET_OVERHEAD", 0)
-        rule, _ = setup(seed, split, points)
-        rule._chunks = [
-            chunk._replace(clusters=one, nodes_last=not chunk.nodes_last)
-            for chunk in rule._chunks
-            for one in chunk.clusters[:, None]
-        ]
-        found = rule.evaluate(coefficients, 2)
+    # A block of one observation has a single cluster. By default so few units put nodes last.
+    rule, _ = setup(seed, split, points, block=1, padding=0, few_units=0, heavy_unit=np.inf)
+    found = rule.evaluate(coefficients, 2)
     assert found.cluster_loglike == pytest.approx(expected.cluster_loglike, abs=1e-9)
     assert found.score == pytest.approx(expected.score, abs=1e-8)
     assert found.hessian == pytest.approx(expected.hessian, abs=1e-6)

@@ -9,9 +9,7 @@ from statsmodels.tools.numdiff import approx_fprime
 
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.prepare import prepare
-from lvmodels.integrate.quadrature import blocks as packing
-from lvmodels.integrate.quadrature import integrator as quadrature
-from lvmodels.integrate.quadrature import sweep
+from lvmodels.integrate.quadrature.blocks import WorkSizes
 from lvmodels.integrate.quadrature.integrator import Quadrature
 from lvmodels.integrate.quadrature.plan import Plan
 
@@ -78,8 +76,10 @@ def test_score_and_hessian_are_the_numerical_derivatives(seed):
 def test_one_adaptive_point_is_exact_for_gaussian_responses(seed):
     """So the joint mode and curvature are right, at any depth and with weights."""
     problem, values = random_problem(seed, family="gaussian")
-    coefficients, plan = coefficients_at(problem, values), Plan(problem)
-    one, many = (Quadrature.uniform(plan, "adaptive", n).evaluate(coefficients, 0) for n in (1, 9))
+    coefficients, arranged = coefficients_at(problem, values), Plan(problem)
+    one, many = (
+        Quadrature.uniform(arranged, "adaptive", n).evaluate(coefficients, 0) for n in (1, 9)
+    )
     assert one.cluster_loglike == pytest.approx(many.cluster_loglike, abs=1e-9)
 
 
@@ -88,18 +88,16 @@ def test_one_adaptive_point_is_exact_for_gaussian_responses(seed):
 def test_blocks_chunks_and_layouts_change_nothing(seed):
     problem, coefficients = setup(seed)
     expected = Quadrature.uniform(Plan(problem), "auto", 1).evaluate(coefficients, 2)
-    for nodes_last, small in [(False, False), (False, True), (True, True)]:
-        with pytest.MonkeyPatch.context() as patch:
-            if small:
-                patch.setattr(packing, "_BLOCK_OBSERVATIONS", 20)
-                patch.setattr(packing, "_SHEET_OVERHEAD", 0)
-                patch.setattr(quadrature, "_CHUNK_LOAD", 1)
-                patch.setattr(sweep, "_PIECE_ELEMENTS", 50)
-                patch.setattr(sweep, "_KEPT_ELEMENTS", 0)
-            rule = Quadrature.uniform(Plan(problem), "auto", 1)
-            rule._chunks = [chunk._replace(nodes_last=nodes_last) for chunk in rule._chunks]
-            found = rule.evaluate(coefficients, 2)
-            assert rule.evaluate(coefficients, 1).score == pytest.approx(expected.score, abs=1e-6)
+    small = WorkSizes(block=20, padding=0, chunk=1, piece=50, kept=0)
+    units_last, nodes_last = {"few_units": 0, "heavy_unit": np.inf}, {"few_units": np.inf}
+    for sizes in (
+        WorkSizes(**units_last),
+        small._replace(**units_last),
+        small._replace(**nodes_last),
+    ):
+        rule = Quadrature.uniform(Plan(problem, sizes=sizes), "auto", 1)
+        found = rule.evaluate(coefficients, 2)
+        assert rule.evaluate(coefficients, 1).score == pytest.approx(expected.score, abs=1e-6)
         assert found.cluster_loglike == pytest.approx(expected.cluster_loglike, abs=1e-6)
         assert found.hessian == pytest.approx(expected.hessian, abs=1e-6)
 

@@ -14,6 +14,10 @@ _TYPICAL_EFFECT, _LEAST_EFFECT = 0.6, 0.2
 # A binary response shows its own effect only through correlations with others, and a small effect
 # could give those only by correlations near 1. This is its SD over that of the error.
 _UNSEEN_EFFECT = 1.4
+# The most of a latent response's variance that a factor is taken to explain.
+_MOST_EXPLAINED = 0.7
+# The correlation of a variable that acts only through others with each of them.
+_HIDDEN_PATH = 0.7
 
 
 def first_guess(roles: Roles, pairs: Pairs | None) -> Floats:
@@ -87,10 +91,14 @@ class _Guess:
         return parameters, columns @ (terms.parameter[own, None] == parameters)
 
     def _principal_axis(self, level: int, cells: Bools) -> Floats:
-        """The factor on these cells that best explains what is left at this level."""
-        layer, block = self.pairs.layers[level], np.ix_(cells, cells)
-        precision = layer.precision[block]
-        weighted = precision * (layer.covariance - self.explained)[block]
+        """The factor on these cells that best explains what is left at this level.
+
+        Its direction ``a`` maximises ``a' (precision * left) a``, with each cell's entry scaled by
+        the root of its total precision; its variance is then fitted by weighted least squares.
+        """
+        at_level, block = self.pairs.by_level[level], np.ix_(cells, cells)
+        precision = at_level.precision[block]
+        weighted = precision * (at_level.covariance - self.explained)[block]
         length = np.sqrt(precision.sum(1) + 1e-3 * precision.sum(1).mean() + 1e-12)
         axis = np.linalg.eigh(weighted / np.outer(length, length))[1][:, -1] / length
         axis /= np.copysign(np.sqrt(np.mean(axis**2)), axis.sum())
@@ -101,7 +109,9 @@ class _Guess:
         return factor
 
     def _conditional(self, factor: Floats) -> Floats:
-        return factor / np.sqrt(1 - np.minimum(factor**2 / self.pairs.error_variance, 0.7))
+        return factor / np.sqrt(
+            1 - np.minimum(factor**2 / self.pairs.error_variance, _MOST_EXPLAINED)
+        )
 
     def _factor(self, number: int, cells: Bools, known: Floats) -> None:
         """Loadings, and the SD if the constraints on them leave it the scale to carry."""
@@ -139,7 +149,7 @@ class _Guess:
 
     def _widen_unseen(self, known: Floats, block: Bools) -> None:
         error = self.pairs.error_variance
-        seen = np.any([layer.precision.diagonal() for layer in self.pairs.layers], axis=0)
+        seen = np.any([at_level.precision.diagonal() for at_level in self.pairs.by_level], axis=0)
         for number in np.flatnonzero(block & (np.count_nonzero(known, axis=0) == 1)):
             cell = np.abs(known[:, number]).argmax()
             if not seen[cell] and np.isfinite(error[cell]):
@@ -155,12 +165,12 @@ class _Guess:
             sd = self.structure.variables[source].sd
             if hidden[source] and abs(self.fixed[parameter]) > 0 and np.isnan(self.fixed[sd]):
                 root[source, source] = (
-                    0.7 * np.linalg.norm(root[target]) / abs(self.fixed[parameter])
+                    _HIDDEN_PATH * np.linalg.norm(root[target]) / abs(self.fixed[parameter])
                 )
         sds = np.linalg.norm(root, axis=1)
         for target, source, parameter in paths:
             if hidden[source] and np.isnan(self.fixed[parameter]) and sds[source]:
-                self.values[parameter] = 0.7 * sds[target] / sds[source]
+                self.values[parameter] = _HIDDEN_PATH * sds[target] / sds[source]
 
     def _write_root(self) -> None:
         structure, values = self.structure, self.values
@@ -183,9 +193,9 @@ class _Guess:
         found = np.count_nonzero(self.factors, axis=1) > 0
         wanted = found[first] & found[second] & np.isnan(self.fixed[parameters])
         for level in np.unique(levels[first[wanted]]):
-            own, layer = wanted & (levels[first] == level), self.pairs.layers[level]
-            left = layer.precision * (layer.covariance - self.explained)
-            precision = self.factors**2 @ layer.precision @ self.factors.T**2
+            own, at_level = wanted & (levels[first] == level), self.pairs.by_level[level]
+            left = at_level.precision * (at_level.covariance - self.explained)
+            precision = self.factors**2 @ at_level.precision @ self.factors.T**2
             shrunk = self.factors @ left @ self.factors.T / (precision + 1)
             estimates = shrunk[first, second] * own
             matrix = np.zeros(precision.shape)

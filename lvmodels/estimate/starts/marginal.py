@@ -8,12 +8,26 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.linear_algebra import solve_scaled
 from lvmodels.core.problem import Predictor, Problem, Section, is_membership
-from lvmodels.families.base import LOG_LINK, Derivatives
+from lvmodels.families.base import Derivatives
+from lvmodels.families.declarations import Support
 from lvmodels.integrate.active_predictors import active_predictors
 
+# The precision of a weak prior on the predictors, which bounds them under separation.
+_PRIOR = 0.05
+# A start needs no more than a log-likelihood this near its maximum.
+_MOST_STEPS, _SMALL_GAIN = 12, 0.1
+# The least shares of a normal response's variance, and of another's dispersion, that are left to
+# it when the latent variables' are taken out. A guess may ascribe more than all of it to them.
+_LEAST_VARIANCE, _LEAST_DISPERSION = 0.03, 0.2
+# Log SDs that differ by less are the same but for rounding.
+_SAME_SIGMA = 1e-8
 
-class Stack(NamedTuple):
-    """Each part keeps its own coefficients, and has an equal run of the design rows."""
+
+class LikeSections(NamedTuple):
+    """Sections of one family and shape, which are fitted at once.
+
+    Each part keeps its own coefficients, and has an equal share of the design rows.
+    """
 
     parts: list[Section]
     columns: Ints  # (parts, columns): their numbers among all sections' columns
@@ -28,9 +42,12 @@ class Stack(NamedTuple):
             Predictor(same[0].start, np.vstack([p.design for p in same]), _join(same, "offset"))
             for same in zip(*(part.predictors for part in parts), strict=True)
         )
-        run = len(first.predictors[0].design)
+        height = len(first.predictors[0].design)
         row = np.concatenate(
-            [n * run + (np.arange(run) if s.row is None else s.row) for n, s in enumerate(parts)]
+            [
+                n * height + (np.arange(height) if s.row is None else s.row)
+                for n, s in enumerate(parts)
+            ]
         )
         y, unit, trials, weight = (_join(parts, name) for name in ("y", "unit", "trials", "weight"))
         return Section(
@@ -38,8 +55,8 @@ class Stack(NamedTuple):
         )
 
 
-def stack_sections(problem: Problem, in_mean: Bools, latent: Bools) -> list[Stack]:
-    """The responses' sections. The masks are as in `Stack`, over all sections' columns."""
+def like_sections(problem: Problem, in_mean: Bools, latent: Bools) -> list[LikeSections]:
+    """The responses' sections. The masks are as in `LikeSections`, over all sections' columns."""
     alike, start = defaultdict(list), 0
     for section in problem.sections:
         columns = start + np.arange(section.n_columns)
@@ -49,12 +66,12 @@ def stack_sections(problem: Problem, in_mean: Bools, latent: Bools) -> list[Stac
             masks = in_mean[columns].tobytes(), latent[columns].tobytes()
             optional = section.trials is None, section.weight is None
             alike[section.family, section.level, shapes, masks, optional].append((section, columns))
-    stacks = []
+    found = []
     for members in alike.values():
         columns = np.array([own for _, own in members])
         parts = [section for section, _ in members]
-        stacks.append(Stack(parts, columns, in_mean[columns[0]], latent[columns[0]]))
-    return stacks
+        found.append(LikeSections(parts, columns, in_mean[columns[0]], latent[columns[0]]))
+    return found
 
 
 def _join(records: Any, field: str) -> Any:
@@ -62,26 +79,19 @@ def _join(records: Any, field: str) -> Any:
     return None if arrays[0] is None else np.concatenate(arrays)
 
 
-_WITH_DISPERSION = ("gaussian", "negbin", "gamma")
-# A logistic curve averaged over a normal of variance v is flatter by sqrt(1 + v / this).
-_LOGISTIC_VARIANCE = (15 * np.pi / 16) ** 2 / 3
-# The precision of a weak prior on the predictors, which bounds them under separation.
-_PRIOR = 0.05
-_MOST_STEPS, _SMALL_GAIN = 12, 0.1
-
-
 class MarginalFit:
-    """A GLM for each part of a stack, with a free coefficient for each column in the mean.
+    """A GLM for each of some like sections, with a free coefficient for each column in the mean.
 
     The first axis of coefficients, and of anything by design row, is the part.
     """
 
-    def __init__(self, stack: Stack, unit_weights: Floats) -> None:
-        self.section = section = stack.joined()
-        self.name, self.columns, self.latent = section.family.name, stack.columns, stack.latent
-        free = stack.in_mean.copy()
-        if getattr(section.family, "scaled", False):
-            free[section.predictors[-1].columns] = False
+    def __init__(self, sections: LikeSections, unit_weights: Floats) -> None:
+        self.section = section = sections.joined()
+        self.family = family = section.family
+        self.columns, self.latent = sections.columns, sections.latent
+        free = sections.in_mean.copy()
+        if family.scale is not None:
+            free[section.predictors[family.scale].columns] = False
         self._free = np.outer(free, free)
         self.weight = unit_weights[section.unit]
         if section.weight is not None:
@@ -90,12 +100,12 @@ class MarginalFit:
         self.active = [self._by_part(predictor) for predictor in active]
         self._predictors = [self._by_part(predictor) for predictor in section.predictors]
 
-        family, stops = section.family, np.cumsum([len(part.y) for part in stack.parts])
-        units = np.array([family.predictor_units(part.y) for part in stack.parts])
+        stops = np.cumsum([len(part.y) for part in sections.parts])
+        units = np.array([family.predictor_units(part.y) for part in sections.parts])
         constants = np.array(
             [
                 family.start(part.y, part.trials, self.weight[stop - len(part.y) : stop])
-                for part, stop in zip(stack.parts, stops, strict=True)
+                for part, stop in zip(sections.parts, stops, strict=True)
             ]
         )
         self._precision = 1 / (self._predictors[0].design.shape[1] * units**2)
@@ -103,21 +113,11 @@ class MarginalFit:
         for number, (own, design, offset) in enumerate(self._predictors):
             products = design.swapaxes(1, 2) @ design
             self._gram[:, own, own] += products * self._precision[:, number, None, None]
-            if offset is not None and self.name != "choice":
+            if offset is not None and family.support is not Support.ALTERNATIVES:
                 constants[:, number] -= offset.mean(1)
         self._gram *= self._free
         self.coefficients = self._project(dict(enumerate(constants.T[:, :, None])))
         self._maximise()
-
-    @property
-    def error_variance(self) -> float:
-        """What a latent variance is compared with to tell how much it flattens the predictor."""
-        link = getattr(self.section.family, "link", None)
-        if self.name == "multinomial" or link == "logit":
-            return _LOGISTIC_VARIANCE
-        if self.name in ("binomial", "ordinal"):
-            return float(self.section.family.error_variance() or np.inf)
-        return np.inf
 
     def by_row(self, by_observation: Floats) -> Floats:
         """(parts, rows): weighted sums for each row of the active designs."""
@@ -127,9 +127,18 @@ class MarginalFit:
         return weighted.reshape(shape)
 
     def conditional(self, roots: Floats) -> Floats:
-        """The coefficients given the latent variables, if theirs have these covariance roots."""
-        predictors = self._predictors
-        if not roots.any() or self.name == "choice":
+        """The coefficients given the latent variables, if theirs have these covariance roots.
+
+        With ``v`` the latent variance in a predictor, and the marginal fit on the left::
+
+            normal:          sigma**2  ->  sigma**2 - v
+            multiplicative:  log mean  ->  log mean - v / 2,   1 + c  ->  (1 + c) / exp(v)
+            others:          location  ->  location * sqrt(1 + v / attenuation)
+
+        where ``c`` is what the dispersion adds to the squared coefficient of variation.
+        """
+        family, predictors, dispersion = self.family, self._predictors, self.family.dispersion
+        if not roots.any() or family.support is Support.ALTERNATIVES:
             return self.coefficients
 
         def variance(number: int) -> Floats:
@@ -137,26 +146,27 @@ class MarginalFit:
             return np.einsum("prd,prd->pr", effects, effects)
 
         first = variance(0)
-        if self.name == "ordinal":  # one factor for all rows keeps the cuts in order
-            return self.coefficients * np.sqrt(1 + first.mean(1)[:, None] / self.error_variance)
+        if family.n_cuts:  # one factor for all rows keeps the cuts in order
+            return self.coefficients * np.sqrt(1 + first.mean(1)[:, None] / family.attenuation)
         eta = [predictor.at(self.coefficients) for predictor in predictors]
-        if self.name == "gaussian":
+        if family.normal:
             share = first * np.exp(-2 * eta[1])
-            one_sigma = np.ptp(eta[1], axis=1, keepdims=True) < 1e-8
+            one_sigma = np.ptp(eta[1], axis=1, keepdims=True) < _SAME_SIGMA
             share = np.where(one_sigma, share.mean(1, keepdims=True), share)
-            changes = {1: np.log(np.maximum(1 - share, 0.03)) / 2}
-        elif self.name in LOG_LINK:
+            changes = {1: np.log(np.maximum(1 - share, _LEAST_VARIANCE)) / 2}
+        elif family.multiplicative:
             changes = {0: -first / 2}
-            if len(predictors) > 1:
-                sign = 1 if self.name == "negbin" else -1
-                excess = np.exp(sign * eta[1])
+            if dispersion is not None:
+                # A dispersion is either c or, as a shape is, its inverse.
+                raised = np.eye(len(eta))[dispersion]
+                sign = np.sign(family.variance(list(raised)) - family.variance(list(0 * raised)))
+                excess = np.exp(sign * eta[dispersion])
                 left = ((1 + excess) * np.exp(-first) - 1) / excess
-                changes[1] = sign * np.log(np.maximum(left, 0.2))
+                changes[dispersion] = sign * np.log(np.maximum(left, _LEAST_DISPERSION))
         else:
-            others = range(1, len(predictors)) if self.name == "multinomial" else ()
             changes = {
-                number: eta[number] * (np.sqrt(1 + own / self.error_variance) - 1)
-                for number, own in enumerate([first, *map(variance, others)])
+                number: eta[number] * (np.sqrt(1 + own / family.attenuation) - 1)
+                for number, own in enumerate([first, *map(variance, range(1, family.n_locations))])
             }
         return self.coefficients + self._project(changes)
 
@@ -186,8 +196,8 @@ class MarginalFit:
             step = solve_scaled(self.information, score)
             if not (steps_left and (score * step).sum(1).max() / 2 > _SMALL_GAIN):
                 return
-            if self.name in _WITH_DISPERSION:
-                step = self._tempered(step)
+            if self.family.dispersion is not None:
+                step = self._tempered(step, self.family.dispersion)
             for share in 0.5 ** np.arange(12):
                 trial = self._evaluate(self.coefficients + share * step)
                 if trial[0] > value:
@@ -197,16 +207,16 @@ class MarginalFit:
             self.coefficients = self.coefficients + share * step
             value, self.eta, self.derivatives = trial
 
-    def _tempered(self, step: Floats) -> Floats:
+    def _tempered(self, step: Floats, dispersion: int) -> Floats:
         """Newton's step overshoots badly in a log dispersion."""
-        predictor = self._predictors[1]._replace(offset=None)
+        predictor = self._predictors[dispersion]._replace(offset=None)
         change = predictor.at(step)
-        if self.name == "gaussian":  # exact where groups of rows have their own sigma
+        if self.family.normal:  # exact where groups of rows have their own sigma
             change = -np.log(np.maximum(1 - 2 * change, 1e-3)) / 2
         else:
             change = change.clip(-1, 1)
         step[:, predictor.columns] = 0
-        return step + self._project({1: change})
+        return step + self._project({dispersion: change})
 
     def _evaluate(self, coefficients: Floats) -> tuple[float, list[Floats], Derivatives]:
         section = self.section
@@ -223,7 +233,7 @@ class MarginalFit:
         for (first, second), bend in self.derivatives.second.items():
             one, other = self.active[first], self.active[second]
             # A dispersion is nearly orthogonal to the mean, and is safest taken alone.
-            if self.name in _WITH_DISPERSION:
+            if self.family.dispersion is not None:
                 if first != second:
                     continue
                 bend = -np.abs(bend)

@@ -53,34 +53,39 @@ class Matcher:
         self._in_covariance = ~self._in_mean & ~in_neither
 
     def match_covariances(self, pairs: Pairs) -> None:
-        # An effect is what one dimension adds to one cell.
+        """Minimise ``sum(precision * (R R' - covariance)**2) / 4`` over each level's pairs.
+
+        ``R`` is (cells, dimensions): the effects of the dimensions that those pairs share, each
+        cell's divided by ``sqrt(1 + its latent variance / its error variance)``. An effect is what
+        one dimension adds to one cell.
+        """
         cell, dimension = np.nonzero((pairs.design != 0) @ self._live @ (self._root != 0))
         mixing = pairs.design[cell][:, self._column] * self._root[self._place][:, dimension].T
         first = mixing @ self._mapped.value
         same_cell, error = cell[:, None] == cell, pairs.error_variance[cell]
-        layers = [
-            (layer, self._levels[dimension] <= layer.level, layer.precision[cell][:, cell])
-            for layer in pairs.layers
-            if layer.precision.any()
+        by_level = [
+            (at_level, self._levels[dimension] <= at_level.level, at_level.precision[cell][:, cell])
+            for at_level in pairs.by_level
+            if at_level.precision.any()
         ]
 
         def cost(coefficients: Floats) -> Cost:
             effects = mixing @ coefficients
             flattening = 1 / np.sqrt(1 + np.bincount(cell, effects**2)[cell] / error)
             value, parts = _PRIOR * (effects - first) @ (effects - first) / 2, []
-            for layer, shared, _ in layers:
+            for at_level, shared, _ in by_level:
                 root = np.zeros((len(pairs.design), len(self._levels)))
                 root[cell, dimension] = effects * flattening * shared
-                misfit = root @ root.T - layer.covariance
-                value += np.sum(layer.precision * misfit**2) / 4
-                parts.append((root, layer.precision * misfit))
+                misfit = root @ root.T - at_level.covariance
+                value += np.sum(at_level.precision * misfit**2) / 4
+                parts.append((root, at_level.precision * misfit))
 
             def derivatives(jacobian: Floats) -> tuple[Floats, Floats]:
                 gradient, matrix = np.zeros(len(cell)), np.zeros(same_cell.shape)
-                for (layer, _, precision), (root, misfit) in zip(layers, parts, strict=True):
+                for (at_level, _, precision), (root, misfit) in zip(by_level, parts, strict=True):
                     gradient += (misfit @ root)[cell, dimension]
                     columns = root[:, dimension]
-                    own = same_cell * ((layer.precision[cell] * columns.T) @ columns)
+                    own = same_cell * ((at_level.precision[cell] * columns.T) @ columns)
                     crossed = columns[cell] * columns[cell].T * precision
                     matrix += own + crossed  # the root's other columns are zero
                 plain = mixing @ jacobian
@@ -98,6 +103,7 @@ class Matcher:
         self._minimise(cost, self._in_covariance, 12)
 
     def match_means(self, fits: list[MarginalFit]) -> None:
+        """Minimise ``d' information d / 2``, with ``d`` the distance from the corrected fits."""
         matrix = np.zeros(self._live.shape)
         matrix[self._live] = self._mapped.value
         roots = matrix @ self._root
@@ -119,7 +125,7 @@ class Matcher:
 
             return float(misfit @ pull / 2), derivatives
 
-        linear = not (len(self.chart.positive) or self.chart.coding.ladder)
+        linear = not (len(self.chart.positive) or self.chart.transform.ordered_cuts)
         self._minimise(cost, self._in_mean, 1 if linear else 30)
 
     def _minimise(self, cost: Callable[[Floats], Cost], free: Bools, most_steps: int) -> None:

@@ -3,6 +3,10 @@
 Observations with nearly the same latent design form a *cell*: an item, say, or the early visits
 of a random slope. To first order, an observation's score is its information times the latent part
 of its predictor, so products of scores within a unit estimate the covariances of those parts.
+With scores ``s`` and information ``w``, summed over the pairs that share a unit and lie in two
+given cells::
+
+    covariance = sum(s[i] * s[j]) / sum(w[i] * w[j]),    precision = sum(w[i] * w[j])
 """
 
 from typing import NamedTuple
@@ -12,7 +16,7 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Problem
 from lvmodels.estimate.starts.marginal import MarginalFit
-from lvmodels.families.base import LOG_LINK
+from lvmodels.families.declarations import Support
 
 # A typical latent variance. A unit's residuals count for less once their own error is below it.
 _TYPICAL_VARIANCE = 0.3
@@ -20,9 +24,15 @@ _TYPICAL_VARIANCE = 0.3
 _MOST_CORRELATION = 0.8
 # A count's residual is cut off at this many, plus this multiple of its usual size.
 _WILD_COUNT, _WILD_RESIDUAL = 3, 20
+# Links that bend less than this are straight; the correction for bending would be 0 / 0.
+_STRAIGHT = 1e-6
+# A difference of sums that is under this share of them is rounding: there are no such pairs.
+_ROUNDING = 1e-9
+# Stands for zero as a divisor, in cells without information.
+_TINY = 1e-300
 
 
-class Layer(NamedTuple):
+class LevelPairs(NamedTuple):
     """Pairs that share a unit at this level but at none within it."""
 
     level: int
@@ -32,12 +42,12 @@ class Layer(NamedTuple):
 
 class Pairs(NamedTuple):
     design: Floats  # (cells, all sections' columns), in units of a large change in the predictor
-    error_variance: Floats  # (cells,): as `MarginalFit.error_variance`
-    layers: list[Layer]
+    error_variance: Floats  # (cells,): `Family.attenuation`, in those units
+    by_level: list[LevelPairs]
 
 
 class _Residuals(NamedTuple):
-    """For one predictor of a stack, whose parts have equally many cells."""
+    """For one predictor of a marginal fit, whose parts have equally many cells."""
 
     cell: Ints  # by observation, as are the next two
     score: Floats
@@ -56,7 +66,7 @@ def residual_pairs(
     for fit in fits:
         if fit.latent.any():
             found.append((fit, []))
-            for number in range(len(fit.active) if fit.name in ("multinomial", "choice") else 1):
+            for number in range(fit.family.n_locations):
                 part = _residuals(fit, number)
                 found[-1][1].append(part._replace(cell=part.cell + cells))
                 designs.append(np.zeros((len(part.design), n_columns)))
@@ -69,21 +79,21 @@ def residual_pairs(
         return None
     bend, error = np.concatenate(bends), np.concatenate(errors)
     bending, limit = np.outer(bend, bend), _MOST_CORRELATION * np.sqrt(np.outer(error, error))
-    layers = []
+    by_level = []
     for level, products, precision in _products(problem, found, unit_weights, cells):
         linear = np.divide(products, precision, out=np.zeros((cells, cells)), where=precision > 0)
         # Exact for a log link, and right to second order for others.
         curved = np.log1p(np.maximum(bending * linear, -0.7)) / bending
-        covariance = np.where(np.abs(bending) > 1e-6, curved, linear).clip(-limit, limit)
-        layers.append(Layer(level, covariance, precision))
-    return Pairs(np.concatenate(designs), error, layers[::-1])
+        covariance = np.where(np.abs(bending) > _STRAIGHT, curved, linear).clip(-limit, limit)
+        by_level.append(LevelPairs(level, covariance, precision))
+    return Pairs(np.concatenate(designs), error, by_level[::-1])
 
 
 def _residuals(fit: MarginalFit, number: int) -> _Residuals:
-    family, own, second = fit.section.family, fit.active[number], fit.derivatives.second
+    family, own, second = fit.family, fit.active[number], fit.derivatives.second
     ones = np.ones(len(fit.weight))
     score = fit.derivatives.first[number] * ones
-    if fit.name in LOG_LINK:  # the observed information grows with the residual
+    if family.multiplicative:  # the observed information grows with the residual
         second = {(0, 0): -(family.mean(fit.eta) ** 2) / family.variance(fit.eta)}
     information = -second[number, number] * ones
     latent = own.design[:, :, fit.latent[own.columns]]
@@ -97,7 +107,7 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
     def by_cell(by_observation: Floats) -> Floats:
         return np.bincount(cell, fit.weight * by_observation, members.shape[0] * members.shape[1])
 
-    total = np.maximum(by_cell(information), 1e-300)
+    total = np.maximum(by_cell(information), _TINY)
     design = np.zeros((*members.shape[:2], len(fit.latent)))
     for other, predictor in enumerate(fit.active):
         key = min(number, other), max(number, other)
@@ -106,26 +116,27 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
             design[:, :, predictor.columns] -= weights @ predictor.design
     design = design.reshape(len(total), -1) * fit.latent / total[:, None]
 
-    if fit.name == "poisson":  # with no dispersion to absorb it, one wild count would rule
+    if family.multiplicative and family.dispersion is None:
+        # With no dispersion to absorb it, one wild count would rule.
         root = np.sqrt(information)
-        usual = by_cell(np.abs(score) / root) / np.maximum(by_cell(ones), 1e-300)
+        usual = by_cell(np.abs(score) / root) / np.maximum(by_cell(ones), _TINY)
         score = np.fmin(score, _WILD_COUNT + _WILD_RESIDUAL * usual[cell] * root)
-    bend = np.full(len(total), float(fit.name in LOG_LINK))
-    if fit.name == "binomial":
+    bend = np.full(len(total), float(family.multiplicative))
+    if family.support is Support.SUCCESSES:
         typical = by_cell(information * fit.eta[0]) / total
-        eta = [typical + np.array([[-0.1], [0.1]]), np.zeros(1)]
-        low, high = np.log(family.mean_slopes(eta[: family.n_predictors])[0])
+        eta = [typical + np.array([[-0.1], [0.1]]), *np.zeros((family.n_predictors - 1, 1))]
+        low, high = np.log(family.mean_slopes(eta)[0])
         bend = np.nan_to_num((high - low) / 0.2)
     # No latent part varies more than the residuals do, so where they are small they are the unit.
-    spread = np.sqrt(by_cell(score**2 / np.maximum(information, 1e-300)) / total)
-    unit = np.where(spread > 0, spread if fit.name == "gaussian" else np.minimum(spread, 1), 1)
+    spread = np.sqrt(by_cell(score**2 / np.maximum(information, _TINY)) / total)
+    unit = np.where(spread > 0, spread if family.normal else np.minimum(spread, 1), 1)
     return _Residuals(
         cell,
         score * unit[cell],
         information * unit[cell] ** 2,
         design / unit[:, None],
         bend * unit,
-        fit.error_variance / unit**2,
+        family.attenuation / unit**2,
     )
 
 
@@ -151,7 +162,7 @@ def _products(
     cells: int,
 ) -> list[tuple[int, Floats, Floats]]:
     """From the innermost level out: its pairs' summed products of scores, and of information."""
-    layers = []
+    by_level = []
     inner = np.zeros((2, cells, 0))
     for depth in reversed(range(len(problem.levels))):
         here = [(fit, parts) for fit, parts in found if fit.section.level == depth]
@@ -166,7 +177,7 @@ def _products(
                 total += np.bincount(places, part.ravel(), total.size).reshape(total.shape)
         damping = 1 / (1 + _TYPICAL_VARIANCE * sums[1])
         products = _gram(sums, damping, unit_weights[depth])
-        rounding = 1e-9 * products[1]
+        rounding = _ROUNDING * products[1]
         if inner.size:
             products -= _gram(inner, damping[:, below.parent], unit_weights[depth + 1])
         for fit, parts in here:
@@ -174,9 +185,9 @@ def _products(
         products[:, products[1] <= rounding] = 0
         for fit, parts in here:
             _add_overdispersion(products, fit, parts[0])
-        layers.append((depth, products[0], products[1]))
+        by_level.append((depth, products[0], products[1]))
         inner = sums
-    return layers
+    return by_level
 
 
 def _add_observations(sums: Floats, fit: MarginalFit, parts: list[_Residuals]) -> None:
@@ -208,7 +219,7 @@ def _remove_own_products(
 def _add_overdispersion(products: Floats, fit: MarginalFit, part: _Residuals) -> None:
     """Where a cell has no pairs of its own, the spread of its counts shows its latent variance."""
     trials = fit.section.trials
-    if fit.name == "poisson" or (fit.name == "binomial" and trials is not None):
+    if fit.family.dispersion is None and (fit.family.multiplicative or trials is not None):
         weight = fit.weight / (1 + _TYPICAL_VARIANCE * part.information) ** 2
         share = 1 if trials is None else 1 - 1 / np.maximum(trials, 1)
         excess = np.bincount(part.cell, weight * (part.score**2 - part.information))

@@ -16,11 +16,18 @@ from lvmodels.core.roles import Roles, cut_gaps
 from lvmodels.core.structure import Kind, Mixture, Structure, arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.starts.guess import class_directions, first_guess
-from lvmodels.estimate.starts.marginal import MarginalFit, stack_sections
+from lvmodels.estimate.starts.marginal import MarginalFit, like_sections
 from lvmodels.estimate.starts.matching import Matcher
 from lvmodels.estimate.starts.pairs import residual_pairs
 
+# Rounds of projection, by the end of which the margin from an edge has shrunk to 6e-5.
 _ROUNDS = 400
+# A held parameter's share in a correction: enough to meet constraints that no other can.
+_HELD_MOBILITY = 1e-8
+# The least scatter of classes on a predictor, so that classes which coincide come apart.
+_LEAST_SPREAD = 0.3
+# Design rows that suffice for a mean product.
+_ROWS = 2000
 
 
 def nearest_feasible(
@@ -37,7 +44,7 @@ def nearest_feasible(
     first, second, correlations = arrow_table(structure.correlations)
     tied = matrix[np.count_nonzero(matrix, axis=1) > 1].any(0)
     freedom = np.where(positive & (values > 0), values, 1 / roles.sizes if tied.any() else 1)
-    mobility = freedom**2 if held is None else np.where(held, 1e-8, 1) * freedom**2
+    mobility = freedom**2 if held is None else np.where(held, _HELD_MOBILITY, 1) * freedom**2
     normal = (matrix * mobility) @ matrix.T
 
     # Cuts that are all free come in order from the marginal fit.
@@ -93,8 +100,8 @@ def start_values(problem: Problem) -> Floats:
     in_mean[terms.column[indicators[terms.variable] | (terms.covariate >= 0)]] = True
     latent[terms.column[(terms.variable >= 0) & (terms.covariate < 0)]] = True
     fits = [
-        MarginalFit(stack, weights[stack.parts[0].level])
-        for stack in stack_sections(problem, in_mean, latent)
+        MarginalFit(sections, weights[sections.parts[0].level])
+        for sections in like_sections(problem, in_mean, latent)
     ]
     pairs = residual_pairs(problem, fits, weights, n_columns)
     matcher = Matcher(roles, nearest_feasible(roles, first_guess(roles, pairs), insist=True))
@@ -119,10 +126,6 @@ def complete_start(problem: Problem, values: Floats) -> Floats:
         return values
     # Values from a model with fewer constraints may have to give way, as in a profile.
     return nearest_feasible(Roles(problem), values, None if overruled else ~(missing | stuck))
-
-
-_LEAST_SPREAD = 0.3
-_ROWS = 2000
 
 
 def random_start(problem: Problem, values: Floats, rng: np.random.Generator) -> Floats:

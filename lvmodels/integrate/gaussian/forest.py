@@ -9,19 +9,30 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints, stable_order
 from lvmodels.core.problem import Problem, Section
 
+# Indices into the coefficients with these two values appended.
+ONE, ZERO = -2, -1
+CONSTANTS = (1.0, 0.0)
+
+#: Numbers in a batch of rows that stays in the cache.
+BATCH_SIZE = 1 << 17
+# The largest arrays of a block may hold this many batches.
+_BLOCK_BATCHES = 4
+# Keeps the rough fit bounded when columns are collinear.
+_RIDGE = 1e-10
+
 
 @dataclass(frozen=True, eq=False)
-class Runs:
-    """Run ``i`` holds entries ``edges[i]`` up to ``edges[i + 1]``; it may be empty."""
+class Segments:
+    """Segment ``i`` holds entries ``edges[i]`` up to ``edges[i + 1]``; it may be empty."""
 
     edges: Ints
 
     @classmethod
-    def of_lengths(cls, lengths: Ints) -> "Runs":
+    def of_lengths(cls, lengths: Ints) -> "Segments":
         return cls(np.concatenate([[0], np.cumsum(lengths)]))
 
     @classmethod
-    def of_equal(cls, codes: Ints) -> "Runs":
+    def of_equal(cls, codes: Ints) -> "Segments":
         return cls(np.concatenate([[0], 1 + np.flatnonzero(codes[1:] != codes[:-1]), [len(codes)]]))
 
     @cached_property
@@ -30,7 +41,7 @@ class Runs:
 
     @cached_property
     def single(self) -> bool:
-        """Whether every run has one entry."""
+        """Whether every segment has one entry."""
         return bool((self.lengths == 1).all())
 
     def sum(self, entries: Floats) -> Floats:
@@ -44,37 +55,29 @@ class Runs:
         return sums
 
     def spread(self, values: Floats) -> Floats:
-        """Each run's value at each of its entries."""
+        """Each segment's value at each of its entries."""
         return values if self.single else np.repeat(values, self.lengths, axis=-1)
 
-    def cut(self, runs: slice) -> tuple["Runs", slice]:
-        """These runs alone, and their entries."""
-        edges = self.edges[runs.start : runs.stop + 1]
-        return Runs(edges - edges[0]), slice(edges[0], edges[-1])
+    def cut(self, segments: slice) -> tuple["Segments", slice]:
+        """These segments alone, and their entries."""
+        edges = self.edges[segments.start : segments.stop + 1]
+        return Segments(edges - edges[0]), slice(edges[0], edges[-1])
 
     def batches(self, size: float) -> list[slice]:
-        """Ranges of whole runs with about ``size`` entries each."""
+        """Ranges of whole segments with about ``size`` entries each."""
         cuts = np.searchsorted(self.edges, np.arange(0, max(1, self.edges[-1]), size))
         cuts = np.unique(np.append(cuts, len(self.lengths)))
         return [slice(*pair) for pair in zip(cuts[:-1], cuts[1:], strict=True)]
 
-    def tiles(self, depth: int) -> tuple["Runs", Ints]:
-        """Runs of tiles that hold ``depth`` entries each, and each entry's place among them."""
-        tiles = Runs.of_lengths(-(-self.lengths // depth))
+    def tiles(self, depth: int) -> tuple["Segments", Ints]:
+        """Segments of tiles that hold ``depth`` entries each, and each entry's place among them."""
+        tiles = Segments.of_lengths(-(-self.lengths // depth))
         shift = tiles.edges[:-1] * depth - self.edges[:-1]
         return tiles, np.arange(self.edges[-1]) + self.spread(shift)
 
 
-# Indices into the coefficients with these two values appended.
-ONE, ZERO = -2, -1
-CONSTANTS = (1.0, 0.0)
-
-# Numbers in a batch of rows that stays in the cache.
-_BATCH_SIZE = 1 << 17
-
-
 @dataclass(frozen=True, eq=False)
-class Rows:
+class LeastSquaresRows:
     """Rows that each add ``-r**2 / 2`` to their unit's log-density.
 
     With ``c`` the coefficients, ``r = exp(-c[scale_index] @ scale) * data @ (c[index] - origin) @
@@ -91,8 +94,8 @@ class Rows:
     scale_index: Ints
 
 
-def batch_rows(width: int) -> int:
-    return max(_BATCH_SIZE // width, 8 * width)
+def batch_rows(width: int, batch_size: int = BATCH_SIZE) -> int:
+    return max(batch_size // width, 8 * width)
 
 
 def multiplies_latent(index: Ints) -> Bools:
@@ -100,7 +103,7 @@ def multiplies_latent(index: Ints) -> Bools:
     return (index[..., 1:] != ZERO).any(axis=-1)
 
 
-def section_rows(section: Section, index: Ints, unit: Ints) -> Rows:
+def section_rows(section: Section, index: Ints, unit: Ints, batch_size: int) -> LeastSquaresRows:
     """``index`` numbers the entries of the section's ``C``; ``unit`` replaces its own units."""
     mean, log_sigma = section.predictors
     order = slice(None) if (unit[1:] >= unit[:-1]).all() else stable_order(unit)
@@ -108,7 +111,7 @@ def section_rows(section: Section, index: Ints, unit: Ints) -> Rows:
 
     used = np.flatnonzero((index[mean.columns] != ZERO).any(axis=1))
     data = np.empty((len(used) + 1, len(unit)))
-    step = batch_rows(len(data))
+    step = batch_rows(len(data), batch_size)
     for start in range(0, len(unit), step):
         batch = slice(start, start + step)
         design = mean.design[batch] if isinstance(row, slice) else mean.design[row[batch]]
@@ -131,7 +134,7 @@ def section_rows(section: Section, index: Ints, unit: Ints) -> Rows:
         scale = np.broadcast_to(scale[:, :1].copy(), (len(scale), len(unit)))
     else:
         scale = scale[:, row]
-    return Rows(
+    return LeastSquaresRows(
         section.level,
         unit[order],
         data,
@@ -148,21 +151,16 @@ def _centre(data: Floats, fixed: Ints) -> Floats:
     origin = np.zeros(len(data))
     size = np.sqrt(gram[fixed, fixed])
     size[size == 0] = 1
-    # The ridge keeps the fit bounded when columns are collinear.
-    normal = gram[fixed][:, fixed] / size / size[:, None] + 1e-10 * np.eye(len(fixed))
+    normal = gram[fixed][:, fixed] / size / size[:, None] + _RIDGE * np.eye(len(fixed))
     origin[fixed] = np.linalg.solve(normal, -gram[fixed, -1] / size) / size
     data[-1] += origin @ data
     return origin
 
 
-# Numbers in the largest arrays of a block.
-_BLOCK_SIZE = 1 << 19
-
-
 class CoefficientPlaces:
     """Where the coefficients of sections with one shape stand."""
 
-    def __init__(self, sections: list[Rows]) -> None:
+    def __init__(self, sections: list[LeastSquaresRows]) -> None:
         self.index = np.array([rows.index for rows in sections])
         self.origin = np.array([rows.origin for rows in sections])
         self.scale_index = np.array([rows.scale_index for rows in sections])
@@ -182,35 +180,35 @@ class CoefficientPlaces:
 
 
 @dataclass(frozen=True, eq=False)
-class Panel:
-    """The `Rows` of sections with one shape, stacked.
+class TiledRows:
+    """The `LeastSquaresRows` of sections with one shape, stacked.
 
     A unit has one or more tiles, each with ``depth`` rows of every section. Rows of zeros, which
     add nothing, stand for missing responses and fill the last tile.
     """
 
-    tiles: Runs  # by unit
+    tiles: Segments  # by unit
     data: Floats  # (sections, columns, depth, tiles)
     scale: Floats  # (sections, scale columns, depth, tiles)
-    layout: CoefficientPlaces
+    places: CoefficientPlaces
 
 
 @dataclass(frozen=True, eq=False)
-class Tier:
+class ForestLevel:
     """The units of a level, sorted by parent."""
 
     own: range  # the level's places in [1, *u], with dimensions sorted by level
-    siblings: Runs  # by parent; at the top each unit stands alone
+    siblings: Segments  # by parent; at the top each unit stands alone
     weight: Floats
     total_weight: Floats  # the product of the unit's weight and those of all above it
-    panels: tuple[Panel, ...] = ()
+    tables: tuple[TiledRows, ...] = ()
 
     @cached_property
     def size(self) -> int:
         return len(self.weight)
 
 
-Forest = list[Tier]
+Forest = list[ForestLevel]
 
 
 def bare_forest(problem: Problem) -> tuple[Forest, list[Ints]]:
@@ -221,36 +219,38 @@ def bare_forest(problem: Problem) -> tuple[Forest, list[Ints]]:
         weight = np.ones(level.size) if level.weight is None else level.weight
         place = np.arange(level.size)
         if not level.parents:
-            start, siblings, total = 1, Runs(np.arange(level.size + 1)), weight
+            start, siblings, total = 1, Segments(np.arange(level.size + 1)), weight
         else:
             above, parent = forest[-1], places[-1][level.parent]
             order = stable_order(parent)
             place[order] = np.arange(level.size)
-            siblings = Runs.of_lengths(np.bincount(parent, minlength=above.size))
+            siblings = Segments.of_lengths(np.bincount(parent, minlength=above.size))
             start, weight = above.own.stop, weight[order]
             total = weight * siblings.spread(above.total_weight)
         stop = start + int(np.count_nonzero(problem.structure.dimension_levels == number))
-        forest.append(Tier(range(start, stop), siblings, weight, total))
+        forest.append(ForestLevel(range(start, stop), siblings, weight, total))
         places.append(place)
     return forest, places
 
 
-def with_rows(forest: Forest, sections: list[Rows]) -> Forest:
-    shapes: list[dict[tuple[int, int], list[Rows]]] = [defaultdict(list) for _ in forest]
+def with_rows(forest: Forest, sections: list[LeastSquaresRows]) -> Forest:
+    shapes: list[dict[tuple[int, int], list[LeastSquaresRows]]] = [
+        defaultdict(list) for _ in forest
+    ]
     for rows in sections:
         shapes[rows.level][len(rows.data), len(rows.scale)].append(rows)
     return [
-        replace(tier, panels=tuple(_stack(alike, tier.size) for alike in by_shape.values()))
-        for tier, by_shape in zip(forest, shapes, strict=True)
+        replace(level, tables=tuple(_tiled(alike, level.size) for alike in by_shape.values()))
+        for level, by_shape in zip(forest, shapes, strict=True)
     ]
 
 
-def _stack(sections: list[Rows], units: int) -> Panel:
+def _tiled(sections: list[LeastSquaresRows], units: int) -> TiledRows:
     longest = np.ones(units, dtype=int)
     for rows in sections:
         np.maximum(longest, np.bincount(rows.unit, minlength=units), out=longest)
     depth = int(longest.max() if longest.max() <= 2 * longest.mean() else longest.mean())
-    tiles = Runs.of_lengths(-(-longest // depth))
+    tiles = Segments.of_lengths(-(-longest // depth))
     shape = depth, tiles.edges[-1]
     data = np.zeros((len(sections), len(sections[0].data), *shape))
     scale = np.zeros((len(sections), len(sections[0].scale), *shape))
@@ -259,36 +259,37 @@ def _stack(sections: list[Rows], units: int) -> Panel:
         if shape == (1, units):
             place = 0, slice(None) if len(rows.unit) == units else rows.unit
         else:
-            runs = Runs.of_lengths(np.bincount(rows.unit, minlength=units))
-            rank = np.arange(len(rows.unit)) - runs.spread(runs.edges[:-1])
-            place = rank % depth, rank // depth + runs.spread(tiles.edges[:-1])
+            segments = Segments.of_lengths(np.bincount(rows.unit, minlength=units))
+            rank = np.arange(len(rows.unit)) - segments.spread(segments.edges[:-1])
+            place = rank % depth, rank // depth + segments.spread(tiles.edges[:-1])
         data[number][:, *place] = rows.data
         scale[number][:, *place] = rows.scale
-    return Panel(tiles, data, scale, CoefficientPlaces(sections))
+    return TiledRows(tiles, data, scale, CoefficientPlaces(sections))
 
 
 def cluster_sizes(forest: Forest, hessian: bool) -> Floats:
     """The numbers that each cluster adds to the largest arrays of a pass."""
     below: Floats | float = 0.0
-    for tier in reversed(forest):
-        sizes, width = np.ones(tier.size) + below, tier.own.stop
-        for panel in tier.panels:
-            sections, columns, depth, _ = panel.data.shape
-            sizes += panel.tiles.lengths * sections * (columns + width) * depth
-            sizes += len(panel.layout.coefficients) * (
+    for level in reversed(forest):
+        sizes, width = np.ones(level.size) + below, level.own.stop
+        for table in level.tables:
+            sections, columns, depth, _ = table.data.shape
+            sizes += table.tiles.lengths * sections * (columns + width) * depth
+            sizes += len(table.places.coefficients) * (
                 width * (width + 1) / 2 if hessian else width
             )
-        below = tier.siblings.sum(sizes)
+        below = level.siblings.sum(sizes)
     return sizes
 
 
-def blocks(forest: Forest, hessian: bool) -> list[Forest]:
+def blocks(forest: Forest, hessian: bool, batch_size: int) -> list[Forest]:
     """The forest in pieces of whole clusters."""
-    sizes = Runs.of_lengths(cluster_sizes(forest, hessian))
-    count = sum(len(panel.layout.coefficients) for tier in forest for panel in tier.panels)
+    sizes = Segments.of_lengths(cluster_sizes(forest, hessian))
+    count = sum(len(table.places.coefficients) for level in forest for table in level.tables)
     # A block's Hessian is the product of a matrix with a row for each coefficient. Its rows must be
     # long for that to be efficient.
-    size = max(_BLOCK_SIZE, hessian * count * max(_BLOCK_SIZE // 64, 4 * count))
+    size = _BLOCK_BATCHES * batch_size
+    size = max(size, hessian * count * max(size // 64, 4 * count))
     if sizes.edges[-1] <= size:
         return [forest]
     return [_cut(forest, batch) for batch in sizes.batches(size)]
@@ -296,15 +297,15 @@ def blocks(forest: Forest, hessian: bool) -> list[Forest]:
 
 def _cut(forest: Forest, units: slice) -> Forest:
     block = []
-    for tier in forest:
-        siblings, units = tier.siblings.cut(units)
+    for level in forest:
+        siblings, units = level.siblings.cut(units)
         if units.start == units.stop:
             break
-        panels = []
-        for panel in tier.panels:
-            tiles, part = panel.tiles.cut(units)
-            data, scale = panel.data[..., part], panel.scale[..., part]
-            panels.append(replace(panel, tiles=tiles, data=data, scale=scale))
-        weights = tier.weight[units], tier.total_weight[units]
-        block.append(Tier(tier.own, siblings, *weights, tuple(panels)))
+        tables = []
+        for table in level.tables:
+            tiles, part = table.tiles.cut(units)
+            data, scale = table.data[..., part], table.scale[..., part]
+            tables.append(replace(table, tiles=tiles, data=data, scale=scale))
+        weights = level.weight[units], level.total_weight[units]
+        block.append(ForestLevel(level.own, siblings, *weights, tuple(tables)))
     return block

@@ -9,10 +9,11 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem
 from lvmodels.core.weights import lifted
 from lvmodels.integrate.gaussian.forest import (
+    BATCH_SIZE,
     CONSTANTS,
     ZERO,
     Forest,
-    Rows,
+    LeastSquaresRows,
     bare_forest,
     blocks,
     cluster_sizes,
@@ -28,15 +29,17 @@ from lvmodels.parallel import map_blocks
 _FEW_OBSERVATIONS = 1500
 
 
-def closed_form(problem: Problem) -> Integrator | None:
+def closed_form(
+    problem: Problem, few_observations: int = _FEW_OBSERVATIONS, batch_size: int = BATCH_SIZE
+) -> Integrator | None:
     """The exact integrator, or None unless the responses are jointly normal."""
-    if problem.structure.mixtures or any(s.family.name != "gaussian" for s in problem.sections):
+    if problem.structure.mixtures or not all(s.family.normal for s in problem.sections):
         return None
     live = problem.live()
     for section, mask in zip(problem.sections, live, strict=True):
         if mask[section.predictors[1].columns, 1:].any():
             return None
-    return ClosedForm(problem, live)
+    return ClosedForm(problem, live, problem.n_observations >= few_observations, batch_size)
 
 
 class ClosedForm(Integrator):
@@ -48,17 +51,19 @@ class ClosedForm(Integrator):
 
     exact = True
 
-    def __init__(self, problem: Problem, live: list[Bools]) -> None:
-        self.problem = problem
+    def __init__(
+        self, problem: Problem, live: list[Bools], condensed: bool, batch_size: int
+    ) -> None:
+        self.problem, self._condenses, self._batch_size = problem, condensed, batch_size
         self._bare, self._places = bare_forest(problem)
-        slots = np.append(0, 1 + np.argsort(problem.structure.dimension_levels, kind="stable"))
+        components = np.append(0, 1 + np.argsort(problem.structure.dimension_levels, kind="stable"))
         self._indices: list[Ints] = []
         self._cuts: dict[tuple[bool, bool], list[Forest]] = {}
         self._count = 0
         for section, mask in zip(problem.sections, live, strict=True):
             index = np.full(mask.shape, ZERO)
             index[mask] = self._count + np.arange(np.count_nonzero(mask))
-            self._indices.append(index[:, slots[: self._bare[section.level].own.stop]])
+            self._indices.append(index[:, components[: self._bare[section.level].own.stop]])
             self._count += int(np.count_nonzero(mask))
 
     @property
@@ -110,14 +115,16 @@ class ClosedForm(Integrator):
     def _blocks(self, by_cluster: bool, hessian: bool) -> list[Forest]:
         if (by_cluster, hessian) not in self._cuts:
             forests = self._whole if by_cluster else self._condensed
-            self._cuts[by_cluster, hessian] = [b for f in forests for b in blocks(f, hessian)]
+            self._cuts[by_cluster, hessian] = [
+                b for f in forests for b in blocks(f, hessian, self._batch_size)
+            ]
         return self._cuts[by_cluster, hessian]
 
-    def _rows(self) -> Iterator[Rows]:
+    def _rows(self) -> Iterator[LeastSquaresRows]:
         for section, index in zip(self.problem.sections, self._indices, strict=True):
             if len(section.y):
                 unit = self._places[section.level][section.unit] if section.level else section.unit
-                yield section_rows(section, index, unit)
+                yield section_rows(section, index, unit, self._batch_size)
 
     @cached_property
     def _whole(self) -> list[Forest]:
@@ -125,9 +132,9 @@ class ClosedForm(Integrator):
 
     @cached_property
     def _condensed(self) -> list[Forest]:
-        if self.problem.n_observations < _FEW_OBSERVATIONS:
+        if not self._condenses:
             return self._whole
-        return condense(self._bare, self._rows())
+        return condense(self._bare, self._rows(), self._batch_size)
 
     @cached_property
     def _normaliser(self) -> Floats:

@@ -1,7 +1,14 @@
 """Sufficient statistics, in the form of a smaller data set with the same total likelihood.
 
 Rows rather than sums of squares stand for the data, so residuals are formed before they are
-squared, and one algorithm serves both the data and their statistics.
+squared, and one algorithm serves both the data and their statistics. There are two reductions.
+
+Within a unit, rows ``[Z X y]`` of equal scale enter only through their cross-products, so a QR
+factorisation leaves one row for each column of ``Z``, and others in which ``Z`` is zero. Those do
+not involve the latent variables, and are pooled over units by a second factorisation.
+
+Units with the same ``Z`` have log-likelihoods that are one quadratic function of their ``[X y]``,
+so any weighted units with the same mean and covariance can replace them.
 """
 
 from collections.abc import Iterable
@@ -12,37 +19,39 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints, stable_order
 from lvmodels.integrate.gaussian.forest import (
     Forest,
-    Panel,
-    Rows,
-    Runs,
-    Tier,
+    ForestLevel,
+    LeastSquaresRows,
+    Segments,
+    TiledRows,
     batch_rows,
     multiplies_latent,
     with_rows,
 )
 from lvmodels.parallel import map_blocks
 
-# More rows of a unit than this are rotated in parts, which bounds the working copies.
-_LONGEST_RUN = 50_000
+# Rotating a unit's rows pays only if it has over this many for each that would be left.
+_LEAST_REDUCTION = 1.5
 
 
-def condense(forest: Forest, sections: Iterable[Rows]) -> list[Forest]:
+def condense(forest: Forest, sections: Iterable[LeastSquaresRows], batch_size: int) -> list[Forest]:
     """Forests whose log-likelihoods add up to that of these rows in this bare forest."""
-    between: list[Rows] = []
-    within: list[Rows] = []
+    between: list[LeastSquaresRows] = []
+    within: list[LeastSquaresRows] = []
     for rows in sections:
-        kept, remainder = _split_rows(rows, forest[rows.level].total_weight)
+        kept, remainder = _split_rows(rows, forest[rows.level].total_weight, batch_size)
         between += kept
         within += remainder
     *outer, innermost = with_rows(forest, between)
-    forests = [[*outer, _pool_units(innermost, top=not outer)]]
+    forests = [[*outer, _pool_units(innermost, not outer, batch_size)]]
     if within:
-        alone = Tier(range(1, 1), Runs(np.arange(2)), np.ones(1), np.ones(1))
+        alone = ForestLevel(range(1, 1), Segments(np.arange(2)), np.ones(1), np.ones(1))
         forests.append(with_rows([alone], within))
     return forests
 
 
-def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
+def _split_rows(
+    rows: LeastSquaresRows, weight: Floats, batch_size: int
+) -> tuple[list[LeastSquaresRows], list[LeastSquaresRows]]:
     """Rotate each unit's rows into one for each latent column, and others that are free of them.
 
     The others are pooled over units. Only rows with equal scale can be rotated together.
@@ -50,7 +59,9 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     mask = multiplies_latent(rows.index)
     latent, fixed = np.flatnonzero(mask), np.flatnonzero(~mask)
     count = len(rows.unit)
-    if count <= 1.5 * len(latent) * (1 + np.count_nonzero(rows.unit[1:] != rows.unit[:-1])):
+    if count <= _LEAST_REDUCTION * len(latent) * (
+        1 + np.count_nonzero(rows.unit[1:] != rows.unit[:-1])
+    ):
         return [rows], []
     example, stratum = _distinct(rows.scale, count)
     if len(example) * len(fixed) * 4 > count:
@@ -59,25 +70,28 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     if len(example) > 1:
         order = stable_order(stratum)
         cell = (stratum * len(weight) + cell)[order]
-    cells = Runs.of_equal(cell)
-    if count <= 1.5 * len(latent) * len(cells.lengths):
+    cells = Segments.of_equal(cell)
+    if count <= _LEAST_REDUCTION * len(latent) * len(cells.lengths):
         return [rows], []
-    if cells.lengths.max() > _LONGEST_RUN:
-        cells = Runs(np.union1d(cells.edges, np.arange(0, count, _LONGEST_RUN)))
+    # A unit with more rows is rotated in parts, which bounds the working copies.
+    if cells.lengths.max() > (longest := batch_size // 2):
+        cells = Segments(np.union1d(cells.edges, np.arange(0, count, longest)))
     stratum, unit = np.divmod(cell[cells.edges[:-1]], len(weight))
     columns = np.concatenate([latent, fixed])
 
     def split(batch: slice) -> tuple[Floats, Floats, Ints]:
-        runs, part = cells.cut(batch)
+        segments, part = cells.cut(batch)
         data = (rows.data[:, part] if order is None else rows.data[:, order[part]])[columns]
-        leading = _eliminate(data, runs, len(latent))
-        remainder = data[len(latent) :] * runs.spread(np.sqrt(weight[unit[batch]]))
-        return leading, *_triangles(remainder, runs.spread(stratum[batch]))
+        leading = _orthogonalise(data, segments, len(latent))
+        remainder = data[len(latent) :] * segments.spread(np.sqrt(weight[unit[batch]]))
+        return leading, *_triangles(remainder, segments.spread(stratum[batch]))
 
-    parts = zip(*map_blocks(split, cells.batches(batch_rows(len(columns)))), strict=True)
+    parts = zip(
+        *map_blocks(split, cells.batches(batch_rows(len(columns), batch_size))), strict=True
+    )
     leading, remainder, owner = (np.concatenate(part, axis=-1) for part in parts)
     remainder, owner = _triangles(remainder, owner)
-    within = Rows(
+    within = LeastSquaresRows(
         0,
         np.zeros_like(owner),
         remainder,
@@ -89,7 +103,7 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     if not len(latent):
         return [], [within]
     by_unit = stable_order(unit)
-    between = Rows(
+    between = LeastSquaresRows(
         rows.level,
         unit[by_unit].repeat(len(latent)),
         leading.transpose(1, 2, 0)[:, by_unit].reshape(len(columns), -1),
@@ -101,17 +115,17 @@ def _split_rows(rows: Rows, weight: Floats) -> tuple[list[Rows], list[Rows]]:
     return [between], [within]
 
 
-def _eliminate(data: Floats, runs: Runs, count: int) -> Floats:
-    """Gram-Schmidt on the first columns within each run: (count, columns, runs) rows of R.
+def _orthogonalise(data: Floats, segments: Segments, count: int) -> Floats:
+    """Gram-Schmidt on the first columns within each segment: (count, columns, segments) rows of R.
 
     The other columns of ``data`` become residuals.
     """
-    leading = np.zeros((count, len(data), len(runs.lengths)))
+    leading = np.zeros((count, len(data), len(segments.lengths)))
     for number, column in enumerate(data[:count]):
-        products = runs.sum(data[number:] * column)
+        products = segments.sum(data[number:] * column)
         norm = np.sqrt(np.where(products[0] > 0, products[0], np.inf))
         leading[number, number:] = products / norm
-        data[number + 1 :] -= runs.spread(leading[number, number + 1 :] / norm) * column
+        data[number + 1 :] -= segments.spread(leading[number, number + 1 :] / norm) * column
     return leading
 
 
@@ -119,16 +133,16 @@ def _triangles(data: Floats, group: Ints) -> tuple[Floats, Ints]:
     """For each group of sorted rows, as many rows as columns with the same cross-products."""
     width = len(data)
     while True:
-        runs = Runs.of_equal(group)
-        depth = max(2 * width, min(int(runs.lengths.mean()), 2 * batch_rows(width)))
-        tiles, place = runs.tiles(depth)
+        segments = Segments.of_equal(group)
+        depth = max(2 * width, min(int(segments.lengths.mean()), 2 * batch_rows(width)))
+        tiles, place = segments.tiles(depth)
         if tiles.edges[-1] * depth > len(group):
             padded = np.zeros((width, tiles.edges[-1] * depth))
             padded[:, place] = data
             data = padded
         triangles = np.linalg.qr(data.reshape(width, -1, depth).transpose(1, 2, 0), mode="r")
         data = np.reshape(triangles, (-1, width)).T
-        group = tiles.spread(group[runs.edges[:-1]]).repeat(width)
+        group = tiles.spread(group[segments.edges[:-1]]).repeat(width)
         if tiles.single:
             return data, group
 
@@ -149,50 +163,50 @@ def _distinct(columns: Iterable[Floats], count: int) -> tuple[Ints, Ints]:
     return np.concatenate([example, np.flatnonzero(unlike)]), number
 
 
-def _pool_units(tier: Tier, top: bool) -> Tier:
+def _pool_units(level: ForestLevel, top: bool, batch_size: int) -> ForestLevel:
     """Replace many childless units of one pattern by a few with the same two moments.
 
     Units have one pattern if they share parent, latent columns and scale. Their log-likelihood is
     then the same quadratic function of the other columns, the response among them.
     """
-    if not tier.panels or not all(panel.tiles.single for panel in tier.panels):
-        return tier
-    keys = [] if top else [tier.siblings.spread(np.arange(len(tier.siblings.lengths)))]
-    for panel in tier.panels:
-        keys += [*panel.scale.reshape(-1, tier.size), *_by_unit(panel, latent=True)]
-    example, pattern = _distinct(keys, tier.size)
-    values = [column for panel in tier.panels for column in _by_unit(panel, latent=False)]
+    if not level.tables or not all(table.tiles.single for table in level.tables):
+        return level
+    keys = [] if top else [level.siblings.spread(np.arange(len(level.siblings.lengths)))]
+    for table in level.tables:
+        keys += [*table.scale.reshape(-1, level.size), *_by_unit(table, latent=True)]
+    example, pattern = _distinct(keys, level.size)
+    values = [column for table in level.tables for column in _by_unit(table, latent=False)]
     values, copies = _without_copies(values)
     points = len(values) + 1
     common = np.bincount(pattern) > 2 * points
     if not common.any():
-        return tier
+        return level
 
     kept, pooled = np.flatnonzero(~common[pattern]), np.flatnonzero(common[pattern])
     corners, weight = _simplices(
-        values, tier.weight, pooled[stable_order(pattern[pooled])], pattern
+        values, level.weight, pooled[stable_order(pattern[pooled])], pattern, batch_size
     )
     source = np.concatenate([kept, example[common].repeat(points)])
     order = stable_order(source)
-    source, weight = source[order], np.concatenate([tier.weight[kept], weight])[order]
-    singles = Runs(np.arange(len(source) + 1))
-    panels = tuple(
+    source, weight = source[order], np.concatenate([level.weight[kept], weight])[order]
+    singles = Segments(np.arange(len(source) + 1))
+    tables = tuple(
         replace(p, tiles=singles, data=p.data.take(source, -1), scale=p.scale.take(source, -1))
-        for p in tier.panels
+        for p in level.tables
     )
     stand_ins = np.argsort(order)[len(kept) :]
-    targets = [column for panel in panels for column in _by_unit(panel, latent=False)]
+    targets = [column for table in tables for column in _by_unit(table, latent=False)]
     for column, copy in zip(targets, copies, strict=True):
         column[stand_ins] = corners[copy]
-    siblings = singles if top else Runs(np.searchsorted(source, tier.siblings.edges))
-    total_weight = weight * (tier.total_weight[source] / tier.weight[source])
-    return Tier(tier.own, siblings, weight, total_weight, panels)
+    siblings = singles if top else Segments(np.searchsorted(source, level.siblings.edges))
+    total_weight = weight * (level.total_weight[source] / level.weight[source])
+    return ForestLevel(level.own, siblings, weight, total_weight, tables)
 
 
-def _by_unit(panel: Panel, latent: bool) -> list[Floats]:
+def _by_unit(table: TiledRows, latent: bool) -> list[Floats]:
     """Views of the data's latent columns or of the others, each with a value for every unit."""
-    chosen = np.argwhere(multiplies_latent(panel.layout.index) == latent)
-    return [layer for section, column in chosen for layer in panel.data[section, column]]
+    chosen = np.argwhere(multiplies_latent(table.places.index) == latent)
+    return [layer for section, column in chosen for layer in table.data[section, column]]
 
 
 def _without_copies(columns: list[Floats]) -> tuple[list[Floats], list[int]]:
@@ -209,7 +223,7 @@ def _without_copies(columns: list[Floats]) -> tuple[list[Floats], list[int]]:
 
 
 def _simplices(
-    columns: list[Floats], weight: Floats, units: Ints, pattern: Ints
+    columns: list[Floats], weight: Floats, units: Ints, pattern: Ints, batch_size: int
 ) -> tuple[Floats, Floats]:
     """For each pattern, the corners of a simplex with its mean and covariance; and their weights.
 
@@ -221,7 +235,7 @@ def _simplices(
         data = np.array([np.ones(len(batch)), *(column[batch] for column in columns)])
         return _triangles(data * np.sqrt(weight[batch]), pattern[batch])
 
-    batches = np.array_split(units, 1 + len(units) // batch_rows(width))
+    batches = np.array_split(units, 1 + len(units) // batch_rows(width, batch_size))
     parts = zip(*map_blocks(reduce, batches), strict=True)
     roots, _ = _triangles(*(np.concatenate(part, axis=-1) for part in parts))
     # Only a triangle's first row has a constant. This rotation shares it equally among the rows.

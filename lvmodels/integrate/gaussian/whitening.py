@@ -1,12 +1,19 @@
 """The change of variables that makes the posterior standard normal, and the derivatives in it.
 
 For each unit ``[1, *u] = basis @ [1, *e]``, where the ``e`` of all units are independent standard
-normals given the data. A basis is lower triangular, and its leading part is the parent's.
+normals given the data. A basis is lower triangular, and its leading part is the parent's. With
+``r`` the standardised residuals and ``m`` the posterior mean, both at ``e = 0``, a cluster's
+log-likelihood is its responses' normalising terms plus, summed over its units::
+
+    log(det(basis[own, own])) - (r'r + m[own]' m[own]) / 2
 
 The complete-data score is a quadratic in the standard normals ``e``. Written in the orthonormal
 polynomials 1, ``e[i]``, ``e[i] e[j]`` and ``(e[i]**2 - 1) / sqrt(2)``, its constant is the score
 and its variance is a sum of squares. A unit keeps the terms that involve its own ``e`` and passes
 the others to its parent.
+
+In subscripts, s is the section, c the column, k the row of a tile, t the tile, u the unit, and p
+the coefficient.
 """
 
 from dataclasses import dataclass
@@ -17,7 +24,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.integrate.gaussian.elimination import back_substitute, eliminate
-from lvmodels.integrate.gaussian.forest import Forest, Panel, Tier
+from lvmodels.integrate.gaussian.forest import Forest, ForestLevel, TiledRows
 
 # An elimination loses as many digits as the largest precision has. Beyond this one it is repeated
 # in the new variables, which restores them.
@@ -30,9 +37,9 @@ _LOST_PIVOT = 1e-15
 
 @dataclass(eq=False)
 class Whitened:
-    """A tier at given coefficients. Each list has an entry for each of its panels."""
+    """A level at given coefficients. Each list has an entry for each of its tables."""
 
-    tier: Tier
+    level: ForestLevel
     basis: Floats  # (1 + dimensions, 1 + dimensions, units)
     designs: list[Floats]  # (sections, columns, depth, tiles): the data over sigma
     # (sections, 1 + dimensions, depth, tiles): what multiplies [1, *e] in (mean - y) / sigma
@@ -41,7 +48,7 @@ class Whitened:
 
 def whiten(forest: Forest, coefficients: Floats) -> list[Whitened]:
     """The bases hold NaN if the coefficients are too extreme."""
-    states = [_start(tier, coefficients) for tier in forest]
+    states = [_start(level, coefficients) for level in forest]
     for _ in range(_MOST_ROUNDS):
         steps, precision = _eliminate(states)
         _substitute(states, steps)
@@ -58,70 +65,70 @@ def cluster_loglikes(states: list[Whitened]) -> Floats:
     """Each cluster's log-likelihood, without the normalising terms of its responses."""
     below: Floats | float = 0.0
     for state in reversed(states):
-        tier = state.tier
-        squares = np.square(state.basis[tier.own.start :, 0]).sum(axis=0)
-        for panel, residual in zip(tier.panels, state.residuals, strict=True):
-            squares += panel.tiles.sum(np.einsum("skt,skt->t", residual[:, 0], residual[:, 0]))
-        loglike = np.log(state.basis.diagonal()[:, tier.own.start :]).sum(axis=1)
+        level = state.level
+        squares = np.square(state.basis[level.own.start :, 0]).sum(axis=0)
+        for table, residual in zip(level.tables, state.residuals, strict=True):
+            squares += table.tiles.sum(np.einsum("skt,skt->t", residual[:, 0], residual[:, 0]))
+        loglike = np.log(state.basis.diagonal()[:, level.own.start :]).sum(axis=1)
         loglike += below - squares / 2
-        below = tier.siblings.sum(tier.weight * loglike)
+        below = level.siblings.sum(level.weight * loglike)
     return loglike
 
 
-def _start(tier: Tier, coefficients: Floats) -> Whitened:
-    basis = np.eye(tier.own.stop)[..., None].repeat(tier.size, axis=2)
+def _start(level: ForestLevel, coefficients: Floats) -> Whitened:
+    basis = np.eye(level.own.stop)[..., None].repeat(level.size, axis=2)
     designs, residuals = [], []
-    for panel in tier.panels:
-        design = panel.data * np.exp(-_log_sigma(panel, coefficients))[:, None]
-        matrix = coefficients[panel.layout.index]
-        matrix[..., 0] -= panel.layout.origin
+    for table in level.tables:
+        design = table.data * np.exp(-_log_sigma(table, coefficients))[:, None]
+        matrix = coefficients[table.places.index]
+        matrix[..., 0] -= table.places.origin
         residual = matrix.transpose(0, 2, 1) @ design.reshape(*design.shape[:2], -1)
         designs.append(design)
         residuals.append(residual.reshape(*residual.shape[:2], *design.shape[2:]))
-    return Whitened(tier, basis, designs, residuals)
+    return Whitened(level, basis, designs, residuals)
 
 
-def _log_sigma(panel: Panel, coefficients: Floats) -> Floats:
-    return np.einsum("sc,sckt->skt", coefficients[panel.layout.scale_index], panel.scale)
+def _log_sigma(table: TiledRows, coefficients: Floats) -> Floats:
+    return np.einsum("sc,sckt->skt", coefficients[table.places.scale_index], table.scale)
 
 
 def _eliminate(states: list[Whitened]) -> tuple[list[Floats], float]:
     """`eliminate` at each level, from the innermost up. Also returns the largest precision."""
     steps, largest, below = [], np.float64(0), None
     for state in reversed(states):
-        tier = state.tier
-        prior = state.basis[tier.own.start :]
+        level = state.level
+        prior = state.basis[level.own.start :]
         gram = np.einsum("kiu,kju->iju", prior, prior)
-        for panel, residual in zip(tier.panels, state.residuals, strict=True):
-            gram += panel.tiles.sum(np.einsum("sikt,sjkt->ijt", residual, residual))
+        for table, residual in zip(level.tables, state.residuals, strict=True):
+            gram += table.tiles.sum(np.einsum("sikt,sjkt->ijt", residual, residual))
         if below is not None:
             gram += below
-        largest = np.maximum(largest, gram.diagonal()[:, tier.own.start :].max(initial=0))
-        eliminate(gram, tier.own.start, partial(np.maximum, _LOST_PIVOT * largest))
+        largest = np.maximum(largest, gram.diagonal()[:, level.own.start :].max(initial=0))
+        eliminate(gram, level.own.start, partial(np.maximum, _LOST_PIVOT * largest))
         steps.append(gram)
         if state is not states[0]:
-            below = tier.siblings.sum(gram[: tier.own.start, : tier.own.start] * tier.weight)
+            below = level.siblings.sum(gram[: level.own.start, : level.own.start] * level.weight)
     return steps[::-1], float(largest)
 
 
 def _substitute(states: list[Whitened], steps: list[Floats]) -> None:
     """From the top down, turn the regressions into a change of variables, and apply it."""
-    above = np.ones((1, 1, states[0].tier.size))
+    above = np.ones((1, 1, states[0].level.size))
     for state, change in zip(states, steps, strict=True):
-        tier, outer = state.tier, state.tier.own.start
+        level, outer = state.level, state.level.own.start
         centre, _ = back_substitute(change, outer)
-        change[:outer, :outer], change[:outer, outer:] = tier.siblings.spread(above), 0
+        change[:outer, :outer], change[:outer, outer:] = level.siblings.spread(above), 0
         if outer > 1:
             centre[...] = np.einsum("dku,kju->dju", centre, change[:outer, :outer])
         state.basis = np.einsum("iku,kju->iju", state.basis, change)
         state.residuals = [
-            np.einsum("sikt,ijt->sjkt", residual, panel.tiles.spread(change))
-            for panel, residual in zip(tier.panels, state.residuals, strict=True)
+            np.einsum("sikt,ijt->sjkt", residual, table.tiles.spread(change))
+            for table, residual in zip(level.tables, state.residuals, strict=True)
         ]
         above = change
 
 
-class Expansion(NamedTuple):
+class ScoreTerms(NamedTuple):
     """The terms of one degree in some coefficients' complete-data scores."""
 
     coefficients: Ints
@@ -131,19 +138,19 @@ class Expansion(NamedTuple):
 def derivatives(states: list[Whitened], count: int, order: int) -> tuple[Floats, Floats | None]:
     """The (coefficients, clusters) scores and, for ``order`` 2, the weighted total Hessian."""
     hessian = np.zeros((count, count)) if order == 2 else None
-    by_degree: list[list[Expansion]] = [[], [], []]
+    by_degree: list[list[ScoreTerms]] = [[], [], []]
     for state in reversed(states):
-        tier = state.tier
-        for panel, design, residual in zip(
-            tier.panels, state.designs, state.residuals, strict=True
+        level = state.level
+        for table, design, residual in zip(
+            level.tables, state.designs, state.residuals, strict=True
         ):
-            scores = _PanelScores(state, panel, design, residual)
+            scores = _CompleteScores(state, table, design, residual)
             by_degree[0].append(scores.constant())
             if hessian is not None:
                 by_degree[1].append(scores.linear())
                 by_degree[2].append(scores.quadratic())
                 scores.add_mean_hessian(hessian)
-        outer = tier.own.start - 1
+        outer = level.own.start - 1
         for degree, inherited in enumerate([1, outer, outer * (outer + 1) // 2]):
             if not by_degree[degree]:
                 continue
@@ -153,49 +160,49 @@ def derivatives(states: list[Whitened], count: int, order: int) -> tuple[Floats,
                 hessian[coefficients[:, None], coefficients] += own @ own.T
             if state is not states[0]:
                 # Terms other than the constant already carry the root of the total weight.
-                weight = np.sqrt(tier.weight) if degree else tier.weight
-                terms = tier.siblings.sum(terms[:, :inherited] * weight)
-            by_degree[degree] = [Expansion(coefficients, terms)]
-    by_cluster = np.zeros((count, states[0].tier.size))
+                weight = np.sqrt(level.weight) if degree else level.weight
+                terms = level.siblings.sum(terms[:, :inherited] * weight)
+            by_degree[degree] = [ScoreTerms(coefficients, terms)]
+    by_cluster = np.zeros((count, states[0].level.size))
     for coefficients, terms in by_degree[0]:
         by_cluster[coefficients] = terms[:, 0]
     return by_cluster, hessian
 
 
-def _join(expansions: list[Expansion]) -> Expansion:
-    if len(expansions) == 1:
-        return expansions[0]
-    return Expansion(*(np.concatenate(part) for part in zip(*expansions, strict=True)))
+def _join(parts: list[ScoreTerms]) -> ScoreTerms:
+    if len(parts) == 1:
+        return parts[0]
+    return ScoreTerms(*(np.concatenate(part) for part in zip(*parts, strict=True)))
 
 
-class _PanelScores:
-    """The complete-data scores of a panel's coefficients, by unit.
+class _CompleteScores:
+    """The complete-data scores of a table's coefficients, by unit.
 
     With ``w = [1, *e]``, a coefficient of the mean has the score ``(pull @ w) * (row @ w)``, for
     its column's ``pull`` and its dimension's ``row`` of the basis. One of the scale has
     ``w @ spread @ w``.
     """
 
-    def __init__(self, state: Whitened, panel: Panel, design: Floats, residual: Floats) -> None:
-        self.panel, self.design, self.residual = panel, design, residual
-        self.layout = layout = panel.layout
-        self.basis, self.weight = state.basis, state.tier.total_weight
-        pulls = -panel.tiles.sum(np.einsum("sckt,sikt->scit", design[:, :-1], residual))
-        pulls = pulls[layout.section, layout.column]
-        self.fixed_pulls, self.pulls = pulls[: layout.fixed], pulls[layout.fixed :]
-        self.rows = self.basis[layout.dimension[layout.fixed :]]
-        self.scaled = panel.scale[:, :, None] * residual[:, None]
+    def __init__(self, state: Whitened, table: TiledRows, design: Floats, residual: Floats) -> None:
+        self.table, self.design, self.residual = table, design, residual
+        self.places = places = table.places
+        self.basis, self.weight = state.basis, state.level.total_weight
+        pulls = -table.tiles.sum(np.einsum("sckt,sikt->scit", design[:, :-1], residual))
+        pulls = pulls[places.section, places.column]
+        self.fixed_pulls, self.pulls = pulls[: places.fixed], pulls[places.fixed :]
+        self.rows = self.basis[places.dimension[places.fixed :]]
+        self.scaled = table.scale[:, :, None] * residual[:, None]
         self.squares = np.einsum("scikt,sikt->sckt", self.scaled, residual)
 
-    def constant(self) -> Expansion:
+    def constant(self) -> ScoreTerms:
         terms = [
             self.fixed_pulls[:, 0],
             np.einsum("piu,piu->pu", self.pulls, self.rows),
-            self.panel.tiles.sum(self.squares.sum(axis=2)).reshape(-1, len(self.weight)),
+            self.table.tiles.sum(self.squares.sum(axis=2)).reshape(-1, len(self.weight)),
         ]
-        return Expansion(self.layout.coefficients, np.concatenate(terms)[:, None])
+        return ScoreTerms(self.places.coefficients, np.concatenate(terms)[:, None])
 
-    def linear(self) -> Expansion:
+    def linear(self) -> ScoreTerms:
         terms = np.concatenate(
             [
                 self.fixed_pulls[:, 1:],
@@ -204,12 +211,12 @@ class _PanelScores:
             ]
         )
         terms *= np.sqrt(self.weight)
-        return Expansion(self.layout.coefficients, terms)
+        return ScoreTerms(self.places.coefficients, terms)
 
-    def quadratic(self) -> Expansion:
+    def quadratic(self) -> ScoreTerms:
         root = np.sqrt(self.weight)
         pulls, rows, width = self.pulls * root, self.rows, len(self.basis)
-        coefficients = self.layout.coefficients[self.layout.fixed :]
+        coefficients = self.places.coefficients[self.places.fixed :]
         terms = np.empty((len(coefficients), width * (width - 1) // 2, len(root)))
         for i in range(1, width):
             pairs, partners = terms[:, i * (i - 1) // 2 : i * (i + 1) // 2], slice(1, i + 1)
@@ -217,33 +224,33 @@ class _PanelScores:
             pairs[: len(pulls)] += rows[:, i, None] * pulls[:, partners]
             np.multiply(self._spread(i, partners), 2 * root, out=pairs[len(pulls) :])
             pairs[:, -1] *= 0.5**0.5
-        return Expansion(coefficients, terms)
+        return ScoreTerms(coefficients, terms)
 
     def _spread(self, row: int, columns: slice) -> Floats:
         spread = np.einsum("sckt,sikt->scit", self.scaled[:, :, row], self.residual[:, columns])
         sections, count, width, _ = spread.shape
-        return self.panel.tiles.sum(spread).reshape(sections * count, width, len(self.weight))
+        return self.table.tiles.sum(spread).reshape(sections * count, width, len(self.weight))
 
     def add_mean_hessian(self, hessian: Floats) -> None:
         """Add the posterior mean of the complete-data Hessian."""
-        panel, layout = self.panel, self.layout
-        weight, basis = panel.tiles.spread(self.weight), panel.tiles.spread(self.basis)
+        table, places = self.table, self.places
+        weight, basis = table.tiles.spread(self.weight), table.tiles.spread(self.basis)
         moments = np.einsum("dit,eit->det", basis, basis * -weight)
-        design, dimension = self.design[:, layout.used_column], layout.used_dimension
+        design, dimension = self.design[:, places.used_column], places.used_dimension
         edges = dimension.searchsorted(np.arange(len(basis) + 1)).tolist()
         used = len(dimension)
-        block = np.empty(layout.in_blocks.shape)
+        block = np.empty(places.in_blocks.shape)
         for moment, start, stop in zip(moments, edges, edges[1:], strict=False):
             later = design[:, start:] * moment[dimension[start:], None]
             products = _inner(design[:, start:stop], later)
             block[:, start:stop, start:used] = products
             block[:, start:used, start:stop] = products.transpose(0, 2, 1)
-        scale = panel.scale * (2 * weight)
+        scale = table.scale * (2 * weight)
         fitted = np.einsum("sikt,dit->sdkt", self.residual, basis)
         block[:, used:, :used] = _inner(scale, design * fitted[:, dimension])
         block[:, :used, used:] = block[:, used:, :used].transpose(0, 2, 1)
         block[:, used:, used:] = -_inner(scale, self.squares)
-        hessian[layout.in_hessian] += block[layout.in_blocks]
+        hessian[places.in_hessian] += block[places.in_blocks]
 
 
 def _inner(first: Floats, second: Floats) -> Floats:

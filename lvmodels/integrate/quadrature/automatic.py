@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.integrate.quadrature.integrator import Part, Quadrature
+from lvmodels.integrate.quadrature.integrator import Contribution, Quadrature
 from lvmodels.integrate.quadrature.moving_nodes import Laplace
 
 # Louis' formula subtracts terms that are 1 / variance times its result. Under this posterior SD
@@ -17,27 +17,27 @@ _NEARLY_NORMAL = 0.05
 
 @dataclass(eq=False)
 class Automatic(Quadrature):
-    def parts(
+    def contributions(
         self, coefficients: Floats, order: int, by_cluster: bool
-    ) -> Iterator[tuple[Ints, Part]]:
-        narrow = self._narrow(coefficients) if order > 1 and self.plan.adaptable else None
+    ) -> Iterator[tuple[Ints, Contribution]]:
+        narrow = self._narrow(coefficients) if order > 1 and self.arranged.adaptable else None
         if narrow is None or not narrow.any():
-            yield from super().parts(coefficients, order, by_cluster)
+            yield from super().contributions(coefficients, order, by_cluster)
             return
-        yield from Quadrature.parts(self.only(~narrow), coefficients, order, by_cluster)
-        yield from Quadrature.parts(self.only(narrow), coefficients, 1, by_cluster)
-        laplace = Laplace.uniform(self.plan, "laplace", 1).only(narrow)
-        for clusters, part in laplace.parts(coefficients, order, False):
-            yield clusters, Part(0 * part.loglike, hessian=part.hessian)
+        yield from Quadrature.contributions(self.only(~narrow), coefficients, order, by_cluster)
+        yield from Quadrature.contributions(self.only(narrow), coefficients, 1, by_cluster)
+        laplace = Laplace.uniform(self.arranged, "laplace", 1).only(narrow)
+        for clusters, part in laplace.contributions(coefficients, order, False):
+            yield clusters, Contribution(0 * part.loglike, hessian=part.hessian)
 
     def _narrow(self, coefficients: Floats) -> Bools:
         narrow = np.zeros(len(self.sizes), dtype=bool)
-        for block, normals in zip(self.plan.blocks, self.normals(coefficients), strict=True):
+        for block, normals in zip(self.arranged.blocks, self.normals(coefficients), strict=True):
             if min(normal.narrowest for normal in normals) >= _NARROW:
                 continue
             some, wide = np.zeros((2, block.size(0)))
-            for branch, normal in zip(self.plan.tree.branches, normals, strict=True):
-                sd = np.diagonal(normal.factor)[:, : None if branch.stacks else 0]
+            for branch, normal in zip(self.arranged.tree.branches, normals, strict=True):
+                sd = np.diagonal(normal.factor)[:, : None if branch.item_sets else 0]
                 some += block.sum_up((sd < _NARROW).sum(axis=1, dtype=float), branch.level, 0)
                 wide += block.sum_up(
                     (sd > _NEARLY_NORMAL).sum(axis=1, dtype=float), branch.level, 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,25 @@ from lvmodels.core.problem import Problem, multiply_weights
 from lvmodels.core.weights import lifted
 from lvmodels.integrate.quadrature.tree import Index, Stack, Tree, as_slice
 from lvmodels.parallel import map_blocks
+
+
+class WorkSizes(NamedTuple):
+    """How the work is divided. These change the time and memory of a pass, and never its result."""
+
+    #: Observations in a block, which one thread packs and searches for modes.
+    block: float = 50_000
+    #: A further batch costs about as much as this many padded observations.
+    padding: float = 1_000
+    #: Numbers in the arrays of a chunk: enough to hide Python's overhead, few enough for the cache.
+    chunk: float = 800_000
+    #: Densities that are computed at once, which bounds the memory for a large unit.
+    piece: int = 1_000_000
+    #: A chunk with more densities than this has them computed twice, not kept.
+    kept: float = 4_000_000
+    #: With fewer units in a chunk, NumPy's loops over them are too short, so nodes lie last.
+    few_units: float = 24
+    #: They also do from this many numbers for each unit, where BLAS beats einsum.
+    heavy_unit: float = 400
 
 
 def pick(array: Floats, index: Index) -> Floats:
@@ -22,34 +42,34 @@ def pick(array: Floats, index: Index) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    """A stack's observations in some units, shaped (items, rows, units).
+    """An item set's observations in some units, shaped (items, rows, units).
 
-    Padding repeats a real observation with weight zero. A design that is the same for every unit
-    is stored for one.
+    Padding repeats a real observation with weight zero.
     """
 
-    stack: Stack
-    units: Ints  # increasing places in the block's tier
+    item_set: Stack
+    units: Ints  # increasing places among the block's units of their level
     y: Floats
     trials: Floats | None
     weight: Floats | None
     designs: tuple[Floats, ...]  # for each predictor: (items, columns, rows, units)
     offsets: tuple[Floats | None, ...]
+    stack = property(lambda self: self.item_set)  # TRANSITION
 
     @cached_property
     def where(self) -> Index:
         return as_slice(self.units)
 
     def slopes(self, matrix: Floats) -> list[Floats]:
-        """Each predictor's multipliers of ``[1, *u]``, as (items, slots, rows, units).
+        """Each predictor's multipliers of ``[1, *u]``, as (items, components, rows, units).
 
-        A predictor that does not depend on ``u`` has only the first slot.
+        A predictor that does not depend on ``u`` has only the first component.
         """
         slopes = []
         for number, (design, offset) in enumerate(zip(self.designs, self.offsets, strict=True)):
             items, columns, rows, units = design.shape
-            slots = slice(None) if number in self.stack.latent else slice(1)
-            own = matrix[:, slots, self.stack.columns[number]]
+            components = slice(None) if number in self.item_set.latent else slice(1)
+            own = matrix[:, components, self.item_set.columns[number]]
             flat = design.reshape(items, columns, rows * units)
             product = (own * flat if columns == 1 else own @ flat).reshape(items, -1, rows, units)
             if offset is not None:
@@ -62,7 +82,7 @@ class Sheet:
             return pick(array[..., rows, :], units)
 
         return Sheet(
-            self.stack,
+            self.item_set,
             new_units,
             part(self.y),
             None if self.trials is None else part(self.trials),
@@ -86,16 +106,16 @@ class Sheet:
 
 
 @dataclass(frozen=True, eq=False)
-class Tier:
+class BlockLevel:
     """A block's units at one level."""
 
     units: Ints  # their numbers in the problem
-    parent: Ints  # places in the tier above; unused at the top
+    parent: Ints  # places in the own above; unused at the top
     weight: Floats | None
 
     @cached_property
     def segments(self) -> tuple[Index, Ints, Index]:
-        """An order that puts siblings together, where each family starts, and its parent."""
+        """An order that puts siblings together, where each set starts, and its parent."""
         ordered = bool((self.parent[1:] >= self.parent[:-1]).all())
         order = slice(None) if ordered else np.argsort(self.parent, kind="stable")
         parents = self.parent[order]
@@ -107,79 +127,81 @@ class Tier:
 class Block:
     """Some whole clusters."""
 
-    tiers: tuple[Tier, ...]
-    sheets: tuple[tuple[Sheet, ...], ...]  # for each branch
+    levels: tuple[BlockLevel, ...]
+    batches: tuple[tuple[Sheet, ...], ...]  # for each branch
     branch_levels: tuple[int, ...]
+    sizes: WorkSizes
+    tiers = property(lambda self: self.levels)  # TRANSITION
+    sheets = property(lambda self: self.batches)  # TRANSITION
+    hand_down = property(lambda self: self.broadcast_down)  # TRANSITION
 
     @property
     def clusters(self) -> Ints:
-        return self.tiers[0].units
+        return self.levels[0].units
 
     def size(self, level: int) -> int:
-        return len(self.tiers[level].units)
+        return len(self.levels[level].units)
 
     def sum_up(self, array: Floats, level: int, outer: int) -> Floats:
         """Weighted sums over the units within each unit of an outer level."""
         for inner in range(level, outer, -1):
-            tier = self.tiers[inner]
-            order, starts, parents = tier.segments
-            weighted = array if tier.weight is None else array * tier.weight.astype(array.dtype)
+            weight = self.levels[inner].weight
+            order, starts, parents = self.levels[inner].segments
+            weighted = array if weight is None else array * weight.astype(array.dtype)
             array = np.zeros((*array.shape[:-1], self.size(inner - 1)), array.dtype)
             if len(starts):
                 array[..., parents] = np.add.reduceat(pick(weighted, order), starts, axis=-1)
         return array
 
-    def hand_down(self, array: Floats, outer: int, level: int, weighted: bool = False) -> Floats:
+    def broadcast_down(
+        self, array: Floats, outer: int, level: int, weighted: bool = False
+    ) -> Floats:
         """Each unit's copy of its ancestor's values, times the weights between if ``weighted``."""
-        for tier in self.tiers[outer + 1 : level + 1]:
-            array = pick(array, tier.parent)
-            if weighted and tier.weight is not None:
-                array = array * tier.weight.astype(array.dtype)
+        for own in self.levels[outer + 1 : level + 1]:
+            array = pick(array, own.parent)
+            if weighted and own.weight is not None:
+                array = array * own.weight.astype(array.dtype)
         return array
 
     def total_by_cluster(self, by_unit: Floats, level: int) -> Floats:
         """Each cluster's sum over its units of a level, without their weights."""
-        cluster = self.hand_down(np.arange(self.size(0)), 0, level)
+        cluster = self.broadcast_down(np.arange(self.size(0)), 0, level)
         return np.bincount(np.broadcast_to(cluster, by_unit.shape), by_unit, self.size(0))
 
     def take(self, clusters: Ints) -> tuple["Block", list[Index]]:
-        """The clusters at these increasing places, and where their units lie in each tier."""
+        """The clusters at these increasing places, and where their units lie at each level."""
         if len(clusters) == self.size(0):
-            return self, [slice(None)] * len(self.tiers)
-        tiers, places, renumber = [], [], list[Ints]()
-        for tier in self.tiers:
+            return self, [slice(None)] * len(self.levels)
+        levels, places, renumber = [], [], list[Ints]()
+        for own in self.levels:
             if renumber:
-                kept = np.flatnonzero(renumber[-1][tier.parent] >= 0)
-                parent = renumber[-1][tier.parent[kept]]
+                kept = np.flatnonzero(renumber[-1][own.parent] >= 0)
+                parent = renumber[-1][own.parent[kept]]
             else:
                 kept = parent = clusters
-            weight = None if tier.weight is None else tier.weight[kept]
-            tiers.append(Tier(tier.units[kept], parent, weight))
+            weight = None if own.weight is None else own.weight[kept]
+            levels.append(BlockLevel(own.units[kept], parent, weight))
             places.append(as_slice(kept))
-            renumber.append(np.full(len(tier.units), -1))
+            renumber.append(np.full(len(own.units), -1))
             renumber[-1][kept] = np.arange(len(kept))
-        sheets = []
-        for level, whole in zip(self.branch_levels, self.sheets, strict=True):
+        batches = []
+        for level, whole in zip(self.branch_levels, self.batches, strict=True):
             parts = []
-            for sheet in whole:
-                new_units = renumber[level][sheet.where]
+            for batch in whole:
+                new_units = renumber[level][batch.where]
                 if len(kept := np.flatnonzero(new_units >= 0)):
-                    parts.append(sheet.select(as_slice(kept), new_units[kept]))
-            sheets.append(tuple(parts))
-        return replace(self, tiers=tuple(tiers), sheets=tuple(sheets)), places
+                    parts.append(batch.select(as_slice(kept), new_units[kept]))
+            batches.append(tuple(parts))
+        return replace(self, levels=tuple(levels), batches=tuple(batches)), places
 
 
-_BLOCK_OBSERVATIONS = 50_000
-# A further sheet costs about as much as this many padded observations.
-_SHEET_OVERHEAD = 1_000
-# With few nodes padding is cheap, and threads wait less on few large sheets.
-_LARGE_SHEETS = 5
-
-
-def pack(tree: Tree) -> list[Block]:
+def pack(tree: Tree, work: WorkSizes) -> list[Block]:
     """Blocks of clusters of similar size. Within one, each level's units are in order of size."""
     problem = tree.problem
-    tables = [[_Table(tree, s, branch.level) for s in branch.stacks] for branch in tree.branches]
+    tables = [
+        [_SortedObservations(tree, s, branch.level) for s in branch.item_sets]
+        for branch in tree.branches
+    ]
     sizes = [np.zeros(level.size, dtype=int) for level in problem.levels]
     for branch, own in zip(tree.branches, tables, strict=True):
         for table in own:
@@ -191,7 +213,7 @@ def pack(tree: Tree) -> list[Block]:
     by_size = stable_order(sizes[0])
     before = np.cumsum(sizes[0][by_size]) - sizes[0][by_size]
     total = max(1, int(sizes[0].sum()))
-    count = -(-total // _BLOCK_OBSERVATIONS)
+    count = int(np.ceil(total / work.block))
     count += count % 2 if count > 1 else 0  # so that two threads finish together
     block_of = np.empty_like(by_size)
     block_of[by_size] = np.minimum(before * count // total, count - 1)
@@ -208,17 +230,19 @@ def pack(tree: Tree) -> list[Block]:
         places[-1][order] = np.arange(len(order)) - edges[block_of[order]]
 
     def build(number: int) -> Block:
-        tiers = []
+        levels = []
         for depth, level in enumerate(problem.levels):
             units = members[depth][number]
             parent = units if not level.parents else places[depth - 1][level.parent[units]]
-            tiers.append(Tier(units, parent, None if level.weight is None else level.weight[units]))
-        levels = tuple(branch.level for branch in tree.branches)
-        sheets = tuple(
-            tuple(sheet for table in own for sheet in table.sheets(tiers[level].units))
-            for level, own in zip(levels, tables, strict=True)
+            levels.append(
+                BlockLevel(units, parent, None if level.weight is None else level.weight[units])
+            )
+        homes = tuple(branch.level for branch in tree.branches)
+        batches = tuple(
+            tuple(b for table in own for b in table.batches(levels[level].units, work.padding))
+            for level, own in zip(homes, tables, strict=True)
         )
-        return Block(tuple(tiers), sheets, levels)
+        return Block(tuple(levels), batches, homes, work)
 
     return list(map_blocks(build, [n for n in range(count) if len(members[0][n])]))
 
@@ -237,17 +261,15 @@ def cluster_constants(problem: Problem) -> Floats:
     return total
 
 
-class _Table:
-    """All observations of a stack, ordered by unit and item."""
+class _SortedObservations:
+    """All observations of an item set, ordered by unit and item."""
 
-    def __init__(self, tree: Tree, stack: Stack, level: int) -> None:
+    def __init__(self, tree: Tree, item_set: Stack, level: int) -> None:
         problem = tree.problem
-        sections = [problem.sections[number] for number in stack.sections]
+        sections = [problem.sections[number] for number in item_set.sections]
         lengths = [len(section.y) for section in sections]
         units, weights = zip(*(lifted(problem, s, level) for s in sections), strict=True)
-        self.stack, self.items = stack, len(sections)
-        is_large = tree.dimensions <= 1 and sum(lengths) > _BLOCK_OBSERVATIONS
-        self.most_padding = _SHEET_OVERHEAD * (_LARGE_SHEETS if is_large else 1)
+        self.item_set, self.items = item_set, len(sections)
         keys = _join([unit.astype(int) * self.items + item for item, unit in enumerate(units)])
         self.order = stable_order(keys)
         counts = np.bincount(keys, minlength=problem.levels[level].size * self.items)
@@ -259,26 +281,22 @@ class _Table:
         self.trials = _join_optional([section.trials for section in sections], lengths, 1.0)
         self.weight = _join_optional(weights, lengths, 1.0)
 
-        predictors, rows = zip(*(tree.active[number] for number in stack.sections), strict=True)
+        predictors, rows = zip(*(tree.active[number] for number in item_set.sections), strict=True)
         heights = [len(own[0].design) for own in predictors]
-        self.first_rows = np.cumsum([0, *heights[:-1]])
+        first_rows = np.cumsum([0, *heights[:-1]])
         self.row = None
         if any(row is not None for row in rows):
             own_rows = [
                 np.arange(n) if r is None else r for r, n in zip(rows, lengths, strict=True)
             ]
-            self.row = _join(
-                [r + first for r, first in zip(own_rows, self.first_rows, strict=True)]
-            )
-        self.predictors = []
-        for alike in zip(*predictors, strict=True):
-            offset = _join_optional([predictor.offset for predictor in alike], heights, 0.0)
-            uniform = offset is None and all(_is_uniform(p.design) for p in alike)
-            self.predictors.append((_join([p.design for p in alike]), offset, uniform))
+            self.row = _join([r + first for r, first in zip(own_rows, first_rows, strict=True)])
+        alike = list(zip(*predictors, strict=True))
+        self.designs = [_join([p.design for p in own]) for own in alike]
+        self.offsets = [_join_optional([p.offset for p in own], heights, 0.0) for own in alike]
 
-    def sheets(self, units: Ints) -> Iterator[Sheet]:
+    def batches(self, units: Ints, most_padding: float) -> Iterator[Sheet]:
         heights = self.heights[units]
-        for low, high in _height_classes(heights, self.most_padding / self.items):
+        for low, high in _height_classes(heights, most_padding / self.items):
             places = np.flatnonzero((heights >= low) & (heights <= high))
             counts, starts = (a[units[places]].T[:, None] for a in (self.counts, self.starts))
             rank = np.arange(high)[:, None]
@@ -291,20 +309,19 @@ class _Table:
             if self.weight is not None:
                 weight = multiply_weights(weight, self.weight[index])
             row = index if self.row is None else self.row[index]
-            same_row = np.broadcast_to(self.first_rows[:, None, None], (self.items, high, 1))
             yield Sheet(
-                self.stack,
+                self.item_set,
                 places,
                 self.y[index].astype(float, copy=False),
                 None if self.trials is None else self.trials[index].astype(float, copy=False),
                 weight,
-                tuple(_gather(d, same_row if same else row) for d, _, same in self.predictors),
-                tuple(None if offset is None else offset[row] for _, offset, _ in self.predictors),
+                tuple(_gather(design, row) for design in self.designs),
+                tuple(None if offset is None else offset[row] for offset in self.offsets),
             )
 
 
 def _height_classes(heights: Ints, most_padding: float) -> Iterator[tuple[int, int]]:
-    """Ranges of unit sizes, each as wide as it can be before its padding outweighs a new sheet."""
+    """Ranges of unit sizes, each as wide as it can be before its padding outweighs a new batch."""
     values, counts = np.unique(heights[heights > 0], return_counts=True)
     while len(values):
         padding = np.cumsum(((values[-1] - values) * counts)[::-1])
@@ -317,10 +334,6 @@ def _gather(design: Floats, row: Ints) -> Floats:
     if design.flags.f_contiguous:
         return np.ascontiguousarray(np.take(design.T, row, axis=1).swapaxes(0, 1))
     return np.ascontiguousarray(np.take(design, row, axis=0).transpose(0, 3, 1, 2))
-
-
-def _is_uniform(design: Floats) -> bool:
-    return bool((design[:100] == design[:1]).all() and (design == design[:1]).all())
 
 
 def _join(arrays: Sequence[Floats]) -> Floats:

@@ -15,30 +15,35 @@ from lvmodels.integrate.quadrature.modes import Normal
 from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.quadrature.schemes import POINTS, Scheme, describe, place_nodes
 from lvmodels.integrate.quadrature.sweep import Sweep
+from lvmodels.integrate.refine import refine
 from lvmodels.parallel import map_blocks
 
 Result = TypeVar("Result")
 
-# Numbers in the arrays of one chunk: enough to hide Python's overhead, few enough for the cache.
-_CHUNK_LOAD = 800_000
-# From this load for each unit, BLAS beats einsum.
-_NODES_LAST_LOAD = 400
 # Under this posterior SD, Louis' formula cancels too many digits for single precision.
 _SINGLE_PRECISION_SD = 0.03
-_LEAST_SAMPLE, _SAMPLE_STRIDE = 12, 25
+# In posterior SDs, how near the modes nodes are centred. The automatic rule is checked as it is
+# placed, so its centres need not be exact.
+_EXACT_MODES, _ROUGH_MODES = 1e-7, 0.2
+# A rule is chosen on one cluster in this many, but on no fewer than this.
+_SAMPLE_SPACING, _LEAST_SAMPLE = 25, 12
+# With fewer nodes, a unit's products are too small for BLAS.
+_MANY_NODES = 16
 #: No rule may give one unit more nodes, or a pass more work, than these.
 MOST_NODES = 4_000_000
 MOST_WORK = 2e10
 
 
 class Chunk(NamedTuple):
+    """Clusters of one block that share a rule and are swept together."""
+
     block: int
     clusters: Ints  # places in the block
     scheme: Scheme
     nodes_last: bool
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     """Some clusters' results, in the tree's order of coefficients."""
 
     loglike: Floats
@@ -63,34 +68,37 @@ class Quadrature(Integrator):
     full precision, so that a result does not depend on earlier calls.
     """
 
-    plan: Plan
+    arranged: Plan
     method: str
     sizes: Ints
     memory: ModeMemory | None = None
     dtype: type = np.float64
     included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
+    plan = property(lambda self: self.arranged)  # TRANSITION
 
     def __post_init__(self) -> None:
-        self.problem = self.plan.problem
-        self.exact = self.plan.tree.dimensions == 0
-        self.adaptive = self.method != "hermite" and self.plan.centred
+        self.problem = self.arranged.problem
+        self.exact = self.arranged.tree.dimensions == 0
+        self.adaptive = self.method != "hermite" and self.arranged.centred
 
     @classmethod
-    def uniform(cls, plan: Plan, method: str, size: int, remember: bool = False) -> "Quadrature":
-        sizes = np.full(plan.problem.clusters.size, size)
-        return cls(plan, method, sizes, ModeMemory() if remember else None)
+    def uniform(
+        cls, arranged: Plan, method: str, size: int, remember: bool = False
+    ) -> "Quadrature":
+        sizes = np.full(arranged.problem.clusters.size, size)
+        return cls(arranged, method, sizes, ModeMemory() if remember else None)
 
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         size, weight = len(coefficients), self.problem.clusters.weight
-        loglike = self.plan.constants.copy()
+        loglike = self.arranged.constants.copy()
         if not np.isfinite(coefficients).all():
             return Evaluation(-np.inf, loglike - np.inf)
         weight = np.ones(len(loglike)) if weight is None else weight
-        back, score = np.argsort(self.plan.tree.order), np.zeros(size)
+        back, score = np.argsort(self.arranged.tree.order), np.zeros(size)
         hessian = np.zeros((size, size) if order > 1 else (0, 0))
         cluster_scores = np.zeros((len(loglike), size)) if by_cluster else None
         with np.errstate(all="ignore"):
-            for clusters, part in self.parts(coefficients, order, by_cluster):
+            for clusters, part in self.contributions(coefficients, order, by_cluster):
                 loglike[clusters] += part.loglike
                 score += part.pooled_score
                 if part.scores is not None:
@@ -108,20 +116,20 @@ class Quadrature(Integrator):
             cluster_scores,
         )
 
-    def parts(
+    def contributions(
         self, coefficients: Floats, order: int, by_cluster: bool
-    ) -> Iterator[tuple[Ints, Part]]:
+    ) -> Iterator[tuple[Ints, Contribution]]:
         """Each chunk's clusters and their results."""
 
-        def differentiate(sweep: Sweep) -> tuple[Ints, Part]:
+        def differentiate(sweep: Sweep) -> tuple[Ints, Contribution]:
             if order < 2 and not by_cluster:
-                return sweep.block.clusters, Part(
+                return sweep.block.clusters, Contribution(
                     sweep.loglike, None, sweep.score() if order else 0.0
                 )
             scores, hessian, variance = sweep.louis(order > 1)
             if hessian is not None:
                 hessian += variance
-            return sweep.block.clusters, Part(sweep.loglike, scores, 0.0, hessian)
+            return sweep.block.clusters, Contribution(sweep.loglike, scores, 0.0, hessian)
 
         return self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
 
@@ -129,17 +137,17 @@ class Quadrature(Integrator):
         self, coefficients: Floats, order: int, function: Callable[[Sweep], Result]
     ) -> Iterator[Result]:
         """``function`` of a sweep over each chunk of clusters."""
-        plan, tree = self.plan, self.plan.tree
+        arranged, tree = self.arranged, self.arranged.tree
         matrices = tree.matrices(coefficients)
         normals = self.normals(coefficients) if self.adaptive else None
         scheme = Scheme(self.method, int(self.sizes.max()))
         rotations = [
-            plan.rotations(b.number) if self.adaptive and scheme.draws(b) else None
+            arranged.rotations(b.number) if self.adaptive and scheme.draws(b) else None
             for b in tree.branches
         ]
 
         def run(chunk: Chunk) -> Result:
-            block, places = plan.blocks[chunk.block].take(chunk.clusters)
+            block, places = arranged.blocks[chunk.block].take(chunk.clusters)
             own_normals = [
                 normals[chunk.block][b.number].select(places[b.level])
                 if normals and not b.discrete
@@ -147,27 +155,28 @@ class Quadrature(Integrator):
                 for b in tree.branches
             ]
             own_rotations = [
-                None if turns is None else pick(turns, block.tiers[b.level].units)
+                None if turns is None else pick(turns, block.levels[b.level].units)
                 for b, turns in zip(tree.branches, rotations, strict=True)
             ]
             narrowest = min((own.narrowest for own in own_normals if own), default=1.0)
-            bears_rounding = plan.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
-            layout = Layout(chunk.nodes_last, self.dtype if bears_rounding else float)
+            bears_rounding = (
+                arranged.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
+            )
+            arrays = Layout(chunk.nodes_last, self.dtype if bears_rounding else float)
             rules = [chunk.scheme.rule(branch) for branch in tree.branches]
-            nodes = place_nodes(tree, block, rules, own_normals, own_rotations, layout)
-            return function(Sweep(tree, block, matrices, nodes, layout, order))
+            nodes = place_nodes(tree, block, rules, own_normals, own_rotations, arrays)
+            return function(Sweep(tree, block, matrices, nodes, arrays, order))
 
         return map_blocks(run, self._chunks)
 
     def normals(self, coefficients: Floats) -> list[list[Normal]]:
         """The normal approximations on which nodes are placed, for each block and branch."""
-        memory, matrices = self.memory, self.plan.tree.matrices(coefficients)
+        memory, matrices = self.memory, self.arranged.tree.matrices(coefficients)
         if memory is None:
-            return self.plan.modes(matrices, 1e-7)
+            return self.arranged.modes(matrices, _EXACT_MODES)
         if memory.normals is None or memory.coefficients != coefficients.tobytes():
-            # The automatic rule is checked as placed, so its centres need not be exact.
-            tolerance = 0.2 if self.method == "auto" else 1e-7
-            memory.normals = self.plan.modes(matrices, tolerance, memory.normals)
+            tolerance = _ROUGH_MODES if self.method == "auto" else _EXACT_MODES
+            memory.normals = self.arranged.modes(matrices, tolerance, memory.normals)
             memory.coefficients = coefficients.tobytes()
         return memory.normals
 
@@ -184,27 +193,28 @@ class Quadrature(Integrator):
     def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
         """Judged on a sample of the clusters."""
         count, weight = len(self.sizes), self.problem.clusters.weight
-        stride = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_STRIDE))
+        spacing = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_SPACING))
+        if spacing <= 2:
+            return self
         sample = np.zeros(count, dtype=bool)
-        for block in self.plan.blocks:
-            sample[block.clusters[stride // 2 :: stride]] = True
-        scale = stride * (1 if weight is None else weight[sample])
+        for block in self.arranged.blocks:
+            sample[block.clusters[spacing // 2 :: spacing]] = True
+        scale = spacing * (1 if weight is None else weight[sample])
 
-        def loglikes(rule: Quadrature) -> Floats:
-            return scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
+        def measure(rule: Quadrature) -> tuple[Quadrature, Floats]:
+            return rule, scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
 
-        rule, coarse = self, loglikes(self)
-        while stride > 2 and (finer := rule.finer()):
-            fine = loglikes(finer)
-            error = self.likely_error(change := fine - coarse)
+        def excess(coarse: tuple, fine: tuple, _: Quadrature) -> float:
+            error = self.likely_error(change := fine[1] - coarse[1])
             if self._quasi_random:
                 # The sample's own noise would pass for an error that adds up over all clusters.
                 scatter = float(np.linalg.norm(change))
-                error = max(abs(change.sum()) - 2.5 * scatter, 1.5 * scatter / np.sqrt(stride))
-            if not error > tolerance:
-                break
-            rule, coarse = finer, fine
-        return rule
+                error = max(abs(change.sum()) - 2.5 * scatter, 1.5 * scatter / np.sqrt(spacing))
+            return 0.0 if np.isnan(error) else error / tolerance
+
+        last = refine(self, measure, excess)
+        assert last is not None
+        return last.coarser[0] if last.settled and last.coarser else last.rule
 
     def likely_error(self, changes: Floats) -> float:
         """Gauss-Hermite's errors swing with the points, so cancelling counts for little."""
@@ -213,18 +223,18 @@ class Quadrature(Integrator):
 
     def rough(self) -> "Quadrature":
         """Single precision, for the blocks that can bear it."""
-        return replace(self, dtype=np.float32) if any(self.plan.single_precision) else self
+        return replace(self, dtype=np.float32) if any(self.arranged.single_precision) else self
 
     def only(self, clusters: Bools) -> "Quadrature":
         return replace(self, included=clusters)
 
     @property
     def _quasi_random(self) -> bool:
-        return any(map(Scheme(self.method, 1).draws, self.plan.tree.branches))
+        return any(map(Scheme(self.method, 1).draws, self.arranged.tree.branches))
 
     @property
     def most_nodes(self) -> float:
-        return max(Scheme(self.method, int(self.sizes.max())).nodes(self.plan.tree))
+        return max(Scheme(self.method, int(self.sizes.max())).nodes(self.arranged.tree))
 
     @property
     def affordable(self) -> bool:
@@ -235,44 +245,44 @@ class Quadrature(Integrator):
         coarsest, finest = (
             Scheme(self.method, int(size)) for size in (self.sizes.min(), self.sizes.max())
         )
-        return describe(self.plan.tree, coarsest, finest, self.adaptive)
+        return describe(self.arranged.tree, coarsest, finest, self.adaptive)
 
     @property
     def dimensions(self) -> int:
-        return self.plan.tree.dimensions
+        return self.arranged.tree.dimensions
 
     @cached_property
     def work(self) -> float:  # type: ignore[override]
-        outer_products = 1 + len(self.plan.tree.order) / 250
+        outer_products = 1 + len(self.arranged.tree.order) / 250
         return outer_products * sum(float(load.sum()) for *_, load in self._groups)
 
     @cached_property
     def _groups(self) -> list[tuple[int, Scheme, Ints, Floats]]:
         """Each block's clusters by scheme, with the load of each cluster."""
         groups = []
-        for number, block in enumerate(self.plan.blocks):
+        for number, block in enumerate(self.arranged.blocks):
             sizes = self.sizes[block.clusters]
             if self.included is not None:
                 sizes = np.where(self.included[block.clusters], sizes, -1)
             for size in np.flatnonzero(np.bincount(sizes + 1, minlength=2)[1:]):
                 scheme, places = Scheme(self.method, int(size)), np.flatnonzero(sizes == size)
-                load = np.array(scheme.nodes(self.plan.tree)) @ self.plan.loads[number]
+                load = np.array(scheme.nodes(self.arranged.tree)) @ self.arranged.loads[number]
                 groups.append((number, scheme, places, load[places]))
         return groups
 
     @cached_property
     def _chunks(self) -> list[Chunk]:
-        chunks, tree = [], self.plan.tree
-        limit = max(_CHUNK_LOAD * np.sqrt(len(tree.branches)), 4 * len(tree.order) ** 2)
+        chunks, tree = [], self.arranged.tree
         for number, scheme, places, load in self._groups:
-            block = self.plan.blocks[number]
+            block = self.arranged.blocks[number]
+            limit = max(block.sizes.chunk * np.sqrt(len(tree.branches)), 4 * len(tree.order) ** 2)
             share = len(places) / block.size(0)
-            units = share * sum(block.size(branch.level) for branch in tree.branches[-1:])
+            units = share * block.size(tree.branches[-1].level)
             total = load.sum()
             count = int(np.ceil(total / limit))
-            many_nodes = max(scheme.nodes(tree)) >= 16
-            nodes_last = units / count < 24 or (
-                many_nodes and total / len(tree.branches) > _NODES_LAST_LOAD * units
+            many_nodes = max(scheme.nodes(tree)) >= _MANY_NODES
+            nodes_last = units / count < block.sizes.few_units or (
+                many_nodes and total / len(tree.branches) > block.sizes.heavy_unit * units
             )
             for own in even_parts(load, count):
                 chunks.append(Chunk(number, places[own], scheme, nodes_last))

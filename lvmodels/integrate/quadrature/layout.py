@@ -38,17 +38,18 @@ class Layout:
         return ordered.reshape(*array.shape[:-2], array.shape[-2] * array.shape[-1])
 
     def combine(self, slopes: Floats, u: Floats) -> Floats:
-        """(items, slots, rows, units) by (slots, nodes, units): (items, rows, nodes, units)."""
-        items, slots, rows, units = slopes.shape
+        """(items, components, rows, units) by (components, nodes, units), summed over components.
+
+        The result is (items, rows, nodes, units).
+        """
+        items, components, rows, units = slopes.shape
         out = self.empty(items, rows, *u.shape[1:])
-        merged = out.reshape(items * rows, *u.shape[1:])
-        if units == 1 or self.nodes_last:
+        if self.nodes_last:
             left = np.ascontiguousarray(slopes.transpose(3, 0, 2, 1), self.dtype)
-            left = left.reshape(units, items * rows, slots)
-            if units == 1:
-                np.matmul(left[0], self.flat(u), out=self.flat(merged))
-            else:
-                np.matmul(left, u.transpose(2, 0, 1), out=merged.transpose(2, 0, 1))
+            merged = out.reshape(items * rows, *u.shape[1:]).transpose(2, 0, 1)
+            np.matmul(
+                left.reshape(units, items * rows, components), u.transpose(2, 0, 1), out=merged
+            )
         else:
             np.einsum("gsnu,squ->gnqu", self.cast(slopes), u, out=out)
         return out
@@ -58,15 +59,11 @@ class Layout:
 
         The result is (columns, items, nodes, units).
         """
-        items, columns, rows, units = design.shape
+        items, columns, rows, _ = design.shape
         design = self.cast(design)
-        if rows == columns == units == 1 and (design == 1).all():
-            return values.swapaxes(0, 1)
         out = self.empty(columns, items, *values.shape[2:])
         if rows == 1:
             np.multiply(design.swapaxes(0, 1), values[:, 0], out=out)
-        elif units == 1:
-            np.matmul(design[..., 0], self.flat(values), out=self.flat(out).swapaxes(0, 1))
         elif self.nodes_last and values.shape[2] > 1:
             left = np.ascontiguousarray(design.transpose(3, 0, 1, 2))
             np.matmul(left, values.transpose(3, 0, 1, 2), out=out.transpose(3, 1, 0, 2))
@@ -74,20 +71,16 @@ class Layout:
             np.einsum("gknu,gnqu->kgqu", design, values, out=out)
         return out
 
-    def sum_nodes(self, values: Floats, weights: Floats, pooled: bool) -> Floats:
+    def sum_nodes(self, values: Floats, weights: Floats, pooled: bool = False) -> Floats:
         """(items, rows, nodes, units) by (sets, nodes, units), summed over nodes.
 
-        The result is (items, sets, rows, units); ``pooled`` sums over units too, leaving one.
+        The result is (items, sets, rows, units).
         """
         items, rows, nodes, units = values.shape
         if nodes == 1:
-            product = values.swapaxes(1, 2) * weights.sum(axis=1)[:, None]
-            return product.sum(axis=-1, keepdims=True) if pooled else product
-        merged = values.reshape(items * rows, nodes, units)
-        if pooled:
-            product = self.flat(merged) @ self.flat(weights).T
-            return product.reshape(items, rows, -1, 1).swapaxes(1, 2)
+            return values.swapaxes(1, 2) * weights.sum(axis=1)[:, None]
         if self.nodes_last:
+            merged = values.reshape(items * rows, nodes, units)
             product = merged.transpose(2, 0, 1) @ weights.transpose(2, 1, 0)
             return np.ascontiguousarray(
                 product.reshape(units, items, rows, -1).transpose(1, 3, 2, 0)

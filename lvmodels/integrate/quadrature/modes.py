@@ -37,7 +37,7 @@ class Normal:
     """
 
     mode: Floats  # (own, units): the joint mode
-    centre: Floats  # (own, outer slots, units)
+    centre: Floats  # (own, outer components, units)
     factor: Floats  # (own, own, units), lower triangular
 
     @property
@@ -61,7 +61,7 @@ def find_modes(
     It stops when no cluster's next step is over ``tolerance`` posterior standard deviations. That
     step is included in the mode, but the curvature is from before it.
     """
-    slopes = [[sheet.slopes(matrices[sheet.stack]) for sheet in own] for own in block.sheets]
+    slopes = [[batch.slopes(matrices[batch.item_set]) for batch in own] for own in block.batches]
     best = start or [
         np.full((len(b.own), block.size(b.level)), 1 / len(b.own) if b.discrete else 0.0)
         for b in tree.branches
@@ -91,17 +91,17 @@ def find_modes(
             length = np.where(improved, 1.0, length / 4)
             best, direction, trial = list(best), list(direction), list(trial)
             for number, branch in enumerate(tree.branches):
-                kept = block.hand_down(improved, 0, branch.level)
+                kept = block.broadcast_down(improved, 0, branch.level)
                 best[number] = np.where(kept, trial[number], best[number])
                 onward = normals[number].mode - trial[number]
                 direction[number] = np.where(kept, onward, direction[number])
-                share = block.hand_down(length, 0, branch.level)
+                share = block.broadcast_down(length, 0, branch.level)
                 trial[number] = best[number] + share * direction[number]
     return normals
 
 
 def along_paths(tree: Tree, block: Block, own: list[Floats]) -> list[Floats]:
-    """For each branch, ``[1, *u[path]]`` as (slots, units), from each branch's own values."""
+    """For each branch, ``[1, *u[path]]`` as (components, units), from each branch's own values."""
     paths: list[Floats] = []
     for branch, values in zip(tree.branches, own, strict=True):
         path = np.empty((1 + len(branch.path), values.shape[-1]))
@@ -114,7 +114,7 @@ def along_paths(tree: Tree, block: Block, own: list[Floats]) -> list[Floats]:
 def _from_parent(block: Block, branch: Branch, paths: list[Floats]) -> Floats:
     if branch.parent is None:
         return np.ones((1, 1))
-    return block.hand_down(paths[branch.parent.number], branch.parent.level, branch.level)
+    return block.broadcast_down(paths[branch.parent.number], branch.parent.level, branch.level)
 
 
 def _newton_step(
@@ -131,8 +131,8 @@ def _newton_step(
     for branch in reversed(tree.branches):
         number, outer = branch.number, branch.outer
         quadratic, path = quadratics[number], paths[number]
-        for sheet, own_slopes in zip(block.sheets[number], slopes[number], strict=True):
-            _add_sheet(sheet, own_slopes, path, values[number], quadratic)
+        for batch, own_slopes in zip(block.batches[number], slopes[number], strict=True):
+            _add_batch(batch, own_slopes, path, values[number], quadratic)
         if branch.discrete:
             quadratic[outer:] = 0
         else:
@@ -174,35 +174,35 @@ def _leave_saddles(eliminated: Floats, outer: int, pivots: Floats) -> None:
         eliminated[0, 0] -= _FAR * convex.any(axis=0)
 
 
-def _add_sheet(
-    sheet: Sheet, slopes: list[Floats], path: Floats, value: Floats, quadratic: Floats
+def _add_batch(
+    batch: Sheet, slopes: list[Floats], path: Floats, value: Floats, quadratic: Floats
 ) -> None:
-    """Add a sheet's log-density, and the lower triangle of its quadratic."""
-    stack, where = sheet.stack, sheet.where
-    u = pick(path[stack.slots[1:]], where)
+    """Add a batch's log-density, and the lower triangle of its quadratic."""
+    item_set, where = batch.item_set, batch.where
+    u = pick(path[item_set.components[1:]], where)
     eta = []
     for slope in slopes:
         eta.append(slope[:, 0])
         if slope.shape[1] > 1:
             eta[-1] = eta[-1] + np.einsum("gsnu,su->gnu", slope[:, 1:], u)
-    found = stack.family.derivatives(sheet.y, sheet.trials, eta, 2, stack.latent)
+    found = item_set.family.derivatives(batch.y, batch.trials, eta, 2, item_set.latent)
 
     def weighted(array: Floats) -> Floats:
-        full = np.broadcast_to(array, sheet.y.shape)
-        return full if sheet.weight is None else full * sheet.weight
+        full = np.broadcast_to(array, batch.y.shape)
+        return full if batch.weight is None else full * batch.weight
 
     value[where] += weighted(found.value).sum(axis=(0, 1))
-    own = np.zeros((len(stack.slots), len(stack.slots), len(sheet.units)))
-    for a in stack.latent:
+    own = np.zeros((len(item_set.components), len(item_set.components), len(batch.units)))
+    for a in item_set.latent:
         if a in found.first:
             own[1:, 0] -= np.einsum("gsnu,gnu->su", slopes[a][:, 1:], weighted(found.first[a]))
     for (a, b), second in found.second.items():
-        if a in stack.latent and b in stack.latent:
+        if a in item_set.latent and b in item_set.latent:
             right = slopes[b][:, 1:] * weighted(second)[:, None]
             part = np.einsum("gsnu,gtnu->stu", slopes[a][:, 1:], right)
             own[1:, 1:] -= part if a == b else part + part.swapaxes(0, 1)
-    if len(stack.slots) < len(quadratic):
-        spread = np.zeros((len(quadratic), len(quadratic), len(sheet.units)))
-        spread[stack.slots[:, None], stack.slots] = own
+    if len(item_set.components) < len(quadratic):
+        spread = np.zeros((len(quadratic), len(quadratic), len(batch.units)))
+        spread[item_set.components[:, None], item_set.components] = own
         own = spread
     quadratic[..., where] += own

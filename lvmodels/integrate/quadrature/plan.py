@@ -9,21 +9,30 @@ from scipy import special
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.clusters import fingerprints, scramble
 from lvmodels.core.problem import Problem
-from lvmodels.integrate.quadrature.blocks import Block, Sheet, cluster_constants, pack
+from lvmodels.integrate.quadrature.blocks import Block, Sheet, WorkSizes, cluster_constants, pack
 from lvmodels.integrate.quadrature.modes import Normal, find_modes
 from lvmodels.integrate.quadrature.tree import Stack, Tree
 from lvmodels.parallel import map_blocks
 
+# The most information, counted in binary responses, that a cluster may have in single precision.
+# Louis' formula loses digits as its square.
 _SINGLE_PRECISION_SIZE = 1_000
+_USUAL_SIZES = WorkSizes()
 
 
 class Plan:
     """The tree and the blocks of a problem; ``live`` and ``split`` are as for `Tree`."""
 
-    def __init__(self, problem: Problem, live: list[Bools] | None = None, split: str = "all"):
+    def __init__(
+        self,
+        problem: Problem,
+        live: list[Bools] | None = None,
+        split: str = "all",
+        sizes: WorkSizes = _USUAL_SIZES,
+    ) -> None:
         self.problem = problem
         self.tree = Tree(problem, problem.live() if live is None else live, split)
-        self.blocks = pack(self.tree)
+        self.blocks = pack(self.tree, sizes)
         self.constants = cluster_constants(problem)
         self._rotations: dict[int, Floats] = {}
 
@@ -40,17 +49,14 @@ class Plan:
 
     @cached_property
     def single_precision(self) -> list[bool]:
-        """For each block, whether its clusters are small enough for single precision.
-
-        Louis' formula loses digits as the square of a cluster's information.
-        """
+        """For each block, whether its clusters are small enough for single precision."""
 
         def is_small(block: Block) -> bool:
             sizes = np.zeros(block.size(0))
-            for level, sheets in zip(block.branch_levels, block.sheets, strict=True):
+            for level, batches in zip(block.branch_levels, block.batches, strict=True):
                 by_unit = np.zeros(block.size(level))
-                for sheet in sheets:
-                    by_unit[sheet.where] += _information(sheet)
+                for batch in batches:
+                    by_unit[batch.where] += _information(batch)
                 sizes += block.sum_up(by_unit, level, 0)
             return bool(sizes.max() <= _SINGLE_PRECISION_SIZE)
 
@@ -86,20 +92,20 @@ class Plan:
             self._rotations[branch] = np.ascontiguousarray(turned.transpose(1, 2, 0))
         return self._rotations[branch]
 
-    def load(self, block: Block) -> Floats:
-        """(branches, clusters): numbers held for each node, counting densities and scores."""
-        load = np.empty((len(self.tree.branches), block.size(0)))
-        for branch, sheets in zip(self.tree.branches, block.sheets, strict=True):
-            coefficients = branch.coefficients.stop - branch.coefficients.start
-            by_unit = np.full(block.size(branch.level), 1 + coefficients / 5)
-            for sheet in sheets:
-                by_unit[sheet.where] += sheet.y[..., 0].size * len(sheet.designs)
-            load[branch.number] = block.total_by_cluster(by_unit, branch.level)
-        return load
-
     @cached_property
     def loads(self) -> list[Floats]:
-        return [self.load(block) for block in self.blocks]
+        """For each block, (branches, clusters): the densities and scores held for each node."""
+        return [self._load(block) for block in self.blocks]
+
+    def _load(self, block: Block) -> Floats:
+        load = np.empty((len(self.tree.branches), block.size(0)))
+        for branch, batches in zip(self.tree.branches, block.batches, strict=True):
+            coefficients = branch.coefficients.stop - branch.coefficients.start
+            by_unit = np.full(block.size(branch.level), 1 + coefficients / 5)
+            for batch in batches:
+                by_unit[batch.where] += batch.y[..., 0].size * len(batch.designs)
+            load[branch.number] = block.total_by_cluster(by_unit, branch.level)
+        return load
 
     @cached_property
     def _fingerprints(self) -> list[Floats]:
@@ -107,14 +113,11 @@ class Plan:
         return fingerprints(self.problem, np.float32)
 
 
-def _information(sheet: Sheet) -> Floats | float:
+def _information(batch: Sheet) -> Floats | float:
     """Roughly, how many binary responses each unit's observations are worth."""
-    name = sheet.stack.family.name
-    if name == "gaussian":
+    if batch.item_set.family.normal:  # without limit, also where a weight is zero
         return np.inf
-    worth = np.full((1, 1, 1), {"gamma": 10.0, "smoothed": 5.0}.get(name, 1.0))
-    if name in ("poisson", "negbin"):
-        worth = 1 + sheet.y / 4
-    for factor in sheet.trials, sheet.weight:
+    worth = np.array(batch.item_set.family.information(batch.y), ndmin=3)
+    for factor in batch.trials, batch.weight:
         worth = worth if factor is None else worth * factor
-    return worth.mean(axis=(0, 1)) * sheet.y[..., 0].size
+    return worth.mean(axis=(0, 1)) * batch.y[..., 0].size

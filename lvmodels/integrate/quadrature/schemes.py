@@ -20,6 +20,7 @@ POINTS = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
 _CROWDED_POINTS = (3, 4, 5, 6, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227)
 #: With more dimensions than this in one branch, quasi-random nodes replace the product rule.
 MOST_PRODUCT_DIMENSIONS = 3
+# Fewer quasi-random nodes than this cannot even out their directions.
 _FEWEST_DRAWS = 32
 
 
@@ -93,20 +94,21 @@ def place_nodes(
     rules: Sequence[Rule],
     normals: Sequence[Normal | None],
     rotations: Sequence[Floats | None],
-    layout: Layout,
+    arrays: Layout,
 ) -> list[Nodes]:
     """Each branch's rule, moved to its normal approximation, or as it stands where that is None.
 
-    A rotation, (own, own, units), turns the rule before it is moved.
+    A node ``z`` goes to ``u = centre @ [1, *u[outer]] + factor @ z``, and its weight is multiplied
+    by ``det(factor) * exp((z'z - u'u) / 2)``. A rotation, (own, own, units), turns the rule first.
     """
     placed: list[Nodes] = []
     for branch, rule, normal, turn in zip(tree.branches, rules, normals, rotations, strict=True):
         units, outer = block.size(branch.level), branch.outer
-        above = np.ones((1, 1, 1), layout.dtype)
+        above = np.ones((1, 1, 1), arrays.dtype)
         if parent := branch.parent:
-            above = block.hand_down(placed[parent.number].u, parent.level, branch.level)
+            above = block.broadcast_down(placed[parent.number].u, parent.level, branch.level)
         shape = (above.shape[1], len(rule.log_weight), units)
-        u = layout.empty(1 + len(branch.path), shape[0] * shape[1], units)
+        u = arrays.empty(1 + len(branch.path), shape[0] * shape[1], units)
         split = u.reshape(len(u), *shape)
         split[:outer] = above[:, :, None]
         if normal is None:
@@ -114,22 +116,22 @@ def place_nodes(
             placed.append(Nodes(u, np.tile(rule.log_weight, shape[0])[:, None]))
             continue
         factor = normal.factor if turn is None else np.einsum("abu,bcu->acu", normal.factor, turn)
-        centre = np.einsum("dsu,squ->dqu", layout.cast(normal.centre), above)
-        spread = _spread(layout.cast(factor), layout.cast(rule.z), layout)
+        centre = np.einsum("dsu,squ->dqu", arrays.cast(normal.centre), above)
+        spread = _spread(arrays.cast(factor), arrays.cast(rule.z), arrays)
         np.add(centre[:, :, None], spread[:, None], out=split[outer:])
-        log_weight = layout.empty(*u.shape[1:])
+        log_weight = arrays.empty(*u.shape[1:])
         np.einsum("dqu,dqu->qu", u[outer:], u[outer:], out=log_weight)
         log_weight *= -0.5
-        log_weight += layout.cast(np.log(np.diagonal(normal.factor)).sum(axis=1))
+        log_weight += arrays.cast(np.log(np.diagonal(normal.factor)).sum(axis=1))
         own = rule.log_weight + 0.5 * np.square(rule.z).sum(axis=0)
-        log_weight += layout.cast(np.tile(own, shape[0])[:, None])
+        log_weight += arrays.cast(np.tile(own, shape[0])[:, None])
         placed.append(Nodes(u, log_weight))
     return placed
 
 
-def _spread(factor: Floats, z: Floats, layout: Layout) -> Floats:
+def _spread(factor: Floats, z: Floats, arrays: Layout) -> Floats:
     if len(z) == 1:
-        return np.multiply(factor, z[:, :, None], out=layout.empty(1, z.shape[1], factor.shape[2]))
-    if layout.nodes_last:
+        return np.multiply(factor, z[:, :, None], out=arrays.empty(1, z.shape[1], factor.shape[2]))
+    if arrays.nodes_last:
         return (np.ascontiguousarray(factor.swapaxes(1, 2)) @ z).swapaxes(1, 2)
     return z.T @ np.ascontiguousarray(factor)

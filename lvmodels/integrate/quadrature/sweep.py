@@ -1,10 +1,17 @@
 """The likelihood of a block and its derivatives, for given nodes.
 
-``u`` is (slots, nodes, units), and ``weight`` is the posterior weight of each node and unit.
+With ``l`` the log-density of a unit's own observations and ``W`` its inner units' weights, its
+likelihood given the nodes ``a`` of the branches above is a sum over its own nodes ``q``::
+
+    L(a) = sum_q weight(a, q) * exp(l(a, q)) * product over inner units of L(a, q) ** W
 
 The score is the posterior mean of the complete-data score. The Hessian is the posterior mean of
 the complete-data Hessian plus the posterior variance of that score (Louis 1982), and the variance
 is a sum over branches of the variance given the branches above.
+
+A coefficient adds ``design[column] * u[component]`` to its predictor. Its complete-data score is
+that times ``l'``, and two coefficients' Hessian is the product of theirs times ``l''``. Here ``u``
+holds ``[1, *u]`` as (components, nodes, units), and ``weight`` the posterior as (nodes, units).
 """
 
 import math
@@ -21,125 +28,10 @@ from lvmodels.integrate.quadrature.blocks import Block, Sheet, pick
 from lvmodels.integrate.quadrature.layout import Layout
 from lvmodels.integrate.quadrature.tree import Branch, Stack, Tree, as_slice
 
-
-def add_row_scores(
-    scores: Floats, sheet: Sheet, found: Derivatives, u: Floats, layout: Layout
-) -> None:
-    """Add the score at each node to ``scores``: (entries, items, nodes, all units)."""
-    for number, first in found.first.items():
-        if not sheet.stack.runs[number]:
-            continue
-        design = sheet.designs[number]
-        if sheet.weight is not None:
-            design = design * sheet.weight[:, None]
-        by_column = layout.sum_rows(design, _for_every_row(first, sheet))
-        for slot, entries, columns in sheet.stack.runs[number]:
-            part = by_column[columns]
-            scores[entries][..., sheet.where] += part * u[slot] if slot else part
-
-
-def mean_score(
-    sheet: Sheet, found: Derivatives, u: Floats, weight: Floats, layout: Layout
-) -> Floats:
-    """(items, entries): the weighted sum of the score over nodes and units."""
-    stack = sheet.stack
-    moments = u * weight
-    score = np.zeros(stack.positions.shape)
-    for number, first in found.first.items():
-        if not stack.runs[number]:
-            continue
-        design = sheet.designs[number]
-        needed = moments if number in stack.latent else moments[:1]
-        mean = _sum_nodes(first, needed, sheet, design.shape[-1] == 1, layout)
-        products = _by_row(mean) @ _by_row(design).swapaxes(1, 2)
-        for slot, entries, columns in stack.runs[number]:
-            score[:, entries] += products[:, slot, columns]
-    return score
-
-
-def complete_hessian(
-    sheet: Sheet, found: Derivatives, u: Floats, weight: Floats, layout: Layout
-) -> Floats:
-    """(items, entries, entries): the weighted sum of the Hessian over nodes and units."""
-    stack, slots = sheet.stack, len(u)
-    pair = _pair_numbers(slots)
-    moments = layout.empty(pair.max() + 1, *u.shape[1:])
-    np.multiply(u, weight, out=moments[:slots])
-    for slot in range(1, slots):
-        np.multiply(u[slot:], moments[slot], out=moments[pair[slot, slot] :][: slots - slot])
-    items, entries = stack.positions.shape
-    half = np.zeros((items, entries, entries))
-    for (a, b), second in found.second.items():
-        if not (stack.runs[a] and stack.runs[b]):
-            continue
-        left, right = sheet.designs[a], sheet.designs[b]
-        needed = (1, slots, len(moments))[(a in stack.latent) + (b in stack.latent)]
-        pooled = left.shape[-1] == right.shape[-1] == 1
-        mean = _sum_nodes(second, moments[:needed], sheet, pooled, layout)
-        if pooled or (needed > 1 and left.shape[1] * right.shape[1] <= 2 * needed):
-            # Few columns or rows: one product serves every pair of slots.
-            products = left[:, :, None] * right[:, None]
-            products = products.reshape(items, -1, *products.shape[3:])
-            table = _by_row(mean) @ _by_row(products).swapaxes(1, 2)
-            table = table.reshape(items, needed, left.shape[1], right.shape[1])
-        else:
-            table = None
-        for row_slot, rows, row_columns in stack.runs[a]:
-            for slot, columns, column_columns in stack.runs[b]:
-                if a == b and slot < row_slot:
-                    continue
-                which = pair[row_slot, slot]
-                if table is None:
-                    part = _cross(left[:, row_columns], right[:, column_columns], mean[:, which])
-                else:
-                    part = table[:, which, row_columns][:, :, column_columns]
-                half[:, rows, columns] += 0.5 * part if a == b and slot == row_slot else part
-    return half + half.swapaxes(1, 2)
-
-
-def _cross(left: Floats, right: Floats, weight: Floats) -> Floats:
-    """``left' diag(weight) right`` for each item, weighting whichever makes the smaller array."""
-    if left.shape[-1] == 1 or (right.shape[-1] > 1 and left.shape[1] < right.shape[1]):
-        return _by_row(left * weight[:, None]) @ _by_row(right).swapaxes(1, 2)
-    return _by_row(left) @ _by_row(right * weight[:, None]).swapaxes(1, 2)
-
-
-def _sum_nodes(
-    values: Floats, moments: Floats, sheet: Sheet, pooled: bool, layout: Layout
-) -> Floats:
-    """(items, moments, rows, units or 1 if ``pooled``), with the observations' weights."""
-    values = _for_every_row(values, sheet)
-    if sheet.weight is None:
-        return layout.sum_nodes(values, moments, pooled)
-    if pooled:
-        return layout.sum_nodes(values * layout.cast(sheet.weight[:, :, None]), moments, True)
-    return layout.sum_nodes(values, moments, False) * sheet.weight[:, None]
-
-
-def _for_every_row(values: Floats, sheet: Sheet) -> Floats:
-    items, rows, units = sheet.y.shape
-    shape = (items, rows, values.shape[-2] if np.ndim(values) == 4 else 1, units)
-    return values if np.shape(values) == shape else np.broadcast_to(values, shape).copy()
-
-
-def _by_row(array: Floats) -> Floats:
-    return array.reshape(*array.shape[:2], array.shape[2] * array.shape[3])
-
-
-@cache
-def _pair_numbers(slots: int) -> Ints:
-    """Where the product of two slots lies among the moments: the upper triangle, by rows."""
-    upper = np.triu_indices(slots)
-    pair = np.zeros((slots, slots), dtype=int)
-    pair[upper] = pair[upper[::-1]] = np.arange(len(upper[0]))
-    return pair
-
-
-_PIECE_ELEMENTS = 1_000_000
-# A cluster with more observations times nodes has its derivatives computed twice, not kept.
-_KEPT_ELEMENTS = 4_000_000
 # A log-density below this is a density of zero.
-_HOPELESS = -1e25
+_LOG_OF_ZERO = -1e25
+# A log-likelihood below this holds such a density, times a weight that may be small.
+_IMPOSSIBLE = _LOG_OF_ZERO / 1e3
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +42,7 @@ class Nodes:
     log_weight: Floats  # (nodes, units): of its own dimensions, prior density included
 
 
-class Louis(NamedTuple):
+class LouisTerms(NamedTuple):
     """Derivatives in the tree's order of coefficients. The Hessian is ``complete + variance``."""
 
     cluster_scores: Floats  # (coefficients, clusters), without top-level weights
@@ -161,33 +53,35 @@ class Louis(NamedTuple):
 class Sweep:
     """One pass over a block. ``order`` is the highest derivative that will be asked for."""
 
+    layout = property(lambda self: self.arrays)  # TRANSITION
+
     def __init__(
         self,
         tree: Tree,
         block: Block,
         matrices: dict[Stack, Floats],
         nodes: list[Nodes],
-        layout: Layout,
+        arrays: Layout,
         order: int,
     ) -> None:
-        self.tree, self.block, self.nodes, self.layout = tree, block, nodes, layout
+        self.tree, self.block, self.nodes, self.arrays = tree, block, nodes, arrays
         self._matrices, self._order = matrices, order
         elements = sum(
-            sheet.y.size * len(own.log_weight)
-            for own, sheets in zip(nodes, block.sheets, strict=True)
-            for sheet in sheets
+            batch.y.size * len(own.log_weight)
+            for own, batches in zip(nodes, block.batches, strict=True)
+            for batch in batches
         )
-        self._kept: dict[int, list] | None = {} if elements <= _KEPT_ELEMENTS else None
+        self._kept: dict[int, list] | None = {} if elements <= block.sizes.kept else None
         #: For each branch, (outer nodes, own nodes, units): the posterior given the outer node.
         self.conditional = [own.log_weight for own in nodes]
         #: Each cluster's log-likelihood, less the families' constants.
         self.loglike = self._integrate(tree.branches[0])[0]
-        self.loglike[self.loglike < _HOPELESS / 1e3] = -np.inf
+        self.loglike[self.loglike < _IMPOSSIBLE] = -np.inf
 
     @cached_property
     def weights(self) -> list[Floats]:
         """For each branch, (nodes, units): the posterior times all of the unit's weights."""
-        top = self.block.tiers[0].weight
+        top = self.block.levels[0].weight
         return self.posterior(np.ones(1) if top is None else top, weighted=True)
 
     def posterior(self, top: Floats, weighted: bool = False) -> list[Floats]:
@@ -197,9 +91,9 @@ class Sweep:
             outer = top[None]
             if parent := branch.parent:
                 levels = parent.level, branch.level
-                outer = self.block.hand_down(joint[parent.number], *levels, weighted)
+                outer = self.block.broadcast_down(joint[parent.number], *levels, weighted)
             count, own, units = conditional.shape
-            joint.append(self.layout.empty(count * own, units))
+            joint.append(self.arrays.empty(count * own, units))
             np.multiply(conditional, outer[:, None], out=joint[-1].reshape(conditional.shape))
         return joint
 
@@ -207,19 +101,19 @@ class Sweep:
         """The total score, which costs less than `louis`."""
         score = np.zeros(len(self.tree.order))
         for branch in self.tree.branches:
-            for sheet, u, found in self.pieces(branch, 1):
-                weight = pick(self.weights[branch.number], sheet.where)
-                score[sheet.stack.positions] += mean_score(sheet, found, u, weight, self.layout)
+            for batch, u, found in self.pieces(branch, 1):
+                weight = pick(self.weights[branch.number], batch.where)
+                score[batch.item_set.positions] += _mean_score(batch, found, u, weight, self.arrays)
         return score
 
-    def louis(self, hessian: bool = True) -> Louis:
+    def louis(self, hessian: bool = True) -> LouisTerms:
         size = len(self.tree.order)
         complete, variance = np.zeros((2, size, size)) if hessian else (None, None)
         scores = self._scores(self.tree.branches[0], complete, variance)
-        return Louis(scores[:, 0], complete, variance)
+        return LouisTerms(scores[:, 0], complete, variance)
 
     def pieces(self, branch: Branch, order: int) -> Iterator[tuple[Sheet, Floats, Derivatives]]:
-        """The branch's sheets in parts, each with its slots of ``u`` and its log-densities."""
+        """The branch's batches in parts, each with its part of ``u`` and its log-densities."""
         if self._kept is None:
             return self._evaluate(branch, order)
         if branch.number not in self._kept:
@@ -227,33 +121,33 @@ class Sweep:
         return iter(self._kept[branch.number])
 
     def _evaluate(self, branch: Branch, order: int) -> Iterator[tuple[Sheet, Floats, Derivatives]]:
-        layout, path = self.layout, self.nodes[branch.number].u
-        for whole in self.block.sheets[branch.number]:
-            for sheet in whole.pieces(max(1, _PIECE_ELEMENTS // path.shape[1])):
-                u = pick(path[as_slice(sheet.stack.slots)], sheet.where)
+        arrays, path = self.arrays, self.nodes[branch.number].u
+        for whole in self.block.batches[branch.number]:
+            for batch in whole.pieces(max(1, self.block.sizes.piece // path.shape[1])):
+                u = pick(path[as_slice(batch.item_set.components)], batch.where)
                 eta = [
-                    layout.cast(slope.swapaxes(1, 2))
+                    arrays.cast(slope.swapaxes(1, 2))
                     if slope.shape[1] == 1
-                    else layout.combine(slope, u)
-                    for slope in sheet.slopes(self._matrices[sheet.stack])
+                    else arrays.combine(slope, u)
+                    for slope in batch.slopes(self._matrices[batch.item_set])
                 ]
-                y = layout.cast(sheet.y[:, :, None])
-                trials = None if sheet.trials is None else layout.cast(sheet.trials[:, :, None])
-                found = sheet.stack.family.derivatives(y, trials, eta, order)
-                if found.value.min() < _HOPELESS:
-                    _disarm(found)
-                yield sheet, u, found
+                y = arrays.cast(batch.y[:, :, None])
+                trials = None if batch.trials is None else arrays.cast(batch.trials[:, :, None])
+                found = batch.item_set.family.derivatives(y, trials, eta, order)
+                if found.value.min() < _LOG_OF_ZERO:
+                    _make_finite(found)
+                yield batch, u, found
 
     def _integrate(self, branch: Branch) -> Floats:
         """(outer nodes, units): the log-likelihood of each unit given the branches above."""
         count, units = len(self.nodes[branch.number].log_weight), self.block.size(branch.level)
-        joint = self.layout.full(self.nodes[branch.number].log_weight, count, units)
-        for sheet, _, found in self.pieces(branch, 0):
-            if sheet.weight is None:
-                joint[:, sheet.where] += found.value.sum(axis=(0, 1))
+        joint = self.arrays.full(self.nodes[branch.number].log_weight, count, units)
+        for batch, _, found in self.pieces(branch, 0):
+            if batch.weight is None:
+                joint[:, batch.where] += found.value.sum(axis=(0, 1))
             else:
-                weight = self.layout.cast(sheet.weight)
-                joint[:, sheet.where] += np.einsum("gnqu,gnu->qu", found.value, weight)
+                weight = self.arrays.cast(batch.weight)
+                joint[:, batch.where] += np.einsum("gnqu,gnu->qu", found.value, weight)
         for child in branch.children:
             joint += self.block.sum_up(self._integrate(child), child.level, branch.level)
         outer = len(self.nodes[branch.parent.number].log_weight) if branch.parent else 1
@@ -274,16 +168,16 @@ class Sweep:
         """(coefficients, outer nodes, units): each unit's score given the branches above."""
         conditional, span = self.conditional[branch.number], branch.coefficients
         outer, own, units = conditional.shape
-        scores = self.layout.full(0.0, span.stop - span.start, outer * own, units)
-        for sheet, u, found in self.pieces(branch, 1 if complete is None else 2):
-            stack = sheet.stack
-            place = scores[stack.start - span.start :][: stack.positions.size]
-            place = place.reshape(-1, len(stack.sections), outer * own, units)
-            add_row_scores(place, sheet, found, u, self.layout)
+        scores = self.arrays.full(0.0, span.stop - span.start, outer * own, units)
+        for batch, u, found in self.pieces(branch, 1 if complete is None else 2):
+            item_set = batch.item_set
+            place = scores[item_set.start - span.start :][: item_set.positions.size]
+            place = place.reshape(-1, len(item_set.sections), outer * own, units)
+            _add_row_scores(place, batch, found, u, self.arrays)
             if complete is not None:
-                weight = pick(self.weights[branch.number], sheet.where)
-                within = stack.positions[:, :, None], stack.positions[:, None]
-                complete[within] += complete_hessian(sheet, found, u, weight, self.layout)
+                weight = pick(self.weights[branch.number], batch.where)
+                within = item_set.positions[:, :, None], item_set.positions[:, None]
+                complete[within] += complete_hessian(batch, found, u, weight, self.arrays)
         for child in branch.children:
             below = self.block.sum_up(
                 self._scores(child, complete, variance), child.level, branch.level
@@ -296,13 +190,113 @@ class Sweep:
         if variance is not None:
             split -= mean[:, :, None]
             scores *= np.sqrt(self.weights[branch.number])
-            flat = self.layout.flat(scores)
+            flat = self.arrays.flat(scores)
             variance[span, span] += flat @ flat.T
         return mean
 
 
-def _disarm(found: Derivatives) -> None:
+def _make_finite(found: Derivatives) -> None:
     """Make everything finite at far nodes where it overflowed, so that zero weights cancel it."""
-    np.maximum(found.value, _HOPELESS, out=found.value)
+    np.maximum(found.value, _LOG_OF_ZERO, out=found.value)
     for derivative in *found.first.values(), *found.second.values():
-        np.clip(np.nan_to_num(derivative, copy=False), _HOPELESS, -_HOPELESS, out=derivative)
+        np.clip(np.nan_to_num(derivative, copy=False), _LOG_OF_ZERO, -_LOG_OF_ZERO, out=derivative)
+
+
+def _add_row_scores(
+    scores: Floats, batch: Sheet, found: Derivatives, u: Floats, arrays: Layout
+) -> None:
+    """Add the score at each node to ``scores``: (entries, items, nodes, all units)."""
+    for number, first in found.first.items():
+        if not batch.item_set.ranges[number]:
+            continue
+        design = batch.designs[number]
+        if batch.weight is not None:
+            design = design * batch.weight[:, None]
+        by_column = arrays.sum_rows(design, _for_every_row(first, batch))
+        for component, entries, columns in batch.item_set.ranges[number]:
+            part = by_column[columns]
+            scores[entries][..., batch.where] += part * u[component] if component else part
+
+
+def _mean_score(
+    batch: Sheet, found: Derivatives, u: Floats, weight: Floats, arrays: Layout
+) -> Floats:
+    """(items, entries): the weighted sum of the score over nodes and units."""
+    item_set = batch.item_set
+    moments = u * weight
+    score = np.zeros(item_set.positions.shape)
+    for number, first in found.first.items():
+        if not item_set.ranges[number]:
+            continue
+        needed = moments if number in item_set.latent else moments[:1]
+        mean = _sum_nodes(first, needed, batch, arrays)
+        products = _by_row(mean) @ _by_row(batch.designs[number]).swapaxes(1, 2)
+        for component, entries, columns in item_set.ranges[number]:
+            score[:, entries] += products[:, component, columns]
+    return score
+
+
+def complete_hessian(
+    batch: Sheet, found: Derivatives, u: Floats, weight: Floats, arrays: Layout
+) -> Floats:
+    """(items, entries, entries): the weighted sum of the Hessian over nodes and units."""
+    item_set, components = batch.item_set, len(u)
+    pair = _pair_numbers(components)
+    moments = arrays.empty(pair.max() + 1, *u.shape[1:])
+    np.multiply(u, weight, out=moments[:components])
+    for component in range(1, components):
+        np.multiply(
+            u[component:],
+            moments[component],
+            out=moments[pair[component, component] :][: components - component],
+        )
+    items, entries = item_set.positions.shape
+    half = np.zeros((items, entries, entries))
+    for (a, b), second in found.second.items():
+        if not (item_set.ranges[a] and item_set.ranges[b]):
+            continue
+        left, right = batch.designs[a], batch.designs[b]
+        needed = (1, components, len(moments))[(a in item_set.latent) + (b in item_set.latent)]
+        mean = _sum_nodes(second, moments[:needed], batch, arrays)
+        for row_component, rows, row_columns in item_set.ranges[a]:
+            for component, columns, column_columns in item_set.ranges[b]:
+                if a == b and component < row_component:
+                    continue
+                own = mean[:, pair[row_component, component]]
+                part = _cross(left[:, row_columns], right[:, column_columns], own)
+                half[:, rows, columns] += (
+                    0.5 * part if a == b and component == row_component else part
+                )
+    return half + half.swapaxes(1, 2)
+
+
+def _cross(left: Floats, right: Floats, weight: Floats) -> Floats:
+    """``left' diag(weight) right`` for each item, weighting whichever makes the smaller array."""
+    if left.shape[1] < right.shape[1]:
+        return _by_row(left * weight[:, None]) @ _by_row(right).swapaxes(1, 2)
+    return _by_row(left) @ _by_row(right * weight[:, None]).swapaxes(1, 2)
+
+
+def _sum_nodes(values: Floats, moments: Floats, batch: Sheet, arrays: Layout) -> Floats:
+    """(items, moments, rows, units), with the observations' weights."""
+    sums = arrays.sum_nodes(_for_every_row(values, batch), moments)
+    return sums if batch.weight is None else sums * batch.weight[:, None]
+
+
+def _for_every_row(values: Floats, batch: Sheet) -> Floats:
+    items, rows, units = batch.y.shape
+    shape = (items, rows, values.shape[-2] if np.ndim(values) == 4 else 1, units)
+    return values if np.shape(values) == shape else np.broadcast_to(values, shape).copy()
+
+
+def _by_row(array: Floats) -> Floats:
+    return array.reshape(*array.shape[:2], array.shape[2] * array.shape[3])
+
+
+@cache
+def _pair_numbers(components: int) -> Ints:
+    """Where the product of two components lies among the moments: the upper triangle, by rows."""
+    upper = np.triu_indices(components)
+    pair = np.zeros((components, components), dtype=int)
+    pair[upper] = pair[upper[::-1]] = np.arange(len(upper[0]))
+    return pair

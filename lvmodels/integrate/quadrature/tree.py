@@ -3,6 +3,8 @@
 Each branch integrates some dimensions of one level, given those of the branches above it. Nested
 levels make a chain; bifactor blocks and unique factors fan out. The cost of a product rule is set
 by the longest path, not by the number of dimensions.
+
+Along a branch's path the predictors are linear in ``[1, *u]``, whose places are called components.
 """
 
 from dataclasses import dataclass, field
@@ -18,6 +20,9 @@ from lvmodels.integrate.active_predictors import active_predictors
 
 Index = slice | Ints
 
+# With this many inner units each, a unit's posterior is nearly normal.
+_CROWDED = 4
+
 
 def as_slice(index: Ints) -> Index:
     """An increasing index as a slice where it has no gaps, since slices take views."""
@@ -26,10 +31,10 @@ def as_slice(index: Ints) -> Index:
     return index
 
 
-class Run(NamedTuple):
-    """The entries of one predictor that multiply one slot."""
+class EntryRange(NamedTuple):
+    """The coefficients of one predictor that multiply one component."""
 
-    slot: int
+    component: int
     entries: slice
     columns: Index  # in the predictor's own design
 
@@ -38,15 +43,16 @@ class Run(NamedTuple):
 class Stack:
     """Sections of the same family and shape, computed together along an axis of *items*.
 
-    A *slot* is a place in ``[1, *u]``; an *entry* is one coefficient of each item.
+    An *entry* is one coefficient of each item.
     """
 
     sections: tuple[int, ...]
     family: Family
     columns: tuple[slice, ...]  # of each active predictor
-    slots: Ints  # the slots of the branch's path that are used; the first is 0
-    live: Bools  # (slots, columns); entries are in this array's order
-    start: int  # in the tree's order of coefficients, which runs by entry, then by item
+    components: Ints  # those of the branch's path that are used; the first is 0
+    live: Bools  # (components, columns); entries are in this array's order
+    start: int  # in the tree's order of coefficients, which goes by entry, then by item
+    slots = property(lambda self: self.components)  # TRANSITION
 
     @cached_property
     def positions(self) -> Ints:
@@ -55,26 +61,30 @@ class Stack:
         return self.start + np.arange(count).reshape(-1, len(self.sections)).T
 
     @cached_property
-    def runs(self) -> tuple[tuple[Run, ...], ...]:
-        """For each predictor, its entries by slot."""
+    def ranges(self) -> tuple[tuple[EntryRange, ...], ...]:
+        """For each predictor, its entries by component."""
         before = (np.cumsum(self.live) - self.live.ravel()).reshape(self.live.shape)
-        runs = []
+        ranges = []
         for columns in self.columns:
             own = []
-            for slot in np.flatnonzero(self.live[:, columns].any(axis=1)):
-                used = np.flatnonzero(self.live[slot, columns])
-                first = int(before[slot, columns.start])
-                own.append(Run(int(slot), slice(first, first + len(used)), as_slice(used)))
-            runs.append(tuple(own))
-        return tuple(runs)
+            for component in np.flatnonzero(self.live[:, columns].any(axis=1)):
+                used = np.flatnonzero(self.live[component, columns])
+                first = int(before[component, columns.start])
+                own.append(
+                    EntryRange(int(component), slice(first, first + len(used)), as_slice(used))
+                )
+            ranges.append(tuple(own))
+        return tuple(ranges)
 
     @cached_property
     def latent(self) -> tuple[int, ...]:
         """The predictors that depend on ``u``."""
-        return tuple(number for number, runs in enumerate(self.runs) if runs and runs[-1].slot)
+        return tuple(
+            number for number, ranges in enumerate(self.ranges) if ranges and ranges[-1].component
+        )
 
     def matrix(self, ordered: Floats) -> Floats:
-        """(items, slots, columns) from coefficients in the tree's order."""
+        """(items, components, columns) from coefficients in the tree's order."""
         matrix = np.zeros((len(self.sections), *self.live.shape))
         matrix[:, self.live] = ordered[self.positions]
         return matrix
@@ -90,14 +100,15 @@ class Branch:
     own: Ints  # the dimensions it integrates
     path: Ints  # those of the branches above it, then its own
     discrete: bool
-    stacks: list[Stack] = field(default_factory=list)
+    item_sets: list[Stack] = field(default_factory=list)
     children: list["Branch"] = field(default_factory=list)
     crowded: bool = False  # whether its units hold many units of each child
     coefficients: slice = field(default_factory=lambda: slice(0))  # its own and its children's
+    stacks = property(lambda self: self.item_sets)  # TRANSITION
 
     @property
     def outer(self) -> int:
-        """The slots that the branches above it fill, the constant included."""
+        """The components that the branches above it fill, the constant included."""
         return 1 + len(self.path) - len(self.own)
 
 
@@ -129,8 +140,9 @@ class Tree:
         return max(int(np.count_nonzero(normal[branch.path])) for branch in self.branches)
 
     def matrices(self, coefficients: Floats) -> dict[Stack, Floats]:
+        """Each item set's ``C``, as (items, components, columns)."""
         ordered = coefficients[self.order]
-        return {s: s.matrix(ordered) for branch in self.branches for s in branch.stacks}
+        return {s: s.matrix(ordered) for branch in self.branches for s in branch.item_sets}
 
     def _grow(self, sections: Ints, level: int, parent: Branch | None, left: Bools) -> None:
         own = self._common_dimensions(sections, level, left)
@@ -142,7 +154,7 @@ class Tree:
             parent.children.append(branch)
         first, left = self._placed, left & ~own
         settled = ~self._uses[sections][:, left].any(axis=1)
-        self._stack(sections[settled], branch)
+        self._add_item_sets(sections[settled], branch)
         for part in self._parts(sections[~settled], left):
             used = left & self._uses[part].any(axis=0)
             self._grow(part, int(self._levels[used].min()), branch, used)
@@ -150,7 +162,7 @@ class Tree:
         fewest = min(
             (self.problem.levels[child.level].size for child in branch.children), default=0
         )
-        branch.crowded = fewest >= 4 * self.problem.levels[level].size
+        branch.crowded = fewest >= _CROWDED * self.problem.levels[level].size
 
     def _common_dimensions(self, sections: Ints, level: int, left: Bools) -> Bools:
         """The dimensions of this level to integrate before any others."""
@@ -165,7 +177,7 @@ class Tree:
         own = np.zeros_like(here)
         while (rest := here & ~own).any():
             needs = needs[needs[:, rest].any(axis=1)]
-            if len(_components(needs[:, rest])) > 1 or (own.any() and self._split == "all"):
+            if len(_connected_rows(needs[:, rest])) > 1 or (own.any() and self._split == "all"):
                 break
             demand = needs.sum(axis=0) * rest
             most = demand == demand.max()
@@ -174,10 +186,10 @@ class Tree:
 
     def _parts(self, sections: Ints, dimensions: Bools) -> list[Ints]:
         """These sections in sets that share none of these dimensions."""
-        return [sections[part] for part in _components(self._uses[sections][:, dimensions])]
+        return [sections[part] for part in _connected_rows(self._uses[sections][:, dimensions])]
 
-    def _stack(self, sections: Ints, branch: Branch) -> None:
-        path_slots = np.concatenate([[0], 1 + branch.path])
+    def _add_item_sets(self, sections: Ints, branch: Branch) -> None:
+        path_components = np.concatenate([[0], 1 + branch.path])
         alike: dict[tuple, list[int]] = {}
         for number in sections:
             shapes = tuple((p.start, p.design.shape[1]) for p in self.active[number][0])
@@ -186,18 +198,22 @@ class Tree:
             alike.setdefault(key, []).append(int(number))
         for (family, *_), members in alike.items():
             mask = self.live[members[0]]
-            slots = np.flatnonzero(mask[:, path_slots].any(axis=0) | (path_slots == 0))
-            live = mask[:, path_slots[slots]].T
+            components = np.flatnonzero(
+                mask[:, path_components].any(axis=0) | (path_components == 0)
+            )
+            live = mask[:, path_components[components]].T
             predictors: tuple[Predictor, ...] = self.active[members[0]][0]
             columns = tuple(predictor.columns for predictor in predictors)
-            stack = Stack(tuple(members), family, columns, slots, live, self._placed)
-            within = (np.cumsum(mask) - 1).reshape(mask.shape)[:, path_slots[slots]].T[live]
-            self.order[stack.positions] = self._starts[members, None] + within
-            self._placed += stack.positions.size
-            branch.stacks.append(stack)
+            item_set = Stack(tuple(members), family, columns, components, live, self._placed)
+            within = (
+                (np.cumsum(mask) - 1).reshape(mask.shape)[:, path_components[components]].T[live]
+            )
+            self.order[item_set.positions] = self._starts[members, None] + within
+            self._placed += item_set.positions.size
+            branch.item_sets.append(item_set)
 
 
-def _components(uses: Bools) -> list[Ints]:
+def _connected_rows(uses: Bools) -> list[Ints]:
     """The rows of a table in sets that have no true column in common."""
     label = np.arange(len(uses))
     for column in uses.T:
