@@ -19,6 +19,7 @@ from lvmodels.diagnostics.identification.verdict import identified_rank, on_boun
 from lvmodels.diagnostics.observations import difference, same_rows
 from lvmodels.estimate.accuracy import promised
 from lvmodels.exceptions import warn
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate, estimate_of
 from lvmodels.text import listing
 
@@ -200,12 +201,15 @@ def _plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str
 
     ``values`` are the restricted model's estimates.
     """
-    allowed = {(one.family, one.link) for one in full.responses}
-    allowed |= {("poisson", link) for family, link in allowed if family == "negbin"}
+    families = [response.family for response in full.responses]
+    families += [family.limit for family in families if family.limit]
+    allowed = {(type(family), family.link) for family in families}
+    binary_links = {family.link for family in families if family.support is Support.SUCCESSES}
     for response in restricted.responses:
-        binary = len(response.categories) == 2 and ("binomial", response.link) in allowed
-        if (response.family, response.link) not in allowed and not binary:
-            return f"a {response.family} response with the {response.link} link"
+        family = response.family
+        binary = len(response.categories) == 2 and family.link in binary_links
+        if (type(family), family.link) not in allowed and not binary:
+            return f"a {family} response with the {family.link} link"
     large, small = full.problem.structure, restricted.problem.structure
     if _classes(small) > 1 and not large.mixtures:
         return "latent classes or mass points"
@@ -239,8 +243,8 @@ def _position(full: Design, restricted: Design) -> _Nesting:
         sds = [v.sd for v, r in zip(large.variables, full.roles, strict=True) if r == "correlated"]
         if not sds or np.isnan(large.restrictions.fixed[sds]).any():
             return _Nesting.ON_BOUNDARY
-    overdispersed = [sum(one.family == "negbin" for one in d.responses) for d in (full, restricted)]
-    if overdispersed[0] > overdispersed[1] or _at_one(small) > _at_one(large):
+    with_limit = [sum(bool(one.family.limit) for one in d.responses) for d in (full, restricted)]
+    if with_limit[0] > with_limit[1] or _at_one(small) > _at_one(large):
         return _Nesting.ON_BOUNDARY
     return _Nesting.INSIDE
 

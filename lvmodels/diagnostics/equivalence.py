@@ -169,7 +169,7 @@ def _spans(one: _ClusterFits, other: _ClusterFits) -> bool:
 
 
 def _links(estimate: Estimate) -> set[str]:
-    return {response.link for response in estimate.model_design.responses}
+    return {response.family.link for response in estimate.model_design.responses}
 
 
 def _saturated(estimate: Estimate) -> bool:
@@ -189,5 +189,6 @@ def _moment_differences(a: Estimate, b: Estimate) -> tuple[float, float, bool]:
     change = np.abs(one.at(a.maximum.values) - other.at(b.maximum.values))
     thresholds, corr, _ = np.split(change, np.cumsum([len(one.thresholds[0]), len(one.pairs[0])]))
     sds = one.threshold_sds(a.maximum.values), other.threshold_sds(b.maximum.values)
-    agree = _links(a) <= {"probit", "identity"} or np.allclose(sds[0], sds[1], rtol=_SAME_SHARE)
+    normal = all(response.family.normal_error for response in a.model_design.responses)
+    agree = normal or np.allclose(sds[0], sds[1], rtol=_SAME_SHARE)
     return float(thresholds.max()), float(corr.max()) if len(corr) else np.nan, agree

@@ -66,7 +66,7 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     estimate.refuse_sampling_weights(
         "A test of fit", "wald_test in a larger model, or fit without the weights"
     )
-    gaussian = all(response.family == "gaussian" for response in design.responses)
+    gaussian = all(response.family.normal for response in design.responses)
     if reason := _why_no_covariances(design) if gaussian else why_no_patterns(design.problem):
         raise ValueError(reason)
     test = CovarianceFit if gaussian else GoodnessOfFit
@@ -87,9 +87,9 @@ def replicated_g2(estimate: Estimate) -> float:
 def why_no_patterns(problem: Problem) -> str | None:
     """Why a problem has no table of patterns, if it has none."""
     for section in problem.sections:
-        if section.family.outcomes(section.trials) is None:
+        if not section.family.categorical:
             return (
-                f"A {section.family.name} response has no finite list of patterns to count, and "
+                f"A {section.family} response has no finite list of patterns to count, and "
                 "gof() tests covariances only if all items are Gaussian. Use compare_lr_test "
                 "against a larger model, or inspect the residuals."
             )

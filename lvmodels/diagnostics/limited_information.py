@@ -6,6 +6,7 @@ Cai and Monroe (2014). A margin counts the subjects who answered its items.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.charts import optimiser_chart
-from lvmodels.core.clusters import scramble
+from lvmodels.core.clusters import fingerprints, scramble
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.prepare import prepare
-from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
+from lvmodels.core.problem import Level, Problem, Section, coefficient_matrices, is_membership
 from lvmodels.core.weights import unit_weights
 from lvmodels.diagnostics.margin_moments import (
     MarginItem,
@@ -26,8 +27,9 @@ from lvmodels.diagnostics.margin_moments import (
     SectionCoefficients,
     margin_moments,
 )
-from lvmodels.diagnostics.observations import Observations, hash_numbers
+from lvmodels.diagnostics.observations import Observations
 from lvmodels.estimate.objective import Objective
+from lvmodels.families import Support
 from lvmodels.integrate.quadrature.rules import Rule, graded, quasi_random
 from lvmodels.integrate.refine import following, refine
 
@@ -135,11 +137,11 @@ def _features(section: Section, trials: float) -> tuple[Floats, int]:
             f"M2 takes at most {_MOST_TRIALS} trials a response, not {trials:g}. Use "
             "compare_lr_test against a larger model."
         )
-    if section.family.name == "binomial":
+    if section.family.support is Support.SUCCESSES:
         share = np.arange(trials + 1) / trials
         return np.array([share, share**2][: min(2, int(trials))]), 1
     indicators = np.eye(section.family.outcomes() or 0)
-    if section.family.name == "ordinal":
+    if section.family.support is Support.ORDERED:
         return np.vstack([np.linspace(0, 1, len(indicators)), indicators[2:]]), 1
     return (indicators, 0) if is_membership(section) else (indicators[1:], len(indicators) - 1)
 
@@ -169,20 +171,15 @@ class _ItemColumn(NamedTuple):
         )
 
 
-def _column(coefficients: SectionCoefficients) -> _ItemColumn:
+def _column(problem: Problem, coefficients: SectionCoefficients) -> _ItemColumn:
     section = coefficients.section
     rows = np.arange(len(section.y)) if section.row is None else section.row
-    kinds = np.zeros(len(section.predictors[0].design), dtype=np.uint64)
-    for predictor in section.predictors:
-        for numbers in (*predictor.design.T, predictor.offset):
-            kinds = kinds if numbers is None else scramble(kinds + hash_numbers(numbers))
-    kinds = kinds[rows] if section.trials is None else kinds[rows] + hash_numbers(section.trials)
+    alone = replace(section, y=np.zeros(len(rows)), unit=np.arange(len(rows)))
+    (kinds,) = fingerprints(replace(problem, levels=(Level(len(rows)),), sections=(alone,)))
     return _ItemColumn(coefficients, section.unit, rows, section.trials, section.y, kinds)
 
 
 def _split(column: _ItemColumn, keys: Ints) -> list[_ItemColumn]:
-    if (keys == keys[0]).all():
-        return [column]
     order = np.argsort(keys, kind="stable")
     edges = np.flatnonzero(keys[order][1:] != keys[order][:-1]) + 1
     return [column.take(kept) for kept in np.split(order, edges)]
@@ -191,13 +188,16 @@ def _split(column: _ItemColumn, keys: Ints) -> list[_ItemColumn]:
 def _blocks(
     observations: Observations, coefficients: list[SectionCoefficients]
 ) -> tuple[list[_Subjects], bool]:
-    top, weight = observations.problem.clusters, unit_weights(observations.problem, 0)
+    problem = observations.problem
+    top, weight = problem.clusters, unit_weights(problem, 0)
     columns = [
         column
         for part in observations.parts
-        for column in _split(_column(coefficients[part.number]), observations.items(part))
+        for column in _split(_column(problem, coefficients[part.number]), observations.items(part))
     ]
-    membership = next((_column(one) for one in coefficients if is_membership(one.section)), None)
+    membership = next(
+        (_column(problem, one) for one in coefficients if is_membership(one.section)), None
+    )
     mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
     keys = [scramble(column.kinds) + mixing[column.subjects] for column in columns]
     for column, key in zip(columns, keys, strict=True):

@@ -9,13 +9,14 @@ import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import canonical_matrix
-from lvmodels.core.structure import Kind, arrow_table
+from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.latent_responses import LatentResponses, Standardised
 from lvmodels.diagnostics.observations import Observations, hash_rows
 from lvmodels.estimate.starts.values import start_values
+from lvmodels.families import Range
 from lvmodels.inference.estimate import Estimate, estimate_of
 from lvmodels.parallel import threads
 from lvmodels.text import listing
@@ -300,7 +301,7 @@ def _meet(responses: LatentResponses, depths: Ints, step: int) -> Bools:
 
 
 def _is_gaussian(design: Design, responses: LatentResponses) -> Bools:
-    return np.array([one.family == "gaussian" for one in design.responses])[responses.response]
+    return np.array([one.family.normal for one in design.responses])[responses.response]
 
 
 def _common_groups(first: Observations, second: Observations) -> list[Ints]:
@@ -378,7 +379,7 @@ def _closest(
 
     x = start[free]
     if len(free):
-        lower = np.where(structure.of_kind(Kind.SD, Kind.DISPERSION)[free], 0, -np.inf)
+        lower = np.where(structure.of_range(Range.POSITIVE)[free], 0, -np.inf)
         x = least_squares(residuals, x, jacobian, (lower, np.inf), x_scale="jac", **_SOLVER).x
     return origin + basis @ x, residuals(x)
 

@@ -15,12 +15,13 @@ from lvmodels.core.clusters import scramble
 from lvmodels.core.problem import Section
 from lvmodels.core.weights import observation_weights, unit_weights
 from lvmodels.design.design import Design
-from lvmodels.families.base import CONTINUOUS
 from lvmodels.text import label_text
 
 # A numeric covariate with more values than this does not name items, unless it is written C(x).
 _FEW_VALUES = 12
 _MOST_ITEMS = 500
+# Weights and their totals that differ by a smaller share are equal but for rounding.
+_SAME_WEIGHT = 1e-9
 
 
 class Part(NamedTuple):
@@ -80,10 +81,10 @@ class Observations:
     def hashes(self, part: Part, labelled: bool) -> Ints:
         """A hash of each observation's response, trials and, if ``labelled``, item."""
         section = part.section
-        state = hash_numbers(np.ones(1) if section.trials is None else section.trials)
+        state = _hash_numbers(np.ones(1) if section.trials is None else section.trials)
         if labelled:
             state = state + pd.util.hash_array(np.array(self.labels, object))[self.items(part)]
-        return scramble(state + hash_numbers(section.y))
+        return scramble(state + _hash_numbers(section.y))
 
     @cached_property
     def _right_sides(self) -> str:
@@ -143,7 +144,7 @@ class Observations:
         return sorted(found, key=lambda one: -len(one[2]))
 
 
-def hash_numbers(numbers: Floats) -> Ints:
+def _hash_numbers(numbers: Floats) -> Ints:
     return scramble((numbers + 0.0).view(np.uint64))  # adding 0.0 makes -0.0 equal to it
 
 
@@ -152,7 +153,7 @@ def hash_rows(frame: pd.DataFrame) -> Ints:
     state = np.zeros(len(frame), dtype=np.uint64)
     for _, column in frame.items():
         if pd.api.types.is_numeric_dtype(column):
-            own = hash_numbers(column.to_numpy(float, na_value=np.nan))
+            own = _hash_numbers(column.to_numpy(float, na_value=np.nan))
         else:
             codes, values = pd.factorize(column, use_na_sentinel=False)
             own = pd.util.hash_array(np.array(list(map(label_text, values)), object))[codes]
@@ -170,7 +171,7 @@ def _repeats(items: Ints, clusters: Ints) -> bool:
 
 def difference(first: Design, second: Design) -> str | None:
     """How the data differ, if they do. Of a design without rows, only the number is known."""
-    kinds = [sorted({one.family in CONTINUOUS for one in d.responses}) for d in (first, second)]
+    kinds = [sorted({one.family.continuous for one in d.responses}) for d in (first, second)]
     if kinds[0] != kinds[1]:
         return "one takes as continuous a response that the other takes as discrete"
     if not (len(first.used) and len(second.used)):
@@ -188,7 +189,7 @@ def difference(first: Design, second: Design) -> str | None:
         for one in both
     ]
     sizes = [counts.sum() for _, counts in tallies]
-    if not np.isclose(sizes[0], sizes[1], rtol=1e-9):
+    if not np.isclose(sizes[0], sizes[1], rtol=_SAME_WEIGHT):
         return f"they have {sizes[0]:,.10g} and {sizes[1]:,.10g} responses, counting any weights"
     if not _equal(*tallies):
         return "their responses, trials or weights differ"
@@ -235,7 +236,7 @@ def _in_the_same_order(first: Observations, second: Observations) -> bool:
     return all(
         np.array_equal(one.section.y, other.section.y)
         and np.array_equal(one.section.trials, other.section.trials)  # type: ignore[arg-type]
-        and np.allclose(first.weights(one), second.weights(other), rtol=1e-9, atol=0)
+        and np.allclose(first.weights(one), second.weights(other), rtol=_SAME_WEIGHT, atol=0)
         and (not first.design.spec.wide or np.array_equal(one.section.unit, other.section.unit))
         for one, other in zip(first.parts, second.parts, strict=True)
     )
@@ -254,7 +255,7 @@ def _common_level(first: Design, second: Design) -> tuple[int, int] | None:
                 for design, own in ((first, grouping), (second, rival))
             )
             named_alike = grouping.columns and grouping.columns == rival.columns
-            if (subjects or named_alike) and np.isclose(sizes[0], sizes[1], rtol=1e-9):
+            if (subjects or named_alike) and np.isclose(sizes[0], sizes[1], rtol=_SAME_WEIGHT):
                 return one, other
     return None
 
@@ -278,4 +279,4 @@ def _tally(keys: Ints, weights: Floats) -> tuple[Ints, Floats]:
 
 
 def _equal(first: tuple[Ints, Floats], second: tuple[Ints, Floats]) -> bool:
-    return np.array_equal(first[0], second[0]) and np.allclose(first[1], second[1], 1e-9, 0)
+    return np.array_equal(first[0], second[0]) and np.allclose(first[1], second[1], _SAME_WEIGHT, 0)

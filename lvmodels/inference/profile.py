@@ -12,13 +12,14 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.core.problem import Problem
 from lvmodels.core.restrictions import Restrictions
-from lvmodels.core.structure import Kind
+from lvmodels.core.structure import Kind, Parameter
 from lvmodels.display import figures
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.accuracy import promised
 from lvmodels.estimate.fit import Fit
 from lvmodels.estimate.fitting import refit
 from lvmodels.exceptions import warn
+from lvmodels.families import Range
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import critical_value
 from lvmodels.parallel import map_jobs
@@ -109,13 +110,12 @@ def profile(
         slope = covariance / covariance[number]
     profiler = _Profiler(design.problem, fit, number, error, slope)
     if values is not None:
-        values = _checked_values(
-            values, name, profiler.range, design.problem.structure.parameters[number].kind
-        )
+        values = _checked_values(values, profiler.parameter)
     return Profile(profiler, values, n_jobs, disp)
 
 
-def _checked_values(values: Any, name: str, ends: tuple[float, float], kind: Kind) -> list[float]:
+def _checked_values(values: Any, parameter: Parameter) -> list[float]:
+    name, ends = parameter.name, parameter.range.value
     try:
         numbers = np.array(values, dtype=float, ndmin=1)
     except (TypeError, ValueError):
@@ -123,7 +123,7 @@ def _checked_values(values: Any, name: str, ends: tuple[float, float], kind: Kin
     if numbers.ndim > 1 or not len(numbers):
         raise ValueError(f"values={values!r} must be a list of numbers for {name}, or None.")
     inside = np.isfinite(numbers) & (numbers >= ends[0]) & (numbers <= ends[1])
-    for value in numbers[~inside | ((numbers == 0) & (kind is Kind.DISPERSION))]:
+    for value in numbers[~inside | ((numbers == 0) & (parameter.kind is Kind.DISPERSION))]:
         raise ValueError(
             f"values holds {value:g}, but {name} lies between {ends[0]:g} and {ends[1]:g}. Values "
             "are on the scale that the summary prints."
@@ -160,18 +160,15 @@ class _Profiler:
         return _ProfilePoint(float(self.fit.values[self.number]), self.fit.loglike, self.fit.values)
 
     @property
-    def range(self) -> tuple[float, float]:
-        kind = self.problem.structure.parameters[self.number].kind
-        if kind is Kind.CORR:
-            return -1.0, 1.0
-        return (0.0 if kind in (Kind.SD, Kind.DISPERSION) else -np.inf), np.inf
+    def parameter(self) -> Parameter:
+        return self.problem.structure.parameters[self.number]
 
     @property
     def unit(self) -> float:
         """A change that moves the linear predictors by about 1."""
         unit = float(np.linalg.norm(self.fit.jacobian[self.number]))
         lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < _STATIONARY)
-        return 1.0 if lost or self.range[1] == 1 else unit
+        return 1.0 if lost or self.parameter.range is Range.CORRELATION else unit
 
     def root(self, point: _ProfilePoint) -> float:
         return float(np.sqrt(2 * max(self.fit.loglike - point.loglike, 0)))
@@ -187,9 +184,9 @@ class _Profiler:
         self, sign: int, root: float, known: list[_ProfilePoint], refine: bool
     ) -> _HalfProfile:
         """Go on from the ``known`` points of one side until the profile passes ``root``."""
-        points, edge = list(known), self.range[sign > 0]
+        points, edge = list(known), self.parameter.range.value[sign > 0]
         # A dispersion only approaches zero.
-        is_open = self.problem.structure.parameters[self.number].kind is Kind.DISPERSION
+        is_open = self.parameter.kind is Kind.DISPERSION
         barrier, failures = edge, 0
         for _ in range(_MOST_STEPS):
             good = self._good(points)
@@ -289,11 +286,8 @@ class _Profiler:
 
 
 def _in_range(problem: Problem, values: Floats) -> bool:
-    structure = problem.structure
-    return bool(
-        (values[structure.of_kind(Kind.SD, Kind.DISPERSION)] >= 0).all()
-        and (np.abs(values[structure.of_kind(Kind.CORR)]) <= 1).all()
-    )
+    low, high = np.transpose([parameter.range.value for parameter in problem.structure.parameters])
+    return bool(((low <= values) & (values <= high)).all())
 
 
 class Profile:

@@ -40,6 +40,7 @@ from lvmodels.diagnostics.identification.uncertainty import (
     unit_rows,
 )
 from lvmodels.estimate.fit import Fit
+from lvmodels.families import Range
 
 # A scale of this many units makes the responses all but certain.
 _RUNAWAY_SCALE = 10.0
@@ -233,7 +234,7 @@ class _Search:
         and other correlations are judged on their own scale too.
         """
         structure, units = self._structure, self.errors.units
-        exempt = structure.of_kind(Kind.SD, Kind.DISPERSION)
+        exempt = structure.of_range(Range.POSITIVE)
         # Ordinary coefficients are undetermined on their own only through rank or separation.
         exempt |= structure.of_kind(Kind.FIXED, Kind.CUT) & (self._roles.owner < 0)
         small = np.append((self._scales <= _SMALL_SCALE) & (units > 0), False)

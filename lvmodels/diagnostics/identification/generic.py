@@ -49,23 +49,8 @@ def moderated(problem: Problem) -> Problem:
 
 def with_plain_responses(problem: Problem, rng: np.random.Generator) -> Problem:
     """Responses without structure or extremes."""
-    return with_responses(problem, [_plain_responses(one, rng) for one in problem.sections])
-
-
-def _plain_responses(section: Section, rng: np.random.Generator) -> Floats:
-    y, family = section.y, section.family
-    match family.name:
-        case "gaussian":
-            return rng.normal(y.mean(), family.predictor_units(y)[0], len(y))
-        case "gamma":
-            return rng.gamma(4, y.mean() / 4, len(y))
-        case "poisson" | "negbin":
-            return rng.negative_binomial(3, 0.5, len(y)).astype(float)
-        case "binomial":
-            return family.draw([np.zeros(len(y))] * family.n_predictors, section.trials, rng)
-        case "ordinal" | "multinomial":
-            return rng.permutation(len(y)) % float(family.outcomes() or 1)
-    return y
+    drawn = [one.family.typical_responses(one.y, one.trials, rng) for one in problem.sections]
+    return with_responses(problem, drawn)
 
 
 def generic_values(problem: Problem, rng: np.random.Generator, jitter: float) -> Floats:

@@ -26,7 +26,6 @@ from lvmodels.diagnostics.identification.uncertainty import (
 )
 from lvmodels.estimate.fit import Fit
 
-SEPARABLE = ("binomial", "poisson", "negbin", "ordinal", "multinomial", "choice")
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
 _SLACK, _CLEARED = 1e-7, 1e-5
 # The linear programme takes on this many of the bounds at a time.
@@ -49,10 +48,14 @@ class _Bounds(NamedTuple):
 def bounded_parameters(problem: Problem) -> Bools:
     """Those that act on a probability or a rate, and so have less effect the further they go."""
     bounded = np.zeros(len(problem.structure.parameters) + 1, dtype=bool)
-    sections = [section for section in problem.sections if section.family.name in SEPARABLE]
+    sections = [section for section in problem.sections if _is_separable(section)]
     for section in sections:
         bounded[section.terms.parameter] = True
     return bounded[:-1] | problem.structure.of_kind(Kind.LOCATION) & bool(sections)
+
+
+def _is_separable(section: Section) -> bool:
+    return not (section.family.continuous or is_membership(section))
 
 
 def _linear_parameters(structure: Structure) -> Bools:
@@ -64,7 +67,7 @@ def _linear_parameters(structure: Structure) -> Bools:
 
 def may_separate(problem: Problem, fit: Fit, information: Floats) -> bool:
     """False if the linear parameters have more information than separation would leave them."""
-    if not any(section.family.name in SEPARABLE for section in problem.sections):
+    if not any(map(_is_separable, problem.sections)):
         return False
     if not fit.converged:
         return True
@@ -135,33 +138,12 @@ def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
 
 
 def _bounds(section: Section, mixing: Floats) -> _Bounds:
-    name, coordinates = section.family.name, np.count_nonzero(mixing, axis=0) > 0
+    coordinates, rows = np.count_nonzero(mixing, axis=0) > 0, []
     effects = [p.design @ mixing[p.columns][:, coordinates] for p in section.predictors]
-
-    def seen(observations: Bools) -> Bools:
-        """The design rows of these observations."""
-        if section.row is None:
-            return observations
-        return np.bincount(section.row[observations], minlength=len(effects[0])) > 0
-
-    y, location = section.y, effects[0]
-    if name in ("multinomial", "choice"):
-        utilities = [0 * location] * (name == "multinomial") + effects
-        rows = [
-            (chosen - other)[seen(y == number)]
-            for number, chosen in enumerate(utilities)
-            for other in utilities
-            if other is not chosen
-        ]
-    elif name == "ordinal":
-        rows = []
-        for number, cut in enumerate(effects[1 : section.family.outcomes()]):
-            rows += [(cut - location)[seen(y == number)], (location - cut)[seen(y == number + 1)]]
-    elif name in SEPARABLE:
-        most = (1 if section.trials is None else section.trials) if name == "binomial" else np.inf
-        rows = [location[seen(y > 0)], -location[seen(y < most)]]
-    else:
-        rows = [location, -location]
+    for weights, bound in section.family.monotone_contrasts(section.y, section.trials):
+        if section.row is not None:
+            bound = np.bincount(section.row[bound], minlength=len(effects[0])) > 0
+        rows.append(sum(weights[k] * effects[k][bound] for k in np.flatnonzero(weights)))
     return _Bounds(coordinates, np.vstack(rows))
 
 
@@ -190,9 +172,6 @@ def _unbounded(rows: Floats) -> Floats:
 
 def _cleared(rows: Floats) -> Bools:
     """The bounds that the most separating change clears. Only those that it broke are imposed."""
-    if rows.shape[1] == 1:
-        signs = np.sign(rows[:, 0])
-        return np.full(len(rows), (signs == signs[0]).all())
     imposed = np.zeros(len(rows), dtype=bool)
     imposed[:: 1 + len(rows) // _ADDED_BOUNDS] = True
     gain = rows.sum(axis=0)
