@@ -9,11 +9,12 @@ import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import canonical_matrix
+from lvmodels.core.differentiation import directional
 from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
-from lvmodels.diagnostics.latent_responses import LatentResponses, Standardised
+from lvmodels.diagnostics.latent_responses import LatentResponses
 from lvmodels.diagnostics.observations import Observations, hash_rows
 from lvmodels.estimate.starts.values import start_values
 from lvmodels.families import Range
@@ -193,15 +194,15 @@ class MomentReader(NamedTuple):
         """The groups whose correlations are read."""
         return int(self.pairs[0].max(initial=-1)) + 1
 
-    def read(self, moments: Standardised) -> Floats:
-        """(stack, moments)."""
-        thresholds, by_level, sd = moments
+    def stacked(self, values: Floats) -> Floats:
+        """(stack, moments), analytic in a stack of values."""
+        thresholds, by_level, sd = self.responses.stacked(values, self.correlated)
         corr = np.insert(by_level, 0, 0, axis=2).cumsum(axis=2)
         parts = [thresholds[:, *self.thresholds], corr[:, *self.pairs], np.log(sd[:, *self.scales])]
         return np.concatenate(parts, axis=1)
 
     def at(self, values: Floats) -> Floats:
-        return self.read(self.responses.at(values, self.correlated))[0]
+        return self.stacked(values[None])[0]
 
     def threshold_sds(self, values: Floats) -> Floats:
         """The SD of the latent response that each threshold cuts."""
@@ -373,9 +374,8 @@ def _closest(
         return np.append(reader.at(values) - target, shortfall(values)[0])
 
     def jacobian(x: Floats) -> Floats:
-        values, responses = origin + basis @ x, reader.responses
-        nudged = reader.read(responses.nudged(values, basis, reader.correlated))
-        return np.vstack([responses.slopes(nudged).T, shortfall(values)[1]])
+        values = origin + basis @ x
+        return np.vstack([directional(reader.stacked, values, basis.T).T, shortfall(values)[1]])
 
     x = start[free]
     if len(free):
