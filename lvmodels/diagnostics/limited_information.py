@@ -6,7 +6,6 @@ Cai and Monroe (2014). A margin counts the subjects who answered its items.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,10 @@ from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.charts import optimiser_chart
-from lvmodels.core.clusters import fingerprints, scramble
+from lvmodels.core.clusters import hash_columns, scramble
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.prepare import prepare
-from lvmodels.core.problem import Level, Problem, Section, coefficient_matrices, is_membership
+from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
 from lvmodels.core.weights import unit_weights
 from lvmodels.diagnostics.margin_moments import (
     MarginItem,
@@ -171,11 +170,13 @@ class _ItemColumn(NamedTuple):
         )
 
 
-def _column(problem: Problem, coefficients: SectionCoefficients) -> _ItemColumn:
+def _column(coefficients: SectionCoefficients) -> _ItemColumn:
     section = coefficients.section
     rows = np.arange(len(section.y)) if section.row is None else section.row
-    alone = replace(section, y=np.zeros(len(rows)), unit=np.arange(len(rows)))
-    (kinds,) = fingerprints(replace(problem, levels=(Level(len(rows)),), sections=(alone,)))
+    kinds = np.zeros(len(section.predictors[0].design), dtype=np.uint64)
+    for predictor in section.predictors:
+        kinds = hash_columns(kinds, *predictor.design.T + 0.0, predictor.offset)  # -0.0 is 0.0
+    kinds = hash_columns(kinds[rows], section.trials)
     return _ItemColumn(coefficients, section.unit, rows, section.trials, section.y, kinds)
 
 
@@ -193,11 +194,9 @@ def _blocks(
     columns = [
         column
         for part in observations.parts
-        for column in _split(_column(problem, coefficients[part.number]), observations.items(part))
+        for column in _split(_column(coefficients[part.number]), observations.items(part))
     ]
-    membership = next(
-        (_column(problem, one) for one in coefficients if is_membership(one.section)), None
-    )
+    membership = next((_column(one) for one in coefficients if is_membership(one.section)), None)
     mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
     keys = [scramble(column.kinds) + mixing[column.subjects] for column in columns]
     for column, key in zip(columns, keys, strict=True):

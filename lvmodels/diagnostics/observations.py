@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.clusters import scramble
+from lvmodels.core.clusters import hash_columns, scramble
 from lvmodels.core.problem import Section
 from lvmodels.core.weights import observation_weights, unit_weights
 from lvmodels.design.design import Design
@@ -81,10 +81,11 @@ class Observations:
     def hashes(self, part: Part, labelled: bool) -> Ints:
         """A hash of each observation's response, trials and, if ``labelled``, item."""
         section = part.section
-        state = _hash_numbers(np.ones(1) if section.trials is None else section.trials)
+        state = np.zeros(len(section.y), dtype=np.uint64)
         if labelled:
-            state = state + pd.util.hash_array(np.array(self.labels, object))[self.items(part)]
-        return scramble(state + _hash_numbers(section.y))
+            state = pd.util.hash_array(np.array(self.labels, object))[self.items(part)]
+        trials = np.ones(1) if section.trials is None else section.trials
+        return hash_columns(state, trials, section.y + 0.0)  # -0.0 is 0.0
 
     @cached_property
     def _right_sides(self) -> str:
@@ -144,20 +145,16 @@ class Observations:
         return sorted(found, key=lambda one: -len(one[2]))
 
 
-def _hash_numbers(numbers: Floats) -> Ints:
-    return scramble((numbers + 0.0).view(np.uint64))  # adding 0.0 makes -0.0 equal to it
-
-
 def hash_rows(frame: pd.DataFrame) -> Ints:
     """A hash of the values in each row, whatever their dtypes."""
     state = np.zeros(len(frame), dtype=np.uint64)
     for _, column in frame.items():
         if pd.api.types.is_numeric_dtype(column):
-            own = _hash_numbers(column.to_numpy(float, na_value=np.nan))
+            state = hash_columns(state, column.to_numpy(float, na_value=np.nan) + 0.0)
         else:
             codes, values = pd.factorize(column, use_na_sentinel=False)
             own = pd.util.hash_array(np.array(list(map(label_text, values)), object))[codes]
-        state = scramble(state + own)
+            state = scramble(state + own)
     return state
 
 

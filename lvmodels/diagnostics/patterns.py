@@ -126,6 +126,11 @@ def _outcomes(section: Section) -> Ints:
     return np.full(len(section.y), 1 if is_membership(section) else section.family.outcomes())
 
 
+def _log_multisets(kinds: Floats, count: Ints) -> Floats:
+    """The ways to choose ``count`` things of so many kinds: ``1 / (count B(kinds, count))``."""
+    return -betaln(kinds, count) - np.log(count)
+
+
 def _count_arrangements(
     problem: Problem, designs: list[Ints], contents: list[Ints]
 ) -> tuple[Floats, Floats]:
@@ -145,10 +150,8 @@ def _count_arrangements(
             + np.bincount(parent[alike], gammaln(count + 1), size)
             - np.bincount(parent[equal], gammaln(ties + 1), size)
         )
-        # Multisets of `count` units, each of which has `kinds` patterns.
         kinds = np.exp(np.minimum(cells[depth][alike], _LARGEST_LOG))
-        multisets = -betaln(kinds, count) - np.log(count)
-        cells[depth - 1] += np.bincount(parent[alike], multisets, size)
+        cells[depth - 1] += np.bincount(parent[alike], _log_multisets(kinds, count), size)
     return cells[0], orderings
 
 
@@ -168,7 +171,7 @@ def _with_every_pattern(examples: Problem) -> CopiedProblem:
             key, return_index=True, return_inverse=True, return_counts=True
         )
         outcomes = _outcomes(section)[first]
-        log_base = -betaln(outcomes, size) - np.log(size)
+        log_base = _log_multisets(outcomes, size)
         order = np.lexsort((-first, stratum[first]))
         before = np.cumsum(log_base[order]) - log_base[order]
         before -= before[np.searchsorted(stratum[first][order], stratum[first][order])]
