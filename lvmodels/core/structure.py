@@ -5,11 +5,10 @@ dimensions ``u``: a standard normal for each variable of a normal level (through
 factor, in declared order), and a class indicator for each class of a discrete level.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,9 +50,6 @@ class Parameter:
     latent_class: int | None = None  # the class or mass point, from 0
     column: str | None = None  # the formula's column that it multiplies, if any
     intercept: bool = False  # that column is the constant
-
-    def __iter__(self) -> Iterator[Any]:  # TRANSITION
-        return iter((self.name, self.kind))
 
     @property
     def range(self) -> Range:

@@ -1,6 +1,6 @@
 """The labels that tie the engine's arrays to the user's data."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -26,20 +26,15 @@ class Response:
     categories: tuple[Any, ...]
     column: str | None  # the frame's column; None if the response is an expression
     failures: str | None = None  # the second column of "successes + failures ~ ..."
-    link: str = field(default="", kw_only=True)  # TRANSITION
 
-    def __post_init__(self) -> None:  # TRANSITION
-        family = self.family
-        if isinstance(family, str):
-            family = _sized(family_named(family, self.link), self.categories)
-        object.__setattr__(self, "family", family)
-        object.__setattr__(self, "link", family.link)
-
-    def _asdict(self) -> dict[str, Any]:  # TRANSITION
-        return self.to_plain()
+    @property
+    def link(self) -> str:  # TRANSITION
+        return self.family.link
 
     def with_categories(self, categories: tuple[Any, ...]) -> "Response":
-        return replace(self, family=_sized(self.family, categories), categories=categories)
+        several = self.family.support in (Support.ORDERED, Support.UNORDERED)
+        family = self.family.with_categories(len(categories)) if several else self.family
+        return replace(self, family=family, categories=categories)
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -75,11 +70,6 @@ class Response:
     def cuts(self) -> list[str]:
         """The categories on either side of each cut, as in ``"2|3"``."""
         return [f"{below}|{above}" for below, above in pairwise(map(label_text, self.categories))]
-
-
-def _sized(family: Family, categories: tuple[Any, ...]) -> Family:
-    several = family.support in (Support.ORDERED, Support.UNORDERED)
-    return family.with_categories(len(categories)) if several else family
 
 
 class Source(NamedTuple):

@@ -101,15 +101,6 @@ class CdfLink(Link):
     def survival(self, z: Floats) -> Floats:
         return self.inverse(-z)
 
-    def cdf(self, z: Floats) -> Floats:  # TRANSITION
-        return self.inverse(z)
-
-    def density(self, z: Floats) -> Floats:  # TRANSITION
-        return self.slope(z)
-
-    def quantile(self, probability: Floats) -> Floats:  # TRANSITION
-        return self(probability)
-
     @abstractmethod
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
         """The series of ``y log F(z) + (trials - y) log(1 - F(z))``."""
@@ -309,7 +300,7 @@ class CLogLog(CdfLink):
 
     mean, gives_ratios = -np.euler_gamma, True
     variance = attenuation = math.pi**2 / 6
-    _SERIES_BELOW = -9.0
+    _SERIES_BELOW = -9.0  # log F cancels from here down, and three terms of its series are exact
 
     @property
     def mirrored(self) -> CdfLink:

@@ -41,7 +41,3 @@ def family_of(spec: Spec, label: str) -> Family:
             f"Use {listing(links)}."
         )
     return family_named(name)
-
-
-def family_and_link(spec: Spec, label: str) -> tuple[Family]:  # TRANSITION
-    return (family_of(spec, label),)
