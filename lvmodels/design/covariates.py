@@ -7,15 +7,15 @@ from lvmodels.data.dataset import Dataset
 from lvmodels.design.design import Design
 
 
-class Input(NamedTuple):
+class CovariateUse(NamedTuple):
     """How the formulas use a column."""
 
     levels: tuple[Any, ...] | None  # if it is taken as categories; the reference comes first
     stepped: bool  # some term makes categories from it, as ``I(x > 3)`` does
 
 
-def covariate_columns(design: Design) -> dict[str, Input]:
-    inputs: dict[str, Input] = {}
+def covariate_columns(design: Design) -> dict[str, CovariateUse]:
+    inputs: dict[str, CovariateUse] = {}
     for factor in design._recipe.plan.factors.values():
         for name in factor.expression.columns:
             levels, stepped = inputs.get(name, (None, False))
@@ -24,7 +24,7 @@ def covariate_columns(design: Design) -> dict[str, Input]:
             elif factor.levels is not None and levels is None:
                 reference = factor.levels[factor.coding(False).matrix.any(axis=1).argmin()]
                 levels = (reference, *(level for level in factor.levels if level != reference))
-            inputs[name] = Input(levels, stepped)
+            inputs[name] = CovariateUse(levels, stepped)
     return inputs
 
 

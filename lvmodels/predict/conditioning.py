@@ -140,7 +140,7 @@ def _extended(level: Level, parents: Ints) -> Level:
     return Level(level.size + len(parents), holders, frequency, sampling)
 
 
-class Given:
+class GivenValues:
     """A column for each variable; a row for all the data, for each row, or for each unit."""
 
     def __init__(self, latent: Any, design: Design) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.design.covariates import Input
+from lvmodels.design.covariates import CovariateUse
 from lvmodels.display.figures import add_legend, panels
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
@@ -78,7 +78,7 @@ def plot_prediction(
         )
 
     others = {*covariates, spec.item, *spec.offset.values(), *spec.exposure.values()} - {x, by}
-    grid = grid.condensed([name for name in grid.frame if name in others], _MOST_ROWS)
+    grid = grid.condensed([name for name in grid.frame.columns if name in others], _MOST_ROWS)
     grid = (grid if by is None else grid.crossed(by, groups)).crossed(x, points)
     with threads():
         averages = predictions.averages(grid)
@@ -90,7 +90,9 @@ def plot_prediction(
     return _Curves(predictions, np.array(curves), x, points, discrete, by, groups).draw(items, ax)
 
 
-def _along(frame: pd.DataFrame, covariates: dict[str, Input], x: str | None, by: str | None) -> str:
+def _along(
+    frame: pd.DataFrame, covariates: dict[str, CovariateUse], x: str | None, by: str | None
+) -> str:
     """The covariate along the axis."""
     if not covariates:
         raise ValueError(
@@ -112,7 +114,7 @@ def _along(frame: pd.DataFrame, covariates: dict[str, Input], x: str | None, by:
     return x
 
 
-def _values(column: pd.Series, use: Input, few: int) -> tuple[list[Any], bool]:
+def _values(column: pd.Series, use: CovariateUse, few: int) -> tuple[list[Any], bool]:
     """All of a column's values if they are categories or few, else its quartiles; and which."""
     values = list(use.levels or pd.factorize(column, sort=True)[1])
     numeric = pd.api.types.is_numeric_dtype(column)

@@ -1,4 +1,10 @@
-"""Intraclass correlations."""
+"""Intraclass correlations: the share of a response's variance that lies at a level or above.
+
+With ``v`` the variance of a predictor down to that level and ``V`` down to the last, it is
+``v / (V + error variance)`` for a latent response. Under a log link with the mean ``m`` it is
+``m**2 (exp(v) - 1) / (m**2 (exp(V) - 1) + E[Var(y | effects)])``. Numerator and denominator are
+each averaged over the rows.
+"""
 
 from typing import Any, cast
 
@@ -8,12 +14,13 @@ from scipy.special import logsumexp
 
 from lvmodels.arrays import Floats
 from lvmodels.core.differentiation import differences
+from lvmodels.core.problem import Problem
 from lvmodels.core.weights import observation_weights
 from lvmodels.design.design import Design
 from lvmodels.families import Family, Support
 from lvmodels.families.links import CdfLink
 from lvmodels.inference.estimate import Estimate, KeptIcc
-from lvmodels.inference.wald import PROPORTION, Wald, standard_errors
+from lvmodels.inference.wald import PROPORTION, Wald, wald
 from lvmodels.predict.prior import LatentPart, PriorAverage
 from lvmodels.text import label_text
 
@@ -43,32 +50,53 @@ def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFra
     """
     if reason := _why_no_icc(estimate.design):
         raise ValueError(reason)
-    if exog is None:
-        found = fitted_icc(estimate)
-        assert found is not None
+    if exog is None and estimate.kept and (kept := estimate.kept.icc):
+        items, levels = kept["items"], kept["levels"]
+        shares = Wald(kept["estimates"], kept["errors"], bounds=PROPORTION)
     else:
-        found = _correlations(estimate, estimate.design_for(exog, responses=False, groups=False))
-    index: pd.Index = pd.Index(found["levels"])
-    if len(set(found["items"])) > 1 or len(estimate.design.responses) > 1:
-        index = pd.MultiIndex.from_arrays([found["items"], index], names=["item", "level"])
-    return Wald(found["estimates"], found["errors"], bounds=PROPORTION).table(index, alpha)
+        design = (
+            estimate.fitted_design()
+            if exog is None
+            else estimate.design_for(exog, responses=False, groups=False)
+        )
+        items, levels, shares = _correlations(estimate, design)
+    index: pd.Index = pd.Index(levels)
+    if len(set(items)) > 1 or len(estimate.design.responses) > 1:
+        index = pd.MultiIndex.from_arrays([items, levels], names=["item", "level"])
+    return shares.table(index, alpha)
 
 
 def fitted_icc(estimate: Estimate) -> KeptIcc | None:
     """The correlations, if there are any, over the fitted rows. They outlast those rows."""
     if estimate.kept:
         return estimate.kept.icc
-    return None if _why_no_icc(estimate.design) else _correlations(estimate, estimate.design)
+    if _why_no_icc(estimate.design):
+        return None
+    items, levels, shares = _correlations(estimate, estimate.design)
+    return KeptIcc(items=items, levels=levels, estimates=shares.estimates, errors=shares.errors)
 
 
 @np.errstate(all="ignore")
-def _correlations(estimate: Estimate, design: Design) -> KeptIcc:
-    intraclass = Intraclass(design, estimate.values)
-    estimates, gradients = intraclass.with_gradients()
-    errors = standard_errors(estimate, estimate.parameters.widen(gradients))
-    errors[errors == 0] = np.nan  # fixed, or at zero
-    items, levels = map(list, zip(*intraclass.labels, strict=True))
-    return {"items": items, "levels": levels, "estimates": estimates, "errors": errors}
+def _correlations(estimate: Estimate, design: Design) -> tuple[list[str], list[str], Wald]:
+    """The item and the level of each correlation, and the correlations."""
+    part = LatentPart(design.problem, estimate.values)
+    priors: dict[int, list[PriorAverage]] = {}
+    for number, source in enumerate(design.sources):
+        if source.response >= 0 and _has_icc(design.problem.sections[number].family):
+            priors.setdefault(source.response, []).append(PriorAverage(part, number))
+    items = []
+    for response in (design.responses[number] for number in priors):
+        if response.family.support is Support.UNORDERED:
+            items += [f"{response.label}[{label_text(one)}]" for one in response.categories[1:]]
+        else:
+            items.append(response.label)
+    levels = np.unique(design.problem.structure.dimension_levels)
+    names = [design.groupings[level].name or "subject" for level in levels]
+    found = [_shares(part, own) for own in priors.values()]
+    estimates, gradients = map(np.concatenate, zip(*found, strict=True))
+    shares = wald(estimate, estimates, estimate.parameters.widen(gradients), PROPORTION)
+    shares.errors[shares.errors == 0] = np.nan  # fixed, or at zero
+    return [item for item in items for _ in names], names * len(items), shares
 
 
 def _why_no_icc(design: Design) -> str | None:
@@ -95,99 +123,61 @@ def _error_variance(family: Family, eta: list[Floats] | None = None) -> Floats |
     return family.error_variance(eta)
 
 
-class Intraclass:
-    """For each response and level, the share of the variance that lies at that level or above.
-
-    With ``v`` the variance of a predictor down to that level and ``V`` down to the last, it is
-    ``v / (V + error variance)`` for a latent response. Under a log link with the mean ``m`` it is
-    ``m**2 (exp(v) - 1) / (m**2 (exp(V) - 1) + E[Var(y | effects)])``. Numerator and denominator are
-    each averaged over the rows.
-    """
-
-    def __init__(self, design: Design, values: Floats) -> None:
-        self._design, self._values = design, values
-        problem = design.problem
-        self._part = LatentPart(problem, values)
-        self._levels = sorted({variable.level for variable in problem.structure.variables})
-        self._cases: dict[int, list[tuple[PriorAverage, Floats]]] = {}
-        for number, (section, source) in enumerate(
-            zip(problem.sections, design.sources, strict=True)
-        ):
-            if source.response >= 0 and _has_icc(section.family):
-                own = PriorAverage(self._part, number)
-                weights = observation_weights(problem, section)
-                cases = own.case_of_observations
-                self._cases.setdefault(source.response, []).append(
-                    (own, np.bincount(cases, weights, own.cases))
-                )
-
-    @property
-    def labels(self) -> list[tuple[str, str]]:
-        """The item and the level of each correlation."""
-        design, labels = self._design, []
-        for response in (design.responses[number] for number in self._cases):
-            items = [response.label]
-            if response.family.support is Support.UNORDERED:
-                items = [f"{response.label}[{label_text(one)}]" for one in response.categories[1:]]
-            levels = [design.groupings[level].name or "subject" for level in self._levels]
-            labels += [(item, level) for item in items for level in levels]
-        return labels
-
-    def with_gradients(self) -> tuple[Floats, Floats]:
-        """The correlations and their (correlations, params) gradients."""
-        estimates, gradients, part = [], [], self._part
-        for cases in self._cases.values():
-            numbers = sorted({number for own, _ in cases for number in own.sections})
-            start = np.concatenate([part.matrices[n][part.live[n]] for n in numbers])
-            jacobian = np.vstack([part.jacobians[n] for n in numbers])
-
-            def shares(entries: Floats, cases: list = cases, numbers: list = numbers) -> Floats:
-                matrices = list(part.matrices)
-                for number in numbers:
-                    live, matrices[number] = part.live[number], matrices[number].copy()
-                    matrices[number][live], entries = np.split(entries, [live.sum()])
-                parts = np.sum(
-                    [self._variances(own, matrices) @ weights for own, weights in cases], axis=0
-                )
-                return (parts[:, :-1] / parts[:, -1:]).ravel()
-
-            steps = _STEP * np.maximum(np.abs(start), _LEAST_SIZE) * self._matter(cases, numbers)
-            estimates.append(shares(start))
-            gradients.append(differences(shares, start, np.arange(len(start)), steps) @ jacobian)
-        return np.concatenate(estimates), np.vstack(gradients)
-
-    def _matter(self, cases: list[tuple[PriorAverage, Floats]], numbers: list[int]) -> Floats:
-        """The entries that can change a correlation: not the location's, unless it is a log."""
-        masks = {number: np.ones_like(self._part.live[number]) for number in numbers}
-        for own, _ in cases:
-            if own.section.family.error_variance() is not None:
-                masks[own.sections[0]][own.section.predictors[0].columns, 0] = False
-        return np.concatenate([masks[number][self._part.live[number]] for number in numbers])
-
-    def _variances(self, prior: PriorAverage, matrices: list[Floats]) -> Floats:
-        """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
-        family, every = prior.section.family, slice(None)
-        eta = prior.predictors(every, matrices)
-        located, error = eta[: family.n_locations], _error_variance(family, list(eta[:, 0]))
-        dimension_levels = self._design.problem.structure.dimension_levels
-        by_level = np.zeros((len(located), len(self._levels), eta.shape[2]))
-        for place in prior.normal:
-            by_level[:, self._levels.index(dimension_levels[place - 1])] += located[:, place] ** 2
-        # Under a log link, a level's part is log(E[exp(effect)**2] / E[exp(effect)]**2).
-        log_mean = located[:, 0] + by_level.sum(axis=1) / 2
-        for classes in prior.classes:
-            shares, effects = prior.shares(classes, every, matrices), located[:, classes.places]
-            if error is None:
-                first, second = (logsumexp(k * effects, 1, shares) for k in (1, 2))
-                part, log_mean = second - 2 * first, log_mean + first
-            else:
-                part = (shares * effects**2).sum(axis=1) - (shares * effects).sum(axis=1) ** 2
-            by_level[:, self._levels.index(dimension_levels[classes.places[0] - 1])] += part
-        between = np.cumsum(by_level, axis=1)
-        if error is None:
-            spread = np.maximum(between[:, -1], 0)
-            error = family.averaged_variance([log_mean - spread / 2, *eta[1:, 0]], np.sqrt(spread))
-            between = np.exp(2 * log_mean[:, None]) * np.expm1(between)
-        return np.concatenate(
-            [between, between[:, -1:] + np.expand_dims(error + 0 * log_mean, 1)], axis=1
+def _shares(part: LatentPart, priors: list[PriorAverage]) -> tuple[Floats, Floats]:
+    """One response's correlations, from its sections, and their gradients by `params`."""
+    weights = [
+        np.bincount(
+            own.case_of_observations, observation_weights(part.problem, own.section), own.cases
         )
+        for own in priors
+    ]
+    numbers = sorted({number for own in priors for number in own.sections})
+
+    def at(entries: Floats) -> Floats:
+        matrices = list(part.matrices)
+        for number in numbers:
+            live, matrices[number] = part.live[number], matrices[number].copy()
+            matrices[number][live], entries = np.split(entries, [live.sum()])
+        pairs = zip(priors, weights, strict=True)
+        sums = np.sum([_variances(own, matrices, part.problem) @ w for own, w in pairs], axis=0)
+        return (sums[:, :-1] / sums[:, -1:]).ravel()
+
+    # A latent response's variances do not depend on its mean, whose entries need no step.
+    moving = {number: part.live[number].copy() for number in numbers}
+    for own in priors:
+        if own.section.family.error_variance() is not None:
+            moving[own.sections[0]][own.section.predictors[0].columns, 0] = False
+    start = np.concatenate([part.matrices[n][part.live[n]] for n in numbers])
+    steps = _STEP * np.maximum(np.abs(start), _LEAST_SIZE)
+    steps *= np.concatenate([moving[n][part.live[n]] for n in numbers])
+    slopes = differences(at, start, np.arange(len(start)), steps)
+    return at(start), slopes @ np.vstack([part.jacobians[n] for n in numbers])
+
+
+def _variances(prior: PriorAverage, matrices: list[Floats], problem: Problem) -> Floats:
+    """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
+    family, every = prior.section.family, slice(None)
+    eta = prior.predictors(every, matrices)
+    located, error = eta[: family.n_locations], _error_variance(family, list(eta[:, 0]))
+    levels, level_of = np.unique(problem.structure.dimension_levels, return_inverse=True)
+    by_level = np.zeros((len(located), len(levels), eta.shape[2]))
+    for place in prior.normal:
+        by_level[:, level_of[place - 1]] += located[:, place] ** 2
+    # Under a log link, a level's part is log(E[exp(effect)**2] / E[exp(effect)]**2).
+    log_mean = located[:, 0] + by_level.sum(axis=1) / 2
+    for classes in prior.classes:
+        shares, effects = prior.shares(classes, every, matrices), located[:, classes.places]
+        if error is None:
+            first, second = (logsumexp(k * effects, 1, shares) for k in (1, 2))
+            part, log_mean = second - 2 * first, log_mean + first
+        else:
+            part = (shares * effects**2).sum(axis=1) - (shares * effects).sum(axis=1) ** 2
+        by_level[:, level_of[classes.places[0] - 1]] += part
+    between = np.cumsum(by_level, axis=1)
+    if error is None:
+        spread = np.maximum(between[:, -1], 0)
+        error = family.averaged_variance([log_mean - spread / 2, *eta[1:, 0]], np.sqrt(spread))
+        between = np.exp(2 * log_mean[:, None]) * np.expm1(between)
+    return np.concatenate(
+        [between, between[:, -1:] + np.expand_dims(error + 0 * log_mean, 1)], axis=1
+    )

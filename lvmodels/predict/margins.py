@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.design.covariates import Input
+from lvmodels.design.covariates import CovariateUse
 from lvmodels.display.labels import unit_text
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.exceptions import warn
@@ -140,7 +140,7 @@ def get_margeff(
     return MarginalEffects(predictions.wald(stacked.reshape(len(index), -1)), index, method, at)
 
 
-def _typical(grid: CovariateGrid, covariates: dict[str, Input], at: str) -> dict[str, float]:
+def _typical(grid: CovariateGrid, covariates: dict[str, CovariateUse], at: str) -> dict[str, float]:
     """The values of the numeric covariates that ``at`` asks for."""
     typical = {}
     for name, use in covariates.items() if at != "overall" else ():
@@ -181,7 +181,7 @@ class _Changes:
     dummy: bool
     count: bool
 
-    def of(self, name: str, use: Input) -> Iterator[tuple[str, Floats]]:
+    def of(self, name: str, use: CovariateUse) -> Iterator[tuple[str, Floats]]:
         """Each effect's name, and its (cells, quantities, 1 + params) value and gradient."""
         seen, levels = self.observed[name], use.levels
         numeric = pd.api.types.is_numeric_dtype(seen) and not pd.api.types.is_bool_dtype(seen)

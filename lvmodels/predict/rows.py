@@ -21,7 +21,7 @@ from lvmodels.families import Support
 from lvmodels.families.readouts import Readout
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald, critical_value
-from lvmodels.predict.conditioning import Given
+from lvmodels.predict.conditioning import GivenValues
 from lvmodels.predict.prior import GivenPart, LatentPart, PriorAverage
 from lvmodels.spec.options import check_choice
 from lvmodels.text import label_text
@@ -133,7 +133,7 @@ class PriorRows:
             design = design or rows_to_predict(estimate, exog, groups=False)
             part = LatentPart(design.problem, values, random=latent == "marginal")
         else:
-            given, model = Given(latent, estimate.design), estimate.design
+            given, model = GivenValues(latent, estimate.design), estimate.design
             alone = exog is None and design is None and not covariate_columns(model)
             if alone and given.stands_alone(model.index, model):
                 exog = pd.DataFrame(index=given.index)
