@@ -62,12 +62,6 @@ class Conditioning:
 
     def __init__(self, rows: Design, observed: Design, same_frame: bool) -> None:
         problem, own = observed.problem, rows.problem
-        self._units: Ints | None = None
-        #: For each innermost unit of ``rows``, whether any response bears on it.
-        self.informed: Bools = np.ones(own.levels[-1].size, dtype=bool)
-        if rows is observed:
-            self._problem = problem
-            return
         answered = np.zeros(problem.clusters.size + 1, dtype=bool)
         for section in problem.sections:
             if not is_membership(section):
@@ -89,7 +83,8 @@ class Conditioning:
                 if is_membership(section) and section.level == depth and len(new):
                     sections.append(replace(keep_observations(section, new), unit=units[new]))
         problem = Problem(problem.structure, tuple(levels), tuple(sections))
-        self.informed = units >= 0
+        #: For each innermost unit of ``rows``, whether any response bears on it.
+        self.informed: Bools = units >= 0
         if needed.any() and not needed.all():
             kept = needed[problem.ancestors(np.arange(levels[-1].size), len(levels) - 1, 0)]
             units = (np.cumsum(kept) - 1)[units]
@@ -116,7 +111,7 @@ class Conditioning:
     def _moved(self, section: Section, informed: Bools) -> Section:
         if not informed.all():
             section = keep_observations(section, np.flatnonzero(informed))
-        return section if self._units is None else replace(section, unit=self._units[section.unit])
+        return replace(section, unit=self._units[section.unit])
 
 
 def _match(rows: Design, observed: Design, level: int, same_frame: bool) -> Ints:
