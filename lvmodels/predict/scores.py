@@ -210,14 +210,10 @@ def random_effects(estimate: Estimate) -> dict[Any, pd.Series]:
     """
     if not _scored_variables(estimate):
         return {}
-    problem, (top, *inner) = _scored_design(estimate).problem, _scored_variables(estimate)
+    problem, top = _scored_design(estimate).problem, min(_scored_variables(estimate))
     means = _scores(estimate, top).mean
-    if not inner:
-        names = means.columns
-        rows = zip(means.index, means.to_numpy(copy=True), strict=True)
-        return {label: pd.Series(row, index=names, copy=False) for label, row in rows}
     parts, owners = [], []
-    for level in (top, *inner):
+    for level in _scored_variables(estimate):
         frame = means if level == top else _scores(estimate, level).mean
         ends = [""] * len(frame) if level == top else [f"[{unit_text(u)}]" for u in frame.index]
         labels = [name + end for end in ends for name in frame.columns]
