@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats
+from lvmodels.arrays import Floats
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.objective import Objective, Point
 
 # Along a direction with less information, the predictors are uncertain by more than 3. No rule
 # settles such standard errors, and the identification check reports them.
 _FLAT = 0.1
+# A parameter is flat if this share of it lies along such directions, and an SD is zero if it is
+# under this many standard errors.
+_FLAT_SHARE, _ZERO_IN_SE = 0.9, 0.05
 
 
 class Errors(NamedTuple):
@@ -23,7 +26,11 @@ class Errors(NamedTuple):
         return max(error / limit for error, limit in zip(self, limits, strict=True))
 
 
+NO_ERRORS, UNKNOWN_ERRORS = Errors(0.0, 0.0, 0.0), Errors(np.inf, np.inf, np.inf)
+
+
 def promised(loglike: float, dimensions: int) -> Errors:
+    """The limits that the manual states for a default fit."""
     if dimensions > 3:
         return Errors(max(0.1, 1e-5 * abs(loglike)), 0.10, 0.05)
     return Errors(max(0.01, 1e-6 * abs(loglike)), 0.02, 0.01)
@@ -32,7 +39,7 @@ def promised(loglike: float, dimensions: int) -> Errors:
 def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
     """What changes between two rules at one point. Standard errors need both informations."""
     if coarse.score is None or fine.score is None or coarse.information is None:
-        return Errors(np.inf, np.inf, np.inf)
+        return UNKNOWN_ERRORS
     loglike = loglike_error(objective, coarse, fine)
     best = coarse.information if fine.information is None else fine.information
     signed, axes = np.linalg.eigh(best)
@@ -44,11 +51,11 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
     spread = jacobian @ whiten
     se = np.linalg.norm(spread, axis=1)
     # An SD of zero has no standard error to get right, nor has a parameter along a flat direction.
-    is_flat = np.linalg.norm(jacobian @ axes[:, ~firm], axis=1) > 0.9 * np.linalg.norm(
+    is_flat = np.linalg.norm(jacobian @ axes[:, ~firm], axis=1) > _FLAT_SHARE * np.linalg.norm(
         jacobian, axis=1
     )
     is_sd = objective.prepared.problem.structure.of_kind(Kind.SD)
-    judged = (se > 0) & ~is_flat & ~(is_sd & (objective.values(fine.x) < 0.05 * se))
+    judged = (se > 0) & ~is_flat & ~(is_sd & (objective.values(fine.x) < _ZERO_IN_SE * se))
     spread = spread[judged] / se[judged, None]
     shift = np.abs(spread @ ((fine.score - coarse.score) @ whiten)).max(initial=0)
     # To first order, a variance changes by this quadratic form and a standard error by half.
@@ -62,16 +69,6 @@ def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:
         return np.inf
     likely = fine.rule.likely_error(_cluster_changes(objective, coarse, fine))
     return max(abs(fine.loglike - coarse.loglike), likely)
-
-
-def worst_clusters(objective: Objective, coarse: Point, fine: Point, excess: float) -> Bools | None:
-    """The clusters that leave well under ``1 / excess`` of the error to the rest; None is all."""
-    error = np.abs(_cluster_changes(objective, coarse, fine))
-    if not len(error) or not np.isfinite(excess + error.sum()):
-        return None
-    ordered = np.sort(error)
-    spared = np.searchsorted(np.cumsum(ordered), ordered.sum() / (4 * excess))
-    return None if spared < 0.3 * len(error) else error >= ordered[min(spared, len(error) - 1)]
 
 
 def _cluster_changes(objective: Objective, coarse: Point, fine: Point) -> Floats:

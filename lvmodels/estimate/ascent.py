@@ -1,16 +1,15 @@
-"""One climb of the likelihood, which can change rules on the way."""
+"""One climb of a criterion, which can change rules on the way."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fit import Status
-from lvmodels.estimate.newton import Climber, Goal, Step
-from lvmodels.estimate.objective import Objective, Point
-from lvmodels.integrate.choice import Integrators
-from lvmodels.integrate.integrator import Integrator, is_cheap
+from lvmodels.estimate.newton import FRESH_RADIUS, Climber, Goal
+from lvmodels.estimate.objective import Point
+from lvmodels.integrate.integrator import Integrator
 
 Progress = Callable[[float, str], None]
 
@@ -20,30 +19,43 @@ NEGLIGIBLE = 2e-4
 ROUGH = Goal(0.5, 0.07)
 # A rule that has not been checked is trusted until the steepness reaches this, or grows by this.
 _STEEP, _STEEPER = 4.0, 1.5
+# The barrier's weights in turn. The last costs far less than any digit that is printed.
 _BARRIERS = (0.3, 0.03, 3e-3, 3e-4, 3e-5)
+#: In place of `NEGLIGIBLE`, where the value is smooth to rounding.
+NEGLIGIBLE_IF_SMOOTH = 1e-7
 
 
-def for_stepping(rule: Integrator) -> Integrator:
-    return rule if rule.exact or is_cheap(rule) else rule.rough()
+def first_point(criterion: Criterion, rule: Integrator, x: Floats) -> tuple[Integrator, Point]:
+    """The rule to step with, which is another if this one cannot evaluate ``x``, and its point."""
+    point = criterion.at(rule.for_steps(), x)
+    if point.score is None and (other := rule.fallback()):
+        return first_point(criterion, other, x)
+    return rule, point
 
 
 class Ascent:
-    """A climb from ``x``, by default the objective's origin. ``rule`` is the one it has reached."""
+    """A climb from ``x``, by default the objective's origin.
+
+    ``rule`` is the one it has reached, and ``criterion`` includes any barrier that is still up.
+    """
 
     def __init__(
         self,
-        objective: Objective,
-        integrators: Integrators,
+        criterion: Criterion,
         rule: Integrator,
         most_steps: int,
         progress: Progress | None = None,
         x: Floats | None = None,
+        steps: int = 0,
     ) -> None:
-        self.objective, self.integrators = objective, integrators
+        self.objective = criterion.objective
+        self.criterion = self._without_barrier = criterion
         self._most_steps, self._progress, self._barrier = most_steps, progress, 0.0
-        self.stop = Status.OUT_OF_STEPS
-        self.rule, point = self.enter(rule, np.zeros(objective.chart.size) if x is None else x)
-        self.climber = Climber(point, 1e-7 if rule.exact else NEGLIGIBLE)
+        self.status = Status.OUT_OF_STEPS
+        x = np.zeros(self.objective.chart.size) if x is None else x
+        self.rule, point = first_point(criterion, rule, x)
+        negligible = NEGLIGIBLE_IF_SMOOTH if rule.exact else NEGLIGIBLE
+        self.climber = Climber(point, negligible, steps=steps)
 
     @property
     def point(self) -> Point:
@@ -58,20 +70,18 @@ class Ascent:
     def steps_left(self) -> int:
         return max(0, self._most_steps - self.climber.steps)
 
-    def at(self, rule: Integrator, x: Floats, order: int = 2) -> Point:
-        return self.penalised(self.objective.at(rule, x, order))
+    def adopt(self, rule: Integrator, point: Point) -> None:
+        """Go on under another rule, from a point that it has evaluated."""
+        self.rule, self.climber.point = rule, point
 
-    def enter(self, rule: Integrator, x: Floats) -> tuple[Integrator, Point]:
-        """The first point under a rule, or under the general one if a grid cannot give it."""
-        point = self.at(for_stepping(rule), x)
-        if point.score is None and rule.on_factors:
-            return self.enter(self.integrators.general(), x)
-        return rule, point
+    def change_rule(self, rule: Integrator, x: Floats) -> None:
+        self.rule = rule
+        self.restart(rule.for_steps(), x)
 
     def restart(self, rule: Integrator, x: Floats) -> None:
-        """Go on under ``rule`` from ``x``, or from where we are if ``x`` is outside the space."""
+        """Evaluate ``x`` and go on from there, or from where we are if it is outside the space."""
         for start in x, self.point.x:
-            if (point := self.at(rule, start)).score is not None:
+            if (point := self.criterion.at(rule, start)).score is not None:
                 self.climber.point = point
                 break
 
@@ -85,7 +95,7 @@ class Ascent:
         def strayed(x: Floats) -> bool:
             return self.objective.steepness(x) > limit
 
-        self.climb(for_stepping(self.rule), goal, steps, patience=patience, strayed=strayed)
+        self.climb(self.rule.for_steps(), goal, steps, patience=patience, strayed=strayed)
 
     def climb(
         self,
@@ -100,7 +110,8 @@ class Ascent:
     ) -> None:
         """`Climber.climb` under a rule; ``noisy`` and ``patience`` apply to inexact ones."""
         noisy = noisy and not rule.exact
-        has_edge = not rule.on_factors and self._edge(self.point.x) is not None
+        # A rule that can hand over does so at an edge.
+        has_edge = not rule.has_fallback and self.objective.clearance(self.point.x) is not None
 
         def after_step(point: Point) -> bool:
             if self._progress:
@@ -111,7 +122,7 @@ class Ascent:
 
         def run(goal: Goal, steps: int | None) -> Status:
             return self.climber.climb(
-                lambda x: self.at(rule, x, order),
+                lambda x: self.criterion.at(rule, x, order),
                 goal,
                 self.steps_left if steps is None else min(steps, self.steps_left),
                 noisy,
@@ -120,47 +131,30 @@ class Ascent:
                 impatient=has_edge and not self._barrier,
             )
 
-        self.stop = run(goal, steps)
-        if self.stop is Status.AT_EDGE and has_edge:
+        self.status = run(goal, steps)
+        if self.status is Status.AT_EDGE and has_edge:
             self._follow_edge(lambda own: run(own or goal, None))
         # Noise in the value can hide a last small gain.
-        if self.stop is Status.STALLED and self.climber.step().full_gain < NEGLIGIBLE:
-            self.stop = Status.CONVERGED
-
-    def penalised(self, point: Point, weight: float | None = None) -> Point:
-        """The point with the barrier added, by default at its present weight."""
-        weight = self._barrier if weight is None else weight
-        if not weight or point.score is None or not (edge := self._edge(point.x)):
-            return point
-        (value, gradient, hessian), basis = edge, self.objective.basis
-        if not np.isfinite(value):
-            return Point(point.x, -np.inf, point.cluster_loglike)
-        information = point.information
-        if information is not None:
-            information = information - weight * basis.T @ hessian @ basis
-        loglike, score = point.loglike + weight * value, point.score + weight * gradient @ basis
-        return replace(point, loglike=loglike, score=score, information=information)
+        if self.status is Status.STALLED and self.climber.step().full_gain < NEGLIGIBLE:
+            self.status = Status.CONVERGED
 
     def _follow_edge(self, run: Callable[[Goal | None], Status]) -> None:
         """Keep off the edge behind a barrier, and take it down as soon as the way is clear."""
         for weight in _BARRIERS:
             self._set_barrier(weight)
-            self.climber.radius = 0.5
-            self.stop = run(Goal(weight / 10))
+            self.status = run(Goal(weight / 10))
             self._set_barrier(0.0)
-            self.climber.radius = 0.5
-            if self._is_clear(self.climber.step()) and (stop := run(None)) is not Status.AT_EDGE:
-                self.stop = stop
+            if self._is_clear() and (status := run(None)) is not Status.AT_EDGE:
+                self.status = status
                 return
         self._set_barrier(_BARRIERS[-1])
 
-    def _is_clear(self, step: Step) -> bool:
-        edge = self._edge(self.point.x + 2 * step.change)
-        return edge is not None and bool(np.isfinite(edge[0]))
-
-    def _edge(self, x: Floats) -> tuple[float, Floats, Floats] | None:
-        return self.objective.chart.barrier(self.objective.theta(x))
+    def _is_clear(self) -> bool:
+        clearance = self.objective.clearance(self.point.x + 2 * self.climber.step().change)
+        return clearance is not None and bool(np.isfinite(clearance))
 
     def _set_barrier(self, weight: float) -> None:
-        self.climber.point = self.penalised(self.point, weight - self._barrier)
-        self._barrier = weight
+        # A barrier is linear in its weight, so the point needs no new pass over the data.
+        change = Criterion(self.objective).behind_barrier(weight - self._barrier)
+        self.climber.point, self.climber.radius = change.add_terms(self.point), FRESH_RADIUS
+        self.criterion, self._barrier = self._without_barrier.behind_barrier(weight), weight

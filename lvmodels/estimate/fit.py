@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from lvmodels.arrays import Floats
+from lvmodels.estimate.criterion import Term
 
 #: How `Fit.message` ends when an estimate runs away.
 NO_MAXIMUM = "there may be no finite maximum"
@@ -11,6 +12,8 @@ OUT_OF_STEPS = "it reached the limit on iterations"
 
 #: Starts that end this close in log-likelihood found the same maximum.
 SAME_MAXIMUM = 0.01
+#: The default limit on Newton's steps; most fits take under 20.
+USUAL_STEPS = 200
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class FitOptions:
     points: int | None = None
     starts: int | None = None
     maxiter: int | None = None
+    terms: tuple[Term, ...] = ()  # added to the log-likelihood, to make the criterion
+
+    @property
+    def most_steps(self) -> int:
+        return USUAL_STEPS if self.maxiter is None else self.maxiter
 
 
 class Status(Enum):
@@ -74,7 +82,10 @@ class Integration:
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A maximum, in plain arrays.
+    """A maximum of the criterion, in plain arrays.
+
+    ``loglike`` and ``cluster_scores`` are the likelihood's alone; ``score`` and ``information``
+    include the terms.
 
     ``information`` and ``jacobian`` are by the optimiser's coordinates, one for each free
     parameter. These do not depend on the units of the data: a step of length 1 changes the linear
@@ -97,6 +108,7 @@ class Fit:
     status: Status = None  # type: ignore[assignment]
     culprit: int | None = None  # the parameter that ran away, if it diverged
     options: FitOptions = None  # type: ignore[assignment]
+    term_values: tuple[float, ...] = ()  # of `FitOptions.terms`
     converged: bool = False
 
     def __post_init__(self) -> None:
@@ -107,6 +119,11 @@ class Fit:
             rule = self.integration
             object.__setattr__(self, "options", FitOptions(rule.method, rule.points))
         object.__setattr__(self, "converged", self.status is Status.CONVERGED)
+
+    @property
+    def criterion(self) -> float:
+        """What was maximised."""
+        return self.loglike + sum(self.term_values)
 
     @property
     def diverged(self) -> bool:

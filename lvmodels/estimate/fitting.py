@@ -7,13 +7,22 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import canonical_matrix
-from lvmodels.core.prepare import Prepared, prepare
+from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind, Structure
-from lvmodels.estimate.accuracy import promised
+from lvmodels.estimate.accuracy import Errors, promised
 from lvmodels.estimate.ascent import Ascent, Progress
-from lvmodels.estimate.fit import NO_MAXIMUM, OUT_OF_STEPS, Fit, FitOptions, Integration, Status
-from lvmodels.estimate.multistart import default_starts, try_starts
+from lvmodels.estimate.criterion import Criterion
+from lvmodels.estimate.fit import (
+    NO_MAXIMUM,
+    OUT_OF_STEPS,
+    USUAL_STEPS,
+    Fit,
+    FitOptions,
+    Integration,
+    Status,
+)
+from lvmodels.estimate.multistart import Climbs, default_starts, starts_from, try_starts
 from lvmodels.estimate.named_rule import finish_named
 from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
@@ -21,8 +30,19 @@ from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.starts.values import complete_start, start_values
 from lvmodels.integrate.choice import Integrators
 
-MOST_STEPS = 200
+# The last step is taken unseen only as far as this; the goals of the climbs leave less.
+_LAST_RADIUS = 0.02
+# An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs. An
+# SD must also be this close when it moves alone, unless it is zero but for the last.
+_NEAR, _NEAR_IN_SE, _NEAR_ALONE, _ZERO = 0.01, 0.05, 0.02, 1e-6
+# Singular, as far as the climb gets: one correlation's gap, an eigenvalue, and a part in its axis.
+_PERFECT, _SINGULAR, _INVOLVED = 1e-7, 1e-6, 1e-3
 
+IMPOSSIBLE_START = (
+    "The likelihood is zero or undefined at the starting values. Check start_params and the "
+    "constraints: cuts must increase, SDs and dispersions be positive, and correlations form a "
+    "positive definite matrix."
+)
 _REASONS = {
     Status.OUT_OF_STEPS: OUT_OF_STEPS,
     Status.STALLED: "no step raised the likelihood, though the score is not zero",
@@ -45,52 +65,35 @@ def maximise(
 ) -> Fit:
     """The maximum under a rule; ``start`` holds NaN where the automatic start should serve."""
     options = options or FitOptions(method, points, starts, maxiter)
-    method, points = options.integration, options.points
-    starts, maxiter = options.starts, options.maxiter
     prepared = prepare(problem)
-    integrators = Integrators(prepared.problem, remember=True)
-    rule, wanted = integrators.starting(method, points)
-    problem, steps = prepared.problem, MOST_STEPS if maxiter is None else maxiter
+    problem, integrators = prepared.problem, Integrators(prepared.problem, remember=True)
+    rule, wanted = integrators.starting(options.integration, options.points)
     values = start_values(problem) if start is None else complete_start(problem, start)
-    batches = [starts or 1] if starts or start is not None else default_starts(problem, rule)
+    is_told = options.starts or start is not None
+    batches = [options.starts or 1] if is_told else default_starts(problem, rule)
     best, reached = None, tuple[float, ...]()
     if sum(batches) > 1:
-        generator = np.random.default_rng(0 if rng is None else rng)
-        search = values, batches, generator, steps, progress
-        best, reached = try_starts(prepared, (method, points), *search)
-    values, x = (best.start, best.x) if best else (values, None)
+        each = starts_from(problem, values, np.random.default_rng(0 if rng is None else rng))
+        best, reached = try_starts(Climbs(prepared, options), each, batches, progress)
+    values, x, steps = (best.start, best.x, best.steps) if best else (values, None, 0)
     objective = objective_about(prepared, values)
-    ascent = Ascent(objective, integrators, rule, steps, progress, x)
-    ascent.climber.steps = best.steps if best else 0
+    criterion = Criterion(objective, options.terms)
+    ascent = Ascent(criterion, rule, options.most_steps, progress, x, steps)
     if ascent.point.score is None:
-        raise ValueError(
-            "The likelihood is zero or undefined at the starting values. Check start_params and "
-            "the constraints: cuts must increase, SDs and dispersions be positive, and "
-            "correlations form a positive definite matrix."
-        )
-    if method == "auto":
+        raise ValueError(IMPOSSIBLE_START)
+    if options.integration == "auto":
         errors = finish_accurately(ascent)
     else:
-        errors = finish_named(ascent, wanted, noisy=method == "qmc")
+        errors = finish_named(ascent, wanted, integrators, noisy=options.integration == "qmc")
 
-    rule, point = ascent.rule, ascent.point
-    integration = Integration(
-        method,
-        rule.description,
-        points,
-        rule.dimensions,
-        errors.loglike * prepared.weight_scale,
-        errors.shift,
-        errors.se,
-        errors.excess(promised(point.loglike, rule.dimensions)) <= 1,
-    )
-    if ascent.stop is Status.CONVERGED:
-        point = _last_step(objective, point, ascent.climber.negligible)
+    rule, status = ascent.rule, ascent.status
+    point = _last_step(ascent) if status is Status.CONVERGED else ascent.point
     scores = objective.at(rule, point.x, 1, True).cluster_scores if by_cluster else None
-    culprit = _runaway(ascent) if ascent.stop is Status.DIVERGED else None
-    message = _REASONS.get(ascent.stop, "") if culprit is None else _divergence(problem, culprit)
-    steps = ascent.climber.steps
-    fit = record(objective, point, scores, integration, options, ascent.stop, message, steps)
+    point = replace(point, cluster_scores=scores, rule=rule)
+    limits = promised(point.loglike, rule.dimensions)
+    culprit = _runaway(ascent) if status is Status.DIVERGED else None
+    message = _REASONS.get(status, "") if culprit is None else _divergence(problem, culprit)
+    fit = record(objective, options, point, errors, limits, status, message, ascent.climber.steps)
     return replace(fit, culprit=culprit, start_loglikes=reached)
 
 
@@ -107,30 +110,40 @@ def refit(
     The starts are the refit's own. It gets at least the usual number of steps, since a limit that
     was enough for one problem says nothing of another.
     """
-    maxiter = max(fit.options.maxiter or 0, MOST_STEPS)
+    maxiter = max(fit.options.maxiter or 0, USUAL_STEPS)
     options = replace(fit.options, starts=starts, maxiter=maxiter)
     return maximise(problem, options, start=start, rng=rng)
 
 
 def record(
     objective: Objective,
-    point: Point,
-    cluster_scores: Floats | None,
-    integration: Integration,
     options: FitOptions,
+    point: Point,
+    errors: Errors,
+    limits: Errors,
     status: Status,
     message: str,
     iterations: int,
 ) -> Fit:
     """The fit at a point, with signs and classes in their fixed order and edges labelled."""
-    assert point.score is not None and point.information is not None
-    prepared: Prepared = objective.prepared
+    assert point.score is not None and point.information is not None and point.rule is not None
+    prepared, scores = objective.prepared, point.cluster_scores
     structure, scale = prepared.problem.structure, prepared.weight_scale
     values = objective.values(point.x)
     order = canonical_matrix(prepared.original, values)
     jacobian = order @ objective.jacobian(point.x)
-    values, boundary = find_boundary(
+    values, boundary = _find_boundary(
         structure, order @ values, jacobian, point.information, point.score
+    )
+    integration = Integration(
+        options.integration,
+        point.rule.description,
+        options.points,
+        point.rule.dimensions,
+        errors.loglike * scale,
+        errors.shift,
+        errors.se,
+        errors.excess(limits) <= 1,
     )
     return Fit(
         values,
@@ -138,25 +151,28 @@ def record(
         point.information * scale,
         jacobian,
         point.score * scale,
-        None if cluster_scores is None else cluster_scores[prepared.cluster],
+        None if scores is None else scores[prepared.cluster],
         boundary,
         message,
         iterations,
         integration,
         status=status,
         options=options,
+        term_values=Criterion(objective, options.terms).term_values(point.x),
     )
 
 
-def _last_step(objective: Objective, point: Point, negligible: float) -> Point:
+def _last_step(ascent: Ascent) -> Point:
     """The point after a last step, which is too short to need another pass over the data."""
+    point, objective = ascent.point, ascent.objective
     assert point.score is not None and point.information is not None
-    step = newton_step(point.score, point.information, 0.02, negligible)
+    step = newton_step(point.score, point.information, _LAST_RADIUS, ascent.climber.negligible)
     x = point.x + step.change
-    if not np.isfinite(objective.values(x)).all():
+    added = sum(ascent.criterion.term_values(x)) / objective.prepared.weight_scale
+    if not (np.isfinite(objective.values(x)).all() and np.isfinite(added)):
         return point
     score = point.score - point.information @ step.change
-    return Point(x, point.loglike + step.gain, point.cluster_loglike, score, point.information)
+    return replace(point, x=x, loglike=point.value + step.gain - added, added=added, score=score)
 
 
 def _runaway(ascent: Ascent) -> int:
@@ -180,13 +196,7 @@ def _divergence(problem: Problem, culprit: int) -> str:
     return f"{name} kept growing with each finer rule, so {NO_MAXIMUM}"
 
 
-# An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs.
-_NEAR = 0.01
-_NEAR_IN_SE = 0.05
-_NEAR_ALONE = 0.02
-
-
-def find_boundary(
+def _find_boundary(
     structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
 ) -> tuple[Floats, tuple[int, ...]]:
     """The values with such SDs set to zero, and the parameters at an edge."""
@@ -202,11 +212,11 @@ def find_boundary(
     se = np.sqrt(np.square(along) @ (1 / curvature))
     gap = np.where(is_corr, 1 - np.abs(values), values)
     near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
-    if (small := near & is_sd & (gap > 1e-6 * np.linalg.norm(jacobian, axis=1))).any():
+    if (small := near & is_sd & (gap > _ZERO * np.linalg.norm(jacobian, axis=1))).any():
         # An SD is set to zero alone. With a covariate far from zero, a slope's SD may be small
         # only in that the intercept's could make up for it.
         near[small] = gap[small] * _steps_alone(jacobian, small) <= _NEAR_ALONE
-    at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < 1e-7)
+    at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < _PERFECT)
     # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
     onward = along @ (score @ axes / curvature)
     at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
@@ -219,8 +229,8 @@ def find_boundary(
     if len(structure.correlations) > 1 and not at_edge[is_corr].any():
         # Correlations can be singular together though none is 1; name the last variable's.
         spectrum, combinations = np.linalg.eigh(correlations)
-        for null in combinations.T[spectrum < 1e-6]:
-            last = np.flatnonzero(np.abs(null) > 1e-3)[-1]
+        for null in combinations.T[spectrum < _SINGULAR]:
+            last = np.flatnonzero(np.abs(null) > _INVOLVED)[-1]
             for link in structure.correlations:
                 at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
 

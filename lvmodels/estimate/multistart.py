@@ -1,7 +1,8 @@
 """Trying several starts where the likelihood has many maxima."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from lvmodels.core.clusters import sample_clusters
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.problem import Problem
 from lvmodels.estimate.ascent import Ascent, Progress
-from lvmodels.estimate.fit import SAME_MAXIMUM
+from lvmodels.estimate.criterion import Criterion
+from lvmodels.estimate.fit import SAME_MAXIMUM, FitOptions
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import objective_about
 from lvmodels.estimate.starts.values import random_start
@@ -19,7 +21,10 @@ from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
 from lvmodels.parallel import map_jobs
 
-_GOAL = Goal(1e-4)
+Outcome = TypeVar("Outcome")
+
+# Near enough to tell maxima apart.
+_GOAL = Goal(SAME_MAXIMUM / 100)
 # A sample that screens the starts has at least this many of each.
 _CLUSTERS, _CLUSTERS_PER_PARAMETER, _OBSERVATIONS = 1000, 30, 10_000
 # A climb is given up if it trails by this many times what its recent steps gained.
@@ -30,8 +35,30 @@ class Attempt(NamedTuple):
     start: Floats  # values
     x: Floats  # where it ended, in the coordinates about that start
     end: Floats  # the same as values
-    loglike: float
+    value: float  # of the criterion
     steps: int
+
+
+class Ranking(Generic[Outcome]):
+    """Keeps the best outcome of several starts.
+
+    A later one must be better by ``margin`` and by the errors, so that noise picks no winner.
+    """
+
+    def __init__(self, margin: float) -> None:
+        self.best: Outcome | None = None
+        self.value, self._error, self._margin = -np.inf, 0.0, margin
+
+    def add(self, outcome: Outcome, value: float, error: float = 0.0) -> None:
+        if self.best is None or value > self.value + self._margin + np.hypot(error, self._error):
+            self.best, self.value, self._error = outcome, value, error
+
+
+def starts_from(problem: Problem, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
+    """The first values, and then random ones without end."""
+    yield first
+    while True:
+        yield random_start(problem, first, rng)
 
 
 def default_starts(problem: Problem, rule: Integrator) -> list[int]:
@@ -48,64 +75,53 @@ def default_starts(problem: Problem, rule: Integrator) -> list[int]:
 
 
 def try_starts(
-    prepared: Prepared,
-    rule: tuple[str, int | None],
-    first: Floats,
-    batches: list[int],
-    rng: np.random.Generator,
-    most_steps: int,
-    progress: Progress | None,
+    whole: "Climbs", starts: Iterator[Floats], batches: list[int], progress: Progress | None
 ) -> tuple[Attempt | None, tuple[float, ...]]:
-    """The best attempt, and the log-likelihood that each reached.
+    """The best attempt, and the value of the criterion that each reached.
 
     On large data the starts first climb on a sample. Those that end together there go on as one.
     """
-    whole = _Climbs(prepared, rule, most_steps)
-    sample = whole.on_sample()
-    best, reached = None, list[float]()
+    sample, scale = whole.on_sample(), whole.prepared.weight_scale
+    ranking, reached = Ranking[Attempt](SAME_MAXIMUM / 10), list[float]()
 
     def note(attempt: Attempt | None) -> None:
-        nonlocal best
         if attempt is None:
             return
-        reached.append(attempt.loglike * prepared.weight_scale)
-        # A later start must be clearly better, so that rounding does not pick among equals.
-        if best is None or attempt.loglike > best.loglike + SAME_MAXIMUM / 10:
-            best = attempt
+        reached.append(attempt.value * scale)
+        ranking.add(attempt, attempt.value)
         if progress:
             progress(max(reached), f"best of {len(reached)} starts")
 
     # What became, on all the data, of each maximum of the sample.
     followed: dict[float, Attempt | None] = {}
-    for number, count in enumerate(batches):
-        starts = [first] * (not number)
-        starts += [random_start(prepared.problem, first, rng) for _ in range(count - len(starts))]
+    for count in batches:
+        batch = list(islice(starts, count))
         if sample is None:
-            map_jobs(whole.attempt, starts, done=note)
+            map_jobs(whole.attempt, batch, done=note)
         else:
-            screened = filter(None, map_jobs(sample.attempt, starts))
-            for attempt in sorted(screened, key=lambda each: -each.loglike):
-                key = next((k for k in followed if abs(k - attempt.loglike) < SAME_MAXIMUM), None)
+            screened = filter(None, map_jobs(sample.attempt, batch))
+            for attempt in sorted(screened, key=lambda each: -each.value):
+                key = next((k for k in followed if abs(k - attempt.value) < SAME_MAXIMUM), None)
                 if key is None:
-                    key = attempt.loglike
-                    followed[key] = whole.follow(attempt, best.loglike if best else -np.inf)
+                    key = attempt.value
+                    followed[key] = whole.follow(attempt, ranking.value)
                 note(followed[key])
-        if sum(each > max(reached) - SAME_MAXIMUM * prepared.weight_scale for each in reached) > 1:
+        if sum(each > max(reached) - SAME_MAXIMUM * scale for each in reached) > 1:
             break
-    return best, tuple(reached)
+    return ranking.best, tuple(reached)
 
 
-class _Climbs:
+class Climbs:
     """Climbs of one problem from any start."""
 
-    def __init__(self, prepared: Prepared, rule: tuple[str, int | None], most_steps: int) -> None:
-        self._prepared, self._named, self._most_steps = prepared, rule, most_steps
+    def __init__(self, prepared: Prepared, options: FitOptions) -> None:
+        self.prepared, self._options = prepared, options
         self._integrators = Integrators(prepared.problem, remember=True)
-        self._first = self._integrators.starting(*rule)[0]
+        self._first = self._fresh_rule()
 
-    def on_sample(self) -> "_Climbs | None":
+    def on_sample(self) -> "Climbs | None":
         """The same on a sample of the clusters; None if that saves little."""
-        problem = self._prepared.problem
+        problem = self.prepared.problem
         clusters = problem.clusters.size
         size = max(
             _CLUSTERS,
@@ -114,8 +130,8 @@ class _Climbs:
         )
         if is_cheap(self._first) or 2 * size > clusters:
             return None
-        sample = self._prepared._replace(problem=sample_clusters(problem, size), weight_scale=1.0)
-        return _Climbs(sample, self._named, self._most_steps)
+        sample = self.prepared._replace(problem=sample_clusters(problem, size), weight_scale=1.0)
+        return Climbs(sample, self._options)
 
     def follow(self, attempt: Attempt, rival: float) -> Attempt | None:
         """Go on from where a sample's climb ended, or from its start if these data forbid that."""
@@ -123,11 +139,10 @@ class _Climbs:
 
     def attempt(self, start: Floats, rival: float = -np.inf) -> Attempt | None:
         """It stops short once its gains are too slow to bring it up to ``rival``."""
-        prepared, integrators = self._prepared, self._integrators
         # Other rules remember their last modes, and a start must not depend on those before it.
-        rule = self._first if self._first.exact else integrators.starting(*self._named)[0]
-        objective = objective_about(prepared, start)
-        ascent = Ascent(objective, integrators, rule, self._most_steps)
+        rule = self._first if self._first.exact else self._fresh_rule()
+        criterion = Criterion(objective_about(self.prepared, start), self._options.terms)
+        ascent = Ascent(criterion, rule, self._options.most_steps)
         if ascent.point.score is None:
             return None
         if rule.exact:
@@ -136,17 +151,20 @@ class _Climbs:
             ascent.approach(_GOAL)
         point = ascent.point
         # A coarse rule flatters the starts that ended where it is poor.
-        if self._named[0] == "auto" and (finer := integrators.finer(ascent.rule)):
-            point = ascent.at(integrators.finer(finer) or finer, point.x, 0)
-        end = objective.values(point.x)
-        return Attempt(start, point.x, end, point.loglike, ascent.climber.steps)
+        if self._options.integration == "auto" and (finer := ascent.rule.finer()):
+            point = criterion.at(finer.finer() or finer, point.x, 0)
+        end = criterion.objective.values(point.x)
+        return Attempt(start, point.x, end, point.value, ascent.climber.steps)
+
+    def _fresh_rule(self) -> Integrator:
+        return self._integrators.starting(self._options.integration, self._options.points)[0]
 
 
 def _lagging(ascent: Ascent, rival: float) -> Callable[[Floats], bool]:
-    history = [ascent.point.loglike]
+    history = [ascent.point.value]
 
     def lags(_: Floats) -> bool:
-        history.append(ascent.point.loglike)
+        history.append(ascent.point.value)
         if len(history) <= _RECENT_STEPS:
             return False
         return rival - history[-1] > _PATIENCE * (history[-1] - history[-1 - _RECENT_STEPS])

@@ -6,30 +6,46 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.estimate.accuracy import Errors, compare, promised
-from lvmodels.estimate.ascent import ROUGH, Ascent, for_stepping
+from lvmodels.estimate.accuracy import NO_ERRORS, Errors, compare, promised
+from lvmodels.estimate.ascent import NEGLIGIBLE_IF_SMOOTH, ROUGH, Ascent, first_point
 from lvmodels.estimate.fit import Status
 from lvmodels.estimate.newton import Goal
-from lvmodels.estimate.objective import Objective, Point
+from lvmodels.estimate.objective import DIFFERENCE_STEP, Objective, Point
+from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
+from lvmodels.integrate.refine import costing_at_most, refine
+
+# How near to come under a cheaper rule, whose own maximum is no nearer, and under a rough form.
+_BY_OTHER_RULE, _BY_ROUGH_RULE = Goal(0.002), Goal(1e-4, 0.01)
+# What may be left to gain: about 0.001 standard errors, or far less where the value is smooth. A
+# dear rule does not evaluate a last step that is shorter than the third.
+_LAST_GAIN, _LAST_SMOOTH_GAIN, _SHORT_STEP = 1e-6, 1e-9, 0.0005
+# The reference may cost this many times the fit's rule. It serves with this share of its error.
+_REFERENCE_COST, _REFERENCE_SHARE = 20, 1 / 3
+# With no more parameters, probing saves no passes.
+_FEW_PARAMETERS = 15
+# Beyond this ratio of eigenvalues, probes along weak directions drown the strong ones in rounding.
+_MOST_CONDITION = 1e6
+# Of variances; standard errors are off by about half of it.
+_PROBE_TOLERANCE = 1e-3
 
 
-def finish_named(ascent: Ascent, rule: Integrator, noisy: bool) -> Errors:
+def finish_named(ascent: Ascent, rule: Integrator, integrators: Integrators, noisy: bool) -> Errors:
     """Reach the maximum under this very rule. The climb may have started on a cheaper one."""
     if ascent.rule is not rule:
-        ascent.approach(Goal(0.002))
-        ascent.rule = rule
-        ascent.restart(for_stepping(rule), ascent.point.x)
-    ascent.climber.negligible = 1e-7
-    if for_stepping(rule) is not rule:
-        ascent.approach(Goal(1e-4, 0.01))
+        ascent.approach(_BY_OTHER_RULE)
+        ascent.change_rule(rule, ascent.point.x)
+    ascent.climber.negligible = NEGLIGIBLE_IF_SMOOTH
+    if rule.for_steps() is not rule:
+        ascent.approach(_BY_ROUGH_RULE)
         ascent.restart(rule, ascent.onward)
-    goal = Goal(1e-6 if noisy else 1e-9, 0 if is_cheap(rule) else 0.0005, 1e-6)
+    gain = _LAST_GAIN if noisy else _LAST_SMOOTH_GAIN
+    goal = Goal(gain, 0 if is_cheap(rule) else _SHORT_STEP, _LAST_GAIN)
     if rule.approximate_hessian:
         _finish_by_scores(ascent, goal)
     else:
         ascent.climb(rule, goal, noisy=noisy)
-    return Errors(0.0, 0.0, 0.0) if rule.exact else _measure(ascent)
+    return NO_ERRORS if rule.exact else _measure(ascent, integrators.first())
 
 
 def _finish_by_scores(ascent: Ascent, goal: Goal) -> None:
@@ -38,37 +54,34 @@ def _finish_by_scores(ascent: Ascent, goal: Goal) -> None:
     for _ in range(3):
         ascent.climb(ascent.rule, goal, order=1, noisy=False)
         probed = probed_at(ascent.objective, ascent.rule, ascent.point.x)
-        ascent.climber.point = ascent.penalised(probed)
+        ascent.adopt(ascent.rule, ascent.criterion.add_terms(probed))
         step = ascent.climber.step()
-        if step.full_gain < 1e-6 and step.escape is None:
-            ascent.stop = Status.CONVERGED
+        if step.full_gain < _LAST_GAIN and step.escape is None:
+            ascent.status = Status.CONVERGED
             break
-        if ascent.stop is Status.OUT_OF_STEPS:
+        if ascent.status is Status.OUT_OF_STEPS:
             break
 
 
-def _measure(ascent: Ascent) -> Errors:
+def _measure(ascent: Ascent, automatic: Integrator) -> Errors:
     """The difference from automatic rules, refined as far as it takes to tell."""
-    objective, x = ascent.objective, ascent.point.x
-    rule, reference = ascent.enter(ascent.integrators.first(), x)
-    most_work = 20 * max(MODEST_WORK, rule.work, ascent.rule.work)
-    while (finer := ascent.integrators.finer(rule)) and finer.work < most_work:
-        coarse, reference, rule = reference, ascent.at(finer, x), finer
-        limits = promised(reference.loglike, rule.dimensions)
-        named = compare(objective, ascent.point, reference).excess(limits)
-        if compare(objective, coarse, reference).excess(limits) <= max(1, named / 3):
-            break
-    errors = compare(objective, ascent.point, reference)
+    criterion, objective, named = ascent.criterion, ascent.objective, ascent.point
+    automatic, first = first_point(criterion, automatic, named.x)
+
+    def measure(rule: Integrator) -> Point:
+        return first if rule is automatic else criterion.at(rule, named.x)
+
+    def excess(coarse: Point, fine: Point, rule: Integrator) -> float:
+        limits = promised(fine.loglike, rule.dimensions)
+        allowed = max(1, _REFERENCE_SHARE * compare(objective, named, fine).excess(limits))
+        return compare(objective, coarse, fine).excess(limits) / allowed
+
+    most_work = _REFERENCE_COST * max(MODEST_WORK, automatic.work, ascent.rule.work)
+    reference = refine(automatic, measure, excess, finer=costing_at_most(most_work))
+    assert reference is not None
+    errors = compare(objective, named, reference.result)
     # The reference is far more accurate, so here the plain difference is the error.
-    return errors._replace(loglike=abs(ascent.point.loglike - reference.loglike))
-
-
-_STEP = 1e-5
-_FEW_PARAMETERS = 15
-# Beyond this ratio of eigenvalues, probes along weak directions drown the strong ones in rounding.
-_MOST_CONDITION = 1e6
-# Of variances; standard errors are off by about half of it.
-_TOLERANCE = 1e-3
+    return errors._replace(loglike=abs(named.loglike - reference.result.loglike))
 
 
 def probed_at(objective: Objective, integrator: Integrator, x: Floats) -> Point:
@@ -84,7 +97,7 @@ def probed_at(objective: Objective, integrator: Integrator, x: Floats) -> Point:
     score, whiten, root = point.score, axes / np.sqrt(spectrum), axes * np.sqrt(spectrum)
 
     def times(probe: Floats) -> Floats:
-        step = _STEP / np.linalg.norm(whiten @ probe)
+        step = DIFFERENCE_STEP / np.linalg.norm(whiten @ probe)
         moved = objective.at(integrator, x + step * whiten @ probe, 1).score
         return probe * np.nan if moved is None else (score - moved) @ whiten / step
 
@@ -106,7 +119,7 @@ def nearly_scalar_matrix(times: Callable[[Floats], Floats], size: int) -> Floats
     while len(basis) < size and len(plain) < 4:
         probe, diagonal = rng.standard_normal(size), list[float]()
         # A random probe holds little of any one direction; the next, its residual, holds much.
-        while len(basis) < size and (len(diagonal) < 2 or np.linalg.norm(probe) > _TOLERANCE):
+        while len(basis) < size and (len(diagonal) < 2 or np.linalg.norm(probe) > _PROBE_TOLERANCE):
             if np.linalg.norm(probe) < 1e-12:
                 probe = rng.standard_normal(size)
             probe -= basis @ probe @ basis
@@ -116,7 +129,7 @@ def nearly_scalar_matrix(times: Callable[[Floats], Floats], size: int) -> Floats
             diagonal.append(float(probe @ image))
             probe = image - basis @ image @ basis
         plain += diagonal
-        if len(diagonal) > 2 or np.ptp(plain) > _TOLERANCE:
+        if len(diagonal) > 2 or np.ptp(plain) > _PROBE_TOLERANCE:
             plain = []
     rest = np.eye(size) - basis.T @ basis
     known = basis.T @ images

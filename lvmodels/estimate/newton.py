@@ -13,10 +13,13 @@ from lvmodels.estimate.objective import Point
 
 # A Newton step this long for a negligible gain runs along a ridge, or towards infinity.
 _LONG_STEP = 0.25
-_SMALLEST_RADIUS = 1e-9
+# A shorter step changes the log-likelihood by less than its rounding, which is this share of it.
+_SMALLEST_RADIUS, _ROUNDING = 1e-9, 1e-11
+#: For a new attempt, after the radius has shrunk.
+FRESH_RADIUS = 0.5
 
 
-class Step(NamedTuple):
+class NewtonStep(NamedTuple):
     change: Floats
     gain: float  # that the quadratic model predicts
     full_gain: float  # the same without the trust region
@@ -27,19 +30,19 @@ class Step(NamedTuple):
         return float(np.linalg.norm(self.change))
 
 
-def newton_step(score: Floats, information: Floats, radius: float, negligible: float) -> Step:
+def newton_step(score: Floats, information: Floats, radius: float, negligible: float) -> NewtonStep:
     """The step, with upward curvature treated as downward.
 
     Directions that would take a long step for a gain under ``negligible`` are left alone.
     """
     if not len(score):
-        return Step(score, 0.0, 0.0, None)
+        return NewtonStep(score, 0.0, 0.0, None)
     triangle, failed = linalg.lapack.dpotrf(information)
     if not failed:
         change = linalg.lapack.dpotrs(triangle, score)[0]
         length, gain = np.linalg.norm(change), float(score @ change) / 2
         if length <= radius and (length < _LONG_STEP or gain > 100 * negligible):
-            return Step(change, gain, gain, None)
+            return NewtonStep(change, gain, gain, None)
     signed, axes = np.linalg.eigh(information)
     floor = 1e-15 * max(np.abs(signed).max(), 1e-100)
     curvature, slope = np.maximum(np.abs(signed), floor), score @ axes
@@ -52,7 +55,16 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
     escape = None
     if signed[0] < -max(1e3 * floor, 10 * negligible):
         escape = axes[:, 0] * np.copysign(np.sqrt(-2 / signed[0]), score @ axes[:, 0])
-    return Step(axes @ along, gain, full_gain, escape)
+    return NewtonStep(axes @ along, gain, full_gain, escape)
+
+
+def next_radius(radius: float, length: float, share: float) -> float:
+    """The trust radius after a step of this length made this share of its predicted gain."""
+    if not share > 0:
+        return length / 4
+    if share < 0.25:
+        return length / 2
+    return max(radius, 2.5 * length) if share > 0.6 else radius
 
 
 class Goal(NamedTuple):
@@ -66,7 +78,7 @@ class Goal(NamedTuple):
     most: float = np.inf
     harmless: Callable[[Floats, Floats], bool] | None = None
 
-    def is_met(self, x: Floats, step: Step) -> bool:
+    def is_met(self, x: Floats, step: NewtonStep) -> bool:
         if step.full_gain <= self.gain:
             return True
         short = step.gain == step.full_gain <= self.most and step.length <= self.length
@@ -82,7 +94,7 @@ class Climber:
     radius: float = 1.0
     steps: int = 0
 
-    def step(self) -> Step:
+    def step(self) -> NewtonStep:
         assert self.point.score is not None and self.point.information is not None
         return newton_step(self.point.score, self.point.information, self.radius, self.negligible)
 
@@ -121,31 +133,28 @@ class Climber:
                     if outside > (1 if impatient else 12):
                         return Status.AT_EDGE
                     if self.radius < _SMALLEST_RADIUS or failures > patience:
-                        self.radius = 0.5
+                        self.radius = FRESH_RADIUS
                         return Status.STALLED
                     continue
             self.steps += 1
             if after_step and not after_step(self.point):
                 return Status.OUT_OF_STEPS
 
-    def _accept(self, trial: Point, step: Step, noisy: bool) -> bool:
-        old, length = self.point, step.length
+    def _accept(self, trial: Point, step: NewtonStep, noisy: bool) -> bool:
+        old = self.point
         assert old.score is not None and old.information is not None
-        gain = trial.loglike - old.loglike
+        gain = trial.value - old.value
         if trial.score is not None and gain < 0.5 * step.gain:
             # Near the top the value drowns in noise before the score does, so trust the score.
             by_score = _gain_by_score(old, trial)
-            noise = min(0.01 + step.gain**0.5, 1) if noisy else 1e-11 * (1 + abs(old.loglike))
+            noise = min(0.01 + step.gain**0.5, 1) if noisy else _ROUNDING * (1 + abs(old.value))
             left = newton_step(trial.score, old.information, np.inf, self.negligible).full_gain
             if abs(gain - by_score) < noise and left < step.full_gain:
                 gain = by_score
+        share = 0.0 if trial.score is None else gain / step.gain
+        self.radius = next_radius(self.radius, step.length, share)
         if trial.score is None or not gain > 0:
-            self.radius = length / 4
             return False
-        if gain < 0.25 * step.gain:
-            self.radius = length / 2
-        elif gain > 0.6 * step.gain:
-            self.radius = max(self.radius, 2.5 * length)
         if trial.information is None:
             fall = old.score - trial.score
             trial = replace(trial, information=_bfgs(old.information, step.change, fall))
@@ -159,7 +168,7 @@ class Climber:
             if share**2 < self.negligible:
                 break
             trial = evaluate(self.point.x + share * direction)
-            if trial.score is not None and trial.loglike > self.point.loglike + 0.1 * share**2:
+            if trial.score is not None and trial.value > self.point.value + 0.1 * share**2:
                 known = self.point.information if trial.information is None else trial.information
                 self.point = replace(trial, information=known)
                 return True

@@ -1,9 +1,4 @@
-"""The log-likelihood as a function of the optimiser's coordinates.
-
-With ``eta = gamma w``, an intercept must cancel ``loading * gamma * mean(w)``. For a covariate such
-as a year, that puts the maximum on a narrow curved ridge. Here the fixed effects take up whatever
-the other parameters add along the fixed columns, which straightens it.
-"""
+"""The log-likelihood as a function of the optimiser's coordinates."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,17 +8,24 @@ from scipy import linalg
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.charts import Chart, optimiser_chart
-from lvmodels.core.coefficients import CoefficientMap, Coefficients
+from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.structure import Kind
 from lvmodels.integrate.integrator import Evaluation, Integrator
 
-_DIFFERENCE_STEP = 1e-5
+#: For differences of the score: about the square root of the error that modes leave in it.
+DIFFERENCE_STEP = 1e-5
+# Among columns of length 1: Cholesky's factor keeps enough digits down to this pivot, and a
+# singular value under the next is rounding.
+_LEAST_PIVOT, _NO_CHANGE = 1e-3, 1e-11
 
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """The objective at ``x``. Derivatives are None where not asked for or not finite."""
+    """The log-likelihood at ``x``, or a `Criterion`, with the derivatives of `value`.
+
+    Derivatives are None where not asked for or not finite.
+    """
 
     x: Floats
     loglike: float
@@ -32,6 +34,13 @@ class Point:
     information: Floats | None = None
     cluster_scores: Floats | None = None
     rule: Integrator | None = None
+    added: float = 0.0  # the terms of a criterion
+    evaluation: Evaluation | None = None  # what the rule gave, by coefficient
+    chain: Floats | None = None  # (coefficients, coordinates): their derivative
+
+    @property
+    def value(self) -> float:
+        return self.loglike + self.added
 
 
 class Objective:
@@ -44,10 +53,10 @@ class Objective:
     def __init__(self, prepared: Prepared, chart: Chart, values: Floats, scaled: bool = True):
         self.prepared, self.chart = prepared, chart
         self.origin = chart.point(values)
-        self._maps: dict[bool, CoefficientMap] = {}
+        self._maps: dict[type[CoefficientMap], CoefficientMap] = {}
         self.basis = np.eye(chart.size)
         if scaled:
-            self.basis = self._scaling(self._map(False).at(self.origin, 1).jacobian)
+            self.basis = self._scaling(self._map().at(self.origin, 1).jacobian)
 
     def theta(self, x: Floats) -> Floats:
         return self.origin + self.basis @ x
@@ -61,7 +70,7 @@ class Objective:
         return self.chart.jacobian(theta) @ self.tangent(theta)
 
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
-        return self._map(integrator.on_factors).at(self.theta(x), 0).value
+        return self._map(integrator.coefficient_map).at(self.theta(x), 0).value
 
     def steepness(self, x: Floats) -> float:
         """The most that a predictor changes with one normal dimension, in root mean square."""
@@ -72,27 +81,37 @@ class Objective:
         change = self._plain_coefficients(x + step) - self._plain_coefficients(x)
         return float(np.abs(change * self._column_peaks).max(initial=0))
 
+    def clearance(self, x: Floats) -> float | None:
+        """It falls without limit at the edge of the parameter space; None if there is no edge."""
+        barrier = self.chart.barrier(self.theta(x))
+        return None if barrier is None else barrier[0]
+
     def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
-        theta = self.theta(x)
-        mapped = self._map(integrator.on_factors).at(theta, max(order, int(by_cluster)))
+        """By the chain rule, from the score ``g`` and Hessian ``H`` by the coefficients ``c``.
+
+        With ``J = dc/dx``, ``score = g J`` and ``-information = J' H J + sum(g[k] Hessian(c[k]))``.
+        """
+        theta, first = self.theta(x), bool(order or by_cluster)
+        mapped = self._map(integrator.coefficient_map).at(theta, max(order, first))
         if not np.isfinite(mapped.value).all():
             return Point(x, -np.inf, np.full(self.prepared.problem.clusters.size, -np.inf))
         found = integrator.evaluate(mapped.value, order, by_cluster)
-        scale = self.prepared.weight_scale
-        point = Point(x, found.loglike / scale, found.cluster_loglike, rule=integrator)
         if not _is_finite(found):
-            return replace(point, loglike=-np.inf)
+            return Point(x, -np.inf, found.cluster_loglike, rule=integrator)
+        scale, score, information, scores = self.prepared.weight_scale, None, None, None
         with np.errstate(all="ignore"):
-            chain = mapped.jacobian @ self.tangent(theta) if order or by_cluster else self.basis
+            chain = mapped.jacobian @ self.tangent(theta) if first else self.basis
             if found.cluster_scores is not None:
-                point = replace(point, cluster_scores=found.cluster_scores @ chain)
+                scores = found.cluster_scores @ chain
             if order and found.score is not None:
-                point = replace(point, score=found.score @ chain / scale)
+                score = found.score @ chain / scale
             if order > 1 and found.score is not None and found.hessian is not None:
-                bending = self.basis.T @ self.bending(mapped, theta, found.score) @ self.basis
-                hessian = chain.T @ found.hessian @ chain + bending
-                point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
-        return point
+                bending = self.bending(theta, found.score @ mapped.jacobian)
+                bending += mapped.curvature(found.score)
+                hessian = chain.T @ found.hessian @ chain + self.basis.T @ bending @ self.basis
+                information = (hessian + hessian.T) / (-2 * scale)
+        figures = found.loglike / scale, found.cluster_loglike, score, information, scores
+        return Point(x, *figures, integrator, evaluation=found, chain=chain if first else None)
 
     def exact_at(self, integrator: Integrator, x: Floats, by_cluster: bool = False) -> Point:
         """`at` of order 2, by differences of the score if the integrator's Hessian is not its."""
@@ -102,10 +121,10 @@ class Objective:
         if point.score is None:
             return point
         rows = np.zeros((len(x), len(x)))
-        for row, step in zip(rows, _DIFFERENCE_STEP * np.eye(len(x)), strict=True):
+        for row, step in zip(rows, DIFFERENCE_STEP * np.eye(len(x)), strict=True):
             for sign in 1, -1:  # the second only at the edge of the parameter space
                 if (moved := self.at(integrator, x + sign * step, 1).score) is not None:
-                    row[:] = (point.score - moved) / (sign * _DIFFERENCE_STEP)
+                    row[:] = (point.score - moved) / (sign * DIFFERENCE_STEP)
                     break
         return replace(point, information=(rows + rows.T) / 2)
 
@@ -113,12 +132,12 @@ class Objective:
         """The derivative of `theta` by ``x``."""
         return self.basis
 
-    def bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
-        """The chain rule's term in second derivatives of the coefficients, before the basis."""
-        return mapped.curvature(score)
+    def bending(self, theta: Floats, gradient: Floats) -> Floats:
+        """The second derivatives of `theta`, summed with these weights, before the basis."""
+        return np.zeros_like(self.basis)
 
     def _plain_coefficients(self, x: Floats) -> Floats:
-        return self._map(False).at(self.theta(x), 0).value
+        return self._map().at(self.theta(x), 0).value
 
     @cached_property
     def _column_peaks(self) -> Floats:
@@ -139,18 +158,17 @@ class Objective:
     def _live(self) -> list[Bools]:
         return self.prepared.problem.live()
 
-    def _map(self, on_factors: bool) -> CoefficientMap:
-        on_factors = on_factors and bool(self.prepared.problem.structure.correlations)
-        if on_factors not in self._maps:
-            self._maps[on_factors] = CoefficientMap(self.prepared.problem, self.chart, on_factors)
-        return self._maps[on_factors]
+    def _map(self, kind: type[CoefficientMap] = CoefficientMap) -> CoefficientMap:
+        if kind not in self._maps:
+            self._maps[kind] = kind(self.prepared.problem, self.chart)
+        return self._maps[kind]
 
     def _in_predictor_units(self, jacobian: Floats) -> Floats:
         """Changes of the coefficients, as vectors whose length is the change in the predictors."""
         rows, start = [], 0
         for live, gram in zip(self._live, self.prepared.grams, strict=True):
-            column, slot = np.nonzero(live)
-            products = gram[column[:, None], column] * (slot[:, None] == slot)
+            column, dimension = np.nonzero(live)
+            products = gram[column[:, None], column] * (dimension[:, None] == dimension)
             # The ridge serves alternatives' columns, which may be dependent.
             root = np.linalg.cholesky(products + np.diag(1e-12 * np.diag(products) + 1e-300))
             rows.append(root.T @ jacobian[start : start + len(column)])
@@ -165,12 +183,12 @@ class Objective:
         length[length == 0] = 1
         change /= length
         triangle, failed = linalg.lapack.dpotrf(change.T @ change)
-        if not failed and np.diag(triangle).min() > 1e-3:
+        if not failed and np.diag(triangle).min() > _LEAST_PIVOT:
             return linalg.lapack.dtrtri(triangle)[0] / length[:, None]
         padded = np.vstack([change, np.zeros((max(0, len(length) - len(change)), len(length)))])
         _, singular, directions = np.linalg.svd(padded, full_matrices=False)
         # A direction that changes no predictor is not identified; it keeps its own length.
-        return directions.T / np.where(singular > 1e-11, singular, 1) / length[:, None]
+        return directions.T / np.where(singular > _NO_CHANGE, singular, 1) / length[:, None]
 
 
 def _is_finite(found: Evaluation) -> bool:
@@ -185,9 +203,15 @@ def objective_about(prepared: Prepared, values: Floats) -> Objective:
 
 
 class _Centred(Objective):
+    """Coordinates in which fixed effects take up what other parameters add along their columns.
+
+    With ``eta = gamma w``, an intercept must cancel ``loading * gamma * mean(w)``. For a covariate
+    such as a year, that puts the maximum on a narrow curved ridge, which this straightens.
+    """
+
     def __init__(self, prepared: Prepared, chart: Chart, values: Floats) -> None:
         super().__init__(prepared, chart, values, scaled=False)
-        here, near = (self._map(False).at(self.origin + shift, 1) for shift in (0, 1e-3))
+        here, near = (self._map().at(self.origin + shift, 1) for shift in (0, 1e-3))
         others = ~prepared.problem.structure.of_kind(Kind.FIXED, Kind.CUT)
         linear = (here.jacobian == near.jacobian).all(axis=0)
         self._fixed = np.flatnonzero(linear & ~chart.jacobian(self.origin)[others].any(axis=0))
@@ -196,23 +220,22 @@ class _Centred(Objective):
         columns = weighted @ here.jacobian[:, self._fixed]
         length = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
         #: (fixed coordinates, coefficients): the least-squares fit of a change by the fixed part.
-        self._taken_up = np.linalg.pinv(columns / length, 1e-11) @ weighted / length[:, None]
+        self._taken_up = np.linalg.pinv(columns / length, _NO_CHANGE) @ weighted / length[:, None]
         self.basis = self._scaling(here.jacobian @ self.tangent(self.origin))
 
     def theta(self, x: Floats) -> Floats:
         theta = super().theta(x)
         theta[self._fixed] = self.origin[self._fixed]
-        added = self._map(False).at(theta, 0).value - self._at_origin
+        added = self._map().at(theta, 0).value - self._at_origin
         theta[self._fixed] += self.basis[self._fixed] @ x - self._taken_up @ added
         return theta
 
     def tangent(self, theta: Floats) -> Floats:
-        added = self._map(False).at(theta, 1).jacobian.copy()
+        added = self._map().at(theta, 1).jacobian.copy()
         added[:, self._fixed] = 0
         tangent = self.basis.copy()
         tangent[self._fixed] -= self._taken_up @ added @ self.basis
         return tangent
 
-    def bending(self, mapped: Coefficients, theta: Floats, score: Floats) -> Floats:
-        pull = (score @ mapped.jacobian)[self._fixed] @ self._taken_up
-        return mapped.curvature(score) - self._map(False).at(theta, 1).curvature(pull)
+    def bending(self, theta: Floats, gradient: Floats) -> Floats:
+        return -self._map().at(theta, 1).curvature(gradient[self._fixed] @ self._taken_up)

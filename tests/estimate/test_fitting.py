@@ -7,7 +7,9 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
 from lvmodels.core.prepare import prepare
-from lvmodels.estimate.fit import Status
+from lvmodels.estimate.fit import FitOptions, Status
+from lvmodels.estimate.fitting import maximise, refit
+from lvmodels.estimate.multistart import Climbs
 from lvmodels.estimate.newton import Climber, Goal
 from lvmodels.estimate.objective import Point
 from lvmodels.integrate.quadrature.tree import Tree
@@ -192,3 +194,24 @@ def test_the_centring_of_a_structural_covariate_does_not_matter(family):
     assert list(far.params[same]) == pytest.approx(list(centred.params[same]), abs=1e-4)
     assert list(far.bse[same]) == pytest.approx(list(centred.bse[same]), rel=1e-3)
     assert model(2000).fit_mcem(rng=0).llf == pytest.approx(centred.llf, abs=0.5)
+
+
+def test_screened_starts_report_what_they_reach_on_all_the_data():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"g": np.arange(72_000) // 6, "x": rng.normal(size=72_000)})
+    data["y"] = rng.binomial(1, expit(data["x"] + rng.choice([-2, 0, 2], 12_000)[data["g"]]))
+    problem = logit(data, mass_points={"g": 3})._design.problem
+    assert Climbs(prepare(problem), FitOptions()).on_sample() is not None
+    whole, screened = (maximise(problem, FitOptions(starts=count)) for count in (1, 4))
+    assert screened.values == pytest.approx(whole.values, abs=1e-3)
+    assert len(screened.start_loglikes) == 4
+    assert max(screened.start_loglikes) == pytest.approx(whole.loglike, abs=1e-3)
+
+
+def test_a_refit_keeps_the_rule_but_not_a_short_limit_on_steps():
+    problem = logit(clustered(5, 100, 5, 1))._design.problem
+    short = maximise(problem, FitOptions("hermite", 4, maxiter=1), start=np.array([3, -2, 0.1]))
+    again = refit(short, problem)
+    assert (short.status, again.status) == (Status.OUT_OF_STEPS, Status.CONVERGED)
+    assert again.loglike == pytest.approx(maximise(problem, FitOptions("hermite", 4)).loglike)
+    assert again.integration.rule == short.integration.rule

@@ -11,6 +11,7 @@ from scipy.special import expit
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 import lvmodels as lv
+from lvmodels.report.summary import shortfalls
 
 SCHEDULE = {"iterations": 16, "draws": 200, "average_last": 8}
 LOADINGS = np.array([[1.2, 0.1], [1, 0.2], [1.1, 0], [0.1, 1.1], [0.2, 1], [0, 0.9]])
@@ -150,8 +151,8 @@ def test_warnings_advise_what_monte_carlo_em_can_do(long):
         model.fit_mcem(start_params={"Intercept": 3}, iterations=1, draws=50, rng=0)
     res = model.fit_mcem(rng=0)
     noisy = replace(res.integration, se_change=0.3, accurate=False)
-    res._maximum = replace(res._maximum, integration=noisy)
-    (message,) = res._shortfalls()
+    estimate = res._estimate
+    (message,) = shortfalls(replace(estimate, maximum=replace(estimate.maximum, integration=noisy)))
     assert "Monte Carlo error" in message and "30%" in message and "integration=" not in message
 
 

@@ -1,19 +1,101 @@
-"""The iterations of Monte Carlo EM."""
+"""The iterations of Monte Carlo EM: an E-step with fresh draws, then an accelerated M-step."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats
-from lvmodels.estimate.mcem.surface import Curvature, Reading, Surface
-from lvmodels.estimate.objective import Objective
+from lvmodels.arrays import Floats
+from lvmodels.estimate.criterion import Criterion
+from lvmodels.estimate.fitting import IMPOSSIBLE_START
+from lvmodels.estimate.mcem.expectation import Expectation, ImportanceSampling, Sampler, Spread
+from lvmodels.estimate.newton import newton_step, next_radius
+from lvmodels.estimate.objective import Point
 
+# Where constraints leave an edge, a barrier keeps steps inside it, at this cost in log-likelihood.
+# Noise could carry a step right up to the edge, so none may lose more clearance than the next.
+_BARRIER, _MOST_CLEARANCE_LOST = 0.01, 2.0
+# Less than a run resolves; a step from a saddle aims for the next.
+_NEGLIGIBLE_GAIN, _ESCAPE_GAIN = 0.01, 0.05
+# Added in every direction, so that noise does not drive a run along a ridge of equal likelihood.
+_LEAST_INFORMATION = 0.5
 # Lengths are root-mean-square changes in the linear predictors.
 _SHORTEST_STEP, _LONGEST_STEP = 1e-6, 1.0
-_SURVEY_DISTANCE = 0.1
-_MOST_BETWEEN_SURVEYS = 25
-_MOST_RETREATS = 6
+# The information that was last measured serves this far away, and for this many iterations.
+_SAME_INFORMATION, _MOST_REUSES = 0.1, 25
+_MOST_RETREATS, _MOST_HALVINGS = 6, 60
+# Near the top of a long run, EM's step is lengthened by no more than the inverse of this.
 _CALM_FRACTION = 0.2
+
+
+class LouisInformation:
+    """Louis' information, along axes on which the complete-data information is the identity.
+
+    Along each axis a *fraction* of the information is observed, and EM covers just that fraction
+    of the way to the maximum. Dividing EM's step by it is Louis' acceleration, which is safe as far
+    as the fraction stands clear of its Monte Carlo error.
+    """
+
+    def __init__(self, spread: Spread) -> None:
+        self.spread = spread
+        # Far from the maximum even the complete-data information need not be positive.
+        ridge = _LEAST_INFORMATION * np.eye(len(spread.complete))
+        sizes, turn = np.linalg.eigh(spread.complete + ridge)
+        roots = np.sqrt(np.abs(sizes) + 1e-12 * np.abs(sizes).max(initial=0) + 1e-100)
+        whiten = turn / roots
+        self.fractions, own = np.linalg.eigh(whiten.T @ (spread.observed + ridge) @ whiten)
+        self._axes, self._duals = whiten @ own, (turn * roots) @ own
+        noise = self._axes.T @ spread.observed_error @ self._axes
+        most = np.linalg.norm(noise, axis=0) + 1e-12
+        # Noise that joins axes with very different fractions changes them only to second order.
+        nearness = most / np.maximum(np.abs(self.fractions[:, None] - self.fractions), most)
+        errors = np.hypot(np.linalg.norm(noise * nearness, axis=0), most / np.sqrt(len(most)))
+        self._likely, self._safe = (np.maximum(np.abs(self.fractions), e) for e in (errors, most))
+        self._upward = self.fractions < -2 * errors
+
+    @property
+    def is_saddle(self) -> bool:
+        return bool(self._upward.any())
+
+    @cached_property
+    def covariance(self) -> Floats:
+        """The inverse of the information, as far as it stands clear of its error."""
+        return (self._axes / self._likely) @ self._axes.T
+
+    @cached_property
+    def noise(self) -> float:
+        """The log-likelihood that the Monte Carlo error of one full step is expected to lose."""
+        return float(np.vdot(self.covariance, self.spread.score_variance)) / 2
+
+    def gain(self, score: Floats) -> float:
+        """What a full step promises; `noise` is expected of it even at the maximum."""
+        return float(score @ self.covariance @ score) / 2
+
+    def step(self, score: Floats, least_fraction: float, radius: float) -> Floats:
+        """EM's step, lengthened up to ``1 / least_fraction`` times, and bounded by ``radius``."""
+        fractions = np.maximum(self._safe, least_fraction)
+        if self.is_saddle:
+            # The score is zero at a saddle, such as a wrong SD of zero, so EM would stay there.
+            slope = score @ self._axes
+            least = np.sqrt(-2 * _ESCAPE_GAIN * self.fractions * self._upward)
+            score = self._duals @ np.copysign(np.maximum(np.abs(slope), least), slope)
+        information = (self._duals * fractions) @ self._duals.T
+        return newton_step(score, information, radius, _NEGLIGIBLE_GAIN).change
+
+
+@dataclass(frozen=True, eq=False)
+class EStep:
+    """The criterion at a point by Monte Carlo, with its errors on the same scale."""
+
+    point: Point
+    error: float = 0.0  # of the value
+    effective_share: float = 0.0
+    information: LouisInformation | None = None
+
+    @property
+    def score(self) -> Floats:
+        return self.point.x * np.nan if self.point.score is None else self.point.score
 
 
 class Iterate(NamedTuple):
@@ -30,142 +112,110 @@ class Chain:
     one that lowers the likelihood by more than its Monte Carlo error is taken back and shortened.
     """
 
-    def __init__(self, surface: Surface) -> None:
-        self.surface = surface
-        self.x = np.zeros(self.surface.objective.chart.size)
+    def __init__(self, criterion: Criterion, sampler: Sampler) -> None:
+        self.objective, self.sampler = criterion.objective, sampler
+        self.criterion = criterion.behind_barrier(_BARRIER)
+        self.x = np.zeros(self.objective.chart.size)
         self.iterates: list[Iterate] = []
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
-        self._surveyed_at, self._survey_due = self.x, 0
+        self._measured_at, self._measure_by = self.x, 0
         # Cheap E-steps that proved too noisy; each doubles the wait before the next is tried.
         self._spoiled = self._retry_at = 0
-        self._calm = False
-        self.last: Reading
-        self.curvature: Curvature
-
-    def iterate(self, draws: int, calm: bool) -> None:
-        """``calm`` accelerates less and minds noise less, as suits a long run near the top."""
-        self._calm = calm
-        if self.iterates and draws != self.iterates[-1].draws:
-            self._survey_due = 0
-        promised = self.gain if self.iterates else np.inf
-        reading = self._read(draws)
-        if not (self.iterates or np.isfinite(reading.loglike)):
-            raise ValueError(
-                "The likelihood is zero or undefined at the starting values. Check start_params "
-                "and the constraints."
-            )
-        for _ in range(_MOST_RETREATS):
-            if not self._fell_to(reading):
-                break
-            self._retreat()
-            reading = self._read(draws)
-        if not np.isfinite(reading.loglike):
-            reading = self.last
-        elif reading.curvature is not None:
-            self.curvature = reading.curvature
-        length = np.linalg.norm(self.x - self.last.x) if self.iterates else 0.0
-        self.last = reading
-        if self.gain > promised and length > _SURVEY_DISTANCE:
-            # The step left more to gain than it found, as it does on a curved ridge.
-            self._radius = min(self._radius, float(length) / 3)
-        self._least_fraction = max(self._least_fraction, _CALM_FRACTION * calm)
-        self._step()
-        variance = self.curvature.spread.score_variance
-        self.iterates.append(Iterate(self.x, reading.loglike, draws, variance))
-        self._least_fraction /= 3
-        self._radius = min(1.5 * self._radius, _LONGEST_STEP)
+        self.last: EStep
+        self.information: LouisInformation
 
     @property
     def gain(self) -> float:
         """What a full step promised at the last E-step."""
-        return self.curvature.gain(self.last.score)
+        return self.information.gain(self.last.score)
 
-    def _read(self, draws: int) -> Reading:
-        """A survey, unless the last one still serves and a much cheaper E-step will do."""
+    def e_step(self, x: Floats, draws: int, order: int, by_cluster: bool = False) -> EStep:
+        """With ``order`` 2 it centres the draws afresh and measures the information."""
+        bare = self.objective.at(ImportanceSampling(self.sampler, draws), x, order, by_cluster)
+        point, scale = self.criterion.add_terms(bare), self.objective.prepared.weight_scale
+        found, chain, information = point.evaluation, point.chain, None
+        if not isinstance(found, Expectation):
+            return EStep(point)
+        if found.spread is not None:
+            assert not (chain is None or point.information is None or bare.information is None)
+            complete, _, error, variance = (chain.T @ m @ chain / scale for m in found.spread)
+            complete += point.information - bare.information  # nothing of a term is missing
+            spread = Spread(complete, point.information, error, variance / scale)
+            information = LouisInformation(spread)
+        return EStep(point, found.loglike_variance**0.5 / scale, found.effective_share, information)
+
+    def iterate(self, draws: int, calm: bool) -> None:
+        """``calm`` accelerates less and minds noise less, as suits a long run near the top."""
+        if self.iterates:
+            self._move_on(draws, calm)
+        else:
+            self.last = self._measure(draws)
+            if self.last.information is None:
+                raise ValueError(IMPOSSIBLE_START)
+            self.information = self.last.information
+        self._least_fraction = max(self._least_fraction, _CALM_FRACTION * calm)
+        self._m_step()
+        variance = self.information.spread.score_variance
+        self.iterates.append(Iterate(self.x, self.last.point.loglike, draws, variance))
+        self._least_fraction /= 3
+
+    def _move_on(self, draws: int, calm: bool) -> None:
+        """Take the E-step where the last M-step led, and adjust the trust radius by it."""
+        promised = self.gain
+        found = self._cheap_e_step(draws, calm) or self._measure(draws)
+        for _ in range(_MOST_RETREATS):
+            noise = np.hypot(found.error, self.last.error) + self.information.noise
+            if found.point.value > self.last.point.value - 0.2 - 4 * noise:
+                break
+            self._adjust_radius(0.0)
+            self._least_fraction = min(1.0, 10 * max(self._least_fraction, 1e-3))
+            self._m_step()
+            self.iterates[-1] = self.iterates[-1]._replace(x=self.x)
+            found = self._measure(draws)
+        if found.point.score is None:
+            return
+        self.information = found.information or self.information
+        # Noise hides what a step gained. But a long one that leaves more to gain than it found, as
+        # on a curved ridge, was poor.
+        is_long = np.linalg.norm(self.x - self.last.point.x) > _SAME_INFORMATION
+        is_poor = is_long and self.information.gain(found.score) > promised
+        self._adjust_radius(0.1 if is_poor else 1.0)
+        self.last = found
+
+    def _measure(self, draws: int) -> EStep:
         count = len(self.iterates)
-        if self._retry_at <= count < self._survey_due:
-            usual = (10 if self._calm else 3) * self.curvature.noise
-            # Wandering by Monte Carlo error alone changes the curvature little.
-            reach = _SURVEY_DISTANCE * (1 if self.gain > usual + 0.1 else 5)
-            if np.linalg.norm(self.x - self._surveyed_at) < reach:
-                reading = self.surface.read(self.x, draws)
-                # Where posteriors are narrow, old centres and the plain score are too noisy.
-                expected = usual + self.gain * (1 if self._calm else 0.5)
-                if self.curvature.gain(reading.score) < expected:
-                    self._spoiled = max(self._spoiled - 1, 0)
-                    return reading
-                self._retry_at = count + 2**self._spoiled
-                self._spoiled += 1
-        self._surveyed_at, self._survey_due = self.x, count + min(1 + count, _MOST_BETWEEN_SURVEYS)
-        return self.surface.read(self.x, draws, survey=True)
+        self._measured_at, self._measure_by = self.x, count + min(1 + count, _MOST_REUSES)
+        return self.e_step(self.x, draws, 2)
 
-    def _fell_to(self, reading: Reading) -> bool:
-        if not self.iterates:
-            return False
-        noise = np.hypot(reading.loglike_error, self.last.loglike_error)
-        allowed = 0.2 + 4 * (noise + self.curvature.noise)
-        return not reading.loglike > self.last.loglike - allowed
+    def _cheap_e_step(self, draws: int, calm: bool) -> EStep | None:
+        """One without the information, if the last still serves and the score is not too noisy."""
+        count, usual = len(self.iterates), (10 if calm else 3) * self.information.noise
+        if draws != self.iterates[-1].draws or not self._retry_at <= count < self._measure_by:
+            return None
+        # Wandering by Monte Carlo error alone changes the information little.
+        reach = _SAME_INFORMATION * (1 if self.gain > usual + 0.1 else 5)
+        if np.linalg.norm(self.x - self._measured_at) >= reach:
+            return None
+        found = self.e_step(self.x, draws, 1)
+        # Where posteriors are narrow, old centres and the plain score are too noisy.
+        if self.information.gain(found.score) < usual + self.gain * (1 if calm else 0.5):
+            self._spoiled = max(self._spoiled - 1, 0)
+            return found
+        self._retry_at = count + 2**self._spoiled
+        self._spoiled += 1
+        return None
 
-    def _retreat(self) -> None:
-        self._radius = max(float(np.linalg.norm(self.x - self.last.x)) / 4, _SHORTEST_STEP)
-        self._least_fraction = min(1.0, 10 * max(self._least_fraction, 1e-3))
-        self._step()
-        self.iterates[-1] = self.iterates[-1]._replace(x=self.x)
-        self._survey_due = 0
+    def _adjust_radius(self, share: float) -> None:
+        radius = next_radius(self._radius, float(np.linalg.norm(self.x - self.last.point.x)), share)
+        self._radius = min(max(radius, _SHORTEST_STEP), _LONGEST_STEP)
 
-    def _step(self) -> None:
-        step = self.curvature.step(self.last.score, self._least_fraction, self._radius)
-        self.x = self.surface.inside(self.last.x, step)
-
-
-# An SD this small is tried at zero, and stays there if that loses this little log-likelihood.
-_NEAR, _NEAR_IN_SE = 0.1, 0.5
-_MOST_LOSS = 0.02
-
-
-class Estimate:
-    """The optimiser's coordinates hold rotation and signs still, so they can be averaged."""
-
-    def __init__(self, objective: Objective, points: Floats, curvature: Curvature) -> None:
-        chart, structure = objective.chart, objective.chart.structure
-        self._objective = objective
-        self._moves = np.linalg.inv(objective.basis)  # by a unit of each of the chart's coordinates
-        sds = np.array([variable.sd for variable in structure.variables])
-        is_sd = np.isin(chart.coordinates, np.setdiff1d(sds, chart.positive))
-        # The sign of an SD means nothing unless a correlation shares it.
-        unsigned = is_sd & ~np.isin(chart.coordinates, sds[structure.correlated.sum(axis=1) > 1])
-        thetas = objective.origin + np.asarray(points) @ objective.basis.T
-        thetas = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas)
-        self._theta = thetas.mean(axis=0)
-        deviations = (thetas - self._theta) @ self._moves.T
-        #: The covariance of the iterates.
-        self.scatter = deviations.T @ deviations / max(len(points) - 1, 1)
-        self._zero: Bools = (
-            is_sd
-            & (np.abs(self._bending(curvature)) < _NEAR_IN_SE**2)
-            & (np.linalg.norm(self._moves * self._theta, axis=0) < _NEAR)
-        )
-
-    @property
-    def x(self) -> Floats:
-        return self._moves @ (self._theta * ~self._zero - self._objective.origin)
-
-    def release(self, reading: Reading) -> bool:
-        """Give back the SDs that this E-step at `x` shows to be worth it; True if there are any."""
-        costly = self._zero.copy()
-        if reading.curvature is not None:
-            # About zero the log-likelihood is a quadratic in the variance.
-            slope = reading.score @ self._moves * self._theta
-            costly &= slope / 2 - self._bending(reading.curvature) / 4 > _MOST_LOSS
-        self._zero &= ~costly
-        return bool(costly.any())
-
-    def apart(self, matrix: Floats) -> Floats:
-        """Information with each SD of zero on its own, as symmetry has it but for error."""
-        own, zero = self._moves.T @ matrix @ self._moves, self._zero
-        own = own * np.outer(~zero, ~zero) + np.diag(zero * np.abs(np.diag(own)))
-        return self._objective.basis.T @ own @ self._objective.basis
-
-    def _bending(self, curvature: Curvature) -> Floats:
-        stiffness = np.einsum("xk,xk->k", self._moves, curvature.spread.observed @ self._moves)
-        return stiffness * self._theta**2
+    def _m_step(self) -> None:
+        x, clearance = self.last.point.x, self.objective.clearance
+        step = self.information.step(self.last.score, self._least_fraction, self._radius)
+        if (here := clearance(x)) is not None:
+            for _ in range(_MOST_HALVINGS):
+                there = clearance(x + step)
+                if there is not None and there >= here - _MOST_CLEARANCE_LOST:
+                    break
+                step = step / 2
+        self.x = x + step

@@ -1,4 +1,4 @@
-"""The likelihood, the information and the errors at the end of a run."""
+"""The estimate at the end of a run, with its likelihood, its information and their errors."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -6,71 +6,78 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.accuracy import Errors, compare, loglike_error
-from lvmodels.estimate.fit import Integration
+from lvmodels.estimate.fit import FitOptions
 from lvmodels.estimate.fitting import maximise
-from lvmodels.estimate.mcem.chain import Chain, Estimate
+from lvmodels.estimate.mcem.chain import Chain, EStep, LouisInformation
 from lvmodels.estimate.mcem.expectation import MOST_DRAWS
-from lvmodels.estimate.mcem.surface import Curvature, Reading
-from lvmodels.estimate.objective import Point
+from lvmodels.estimate.objective import Objective, Point
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import Integrator, is_cheap
+from lvmodels.integrate.refine import costing_at_most, refine
 
-# What the last E-step, or quadrature in its place, aims for; and what is still acceptable.
+# What the last E-step, or quadrature in its place, aims for.
 _AIM = Errors(loglike=0.05, shift=np.inf, se=0.05)
-_LIMIT = Errors(loglike=0.5, shift=np.inf, se=0.2)
 # Work is in evaluations of a density. A long run may spend as much again here.
 _LEAST_WORK, _MOST_WORK = 2e6, 4e7
 _FEWEST_DRAWS = 64
-# With less information than this, the predictors are uncertain by more than 2.
-_FLAT = 0.25
-_WEAK = 2.0  # what a flat direction can seem to have, a little off its ridge
+# With less information than this, the predictors are uncertain by more than 2. A flat direction
+# can seem to have as much as the next, a little off its ridge.
+_FLAT, _WEAK = 0.25, 2.0
+# With so little of the information observed, a direction may be flat; or its error be understated.
 _WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1
+# For a Monte Carlo standard error that is good to 7%.
 _FEWEST_DEGREES_OF_FREEDOM = 100
+# An SD this small is tried at zero, and stays there if that loses this little log-likelihood.
+_NEAR, _NEAR_IN_SE, _MOST_LOSS = 0.1, 0.5, 0.02
 
 
-class Figure(NamedTuple):
-    """The log-likelihood or the information, with its error and the rule that gave it."""
-
-    value: Floats
-    error: float  # of the information: the largest relative one in a standard error
+class FinalInformation(NamedTuple):
+    matrix: Floats
+    error: float  # the largest relative one in a standard error
     rule: str
 
 
 class Conclusion:
     """The estimate from the last ``window`` iterates, examined by one larger E-step."""
 
-    def __init__(self, chain: Chain, window: int, by_cluster: bool) -> None:
-        self._surface, self._objective = chain.surface, chain.surface.objective
-        self._by_cluster, self.window = by_cluster, chain.iterates[-window:]
-        self._load = self._surface.sampler.load
+    def __init__(self, chain: Chain, window: int, options: FitOptions, by_cluster: bool) -> None:
+        self.objective, self.iterates = chain.objective, chain.iterates
+        self._chain, self._options, self._by_cluster = chain, options, by_cluster
+        self.window, self._load = chain.iterates[-window:], chain.sampler.load
         self._most_work = max(_MOST_WORK, self._load * sum(it.draws for it in chain.iterates))
         least = max(_LEAST_WORK / self._load, _FEWEST_DRAWS)
         self._draws = _rounded(max(2 * self.window[-1].draws, least))
         points = np.array([iterate.x for iterate in self.window])
-        self._estimate = Estimate(self._objective, points, chain.curvature)
-        self.reading = self._read()
-        while self._estimate.release(self.reading):
-            self.reading = self._read()
+        self._average = _Average(self.objective, points, chain.information)
+        self.last = self._e_step()
+        while self._average.release(self.last):
+            self.last = self._e_step()
+        self.x = self.last.point.x
         if (draws := self._draws_for(min(self._se_error() / _AIM.se, 2))) > self._draws:
             self._draws = draws
-            self.reading = self._read()
+            self.last = self._e_step()
 
     @cached_property
-    def curvature(self) -> Curvature:
+    def local(self) -> LouisInformation:
         """The last E-step's, with the best information that there is at the estimate."""
-        spread, observed = self._sampled.spread, self._local_information.value
+        spread, observed = self._sampled.spread, self._at_estimate.matrix
         if observed is spread.observed:
             return self._sampled
-        return Curvature(spread._replace(observed=observed, observed_error=0 * observed))
+        return LouisInformation(spread._replace(observed=observed, observed_error=0 * observed))
 
     @property
     def shortfall(self) -> float:
         """How far the estimate seems to lie below the maximum of the log-likelihood."""
-        return max(0.0, self.curvature.gain(self.reading.score) - self.curvature.noise)
+        return max(0.0, self.local.gain(self.last.score) - self.local.noise)
+
+    @property
+    def is_saddle(self) -> bool:
+        """Whether the likelihood curves upward in some direction."""
+        return bool(np.linalg.eigvalsh(self._at_estimate.matrix).min(initial=0) < -_FLAT)
 
     @cached_property
     def monte_carlo_covariance(self) -> Floats:
@@ -80,104 +87,80 @@ class Conclusion:
         of cheap E-steps, and the iterates' own scatter misses their correlation. Over repeated
         runs each proves about half of the truth, so they are added.
         """
-        weight, count = self._surface.sampler.weight, len(self.window)
+        weight, count = self._chain.sampler.weight, len(self.window)
         variances = [iterate.score_variance for iterate in self.window]
         # Each cluster gives one degree of freedom, so a few clusters need a few more E-steps.
         clusters = np.square(weight).sum() ** 2 / (weight**4).sum()
         for _ in range(min(int(_FEWEST_DEGREES_OF_FREEDOM / clusters), 10)):
-            reading = self._surface.read(self.reading.x, self.window[-1].draws, survey=True)
-            if reading.curvature is not None:
-                variances += [reading.curvature.spread.score_variance] * count
-        inverse = self.curvature.covariance
+            if found := self._chain.e_step(self.x, self.window[-1].draws, 2).information:
+                variances += [found.spread.score_variance] * count
+        inverse = self.local.covariance
         implied = inverse @ np.mean(variances, axis=0) @ inverse
-        scatter = self._estimate.scatter if count > 1 else implied
+        scatter = self._average.scatter if count > 1 else implied
         return (implied + scatter) / count
 
-    @cached_property
-    def loglike(self) -> Figure:
-        """By quadrature where that is cheap, since it has no Monte Carlo error."""
-        x, error = self.reading.x, self.reading.loglike_error
-        if found := self._by_quadrature(0):
-            rule, point, errors = found
-            return Figure(np.array(point.loglike), errors.loglike, rule.description)
-        draws = self._draws_for(error / _AIM.loglike)
-        reading = self.reading
-        if draws > self._draws:
-            reading = self._surface.read(x, draws)
-        return Figure(np.array(reading.loglike), reading.loglike_error, _sampling(draws))
-
     @property
-    def is_saddle(self) -> bool:
-        """Whether the likelihood curves upward in some direction."""
-        return bool(np.linalg.eigvalsh(self._local_information.value).min(initial=0) < -_FLAT)
+    def monte_carlo_shift(self) -> float:
+        """The largest Monte Carlo error of an estimate, in standard errors."""
+        jacobian = self.objective.jacobian(self.x)
+        sampling, monte_carlo = (
+            np.einsum("pk,pk->p", jacobian @ covariance, jacobian)
+            for covariance in (self.local.covariance, self.monte_carlo_covariance)
+        )
+        return float((monte_carlo[sampling > 0] / sampling[sampling > 0]).max(initial=0)) ** 0.5
 
     @cached_property
-    def information(self) -> Figure:
+    def height(self) -> tuple[Point, float]:
+        """The value and its error: by quadrature where that is cheap, since that has no noise."""
+        if found := self._by_quadrature(0):
+            return found
+        draws = self._draws_for(self.last.error / _AIM.loglike)
+        last = self._chain.e_step(self.x, draws, 1) if draws > self._draws else self.last
+        return last.point, last.error
+
+    @cached_property
+    def information(self) -> FinalInformation:
         """That at the estimate, or at the exact maximum nearby if it shows a ridge there.
 
         Off the crest of a curved ridge, however slightly, the information is not singular, and
         parameters that are not identified would seem to have standard errors.
         """
-        local, objective = self._local_information, self._objective
-        least = np.linalg.eigvalsh(local.value).min(initial=np.inf)
+        local, objective = self._at_estimate, self.objective
+        least = np.linalg.eigvalsh(local.matrix).min(initial=np.inf)
         is_weak = least < _WEAK or self._least_fraction < _WEAK_FRACTION
         if not (is_weak and is_cheap(self._first_rule)):
             return local
-        problem, values = objective.prepared.original, objective.values(self.reading.x)
-        exact = maximise(problem, start=values)
-        jacobian = canonical_matrix(problem, values) @ objective.jacobian(self.reading.x)
+        problem, values = objective.prepared.original, objective.values(self.x)
+        exact = maximise(problem, FitOptions(terms=self._options.terms), start=values)
+        jacobian = canonical_matrix(problem, values) @ objective.jacobian(self.x)
         change = np.linalg.lstsq(exact.jacobian, jacobian, rcond=None)[0]
         there = change.T @ exact.information @ change / objective.prepared.weight_scale
         if least > 0 and np.linalg.eigvalsh(there)[0] > 0.1 * least:
             return local
-        return Figure(there, exact.integration.se_change, exact.integration.rule)
+        return FinalInformation(there, exact.integration.se_change, exact.integration.rule)
 
     @cached_property
-    def _local_information(self) -> Figure:
+    def _at_estimate(self) -> FinalInformation:
         """By Monte Carlo, unless that is in doubt and quadrature is affordable."""
-        error, first = self._se_error(), self._first_rule
-        # With much information missing the error is often larger than two halves show.
+        point, error, first = self.last.point, self._se_error(), self._first_rule
+        matrix = self._sampled.spread.observed
         in_doubt = self._least_fraction < _DOUBTFUL_FRACTION and (first.exact or is_cheap(first))
         if (error > _AIM.se or in_doubt) and (found := self._by_quadrature(2)):
-            rule, point, errors = found
+            point, error = found
             assert point.information is not None
-            return Figure(self._estimate.apart(point.information), errors.se, rule.description)
-        return Figure(self._sampled.spread.observed, error, _sampling(self._draws))
+            matrix = self._average.apart(point.information)
+        assert point.rule is not None
+        return FinalInformation(matrix, error, point.rule.description)
 
-    @property
-    def point(self) -> Point:
-        x, score = self.reading.x, self.reading.score
-        return Point(x, float(self.loglike.value), np.zeros(0), score, self.information.value)
-
-    @property
-    def integration(self) -> Integration:
-        jacobian = self._objective.jacobian(self.reading.x)
-        sampling, monte_carlo = (
-            np.einsum("pk,pk->p", jacobian @ covariance, jacobian)
-            for covariance in (self.curvature.covariance, self.monte_carlo_covariance)
-        )
-        shift = np.sqrt((monte_carlo[sampling > 0] / sampling[sampling > 0]).max(initial=0))
-        errors = Errors(float(self.loglike.error), float(shift), self.information.error)
-        return Integration(
-            "auto",
-            self.loglike.rule,
-            None,
-            self._surface.sampler.dimensions,
-            errors.loglike * self._objective.prepared.weight_scale,
-            errors.shift,
-            errors.se,
-            errors.excess(_LIMIT) <= 1,
-        )
-
-    def _read(self) -> Reading:
-        reading = self._surface.read(self._estimate.x, self._draws, True, self._by_cluster)
-        if reading.curvature is None:
-            return reading
-        spread, apart = reading.curvature.spread, self._estimate.apart
+    def _e_step(self) -> EStep:
+        found = self._chain.e_step(self._average.x, self._draws, 2, self._by_cluster)
+        if found.information is None:
+            return found
+        spread, apart = found.information.spread, self._average.apart
         spread = spread._replace(
             observed=apart(spread.observed), observed_error=apart(spread.observed_error)
         )
-        return replace(reading, curvature=Curvature(spread))
+        return replace(found, information=LouisInformation(spread))
 
     def _draws_for(self, excess: float) -> int:
         """The draws that would make an error this many times smaller, as far as they are cheap."""
@@ -186,7 +169,7 @@ class Conclusion:
 
     def _se_error(self) -> float:
         """The largest relative error in a standard error, leaving out SDs close to zero."""
-        objective, x, spread = self._objective, self.reading.x, self._sampled.spread
+        objective, x, spread = self.objective, self.x, self._sampled.spread
         sizes, axes = np.linalg.eigh(spread.observed)
         jacobian = objective.jacobian(x)
         influence = (jacobian @ axes / np.maximum(np.abs(sizes), 1e-100)) @ axes.T
@@ -196,29 +179,37 @@ class Conclusion:
         firm = (variance > 0) & ~(near_zero & objective.chart.structure.of_kind(Kind.SD))
         return float(np.abs(change[firm] / variance[firm]).max(initial=0)) / 2
 
-    def _by_quadrature(self, order: int) -> tuple[Integrator, Point, Errors] | None:
-        """The first automatic rule that is accurate enough, or None if that costs too much."""
-        objective, most_work = self._objective, self._most_work * (1 if order else 3)
-        rule: Integrator | None = self._first_rule
-        coarse = None
-        while rule is not None and (rule.exact or rule.work <= most_work):
-            fine = objective.at(rule, self.reading.x, order)
-            errors = Errors(0.0 if rule.exact else np.inf, 0.0, 0.0)
-            if coarse is not None and order:
-                errors = compare(objective, coarse, fine)._replace(loglike=0.0)
-            elif coarse is not None:
-                errors = errors._replace(loglike=loglike_error(objective, coarse, fine))
+    def _by_quadrature(self, order: int) -> tuple[Point, float] | None:
+        """The point, and the error of its value or (order 2) its information; None if too dear."""
+        first, most_work = self._first_rule, self._most_work * (1 if order else 3)
+
+        def measure(rule: Integrator) -> Point:
+            return self._chain.criterion.at(rule, self.x, order)
+
+        def error(coarse: Point, fine: Point) -> float:
+            objective = self.objective
+            return (
+                compare(objective, coarse, fine).se
+                if order
+                else loglike_error(objective, coarse, fine)
+            )
+
+        def excess(coarse: Point, fine: Point, rule: Integrator) -> float:
             # A dear rule need not be as exact: its error is mostly far below the last change.
-            slack = 3 if rule.work > _MOST_WORK / 4 and not order else 1
-            if np.isfinite(fine.loglike) and errors.excess(_AIM) <= slack:
-                return rule, fine, errors
-            coarse, rule = fine, self._integrators.finer(rule)
-        return None
+            slack = 3 if rule.work > _MOST_WORK / 4 else 1
+            return error(coarse, fine) / (_AIM.se if order else slack * _AIM.loglike)
+
+        if not first.exact and first.work > most_work:
+            return None
+        found = refine(first, measure, excess, finer=costing_at_most(most_work))
+        if not (found and found.settled and np.isfinite(found.result.value)):
+            return None
+        return found.result, error(found.coarser, found.result) if found.coarser else 0.0
 
     @property
-    def _sampled(self) -> Curvature:
-        assert self.reading.curvature is not None
-        return self.reading.curvature
+    def _sampled(self) -> LouisInformation:
+        assert self.last.information is not None
+        return self.last.information
 
     @property
     def _least_fraction(self) -> float:
@@ -226,11 +217,7 @@ class Conclusion:
 
     @cached_property
     def _first_rule(self) -> Integrator:
-        return self._integrators.first()
-
-    @cached_property
-    def _integrators(self) -> Integrators:
-        return Integrators(self._objective.prepared.problem, remember=True)
+        return Integrators(self.objective.prepared.problem, remember=True).first()
 
 
 def _rounded(draws: float) -> int:
@@ -238,5 +225,49 @@ def _rounded(draws: float) -> int:
     return min(1 << round(np.log2(draws)), MOST_DRAWS)
 
 
-def _sampling(draws: int) -> str:
-    return f"importance sampling, {draws:,} draws"
+class _Average:
+    """The mean of iterates, in the optimiser's coordinates, which hold rotation and signs still."""
+
+    def __init__(self, objective: Objective, points: Floats, information: LouisInformation) -> None:
+        chart, structure = objective.chart, objective.chart.structure
+        self._objective = objective
+        self._moves = np.linalg.inv(objective.basis)  # by a unit of each of the chart's coordinates
+        sds = np.array([variable.sd for variable in structure.variables])
+        is_sd = np.isin(chart.coordinates, np.setdiff1d(sds, chart.positive))
+        # The sign of an SD means nothing unless a correlation shares it.
+        unsigned = is_sd & ~np.isin(chart.coordinates, sds[structure.correlated.sum(axis=1) > 1])
+        thetas = objective.origin + np.asarray(points) @ objective.basis.T
+        thetas = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas)
+        self._theta = thetas.mean(axis=0)
+        deviations = (thetas - self._theta) @ self._moves.T
+        #: The covariance of the iterates.
+        self.scatter = deviations.T @ deviations / max(len(points) - 1, 1)
+        self._zero: Bools = (
+            is_sd
+            & (np.abs(self._bending(information)) < _NEAR_IN_SE**2)
+            & (np.linalg.norm(self._moves * self._theta, axis=0) < _NEAR)
+        )
+
+    @property
+    def x(self) -> Floats:
+        return self._moves @ (self._theta * ~self._zero - self._objective.origin)
+
+    def release(self, found: EStep) -> bool:
+        """Give back the SDs that this E-step at `x` shows to be worth it; True if there are any."""
+        costly = self._zero.copy()
+        if found.information is not None:
+            # About zero the log-likelihood is a quadratic in the variance.
+            slope = found.score @ self._moves * self._theta
+            costly &= slope / 2 - self._bending(found.information) / 4 > _MOST_LOSS
+        self._zero &= ~costly
+        return bool(costly.any())
+
+    def apart(self, matrix: Floats) -> Floats:
+        """Information with each SD of zero on its own, as symmetry has it but for error."""
+        own, zero = self._moves.T @ matrix @ self._moves, self._zero
+        own = own * np.outer(~zero, ~zero) + np.diag(zero * np.abs(np.diag(own)))
+        return self._objective.basis.T @ own @ self._objective.basis
+
+    def _bending(self, information: LouisInformation) -> Floats:
+        stiffness = np.einsum("xk,xk->k", self._moves, information.spread.observed @ self._moves)
+        return stiffness * self._theta**2

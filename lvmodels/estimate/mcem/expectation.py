@@ -23,6 +23,7 @@ from lvmodels.arrays import Floats, Ints, even_parts
 from lvmodels.core.problem import Problem
 from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.mcem.louis import Entries, Louis, common_patterns
+from lvmodels.integrate.integrator import Evaluation, Integrator
 from lvmodels.integrate.quadrature.blocks import Block
 from lvmodels.integrate.quadrature.layout import Layout
 from lvmodels.integrate.quadrature.modes import Normal
@@ -30,7 +31,16 @@ from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.quadrature.sweep import Nodes, Sweep
 from lvmodels.parallel import map_blocks
 
+#: For each cluster in one E-step.
+FEWEST_DRAWS, MOST_DRAWS = 4, 1 << 17
+# The values that one coordinate can take; a shift is then one 16-bit integer.
 _CELLS = 1 << 16
+# Numbers in one chunk of clusters: few enough for the cache.
+_CHUNK_LOAD = 500_000
+# In posterior standard deviations. The weights are exact wherever the draws are centred.
+_MODE_TOLERANCE = 0.2
+# Far in the tails a score can be large enough to outweigh the least weight a sweep gives.
+_NEGLIGIBLE_WEIGHT = 1e-12
 
 
 def random_shifts(rng: np.random.Generator, shape: tuple[int, ...]) -> Ints:
@@ -70,15 +80,6 @@ def _quantiles(df: int, dtype: type) -> Floats:
     return np.concatenate([lower, -lower[::-1]]).astype(dtype)
 
 
-#: For each cluster in one E-step.
-FEWEST_DRAWS, MOST_DRAWS = 4, 1 << 17
-
-_CHUNK_LOAD = 500_000
-# In posterior standard deviations. The weights are exact wherever the draws are centred.
-_MODE_TOLERANCE = 0.2
-_NEGLIGIBLE_WEIGHT = 1e-12
-
-
 class Spread(NamedTuple):
     """The second moments of an E-step, by coefficient."""
 
@@ -88,16 +89,13 @@ class Spread(NamedTuple):
     score_variance: Floats  # the Monte Carlo covariance of the score
 
 
-@dataclass(frozen=True, eq=False)
-class Expectation:
-    """Estimates of the log-likelihood and its score. Totals carry the top-level weights."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Expectation(Evaluation):
+    """An evaluation by Monte Carlo, with what it knows of its own error."""
 
-    loglike: float
     loglike_variance: float
-    score: Floats
     effective_share: float  # of the draws, averaged over clusters
-    spread: Spread | None = None
-    cluster_scores: Floats | None = None  # (clusters, coefficients), without those weights
+    spread: Spread | None  # with the Hessian
 
 
 class _Chunk(NamedTuple):
@@ -118,7 +116,7 @@ class Sampler:
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         self.plan = Plan(problem, common_patterns(problem), split="levels")
-        self._rng = rng
+        self.problem, self._rng = problem, rng
         self.dimensions = self.plan.tree.dimensions
         self.clusters = problem.clusters.size
         self.weight = unit_weights(problem, 0)
@@ -170,13 +168,16 @@ class Sampler:
                 if cluster_scores is not None and sums.cluster_scores is not None:
                     cluster_scores[chunk.block.clusters] = sums.cluster_scores
         finite = np.isfinite(totals).all() and np.isfinite(moments).all()
+        second = Spread(*moments) if spread else None
         return Expectation(
             float(totals[0] + self.plan.constants @ self.weight) if finite else -np.inf,
-            float(totals[1]),
+            np.zeros(0),
             totals[3:],
-            float(totals[2] / self.weight.sum()),
-            Spread(*moments) if spread else None,
+            -second.observed if second else None,
             cluster_scores,
+            loglike_variance=float(totals[1]),
+            effective_share=float(totals[2] / self.weight.sum()),
+            spread=second,
         )
 
     def _first_moments(
@@ -260,7 +261,6 @@ class Sampler:
         log_scale = np.log(np.diagonal(chunk.factor, 0, 1, 2)).sum(axis=1)
         log_weight += layout.cast(log_scale - np.log(sum(counts)))
         sweep = Sweep(self.plan.tree, chunk.block, matrices, [Nodes(u, log_weight)], layout, order)
-        # Far in the tails a score can be large enough to outweigh the least weight a sweep gives.
         posterior = sweep.conditional[0]
         posterior *= posterior > _NEGLIGIBLE_WEIGHT
         return sweep
@@ -278,6 +278,30 @@ class Sampler:
                     factor = np.ascontiguousarray(normal.factor.transpose(2, 0, 1))
                     chunks.append(_Chunk(block, normal.mode.T, factor, self.weight[block.clusters]))
         return self._chunks[draws]
+
+
+class ImportanceSampling(Integrator):
+    """E-steps as a rule. One that gives the Hessian first centres the draws afresh."""
+
+    def __init__(self, sampler: Sampler, draws: int) -> None:
+        self.problem, self._sampler, self._draws = sampler.problem, sampler, draws
+
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Expectation:
+        if order == 2:
+            self._sampler.centre(coefficients)
+        return self._sampler.expect(coefficients, self._draws, order == 2, by_cluster)
+
+    @property
+    def description(self) -> str:
+        return f"importance sampling, {self._draws:,} draws"
+
+    @property
+    def dimensions(self) -> int:
+        return self._sampler.dimensions
+
+    @property
+    def work(self) -> float:
+        return self._sampler.load * self._draws
 
 
 def _effective_draws(posterior: Floats) -> Floats:

@@ -1,7 +1,8 @@
-"""Monte Carlo EM, from starting values to the record of a fit."""
+"""A run of Monte Carlo EM, from starting values to the record of a fit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,22 +12,42 @@ from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.charts import optimiser_chart
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Level, Problem, multiply_weights
+from lvmodels.estimate.accuracy import Errors
+from lvmodels.estimate.criterion import Criterion, Term
 from lvmodels.estimate.fit import Fit, FitOptions, Status
 from lvmodels.estimate.fitting import record
 from lvmodels.estimate.mcem.chain import Chain
-from lvmodels.estimate.mcem.conclusion import Conclusion, Figure
-from lvmodels.estimate.mcem.expectation import Sampler
-from lvmodels.estimate.mcem.schedule import PROMISE, Pace, Schedule
-from lvmodels.estimate.mcem.surface import Surface
-from lvmodels.estimate.objective import Objective
-from lvmodels.estimate.starts.values import complete_start, random_start, start_values
+from lvmodels.estimate.mcem.conclusion import Conclusion
+from lvmodels.estimate.mcem.expectation import MOST_DRAWS, Sampler
+from lvmodels.estimate.multistart import Ranking, starts_from
+from lvmodels.estimate.objective import Objective, objective_about
+from lvmodels.estimate.starts.values import complete_start, start_values
 
-Progress = Callable[[float, int], None]
-
+# What the manual promises of a run.
+_LIMITS = Errors(loglike=0.5, shift=np.inf, se=0.2)
+# In log-likelihood: the check that ends a run, and the Monte Carlo error to aim for.
+_LEAST_SHORTFALL, _LOSS_EACH, _MOST_LOSS = 0.02, 0.001, 0.1
 # Exploratory factors have local maxima, above all in small samples, where more starts are cheap.
-_EXPLORATORY_STARTS = 3
-_SMALL_LOAD = 10_000
-_SAME_MAXIMUM = 0.1
+_EXPLORATORY_STARTS, _SMALL_LOAD = 3, 10_000
+_MOST_ITERATIONS, _FIRST_DRAWS, _MOST_AT_ONE_SIZE = 300, 32, 10
+_WINDOW = 4  # the fewest iterates to average
+_WINDOW_SHARE = 0.15  # of a fixed schedule: 30 of 200, as in Minozzo and Ferrari (2012)
+_LONG_SCHEDULE = 50  # a fixed one with time to spare
+_MOST_REJECTIONS = 3  # of a stop that seems near the top, but is noisy or at a saddle
+_MOST_WORK = 3e8  # of an E-step whose draws were not given, in evaluations of a density
+
+
+class Schedule(NamedTuple):
+    """What the user fixed; None leaves the choice to the run."""
+
+    iterations: int | None = None
+    draws: int | None = None
+    average_last: int | None = None
+    maxiter: int | None = None
+
+    @property
+    def most_iterations(self) -> int:
+        return self.iterations or self.maxiter or _MOST_ITERATIONS
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +64,6 @@ class Run:
     information_rule: str
 
 
-class _Attempt(NamedTuple):
-    chain: Chain
-    conclusion: Conclusion
-    loglike: Figure  # taken while the draws are still centred for this chain
-    failure: str
-
-
 def maximise_by_mcem(
     problem: Problem,
     schedule: Schedule,
@@ -57,11 +71,12 @@ def maximise_by_mcem(
     *,
     start: Floats | None = None,
     starts: int | None = None,
+    terms: tuple[Term, ...] = (),
     by_cluster: bool = False,
-    progress: Progress | None = None,
+    progress: Callable[[float, int], None] | None = None,
 ) -> tuple[Fit, Run]:
     """``progress(loglike, draws)`` is called after each iteration."""
-    rooted = root_at_latent_level(problem)
+    rooted = _root_at_latent_level(problem)
     prepared = prepare(rooted.problem)
     problem, scale = prepared.problem, prepared.weight_scale
     first = start_values(problem) if start is None else complete_start(problem, start)
@@ -72,25 +87,31 @@ def maximise_by_mcem(
         is_automatic = start is None and schedule.iterations is None
         starts = _EXPLORATORY_STARTS if is_risky and is_automatic else 1
 
-    def attempt(values: Floats) -> _Attempt:
-        return _run(Chain(Surface(prepared, sampler, values)), schedule, by_cluster, progress)
+    options = FitOptions(starts=starts, maxiter=schedule.maxiter, terms=terms)
+    ranking = Ranking[tuple[Conclusion, str]](_MOST_LOSS)
+    for values in islice(starts_from(problem, first, rng), starts):
+        chain = Chain(Criterion(objective_about(prepared, values), terms), sampler)
+        conclusion, failure = _run(chain, schedule, options, by_cluster, progress)
+        height, error = conclusion.height  # while the draws are still centred for this chain
+        ranking.add((conclusion, failure), height.value, error)
+    assert ranking.best is not None
+    conclusion, failure = ranking.best
 
-    best = attempt(first)
-    for _ in range(starts - 1):
-        other = attempt(random_start(problem, first, rng))
-        old, new = best.loglike, other.loglike
-        if new.value > old.value + _SAME_MAXIMUM + np.hypot(old.error, new.error):
-            best = other
-
-    chain, conclusion, _, failure = best
-    point, objective, count = conclusion.point, chain.surface.objective, len(chain.iterates)
-    scores = conclusion.reading.cluster_scores
+    objective, iterates, last = conclusion.objective, conclusion.iterates, conclusion.last
+    (height, error), information = conclusion.height, conclusion.information
+    point = replace(
+        height,
+        score=last.score,
+        information=information.matrix,
+        cluster_scores=last.point.cluster_scores,
+    )
+    errors = Errors(float(error), conclusion.monte_carlo_shift, information.error)
     status = Status.UNSETTLED if failure else Status.CONVERGED
-    options = FitOptions(starts=starts)
-    fit = record(objective, point, scores, conclusion.integration, options, status, failure, count)
+    fit = record(objective, options, point, errors, _LIMITS, status, failure, len(iterates))
+    fit = replace(fit, integration=replace(fit.integration, dimensions=sampler.dimensions))
     if fit.cluster_scores is not None:
         fit = replace(fit, cluster_scores=rooted.original_scores(fit.cluster_scores))
-    points, loglikes, draws = map(np.array, zip(*(it[:3] for it in chain.iterates), strict=True))
+    points, loglikes, draws = map(np.array, zip(*(it[:3] for it in iterates), strict=True))
     return fit, Run(
         _aligned(objective, points, point.x),
         loglikes * scale,
@@ -98,27 +119,110 @@ def maximise_by_mcem(
         len(conclusion.window),
         starts,
         conclusion.monte_carlo_covariance,
-        conclusion.reading.effective_share,
-        conclusion.information.rule,
+        last.effective_share,
+        information.rule,
     )
 
 
-def _run(chain: Chain, schedule: Schedule, by_cluster: bool, progress: Progress | None) -> _Attempt:
-    pace, scale = Pace(chain, schedule), chain.surface.objective.prepared.weight_scale
+def _run(
+    chain: Chain,
+    schedule: Schedule,
+    options: FitOptions,
+    by_cluster: bool,
+    progress: Callable[[float, int], None] | None,
+) -> tuple[Conclusion, str]:
+    """Iterate to the end; the words say how the run failed, if it did."""
+    pace = _Pace(chain, schedule)
     while True:
         chain.iterate(pace.draws, pace.is_calm)
         if progress:
-            progress(chain.last.loglike * scale, pace.draws)
+            progress(chain.last.point.loglike * chain.objective.prepared.weight_scale, pace.draws)
         pace.update()
         if pace.is_over or (pace.is_precise and schedule.iterations is None):
-            conclusion = Conclusion(chain, pace.window, by_cluster)
+            conclusion = Conclusion(chain, pace.window, options, by_cluster)
             if pace.is_over or pace.accepts(conclusion):
                 break
     after = f"after {len(chain.iterates)} iterations of up to {chain.iterates[-1].draws:,} draws"
     failure = "" if schedule.iterations or pace.is_precise else f"{after} it had not settled"
-    if conclusion.shortfall > PROMISE:
+    if conclusion.shortfall > _LIMITS.loglike:
         failure = f"{after} the log-likelihood seems {conclusion.shortfall:.2g} below its maximum"
-    return _Attempt(chain, conclusion, conclusion.loglike, failure)
+    return conclusion, failure
+
+
+class _Pace:
+    """Chooses the draws and the end.
+
+    The draws grow whenever a step is swamped by its Monte Carlo error, as in Levine and Casella
+    (2001), until the error of an average of such steps is small enough to stop.
+    """
+
+    def __init__(self, chain: Chain, schedule: Schedule) -> None:
+        self._chain, self._schedule = chain, schedule
+        self._aim = min(_LOSS_EACH * max(len(chain.x), 1), _MOST_LOSS)
+        affordable = int(max(_MOST_WORK / chain.sampler.load, 4 * _FIRST_DRAWS))
+        self._most_draws = schedule.draws or min(1 << affordable.bit_length() - 1, MOST_DRAWS)
+        self.draws = schedule.draws or _FIRST_DRAWS
+        self._least_window = schedule.average_last or _WINDOW
+        self._at_this_size = self._settled = self._rejected = 0
+
+    @property
+    def is_precise(self) -> bool:
+        noise = self._chain.information.noise
+        return self._settled >= max(self._least_window, noise / (2 * self._aim))
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run has had its iterations, or cannot settle with the most draws it gets."""
+        schedule = self._schedule
+        is_free = not (schedule.iterations or schedule.draws or schedule.maxiter or self._settled)
+        is_stuck = self.draws == self._most_draws and self._at_this_size >= 2 * _MOST_AT_ONE_SIZE
+        return len(self._chain.iterates) == schedule.most_iterations or (is_free and is_stuck)
+
+    @property
+    def is_calm(self) -> bool:
+        """Near the top, a fixed schedule is calm if it has time to spare or too few draws."""
+        if not (self._schedule.iterations and self._chain.iterates):
+            return False
+        noise = self._chain.information.noise
+        is_long = self._schedule.iterations >= _LONG_SCHEDULE
+        return (is_long or noise > _LIMITS.loglike) and self._chain.gain < 5 * noise + 1
+
+    @property
+    def window(self) -> int:
+        done, (iterations, _, average_last, _) = len(self._chain.iterates), self._schedule
+        automatic = round(_WINDOW_SHARE * done) if iterations else self._settled
+        return min(average_last or max(automatic, 1), done)
+
+    def update(self) -> None:
+        self._at_this_size += 1
+        noise = self._chain.information.noise
+        is_swamped = self._chain.gain < (6 if self._settled else 3) * (noise + self._aim / 3)
+        excess = noise / (self._aim * self._least_window)
+        if self.draws < self._most_draws and not self._settled:
+            if is_swamped and excess > 1:
+                return self._grow(4 if excess > 6 else 2)
+            # Skewed weights can leave more error than the halves show.
+            patience = 3 if self._chain.gain < 10 * noise else _MOST_AT_ONE_SIZE
+            if not is_swamped and self._at_this_size > patience:
+                return self._grow(2)
+        self._settled = self._settled + 1 if is_swamped else 0
+        return None
+
+    def accepts(self, conclusion: Conclusion) -> bool:
+        """Whether the last, larger E-step bears out the stop. If not, the run goes on."""
+        allowed = max(2 * self._aim, _LEAST_SHORTFALL) * 2**self._rejected
+        noise = conclusion.local.noise
+        is_near = conclusion.shortfall < min(allowed + noise, _LIMITS.loglike)
+        is_firm = noise < 2 * allowed and not conclusion.is_saddle
+        if is_near and (is_firm or self._rejected >= _MOST_REJECTIONS):
+            return True
+        self._rejected += 1
+        self._grow(2)
+        return False
+
+    def _grow(self, factor: int) -> None:
+        self.draws = min(factor * self.draws, self._most_draws)
+        self._at_this_size = self._settled = 0
 
 
 def _aligned(objective: Objective, points: Floats, estimate: Floats) -> Floats:
@@ -131,7 +235,7 @@ def _aligned(objective: Objective, points: Floats, estimate: Floats) -> Floats:
     return values @ canonical_matrix(problem, final).T
 
 
-class Rooted(NamedTuple):
+class _Rooted(NamedTuple):
     """A problem without the levels above its latent variables, which only carry weights."""
 
     problem: Problem
@@ -144,7 +248,7 @@ class Rooted(NamedTuple):
         return totals
 
 
-def root_at_latent_level(problem: Problem) -> Rooted:
+def _root_at_latent_level(problem: Problem) -> _Rooted:
     level, structure = _latent_level(problem), problem.structure
     units = np.arange(problem.levels[level].size)
     frequency = sampling = None
@@ -166,7 +270,7 @@ def root_at_latent_level(problem: Problem) -> Rooted:
         (Level(len(units), {}, frequency, sampling), *inner),
         tuple(replace(section, level=section.level - level) for section in problem.sections),
     )
-    return Rooted(rooted, problem.ancestors(units, level, 0), weight)
+    return _Rooted(rooted, problem.ancestors(units, level, 0), weight)
 
 
 def _latent_level(problem: Problem) -> int:
