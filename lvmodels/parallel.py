@@ -74,17 +74,14 @@ def map_blocks(function: Callable[[Item], Result], blocks: Sequence[Item]) -> It
     return map(quietly, blocks) if pool is None or len(blocks) < 2 else pool().map(quietly, blocks)
 
 
-_TIMED_SECONDS, _LEAST_SECONDS, _MOST_WORKERS = 0.25, 5.0, 8
-
-
 class ProcessLimits(NamedTuple):
     """When a series of jobs moves to other processes."""
 
-    timed_seconds: float = _TIMED_SECONDS  # spent here first, to learn how long a job takes
-    least_seconds: float = _LEAST_SECONDS  # less work does not repay starting processes
+    timed_seconds: float = 0.25  # spent here first, to learn how long a job takes
+    least_seconds: float = 5.0  # less work does not repay starting processes
     # A longer job spends its time in passes that threads share, and may be too large to copy.
     longest_job: float = 2.0
-    most_workers: int = _MOST_WORKERS
+    most_workers: int = 8
 
 
 def map_jobs(

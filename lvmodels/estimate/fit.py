@@ -6,10 +6,6 @@ from enum import Enum, auto
 from lvmodels.arrays import Floats
 from lvmodels.estimate.criterion import Term
 
-#: How `Fit.message` ends when an estimate runs away.
-NO_MAXIMUM = "there may be no finite maximum"
-OUT_OF_STEPS = "it reached the limit on iterations"
-
 #: Starts that end this close in log-likelihood found the same maximum.
 SAME_MAXIMUM = 0.01
 #: The default limit on Newton's steps; most fits take under 20.
@@ -101,30 +97,20 @@ class Fit:
     # (clusters, free), without top-level weights; only if the fit was asked for them
     cluster_scores: Floats | None
     boundary: tuple[int, ...]  # parameters at the edge of their range
-    message: str  # for the user: why it stopped, if not converged
+    status: Status
+    message: str  # the same for the user; empty if it converged
     iterations: int
     integration: Integration
-    start_loglikes: tuple[float, ...] = ()  # the maximum reached from each start, if several
-    status: Status = None  # type: ignore[assignment]
-    culprit: int | None = None  # the parameter that ran away, if it diverged
-    options: FitOptions = None  # type: ignore[assignment]
+    options: FitOptions
+    start_loglikes: tuple[float, ...] = ()  # the criterion reached from each start, if several
     term_values: tuple[float, ...] = ()  # of `FitOptions.terms`
-    converged: bool = False
+    culprit: int | None = None  # the parameter that ran away, if it diverged
 
-    def __post_init__(self) -> None:
-        if self.status is None:
-            status = Status.CONVERGED if self.converged else Status.STALLED
-            object.__setattr__(self, "status", status)
-        if self.options is None:
-            rule = self.integration
-            object.__setattr__(self, "options", FitOptions(rule.method, rule.points))
-        object.__setattr__(self, "converged", self.status is Status.CONVERGED)
+    @property
+    def converged(self) -> bool:
+        return self.status is Status.CONVERGED
 
     @property
     def criterion(self) -> float:
         """What was maximised."""
         return self.loglike + sum(self.term_values)
-
-    @property
-    def diverged(self) -> bool:
-        return self.message.endswith(NO_MAXIMUM)

@@ -14,8 +14,6 @@ from lvmodels.estimate.accuracy import Errors, promised
 from lvmodels.estimate.ascent import Ascent, Progress
 from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fit import (
-    NO_MAXIMUM,
-    OUT_OF_STEPS,
     USUAL_STEPS,
     Fit,
     FitOptions,
@@ -44,7 +42,7 @@ IMPOSSIBLE_START = (
     "positive definite matrix."
 )
 _REASONS = {
-    Status.OUT_OF_STEPS: OUT_OF_STEPS,
+    Status.OUT_OF_STEPS: "it reached the limit on iterations",
     Status.STALLED: "no step raised the likelihood, though the score is not zero",
     Status.AT_EDGE: "it ran into values at which the likelihood cannot be computed",
 }
@@ -52,19 +50,14 @@ _REASONS = {
 
 def maximise(
     problem: Problem,
-    options: FitOptions | None = None,
+    options: FitOptions,
     *,
     start: Floats | None = None,
-    method: str = "auto",
-    points: int | None = None,
-    starts: int | None = None,
     rng: Any = None,
-    maxiter: int | None = None,
     by_cluster: bool = False,
     progress: Progress | None = None,
 ) -> Fit:
-    """The maximum under a rule; ``start`` holds NaN where the automatic start should serve."""
-    options = options or FitOptions(method, points, starts, maxiter)
+    """The maximum of the criterion. ``start`` holds NaN where the automatic start should serve."""
     prepared = prepare(problem)
     problem, integrators = prepared.problem, Integrators(prepared.problem, remember=True)
     rule, wanted = integrators.starting(options.integration, options.points)
@@ -153,11 +146,11 @@ def record(
         point.score * scale,
         None if scores is None else scores[prepared.cluster],
         boundary,
+        status,
         message,
         iterations,
         integration,
-        status=status,
-        options=options,
+        options,
         term_values=Criterion(objective, options.terms).term_values(point.x),
     )
 
@@ -187,13 +180,11 @@ def _runaway(ascent: Ascent) -> int:
 
 
 def _divergence(problem: Problem, culprit: int) -> str:
-    structure = problem.structure
-    name = structure.names[culprit]
-    if structure.exploratory is not None:
-        name = (
-            f"the loadings of {name.partition(',')[2][:-1]}"  # which factor is up to the rotation
-        )
-    return f"{name} kept growing with each finer rule, so {NO_MAXIMUM}"
+    parameter = problem.structure.parameters[culprit]
+    name = parameter.name
+    if problem.structure.exploratory is not None and parameter.kind is Kind.LOADING:
+        name = f"the loadings of {parameter.item}"  # which factor is up to the rotation
+    return f"{name} kept growing with each finer rule, so there may be no finite maximum"
 
 
 def _find_boundary(

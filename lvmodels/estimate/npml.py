@@ -29,6 +29,7 @@ from lvmodels.estimate.starts.values import class_gram
 _LEAST_GAIN = 1e-3
 # Each pass tries this many places at once, as points of so little mass that they do not interact.
 _PROBES, _PROBE_MASS, _PASSES = 24, 1e-6, 8
+# Fits are tried from this many places, where the derivative promises a gain that would count.
 _PLACES_TRIED, _LEAST_SLOPE = 3, 1e-4
 # The best place after this many passes usually serves, which spares the rest.
 _EARLY_PASSES = 2
