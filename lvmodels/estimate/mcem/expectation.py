@@ -115,21 +115,21 @@ class Sampler:
     """E-steps for a problem whose dimensions are all normal and all at its top level."""
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
-        self.plan = Plan(problem, common_patterns(problem), split="levels")
+        self.arranged = Plan(problem, common_patterns(problem), split="levels")
         self.problem, self._rng = problem, rng
-        self.dimensions = self.plan.tree.dimensions
+        self.dimensions = self.arranged.tree.dimensions
         self.clusters = problem.clusters.size
         self.weight = unit_weights(problem, 0)
-        self._entries = Entries(self.plan.tree)
+        self._entries = Entries(self.arranged.tree)
         self._normals: list[list[Normal]] | None = None
         self._chunks: dict[int, list[_Chunk]] = {}
-        self._dtype: type = np.float32 if self.plan.suits_single_precision else np.float64
+        self._dtype: type = np.float32 if self.arranged.suits_single_precision else np.float64
 
     @cached_property
     def _loads(self) -> list[Floats]:
         """For each block, the numbers that one draw of each cluster takes."""
-        unused = len(self.plan.tree.order) - self._entries.size
-        return [load[0] - unused / 5 + self.dimensions / 2 for load in self.plan.loads]
+        unused = len(self.arranged.tree.order) - self._entries.size
+        return [load[0] - unused / 5 + self.dimensions / 2 for load in self.arranged.loads]
 
     @property
     def load(self) -> float:
@@ -139,7 +139,7 @@ class Sampler:
     def centre(self, coefficients: Floats) -> None:
         """Move the proposals to the posterior modes and curvatures at these coefficients."""
         matrices = self._entries.matrices(coefficients)
-        self._normals = self.plan.modes(matrices, _MODE_TOLERANCE, self._normals)
+        self._normals = self.arranged.modes(matrices, _MODE_TOLERANCE, self._normals)
         self._chunks = {}
 
     def expect(
@@ -170,7 +170,7 @@ class Sampler:
         finite = np.isfinite(totals).all() and np.isfinite(moments).all()
         second = Spread(*moments) if spread else None
         return Expectation(
-            float(totals[0] + self.plan.constants @ self.weight) if finite else -np.inf,
+            float(totals[0] + self.arranged.constants @ self.weight) if finite else -np.inf,
             np.zeros(0),
             totals[3:],
             -second.observed if second else None,
@@ -243,11 +243,11 @@ class Sampler:
         order: int,
     ) -> Sweep:
         """A pass over antithetic pairs of draws for each of the shifts, one after another."""
-        layout, matrices = Layout(True, dtype), self._entries.matrices(coefficients)
-        u = layout.empty(1 + self.dimensions, sum(counts), len(chunk.weight))
+        arrays, matrices = Layout(True, dtype), self._entries.matrices(coefficients)
+        u = arrays.empty(1 + self.dimensions, sum(counts), len(chunk.weight))
         u[0] = 1
-        factor, mode = layout.cast(chunk.factor), layout.cast(chunk.mode[:, :, None])
-        log_weight = layout.empty(*u.shape[1:])
+        factor, mode = arrays.cast(chunk.factor), arrays.cast(chunk.mode[:, :, None])
+        log_weight = arrays.empty(*u.shape[1:])
         for shift, count, start in zip(shifts, counts, (0, counts[0]), strict=False):
             pairs = count // 2
             z, log_density = standard_draws(shift, count - pairs, dtype)
@@ -259,8 +259,10 @@ class Sampler:
             )
         log_weight -= 0.5 * np.einsum("dqu,dqu->qu", u[1:], u[1:])
         log_scale = np.log(np.diagonal(chunk.factor, 0, 1, 2)).sum(axis=1)
-        log_weight += layout.cast(log_scale - np.log(sum(counts)))
-        sweep = Sweep(self.plan.tree, chunk.block, matrices, [Nodes(u, log_weight)], layout, order)
+        log_weight += arrays.cast(log_scale - np.log(sum(counts)))
+        sweep = Sweep(
+            self.arranged.tree, chunk.block, matrices, [Nodes(u, log_weight)], arrays, order
+        )
         posterior = sweep.conditional[0]
         posterior *= posterior > _NEGLIGIBLE_WEIGHT
         return sweep
@@ -269,8 +271,10 @@ class Sampler:
         assert self._normals is not None
         if draws not in self._chunks:
             self._chunks[draws] = chunks = []
-            plan = self.plan
-            for whole, loads, normals in zip(plan.blocks, self._loads, self._normals, strict=True):
+            arranged = self.arranged
+            for whole, loads, normals in zip(
+                arranged.blocks, self._loads, self._normals, strict=True
+            ):
                 load = loads * draws
                 for own in even_parts(load, np.ceil(load.sum() / _CHUNK_LOAD)):
                     block, places = whole.take(own)

@@ -1,7 +1,7 @@
 """Louis' two terms, with the latent variables recentred so that little information is missing.
 
 Items that differ only in which dimensions they use, as with unique factors, are given one common
-pattern. They then make one stack, whose predictors and score each take a single matrix product.
+pattern. They then make one set, whose predictors and score each take a single matrix product.
 
 Louis' formula holds for any choice of what is missing. Where a cluster's data nearly fix ``u``, the
 usual choice makes it a small difference of two huge terms, which Monte Carlo cannot resolve, and EM
@@ -37,7 +37,7 @@ def common_patterns(problem: Problem) -> list[Bools]:
 class Entries:
     """Where a problem's coefficients lie in a tree with one branch.
 
-    Columns are numbered through the sections, and a slot is a place in ``[1, *u]``.
+    Columns are numbered through the sections, and a component is a place in ``[1, *u]``.
     """
 
     def __init__(self, tree: Tree) -> None:
@@ -45,7 +45,7 @@ class Entries:
         live, widened = np.concatenate(tree.problem.live()), np.concatenate(tree.live)
         self._is_coefficient = live[widened]
         self.size = int(np.count_nonzero(live))
-        #: (columns, slots): the coefficients, in their order.
+        #: (columns, components): the coefficients, in their order.
         self.live = live[:, np.concatenate([[0], 1 + tree.branches[0].path])]
         #: For each coefficient, its place in the tree's order.
         self.places = np.argsort(tree.order)[self._is_coefficient]
@@ -54,10 +54,10 @@ class Entries:
         self.coefficients[self.places] = np.arange(self.size)
         self._first_columns = np.cumsum([0, *map(len, tree.live)])
 
-    def columns(self, stack: Stack, predictor: int) -> Ints:
+    def columns(self, item_set: Stack, predictor: int) -> Ints:
         """(items, columns of the predictor's design)."""
-        own = stack.columns[predictor]
-        return self._first_columns[list(stack.sections), None] + np.arange(own.start, own.stop)
+        own = item_set.columns[predictor]
+        return self._first_columns[list(item_set.sections), None] + np.arange(own.start, own.stop)
 
     def matrices(self, coefficients: Floats) -> dict[Stack, Floats]:
         widened = np.zeros(len(self._is_coefficient))
@@ -83,30 +83,30 @@ class Louis:
         self._matrix = np.zeros(entries.live.shape)
         self._matrix[entries.live] = coefficients
         self._u, self._posterior = sweep.nodes[0].u, sweep.conditional[0][0]
-        # Moments are kept for each coefficient, and for the constant slot of every column.
+        # Moments are kept for each coefficient, and for the constant component of every column.
         self._kept = entries.live | (np.arange(len(self._u)) == 0)
         self._number = np.cumsum(self._kept).reshape(self._kept.shape) - 1
         #: (columns, draws, clusters): the score by each column's multiplier.
-        self._by_column = sweep.layout.full(0.0, len(self._matrix), *self._posterior.shape)
-        #: (clusters, kept, dimensions): the mean of a slot times that score's gradient by u.
+        self._by_column = sweep.arrays.full(0.0, len(self._matrix), *self._posterior.shape)
+        #: (clusters, kept, dimensions): the mean of a component times that score's gradient by u.
         self._bending = np.zeros((len(weight), np.count_nonzero(self._kept), len(self._u) - 1))
         self._hessian = np.zeros((entries.size + 1, entries.size + 1))
-        for sheet, u, found in sweep.pieces(sweep.tree.branches[0], 2):
-            self._add_scores(sheet, found)
-            self._add_bending(sheet, u, found)
-            own, weights = entries.coefficients[sheet.stack.positions], sweep.weights[0]
-            hessian = complete_hessian(sheet, found, u, weights[:, sheet.where], sweep.layout)
+        for batch, u, found in sweep.pieces(sweep.tree.branches[0], 2):
+            self._add_scores(batch, found)
+            self._add_bending(batch, u, found)
+            own, weights = entries.coefficients[batch.item_set.positions], sweep.weights[0]
+            hessian = complete_hessian(batch, found, u, weights[:, batch.where], sweep.arrays)
             self._hessian[own[:, :, None], own[:, None]] += hessian
 
     @cached_property
     def cross(self) -> Floats:
         """(clusters, coefficients, dimensions): the mean complete-data Hessian by both."""
         live = self._entries.live
-        columns, slots = np.nonzero(live)
+        columns, components = np.nonzero(live)
         cross = self._bending[:, self._number[live]]
         mean_by_column = np.einsum("cqu,qu->uc", self._by_column, self._posterior)
-        latent = np.flatnonzero(slots)
-        cross[:, latent, slots[latent] - 1] += mean_by_column[:, columns[latent]]
+        latent = np.flatnonzero(components)
+        cross[:, latent, components[latent] - 1] += mean_by_column[:, columns[latent]]
         return cross
 
     def terms(self, sensitivity: Floats) -> LouisTerms:
@@ -120,7 +120,7 @@ class Louis:
 
     def _score_moments(self, sensitivity: Floats) -> tuple[Floats, Floats]:
         """Each cluster's mean score, and the sum of its variances."""
-        cast, root_weight = self._sweep.layout.cast, np.sqrt(self._weight)[:, None]
+        cast, root_weight = self._sweep.arrays.cast, np.sqrt(self._weight)[:, None]
         by_column, root = self._by_column.swapaxes(1, 2), np.sqrt(self._posterior.T)
         scale = root * cast(root_weight)
         by_column *= scale
@@ -129,47 +129,47 @@ class Louis:
         gradient -= u[1:] * scale
         scores = np.empty((self._entries.size, *scale.shape), scale.dtype)
         np.matmul(cast(sensitivity), gradient.swapaxes(0, 1), out=scores.swapaxes(0, 1))
-        for score, column, slot in zip(scores, *np.nonzero(self._entries.live), strict=True):
-            score += by_column[column] * u[slot] if slot else by_column[column]
+        for score, column, component in zip(scores, *np.nonzero(self._entries.live), strict=True):
+            score += by_column[column] * u[component] if component else by_column[column]
         means = (scores.swapaxes(0, 1) @ root[:, :, None])[:, :, 0].astype(float)
         flat = scores.reshape(len(scores), -1)
         return means / root_weight, flat @ flat.T - means.T @ means
 
-    def _add_scores(self, sheet: Sheet, found: Derivatives) -> None:
+    def _add_scores(self, batch: Sheet, found: Derivatives) -> None:
         for number, first in found.first.items():
-            columns = self._entries.columns(sheet.stack, number).T
+            columns = self._entries.columns(batch.item_set, number).T
             if columns.size:
                 full = np.broadcast_to(first, found.value.shape)
-                sums = self._sweep.layout.sum_rows(_weighted_design(sheet, number), full)
+                sums = self._sweep.arrays.sum_rows(_weighted_design(batch, number), full)
                 for column, part in zip(
                     columns.flat, (p for own in sums for p in own), strict=True
                 ):
-                    self._by_column[column][:, sheet.where] += part
+                    self._by_column[column][:, batch.where] += part
 
-    def _add_bending(self, sheet: Sheet, u: Floats, found: Derivatives) -> None:
-        stack, clusters = sheet.stack, np.arange(len(self._weight))[sheet.where]
-        moments = u * self._posterior[:, sheet.where]
-        for own, other, second in _pairs(sheet, found):
-            columns = self._entries.columns(stack, own)
-            item, column, slot = np.nonzero(self._kept[columns][..., stack.slots])
-            full = np.broadcast_to(second, (*sheet.y.shape[:2], *np.shape(second)[-2:]))
-            needed = moments if own in stack.latent else moments[:1]
-            means = self._sweep.layout.sum_nodes(full, needed, pooled=False)
-            left = _weighted_design(sheet, own)[item, column] * means[item, slot]
-            loadings = self._matrix[self._entries.columns(stack, other), 1:]
-            by_other = np.einsum("knu,kcnu->kuc", left, sheet.designs[other][item])
-            kept = self._number[columns[item, column], stack.slots[slot]]
+    def _add_bending(self, batch: Sheet, u: Floats, found: Derivatives) -> None:
+        item_set, clusters = batch.item_set, np.arange(len(self._weight))[batch.where]
+        moments = u * self._posterior[:, batch.where]
+        for own, other, second in _pairs(batch, found):
+            columns = self._entries.columns(item_set, own)
+            item, column, component = np.nonzero(self._kept[columns][..., item_set.components])
+            full = np.broadcast_to(second, (*batch.y.shape[:2], *np.shape(second)[-2:]))
+            needed = moments if own in item_set.latent else moments[:1]
+            means = self._sweep.arrays.sum_nodes(full, needed)
+            left = _weighted_design(batch, own)[item, column] * means[item, component]
+            loadings = self._matrix[self._entries.columns(item_set, other), 1:]
+            by_other = np.einsum("knu,kcnu->kuc", left, batch.designs[other][item])
+            kept = self._number[columns[item, column], item_set.components[component]]
             self._bending[clusters, kept[:, None]] += by_other @ loadings[item]
 
 
-def _weighted_design(sheet: Sheet, number: int) -> Floats:
-    design = sheet.designs[number]
-    return design if sheet.weight is None else design * sheet.weight[:, None]
+def _weighted_design(batch: Sheet, number: int) -> Floats:
+    design = batch.designs[number]
+    return design if batch.weight is None else design * batch.weight[:, None]
 
 
-def _pairs(sheet: Sheet, found: Derivatives) -> Iterator[tuple[int, int, Floats]]:
+def _pairs(batch: Sheet, found: Derivatives) -> Iterator[tuple[int, int, Floats]]:
     """Second derivatives by any predictor that has columns, and then one that depends on u."""
     for (a, b), second in found.second.items():
         for own, other in {(a, b), (b, a)}:
-            if other in sheet.stack.latent and sheet.designs[own].shape[1]:
+            if other in batch.item_set.latent and batch.designs[own].shape[1]:
                 yield own, other, second
