@@ -143,6 +143,25 @@ class Dataset:
         columns = {name: to_pandas(column) for name, column in self.columns.items()}
         return pd.DataFrame(columns, index=self.index, copy=True)
 
+    def user_frame(self) -> pd.DataFrame:
+        """Every column in its own dtype. A saved model knows only the columns that it uses."""
+        if self._frame is None:
+            return self.to_frame()
+        frame = self._frame.iloc[self._chosen].copy(deep=False)
+        for label in frame.columns:
+            if (name := str(label)) in self.columns:
+                # Before pandas 3, the user's later edits show through our view of the frame.
+                fitted = pd.Series(to_pandas(self[name]), frame.index)
+                if not fitted.equals(pd.Series(to_pandas(clean(frame[label], name)), frame.index)):
+                    frame[label] = fitted
+        return frame
+
+    def given_dtype(self, name: str | None) -> Any:
+        """A column's dtype in the user's frame; None without a name or without rows."""
+        if name is None or not len(self):
+            return None
+        return (self._original(name) if name in self._places else to_pandas(self[name])).dtype
+
     def without_rows(self) -> "Dataset":
         """The columns' names, and none of their values or labels."""
         return Dataset(pd.RangeIndex(0), {name: np.empty(0) for name in self.columns})

@@ -254,21 +254,24 @@ class Design:
         plan, outline = self._recipe.plan, self._recipe.outline
         weights = inner_weights(plan, outline, table) if responses and groups else []
         purpose = Purpose(weights, fitting=False, responses=responses, groups=groups)
-        rows = self._own_rows(purpose) if data is None else self._rows(table, purpose)
-        return replace(self, _table=table, **rows)
+        return self._on_own_rows(purpose) if data is None else self.on_rows(table, purpose)
+
+    def on_rows(self, table: Dataset, purpose: Purpose) -> "Design":
+        """This model on the rows of a dataset."""
+        return replace(self, _table=table, **self._rows(table, purpose))
 
     def _rows(self, table: Dataset, purpose: Purpose) -> dict[str, Any]:
         sample = read_sample(self._recipe.plan, table, purpose, self._recipe.outline)
         return _row_fields(self._recipe, self.problem.structure, sample)
 
-    def _own_rows(self, purpose: Purpose) -> dict[str, Any]:
+    def _on_own_rows(self, purpose: Purpose) -> "Design":
         """Rows that were not fitted may hold what the model cannot take; they then stay out."""
         unused: Bools = np.ones(len(self._table), dtype=bool)
         unused[self.used] = False
         excluded = np.zeros_like(unused)
         while True:
             try:
-                return self._rows(self._table, purpose._replace(excluded=excluded))
+                return self.on_rows(self._table, purpose._replace(excluded=excluded))
             except ValueError as error:
                 faulty = unused
                 if isinstance(error, UnseenLevel):
