@@ -123,15 +123,3 @@ def prior_draws(problem: Problem, level: int, count: int, rng: np.random.Generat
         own = rng.standard_normal((count, problem.levels[outer].size, np.sum(levels == outer)))
         draws[:, :, levels == outer] = own[:, problem.ancestors(units, level, outer)]
     return draws
-
-
-def posterior_moments(problem, values, unwanted=None):  # type: ignore
-    from lvmodels.integrate.choice import posterior_of
-
-    return posterior_of(problem, values).moments(unwanted)
-
-
-def posterior_modes(problem, values):  # type: ignore
-    from lvmodels.integrate.choice import posterior_of
-
-    return posterior_of(problem, values).modes()

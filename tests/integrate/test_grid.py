@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,9 +19,9 @@ from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Kind, Parameter, Structure, Variable
 from lvmodels.estimate.objective import Objective
 from lvmodels.integrate.active_predictors import active_predictors
+from lvmodels.integrate.grid.derivatives import QUICK
 from lvmodels.integrate.grid.integrator import shared_grid
-from lvmodels.integrate.grid.rule import Rule
-from lvmodels.integrate.grid.variance import QUICK
+from lvmodels.integrate.grid.rule import TrapezoidRule
 from lvmodels.integrate.quadrature.integrator import Quadrature
 from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
@@ -102,8 +101,7 @@ def item_model(
 
 def grid_with(problem, rule):
     """This rule, however it compares in cost with adaptive quadrature."""
-    with mock.patch("lvmodels.integrate.grid.integrator.affordable", return_value=True):
-        return replace(shared_grid(problem), rule=rule)
+    return replace(shared_grid(problem, share=np.inf), rule=rule)
 
 
 def slow_joint(problem, coefficients, points, weights=None):
@@ -153,7 +151,7 @@ def slope_along(function, point, direction, step=1e-5):
 )
 def test_random_models_against_the_same_sum_and_its_derivatives(seed, kinds, factors, untidy):
     problem, point = item_model(seed, kinds, factors, 40, answered=0.8, untidy=untidy)
-    grid = grid_with(problem, Rule(0.9, 2.7))
+    grid = grid_with(problem, TrapezoidRule(0.9, 2.7))
     found = grid.evaluate(point, 2, by_cluster=True)
     slow = logsumexp(slow_joint(problem, point, product_points(grid.rule.nodes, factors)), axis=1)
     weights = problem.levels[0].weight if untidy else np.ones(40)
@@ -183,8 +181,10 @@ def test_random_models_against_the_same_sum_and_its_derivatives(seed, kinds, fac
 )
 def test_shortcuts_on_large_data_keep_standard_errors(model):
     problem, point = item_model(1, clusters=5000, **model)
-    grid = grid_with(problem, Rule(0.5, 4) if "factors" in model else Rule(0.15, 4.5))
-    assert grid._precision is QUICK
+    grid = grid_with(
+        problem, TrapezoidRule(0.5, 4) if "factors" in model else TrapezoidRule(0.15, 4.5)
+    )
+    assert grid.precision is QUICK
     found = grid.evaluate(point, 2)
     rng = np.random.default_rng(0)
     inverse = np.linalg.inv(found.hessian)
@@ -216,7 +216,7 @@ def test_refining_reaches_the_integral_and_the_posterior_moments(factors):
     u, weights = product_points(nodes, factors), product_points(weights, factors).prod(axis=1)
     points = u @ np.linalg.cholesky(correlation_matrix(problem, point)).T
     joint = slow_joint(problem, point, points, weights)
-    grid = grid_with(problem, Rule(0.6, 4.2).finer(factors).finer(factors).finer(factors))
+    grid = grid_with(problem, TrapezoidRule(0.6, 4.2).finer(factors).finer(factors).finer(factors))
     expected = logsumexp(joint, axis=1)
     assert grid.evaluate(point, 0).cluster_loglike == pytest.approx(expected, abs=1e-6)
     posterior = np.exp(joint - expected[:, None])
@@ -230,7 +230,7 @@ def test_thousands_of_responses_in_a_cluster_do_not_underflow():
     problem, point = item_model(4, ["logit"] * 4, factors=2, clusters=20)
     sections = tuple(replace(s, frequency=np.full(20, 1500.0)) for s in problem.sections)
     problem = replace(problem, sections=sections)
-    grid = grid_with(problem, Rule(0.1, 5))
+    grid = grid_with(problem, TrapezoidRule(0.1, 5))
     found = grid.evaluate(point, 2)
     slow = logsumexp(slow_joint(problem, point, product_points(grid.rule.nodes, 2)), axis=1)
     assert slow.min() < -1000
@@ -259,13 +259,16 @@ def test_impossible_coefficients_give_no_finite_likelihood(place, value):
     assert not np.isfinite(shared_grid(problem).evaluate(point, 2, by_cluster=True).loglike)
 
 
-def test_steep_items_are_given_a_finer_rule():
-    problem, point = item_model(9, ["probit"] * 10, clusters=5000, slope=3)
-    first = shared_grid(problem)
-    rules = first, first.suited(point, 0.01), replace(first, rule=Rule(0.02, 7))
-    coarse, suited, exact = (rule.evaluate(point, 0).loglike for rule in rules)
-    assert abs(suited - exact) < 0.03 < abs(coarse - exact)
-    assert rules[1].rule.size < 200
+def test_a_grid_hands_over_when_it_is_finest_or_hopeless():
+    problem, _ = item_model(9, ["probit"] * 6, clusters=100)
+    general = Quadrature.uniform(Plan(problem), "auto", 2)
+    grid = shared_grid(problem, lambda: general)
+    assert grid.fallback() is general and grid.fallback(excess=1e3) is general
+    assert grid.fallback(excess=2) is None
+    while finer := grid.finer_grid():
+        assert grid.finer().rule == finer.rule
+        grid = finer
+    assert grid.finer() is general
 
 
 def test_results_do_not_depend_on_threads():
@@ -308,14 +311,13 @@ def test_the_general_path_gives_the_same_derivatives_by_parameter_and_the_same_m
         chart = printed_chart(problem.structure)
         objective = Objective(prepared, chart, values, scaled=False)
         rules = (
-            grid_with(prepared.problem, Rule(0.2, 6.4)),
+            grid_with(prepared.problem, TrapezoidRule(0.2, 6.4)),
             Quadrature.uniform(Plan(prepared.problem), "adaptive", 21),
         )
         fast, general = (objective.at(rule, np.zeros(chart.size), 2, True) for rule in rules)
         for part in "cluster_loglike", "score", "information", "cluster_scores":
             assert getattr(fast, part) == pytest.approx(getattr(general, part), abs=1e-4)
-        fast = shared_grid(prepared.problem) or rules[0]
-        fast = fast.posterior(values).moments()[0]
+        fast = shared_grid(prepared.problem, share=np.inf).posterior(values).moments()[0]
         general = QuadraturePosterior(prepared.problem, values).moments()[0]
         assert fast.mean == pytest.approx(general.mean, abs=2e-3)
         assert fast.cov == pytest.approx(general.cov, abs=2e-3)

@@ -17,35 +17,37 @@ from lvmodels.core.problem import Section
 from lvmodels.families.base import Family
 from lvmodels.integrate.active_predictors import active_predictors
 
-# Up to this many cells, a sparse matrix does not repay its overhead.
+# Up to this many cells, a dense matrix of cells by cells is small, and has less overhead.
 _FEW_CELLS = 200
+# A sample has this many clusters, more for each coefficient of a factor, and so many in each cell.
+_LEAST, _PER_COEFFICIENT, _PER_CELL = 1000, 5, 100
 
 
 class CodedSection(NamedTuple):
     """A section, with the cell of each of its observations."""
 
     section: Section
-    live: Bools  # (columns, slots): the coefficients that multiply 1, and its factor or each class
+    live: Bools  # (columns, functions): the coefficients of 1, and of its factor or each class
     first: int  # the number of its first coefficient
     cell: Ints  # (observations,)
     example: Ints  # (cells,): an observation in each
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
+class SectionBatch:
     """Sections of one family and shape, which are tabulated together."""
 
     family: Family
     y: Floats  # (sections, cells, 1)
     trials: Floats | None
-    # (sections, active predictors, slots, cells, coefficients), slots as in `CodedSection.live`
+    # (sections, active predictors, functions, cells, coefficients); see `CodedSection.live`
     design: Floats
     offset: Floats  # (sections, active predictors, cells)
     cells: slice  # among the factor's
     coefficients: slice  # among the factor's
 
 
-class Counts(NamedTuple):
+class CellCounts(NamedTuple):
     """The added weights of each cluster's observations on one factor."""
 
     full: Floats  # (cells, clusters)
@@ -54,18 +56,18 @@ class Counts(NamedTuple):
     compact: Floats
     complete: Bools  # (clusters,): answered every section once
 
-    def of(self, clusters: slice | Ints) -> "Counts":
+    def of(self, clusters: slice | Ints) -> "CellCounts":
         if isinstance(clusters, slice):
-            return Counts(*(part[..., clusters] for part in self))
-        return Counts(*(part.take(clusters, axis=-1) for part in self))
+            return CellCounts(*(part[..., clusters] for part in self))
+        return CellCounts(*(part.take(clusters, axis=-1) for part in self))
 
 
 @dataclass(frozen=True, eq=False)
-class Factor:
+class FactorCells:
     """The cells that depend on one dimension."""
 
-    stacks: tuple[Stack, ...]
-    counts: Counts
+    batches: tuple[SectionBatch, ...]
+    counts: CellCounts
     expansion: Floats | sparse.csr_array  # counts.full == expansion @ counts.compact
     constant: Floats  # (cells,): the part of the log-density that is free of coefficients
     coefficients: Ints  # their numbers in the problem
@@ -127,21 +129,21 @@ def _codes(values: Floats) -> tuple[Ints, int]:
     return codes, len(distinct)
 
 
-def gather_factor(sections: list[CodedSection], clusters: int) -> Factor:
+def gather_factor(sections: list[CodedSection], clusters: int) -> FactorCells:
     """The factor that these sections measure."""
     alike: dict[Hashable, list[CodedSection]] = defaultdict(list)
     for coded in sections:
         shape = len(coded.example), np.count_nonzero(coded.live), coded.section.trials is None
         alike[coded.section.family, shape].append(coded)
-    stacks, cell, coefficient = [], 0, 0
+    batches, cell, coefficient = [], 0, 0
     for members in alike.values():
-        stacks.append(_stack(members, cell, coefficient))
-        cell, coefficient = stacks[-1].cells.stop, stacks[-1].coefficients.stop
+        batches.append(_batch(members, cell, coefficient))
+        cell, coefficient = batches[-1].cells.stop, batches[-1].coefficients.stop
     ordered = [coded for members in alike.values() for coded in members]
-    constants = [np.broadcast_to(s.family.constant(s.y, s.trials), s.y.shape) for s in stacks]
+    constants = [np.broadcast_to(s.family.constant(s.y, s.trials), s.y.shape) for s in batches]
     counts, expansion = _compact([_counts(coded, clusters) for coded in ordered])
-    return Factor(
-        stacks=tuple(stacks),
+    return FactorCells(
+        batches=tuple(batches),
         counts=counts,
         expansion=expansion,
         constant=np.concatenate(constants, axis=None),
@@ -150,7 +152,7 @@ def gather_factor(sections: list[CodedSection], clusters: int) -> Factor:
     )
 
 
-def _stack(members: list[CodedSection], cell: int, coefficient: int) -> Stack:
+def _batch(members: list[CodedSection], cell: int, coefficient: int) -> SectionBatch:
     ys, trials, designs, offsets = [], [], [], []
     for section, live, _, _, example in members:
         rows = example if section.row is None else section.row[example]
@@ -163,15 +165,15 @@ def _stack(members: list[CodedSection], cell: int, coefficient: int) -> Stack:
             design[place, :, predictor.columns] = predictor.design[active_rows]
             if predictor.offset is not None:
                 offset[place] = predictor.offset[active_rows]
-        column, slot = live.nonzero()
+        column, function = live.nonzero()
         designs.append(
-            design[:, None, :, column] * (slot == np.arange(live.shape[1])[:, None, None])
+            design[:, None, :, column] * (function == np.arange(live.shape[1])[:, None, None])
         )
         offsets.append(offset)
         ys.append(section.y[example, None])
         if section.trials is not None:
             trials.append(section.trials[example, None])
-    return Stack(
+    return SectionBatch(
         family=members[0].section.family,
         y=np.array(ys, dtype=float),
         trials=np.array(trials, dtype=float) if trials else None,
@@ -182,7 +184,7 @@ def _stack(members: list[CodedSection], cell: int, coefficient: int) -> Stack:
     )
 
 
-def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]:
+def _compact(sections: list[Floats]) -> tuple[CellCounts, Floats | sparse.csr_array]:
     full = np.concatenate(sections)
     sizes = np.array([len(counts) for counts in sections])
     once = np.array([counts.sum(axis=0, dtype=counts.dtype) == 1 for counts in sections])
@@ -195,7 +197,7 @@ def _compact(sections: list[Floats]) -> tuple[Counts, Floats | sparse.csr_array]
     rows = np.concatenate([kept, starts[implied], starts[section[others]]])
     columns = np.concatenate([1 + np.arange(len(kept)), 0 * starts[implied], 1 + others])
     signs = np.repeat([1.0, -1.0], [len(full), len(others)])
-    counts = Counts(full, compact, np.asarray(once.all(axis=0)))
+    counts = CellCounts(full, compact, np.asarray(once.all(axis=0)))
     if len(full) > _FEW_CELLS:
         return counts, sparse.csr_array((signs, (rows, columns)), shape=(len(full), len(compact)))
     expansion = np.zeros((len(full), len(compact)))
@@ -218,24 +220,15 @@ def _counts(coded: CodedSection, clusters: int) -> Floats:
     return counts.reshape(cells, clusters)
 
 
-# A sample has this many clusters, more for each coefficient of a factor, and so many in each cell.
-_LEAST, _PER_COEFFICIENT, _PER_CELL = 1000, 5, 100
-
-
-class Clusters(NamedTuple):
-    counts: list[Counts]  # for each factor
+class ClusterCounts(NamedTuple):
+    counts: list[CellCounts]  # for each factor
     weights: Floats
 
-    def of(self, clusters: slice | Ints) -> "Clusters":
-        return Clusters([each.of(clusters) for each in self.counts], self.weights[clusters])
+    def of(self, clusters: slice | Ints) -> "ClusterCounts":
+        return ClusterCounts([each.of(clusters) for each in self.counts], self.weights[clusters])
 
 
-class Sample(NamedTuple):
-    clusters: Clusters  # with their weights divided by `chance`
-    chance: Floats
-
-
-def draw_sample(clusters: Clusters, coefficients: int) -> Sample | None:
+def draw_sample(clusters: ClusterCounts, coefficients: int) -> ClusterCounts | None:
     """A sample in proportion to weight that keeps the rare cells; None if it saves little."""
     counts, weights = clusters
     size = _LEAST + _PER_COEFFICIENT * coefficients
@@ -252,4 +245,4 @@ def draw_sample(clusters: Clusters, coefficients: int) -> Sample | None:
     chosen = np.flatnonzero(np.random.default_rng(0).random(len(chance)) < chance)
     if 2 * len(chosen) > len(weights):
         return None
-    return Sample(Clusters(counts, weights / chance).of(chosen), chance[chosen])
+    return ClusterCounts(counts, weights / chance).of(chosen)

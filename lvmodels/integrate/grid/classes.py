@@ -8,13 +8,18 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.problem import Problem, Section, is_membership
 from lvmodels.core.weights import unit_weights
-from lvmodels.integrate.grid.cells import CodedSection, Factor, code_sections, gather_factor
-from lvmodels.integrate.grid.cost import ELEMENT, MOST_TABLE_ENTRIES, MULTIPLY_ADD, most_cells
-from lvmodels.integrate.grid.tables import Table
-from lvmodels.integrate.grid.variance import over_nodes
+from lvmodels.integrate.grid.cells import CodedSection, FactorCells, code_sections, gather_factor
+from lvmodels.integrate.grid.derivatives import variance_over_nodes
+from lvmodels.integrate.grid.integrator import ELEMENT, MOST_TABLE_ENTRIES, MULTIPLY_ADD, most_cells
+from lvmodels.integrate.grid.tables import CellTable
 from lvmodels.integrate.integrator import Evaluation, Integrator
 from lvmodels.integrate.posterior import Posterior
 from lvmodels.parallel import map_blocks
+
+# Entries in a block's largest array: few enough for the cache.
+_BLOCK_ENTRIES = 200_000
+# With more cells than this, tables pay only if each serves several observations.
+_FEW_CELLS = 200
 
 
 class Normaliser(NamedTuple):
@@ -35,9 +40,9 @@ class ClassPrior:
         order = np.argsort(section.unit)
         rows = order if section.row is None else section.row[order]
         own, *others = section.predictors
-        column, slot = np.nonzero(live)
+        column, function = np.nonzero(live)
         first = column < own.columns.stop
-        self._column, self._classes = column[first], basis[slot[first]]
+        self._column, self._classes = column[first], basis[function[first]]
         design = np.concatenate([predictor.design.T for predictor in section.predictors])[:, rows]
         #: (covariates, clusters)
         self.covariates = design[own.columns]
@@ -82,12 +87,6 @@ def normalised(logs: Floats) -> tuple[Floats, Floats]:
     return logs, best + np.log(total)
 
 
-# Entries in a block's largest array
-_BLOCK_ENTRIES = 200_000
-# With more cells than this, tables pay only if each serves several observations.
-_FEW_CELLS = 200
-
-
 def class_sums(problem: Problem) -> "ClassSums | None":
     """None unless there is one level, it is discrete, and the observations fall in few cells."""
     structure, clusters = problem.structure, problem.clusters.size
@@ -113,7 +112,7 @@ def _design_entries(sections: list[CodedSection]) -> int:
     )
 
 
-class _Sums(NamedTuple):
+class _ClassBlockSums(NamedTuple):
     """What a block of clusters contributes."""
 
     loglike: Floats
@@ -132,7 +131,7 @@ class ClassSums(Integrator):
 
     exact = True
 
-    def __init__(self, problem: Problem, factor: Factor, prior: int) -> None:
+    def __init__(self, problem: Problem, factor: FactorCells, prior: int) -> None:
         self.problem, self._factor, live = problem, factor, problem.live()
         classes, self._weights = problem.structure.mixtures[0].classes, unit_weights(problem, 0)
         self._basis = np.vstack([np.ones(classes), np.eye(classes)])
@@ -163,7 +162,7 @@ class ClassSums(Integrator):
     @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         of_items, of_prior = coefficients[self._of_items], coefficients[self._of_prior]
-        table = Table(self._factor, of_items, self._basis, max(order, by_cluster), np.inf)
+        table = CellTable(self._factor, of_items, self._basis, max(order, by_cluster), np.inf)
         step = max(_BLOCK_ENTRIES // self._height, 256)
         blocks = [slice(start, start + step) for start in range(0, len(self._weights), step)]
         parts = map_blocks(partial(self._block, table, of_prior, order, by_cluster), blocks)
@@ -192,11 +191,11 @@ class ClassSums(Integrator):
     @np.errstate(all="ignore")
     def probabilities(self, coefficients: Floats) -> Floats:
         """(classes, clusters): the posterior probabilities."""
-        table = Table(self._factor, coefficients[self._of_items], self._basis, 0, np.inf)
+        table = CellTable(self._factor, coefficients[self._of_items], self._basis, 0, np.inf)
         return self._bayes(table, coefficients[self._of_prior], slice(None))[1]
 
     def _bayes(
-        self, table: Table, of_prior: Floats, clusters: slice
+        self, table: CellTable, of_prior: Floats, clusters: slice
     ) -> tuple[Floats, Floats, Floats]:
         """The clusters' statistics, posteriors, and log-likelihoods without the normaliser."""
         counts, covariates = self._factor.counts.compact, self._prior.covariates
@@ -205,8 +204,8 @@ class ClassSums(Integrator):
         return statistics, *normalised(values.T @ statistics)
 
     def _block(
-        self, table: Table, of_prior: Floats, order: int, by_cluster: bool, clusters: slice
-    ) -> _Sums:
+        self, table: CellTable, of_prior: Floats, order: int, by_cluster: bool, clusters: slice
+    ) -> _ClassBlockSums:
         counts, weights = self._factor.counts.of(clusters), self._weights[clusters]
         covariates = self._prior.covariates[:, clusters]
         statistics, posterior, loglike = self._bayes(table, of_prior, clusters)
@@ -219,8 +218,10 @@ class ClassSums(Integrator):
         if order == 2 and self._by_statistics:
             spread = _covariance_by_class(statistics, posterior, weights)
         elif order == 2:
-            spread = over_nodes(self._scores(table, counts.full, covariates), posterior, weights)
-        return _Sums(
+            spread = variance_over_nodes(
+                self._scores(table, counts.full, covariates), posterior, weights
+            )
+        return _ClassBlockSums(
             loglike + normaliser.value,
             scores,
             statistics @ (posterior * weights).T,
@@ -229,11 +230,11 @@ class ClassSums(Integrator):
             normaliser.hessian,
         )
 
-    def _scores(self, table: Table, counts: Floats, covariates: Floats) -> Floats:
+    def _scores(self, table: CellTable, counts: Floats, covariates: Floats) -> Floats:
         """(coefficients, classes, clusters), without the normaliser's."""
         return np.concatenate([table.node_scores(counts), self._prior.class_scores(covariates)])
 
-    def _variance(self, table: Table, spread: Floats) -> Floats:
+    def _variance(self, table: CellTable, spread: Floats) -> Floats:
         if not self._by_statistics:
             return spread
         scores = self._scores(table, *self._unit_statistics).reshape(-1, self._height)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,23 +15,25 @@ from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.families import Support
 from lvmodels.integrate.grid.cells import (
-    Clusters,
+    ClusterCounts,
     CodedSection,
-    Factor,
-    Sample,
+    FactorCells,
     code_sections,
     draw_sample,
     gather_factor,
 )
-from lvmodels.integrate.grid.cost import Shape, affordable, grid_work, most_cells
-from lvmodels.integrate.grid.joint import JointPosterior
-from lvmodels.integrate.grid.rule import Prior, Rule
-from lvmodels.integrate.grid.sweep import Sums, Sweep
-from lvmodels.integrate.grid.tables import Table
-from lvmodels.integrate.grid.variance import QUICK, ROUGH, STRICT, Precision
+from lvmodels.integrate.grid.derivatives import (
+    QUICK,
+    ROUGH,
+    STRICT,
+    BlockSums,
+    GridPass,
+    GridPrecision,
+)
+from lvmodels.integrate.grid.rule import GridPrior, JointPosterior, TrapezoidRule
+from lvmodels.integrate.grid.tables import CellTable
 from lvmodels.integrate.integrator import FREE_WORK, Evaluation, Integrator, is_cheap
 from lvmodels.integrate.posterior import Moments, Posterior
-from lvmodels.integrate.refine import refine
 from lvmodels.parallel import map_blocks
 
 Result = TypeVar("Result")
@@ -42,14 +44,52 @@ _BLOCK_ENTRIES = 700_000
 _MOST_REACH = 10
 # A grid this far from its tolerance does not resolve the posteriors; adaptive nodes will.
 _HOPELESS_EXCESS = 100
+_MOST_FACTORS = 4
+# The first rule's spacing, in prior SDs: at most this, at most so many posterior SDs of a typical
+# cluster (which leaves an error near 1e-5) and of the most informative, and at most so many times
+# sqrt(1 - correlation), the width of the ridge that a fixed correlation makes.
+_WIDEST, _TYPICAL_SDS, _NARROWEST_SDS, _RIDGE_WIDTHS = 0.6, 1.3, 2, 1.8
+# Its reach, in prior SDs. With several factors, each further node costs much more.
+_REACH_OF_ONE, _REACH_OF_SEVERAL = 5.0, 4.4
+# Below this work a pass is mostly overhead, so more nodes come free.
+_OVERHEAD = 3000
+# What one response says about its standardised factor, under typical loadings
+_INFORMATION = {
+    Support.SUCCESSES: 0.4,
+    Support.ORDERED: 0.9,
+    Support.UNORDERED: 0.5,
+    Support.ALTERNATIVES: 0.5,
+}
+
+# Costs, in evaluations of a density
+MULTIPLY_ADD, ELEMENT, _ADAPTIVE_OVERHEAD = 1 / 400, 1 / 40, 1e5
+# Limits that keep the grid and the tables in memory
+_MOST_NODES, MOST_TABLE_ENTRIES = 800_000, 20_000_000
+# Counts are a dense (cells, clusters) matrix. It may take this many bytes for each observation, or
+# this many in all. It never pays with more than this many entries for each observation.
+_BYTES_PER_OBSERVATION, _BYTES, _CELLS_PER_OBSERVATION = 16, 60_000_000, 100
+
+
+class GridShape(NamedTuple):
+    clusters: int
+    observations: int
+    correlations: int
+    # For each factor
+    cells: tuple[int, ...]
+    coefficients: tuple[int, ...]
+    entries: tuple[int, ...]  # pairs of a cell and a coefficient of its section
 
 
 class GridData:
     """What all the rules for one problem have in common."""
 
-    def __init__(self, problem: Problem, factors: tuple[Factor, ...], shape: Shape) -> None:
+    def __init__(
+        self, problem: Problem, factors: tuple[FactorCells, ...], shape: GridShape
+    ) -> None:
         self.factors, self.shape = factors, shape
-        self.clusters = Clusters([factor.counts for factor in factors], unit_weights(problem, 0))
+        self.clusters = ClusterCounts(
+            [factor.counts for factor in factors], unit_weights(problem, 0)
+        )
         #: (2, correlations): the two dimensions of each
         self.links = arrow_table(problem.structure.correlations)[:2]
         own = np.argsort(np.concatenate([factor.coefficients for factor in factors]))
@@ -57,7 +97,7 @@ class GridData:
         self.positions = np.append(own, len(own) + np.arange(shape.correlations))
 
     @cached_property
-    def sample(self) -> Sample | None:
+    def sample(self) -> ClusterCounts | None:
         return draw_sample(self.clusters, max(self.shape.coefficients))
 
 
@@ -70,7 +110,7 @@ class SharedGrid(Integrator):
 
     problem: Problem
     data: GridData
-    rule: Rule
+    rule: TrapezoidRule
     general: Callable[[], Integrator] | None = None  # makes the rule to hand over to
     approximate_hessian: bool = False
 
@@ -79,17 +119,17 @@ class SharedGrid(Integrator):
 
     @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
-        sweep = self._sweep(coefficients, order, by_cluster)
-        if sweep is None:
+        grid_pass = self._pass(coefficients, order, by_cluster)
+        if grid_pass is None:
             return self._undefined(len(coefficients), order, by_cluster)
         sample = self.data.sample if order == 2 and self.approximate_hessian else None
-        sums = self._sum(replace(sweep, order=1) if sample else sweep, self.data.clusters)
+        sums = self._sum(replace(grid_pass, order=1) if sample else grid_pass, self.data.clusters)
         place, score, hessian = self.data.positions, None, None
         if order >= 1:
-            score = sweep.score(sums.totals)[place]
+            score = grid_pass.score(sums.totals)[place]
         if order == 2:
-            totals = self._sum(sweep, sample.clusters).totals if sample else sums.totals
-            hessian = sweep.hessian(totals)[place][:, place]
+            totals = self._sum(grid_pass, sample).totals if sample else sums.totals
+            hessian = grid_pass.hessian(totals)[place][:, place]
         scores = None if sums.scores is None else sums.scores[place].T
         loglike = float(self.data.clusters.weights @ sums.loglike)
         return Evaluation(loglike, sums.loglike, score, hessian, scores)
@@ -105,23 +145,23 @@ class SharedGrid(Integrator):
 
         None if the correlations are too strong for this rule.
         """
-        sweep = self._sweep(coefficients, 0, False)
-        if sweep is None:
+        grid_pass = self._pass(coefficients, 0, False)
+        if grid_pass is None:
             return None
-
-        parts = self._map_posteriors(sweep, lambda posterior: posterior.moments(self.rule.nodes))
+        parts = self._map_posteriors(grid_pass, lambda joint: joint.moments(self.rule.nodes))
         mean, cov = map(np.concatenate, zip(*parts, strict=True))
-        whiten = np.linalg.inv(np.linalg.cholesky(sweep.prior.correlation))
+        # factors = L u, where L L' is their correlation matrix
+        whiten = np.linalg.inv(np.linalg.cholesky(grid_pass.prior.correlation))
         cov = np.einsum("ab,nbc,dc->nad", whiten, cov, whiten, optimize=True)
         return Moments(mean @ whiten.T, cov)
 
     @np.errstate(all="ignore")
     def marginals(self, coefficients: Floats) -> list[Floats] | None:
         """Each standardised factor's (nodes, clusters) posterior; None as for `moments`."""
-        sweep = self._sweep(coefficients, 0, False)
-        if sweep is None:
+        grid_pass = self._pass(coefficients, 0, False)
+        if grid_pass is None:
             return None
-        parts = self._map_posteriors(sweep, JointPosterior.marginals)
+        parts = self._map_posteriors(grid_pass, JointPosterior.marginals)
         return list(map(np.hstack, zip(*parts, strict=True)))
 
     def rough(self) -> "SharedGrid":
@@ -138,30 +178,9 @@ class SharedGrid(Integrator):
 
     def finer_grid(self) -> "SharedGrid | None":
         rule = self.rule.finer(self.dimensions)
-        if rule.reach > _MOST_REACH or not affordable(self.data.shape, rule.size):
+        if rule.reach > _MOST_REACH or not _affordable(self.data.shape, rule.size):
             return None
         return replace(self, rule=rule, approximate_hessian=False)
-
-    @np.errstate(all="ignore")
-    def suited(self, coefficients: Floats, tolerance: float) -> "SharedGrid":
-        """The first rule from this one on that a finer one seems to confirm, going by a sample."""
-        clusters, chance = self.data.sample or (self.data.clusters, np.ones(1))
-
-        def loglikes(grid: SharedGrid) -> tuple[SharedGrid, Floats] | None:
-            sweep = grid.rough()._sweep(coefficients, 0, False)
-            return None if sweep is None else (grid, grid._sum(sweep, clusters).loglike)
-
-        def excess(
-            coarse: tuple[SharedGrid, Floats], fine: tuple[SharedGrid, Floats], _: SharedGrid
-        ) -> float:
-            change = (fine[1] - coarse[1]) * clusters.weights
-            scatter = np.sqrt(np.sum(change**2 * chance))
-            sampling_error = np.sqrt(np.sum(change**2 * (1 - chance)))
-            return np.maximum(scatter, abs(change.sum()) - 2 * sampling_error) / tolerance
-
-        if (last := refine(self, loglikes, excess, finer=SharedGrid.finer_grid)) is None:
-            return self
-        return last.coarser[0] if last.coarser and last.settled else last.rule
 
     @property
     def coefficient_map(self) -> type[CoefficientMap]:
@@ -179,25 +198,28 @@ class SharedGrid(Integrator):
 
     @cached_property
     def work(self) -> float:
-        return grid_work(self.data.shape, self.rule.size)
+        return _grid_work(self.data.shape, self.rule.size)
 
-    def _sweep(self, coefficients: Floats, order: int, by_cluster: bool) -> Sweep | None:
+    def _pass(self, coefficients: Floats, order: int, by_cluster: bool) -> GridPass | None:
         if not np.isfinite(coefficients).all():
             return None
         nodes, links = self.rule.nodes, self.data.links
         if links.size:
-            prior = Prior(nodes, self.dimensions, links, coefficients[-links.shape[1] :])
+            prior = GridPrior(nodes, self.dimensions, links, coefficients[-links.shape[1] :])
         else:
             prior = self._independent_prior
         if not prior.resolved:
             return None
         basis = np.array([np.ones(len(nodes)), nodes])
         tables = [
-            Table(each, coefficients, basis, max(order, by_cluster)) for each in self.data.factors
+            CellTable(each, coefficients, basis, max(order, by_cluster))
+            for each in self.data.factors
         ]
-        return Sweep(tables, prior, order, by_cluster, self._precision)
+        return GridPass(tables, prior, order, by_cluster, self.precision)
 
-    def _map(self, function: Callable[[Clusters], Result], clusters: Clusters) -> Iterator[Result]:
+    def _map(
+        self, function: Callable[[ClusterCounts], Result], clusters: ClusterCounts
+    ) -> Iterator[Result]:
         height = max(*self.data.shape.entries, self.rule.size ** ((self.dimensions + 1) // 2))
         size = len(clusters.weights)
         blocks = -(-size // min(max(_BLOCK_ENTRIES // height, 512), 4096))
@@ -207,16 +229,17 @@ class SharedGrid(Integrator):
         return map_blocks(function, [clusters.of(slice(*ends)) for ends in pairwise(edges)])
 
     def _map_posteriors(
-        self, sweep: Sweep, function: Callable[[JointPosterior], Result]
+        self, grid_pass: GridPass, function: Callable[[JointPosterior], Result]
     ) -> Iterator[Result]:
-        def block(clusters: Clusters) -> Result:
+        def block(clusters: ClusterCounts) -> Result:
             compact = [each.compact.astype(float) for each in clusters.counts]
-            return function(JointPosterior(sweep.prior.weights, sweep.likelihoods(compact)[0]))
+            likelihoods, _ = grid_pass.likelihoods(compact)
+            return function(JointPosterior(grid_pass.prior.weights, likelihoods))
 
         return self._map(block, self.data.clusters)
 
-    def _sum(self, sweep: Sweep, clusters: Clusters) -> Sums:
-        parts = self._map(lambda block: sweep.block(*block), clusters)
+    def _sum(self, grid_pass: GridPass, clusters: ClusterCounts) -> BlockSums:
+        parts = self._map(lambda block: grid_pass.block(*block), clusters)
         first = next(parts)
         loglikes, scores = [first.loglike], [first.scores]
         for part in parts:
@@ -225,7 +248,9 @@ class SharedGrid(Integrator):
             for key, total in first.totals.items():
                 first.totals[key] = np.add(total, part.totals[key], dtype=float)
         found = [each for each in scores if each is not None]
-        return Sums(np.concatenate(loglikes), np.hstack(found) if found else None, first.totals)
+        return BlockSums(
+            np.concatenate(loglikes), np.hstack(found) if found else None, first.totals
+        )
 
     def _undefined(self, size: int, order: int, by_cluster: bool) -> Evaluation:
         clusters = self.data.shape.clusters
@@ -238,40 +263,32 @@ class SharedGrid(Integrator):
         )
 
     @property
-    def _precision(self) -> Precision:
+    def precision(self) -> GridPrecision:
         if self.work <= FREE_WORK:
             return STRICT
         return ROUGH if self.approximate_hessian else QUICK
 
     @cached_property
-    def _independent_prior(self) -> Prior:
-        return Prior(self.rule.nodes, self.dimensions, self.data.links, np.zeros(0))
+    def _independent_prior(self) -> GridPrior:
+        return GridPrior(self.rule.nodes, self.dimensions, self.data.links, np.zeros(0))
 
 
-_MOST_FACTORS = 4
-# Below this work a pass is mostly overhead, so more nodes come free.
-_OVERHEAD = 3000
-# What one response says about its standardised factor, under typical loadings
-_INFORMATION = {
-    Support.SUCCESSES: 0.4,
-    Support.ORDERED: 0.9,
-    Support.UNORDERED: 0.5,
-    Support.ALTERNATIVES: 0.5,
-}
+# ---- The problems that suit the grid, and its first rule
 
 
 def shared_grid(
-    problem: Problem, general: Callable[[], Integrator] | None = None
+    problem: Problem, general: Callable[[], Integrator] | None = None, share: float = 1
 ) -> SharedGrid | None:
     """The first rule on a shared grid, or None if adaptive quadrature is the better way.
 
     The grid suits one level of normal latent variables, where each section depends on at most one
-    of them and the observations fall in few cells.
+    of them and the observations fall in few cells. It may take this ``share`` of the work of
+    adaptive quadrature, to which it hands over by calling ``general``.
     """
     factors = _sections_by_factor(problem)
     if factors is None:
         return None
-    shape = Shape(
+    shape = GridShape(
         clusters=problem.clusters.size,
         observations=problem.n_observations,
         correlations=len(problem.structure.correlations),
@@ -280,7 +297,7 @@ def shared_grid(
         entries=tuple(int(sum(len(c.example) * c.live.sum() for c in each)) for each in factors),
     )
     rule = _first_rule(problem, factors, shape)
-    if not affordable(shape, rule.finer(len(factors)).size, share=1):
+    if not _affordable(shape, rule.finer(len(factors)).size, share):
         return None
     gathered = tuple(gather_factor(each, shape.clusters) for each in factors)
     return SharedGrid(problem, GridData(problem, gathered, shape), rule, general)
@@ -303,20 +320,23 @@ def _sections_by_factor(problem: Problem) -> list[list[CodedSection]] | None:
     return [[coded[n] for n in np.flatnonzero(owners == factor)] for factor in range(dimensions)]
 
 
-def _first_rule(problem: Problem, factors: list[list[CodedSection]], shape: Shape) -> Rule:
-    """Nodes 1.3 typical posterior SDs apart, which leaves an error near 1e-5 in a cluster."""
-    spacing = 0.6
+def _first_rule(
+    problem: Problem, factors: list[list[CodedSection]], shape: GridShape
+) -> TrapezoidRule:
+    """Nodes about as far apart as the posteriors are wide."""
+    spacing = _WIDEST
     for sections in factors:
         precision = 1 + sum(_information(coded, shape.clusters) for coded in sections)
-        spacing = min(spacing, 1.3 / np.sqrt(np.mean(precision)), 2 / np.sqrt(np.max(precision)))
+        typical, narrowest = np.mean(precision) ** -0.5, np.max(precision) ** -0.5
+        spacing = min(spacing, _TYPICAL_SDS * typical, _NARROWEST_SDS * narrowest)
     structure = problem.structure
     fixed = structure.restrictions.fixed[[link.parameter for link in structure.correlations]]
     strongest = np.abs(np.nan_to_num(fixed)).max(initial=0)
-    spacing = min(spacing, 1.8 * np.sqrt(max(1 - strongest, 1e-6)))
-    rule = Rule(float(spacing), 5.0 if len(factors) == 1 else 4.4)
+    spacing = min(spacing, _RIDGE_WIDTHS * np.sqrt(max(1 - strongest, 1e-6)))
+    rule = TrapezoidRule(float(spacing), _REACH_OF_ONE if len(factors) == 1 else _REACH_OF_SEVERAL)
     for _ in range(3):
         finer = rule.finer(len(factors))
-        if grid_work(shape, finer.size) < _OVERHEAD:
+        if _grid_work(shape, finer.size) < _OVERHEAD:
             rule = finer
     return rule
 
@@ -333,3 +353,44 @@ def _information(coded: CodedSection, clusters: int) -> Floats | float:
     if isinstance(each, float) and len(section.y) <= clusters:
         return each * len(section.y) / clusters
     return np.bincount(section.unit, np.broadcast_to(each, len(section.y)), clusters)
+
+
+# ---- What a pass with the Hessian costs, on the grid and by adaptive quadrature
+
+
+def most_cells(problem: Problem) -> float:
+    observations = problem.n_observations
+    width = 8 if any(section.weight is not None for section in problem.sections) else 1
+    entries = max(_BYTES_PER_OBSERVATION * observations, _BYTES) / width
+    return min(entries, _CELLS_PER_OBSERVATION * observations) / problem.clusters.size
+
+
+def _grid_work(shape: GridShape, nodes: int) -> float:
+    dimensions, cells, entries = len(shape.cells), sum(shape.cells), sum(shape.entries)
+    grid = nodes**dimensions if dimensions > 1 else 0
+    contractions = 3 + 2 * shape.correlations + dimensions * (dimensions - 1) // 2
+    products = (
+        nodes * (3 * cells + 2 * entries) + sum(shape.coefficients) ** 2 + grid * contractions
+    )
+    elements = 2 * entries + cells + 30 * nodes * dimensions
+    per_cluster = products * MULTIPLY_ADD + elements * ELEMENT
+    return (
+        shape.clusters * per_cluster + nodes * (2 * cells + entries / 4) + grid * contractions / 4
+    )
+
+
+def _adaptive_work(shape: GridShape) -> float:
+    dimensions = len(shape.cells)
+    nodes = (11, 9**2, 7**3, 6**4)[dimensions - 1] if shape.correlations else 11
+    # The modes cost a few nodes' worth, and each node adds an outer product of scores.
+    outer = shape.clusters * nodes * sum(shape.coefficients) ** 2 * MULTIPLY_ADD / 2
+    return shape.observations * (nodes + 4) + outer + _ADAPTIVE_OVERHEAD
+
+
+def _affordable(shape: GridShape, nodes: int, share: float = 4) -> bool:
+    """Whether the grid fits in memory and takes at most this share of the adaptive work."""
+    return (
+        nodes ** len(shape.cells) <= _MOST_NODES
+        and nodes * sum(shape.entries) <= MOST_TABLE_ENTRIES
+        and _grid_work(shape, nodes) <= share * _adaptive_work(shape)
+    )

@@ -1,1 +1,0 @@
-from lvmodels.integrate.posterior import Target  # noqa: F401
