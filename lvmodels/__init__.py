@@ -1,7 +1,6 @@
 """Generalized linear latent and mixed models for statsmodels."""
 
 from lvmodels import datasets
-from lvmodels.api.mcem_results import MCEMResults
 from lvmodels.api.model import LatentModel
 from lvmodels.api.model_classes import (
     GLLAMM,
@@ -10,7 +9,7 @@ from lvmodels.api.model_classes import (
     FactorModel,
     LatentClassModel,
 )
-from lvmodels.api.results import LatentResults
+from lvmodels.api.results import LatentResults, MCEMResults
 from lvmodels.diagnostics.comparison import compare
 from lvmodels.diagnostics.equivalence import equivalence
 from lvmodels.exceptions import IdentificationWarning

@@ -5,7 +5,7 @@ The state is made of builtins alone, with each array as its type, shape and byte
 neither on this package's layout nor on the internals of NumPy, pandas or patsy.
 
 Files name this module and that function: neither may ever move. A change to what any ``_to_plain``
-gives needs a new `FORMAT`, and a step in `restore` that brings earlier states up to it.
+gives needs a new `FORMAT`, and a step by which ``_from_plain`` brings earlier states up to it.
 """
 
 import os
@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from statsmodels.iolib.smpickle import save_pickle
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Storable:
@@ -33,7 +33,7 @@ class Storable:
         raise NotImplementedError
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def _from_plain(cls, plain: dict[str, Any], version: int) -> Self:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,17 +60,17 @@ def restore(version: int, state: dict[str, Any]) -> Any:
             f"The file has format {version}, and this lvmodels reads formats up to {FORMAT}. "
             "Upgrade lvmodels."
         )
-    return unpack(_decode(state))
+    return unpack(_decode(state), version)
 
 
 def pack(content: Storable) -> dict[str, Any]:
     return {"class": _class_name(type(content)), **content._to_plain()}
 
 
-def unpack(plain: dict[str, Any]) -> Any:
+def unpack(plain: dict[str, Any], version: int) -> Any:
     if plain["class"] not in Storable._classes:
         raise ValueError(f"The file holds a {plain['class']}. Import that class before loading it.")
-    return Storable._classes[plain["class"]]._from_plain(plain)
+    return Storable._classes[plain["class"]]._from_plain(plain, version)
 
 
 def save(content: Any, file: Any) -> None:

@@ -10,7 +10,6 @@ DEFERRED = (
     "lvmodels.diagnostics.patterns",
     "lvmodels.estimate.mcem",
     "lvmodels.integrate.quadrature.integrator",
-    "lvmodels.resample.replicates",
     "lvmodels.factor.rotation",
 )
 SCRIPT = """

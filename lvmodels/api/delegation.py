@@ -1,10 +1,11 @@
-"""Members of the results, made from functions of an `Estimate`."""
+"""Members of results and models, made from functions of an `Estimate` or of a `Design`."""
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import update_wrapper
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
+from lvmodels.design.design import Design
 from lvmodels.inference.estimate import Estimate
 
 Arguments = ParamSpec("Arguments")
@@ -28,11 +29,32 @@ def method(
 def method(function: Callable[..., Any]) -> Callable[..., Any]:
     """A method with the function's signature and docstring. An `Estimate` returns as results."""
 
-    @wraps(function)
     def delegate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         found = function(self._estimate, *args, **kwargs)
         return self._presenting(found) if isinstance(found, Estimate) else found
 
+    return _standing_for(function, delegate)
+
+
+def attribute(function: Callable[[Estimate], Result]) -> Attribute[Result]:
+    """A read-only attribute with the function's docstring."""
+    return cast(Attribute[Result], property(method(function)))
+
+
+def model_method(
+    function: Callable[Concatenate[Design, Arguments], Result],
+) -> Callable[Concatenate[Any, Arguments], Result]:
+    """A model's method, from a function of its design with the rows."""
+
+    def delegate(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self._source.with_rows(), *args, **kwargs)
+
+    return _standing_for(function, delegate)
+
+
+def _standing_for(function: Callable[..., Any], delegate: Callable[..., Any]) -> Callable[..., Any]:
+    """The delegate, as help() and the manual should show it. Its examples run only once."""
+    update_wrapper(delegate, function)
     signature = inspect.signature(function)
     first, *others = signature.parameters.values()
     returned = signature.return_annotation
@@ -41,8 +63,3 @@ def method(function: Callable[..., Any]) -> Callable[..., Any]:
         return_annotation="LatentResults" if returned is Estimate else returned,
     )
     return delegate
-
-
-def attribute(function: Callable[[Estimate], Result]) -> Attribute[Result]:
-    """A read-only attribute with the function's docstring."""
-    return cast(Attribute[Result], property(method(function)))

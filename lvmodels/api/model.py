@@ -1,7 +1,6 @@
 """The base of the five model classes: the likelihood, and the ways to maximise it."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property
@@ -14,25 +13,22 @@ from statsmodels.base.model import GenericLikelihoodModel
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from lvmodels.api import arguments
-from lvmodels.api.mcem_results import MCEMResults
-from lvmodels.api.results import LatentResults
+from lvmodels.api.delegation import model_method
+from lvmodels.api.results import LatentResults, MCEMResults
 from lvmodels.arrays import Floats
-from lvmodels.core.canonical import canonical_matrix
 from lvmodels.design.design import Design
-from lvmodels.diagnostics.comparison import check_results, compare
-from lvmodels.diagnostics.identification.diagnosis import diagnose_model, examine
-from lvmodels.diagnostics.identification.verdict import Identification, Verdict
+from lvmodels.diagnostics import moment_matching
+from lvmodels.diagnostics.comparison import compare
+from lvmodels.diagnostics.identification.verdict import check_fit, model_identification
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import Fit, FitOptions
 from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.likelihood import Likelihood
-from lvmodels.estimate.starts.values import start_values
 from lvmodels.exceptions import IdentificationWarning, warn
 from lvmodels.factor.rotated import rotator
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.estimate import (
     Estimate,
-    Findings,
     LazyDesign,
     ShownParameters,
     oblique_design,
@@ -40,6 +36,7 @@ from lvmodels.inference.estimate import (
 from lvmodels.integrate.integrator import Evaluation
 from lvmodels.parallel import threads
 from lvmodels.report.summary import shortfalls
+from lvmodels.resample.simulation import simulate_at
 from lvmodels.spec.options import check_count, check_jobs, check_rng
 from lvmodels.spec.spec import ROWS
 from lvmodels.storage import Storable
@@ -79,9 +76,6 @@ class LatentModel(Storable, GenericLikelihoodModel):
     @property
     def _design(self) -> Design:
         return self._source.built
-
-    def _fitted_design(self) -> Design:
-        return self._source.with_rows()
 
     # ---- Before fitting
 
@@ -131,31 +125,8 @@ class LatentModel(Storable, GenericLikelihoodModel):
         """
         return type(self)(self._design.constrain(constraints))
 
-    def identification(self) -> Identification:
-        """Whether any responses at this design could determine the parameters.
-
-        The rank is that of the map from the parameters to the distribution of the data, at generic
-        points. A model of full rank may still be empirically underidentified, which only
-        `LatentResults.identification` can tell.
-
-        Returns
-        -------
-        Identification
-            Its ``remedy`` fixes parameters at the customary 0 or 1.
-
-        Examples
-        --------
-        >>> import lvmodels as lv
-        >>> model = lv.FactorModel.from_formula(
-        ...     "y1 + y2 ~ 1", lv.datasets.load_influenza(), factors=1, family="binomial",
-        ...     freq_weights="count")
-        >>> model.identification()
-        <Identification: underidentified, rank 3 of 4>
-        """
-        design = self._source.with_rows()
-        with threads():
-            diagnosis = diagnose_model(design.problem)
-        return Identification(Verdict.of(design.problem.structure, diagnosis, design.cautions))
+    identification = model_method(model_identification)
+    match_moments = model_method(moment_matching.match_moments)
 
     def simulate(
         self, params: Any, data: Any = None, *, latent: bool = False, rng: Any = None
@@ -183,86 +154,10 @@ class LatentModel(Storable, GenericLikelihoodModel):
         >>> res.params.round(1).tolist()
         [1.0, 0.5]
         """
-        from lvmodels.resample.frames import simulate
-
         design = self._source.with_rows() if data is None else self._design
         if arguments.is_oblique(design, params):
             design = oblique_design(design)
-        return simulate(
-            design, arguments.checked_values(design, params), data, latent, check_rng(rng)
-        )
-
-    def match_moments(self, results: LatentResults) -> pd.Series:
-        """This model's parameters that give the latent responses the moments of another fit.
-
-        The thresholds and correlations of `LatentResults.latent_moments` are matched, at all
-        values of the covariates. This is the general form of equations 23 to 26 of Rabe-Hesketh
-        and Skrondal (2001). So is the correlation between two trials of one response, if this
-        model can. Between probit models the likelihood is then the same. If the moments do not
-        determine every parameter, the result is one of the solutions.
-
-        Parameters
-        ----------
-        results : LatentResults
-            A fit of any model with this one's items.
-
-        Returns
-        -------
-        Series
-            Laid out as ``params``, for `loglike` or as ``start_params``.
-
-        Raises
-        ------
-        ValueError
-            If no parameters match. It names the moment that is out of reach, or the correlation
-            that would have to exceed 1.
-
-        Examples
-        --------
-        >>> import lvmodels as lv
-        >>> flu = lv.datasets.load_influenza()
-        >>> options = {"factors": 1, "family": "binomial", "freq_weights": "count"}
-        >>> logit = lv.FactorModel.from_formula("y1 + y2 + y3 + y4 ~ 1", flu, **options).fit()
-        >>> probit = lv.FactorModel.from_formula(
-        ...     "y1 + y2 + y3 + y4 ~ 1", flu, link="probit", **options)
-        >>> print(f"{(logit.params / probit.match_moments(logit)).mean():.4f}")  # pi / sqrt(3)
-        1.8138
-        """
-        from lvmodels.diagnostics.equivalence import (
-            items_with_trials,
-            matching_values,
-            side_by_side,
-        )
-
-        check_results({"results": results})
-        design = self._source.with_rows()
-        problem = design.problem
-        if problem.structure.mixtures:
-            raise ValueError(
-                "Means and correlations do not determine latent classes or mass points. Call "
-                "match_moments on a model with normal latent variables."
-            )
-        own, other = design, results._model._design
-        if own.spec.wide == other.spec.wide and _has_columns_for(own, other):
-            # This model's rows serve both, whatever data the other was fitted to.
-            rows = own.frame.iloc[own.used]
-            own, other = (one.for_data(rows, responses=False) for one in (own, other))
-        else:
-            results._fitted_design()
-
-        def matched(with_trials: set[str]) -> Floats:
-            side, source = side_by_side(own, other, with_trials)
-            return matching_values(side, source.at(results._maximum.values), start_values(problem))
-
-        values = None
-        with threads():
-            if with_trials := items_with_trials(design):
-                with suppress(ValueError):
-                    values = matched(with_trials)
-            values = matched(set()) if values is None else values
-        values = canonical_matrix(problem, values) @ values
-        estimated = np.isnan(problem.structure.restrictions.fixed)
-        return pd.Series(values, index=problem.structure.names)[estimated]
+        return simulate_at(design, arguments.checked_values(design, params), data, latent, rng)
 
     # ---- The likelihood
 
@@ -590,7 +485,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
 
     def _conclude(self, fit: Fit, request: CovarianceRequest, **fields: Any) -> Estimate:
         """The record of a maximum, with these further fields, once its faults are warned of."""
-        findings = self._examine(fit)
+        findings = check_fit(self._design, fit)
         estimate = Estimate.of(self._design, type(self).__name__, fit, request, findings)
         estimate = replace(estimate, **fields)
         for message in shortfalls(estimate):
@@ -598,15 +493,6 @@ class LatentModel(Storable, GenericLikelihoodModel):
         for message in findings.warnings:
             warn(message, IdentificationWarning)
         return estimate
-
-    def _examine(self, fit: Fit) -> Findings:
-        design = self._design
-        diagnosis, flat, undetermined = examine(design.problem, fit)
-        lacking = tuple(np.flatnonzero(undetermined).tolist())
-        if not (diagnosis.troubles or design.cautions):
-            return Findings(flat, lacking)
-        verdict = Verdict.of(design.problem.structure, diagnosis, design.cautions)
-        return Findings(flat, lacking, verdict.warnings, verdict.notes)
 
     # ---- Saving
 
@@ -620,20 +506,8 @@ class LatentModel(Storable, GenericLikelihoodModel):
         }
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def _from_plain(cls, plain: dict[str, Any], version: int) -> Self:
         model = object.__new__(cls)
         model._source = LazyDesign(plain["design"])
         model._label(plain["formula"], plain["nobs"], plain["responses"], plain["names"])
         return model
-
-    def _without_rows(self) -> Self:
-        return type(self)(self._design.without_rows())
-
-    def _fitted_design(self) -> Design:
-        """`_design`, for work that needs the fitted rows."""
-        return self._source.with_rows()
-
-
-def _has_columns_for(own: Design, other: Design) -> bool:
-    weights = {*other.spec.freq_weights.values(), *other.spec.sampling_weights.values()}
-    return {*other.frame} - weights <= {*own.frame}

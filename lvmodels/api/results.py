@@ -1,42 +1,216 @@
-"""The results that every fit returns."""
+"""The results that every fit returns. Each member hands its work to a function of the estimate."""
 
-from typing import Any
+from copy import copy
+from functools import cached_property
+from typing import Any, Self
 
+import pandas as pd
+from statsmodels.base.model import GenericLikelihoodModelResults
+
+from lvmodels import storage
+from lvmodels.api import saving
 from lvmodels.api.delegation import attribute, method
-from lvmodels.api.saving import SavingMixin
-from lvmodels.diagnostics.fit_checks import FitCheckMixin
-from lvmodels.diagnostics.identification.verdict import IdentificationMixin
-from lvmodels.factor import item_response, rotated
+from lvmodels.core.structure import Kind
+from lvmodels.diagnostics import comparison, goodness, moment_matching
+from lvmodels.diagnostics.identification import verdict
+from lvmodels.estimate.fit import Integration
+from lvmodels.factor import item_response, plots, rotated
 from lvmodels.factor import loadings as factors
-from lvmodels.factor import plots as factor_plots
-from lvmodels.factor.items import kept_items
-from lvmodels.inference.derived import VarianceMixin
-from lvmodels.inference.estimate import Overview
-from lvmodels.inference.hypotheses import HypothesisMixin
-from lvmodels.predict.classes import ClassMixin
-from lvmodels.predict.predictions import PredictionMixin
-from lvmodels.predict.scores import ScoreMixin
-from lvmodels.report.summary import SummaryMixin
-from lvmodels.resample.resampling import ResamplingMixin
+from lvmodels.inference import derived, hypotheses
+from lvmodels.inference import profile as profiles
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.wald import wald_of_params
+from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores
+from lvmodels.report import summary as summaries
+from lvmodels.report import trace as traces
+from lvmodels.resample import bootstrap as bootstraps
+from lvmodels.resample import influence, null_distribution, simulation
 
 
-class LatentResults(
-    ResamplingMixin,
-    PredictionMixin,
-    FitCheckMixin,
-    IdentificationMixin,
-    ClassMixin,
-    ScoreMixin,
-    VarianceMixin,
-    HypothesisMixin,
-    SavingMixin,
-    SummaryMixin,
-):
+class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     """A maximum-likelihood fit of a latent variable model.
 
     It has statsmodels' usual members (`params`, `bse`, `conf_int`, `t_test`, `summary` and so on),
     always labelled, and on the scale that the summary prints.
     """
+
+    use_t = False
+
+    def __init__(self, model: Any, estimate: Estimate) -> None:
+        # statsmodels' constructor expects unlabelled arrays and one parameter for each free one.
+        self._model, self._estimate = model, estimate
+        self.cov_type = estimate.request.cov_type
+        self.cov_kwds = {"description": estimate.request.description}
+
+    def _presenting(self, estimate: Estimate) -> Self:
+        """Another estimate, which may be of another design, as results."""
+        same = estimate.source is self._estimate.source
+        return type(self)(
+            self._model if same else type(self._model)(estimate.model_design), estimate
+        )
+
+    def __repr__(self) -> str:
+        state = "" if self.converged else ", not converged"
+        return (
+            f"<{type(self).__name__} of {type(self._model).__name__}: llf={self.llf:.3f}, "
+            f"k_params={self.k_params}{state}>"
+        )
+
+    @cached_property
+    def model(self) -> Any:
+        """The model that was fitted."""
+        return self._model._naming(self._estimate.parameters.param_names)
+
+    # ---- Estimates
+
+    @cached_property
+    def params(self) -> pd.Series:
+        """The estimates, on the printed scale. Fixed parameters are left out."""
+        return self._estimate.params
+
+    @cached_property
+    def bse(self) -> pd.Series:
+        """Standard errors; NaN for a parameter on the boundary or not identified."""
+        return self._estimate.bse
+
+    @cached_property
+    def tvalues(self) -> pd.Series:
+        """z statistics; NaN for SDs and dispersions, for which zero is the edge of the range."""
+        return self._estimate.parameters.labelled(wald_of_params(self._estimate).statistics)
+
+    @cached_property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values of `tvalues`."""
+        return self._estimate.parameters.labelled(wald_of_params(self._estimate).pvalues)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Confidence intervals, in columns 0 and 1.
+
+        Those of SDs and dispersions are formed on the log scale, and those of correlations on
+        Fisher's z scale, so that they stay in range.
+        """
+        limits = wald_of_params(self._estimate).intervals(alpha)
+        return pd.DataFrame(limits, index=self._estimate.parameters.index)
+
+    @property
+    def fe_params(self) -> pd.Series:
+        """The fixed effects."""
+        return self.params[self._estimate.parameters.params_of_kind(Kind.FIXED)]
+
+    @property
+    def bse_fe(self) -> pd.Series:
+        """The standard errors of the fixed effects."""
+        return self.bse[self.fe_params.index]
+
+    @property
+    def normalized_cov_params(self) -> pd.DataFrame:
+        """`cov_params` divided by `scale`."""
+        return self.cov_params() / self.scale
+
+    scale = attribute(derived.scale)
+    variances = attribute(derived.variances)
+    exp_params = method(derived.exp_params)
+    delta_method = method(derived.delta_method)
+    summary = method(summaries.summary)
+
+    # ---- The fit as a whole
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood with all its constants; a pseudo-likelihood under sampling weights."""
+        return self._estimate.llf
+
+    @property
+    def k_params(self) -> int:
+        """The number of free parameters."""
+        return self._estimate.k_params
+
+    @property
+    def nobs(self) -> float:
+        """The rows of the frame that were used, times their frequencies."""
+        return self._estimate.nobs
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return self._estimate.aic
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion, with `nobs` as the sample size."""
+        return self._estimate.bic
+
+    k_constant = attribute(derived.k_constant)
+
+    @property
+    def df_modelwc(self) -> int:
+        """`k_params`."""
+        return self.k_params
+
+    @property
+    def df_model(self) -> int:
+        """The free parameters other than the intercept."""
+        return self.k_params - self.k_constant
+
+    @property
+    def df_resid(self) -> float:
+        """`nobs` less the free parameters."""
+        return self._estimate.df_resid
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fit reached a maximum."""
+        return self._estimate.converged
+
+    @property
+    def integration(self) -> Integration:
+        """The rule that was used, with its ``llf_error`` and ``estimate_shift``."""
+        return self._estimate.maximum.integration
+
+    @property
+    def mle_retvals(self) -> dict[str, Any]:
+        """How the optimiser ended: ``converged``, ``iterations`` and ``message``."""
+        fit = self._estimate.maximum
+        return {"converged": self.converged, "iterations": fit.iterations, "message": fit.message}
+
+    # ---- Tests and intervals
+
+    cov_params = method(hypotheses.cov_params)
+    covjac = attribute(hypotheses.covjac)
+    covjhj = attribute(hypotheses.covjhj)
+    t_test = method(hypotheses.t_test)
+    t_test_pairwise = method(hypotheses.t_test_pairwise)
+    wald_test = method(hypotheses.wald_test)
+    wald_test_terms = method(hypotheses.wald_test_terms)
+    profile = method(profiles.profile)
+    compare_lr_test = method(comparison.compare_lr_test)
+
+    # ---- Prediction
+
+    predict = method(predictions.predict)
+    get_prediction = method(predictions.get_prediction)
+    get_residuals = method(predictions.get_residuals)
+    fittedvalues = attribute(predictions.fittedvalues)
+    resid = attribute(predictions.resid)
+    resid_pearson = attribute(predictions.resid_pearson)
+    resid_deviance = attribute(predictions.resid_deviance)
+    resid_anscombe = attribute(predictions.resid_anscombe)
+    get_margeff = method(margins.get_margeff)
+    plot_prediction = method(curves.plot_prediction)
+    icc = method(intraclass.icc)
+
+    # ---- Latent variables and classes
+
+    latent_scores = method(scores.latent_scores)
+    random_effects = attribute(scores.random_effects)
+    random_effects_cov = attribute(scores.random_effects_cov)
+    cov_re = attribute(scores.cov_re)
+    mass_points = method(classes.mass_points)
+    class_probs = attribute(classes.class_probs)
+    class_posteriors = attribute(classes.class_posteriors)
+    class_profiles = attribute(classes.class_profiles)
+
+    # ---- Factors
 
     loadings = attribute(factors.loadings)
     std_loadings = attribute(factors.std_loadings)
@@ -44,19 +218,81 @@ class LatentResults(
     unique_variances = attribute(factors.unique_variances)
     communalities = attribute(factors.communalities)
     factor_corr = attribute(factors.factor_corr)
-    irt_params = method(item_response.irt_params)
-    plot_loadings = method(factor_plots.plot_loadings)
-    plot_items = method(factor_plots.plot_items)
-    plot_information = method(factor_plots.plot_information)
     rotate = method(rotated.rotate)
     rotation_matrix = attribute(rotated.rotation_matrix)
+    irt_params = method(item_response.irt_params)
+    plot_loadings = method(plots.plot_loadings)
+    plot_items = method(plots.plot_items)
+    plot_information = method(plots.plot_information)
 
-    def _describe(self, overview: Overview) -> None:
-        share = factors.factor_overview(self._estimate)
-        overview.facts |= share.facts
-        overview.tables += share.tables
-        overview.notes += share.notes
-        super()._describe(overview)
+    # ---- Diagnostics
 
-    def _lasting_extras(self) -> dict[str, Any]:
-        return super()._lasting_extras() | {"items": kept_items(self._estimate)}
+    identification = method(verdict.identification)
+    on_boundary = attribute(verdict.on_boundary)
+    gof = method(goodness.gof)
+    latent_moments = method(moment_matching.latent_moments)
+
+    # ---- Resampling
+
+    simulate = method(simulation.simulate)
+    bootstrap = method(bootstraps.bootstrap)
+    bootstrap_lr_test = method(null_distribution.bootstrap_lr_test)
+    get_influence = method(influence.get_influence)
+
+    # ---- Saving
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """Save the results, to be opened by ``statsmodels.api.load`` in this or any later release.
+
+        The file is a pickle, and opening a pickle can run code: open only files that you trust.
+
+        Parameters
+        ----------
+        fname : str, path or open binary file
+            A name ending in ``.gz`` is compressed. If saving fails, an earlier file stays whole.
+        remove_data : bool
+            Leave the rows out of the file, as `remove_data` does. These results keep them.
+        """
+        results = copy(self)
+        if remove_data:
+            results.remove_data()
+        storage.save(results, fname)
+
+    def remove_data(self) -> None:
+        """Let go of the rows that were fitted.
+
+        Estimates, tests and the summary remain, as do predictions and scores for new data.
+        """
+        self.__dict__ = vars(self._presenting(saving.without_rows(self._estimate)))
+
+    def _to_plain(self) -> dict[str, Any]:
+        return {"model": storage.pack(self._model), **saving.to_plain(self._estimate)}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any], version: int) -> Self:
+        model, state = storage.unpack(plain["model"], version), saving.upgraded(plain, version)
+        return cls(model, saving.from_plain(state, model._source, type(model).__name__, model.nobs))
+
+
+class MCEMResults(LatentResults):
+    """A maximum-likelihood fit by Monte Carlo EM.
+
+    It has every member of `LatentResults`, and also the path of the run and its Monte Carlo error.
+    Standard errors come from Louis' formula for the observed information, and `llf` is the marginal
+    log-likelihood at the estimate.
+
+    Examples
+    --------
+    >>> import lvmodels as lv
+    >>> res = lv.FactorModel.from_formula(
+    ...     "mem1 + att1 + mem2 + att2 ~ 1", lv.datasets.load_leading_crowd(),
+    ...     factors=1, family="binomial", freq_weights="count").fit_mcem(rng=1)
+    >>> list(res.trace.columns[-3:])
+    ['loading[F1,att2]', 'llf', 'draws']
+    >>> bool((res.mc_se < 0.2 * res.bse).all())
+    True
+    """
+
+    trace = attribute(traces.trace)
+    mc_se = attribute(traces.mc_se)
+    plot_trace = method(traces.plot_trace)

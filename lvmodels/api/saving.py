@@ -1,142 +1,180 @@
-"""Results as plain data."""
+"""An estimate as plain data, in the current format and from earlier ones.
 
-from copy import copy
-from typing import Any, Self
+The names here are the format's own: a record may gain or rename a field without changing a file.
+"""
 
+from typing import Any
+
+from lvmodels.diagnostics.identification.verdict import fitted_weight_scale, verdict
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit, FitOptions, Integration, Status
+from lvmodels.factor.items import kept_items
 from lvmodels.inference.covariance import CovarianceRequest
+from lvmodels.inference.derived import ratio_parameters
 from lvmodels.inference.estimate import (
     AppliedRotation,
     Estimate,
     Findings,
     Kept,
+    LazyDesign,
     Overview,
     ShownParameters,
 )
-from lvmodels.report.summary import SummaryMixin
-from lvmodels.storage import pack, save, unpack
+from lvmodels.predict.classes import fitted_shares
+from lvmodels.predict.intraclass import fitted_icc
+from lvmodels.report.summary import data_facts, overview
 
-# The format's own names: a record may gain or rename a field without changing a saved file.
+Plain = dict[str, Any]
+
 _FIT = (
     *("values", "loglike", "information", "jacobian", "score", "boundary"),
-    *("converged", "message", "iterations", "start_loglikes"),
+    *("message", "iterations", "start_loglikes", "culprit"),
 )
+_OPTIONS = ("integration", "points", "starts", "maxiter")
 _INTEGRATION = (
     *("method", "rule", "points", "dimensions"),
     *("llf_error", "estimate_shift", "se_change", "accurate"),
 )
 _FINDINGS = ("flat", "undetermined", "warnings", "notes")
-_LISTING = ("names", "kinds", "reasons", "estimated", "terms")
-_STOPPED = {
-    "there may be no finite maximum": Status.DIVERGED,
-    "it reached the limit on iterations": Status.OUT_OF_STEPS,
-    "it ran into values": Status.AT_EDGE,
-    "more than max_points": Status.OUT_OF_POINTS,
-    "after ": Status.UNSETTLED,
-}
+_PARAMETERS = ("names", "kinds", "reasons", "estimated", "terms")
+_RUN = (
+    *("values", "loglikes", "draws", "window", "starts"),
+    *("covariance", "effective_share", "information_rule"),
+)
+_KEPT = ("data_facts", "ratios", "icc", "items", "shares", "verdict", "weight_scale")
 
 
-class SavingMixin(SummaryMixin):
-    def save(self, fname: Any, remove_data: bool = False) -> None:
-        """Save the results, to be opened by ``statsmodels.api.load`` in this or any later release.
-
-        The file is a pickle, and opening a pickle can run code: open only files that you trust.
-
-        Parameters
-        ----------
-        fname : str, path or open binary file
-            A name ending in ``.gz`` is compressed. If saving fails, an earlier file stays whole.
-        remove_data : bool
-            Leave the rows out of the file, as `remove_data` does. These results keep them.
-        """
-        results = copy(self)
-        if remove_data:
-            results.remove_data()
-        save(results, fname)
-
-    def remove_data(self) -> None:
-        """Let go of the rows that were fitted.
-
-        Estimates, tests and the summary remain, as do predictions and scores for new data.
-        """
-        plain = self._state() | {"extras": self._lasting_extras()}
-        self.__dict__ = self._assemble(self._model._without_rows(), plain).__dict__
-
-    def _to_plain(self) -> dict[str, Any]:
-        return {"model": pack(self._model), **self._state()}
-
-    @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
-        return cls._assemble(unpack(plain["model"]), plain)
-
-    def _state(self) -> dict[str, Any]:
-        overview = self._overview
-        return {
-            "fit": _fit_to_plain(self._maximum),
-            "shown": None if self._fit is self._maximum else _fit_to_plain(self._fit),
-            "covariance": self._covariance,
-            "cov_type": self.cov_type,
-            "cov_description": self.cov_kwds["description"],
-            "findings": _fields(self._findings, _FINDINGS),
-            "extras": self._extras,
-            "parameters": _fields(self._listing, _LISTING),
-            "summary": _fields(overview, ("title", "facts", "notes")),
-            "tables": [table.arguments for table in overview.tables],
-        }
-
-    @classmethod
-    def _assemble(cls, model: Any, plain: dict[str, Any]) -> Self:
-        extras = plain["extras"]
-        rotation = kept = run = None
-        if plain["shown"]:
-            rotation = AppliedRotation(_fit_from_plain(plain["shown"]), **extras["rotation"])
-        if "data_facts" in extras:
-            found = (
-                extras.get(name) for name in ("data_facts", "ratios", "icc", "items", "shares")
-            )
-            kept = Kept(*found, **extras["identification"])
-        if "mcem" in extras:
-            from lvmodels.estimate.mcem.fitting import Run
-
-            run = Run(**extras["mcem"])
-        tables = [Table(**arguments) for arguments in plain["tables"]]
-        estimate = Estimate(
-            source=model._source,
-            model_name=type(model).__name__,
-            nobs=model.nobs,
-            maximum=_fit_from_plain(plain["fit"]),
-            parameters=ShownParameters(**plain["parameters"]),
-            request=CovarianceRequest(plain["cov_type"], plain["cov_description"]),
-            covariance=plain["covariance"],
-            findings=Findings(**plain["findings"]),
-            rotation=rotation,
-            mcem=run,
-            npml=extras.get("npml", False),
-            kept=kept,
-            saved_overview=Overview(**plain["summary"], tables=tables),
-        )
-        return cls(model, estimate)
+def to_plain(estimate: Estimate) -> Plain:
+    """All but the design, which the model saves."""
+    summary, rotation = overview(estimate), estimate.rotation
+    return {
+        "fit": _fit_to_plain(estimate.maximum),
+        "parameters": _fields(estimate.parameters, _PARAMETERS),
+        "covariance": estimate.covariance,
+        "cov_type": estimate.request.cov_type,
+        "cov_units": estimate.request.units,
+        "findings": _fields(estimate.findings, _FINDINGS),
+        "rotation": rotation and _rotation_to_plain(rotation),
+        "mcem": estimate.mcem and _fields(estimate.mcem, _RUN),
+        "npml": estimate.npml,
+        "kept": estimate.kept and _fields(estimate.kept, _KEPT),
+        "summary": _fields(summary, ("title", "facts", "notes")),
+        "tables": [table.arguments for table in summary.tables],
+    }
 
 
-def _fields(record: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names}
+def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -> Estimate:
+    run = None
+    if plain["mcem"]:
+        from lvmodels.estimate.mcem.fitting import Run
 
-
-def _fit_to_plain(fit: Fit) -> dict[str, Any]:
-    return _fields(fit, _FIT) | {"integration": _fields(fit.integration, _INTEGRATION)}
-
-
-def _fit_from_plain(plain: dict[str, Any]) -> Fit:
-    fields = {name: plain[name] for name in _FIT if name != "converged"}
-    rule = Integration(**plain["integration"])
-    options = FitOptions(rule.method, rule.points)
-    return Fit(
-        **fields, integration=rule, cluster_scores=None, status=_status(plain), options=options
+        run = Run(**plain["mcem"])
+    tables = [Table(**arguments) for arguments in plain["tables"]]
+    return Estimate(
+        source=source,
+        model_name=model_name,
+        nobs=nobs,
+        maximum=_fit_from_plain(plain["fit"]),
+        parameters=ShownParameters(**plain["parameters"]),
+        request=CovarianceRequest(plain["cov_type"], plain["cov_units"]),
+        covariance=plain["covariance"],
+        findings=Findings(**plain["findings"]),
+        rotation=plain["rotation"] and _rotation_from_plain(plain["rotation"]),
+        mcem=run,
+        npml=plain["npml"],
+        kept=plain["kept"] and Kept(**plain["kept"]),
+        saved_overview=Overview(**plain["summary"], tables=tables),
     )
 
 
-def _status(plain: dict[str, Any]) -> Status:
-    """Format 1 says why a fit stopped only in its message."""
-    found = (status for words, status in _STOPPED.items() if words in plain["message"])
-    return Status.CONVERGED if plain["converged"] else next(found, Status.STALLED)
+def without_rows(estimate: Estimate) -> Estimate:
+    """The estimate as it would open from a file without its rows."""
+    plain = to_plain(estimate) | {"kept": _fields(_kept(estimate), _KEPT)}
+    source = LazyDesign(estimate.model_design.without_rows())
+    return from_plain(plain, source, estimate.model_name, estimate.nobs)
+
+
+def _kept(estimate: Estimate) -> Kept:
+    return Kept(
+        data_facts=data_facts(estimate),
+        ratios=ratio_parameters(estimate),
+        icc=fitted_icc(estimate),
+        items=kept_items(estimate),
+        shares=fitted_shares(estimate),
+        verdict=verdict(estimate)._asdict(),
+        weight_scale=fitted_weight_scale(estimate),
+    )
+
+
+def _fields(record: Any, names: tuple[str, ...]) -> Plain:
+    return {name: getattr(record, name) for name in names}
+
+
+def _fit_to_plain(fit: Fit) -> Plain:
+    return _fields(fit, _FIT) | {
+        "status": fit.status.name,
+        "options": _fields(fit.options, _OPTIONS),
+        "integration": _fields(fit.integration, _INTEGRATION),
+    }
+
+
+def _fit_from_plain(plain: Plain) -> Fit:
+    return Fit(
+        **{name: plain[name] for name in _FIT},
+        status=Status[plain["status"]],
+        options=FitOptions(**plain["options"]),
+        integration=Integration(**plain["integration"]),
+        cluster_scores=None,
+    )
+
+
+def _rotation_to_plain(rotation: AppliedRotation) -> Plain:
+    return _fields(rotation, ("method", "matrix", "notes")) | {"fit": _fit_to_plain(rotation.fit)}
+
+
+def _rotation_from_plain(plain: Plain) -> AppliedRotation:
+    return AppliedRotation(**plain | {"fit": _fit_from_plain(plain["fit"])})
+
+
+# ---- Earlier formats
+
+# Format 1 says why a fit stopped only in its message, which holds one of these phrases.
+_FORMAT_1_STATUS = {
+    "there may be no finite maximum": "DIVERGED",
+    "it reached the limit on iterations": "OUT_OF_STEPS",
+    "it ran into values": "AT_EDGE",
+    "more than max_points": "OUT_OF_POINTS",
+    "after ": "UNSETTLED",
+}
+
+
+def upgraded(plain: Plain, version: int) -> Plain:
+    """A state of this format, in the current one."""
+    return _from_format_1(plain) if version == 1 else plain
+
+
+def _from_format_1(plain: Plain) -> Plain:
+    extras, rotation, kept = plain["extras"], None, None
+    if plain["shown"]:
+        rotation = extras["rotation"] | {"fit": _fit_from_format_1(plain["shown"])}
+    if "identification" in extras:  # only once the rows were removed
+        kept = {name: extras.get(name) for name in _KEPT} | extras["identification"]
+    return plain | {
+        "fit": _fit_from_format_1(plain["fit"]),
+        "cov_units": plain["cov_description"].partition(" over ")[2],
+        "rotation": rotation,
+        "mcem": extras.get("mcem"),
+        "npml": extras.get("npml", False),
+        "kept": kept,
+    }
+
+
+def _fit_from_format_1(fit: Plain) -> Plain:
+    """It kept the rule that was asked for, but not the starts or the limit on steps."""
+    named = (status for phrase, status in _FORMAT_1_STATUS.items() if phrase in fit["message"])
+    rule = fit["integration"]
+    return fit | {
+        "status": "CONVERGED" if fit["converged"] else next(named, "STALLED"),
+        "options": {"integration": rule["method"], "points": rule["points"]},
+        "culprit": None,
+    }

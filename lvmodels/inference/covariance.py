@@ -22,7 +22,7 @@ class CovarianceRequest:
     """The kind of standard errors asked for; build it with `check`."""
 
     cov_type: str
-    description: str
+    units: str = ""  # that a sandwich is over, in words, such as "20 clusters of region"
     clusters: Ints | None = None  # for "cluster": the one that holds each top-level unit
 
     @classmethod
@@ -43,7 +43,7 @@ class CovarianceRequest:
                 "cov_kwds={'groups': column}, or another cov_type without cov_kwds."
             )
         if cov_type == "nonrobust":
-            return cls(cov_type, "observed information")
+            return cls(cov_type)
         if cov_kwds:
             groups = cov_kwds["groups"]
             name = groups if isinstance(groups, str) else "cov_kwds['groups']"
@@ -58,7 +58,11 @@ class CovarianceRequest:
                 f"cov_type={cov_type!r} needs at least 2 {over}, and the data have {count}. "
                 "Use cov_type='nonrobust'."
             )
-        return cls(cov_type, f"robust (sandwich) over {count:,} {over}", clusters)
+        return cls(cov_type, f"{count:,} {over}", clusters)
+
+    @property
+    def description(self) -> str:
+        return f"robust (sandwich) over {self.units}" if self.by_cluster else "observed information"
 
     @property
     def by_cluster(self) -> bool:

@@ -6,14 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lvmodels.api.delegation import attribute, method
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.differentiation import differences
 from lvmodels.core.structure import Kind
-from lvmodels.design.design import Design
 from lvmodels.inference.estimate import Estimate
-from lvmodels.inference.intervals import wald_intervals
 from lvmodels.inference.wald import (
     CORRELATION,
     POSITIVE,
@@ -198,68 +194,3 @@ def variances(estimate: Estimate) -> pd.DataFrame:
     found = wald(estimate, estimates, gradients, (lowest, np.inf))
     found.errors[found.errors == 0] = np.nan  # fixed, or at zero
     return found.table(list(products))
-
-
-class DerivedMixin(ResultsCore):
-    def icc(self, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
-        """Intraclass correlations: between two responses with equal covariates in the same unit.
-
-        Each is the share of the variance that lies at its level or above. Gaussian, binomial,
-        ordinal and multinomial responses use the latent response, whose error has the variance
-        ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts and gamma responses use the
-        observed scale. Where variances depend on covariates they are averaged over the rows.
-
-        Parameters
-        ----------
-        exog : DataFrame, optional
-            The rows to average over; by default the fitted ones.
-        alpha : float
-            Intervals are formed on the logit scale.
-
-        Returns
-        -------
-        DataFrame
-            A row for each level, within each item if there are several.
-        """
-        from lvmodels.predict.intraclass import why_no_icc
-
-        if reason := why_no_icc(self._design):
-            raise ValueError(reason)
-        if exog is not None:
-            found = self._intraclass(self._design_for(exog, responses=False, groups=False))
-        else:
-            found = self._extras.get("icc") or self._intraclass(self._fitted_design())
-        index: pd.Index = pd.Index(found["levels"])
-        if len(set(found["items"])) > 1 or len(self._design.responses) > 1:
-            index = pd.MultiIndex.from_arrays([found["items"], index], names=["item", "level"])
-        limits = wald_intervals(found["estimates"], found["errors"], alpha, proportion=True)
-        return estimate_table(index, found["estimates"], found["errors"], limits)
-
-    def _intraclass(self, design: Design) -> dict[str, Any]:
-        from lvmodels.predict.bands import derived_errors
-        from lvmodels.predict.intraclass import Intraclass
-
-        intraclass = Intraclass(design, self._fit.values)
-        with np.errstate(all="ignore"):
-            estimates, gradients = intraclass.with_gradients()
-            errors = derived_errors(self, gradients)
-        errors[errors == 0] = np.nan  # fixed, or at zero
-        items, levels = map(list, zip(*intraclass.labels, strict=True))
-        return {"items": items, "levels": levels, "estimates": estimates, "errors": errors}
-
-    def _lasting_extras(self) -> dict[str, Any]:
-        from lvmodels.predict.intraclass import why_no_icc
-
-        extras, design = super()._lasting_extras(), self._design
-        if "ratios" in extras or not design.sources:
-            return extras
-        icc = None if why_no_icc(design) else self._intraclass(design)
-        return extras | {"ratios": ratio_parameters(self._estimate), "icc": icc}
-
-
-class VarianceMixin(ResultsCore):
-    exp_params = method(exp_params)
-    delta_method = method(delta_method)
-    variances = attribute(variances)
-    scale = attribute(scale)
-    k_constant = attribute(k_constant)

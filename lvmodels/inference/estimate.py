@@ -85,6 +85,9 @@ class ShownParameters:
     def of_kind(self, *kinds: Kind) -> Bools:
         return np.array([kind in kinds for kind in self.kinds], dtype=bool)
 
+    def params_of_kind(self, *kinds: Kind) -> Bools:
+        return self.of_kind(*kinds)[self.estimated]
+
     @cached_property
     def bounds(self) -> tuple[Floats, Floats]:
         """The lowest and the highest that each of `params` can be."""

@@ -17,8 +17,6 @@ from statsmodels.stats.contrast import (
 )
 from statsmodels.tools.sm_exceptions import ValueWarning
 
-from lvmodels.api.delegation import attribute, method
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats
 from lvmodels.core.weights import unit_frequencies
 from lvmodels.design.constraints import parse_equalities
@@ -297,13 +295,3 @@ def _contrast_precision(estimate: Estimate, matrix: Floats, cov_p: Any) -> tuple
     kept = sizes > _REDUNDANT
     axes = axes[:, kept] * weights[:, None]
     return (axes / sizes[kept]) @ axes.T, int(kept.sum())
-
-
-class HypothesisMixin(ResultsCore):
-    cov_params = method(cov_params)
-    t_test = method(t_test)
-    wald_test = method(wald_test)
-    wald_test_terms = method(wald_test_terms)
-    t_test_pairwise = method(t_test_pairwise)
-    covjac = attribute(covjac)
-    covjhj = attribute(covjhj)

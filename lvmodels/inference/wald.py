@@ -104,7 +104,7 @@ class DeltaMethod:
         finite, at_edge = np.isfinite(chart).all(axis=1), np.isin(estimated, fit.boundary)
         # The chart is smooth through an SD of zero or singular correlations. Holding one of those
         # would drop the part of a change that cancels what the others do.
-        smooth = estimate.parameters.of_kind(Kind.SD, Kind.CORR)[estimated] & finite
+        smooth = estimate.parameters.params_of_kind(Kind.SD, Kind.CORR) & finite
         held = at_edge & ~smooth
         unknown = estimate.undetermined[estimated] & ~at_edge & ~moves_along(chart, flat)
         self._unknown = jacobian[:, unknown]

@@ -13,6 +13,8 @@ from statsmodels.iolib.smpickle import load_pickle
 
 import lvmodels as lv
 from lvmodels import storage
+from lvmodels.design.design import Design
+from lvmodels.estimate.fit import FitOptions, Status
 
 SAVED = sorted((Path(__file__).parents[1] / "reference" / "saved").glob("format-*/*.pkl"))
 
@@ -31,9 +33,48 @@ def test_files_of_every_format_still_open(path):
     res = load_pickle(path)
     assert res.params.to_dict() == expected["params"]
     assert res.llf == expected["llf"]
-    assert np.allclose(res.bse, expected["bse"])
+    assert np.allclose(res.bse, expected["bse"], equal_nan=True)
     assert np.allclose(res.latent_scores(data=new).mean, expected["scores"], atol=2e-3)
     assert f"{res.llf:.3f}" in str(res.summary())
+
+
+@pytest.mark.parametrize(
+    "folder", sorted({path.parent for path in SAVED}), ids=lambda folder: folder.name
+)
+def test_files_of_every_format_fill_the_whole_record(folder):
+    def opened(name):
+        """Saved once more, so that what an earlier format gave must last in the current one."""
+        return pickle.loads(pickle.dumps(load_pickle(folder / f"{name}.pkl")))
+
+    stopped = opened("unconverged")._estimate.maximum
+    assert stopped.status is Status.OUT_OF_STEPS
+    assert (stopped.options.integration, stopped.options.points) == ("adaptive", 5)
+    mixed, bare = opened("mixed"), opened("mixed-without-data")
+    assert mixed._estimate.maximum.status is Status.CONVERGED
+    assert mixed.cov_kwds == {"description": "robust (sandwich) over 15 clusters of g"}
+    pd.testing.assert_frame_equal(bare.icc(), mixed.icc())
+    pd.testing.assert_frame_equal(bare.exp_params(), mixed.exp_params())
+    assert str(bare.identification().summary()) == str(mixed.identification().summary())
+    rotated = opened("rotated")
+    assert list(rotated.variances.index[:3]) == ["var[F1]", "var[F2]", "cov[F1,F2]"]
+    assert np.allclose(rotated.rotate("varimax").rotate("oblimin").params, rotated.params, 0, 1e-5)
+    assert len(opened("mcem").trace) == 20
+    npml = opened("npml-without-data")
+    assert npml._estimate.npml and npml.cov_re.shape == (1, 1)
+
+
+def test_a_loaded_fit_keeps_its_options(logit):
+    res = logit.model.fit(integration="adaptive", points=7, starts=2, maxiter=500)
+    loaded = pickle.loads(pickle.dumps(res))
+    assert loaded._estimate.maximum.options == FitOptions("adaptive", 7, 2, 500)
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_estimates_and_the_summary_need_no_design(path, monkeypatch):
+    monkeypatch.delattr(Design, "from_plain")
+    res = load_pickle(path)
+    assert res.conf_int().index.equals(res.pvalues.index)
+    assert all(name in str(res.summary()) for name in res.params.index)
 
 
 def test_there_are_files_of_the_current_format():

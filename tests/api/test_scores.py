@@ -5,6 +5,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import lvmodels as lv
+from lvmodels.integrate.choice import posterior_of
 
 matplotlib.use("agg")
 EFFECT = "school:Intercept"
@@ -178,7 +179,8 @@ def test_common_factors_are_scored_alike_with_the_unique_ones_integrated_apart()
     res = lv.BinomialFactorModel.from_formula(
         "y0 + y1 + y2 + y3 ~ 1", items, factors=1, trials=6
     ).fit()
-    scores, (joint,) = res.latent_scores(), res._posterior
+    scores = res.latent_scores()
+    (joint,) = posterior_of(res._estimate.design.problem, res._estimate.values).moments()
     assert list(scores.mean) == ["F1"]
     assert np.allclose(scores.mean.F1, joint.mean[:, 0], atol=2e-3)
     assert np.allclose(scores.sd.F1**2, joint.cov[:, 0, 0], atol=2e-3)

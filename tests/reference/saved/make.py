@@ -36,6 +36,10 @@ def fits(data):
     yield "mixed", mixed, False
     yield "mixed-without-data", mixed, True
     yield "rotated", factors.fit(rotation="oblimin"), False
+    counts = lv.GLLAMM.from_formula("y ~ x + (1 | g)", data, family="poisson")
+    yield "mcem", counts.fit_mcem(iterations=20, draws=100, rng=0), False
+    yield "npml-without-data", counts.fit_npml(), True
+    yield "unconverged", counts.fit({"x": 0.5}, integration="adaptive", points=5, maxiter=1), False
 
 
 if __name__ == "__main__":
