@@ -56,6 +56,7 @@ class LatentResponses:
         design, parts = observations.design, observations.parts
         _check_latent_responses(design)
         self.structure = design.problem.structure
+        self._positive = self.structure.of_range(Range.POSITIVE)
         groups = np.zeros(len(design.index), dtype=int) if groups is None else groups
         self.groups = int(groups.max()) + 1
         self.labels = list(design.index[design.used]) if by_row else observations.labels
@@ -92,9 +93,13 @@ class LatentResponses:
             terms += _membership_averages(design, mixture.level, groups, numbers)
             self._log_odds.append(numbers[:, 1:])
             count += numbers.size
-        variables = np.arange(len(self.structure.variables))
-        joined = AverageTerms.joined(terms)
-        self._predictors = AveragePredictors(self.structure, joined, count, variables)
+        locations, variables = (
+            self._numbers[..., 0].ravel(),
+            np.arange(len(self.structure.variables)),
+        )
+        self._predictors = AveragePredictors(
+            self.structure, AverageTerms.joined(terms), count, locations, variables
+        )
 
         names = [
             [f"{label},{cut}" for cut in response.cuts] if response.family.n_cuts else [label]
@@ -113,15 +118,13 @@ class LatentResponses:
     @np.errstate(all="ignore")
     def stacked(self, values: Floats, correlated: int | None = None) -> Standardised:
         """Analytic in the values. Only the first ``correlated`` groups get parts, if given."""
-        feasible = (values.real >= 0) | ~self.structure.of_range(Range.POSITIVE)
-        values = np.where(feasible.all(axis=1, keepdims=True), values, np.nan)
-        predictors, locations = self._predictors, self._numbers[..., 0]
-        constants = predictors.constants(values)
-        shares = [shares_from_log_odds(constants[:, numbers]) for numbers in self._log_odds]
-        latent = LatentDistribution(self.structure, values[:, None], shares=shares)
-        constants = constants + predictors.explained(values, latent.slopes[:, 0])
-        loadings = predictors.loadings(values, locations.ravel())
+        structure, locations = self.structure, self._numbers[..., 0]
+        values = np.where((values.real[:, self._positive] < 0).any(axis=1)[:, None], np.nan, values)
+        slopes = LatentDistribution(structure, values).slopes if structure.regressions else None
+        constants, loadings = self._predictors.at(values, slopes)
         loadings = loadings.reshape(len(values), *locations.shape, loadings.shape[-1])
+        shares = [shares_from_log_odds(constants[:, numbers]) for numbers in self._log_odds]
+        latent = LatentDistribution(structure, values[:, None], shares=shares)
         error_mean, error_variance, cuts = self._errors_and_cuts(constants[:, self._numbers])
 
         # These are (stack, groups, items), and the loadings have the variables as a further axis.

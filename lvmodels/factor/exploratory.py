@@ -9,7 +9,6 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.core.roles import paths_into
 from lvmodels.design.design import Design
-from lvmodels.inference.estimate import oblique_design
 from lvmodels.spec.rotation import RotationMethod
 
 
@@ -59,9 +58,6 @@ class Exploratory:
                 f"{', '.join(self.corr_names)} = {values[size:]} do not form a positive definite "
                 "matrix. Give correlations nearer to zero."
             ) from None
-
-    def oblique_design(self) -> Design:
-        return oblique_design(self._design)
 
     @property
     def labels(self) -> list[str]:

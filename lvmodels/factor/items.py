@@ -107,7 +107,9 @@ class Items:
         predictor, variable, parameter = layout["entries"][:, :3].T.astype(int)
         no_covariate, count = np.full(len(predictor), -1), self.items[-1].predictors.stop
         terms = AverageTerms(predictor, parameter, variable, no_covariate, layout["entries"][:, 3])
-        self._predictors = AveragePredictors(structure, terms, count, self._shared)
+        self._predictors = AveragePredictors(
+            structure, terms, count, self.row_predictors, self._shared
+        )
 
         row = places(self.row_predictors, count)[predictor]
         own = (row >= 0) & (roles[variable] == "unique")
@@ -120,8 +122,7 @@ class Items:
 
     def at(self, values: Floats) -> ItemModel:
         """A row's variance is ``loadings @ Cov(eta) @ loadings + unique``."""
-        constants = self._predictors.constants(values)
-        loadings = self._predictors.loadings(values, self.row_predictors)
+        constants, loadings = self._predictors.at(values)
         cov = LatentDistribution(self._structure, values, self._shared).cov
 
         own = values[:, self._own_sds] ** 2 * (self._own_sds >= 0)

@@ -10,8 +10,6 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from lvmodels.api.delegation import method
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats
 from lvmodels.core.differentiation import COMPLEX_STEP, directional
 from lvmodels.design.design import Design
@@ -234,11 +232,3 @@ def _trouble(method: RotationMethod, rotation: "Rotation") -> str:
     else:
         return ""
     return f"The {method.name} rotation {cause}, so its loadings have no standard errors. {remedy}"
-
-
-class RotationMixin(ResultsCore):
-    _rotated_alike = method(rotated_alike)
-    _shown_values = method(rotated_values)
-
-    def _rotated(self, method: RotationMethod | None, stacklevel: int) -> Any:
-        return self._presenting(rotate_by(self._estimate, method))

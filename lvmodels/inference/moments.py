@@ -172,46 +172,44 @@ class AverageTerms(NamedTuple):
 
 
 class AveragePredictors:
-    """Predictors ``constants + loadings @ eta``, for some of the latent variables ``eta``."""
+    """``count`` predictors, each ``constant + loadings @ eta``, for a stack of values.
+
+    Loadings are given for the predictors in ``rows``, on the latent ``variables``.
+    """
 
     def __init__(
-        self, structure: Structure, terms: AverageTerms, count: int, variables: Ints
+        self, structure: Structure, terms: AverageTerms, count: int, rows: Ints, variables: Ints
     ) -> None:
-        self._structure, self._terms, self._count = structure, terms, count
-        self._column = places(variables, len(structure.variables) + 1)[terms.variable]
-        self._width = len(variables)
+        self._structure, self._shape = structure, (len(rows), len(variables))
+        row = places(rows, count)[terms.predictor]
+        column = places(variables, len(structure.variables) + 1)[terms.variable]
+        width = len(structure.parameters) + 1
 
-    def constants(self, values: Floats) -> Floats:
-        """(stack, predictors) with every latent variable at zero."""
-        return multipliers(self._structure, values) @ self._constants.T
+        def summing(chosen: Bools, targets: Ints, height: int) -> Any:
+            at = (targets[chosen], terms.parameter[chosen] % width)
+            return sparse.csr_array((terms.weight[chosen], at), (height, width))
 
-    def loadings(self, values: Floats, predictors: Ints) -> Floats:
-        """(stack, these predictors, variables)"""
-        terms, width = self._terms, self._width
-        row = places(predictors, self._count)[terms.predictor]
-        own = (row >= 0) & (self._column >= 0) & (terms.covariate < 0)
-        summing = self._summing(own, row * width + self._column, len(predictors) * width)
-        loadings = multipliers(self._structure, values) @ summing.T
-        return loadings.reshape(len(values), len(predictors), width)
-
-    def explained(self, values: Floats, slopes: Floats) -> Floats:
-        """(stack, predictors): the average of ``loadings @ slopes @ w``."""
-        terms = self._terms
-        own = np.flatnonzero((self._column >= 0) & (terms.covariate >= 0))
-        products = multipliers(self._structure, values)[:, terms.parameter[own]]
-        products = products * slopes[:, self._column[own], terms.covariate[own]]
+        self._constants = summing(terms.variable < 0, terms.predictor, count)
+        direct = (row >= 0) & (column >= 0) & (terms.covariate < 0)
+        self._loadings = summing(direct, row * len(variables) + column, len(rows) * len(variables))
+        own = np.flatnonzero((column >= 0) & (terms.covariate >= 0))
+        self._indirect = terms.parameter[own], column[own], terms.covariate[own]
         at = (terms.predictor[own], np.arange(len(own)))
-        return products @ sparse.csr_array((terms.weight[own], at), (self._count, len(own))).T
+        self._explained = sparse.csr_array((terms.weight[own], at), (count, len(own)))
 
-    @cached_property
-    def _constants(self) -> Any:
-        return self._summing(self._terms.variable < 0, self._terms.predictor, self._count)
+    def at(self, values: Floats, slopes: Floats | None = None) -> tuple[Floats, Floats]:
+        """The (stack, predictors) constants and the (stack, rows, variables) loadings.
 
-    def _summing(self, chosen: Bools, rows: Ints, height: int) -> Any:
-        """(height, multipliers): the sparse matrix that adds the chosen terms to their rows."""
-        terms, width = self._terms, len(self._structure.parameters) + 1
-        at = (rows[chosen], terms.parameter[chosen] % width)
-        return sparse.csr_array((terms.weight[chosen], at), shape=(height, width))
+        Given `LatentDistribution.slopes`, the constants include the average of
+        ``loadings @ slopes @ w``, which is the part that the structural covariates explain.
+        """
+        by_parameter = multipliers(self._structure, values).T
+        constants = self._constants @ by_parameter
+        if slopes is not None:
+            parameter, variable, covariate = self._indirect
+            products = by_parameter[parameter] * slopes[:, variable, covariate].T
+            constants = constants + self._explained @ products
+        return constants.T, (self._loadings @ by_parameter).T.reshape(len(values), *self._shape)
 
 
 def multipliers(structure: Structure, values: Floats) -> Floats:
