@@ -72,10 +72,6 @@ class Chart:
         return self.transform.structure
 
     @property
-    def coding(self) -> Transform:
-        return self.transform
-
-    @property
     def size(self) -> int:
         return len(self.coordinates)
 

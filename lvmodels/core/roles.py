@@ -1,4 +1,4 @@
-"""The part that each parameter plays, as the terms of a problem show it."""
+"""How the parameters act on the latent variables and the predictors."""
 
 from functools import cached_property
 
@@ -7,7 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section
 from lvmodels.core.restrictions import Restrictions
-from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.core.structure import Kind, Structure
 
 
 def column_sizes(section: Section) -> Floats:
@@ -67,10 +67,10 @@ class Roles:
     @cached_property
     def owner(self) -> Ints:
         """The latent variable that each parameter multiplies, or -1."""
-        owner = np.full(len(self.structure.parameters) + 1, -1)
-        latent = self.terms.variable >= 0
-        owner[self.terms.parameter[latent]] = self.terms.variable[latent]
-        return owner[:-1]
+        parameters = self.structure.parameters
+        first = [one.variables[0] if one.variables else -1 for one in parameters]
+        of_distribution = self.structure.of_kind(Kind.SD, Kind.CORR, Kind.PATH, Kind.LOCATION)
+        return np.where(of_distribution, -1, np.array(first, dtype=int))
 
     @cached_property
     def loading_of(self) -> Ints:
@@ -102,11 +102,8 @@ class Roles:
     def signed(self) -> Bools:
         """(variables, parameters): the parameters that change sign with a latent variable."""
         structure = self.structure
-        signed = self.loading_of == np.arange(len(structure.variables))[:, None]
-        joined = arrow_table(structure.paths + structure.correlations)
-        regressions = arrow_table(structure.regressions)
-        signed[joined[0], joined[2]] = signed[joined[1], joined[2]] = True
-        signed[regressions[0], regressions[2]] = True
-        for row, variable in zip(signed, structure.variables, strict=True):
-            row[list(variable.locations)] = True
+        signed = np.zeros((len(structure.variables), len(structure.parameters)), dtype=bool)
+        kinds = structure.of_kind(Kind.LOADING, Kind.PATH, Kind.CORR, Kind.LOCATION)
+        for number in np.flatnonzero(kinds):
+            signed[structure.parameters[number].variables, number] = True
         return signed

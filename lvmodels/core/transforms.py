@@ -89,10 +89,6 @@ class Transform:
     centrings: tuple[Centring, ...] = ()
     ordered_cuts: OrderedCuts | None = None
 
-    @property
-    def ladder(self) -> OrderedCuts | None:
-        return self.ordered_cuts
-
     @cached_property
     def sds(self) -> Ints:
         """The parameter that is each variable's SD; `ZERO` if it is discrete."""

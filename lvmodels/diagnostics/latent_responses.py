@@ -119,7 +119,8 @@ class LatentResponses:
     def stacked(self, values: Floats, correlated: int | None = None) -> Standardised:
         """Analytic in the values. Only the first ``correlated`` groups get parts, if given."""
         structure, locations = self.structure, self._numbers[..., 0]
-        values = np.where((values.real[:, self._positive] < 0).any(axis=1)[:, None], np.nan, values)
+        out_of_range = np.any(values.real[:, self._positive] < 0, axis=1, keepdims=True)
+        values = np.where(out_of_range, np.nan, values)
         slopes = LatentDistribution(structure, values).slopes if structure.regressions else None
         constants, loadings = self._predictors.at(values, slopes)
         loadings = loadings.reshape(len(values), *locations.shape, loadings.shape[-1])

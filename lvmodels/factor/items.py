@@ -16,8 +16,7 @@ from lvmodels.core.problem import Problem, Section
 from lvmodels.core.weights import observation_weights
 from lvmodels.data.records import Response
 from lvmodels.design.design import Design
-from lvmodels.design.sections import engine_family
-from lvmodels.families.base import Family
+from lvmodels.families import Family
 from lvmodels.inference.estimate import Estimate, cached
 from lvmodels.inference.moments import (
     NEAR_ZERO,
@@ -64,10 +63,13 @@ def kept_items(estimate: Estimate) -> dict[str, Any] | None:
 
 class Item(NamedTuple):
     response: Response
-    family: Family
     predictors: slice
     trials: float
     rows: list[int]  # one, or one for each category of a multinomial item after the first
+
+    @property
+    def family(self) -> Family:
+        return self.response.family
 
 
 class ItemModel(NamedTuple):
@@ -95,9 +97,8 @@ class Items:
         self.row_predictors = np.array([predictor for _, _, predictor in layout["rows"]])
         self.items = []
         for response, start, count, trials in layout["items"]:
-            record = design.responses[response]
-            family, predictors = engine_family(record, count), slice(start, start + count)
-            self.items.append(Item(record, family, predictors, trials, []))
+            predictors = slice(start, start + count)
+            self.items.append(Item(design.responses[response], predictors, trials, []))
         for row, (_, item, _) in enumerate(layout["rows"]):
             self.items[item].rows.append(row)
 

@@ -159,8 +159,8 @@ class AverageTerms(NamedTuple):
             inside = np.flatnonzero((column >= 0) & (column < predictor.design.shape[1]))
             weights = (averaging @ predictor.design)[:, column[inside]] * terms.weight[inside]
             cell, term = np.nonzero(weights)
-            sources = (array[inside[term]] for array in terms[1:4])
-            found.append(cls(own[cell], *sources, weights[cell, term]))
+            parameter, variable, covariate = (array[inside[term]] for array in terms[1:4])
+            found.append(cls(own[cell], parameter, variable, covariate, weights[cell, term]))
             if predictor.offset is not None:
                 none = np.full(len(own), -1)
                 found.append(cls(own, none, none, none, averaging @ predictor.offset))
