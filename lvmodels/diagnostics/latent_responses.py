@@ -16,7 +16,6 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.differentiation import COMPLEX_STEP
 from lvmodels.core.problem import Section, is_membership
 from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
@@ -144,13 +143,6 @@ class LatentResponses:
         """The correlations of items that share units as in the data, or all if ``together``."""
         shared = np.logical_or.accumulate(self.meetings[::-1])[::-1] | together
         return np.where(np.eye(len(self.labels)), 1, (parts * shared).sum(axis=-3))
-
-    def nudged(self, values: Floats, directions: Floats, correlated: int) -> Standardised:
-        return self.stacked(values + 1j * COMPLEX_STEP * directions.T, correlated)
-
-    @staticmethod
-    def slopes(nudged: Floats) -> Floats:
-        return nudged.imag / COMPLEX_STEP
 
     def _errors_and_cuts(self, eta: Floats) -> tuple[Floats, Floats, Floats]:
         """The errors' means and variances, and the cuts, from (..., items, predictors)."""
