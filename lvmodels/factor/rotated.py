@@ -102,8 +102,8 @@ def rotation_matrix(estimate: Estimate) -> pd.DataFrame:
     unturned = checked_method(estimate.model_design, "none")
     if unturned is None:
         return pd.DataFrame(1.0, index=["F1"], columns=["F1"])
-    rotator = _rotator(estimate.unrotated)
-    axes, names = rotator.rotation(estimate.maximum.values, unturned).matrix, rotator.factors.names
+    turner = _rotator(estimate.unrotated)
+    axes, names = turner.rotation(estimate.maximum.values, unturned).matrix, turner.factors.names
     applied = np.eye(len(names)) if estimate.rotation is None else estimate.rotation.matrix
     return pd.DataFrame(axes.T @ applied, index=names, columns=names)
 
@@ -122,16 +122,16 @@ def rotate_by(estimate: Estimate, method: RotationMethod | None) -> Estimate:
     """None, which a single factor gives, leaves the estimate as it is."""
     if method is None:
         return estimate
-    rotator = _rotator(estimate.unrotated)
-    rotation, notes = rotator.rotation(estimate.maximum.values, method), []
+    turner = _rotator(estimate.unrotated)
+    rotation, notes = turner.rotation(estimate.maximum.values, method), []
     if trouble := _trouble(method, rotation):
         warn(trouble, ConvergenceWarning)
         notes.append(trouble)
-    if left_out := list(compress(rotator.factors.labels, ~rotator.counted)):
+    if left_out := list(compress(turner.factors.labels, ~turner.counted)):
         notes.append(f"The rotation ignores the undetermined loadings of {listed(left_out)}.")
     # A promax rotation that fails is left at its varimax step.
     applied = asdict(replace(rotation.method, target=method.target))
-    fit = rotator.rotated_fit(rotation)
+    fit = turner.rotated_fit(rotation)
     return estimate.rotated(AppliedRotation(fit, applied, rotation.matrix, notes))
 
 
@@ -150,13 +150,13 @@ def rotated_alike(estimate: Estimate, values: Floats) -> Floats:
     """Another fit's values under the estimate's method, with factors matched to the estimate's."""
     if (applied := estimate.rotation) is None:
         return values
-    rotator = _rotator(estimate.unrotated)
-    rotation = rotator.rotation(values, RotationMethod(**applied.method))
-    shown = rotator.standardised(estimate.maximum.values[None])[0] @ applied.matrix
+    turner = _rotator(estimate.unrotated)
+    rotation = turner.rotation(values, RotationMethod(**applied.method))
+    shown = turner.standardised(estimate.maximum.values[None])[0] @ applied.matrix
     agreement = shown.T @ rotation.loadings
     places, order = linear_sum_assignment(np.abs(agreement), maximize=True)
     matrix = rotation.matrix[:, order] * np.copysign(1, agreement[places, order])
-    return rotator.factors.turn(values, matrix, applied.oblique)
+    return turner.factors.turn(values, matrix, applied.oblique)
 
 
 @cached

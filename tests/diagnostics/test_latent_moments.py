@@ -4,6 +4,9 @@ import pytest
 from scipy.stats import gumbel_r, norm
 
 import lvmodels as lv
+from lvmodels.core.differentiation import differences, gradients
+from lvmodels.diagnostics.latent_responses import LatentResponses
+from lvmodels.diagnostics.observations import Observations
 
 FACTOR = {"factors": {"F": "a + b + c"}, "family": "binomial", "link": "probit"}
 
@@ -170,3 +173,24 @@ def test_variances_are_matched_level_by_level():
     np.testing.assert_allclose(matched, [*outer.params, 0], atol=2e-3)
     with pytest.raises(ValueError, match="No parameters"):
         outer.model.match_moments(model("(1 | a/b)", "logit").fit())
+
+
+@pytest.mark.parametrize(
+    "model, options",
+    [
+        (lv.FactorModel, FACTOR | {"family": "ordinal", "structural": "F ~ x", "scale": "x"}),
+        (lv.LatentClassModel, {"classes": 2, "family": "binomial", "membership": "x"}),
+    ],
+)
+def test_the_moments_are_analytic_in_the_values(survey, model, options):
+    data = survey(items=3, top=1 + (options["family"] == "ordinal"))
+    design = model.from_formula("a + b + c ~ 1", data, **options)._design
+    responses = LatentResponses(Observations(design), np.arange(len(data)) % 2)
+
+    def moments(values):
+        return np.hstack([part.reshape(len(values), -1) for part in responses.stacked(values)])
+
+    every = np.arange(len(design.problem.structure.names))
+    values = np.random.default_rng(0).uniform(0.3, 1, len(every))
+    expected = differences(lambda one: moments(one[None])[0], values, every, values * 1e-6)
+    np.testing.assert_allclose(gradients(moments, values, every), expected, atol=1e-7)
