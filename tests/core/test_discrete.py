@@ -80,7 +80,7 @@ def test_npml_finds_points_in_two_dimensions_whatever_the_units():
 @pytest.mark.parametrize(
     "options, arguments, message",
     [
-        ({}, {"groups": "herd"}, "groups='herd'.*groups='litter'"),
+        ({}, {"groups": "herd"}, "groups='herd'.*groupings are 'litter'"),
         ({}, {"max_points": 0}, "max_points=0"),
         ({"mass_points": {"litter": 2}, "membership": {"litter": "x"}}, {}, "membership"),
         (
