@@ -67,10 +67,6 @@ class Integrators:
                 return automatic, wanted
         return wanted, wanted
 
-    def finer(self, integrator: Integrator) -> Integrator | None:
-        """The next automatic rule. A shared grid that can go no further hands over."""
-        return integrator.finer()
-
     def general(self) -> Integrator:
         """Automatic quadrature, which suits every nested problem."""
         return self._quadrature.automatic()

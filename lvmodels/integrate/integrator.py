@@ -6,12 +6,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats
+from lvmodels.arrays import Floats
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.problem import Problem
 
 if TYPE_CHECKING:
     from lvmodels.integrate.posterior import Posterior
+
+#: Up to this `Integrator.work`, a pass costs little more than Python's overhead.
+FREE_WORK = 60_000
+#: Up to this, passes are not worth saving.
+CHEAP_WORK = 200_000
+#: Up to this, accuracy beyond the promise is worth its cost.
+MODEST_WORK = 2_000_000
+# The size of a sum of errors of random sign, in its SDs, that is seldom exceeded by much.
+_CHANCE_SDS = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +42,6 @@ class Integrator(ABC):
     """One rule for one problem."""
 
     problem: Problem
-    #: Whether coefficients are laid out as in ``Problem.live(on_factors=True)``.
-    on_factors: bool = False
     #: Whether `fallback` gives a rule.
     has_fallback: bool = False
     #: Whether the result has no integration error.
@@ -55,11 +62,8 @@ class Integrator(ABC):
 
         return QuadraturePosterior(self.problem, values)
 
-    def finer(self, clusters: Bools | None = None) -> "Integrator | None":
-        """A rule with a much smaller error, or None if none is affordable.
-
-        It is finer for at least the given clusters; None is all.
-        """
+    def finer(self) -> "Integrator | None":
+        """A rule with a much smaller error, or None if none is affordable."""
         return None
 
     def fallback(self, excess: float = np.inf) -> "Integrator | None":
@@ -75,7 +79,10 @@ class Integrator(ABC):
         return self
 
     def rough(self) -> "Integrator":
-        """The same rule at less cost: in single precision, perhaps with an approximate Hessian."""
+        """The same rule in single precision, perhaps with an approximate Hessian.
+
+        Callers outside the integrators say what they need it for: `for_steps`, `for_estimates`.
+        """
         return self
 
     def for_steps(self) -> "Integrator":
@@ -94,7 +101,7 @@ class Integrator(ABC):
 
         By default errors are taken to cancel as if at random, though perhaps by luck too well.
         """
-        return max(abs(float(changes.sum())), 1.5 * float(np.linalg.norm(changes)))
+        return max(abs(float(changes.sum())), _CHANCE_SDS * float(np.linalg.norm(changes)))
 
     @property
     def coefficient_map(self) -> type[CoefficientMap]:
@@ -115,14 +122,6 @@ class Integrator(ABC):
     @abstractmethod
     def work(self) -> float:
         """Rough cost of a pass with the Hessian, in evaluations of a density (about 25 ns each)."""
-
-
-#: Up to this `Integrator.work`, a pass costs little more than Python's overhead.
-FREE_WORK = 60_000
-#: Up to this, passes are not worth saving.
-CHEAP_WORK = 200_000
-#: Up to this, accuracy beyond the promise is worth its cost.
-MODEST_WORK = 2_000_000
 
 
 def is_cheap(integrator: Integrator) -> bool:

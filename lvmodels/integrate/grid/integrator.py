@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats
+from lvmodels.arrays import Floats
 from lvmodels.core.coefficients import CoefficientMap, FactorCoefficientMap
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import arrow_table
@@ -114,7 +114,6 @@ class SharedGrid(Integrator):
     general: Callable[[], Integrator] | None = None  # makes the rule to hand over to
     approximate_hessian: bool = False
 
-    on_factors = True
     has_fallback = True
 
     @np.errstate(all="ignore")
@@ -168,8 +167,8 @@ class SharedGrid(Integrator):
         """The same nodes, in single precision where that helps, with a sample's Hessian."""
         return self if is_cheap(self) else replace(self, approximate_hessian=True)
 
-    def finer(self, clusters: Bools | None = None) -> Integrator | None:
-        """A finer grid for all clusters, or the fallback if this is the finest."""
+    def finer(self) -> Integrator | None:
+        """A finer grid, or the fallback if this is the finest."""
         return self.finer_grid() or self.fallback()
 
     def fallback(self, excess: float = np.inf) -> Integrator | None:

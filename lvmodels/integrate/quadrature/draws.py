@@ -32,7 +32,8 @@ _CANDIDATES = 20
 _CANDIDATES_PER_DIMENSION = 4
 # Beside a discrete level there is no mode to centre on, and candidates come from the prior.
 _BLIND_CANDIDATES = 500
-_MOST_INNER_NODES = 50
+_MOST_INNER_NODES = 50  # for each candidate
+# A job's draws, and the numbers in its arrays: few enough for the cache.
 _DRAWS_AT_ONCE = 64
 _JOB_LOAD = 1_000_000
 
@@ -41,33 +42,35 @@ def posterior_draws(
     problem: Problem, coefficients: Floats, level: int, count: int, rng: np.random.Generator
 ) -> Floats:
     """`Posterior.draws`, for a prepared problem."""
-    plan = Plan(problem, split="levels")
-    tree, matrices = plan.tree, plan.tree.matrices(coefficients)
-    normals = plan.modes(matrices, _MODE_TOLERANCE) if plan.adaptable else None
+    arranged = Plan(problem, split="levels")
+    tree, matrices = arranged.tree, arranged.tree.matrices(coefficients)
+    normals = arranged.modes(matrices, _MODE_TOLERANCE) if arranged.adaptable else None
     exact = normals is not None and has_normal_posterior(problem)
-    scheme = _inner_scheme(plan)
-    layout = Layout(False, np.float32 if plan.suits_single_precision else np.float64)
+    scheme = _inner_scheme(arranged)
+    arrays = Layout(False, np.float32 if arranged.suits_single_precision else np.float64)
     jobs = [
         (number, clusters, slice(first, min(first + _DRAWS_AT_ONCE, count)))
-        for number, first in product(range(len(plan.blocks)), range(0, count, _DRAWS_AT_ONCE))
-        for clusters in _divide(plan, number, None if exact else scheme, min(count, _DRAWS_AT_ONCE))
+        for number, first in product(range(len(arranged.blocks)), range(0, count, _DRAWS_AT_ONCE))
+        for clusters in _divide(
+            arranged, number, None if exact else scheme, min(count, _DRAWS_AT_ONCE)
+        )
     ]
     seeds = np.random.SeedSequence(rng.integers(2**63)).spawn(len(jobs))
     draws = prior_draws(problem, level, count, rng)
 
     def run(job: int) -> None:
         number, clusters, span = jobs[job]
-        block, places = plan.blocks[number].take(clusters)
+        block, places = arranged.blocks[number].take(clusters)
         own_normals = [
             normals[number][b.number].select(places[b.level]) if normals else None
             for b in tree.branches
         ]
         generators = list(map(np.random.default_rng, seeds[job].spawn(len(tree.branches))))
-        sampler = _Sampler(tree, block, matrices, own_normals, scheme, layout, generators)
-        units = block.tiers[level].units
+        sampler = _Sampler(tree, block, matrices, own_normals, scheme, arrays, generators)
+        units = block.levels[level].units
         draw = sampler.draw_normal if exact else sampler.draw
         for branch, u in draw(level, span.stop - span.start).items():
-            own = block.hand_down(u[branch.outer :], branch.level, level)
+            own = block.broadcast_down(u[branch.outer :], branch.level, level)
             draws[span, units[:, None], branch.own] = own.transpose(1, 2, 0)
 
     list(map_blocks(run, range(len(jobs))))
@@ -81,7 +84,7 @@ class _Sampler:
     matrices: dict[Stack, Floats]
     normals: Sequence[Normal | None]
     scheme: Scheme  # for the levels below the one being drawn
-    layout: Layout
+    arrays: Layout
     rngs: list[np.random.Generator]  # one for each branch, so that none disturbs another's
 
     def draw(self, innermost: int, count: int) -> dict[Branch, Floats]:
@@ -90,7 +93,7 @@ class _Sampler:
         waiting = self.tree.branches[:1]
         while waiting:
             nodes = self._nodes(drawn, waiting, count)
-            sweep = Sweep(self.tree, self.block, self.matrices, nodes, self.layout, 0)
+            sweep = Sweep(self.tree, self.block, self.matrices, nodes, self.arrays, 0)
             for branch in waiting:
                 shape = (count, -1, self.block.size(branch.level))
                 weights = sweep.conditional[branch.number].reshape(shape)
@@ -115,7 +118,7 @@ class _Sampler:
     def _above(self, branch: Branch, outer: Floats | None, count: int) -> Floats:
         if branch.parent is None or outer is None:
             return np.ones((1, count, 1))
-        return self.block.hand_down(outer, branch.parent.level, branch.level)
+        return self.block.broadcast_down(outer, branch.parent.level, branch.level)
 
     def _nodes(self, drawn: dict[Branch, Floats], waiting: list[Branch], count: int) -> list[Nodes]:
         nodes: list[Nodes] = []
@@ -144,7 +147,7 @@ class _Sampler:
 
     def _place(self, branch: Branch, above: Floats, z: Floats, log_weight: Floats) -> Nodes:
         shape = (above.shape[1], z.shape[2], self.block.size(branch.level))
-        u = np.empty((1 + len(branch.path), *shape), self.layout.dtype)
+        u = np.empty((1 + len(branch.path), *shape), self.arrays.dtype)
         u[: branch.outer], u[branch.outer :] = above[:, :, None], z
         if normal := self.normals[branch.number]:
             own = u[branch.outer :]
@@ -176,24 +179,25 @@ def _chain_length(dimensions: int, centred: bool) -> int:
     return _CANDIDATES + _CANDIDATES_PER_DIMENSION * dimensions if centred else _BLIND_CANDIDATES
 
 
-def _inner_scheme(plan: Plan) -> Scheme:
+def _inner_scheme(arranged: Plan) -> Scheme:
     """A small rule serves, as its errors are much alike for all the candidates above it."""
-    if not plan.adaptable:
+    if not arranged.adaptable:
         return Scheme("auto", POINTS.index(31))
     for points in (7, 5, 3):
         scheme = Scheme("auto", POINTS.index(points))
-        nodes = scheme.nodes(plan.tree)
+        nodes = scheme.nodes(arranged.tree)
         if max(nodes) <= _MOST_INNER_NODES * nodes[0]:
             break
     return scheme
 
 
-def _divide(plan: Plan, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
+def _divide(arranged: Plan, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
     """A block's clusters in sets that are small enough for the cache; no scheme, no sweeps."""
-    nodes = np.ones(len(plan.tree.branches))
+    nodes = np.ones(len(arranged.tree.branches))
     if scheme is not None:
-        root, nodes = plan.tree.branches[0], np.array(scheme.nodes(plan.tree), dtype=float)
-        nodes *= (1 if root.discrete else _chain_length(len(root.own), plan.adaptable)) / nodes[0]
-    load = draws * nodes @ plan.loads[block]
+        root, nodes = arranged.tree.branches[0], np.array(scheme.nodes(arranged.tree), dtype=float)
+        candidates = 1 if root.discrete else _chain_length(len(root.own), arranged.adaptable)
+        nodes *= candidates / nodes[0]
+    load = draws * nodes @ arranged.loads[block]
     job = np.cumsum(load) // _JOB_LOAD
     return np.split(np.arange(len(load)), np.flatnonzero(np.diff(job)) + 1)

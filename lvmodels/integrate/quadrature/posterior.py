@@ -36,9 +36,9 @@ _MODE_TOLERANCE = 1e-5
 # Rules that are too coarse for many clusters agree for some by chance. So if more than this share
 # fail a comparison, the rest must pass by this margin.
 _MANY, _MARGIN = 0.05, 10
-# Quasi-random nodes converge slowly, so they get this much more room, and for expectations (which
-# cost far more than moments) only so many refinements.
-_QUASI_RANDOM_SLACK, _QUASI_RANDOM_REFINEMENTS = 10, 4
+# In many dimensions rules converge slowly, so they get this much more room, and for expectations
+# (which cost far more than moments) only so many refinements.
+_SLOW_SLACK, _SLOW_REFINEMENTS = 10, 4
 # A bound on the relative error that single precision leaves in a posterior mean.
 _SINGLE_PRECISION_ERROR = 1e-4
 
@@ -58,9 +58,11 @@ class QuadraturePosterior(Posterior):
         return integrate_moments(self.problem, None, self.coefficients, tolerance)
 
     def modes(self) -> list[Moments]:
-        plan = Plan(self.problem, split="levels")
-        normals = plan.modes(plan.tree.matrices(self.coefficients), _MODE_TOLERANCE)
-        return [_normal_moments(plan, normals, level) for level in range(len(self.problem.levels))]
+        arranged = Plan(self.problem, split="levels")
+        normals = arranged.modes(arranged.tree.matrices(self.coefficients), _MODE_TOLERANCE)
+        return [
+            _normal_moments(arranged, normals, level) for level in range(len(self.problem.levels))
+        ]
 
     def expectations(
         self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
@@ -88,8 +90,8 @@ def _refine_clusters(
 
     It overwrites its results for the rule's clusters, and returns each cluster's largest change.
     """
-    quasi_random = rule.dimensions > MOST_PRODUCT_DIMENSIONS
-    allowed = _QUASI_RANDOM_SLACK * tolerance.loose if quasi_random else tolerance.at(rule)
+    slow = rule.dimensions > MOST_PRODUCT_DIMENSIONS
+    allowed = _SLOW_SLACK * tolerance.loose if slow else tolerance.at(rule)
     largest_size = rule.sizes.max() + most_refinements
 
     def excess(_: Floats, change: Floats, finer: Quadrature) -> float:
@@ -100,7 +102,7 @@ def _refine_clusters(
     def unsettled(last: Measured[Quadrature, Floats]) -> Measured[Quadrature, Floats] | None:
         if last.rule.sizes.max() >= largest_size:
             return None
-        by_chance = not quasi_random and np.mean(last.result > allowed) > _MANY
+        by_chance = not slow and np.mean(last.result > allowed) > _MANY
         moving = last.result > allowed / (_MARGIN if by_chance else 1)
         return replace(last, rule=last.rule.only(moving)) if moving.any() else None
 
@@ -126,7 +128,7 @@ def _update_moments(moments: list[Moments], coefficients: Floats, rule: Quadratu
     def overwrite(sweep: Sweep) -> list[Floats]:
         changes = []
         for level, (mean, cov) in enumerate(moments):
-            units = sweep.block.tiers[level].units
+            units = sweep.block.levels[level].units
             dimensions, own_mean, own_cov = _level_moments(sweep, level)
             rows, square = (units[:, None], dimensions), np.ix_(units, dimensions, dimensions)
             change = Moments(own_mean, own_cov).change(Moments(mean[rows], cov[square]))
@@ -153,7 +155,7 @@ def _level_moments(sweep: Sweep, level: int) -> tuple[Floats, Floats, Floats]:
 
     def mean_given_outer(branch: Branch, start: int) -> Floats:
         def mine(array: Floats) -> Floats:
-            array = block.hand_down(array, branch.level, level)
+            array = block.broadcast_down(array, branch.level, level)
             return np.broadcast_to(array, (*array.shape[:-1], units))
 
         parts = [mine(sweep.nodes[branch.number].u[branch.outer :])]
@@ -172,19 +174,19 @@ def _level_moments(sweep: Sweep, level: int) -> tuple[Floats, Floats, Floats]:
     return dimensions, mean_given_outer(sweep.tree.branches[0], 0)[:, 0].T, cov
 
 
-def _normal_moments(plan: Plan, normals: list[list[Normal]], level: int) -> Moments:
+def _normal_moments(arranged: Plan, normals: list[list[Normal]], level: int) -> Moments:
     """A level's joint normal, from each branch's normal given the branches above it."""
-    known = plan.problem.structure.dimension_levels <= level
-    size = plan.problem.levels[level].size
+    known = arranged.problem.structure.dimension_levels <= level
+    size = arranged.problem.levels[level].size
     mode = np.zeros((size, len(known)))
     root = np.tile(np.diag(1.0 * known), (size, 1, 1))  # u = mode + root @ z
-    for block, own_normals in zip(plan.blocks, normals, strict=True):
-        units = block.tiers[level].units
-        for branch, normal in zip(plan.tree.branches, own_normals, strict=True):
+    for block, own_normals in zip(arranged.blocks, normals, strict=True):
+        units = block.levels[level].units
+        for branch, normal in zip(arranged.tree.branches, own_normals, strict=True):
             if branch.level > level:
                 continue
             centre, slopes, factor = (
-                np.moveaxis(block.hand_down(array, branch.level, level), -1, 0)
+                np.moveaxis(block.broadcast_down(array, branch.level, level), -1, 0)
                 for array in (normal.mode, normal.centre[:, 1:], normal.factor)
             )
             rows = slopes @ root[units[:, None], branch.path[: branch.outer - 1]]
@@ -225,7 +227,7 @@ def integrate_means(
             np.fmax.at(change, each.cluster, each.integrand.target.change(old, each.mean))
         return change
 
-    most = _QUASI_RANDOM_REFINEMENTS if first.dimensions > MOST_PRODUCT_DIMENSIONS else np.inf
+    most = _SLOW_REFINEMENTS if first.dimensions > MOST_PRODUCT_DIMENSIONS else np.inf
     _refine_clusters(first, update, tolerance, most)
     return [(each.integrand, each.mean[:, each.pair]) for each in placed]
 
@@ -237,7 +239,9 @@ class _PlacedIntegrand:
         problem, dimensions = rule.problem, integrand.entries[1:] - 1
         self.integrand = integrand
         self.branch: Branch = next(
-            branch for branch in rule.plan.tree.branches if np.isin(dimensions, branch.path).all()
+            branch
+            for branch in rule.arranged.tree.branches
+            if np.isin(dimensions, branch.path).all()
         )
         place = np.zeros(1 + len(problem.structure.dimension_levels), dtype=int)
         place[1 + self.branch.path] = 1 + np.arange(len(self.branch.path))
@@ -255,7 +259,7 @@ class _PlacedIntegrand:
         self.mean = np.zeros((integrand.target.outputs, len(unit)))
 
     def update(self, sweep: Sweep, posterior: list[Floats]) -> None:
-        units = sweep.block.tiers[self.branch.level].units
+        units = sweep.block.levels[self.branch.level].units
         counts = self._counts[units]
         place = np.repeat(np.arange(len(units)), counts)
         pairs = self._order[np.arange(len(place)) + (self._ends[units] - np.cumsum(counts))[place]]
@@ -278,9 +282,6 @@ def _covering(
             coefficients = np.append(coefficients, np.zeros(len(integrand.entries)))
             none, nothing = np.arange(0), (Predictor(0, np.ones((1, 1))),)
             terms, level = Terms(none, none, none, none, np.empty(0)), len(problem.levels) - 1
-            sections.append(
-                Section(
-                    family_named("binomial"), nothing, terms, np.zeros(1), integrand.unit[:1], level
-                )
-            )
+            family, unit = family_named("binomial"), integrand.unit[:1]
+            sections.append(Section(family, nothing, terms, np.zeros(1), unit, level))
     return replace(problem, sections=tuple(sections)), live, coefficients

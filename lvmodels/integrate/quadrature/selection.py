@@ -12,11 +12,12 @@ from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS, Scheme
 
 _DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
+# By default, for one level and for nested levels together
 _FEWEST_DRAWS, _MOST_JOINT_DRAWS = 8, 4096
 
 
 class QuadratureRules:
-    """The rules for one problem, which share its plans.
+    """The rules for one problem, which share its arrangement.
 
     With ``remember`` they start each search for modes from the last, as suits a fit. ``live`` is
     for a problem whose coefficients are not those of `Problem.live`.
@@ -27,16 +28,16 @@ class QuadratureRules:
 
     def automatic(self) -> Quadrature:
         """The coarsest automatic rule that is worth trying."""
-        plan = self._plan
+        arranged = self._arranged
         # With few clusters a product rule is affordable in more dimensions, and far more exact.
-        seven_points = Quadrature.uniform(plan, "adaptive", 7)
-        if plan.tree.dimensions > MOST_PRODUCT_DIMENSIONS and seven_points.work > MODEST_WORK:
-            plan = self._joined_plan
+        seven_points = Quadrature.uniform(arranged, "adaptive", 7)
+        if arranged.tree.dimensions > MOST_PRODUCT_DIMENSIONS and seven_points.work > MODEST_WORK:
+            arranged = self._joined
         # Nodes that cannot follow the posterior need to be many.
-        grade = 0 if plan.centred else POINTS.index(15)
+        grade = 0 if arranged.centred else POINTS.index(15)
         # A tabulated density has no third derivatives, which narrow posteriors would need.
         kind = Automatic if self._live is None else Quadrature
-        rule = _checked(kind.uniform(plan, "auto", grade, self._remember))
+        rule = _checked(kind.uniform(arranged, "auto", grade, self._remember))
         while (finer := rule.finer()) and grade < POINTS.index(15):
             # Three points are a poor guide, and worth it only where five cost far more.
             poor = grade == 0 and finer.work < max(MODEST_WORK / 2, 3 * rule.work)
@@ -49,31 +50,32 @@ class QuadratureRules:
         size = points or _DEFAULT_POINTS[method]
         if method == "qmc" and not points:
             size = self._default_draws()
-        is_laplace = method in ("adaptive", "laplace") and size == 1
-        plan = self._joined_plan if method == "qmc" or is_laplace else self._plan
-        if method in ("adaptive", "laplace") and plan.tree.dimensions and not plan.adaptable:
+        adaptive = method in ("adaptive", "laplace")
+        is_laplace = adaptive and size == 1
+        arranged = self._joined if method == "qmc" or is_laplace else self._arranged
+        if adaptive and arranged.tree.dimensions and not arranged.adaptable:
             raise ValueError(
                 f"integration={method!r} needs a joint posterior mode, and a model with both "
                 "discrete and normal latent variables has none. Use 'auto' or 'hermite'."
             )
         kind = Quadrature
-        if method in ("adaptive", "laplace") and plan.adaptable:
+        if adaptive and arranged.adaptable:
             kind = Laplace if is_laplace else MovingNodes
-        return _checked(kind.uniform(plan, method, size, self._remember))
+        return _checked(kind.uniform(arranged, method, size, self._remember))
 
     def _default_draws(self) -> int:
         """Nested levels multiply their draws, so each gets fewer."""
-        draws, tree = _DEFAULT_POINTS["qmc"], self._joined_plan.tree
+        draws, tree = _DEFAULT_POINTS["qmc"], self._joined.tree
         while draws > _FEWEST_DRAWS and max(Scheme("qmc", draws).nodes(tree)) > _MOST_JOINT_DRAWS:
             draws //= 2
         return draws
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _arranged(self) -> Plan:
         return Plan(self.problem, self._live)
 
     @cached_property
-    def _joined_plan(self) -> Plan:
+    def _joined(self) -> Plan:
         """Quasi-random nodes take a level's dimensions together, not one within another."""
         return Plan(self.problem, self._live, "forks")
 

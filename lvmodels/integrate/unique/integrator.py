@@ -190,8 +190,8 @@ class ReducedQuadrature(Integrator):
         new, back = self.reduction.apply(coefficients)
         return back(self.rule.evaluate(new, order, by_cluster))
 
-    def finer(self, clusters: Bools | None = None) -> "ReducedQuadrature | None":
-        finer = self.rule.finer(clusters)
+    def finer(self) -> "ReducedQuadrature | None":
+        finer = self.rule.finer()
         return None if finer is None else self._with(finer)
 
     def suited(self, coefficients: Floats, tolerance: float) -> "ReducedQuadrature":
