@@ -35,14 +35,14 @@ _PLACES_TRIED, _LEAST_SLOPE = 3, 1e-4
 _EARLY_PASSES = 2
 
 
-class Support(NamedTuple):
+class MassPoints(NamedTuple):
     locations: Floats  # (points, variables)
     masses: Floats
 
 
 class _Solution(NamedTuple):
     fit: Fit
-    support: Support
+    support: MassPoints
 
     @property
     def size(self) -> int:
@@ -60,7 +60,7 @@ def fit_npml(
     progress: Progress | None = None,
 ) -> tuple[int, Fit]:
     """The number of points and their fit; ``problem_with`` gives the model for any number."""
-    search = _Search(cache(problem_with), level, rng, by_cluster, progress)
+    search = _PointSearch(cache(problem_with), level, rng, by_cluster, progress)
     best = search.fit(1)
     while True:
         while (larger := search.add_point(best)) and best.size < most_points:
@@ -79,7 +79,7 @@ def fit_npml(
     return best.size, fit
 
 
-class _Search:
+class _PointSearch:
     def __init__(
         self,
         problem_with: Callable[[int], Problem],
@@ -111,7 +111,9 @@ class _Search:
             progress=self.progress,
         )
         locations = fit.values[class_parameters(Roles(problem), mixture)]
-        return _Solution(fit, Support(locations, softmax(np.append(0, fit.values[mixture.member]))))
+        return _Solution(
+            fit, MassPoints(locations, softmax(np.append(0, fit.values[mixture.member])))
+        )
 
     def add_point(self, solution: _Solution) -> _Solution | None:
         """A better fit with another point, if the directional derivative leads to one."""
@@ -124,7 +126,9 @@ class _Search:
                     np.vstack([locations, place]),
                     np.append(masses * (1 - mass), mass),
                 )
-                starts.append(self._values(solution, Support(points - weights @ points, weights)))
+                starts.append(
+                    self._values(solution, MassPoints(points - weights @ points, weights))
+                )
             start = max(starts, key=lambda values: likelihood.at(values, 0).loglike)
             larger = self.fit(size, start)
             if larger.fit.loglike > solution.fit.loglike + 2 * self.least_gain:
@@ -140,7 +144,7 @@ class _Search:
         gaps, joint = locations[first] - locations[second], masses[first] + masses[second]
         lost = (gaps @ self._gram(solution) * gaps).sum(1) * masses[first] * masses[second] / joint
         pair = [first[lost.argmin()], second[lost.argmin()]]
-        merged = Support(
+        merged = MassPoints(
             np.vstack(
                 [np.delete(locations, pair, 0), np.average(locations[pair], 0, masses[pair])]
             ),
@@ -186,14 +190,14 @@ class _Search:
         """For each unit, the derivative of the log-likelihood by the mass moved to each probe."""
         locations, masses = solution.support
         masses = np.append(masses, np.full(len(probes), _PROBE_MASS))
-        values = self._values(solution, Support(np.vstack([locations, probes]), masses))
+        values = self._values(solution, MassPoints(np.vstack([locations, probes]), masses))
         fixed = self.problem_with(len(masses)).structure.restrictions.fixed
         score = np.zeros(len(values))
         score[np.isnan(fixed)] = self._likelihood(len(masses)).at(values, 1).score
         by_log_odds = score[self._mixture(len(masses)).member[-len(probes) :, 0]]
         return np.nan_to_num(by_log_odds) / (_PROBE_MASS * self.total_weight)
 
-    def _values(self, solution: _Solution, support: Support) -> Floats:
+    def _values(self, solution: _Solution, support: MassPoints) -> Floats:
         """The solution's other parameters with these points."""
         size = len(support.masses)
         problem, mixture = self.problem_with(size), self._mixture(size)

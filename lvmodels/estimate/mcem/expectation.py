@@ -1,13 +1,17 @@
 """The Monte Carlo E-step: importance sampling around each cluster's mode.
 
 Each draw has independent Student t coordinates, whose tails keep the importance weights bounded.
-A cluster's draws are spread evenly: they are Sobol' points under a
-random digital shift of the cluster's own. Against independent draws that cuts the variance of a
-factor model's score about tenfold, and a table of quantiles makes them cheaper too.
+A cluster's draws are spread evenly: they are Sobol' points under a random digital shift of the
+cluster's own. Against independent draws that cuts the variance of a factor model's score about
+tenfold, and a table of quantiles makes them cheaper too.
 
 A cluster's draws are two independent halves. Their difference measures the Monte Carlo error of
 everything computed here, and removes the leading bias of self-normalised weights and of the
-logarithm, which would otherwise add up over clusters.
+logarithm, which would otherwise add up over clusters. If the halves give likelihoods ``L1, L2`` and
+posterior means ``m1, m2``, and ``lead = (L1 - L2) / (L1 + L2)``, the estimates are
+
+    loglike = log((L1 + L2) / 2) + lead**2 / 2
+    mean = (m1 + m2) / 2 + lead * (2 - lead**2) * (m1 - m2) / 2
 """
 
 from dataclasses import dataclass
@@ -105,6 +109,11 @@ class _Chunk(NamedTuple):
     weight: Floats
 
 
+class _Half(NamedTuple):
+    shifts: Ints  # (clusters, dimensions)
+    draws: int
+
+
 class _Sums(NamedTuple):
     totals: Floats  # the log-likelihood, its variance, the effective shares, then the score
     spread: Floats | None = None
@@ -151,10 +160,10 @@ class Sampler:
         integrate = self._second_moments if spread else self._first_moments
 
         def run(chunk: _Chunk) -> _Sums:
-            own = list(shifts[:, chunk.block.clusters])
-            sums = integrate(chunk, coefficients, own, counts, self._dtype)
+            halves = list(map(_Half, shifts[:, chunk.block.clusters], counts))
+            sums = integrate(chunk, coefficients, halves, self._dtype)
             if self._dtype is np.float32 and not np.isfinite(sums.totals).all():
-                return integrate(chunk, coefficients, own, counts, np.float64)
+                return integrate(chunk, coefficients, halves, np.float64)
             return sums
 
         size, chunks = len(coefficients), self._chunks_for(draws)
@@ -181,17 +190,12 @@ class Sampler:
         )
 
     def _first_moments(
-        self,
-        chunk: _Chunk,
-        coefficients: Floats,
-        shifts: list[Ints],
-        counts: list[int],
-        dtype: type,
+        self, chunk: _Chunk, coefficients: Floats, halves: list[_Half], dtype: type
     ) -> _Sums:
-        sweep = self._sweep(chunk, coefficients, shifts, counts, dtype, 1)
+        sweep = self._sweep(chunk, coefficients, halves, dtype, 1)
         posterior = sweep.conditional[0][0]
-        first, second = posterior[: counts[0]], posterior[counts[0] :]
-        effective = _effective_draws(posterior) / sum(counts)
+        first, second = np.split(posterior, [halves[0].draws])
+        effective = _effective_draws(posterior) / len(posterior)
         share = first.sum(axis=0, dtype=float)
         lead = 2 * share - 1
         first *= 1 + lead * (1 - lead)
@@ -200,27 +204,20 @@ class Sampler:
         return _Sums(np.concatenate([figures, sweep.score()[self._entries.places]]))
 
     def _second_moments(
-        self,
-        chunk: _Chunk,
-        coefficients: Floats,
-        shifts: list[Ints],
-        counts: list[int],
-        dtype: type,
+        self, chunk: _Chunk, coefficients: Floats, halves: list[_Half], dtype: type
     ) -> _Sums:
-        sweeps = [
-            self._sweep(chunk, coefficients, [shift], [count], dtype, 2)
-            for shift, count in zip(shifts, counts, strict=True)
-        ]
-        halves = [Louis(self._entries, sweep, coefficients, chunk.weight) for sweep in sweeps]
+        sweeps = [self._sweep(chunk, coefficients, [half], dtype, 2) for half in halves]
+        louis = [Louis(self._entries, sweep, coefficients, chunk.weight) for sweep in sweeps]
         covariance = chunk.factor @ chunk.factor.swapaxes(1, 2)
-        one, other = (halves[n].terms(halves[1 - n].cross @ covariance) for n in (0, 1))
+        one, other = (louis[n].terms(louis[1 - n].cross @ covariance) for n in (0, 1))
         loglikes = [sweep.loglike.astype(float) for sweep in sweeps]
         effective = [_effective_draws(sweep.conditional[0][0]) for sweep in sweeps]
         lead = np.tanh((loglikes[0] - loglikes[1]) / 2)
         gap = (one.cluster_scores - other.cluster_scores) / 2
         cluster_scores = other.cluster_scores + (1 + lead * (2 - lead**2))[:, None] * gap
         pooled = np.logaddexp(*loglikes) - np.log(2)
-        figures = _loglike_figures(chunk, pooled, lead, np.add(*effective) / sum(counts))
+        draws = sum(half.draws for half in halves)
+        figures = _loglike_figures(chunk, pooled, lead, np.add(*effective) / draws)
         weighted_gap = gap.T * chunk.weight
         observed = [terms.complete - terms.missing for terms in (one, other)]
         spread = Spread(
@@ -234,23 +231,18 @@ class Sampler:
         return _Sums(totals, np.array(spread), cluster_scores)
 
     def _sweep(
-        self,
-        chunk: _Chunk,
-        coefficients: Floats,
-        shifts: list[Ints],
-        counts: list[int],
-        dtype: type,
-        order: int,
+        self, chunk: _Chunk, coefficients: Floats, halves: list[_Half], dtype: type, order: int
     ) -> Sweep:
-        """A pass over antithetic pairs of draws for each of the shifts, one after another."""
+        """A pass over antithetic pairs of draws for each of the halves, one after another."""
         arrays, matrices = Layout(True, dtype), self._entries.matrices(coefficients)
-        u = arrays.empty(1 + self.dimensions, sum(counts), len(chunk.weight))
+        tree, draws = self.arranged.tree, sum(half.draws for half in halves)
+        u = arrays.empty(1 + self.dimensions, draws, len(chunk.weight))
         u[0] = 1
         factor, mode = arrays.cast(chunk.factor), arrays.cast(chunk.mode[:, :, None])
         log_weight = arrays.empty(*u.shape[1:])
-        for shift, count, start in zip(shifts, counts, (0, counts[0]), strict=False):
+        for (shifts, count), start in zip(halves, (0, halves[0].draws), strict=False):
             pairs = count // 2
-            z, log_density = standard_draws(shift, count - pairs, dtype)
+            z, log_density = standard_draws(shifts, count - pairs, dtype)
             own, spread = u[1:, start : start + count].transpose(2, 0, 1), factor @ z
             np.add(mode, spread, out=own[..., pairs:])
             np.subtract(mode, spread[..., :pairs], out=own[..., :pairs])
@@ -259,10 +251,8 @@ class Sampler:
             )
         log_weight -= 0.5 * np.einsum("dqu,dqu->qu", u[1:], u[1:])
         log_scale = np.log(np.diagonal(chunk.factor, 0, 1, 2)).sum(axis=1)
-        log_weight += arrays.cast(log_scale - np.log(sum(counts)))
-        sweep = Sweep(
-            self.arranged.tree, chunk.block, matrices, [Nodes(u, log_weight)], arrays, order
-        )
+        log_weight += arrays.cast(log_scale - np.log(draws))
+        sweep = Sweep(tree, chunk.block, matrices, [Nodes(u, log_weight)], arrays, order)
         posterior = sweep.conditional[0]
         posterior *= posterior > _NEGLIGIBLE_WEIGHT
         return sweep
@@ -313,10 +303,6 @@ def _effective_draws(posterior: Floats) -> Floats:
 
 
 def _loglike_figures(chunk: _Chunk, loglike: Floats, lead: Floats, effective: Floats) -> Floats:
-    """The log-likelihood, its variance and the effective shares, summed over clusters.
-
-    ``lead`` is the halves' difference in likelihood over their sum. Its square estimates the
-    variance of a cluster's log-likelihood, which is twice the downward bias.
-    """
+    """The log-likelihood, its variance and the effective shares, summed over clusters."""
     weight, variance = chunk.weight, np.square(lead)
     return np.array([(loglike + variance / 2) @ weight, variance @ weight**2, effective @ weight])

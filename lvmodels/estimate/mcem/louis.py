@@ -65,7 +65,7 @@ class Entries:
         return self._tree.matrices(widened)
 
 
-class LouisTerms(NamedTuple):
+class RecentredTerms(NamedTuple):
     """By coefficient. The matrices are sums over clusters, with their weights."""
 
     cluster_scores: Floats  # (clusters, coefficients)
@@ -109,14 +109,14 @@ class Louis:
         cross[:, latent, components[latent] - 1] += mean_by_column[:, columns[latent]]
         return cross
 
-    def terms(self, sensitivity: Floats) -> LouisTerms:
+    def terms(self, sensitivity: Floats) -> RecentredTerms:
         """For any ``B'``, shaped like `cross`. One from these same draws would bias the score."""
         loadings = self._matrix[:, 1:]
         curvature = loadings.T @ self._bending[:, self._number[:, 0]] - np.eye(loadings.shape[1])
         bent = (self.cross + sensitivity @ (curvature / 2)) * self._weight[:, None, None]
         half = np.tensordot(bent, sensitivity, ([0, 2], [0, 2]))
         scores, missing = self._score_moments(sensitivity)
-        return LouisTerms(scores, -(self._hessian[:-1, :-1] + half + half.T), missing)
+        return RecentredTerms(scores, -(self._hessian[:-1, :-1] + half + half.T), missing)
 
     def _score_moments(self, sensitivity: Floats) -> tuple[Floats, Floats]:
         """Each cluster's mean score, and the sum of its variances."""
