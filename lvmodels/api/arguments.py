@@ -12,6 +12,7 @@ from lvmodels.core.problem import Problem, is_membership
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.design import Design
 from lvmodels.factor.exploratory import Exploratory
+from lvmodels.families import Range
 from lvmodels.inference.estimate import oblique_design
 from lvmodels.integrate.choice import METHODS
 from lvmodels.predict.classes import choose_level
@@ -20,7 +21,7 @@ from lvmodels.spec.spec import ROWS
 from lvmodels.text import suggestion
 
 if TYPE_CHECKING:
-    from lvmodels.estimate.mcem.schedule import Schedule
+    from lvmodels.estimate.mcem.fitting import Schedule
 
 
 def check_rule(integration: Any, points: Any) -> None:
@@ -35,7 +36,7 @@ def check_rule(integration: Any, points: Any) -> None:
 
 def checked_schedule(*given: Any) -> "Schedule":
     from lvmodels.estimate.mcem.expectation import FEWEST_DRAWS, MOST_DRAWS
-    from lvmodels.estimate.mcem.schedule import Schedule
+    from lvmodels.estimate.mcem.fitting import Schedule
 
     schedule = Schedule(*given)
     for name, count in schedule._asdict().items():
@@ -194,9 +195,9 @@ def _check_ranges(design: Design, values: Floats, argument: str) -> None:
     structure = design.problem.structure
     for outside, allowed in [
         (np.isinf(values), "finite"),
-        (structure.of_kind(Kind.SD) & (values < 0), "zero or more"),
         (structure.of_kind(Kind.DISPERSION) & (values <= 0), "above zero"),
-        (structure.of_kind(Kind.CORR) & (np.abs(values) > 1), "between -1 and 1"),
+        (structure.of_range(Range.POSITIVE) & (values < 0), "zero or more"),
+        (structure.of_range(Range.CORRELATION) & (np.abs(values) > 1), "between -1 and 1"),
     ]:
         if outside.any():
             number = outside.argmax()

@@ -263,7 +263,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
 
         Estimates, tests and the summary remain, as do predictions and scores for new data.
         """
-        self.__dict__ = vars(self._presenting(saving.without_rows(self._estimate)))
+        self.__dict__ = self._presenting(saving.without_rows(self._estimate)).__dict__
 
     def _to_plain(self) -> dict[str, Any]:
         return {"model": storage.pack(self._model), **saving.to_plain(self._estimate)}

@@ -133,7 +133,9 @@ def _rotation_to_plain(rotation: AppliedRotation) -> Plain:
 
 
 def _rotation_from_plain(plain: Plain) -> AppliedRotation:
-    return AppliedRotation(**plain | {"fit": _fit_from_plain(plain["fit"])})
+    return AppliedRotation(
+        _fit_from_plain(plain["fit"]), plain["method"], plain["matrix"], plain["notes"]
+    )
 
 
 # ---- Earlier formats

@@ -10,12 +10,13 @@ from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from lvmodels.arrays import Floats
 from lvmodels.core.structure import Kind
+from lvmodels.families import Range
 from lvmodels.inference.estimate import FLAT_SHARE, Estimate, cached, moves_along
 
 # The lowest and highest that a quantity can be. Each may also be an array, by quantity.
 Bounds = tuple[Any, Any]
-REAL, POSITIVE = (-np.inf, np.inf), (0.0, np.inf)
-PROPORTION, CORRELATION = (0.0, 1.0), (-1.0, 1.0)
+REAL, POSITIVE = Range.REAL.value, Range.POSITIVE.value
+PROPORTION, CORRELATION = Range.PROPORTION.value, Range.CORRELATION.value
 
 # A variance this small a share of its terms is what rounding leaves when they cancel.
 CANCELLED = 1e-14
@@ -100,17 +101,17 @@ class DeltaMethod:
         fit, flat = estimate.fit, estimate.findings.flat
         estimated = estimate.parameters.estimated
         jacobian = (np.eye(len(fit.values)) if jacobian is None else jacobian)[:, estimated]
-        chart = fit.jacobian[estimated]
-        finite, at_edge = np.isfinite(chart).all(axis=1), np.isin(estimated, fit.boundary)
-        # The chart is smooth through an SD of zero or singular correlations. Holding one of those
-        # would drop the part of a change that cancels what the others do.
+        slopes = fit.jacobian[estimated]
+        finite, at_edge = np.isfinite(slopes).all(axis=1), np.isin(estimated, fit.boundary)
+        # The optimiser's coordinates pass smoothly through an SD of zero or singular correlations.
+        # Holding one of those would drop the part of a change that cancels what the others do.
         smooth = estimate.parameters.params_of_kind(Kind.SD, Kind.CORR) & finite
         held = at_edge & ~smooth
-        unknown = estimate.undetermined[estimated] & ~at_edge & ~moves_along(chart, flat)
+        unknown = estimate.undetermined[estimated] & ~at_edge & ~moves_along(slopes, flat)
         self._unknown = jacobian[:, unknown]
-        self._slopes = jacobian @ np.where((held | unknown)[:, None], 0, chart)
+        self._slopes = jacobian @ np.where((held | unknown)[:, None], 0, slopes)
         self._flat = self._slopes @ flat
-        self._covariance = self._slopes @ estimate.covariance @ self._slopes.T
+        self._of_coordinates = estimate.covariance
 
     def errors(self, gradients: Floats) -> Floats:
         """(..., functions) from gradients shaped (..., entries, functions)."""
@@ -132,6 +133,10 @@ class DeltaMethod:
         Every test and interval asks here, with gradients shaped as for `errors`.
         """
         return np.inf
+
+    @cached_property
+    def _covariance(self) -> Floats:
+        return self._slopes @ self._of_coordinates @ self._slopes.T
 
     @cached_property
     def _gram(self) -> Floats:
