@@ -27,10 +27,6 @@ class Response:
     column: str | None  # the frame's column; None if the response is an expression
     failures: str | None = None  # the second column of "successes + failures ~ ..."
 
-    @property
-    def link(self) -> str:  # TRANSITION
-        return self.family.link
-
     def with_categories(self, categories: tuple[Any, ...]) -> "Response":
         several = self.family.support in (Support.ORDERED, Support.UNORDERED)
         family = self.family.with_categories(len(categories)) if several else self.family

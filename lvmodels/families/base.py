@@ -10,7 +10,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.families.averaging import trapezoid
-from lvmodels.families.calculus import Derivatives as Derivatives
+from lvmodels.families.calculus import Derivatives
 from lvmodels.families.declarations import LinearPredictor, Range, Role, Support
 from lvmodels.families.links import Link, link_named
 from lvmodels.families.readouts import Linear, Numerical, Readout, inverse_link
@@ -22,10 +22,6 @@ _FAR = 1e4
 # The trapezoid rule on exp(k z) against a normal is exact to rounding at this step and reach, if
 # the reach grows by k. Variance functions rise no faster than the cube of the mean.
 _STEP, _REACH, _STEEPEST_POWER = 0.5, 8.0, 3
-
-#: Families by name: those whose responses are not whole numbers, and those with a log link.
-CONTINUOUS = ("gaussian", "gamma")
-LOG_LINK = ("poisson", "negbin", "gamma")
 
 
 class Density(ABC):
@@ -99,17 +95,6 @@ class Family(Density):
 
     def __str__(self) -> str:
         return self.name
-
-    def __init_subclass__(cls) -> None:  # TRANSITION: a family still equals its name
-        def equal(self: Family, other: object) -> bool:
-            if isinstance(other, str):
-                return self.name == other
-            fields = self.__dataclass_fields__
-            return type(self) is type(other) and all(
-                getattr(self, name) == getattr(other, name) for name in fields
-            )
-
-        cls.__eq__, cls.__hash__ = equal, lambda self: hash(self.name)  # type: ignore
 
     # ---- The predictors
 
