@@ -399,4 +399,5 @@ class Parameterisation:
 
 
 def _scale_predictor(family: Family) -> LinearPredictor | None:
-    return next((one for one in family.with_scale().predictors if one.formula == "scale"), None)
+    spreads = [one for one in family.with_scale().predictors if one.role is not Role.AUXILIARY]
+    return next((one for one in spreads if one.formula == "scale"), None)

@@ -9,7 +9,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Predictor, Section, Terms
 from lvmodels.data.columns import Rows, representatives, split_rows
 from lvmodels.data.groupings import sets_by_size
-from lvmodels.data.records import Response, Source
+from lvmodels.data.records import Source
 from lvmodels.data.regressors import factors_of
 from lvmodels.data.sample import Observed, Sample
 from lvmodels.design.parameters import Parameterisation
@@ -19,11 +19,6 @@ _NO_ENTRIES = np.empty((0, 5))
 # A larger design is split by the levels of a factor, so that its dummies are never all stored.
 _SPLIT_CELLS = 20_000_000
 _SPLIT_LEVELS = 8  # fewer would save too little to pay for the sections
-
-
-def engine_family(response: Response, predictors: int) -> Family:
-    family = response.family  # TRANSITION
-    return family.with_scale() if predictors > family.n_predictors else family
 
 
 class SectionBuilder:

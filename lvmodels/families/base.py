@@ -73,7 +73,8 @@ class Family(Density):
 
     Cuts, a log scale and a log dispersion are predictors like the mean's. Equal families compare
     and hash equal. A family declares ``name``, ``links``, ``support`` and ``predictors``, and
-    defines the abstract methods; every other member has a default that is right for any family.
+    defines the abstract methods; the other members have general defaults. See `GeneralizedLinear`
+    for the usual case, which leaves only `derivatives`, `variance` and `draw` to define.
     """
 
     support: ClassVar[Support]

@@ -33,7 +33,7 @@ class Role(StrEnum):
 
     LOCATION = "location"  # the model's formula, its latent variables and its offset
     CUT = "cut"  # a parameter between two categories, shifted by ``thresholds``
-    DISPERSION = "dispersion"  # the log of a positive parameter, shifted by its formula if any
+    DISPERSION = "dispersion"  # the log of a positive parameter, perhaps shifted by ``scale``
     SCALE = "scale"  # the log scale of a latent response's error: ``scale`` without a constant
     AUXILIARY = "auxiliary"  # a regression of its own, with a constant, such as a zero's log-odds
 

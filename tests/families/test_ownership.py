@@ -37,7 +37,8 @@ def switches(source):
             case ast.Compare():
                 sides = [node.left, *node.comparators]
                 about_family = any(is_label(s) or "family" in ast.unparse(s) for s in sides)
-                listed = is_label(node.left) and isinstance(node.ops[0], ast.In | ast.NotIn)
+                # Two families may be compared with each other, but not with a constant.
+                listed = is_label(node.left) and ast.unparse(node.comparators[0]).isupper()
                 found = listed or (about_family and any(map(names_in, sides)))
             case ast.Match():
                 found = is_label(node.subject)
