@@ -123,7 +123,7 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
         return Diagnosis(0, [], fit.values), information[:, :0], undetermined
 
     undetermined[list(fit.boundary)] = True
-    search = _Search(problem, fit, information, undetermined.copy())
+    search = _FlatnessSearch(problem, fit, information, undetermined.copy())
     null, uninformed = information[:, :0], np.zeros_like(undetermined)
     if check_rank:
         rank = generic_rank(problem)
@@ -145,7 +145,7 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     return diagnosis, axes[:, sizes > _SAME_DIRECTION], undetermined
 
 
-class _Search:
+class _FlatnessSearch:
     """Each ``add_`` method extends `found`, and holds the pivots of what it finds."""
 
     def __init__(self, problem: Problem, fit: Fit, information: Floats, on_boundary: Bools) -> None:
