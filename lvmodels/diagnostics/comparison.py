@@ -290,8 +290,3 @@ def _further_columns(full: Design, restricted: Design) -> list[str]:
     wanted = unit_rows(small.to_numpy().T).T
     residuals = wanted - large @ np.linalg.lstsq(large, wanted, rcond=None)[0]
     return list(small.columns[np.linalg.norm(residuals, axis=0) > _OUTSIDE_SPAN])
-
-
-def check_results(fits: Mapping[str, Any]) -> None:
-    for name, results in fits.items():
-        estimate_of(results, name)

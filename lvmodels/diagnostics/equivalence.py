@@ -11,7 +11,7 @@ from lvmodels.core.weights import unit_weights
 from lvmodels.diagnostics.comparison import check_same_data, joint_accuracy
 from lvmodels.diagnostics.goodness import by_cluster, gof, why_no_patterns
 from lvmodels.diagnostics.identification.verdict import fitted_weight_scale, identified_rank
-from lvmodels.diagnostics.moment_matching import items_with_trials, matching_values, side_by_side  # noqa: F401
+from lvmodels.diagnostics.moment_matching import side_by_side
 from lvmodels.diagnostics.observations import common_clusters
 from lvmodels.display.tables import Report, Table, number
 from lvmodels.inference.estimate import Estimate

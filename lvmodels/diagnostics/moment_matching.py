@@ -382,6 +382,3 @@ def _closest(
         lower = np.where(structure.of_range(Range.POSITIVE)[free], 0, -np.inf)
         x = least_squares(residuals, x, jacobian, (lower, np.inf), x_scale="jac", **_SOLVER).x
     return origin + basis @ x, residuals(x)
-
-
-items_with_trials, matching_values = _items_with_trials, _matching_values

@@ -150,11 +150,11 @@ def hash_rows(frame: pd.DataFrame) -> Ints:
     state = np.zeros(len(frame), dtype=np.uint64)
     for _, column in frame.items():
         if pd.api.types.is_numeric_dtype(column):
-            state = hash_columns(state, column.to_numpy(float, na_value=np.nan) + 0.0)
+            own = hash_columns(np.zeros_like(state), column.to_numpy(float, na_value=np.nan) + 0.0)
         else:
             codes, values = pd.factorize(column, use_na_sentinel=False)
             own = pd.util.hash_array(np.array(list(map(label_text, values)), object))[codes]
-            state = scramble(state + own)
+        state = scramble(state + own)
     return state
 
 

@@ -133,7 +133,7 @@ def _checked_values(values: Any, parameter: Parameter) -> list[float]:
 
 class _ProfilePoint(NamedTuple):
     value: float
-    loglike: float  # NaN if the fit failed
+    criterion: float  # the log-likelihood with any further terms of the fit; NaN if that failed
     values: Floats
     failure: str = ""
 
@@ -157,7 +157,9 @@ class _Profiler:
 
     @property
     def top(self) -> _ProfilePoint:
-        return _ProfilePoint(float(self.fit.values[self.number]), self.fit.loglike, self.fit.values)
+        return _ProfilePoint(
+            float(self.fit.values[self.number]), self.fit.criterion, self.fit.values
+        )
 
     @property
     def parameter(self) -> Parameter:
@@ -171,7 +173,7 @@ class _Profiler:
         return 1.0 if lost or self.parameter.range is Range.CORRELATION else unit
 
     def root(self, point: _ProfilePoint) -> float:
-        return float(np.sqrt(2 * max(self.fit.loglike - point.loglike, 0)))
+        return float(np.sqrt(2 * max(self.fit.criterion - point.criterion, 0)))
 
     def along(self, values: list[float]) -> list[_ProfilePoint]:
         """At these values in turn, each fit starting from those before it."""
@@ -226,7 +228,7 @@ class _Profiler:
         else:
             reach = abs(last.value - top)
             far = reach > max(_FAR_UNITS * self.unit, 2 * abs(before.value - top))
-        return far and before.loglike - last.loglike < _LEVEL_LOSS
+        return far and before.criterion - last.criterion < _LEVEL_LOSS
 
     def _filled(self, points: list[_ProfilePoint]) -> list[_ProfilePoint]:
         """With further points wherever a step rose much more than was meant."""
@@ -280,7 +282,7 @@ class _Profiler:
                 failure = failure or "the likelihood is undefined there"
                 continue
             if fit.converged:
-                return _ProfilePoint(value, fit.loglike, fit.values)
+                return _ProfilePoint(value, fit.criterion, fit.values)
             failure = fit.message
         return _ProfilePoint(value, np.nan, np.full(len(slope), np.nan), failure)
 
@@ -330,8 +332,8 @@ class Profile:
         self._points: list[_ProfilePoint] = points
 
         index = pd.Index([point.value for point in points], name=self.name)
-        llf = np.array([point.loglike for point in points])
-        lr = np.maximum(2 * (top.loglike - llf), 0)
+        llf = np.array([point.criterion for point in points])
+        lr = np.maximum(2 * (top.criterion - llf), 0)
         columns = {"value": index, "llf": llf, "lr": lr, "converged": ~np.isnan(llf)}
         self.table = pd.DataFrame(columns, index=index)
         every = pd.DataFrame([point.values for point in points], index, structure.names)
@@ -413,8 +415,8 @@ class Profile:
             reasons = "; ".join(f"{value:g} ({why})" for value, why in self.failures.items())
             messages.append(f"The fit failed with {self.name} at {reasons}. Those rows are NaN.")
         best = int(self.table["llf"].fillna(-np.inf).argmax())
-        gain = self.table["llf"].iloc[best] - fit.loglike
-        if gain > _CLEAR_GAIN * promised(fit.loglike, fit.integration.dimensions).loglike:
+        gain = self.table["llf"].iloc[best] - fit.criterion
+        if gain > _CLEAR_GAIN * promised(fit.criterion, fit.integration.dimensions).loglike:
             messages.append(
                 f"At {self.name} = {self.table.index[best]:g} the log-likelihood is {gain:.3g} "
                 "above the fit's, which is then not the maximum. Fit again with that row of the "

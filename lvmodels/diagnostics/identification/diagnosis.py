@@ -86,10 +86,6 @@ class Diagnosis(NamedTuple):
     found: list[Flatness]
     values: Floats  # at which to fix the pivots
 
-    @property
-    def troubles(self) -> list[Flatness]:
-        return self.found
-
 
 def diagnose_model(problem: Problem) -> Diagnosis:
     """What no responses at this design could determine."""
@@ -336,6 +332,3 @@ def _extreme_in_a_class(roles: Roles, values: Floats) -> Bools:
         classes = roles.owner[used[extreme[used]]]
         extreme[used] |= own[used] & np.isin(roles.owner[used], classes)
     return extreme
-
-
-examine = diagnose_fit

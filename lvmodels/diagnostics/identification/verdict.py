@@ -1,12 +1,10 @@
 """A diagnosis of identification in words, and the report that models and results both give."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lvmodels.api.delegation import attribute, method
-from lvmodels.api.results_core import ResultsCore
 from lvmodels.arrays import Floats
 from lvmodels.core.charts import k_params
 from lvmodels.core.structure import Kind, Structure
@@ -52,7 +50,8 @@ class Verdict(NamedTuple):
     at_edge: list[str]
 
     @classmethod
-    def of(cls, structure: Structure, diagnosis: Diagnosis, cautions: tuple[str, ...]) -> "Verdict":
+    def of(cls, design: Design, diagnosis: Diagnosis) -> "Verdict":
+        structure, cautions = design.problem.structure, design.cautions
         count, names = k_params(structure), structure.names
         rank = count - diagnosis.deficiency
         faults = [one for one in diagnosis.found if one.cause is not Cause.BOUNDARY]
@@ -228,7 +227,7 @@ def model_identification(design: Design) -> Identification:
     <Identification: underidentified, rank 3 of 4>
     """
     with threads():
-        return Identification(_in_words(design, diagnose_model(design.problem)))
+        return Identification(Verdict.of(design, diagnose_model(design.problem)))
 
 
 def check_fit(design: Design, fit: Fit) -> Findings:
@@ -237,7 +236,7 @@ def check_fit(design: Design, fit: Fit) -> Findings:
     lacking = tuple(np.flatnonzero(undetermined).tolist())
     if not (diagnosis.found or design.cautions):
         return Findings(flat, lacking)
-    words = _in_words(design, diagnosis)
+    words = Verdict.of(design, diagnosis)
     return Findings(flat, lacking, words.warnings, words.notes)
 
 
@@ -285,9 +284,9 @@ def verdict(estimate: Estimate) -> Verdict:
         return Verdict(**estimate.kept.verdict)
     design, fit = estimate.model_design, estimate.maximum
     if not (estimate.findings.warnings or estimate.findings.notes):
-        return _in_words(design, Diagnosis(0, [], fit.values))
+        return Verdict.of(design, Diagnosis(0, [], fit.values))
     with threads():
-        return _in_words(design, diagnose_fit(design.problem, fit)[0])
+        return Verdict.of(design, diagnose_fit(design.problem, fit)[0])
 
 
 def identified_rank(estimate: Estimate) -> int:
@@ -319,17 +318,3 @@ def _printed_eigenvalues(information: Floats, jacobian: Floats, flat: Floats) ->
     with np.errstate(divide="ignore"):
         eigenvalues = spreads[: len(jacobian) - moved.shape[1]][::-1] ** -2.0
     return np.append(eigenvalues, np.zeros(moved.shape[1]))
-
-
-def _in_words(design: Design, diagnosis: Diagnosis) -> Verdict:
-    return Verdict.of(design.problem.structure, diagnosis, design.cautions)
-
-
-class IdentificationMixin(ResultsCore):
-    identification = method(identification)
-    on_boundary = attribute(on_boundary)  # type: ignore[assignment]
-
-    def _lasting_extras(self) -> dict[str, Any]:
-        scale = fitted_weight_scale(self._estimate)
-        kept = {"verdict": verdict(self._estimate)._asdict(), "weight_scale": scale}
-        return super()._lasting_extras() | {"identification": kept}
