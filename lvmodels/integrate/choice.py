@@ -3,7 +3,7 @@
 Quadrature is imported on first use, since many models never need it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,16 +15,14 @@ from lvmodels.core.problem import Problem
 from lvmodels.integrate.gaussian.integrator import closed_form
 from lvmodels.integrate.grid.classes import class_sums
 from lvmodels.integrate.grid.integrator import shared_grid
-from lvmodels.integrate.integrands import by_target, make_integrands
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator
 from lvmodels.integrate.posterior import (
-    EXPECTATION_TOLERANCE,
-    MOMENT_TOLERANCE,
     Moments,
     Posterior,
     Target,
-    Tolerance,
+    by_target,
     has_normal_posterior,
+    make_integrands,
     prior_draws,
     prior_moments,
 )
@@ -104,52 +102,48 @@ def posterior_of(problem: Problem, values: Floats) -> Posterior:
     return _UnpreparedPosterior(problem, values)
 
 
-@dataclass(frozen=True, eq=False)
 class _UnpreparedPosterior(Posterior):
     """Asks the integrator of the prepared problem, in which equal clusters may be merged."""
 
-    problem: Problem
-    values: Floats
-
-    def moments(
-        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
-    ) -> list[Moments]:
+    def moments(self, unwanted: Bools | None = None) -> list[Moments]:
         if not self.problem.sections:
             return prior_moments(self.problem)
-        posterior, cluster = self._merged()
-        return _unmerged(posterior.moments(unwanted, tolerance), cluster)
+        posterior, cluster = self._prepared()
+        return _unmerged(posterior.moments(unwanted), cluster)
 
     def modes(self) -> list[Moments]:
         if not self.problem.sections:
             return prior_moments(self.problem)
-        posterior, cluster = self._merged()
+        posterior, cluster = self._prepared()
         return _unmerged(posterior.modes(), cluster)
 
-    def expectations(
-        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
-    ) -> list[Floats]:
+    def expectations(self, targets: list[Target]) -> list[Floats]:
         if not self.problem.structure.variables or all(target.linear for target in targets):
             return self._at_means(targets)
-        posterior, cluster = self._merged()
+        posterior, cluster = self._prepared()
         if not isinstance(cluster, slice):
             targets = [
                 target._replace(section=replace(target.section, unit=cluster[target.section.unit]))
                 for target in targets
             ]
-        return posterior.expectations(targets, tolerance)
+        return posterior.expectations(targets)
 
     def draws(self, level: int, count: int, rng: np.random.Generator) -> Floats:
         if not self.problem.sections:
             return prior_draws(self.problem, level, count, rng)
-        problem = prepare(self.problem, merge_clusters=False).problem
-        return Integrators(problem, True).posterior(self.values).draws(level, count, rng)
+        return self._prepared(merge=False)[0].draws(level, count, rng)
 
-    def _merged(self) -> tuple[Posterior, Ints | slice]:
-        """The posterior of the distinct clusters, and the one that stands for each."""
+    def _prepared(self, merge: bool = True) -> tuple[Posterior, Ints | slice]:
+        """The posterior of the prepared clusters, and the one that stands for each of ours."""
         # Inner units are not matched up by merging, and normal posteriors cost less than it.
-        merge = len(self.problem.levels) == 1 and not has_normal_posterior(self.problem)
+        merge = merge and len(self.problem.levels) == 1 and not has_normal_posterior(self.problem)
         prepared = prepare(self.problem, merge_clusters=merge)
-        return Integrators(prepared.problem, True).posterior(self.values), prepared.cluster
+        posterior = replace(
+            Integrators(prepared.problem, True).posterior(self.values),
+            moment_tolerance=self.moment_tolerance,
+            expectation_tolerance=self.expectation_tolerance,
+        )
+        return posterior, prepared.cluster
 
     def _at_means(self, targets: list[Target]) -> list[Floats]:
         means = np.ones((self.problem.levels[-1].size, 1))

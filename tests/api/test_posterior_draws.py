@@ -6,7 +6,7 @@ from random_problems import random_problem
 
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.integrate.choice import posterior_of
-from lvmodels.integrate.posterior import MOMENT_TOLERANCE
+from lvmodels.integrate.posterior import Posterior
 from lvmodels.integrate.quadrature.posterior import integrate_moments
 from lvmodels.parallel import threads
 
@@ -50,7 +50,7 @@ def test_levels_drawn_with_one_seed_belong_together_on_any_number_of_threads(see
 def test_gaussian_modes_are_the_means_that_quadrature_gives(seed):
     problem, values = random_problem(seed, family="gaussian")
     integrated = integrate_moments(
-        problem, None, coefficients_at(problem, values), MOMENT_TOLERANCE
+        problem, None, coefficients_at(problem, values), Posterior.moment_tolerance
     )
     for modes, means in zip(posterior_of(problem, values).modes(), integrated, strict=True):
         assert modes.mean == pytest.approx(means.mean, abs=1e-4)

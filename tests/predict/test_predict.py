@@ -1,7 +1,7 @@
 """Predictions against integrals written out here."""
 
 import pickle
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,8 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 import lvmodels as lv
-from lvmodels.integrate.choice import Integrators
-from lvmodels.integrate.posterior import EXPECTATION_TOLERANCE, Tolerance
+from lvmodels.integrate.choice import Integrators, posterior_of
+from lvmodels.integrate.posterior import Posterior, Tolerance
 from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 
 Z = np.linspace(-7, 7, 141)
@@ -189,26 +189,24 @@ def test_a_grid_of_latent_values_needs_no_rows():
     assert list(found.y2) == pytest.approx(expected)
 
 
-def expect_within(monkeypatch, tolerance, posterior_of=Integrators.posterior):
-    """Have predictions ask this posterior for this tolerance."""
+def expect_within(monkeypatch, tolerance):
+    """Have predictions ask for this tolerance."""
 
-    def posterior(integrators, values):
-        chosen = posterior_of(integrators, values)
-        return SimpleNamespace(
-            moments=chosen.moments,
-            expectations=lambda targets, _: chosen.expectations(
-                targets, Tolerance(tolerance, tolerance)
-            ),
-        )
+    def posterior(problem, values):
+        wanted = Tolerance(tolerance, tolerance)
+        return replace(posterior_of(problem, values), expectation_tolerance=wanted)
 
-    monkeypatch.setattr(Integrators, "posterior", posterior)
+    monkeypatch.setattr("lvmodels.predict.conditioning.posterior_of", posterior)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_posterior_means_agree_with_a_finer_general_rule(name, monkeypatch):
     res, data = fitted(name)
     found = res.predict(latent="posterior")
-    expect_within(monkeypatch, 2e-6, lambda own, values: QuadraturePosterior(own.problem, values))
+    expect_within(monkeypatch, 2e-6)
+    monkeypatch.setattr(
+        Integrators, "posterior", lambda own, at: QuadraturePosterior(own.problem, at)
+    )
     finer = res.predict(data[:40], latent="posterior")
     assert found[:40].to_numpy() == pytest.approx(finer.to_numpy(), rel=3e-4, abs=3e-5)
 
@@ -217,7 +215,7 @@ def test_posterior_means_agree_with_a_finer_general_rule(name, monkeypatch):
 def test_the_rules_for_large_data_hold_their_tolerance(name, monkeypatch):
     res, _ = fitted(name)
     strict = np.ravel(res.predict(latent="posterior")), np.ravel(res.resid_pearson)
-    expect_within(monkeypatch, EXPECTATION_TOLERANCE.loose)
+    expect_within(monkeypatch, Posterior.expectation_tolerance.loose)
     assert np.ravel(res.predict(latent="posterior")) == pytest.approx(strict[0], rel=1e-3, abs=2e-5)
     assert np.ravel(res.resid_pearson) == pytest.approx(strict[1], rel=1e-3, abs=1e-3, nan_ok=True)
 

@@ -8,10 +8,15 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.problem import Problem, Section, is_membership
 from lvmodels.core.weights import unit_weights
-from lvmodels.integrate.grid.cells import CodedSection, FactorCells, code_sections, gather_factor
+from lvmodels.integrate.grid.cells import (
+    CellTable,
+    CodedSection,
+    FactorCells,
+    code_sections,
+    gather_factor,
+)
 from lvmodels.integrate.grid.derivatives import variance_over_nodes
 from lvmodels.integrate.grid.integrator import ELEMENT, MOST_TABLE_ENTRIES, MULTIPLY_ADD, most_cells
-from lvmodels.integrate.grid.tables import CellTable
 from lvmodels.integrate.integrator import Evaluation, Integrator
 from lvmodels.integrate.posterior import Posterior
 from lvmodels.parallel import map_blocks

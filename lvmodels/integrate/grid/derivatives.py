@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.integrate.grid.cells import CellCounts
+from lvmodels.integrate.grid.cells import CellCounts, CellTable, LinearScores
 from lvmodels.integrate.grid.rule import GridPrior, JointPosterior
-from lvmodels.integrate.grid.tables import CellTable, LinearScores
 
 # Log-likelihoods further below a cluster's best node count as this, so that a product of four with
 # the prior does not underflow.

@@ -15,6 +15,7 @@ from lvmodels.core.structure import arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.families import Support
 from lvmodels.integrate.grid.cells import (
+    CellTable,
     ClusterCounts,
     CodedSection,
     FactorCells,
@@ -31,7 +32,6 @@ from lvmodels.integrate.grid.derivatives import (
     GridPrecision,
 )
 from lvmodels.integrate.grid.rule import GridPrior, JointPosterior, TrapezoidRule
-from lvmodels.integrate.grid.tables import CellTable
 from lvmodels.integrate.integrator import FREE_WORK, Evaluation, Integrator, is_cheap
 from lvmodels.integrate.posterior import Moments, Posterior
 from lvmodels.parallel import map_blocks
@@ -120,7 +120,7 @@ class SharedGrid(Integrator):
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         grid_pass = self._pass(coefficients, order, by_cluster)
         if grid_pass is None:
-            return self._undefined(len(coefficients), order, by_cluster)
+            return Evaluation(np.nan, np.full(self.data.shape.clusters, np.nan))
         sample = self.data.sample if order == 2 and self.approximate_hessian else None
         sums = self._sum(replace(grid_pass, order=1) if sample else grid_pass, self.data.clusters)
         place, score, hessian = self.data.positions, None, None
@@ -249,16 +249,6 @@ class SharedGrid(Integrator):
         found = [each for each in scores if each is not None]
         return BlockSums(
             np.concatenate(loglikes), np.hstack(found) if found else None, first.totals
-        )
-
-    def _undefined(self, size: int, order: int, by_cluster: bool) -> Evaluation:
-        clusters = self.data.shape.clusters
-        return Evaluation(
-            np.nan,
-            np.full(clusters, np.nan),
-            np.full(size, np.nan) if order >= 1 else None,
-            np.full((size, size), np.nan) if order >= 2 else None,
-            np.full((clusters, size), np.nan) if by_cluster else None,
         )
 
     @property

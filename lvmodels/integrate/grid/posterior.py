@@ -10,13 +10,13 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.integrate.grid.classes import ClassSums
 from lvmodels.integrate.grid.integrator import SharedGrid
-from lvmodels.integrate.integrands import Integrand, by_target, make_integrands
 from lvmodels.integrate.posterior import (
-    EXPECTATION_TOLERANCE,
-    MOMENT_TOLERANCE,
+    Integrand,
     Moments,
     Target,
     Tolerance,
+    by_target,
+    make_integrands,
 )
 from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 from lvmodels.integrate.refine import refine
@@ -36,15 +36,13 @@ _TABLES_AT_ONCE = 20
 class GridPosterior(QuadraturePosterior):
     grid: SharedGrid
 
-    def moments(
-        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
-    ) -> list[Moments]:
-        found = self._settled(SharedGrid.moments, lambda old, new: [new.change(old)], tolerance)
-        return [found] if found else super().moments(unwanted, tolerance)
+    def moments(self, unwanted: Bools | None = None) -> list[Moments]:
+        found = self._settled(
+            SharedGrid.moments, lambda old, new: [new.change(old)], self.moment_tolerance
+        )
+        return [found] if found else super().moments(unwanted)
 
-    def expectations(
-        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
-    ) -> list[Floats]:
+    def expectations(self, targets: list[Target]) -> list[Floats]:
         integrands = list(make_integrands(self.problem, self.values, targets, on_factors=True))
 
         def means(grid: SharedGrid, coefficients: Floats) -> list[Floats] | None:
@@ -56,8 +54,12 @@ class GridPosterior(QuadraturePosterior):
             return map(Target.change, targets, old, new)
 
         each_on_one_factor = all(len(integrand.entries) <= 2 for integrand in integrands)
-        found = self._settled(means, changes, tolerance) if each_on_one_factor else None
-        return found or super().expectations(targets, tolerance)
+        found = (
+            self._settled(means, changes, self.expectation_tolerance)
+            if each_on_one_factor
+            else None
+        )
+        return found or super().expectations(targets)
 
     def _settled(
         self,
@@ -86,9 +88,7 @@ class GridPosterior(QuadraturePosterior):
 class ClassPosterior(QuadraturePosterior):
     sums: ClassSums
 
-    def moments(
-        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
-    ) -> list[Moments]:
+    def moments(self, unwanted: Bools | None = None) -> list[Moments]:
         """The dimensions are the classes' indicators, with covariance ``diag(p) - p p'``."""
         p = self.sums.probabilities(self.coefficients).T
         return [Moments(p, p[:, :, None] * (np.eye(p.shape[1]) - p[:, None]))]

@@ -1,7 +1,7 @@
 """The posterior by adaptive quadrature, refined for each cluster until a finer rule agrees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,15 +10,16 @@ from lvmodels.arrays import Bools, Floats, Ints, stable_order
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Predictor, Problem, Section, Terms
 from lvmodels.families import family_named
-from lvmodels.integrate.integrands import Integrand, by_target, distinct, make_integrands
 from lvmodels.integrate.posterior import (
-    EXPECTATION_TOLERANCE,
-    MOMENT_TOLERANCE,
+    Integrand,
     Moments,
     Posterior,
     Target,
     Tolerance,
+    by_target,
+    distinct,
     has_normal_posterior,
+    make_integrands,
     prior_moments,
 )
 from lvmodels.integrate.quadrature.draws import posterior_draws
@@ -43,19 +44,13 @@ _SLOW_SLACK, _SLOW_REFINEMENTS = 10, 4
 _SINGLE_PRECISION_ERROR = 1e-4
 
 
-@dataclass(frozen=True, eq=False)
 class QuadraturePosterior(Posterior):
     """The general posterior of a prepared, nested problem."""
 
-    problem: Problem
-    values: Floats
-
-    def moments(
-        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
-    ) -> list[Moments]:
+    def moments(self, unwanted: Bools | None = None) -> list[Moments]:
         if has_normal_posterior(self.problem) and self.problem.structure.variables:
             return self.modes()
-        return integrate_moments(self.problem, None, self.coefficients, tolerance)
+        return integrate_moments(self.problem, None, self.coefficients, self.moment_tolerance)
 
     def modes(self) -> list[Moments]:
         arranged = Plan(self.problem, split="levels")
@@ -64,12 +59,12 @@ class QuadraturePosterior(Posterior):
             _normal_moments(arranged, normals, level) for level in range(len(self.problem.levels))
         ]
 
-    def expectations(
-        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
-    ) -> list[Floats]:
+    def expectations(self, targets: list[Target]) -> list[Floats]:
         problem = self.problem
         integrands = list(make_integrands(problem, self.values, targets))
-        means = integrate_means(problem, problem.live(), self.coefficients, integrands, tolerance)
+        means = integrate_means(
+            problem, problem.live(), self.coefficients, integrands, self.expectation_tolerance
+        )
         return by_target(targets, means)
 
     def draws(self, level: int, count: int, rng: np.random.Generator) -> Floats:
@@ -92,7 +87,7 @@ def _refine_clusters(
     """
     slow = rule.dimensions > MOST_PRODUCT_DIMENSIONS
     allowed = _SLOW_SLACK * tolerance.loose if slow else tolerance.at(rule)
-    largest_size = rule.sizes.max() + most_refinements
+    largest_size = np.max(rule.sizes) + most_refinements
 
     def excess(_: Floats, change: Floats, finer: Quadrature) -> float:
         nonlocal allowed
@@ -100,7 +95,7 @@ def _refine_clusters(
         return float(np.fmax.reduce(change)) / allowed
 
     def unsettled(last: Measured[Quadrature, Floats]) -> Measured[Quadrature, Floats] | None:
-        if last.rule.sizes.max() >= largest_size:
+        if np.max(last.rule.sizes) >= largest_size:
             return None
         by_chance = not slow and np.mean(last.result > allowed) > _MANY
         moving = last.result > allowed / (_MARGIN if by_chance else 1)
@@ -209,7 +204,7 @@ def integrate_means(
     problem, live, coefficients = _covering(problem, list(live), coefficients, integrands)
     first = QuadratureRules(problem, True, live).automatic()
     # Rules of three and five points seldom pass, so in few dimensions they are not worth trying.
-    while first.sizes.max() < 3 - first.dimensions and (finer := first.finer()):
+    while np.max(first.sizes) < 3 - first.dimensions and (finer := first.finer()):
         first = finer
     first = first.rough() if tolerance.at(first) > _SINGLE_PRECISION_ERROR else first
     placed = [_PlacedIntegrand(integrand, first) for integrand in integrands]

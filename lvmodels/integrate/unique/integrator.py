@@ -22,15 +22,15 @@ from lvmodels.core.problem import (
     predictor_slopes,
 )
 from lvmodels.families import Family, Support
-from lvmodels.integrate.integrands import Integrand, by_target, distinct, make_integrands
 from lvmodels.integrate.integrator import Evaluation, Integrator
 from lvmodels.integrate.posterior import (
-    EXPECTATION_TOLERANCE,
-    MOMENT_TOLERANCE,
+    Integrand,
     Moments,
     Posterior,
     Target,
-    Tolerance,
+    by_target,
+    distinct,
+    make_integrands,
 )
 from lvmodels.integrate.quadrature.posterior import (
     QuadraturePosterior,
@@ -284,26 +284,24 @@ class ReducedPosterior(QuadraturePosterior):
 
     reduction: Reduction
 
-    def moments(
-        self, unwanted: Bools | None = None, tolerance: Tolerance = MOMENT_TOLERANCE
-    ) -> list[Moments]:
+    def moments(self, unwanted: Bools | None = None) -> list[Moments]:
         reduced = self.reduction
         if unwanted is None or not all(unwanted[effect.dimension] for effect in reduced.effects):
-            return super().moments(unwanted, tolerance)
+            return super().moments(unwanted)
         coefficients = reduced.apply(self.coefficients)[0]
-        return integrate_moments(reduced.problem, reduced.live, coefficients, tolerance)
+        return integrate_moments(reduced.problem, reduced.live, coefficients, self.moment_tolerance)
 
-    def expectations(
-        self, targets: list[Target], tolerance: Tolerance = EXPECTATION_TOLERANCE
-    ) -> list[Floats]:
+    def expectations(self, targets: list[Target]) -> list[Floats]:
         reduced, coefficients, common = self.reduction, self.coefficients, None
         if not reduced.correlated and any(target.canonical_mean for target in targets):
             integrands = list(make_integrands(self.problem, self.values, targets))
             common = without_own_effects(reduced, coefficients, integrands)
         if not common:
-            return super().expectations(targets, tolerance)
+            return super().expectations(targets)
         coefficients = reduced.apply(coefficients)[0]
-        means = integrate_means(reduced.problem, reduced.live, coefficients, common, tolerance)
+        means = integrate_means(
+            reduced.problem, reduced.live, coefficients, common, self.expectation_tolerance
+        )
         return by_target(targets, means)
 
 
