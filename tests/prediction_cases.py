@@ -124,8 +124,13 @@ def numerical_errors(res, function):
     """Delta-method standard errors of ``function(results)``, by differences in the parameters."""
 
     def at(params):
-        moved = res._replace(shown=replace(res._fit, values=res._values(params)))
-        return np.ravel(function(moved))
+        estimate = res._estimate
+        fit = replace(estimate.fit, values=estimate.values_at(params))
+        if estimate.rotation is None:
+            moved = replace(estimate, maximum=fit)
+        else:
+            moved = estimate.rotated(replace(estimate.rotation, fit=fit))
+        return np.ravel(function(lv.LatentResults(res.model, moved)))
 
     free = res.bse.notna().to_numpy()
     steps = 1e-5 * np.eye(len(free))[free]

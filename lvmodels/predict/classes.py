@@ -182,21 +182,3 @@ def _share_errors(estimate: Estimate, mixture: Mixture) -> Floats:
 
 def _class_index(mixture: Mixture) -> pd.Index:
     return pd.RangeIndex(1, mixture.classes + 1, name="class")
-
-
-# TRANSITION
-from lvmodels.api.delegation import attribute, method
-from lvmodels.api.results_core import ResultsCore
-
-
-class ClassMixin(ResultsCore):
-    mass_points = method(mass_points)
-    class_probs = attribute(class_probs)
-    class_posteriors = attribute(class_posteriors)
-    class_profiles = attribute(class_profiles)
-
-    def _describe(self, overview: Overview) -> None:
-        super()._describe(overview)
-        share = describe_classes(self._estimate)
-        overview.tables += share.tables
-        overview.notes += share.notes

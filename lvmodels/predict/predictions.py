@@ -318,28 +318,3 @@ def _residuals_at_point(rows: PriorRows, prior: PriorAverage, kind: str) -> Floa
         )
     section, eta = prior.section, prior.by_observation(eta[:, 0])
     return section.family.residuals(kind, list(eta), section.y, section.trials)
-
-
-# TRANSITION
-from lvmodels.api.delegation import attribute, method
-from lvmodels.api.results_core import ResultsCore
-from lvmodels.inference.derived import ratio_parameters
-from lvmodels.predict import curves, intraclass, margins
-
-
-class PredictionMixin(ResultsCore):
-    predict = method(predict)
-    get_prediction = method(get_prediction)
-    fittedvalues = attribute(fittedvalues)
-    get_residuals = method(get_residuals)
-    resid = attribute(resid)
-    resid_pearson = attribute(resid_pearson)
-    resid_deviance = attribute(resid_deviance)
-    resid_anscombe = attribute(resid_anscombe)
-    get_margeff = method(margins.get_margeff)
-    plot_prediction = method(curves.plot_prediction)
-    icc = method(intraclass.icc)
-
-    def _lasting_extras(self) -> dict[str, Any]:
-        ratios, icc = ratio_parameters(self._estimate), intraclass.fitted_icc(self._estimate)
-        return super()._lasting_extras() | {"ratios": ratios, "icc": icc}

@@ -188,8 +188,3 @@ def mean_intervals(readout: Readout, means: Wald, alpha: float) -> Floats:
     # A mean that has rounded to the end of its range has no place on that scale.
     limits = np.where(np.isnan(limits) & ~np.isnan(reach[:, None]), mean[:, None], limits)
     return limits.reshape(*means.estimates.shape, 2)
-
-
-# TRANSITION
-def category_scores(response: Any) -> Floats:
-    return response.scores

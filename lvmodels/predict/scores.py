@@ -345,18 +345,3 @@ def _likeliest_classes(design: Design, moments: Moments) -> Moments:
         classes = np.flatnonzero(structure.dimension_levels == mixture.level)
         chosen[np.arange(len(chosen)), classes[moments.mean[:, classes].argmax(axis=1)]] = 1
     return Moments(chosen, moments.cov)
-
-
-# TRANSITION
-from lvmodels.api.delegation import attribute, method
-from lvmodels.api.results_core import ResultsCore
-
-
-class ScoreMixin(ResultsCore):
-    latent_scores = method(latent_scores)
-    random_effects = attribute(random_effects)
-    random_effects_cov = attribute(random_effects_cov)
-    cov_re = attribute(cov_re)
-
-    def _lasting_extras(self) -> dict[str, Any]:
-        return super()._lasting_extras() | {"shares": fitted_shares(self._estimate)}

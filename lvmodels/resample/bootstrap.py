@@ -242,10 +242,9 @@ def _resampler(estimate: Estimate, method: str, groups: Any) -> tuple[Resampler,
             "This fit has cov_type='cluster', so its top-level units are not independent. "
             "Name the clusters to resample with groups=."
         )
-    request = ("robust", None) if groups is None else ("cluster", {"groups": groups})
-    clusters = CovarianceRequest.check(design, *request)
-    description = f"resampled from {clusters.description.partition(' over ')[2]}"
-    return partial(resampled, design.problem, clusters.clusters), description
+    kind = ("robust", None) if groups is None else ("cluster", {"groups": groups})
+    request = CovarianceRequest.check(design, *kind)
+    return partial(resampled, design.problem, request.clusters), f"resampled from {request.units}"
 
 
 def _replicate(refitter: Refitter, draw: Resampler, seed: Any) -> Replicate | str:

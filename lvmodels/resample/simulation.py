@@ -1,7 +1,6 @@
 """Simulated data: drawn responses, written into a frame like the user's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,6 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.clusters import Copies
 from lvmodels.core.coefficients import latent_map
 from lvmodels.core.simulation import Draw, Simulator, fresh_seed, individuals
-from lvmodels.data.columns import clean, to_pandas
 from lvmodels.data.dataset import Dataset
 from lvmodels.data.expression import Expression
 from lvmodels.data.parsed import Groups
@@ -105,7 +103,7 @@ class Individuals:
 
     def frame(self, responses: Sequence[Floats]) -> pd.DataFrame:
         """The user's frame with each section's ``y`` as its responses."""
-        frame = _user_frame(self.design._table).take(self._rows.origin)
+        frame = self.design._table.user_frame().take(self._rows.origin)
         labels = {str(label): label for label in frame.columns}
         changed = self._new_labels() | self._counts_of_one()
         if clash := sorted(self._covariates & {*changed}):
@@ -131,7 +129,7 @@ class Individuals:
                     )
         counts = [w for w in self._plan.weights if w.argument == "freq_weights"]
         purpose = Purpose([w for w in counts if w.column in table], responses=False)
-        return replace(design, _table=table, **design._rows(table, purpose))
+        return design.on_rows(table, purpose)
 
     def _trial_columns(self, response: Response) -> list[str]:
         if self._plan.spec.wide or len(self._plan.responses) == 1:
@@ -189,7 +187,7 @@ class Individuals:
         answers = {}
         for number, expression in enumerate(self._answer_expressions):
             own = design.responses[number : number + 1] if wide else design.responses
-            dtype = self._dtype(self._fitted, expression.column)
+            dtype = self._fitted.given_dtype(expression.column)
             name = expression.column or unquote(expression.code)
             answers[name] = _as_dtype(_decode(codes[number], item, own), dtype)
         return answers
@@ -204,7 +202,7 @@ class Individuals:
         table, ones = self.design._table, pd.Series(1, range(len(self._rows.origin)), "Int64")
         # A row that was left out for a missing count stays out, as it has no response.
         names = [name for name in self._plan.spec.freq_weights.values() if name in table]
-        return {name: _as_dtype(ones, self._dtype(table, name)) for name in names}
+        return {name: _as_dtype(ones, table.given_dtype(name)) for name in names}
 
     def _new_labels(self) -> dict[str, pd.Series]:
         """Numbers for the clusters and choice sets whose copies would share a label."""
@@ -241,30 +239,9 @@ class Individuals:
         sets[sets >= 0] = np.unique(sets[sets >= 0], return_inverse=True)[1]
         return sets
 
-    @staticmethod
-    def _dtype(table: Dataset, name: str | None) -> Any:
-        if name is None or not len(table):
-            return None
-        given = table._original(name) if name in table._places else to_pandas(table[name])
-        return given.dtype
-
 
 def _repeats(frequency: Floats | None) -> bool:
     return frequency is not None and bool((frequency > 1).any())
-
-
-def _user_frame(table: Dataset) -> pd.DataFrame:
-    """Every column in its own dtype. A saved model knows only the columns that it uses."""
-    if table._frame is None:
-        return table.to_frame()
-    frame = table._frame.iloc[table._chosen].copy(deep=False)
-    for label in frame.columns:
-        if (name := str(label)) in table.columns:
-            # Before pandas 3, the user's later edits show through the model's view of the frame.
-            fitted = pd.Series(to_pandas(table[name]), frame.index)
-            if not fitted.equals(pd.Series(to_pandas(clean(frame[label], name)), frame.index)):
-                frame[label] = fitted
-    return frame
 
 
 def _decode(codes: Floats, item: Ints, responses: Sequence[Response]) -> pd.Series:

@@ -51,7 +51,7 @@ def test_without_latent_variables_it_is_statsmodels_but_for_leverage(visits):
 def test_influence_follows_a_rotation(two_factors):
     influence = two_factors.get_influence()
     worst = influence.cooks_distance[0].idxmax()
-    data = two_factors._design.frame.drop(worst)
+    data = two_factors._estimate.design.frame.drop(worst)
     model = lv.FactorModel.from_formula(
         two_factors.model.formula, data, factors=2, family="gaussian"
     )

@@ -1,2 +1,0 @@
-# TRANSITION
-from lvmodels.core.problem import predictor_slopes  # noqa: F401
