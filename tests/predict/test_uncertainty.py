@@ -62,7 +62,7 @@ def test_fitted_values_are_those_of_mixedlm():
 def test_standard_errors_are_the_delta_method(name):
     res, data = fitted(name)
     rows, family = data[:6], res._estimate.design.responses[0].family
-    which = "prob" if family == "ordinal" else "mean"
+    which = "prob" if family.n_cuts else "mean"
     table = res.get_prediction(rows, which).summary_frame()
     expected = numerical_errors(res, lambda moved: moved.predict(rows, which))
     assert table.mean_se.to_numpy() == pytest.approx(expected, rel=1e-4)
