@@ -1,1 +1,0 @@
-from lvmodels.estimate.mcem.fitting import Schedule as Schedule
