@@ -59,8 +59,6 @@ class Wald:
         """
         value, low, high = (np.asarray(x, float)[..., None] for x in (self.estimates, *self.bounds))
         reach = np.multiply.outer(self.errors * critical_value(alpha, self.df), [-1, 1])
-        if np.isinf(low).all():
-            return value + reach
         above, below = value - low, high - value
         odds_against = below / above * np.exp(-reach / above - reach / below)
         return np.select(
