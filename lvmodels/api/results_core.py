@@ -1,5 +1,0 @@
-"""Going."""
-
-
-class ResultsCore:
-    pass
