@@ -28,8 +28,8 @@ def random_problem(seed, most_dimensions=3, family=None):
     rng = np.random.default_rng(seed)
     parameters, values = [], []
 
-    def new(kind, value):
-        parameters.append(Parameter(f"p{len(values)}", kind))
+    def new(kind, value, *variables):
+        parameters.append(Parameter(f"p{len(values)}", kind, variables=variables))
         values.append(value)
         return len(values) - 1
 
@@ -45,10 +45,10 @@ def random_problem(seed, most_dimensions=3, family=None):
     extra = rng.integers(len(levels), size=rng.integers(most_dimensions - len(levels) + 1))
     homes = sorted([*range(len(levels)), *extra])
     variables = [
-        Variable(f"v{n}", h, new(Kind.SD, rng.uniform(0.3, 0.6))) for n, h in enumerate(homes)
+        Variable(f"v{n}", h, new(Kind.SD, rng.uniform(0.3, 0.6), n)) for n, h in enumerate(homes)
     ]
     correlations = [
-        Arrow(a, b, new(Kind.CORR, rng.uniform(-0.4, 0.4)))
+        Arrow(a, b, new(Kind.CORR, rng.uniform(-0.4, 0.4), a, b))
         for a, b in itertools.combinations(range(len(homes)), 2)
         if homes[a] == homes[b] and rng.random() < 0.5
     ]
@@ -78,7 +78,7 @@ def random_problem(seed, most_dimensions=3, family=None):
                 terms.append((start + 1, new(Kind.FIXED, rng.uniform(-0.5, 0.5)), -1))
                 for variable, home in enumerate(homes):
                     if home <= level and rng.random() < 0.7:
-                        loading = new(Kind.LOADING, rng.uniform(0.5, 1))
+                        loading = new(Kind.LOADING, rng.uniform(0.5, 1), variable)
                         terms.append((start + rng.integers(2), loading, variable))
             start += design.shape[1]
         column, parameter, variable = np.array(terms).T

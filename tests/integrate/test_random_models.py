@@ -39,7 +39,7 @@ def test_a_default_fit_keeps_its_promise(seed):
     model, _ = random_model(seed, largest_sd=1.0)
     results = model.fit()
     assert results.converged and results.integration.accurate
-    fit, problem = results._fit, model._design.problem
+    fit, problem = results._estimate.fit, model._design.problem
     normal = sum(variable.sd >= 0 for variable in problem.structure.variables)
     rule = ("hermite", 150) if normal == 1 or problem.structure.mixtures else ("adaptive", 15)
     found = Likelihood(problem, *rule).at(fit.values, 1)

@@ -31,7 +31,7 @@ class Automatic(Quadrature):
             yield clusters, Contribution(0 * part.loglike, hessian=part.hessian)
 
     def _narrow(self, coefficients: Floats) -> Bools:
-        narrow = np.zeros(len(self.sizes), dtype=bool)
+        narrow = np.zeros(self.problem.clusters.size, dtype=bool)
         for block, normals in zip(self.arranged.blocks, self.normals(coefficients), strict=True):
             if min(normal.narrowest for normal in normals) >= _NARROW:
                 continue

@@ -54,7 +54,6 @@ class Sheet:
     weight: Floats | None
     designs: tuple[Floats, ...]  # for each predictor: (items, columns, rows, units)
     offsets: tuple[Floats | None, ...]
-    stack = property(lambda self: self.item_set)  # TRANSITION
 
     @cached_property
     def where(self) -> Index:
@@ -131,9 +130,6 @@ class Block:
     batches: tuple[tuple[Sheet, ...], ...]  # for each branch
     branch_levels: tuple[int, ...]
     sizes: WorkSizes
-    tiers = property(lambda self: self.levels)  # TRANSITION
-    sheets = property(lambda self: self.batches)  # TRANSITION
-    hand_down = property(lambda self: self.broadcast_down)  # TRANSITION
 
     @property
     def clusters(self) -> Ints:

@@ -1,4 +1,4 @@
-"""The general integrator: any family, any tree, with a rule of its own for each cluster."""
+"""The general integrator: any family on any tree, with nodes placed for each cluster."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from lvmodels.integrate.quadrature.blocks import pick
 from lvmodels.integrate.quadrature.layout import Layout
 from lvmodels.integrate.quadrature.modes import Normal
 from lvmodels.integrate.quadrature.plan import Plan
-from lvmodels.integrate.quadrature.schemes import POINTS, Scheme, describe, place_nodes
+from lvmodels.integrate.quadrature.schemes import POINTS, Scheme, place_nodes
 from lvmodels.integrate.quadrature.sweep import Sweep
 from lvmodels.integrate.refine import refine
 from lvmodels.parallel import map_blocks
@@ -35,11 +35,10 @@ MOST_WORK = 2e10
 
 
 class Chunk(NamedTuple):
-    """Clusters of one block that share a rule and are swept together."""
+    """Clusters of one block that are swept together."""
 
     block: int
     clusters: Ints  # places in the block
-    scheme: Scheme
     nodes_last: bool
 
 
@@ -64,20 +63,20 @@ class ModeMemory:
 class Quadrature(Integrator):
     """Quadrature with nodes held fixed while differentiating.
 
-    ``sizes`` holds each cluster's `Scheme.size`. Without ``memory``, modes are found afresh and to
+    ``method`` and ``size`` are as for `Scheme`. Without ``memory``, modes are found afresh and to
     full precision, so that a result does not depend on earlier calls.
     """
 
     arranged: Plan
     method: str
-    sizes: Ints
+    size: int
     memory: ModeMemory | None = None
     dtype: type = np.float64
     included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
-    plan = property(lambda self: self.arranged)  # TRANSITION
 
     def __post_init__(self) -> None:
         self.problem = self.arranged.problem
+        self.scheme = Scheme(self.method, self.size)
         self.exact = self.arranged.tree.dimensions == 0
         self.adaptive = self.method != "hermite" and self.arranged.centred
 
@@ -85,8 +84,8 @@ class Quadrature(Integrator):
     def uniform(
         cls, arranged: Plan, method: str, size: int, remember: bool = False
     ) -> "Quadrature":
-        sizes = np.full(arranged.problem.clusters.size, size)
-        return cls(arranged, method, sizes, ModeMemory() if remember else None)
+        """The rule for all clusters."""
+        return cls(arranged, method, size, ModeMemory() if remember else None)
 
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         size, weight = len(coefficients), self.problem.clusters.weight
@@ -140,9 +139,9 @@ class Quadrature(Integrator):
         arranged, tree = self.arranged, self.arranged.tree
         matrices = tree.matrices(coefficients)
         normals = self.normals(coefficients) if self.adaptive else None
-        scheme = Scheme(self.method, int(self.sizes.max()))
+        rules = [self.scheme.rule(branch) for branch in tree.branches]
         rotations = [
-            arranged.rotations(b.number) if self.adaptive and scheme.draws(b) else None
+            arranged.rotations(b.number) if self.adaptive and self.scheme.draws(b) else None
             for b in tree.branches
         ]
 
@@ -163,7 +162,6 @@ class Quadrature(Integrator):
                 arranged.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
             )
             arrays = Layout(chunk.nodes_last, self.dtype if bears_rounding else float)
-            rules = [chunk.scheme.rule(branch) for branch in tree.branches]
             nodes = place_nodes(tree, block, rules, own_normals, own_rotations, arrays)
             return function(Sweep(tree, block, matrices, nodes, arrays, order))
 
@@ -180,21 +178,17 @@ class Quadrature(Integrator):
             memory.coefficients = coefficients.tobytes()
         return memory.normals
 
-    def finer(self, clusters: Bools | None = None) -> "Quadrature | None":
-        if self.exact or self.method != "auto":
+    def finer(self) -> "Quadrature | None":
+        if self.exact or self.method != "auto" or self.size + 1 >= len(POINTS):
             return None
-        # Errors of quasi-random nodes are luck, so they do not single out any clusters.
-        sizes = self.sizes + (1 if clusters is None or self._quasi_random else clusters)
-        if sizes.max() >= len(POINTS):
-            return None
-        finer = replace(self, sizes=sizes)
+        finer = replace(self, size=self.size + 1)
         return finer if finer.affordable else None
 
     def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
-        """Judged on a sample of the clusters."""
-        count, weight = len(self.sizes), self.problem.clusters.weight
+        """Judged on a sample of the clusters, in which quasi-random errors would be mere noise."""
+        count, weight = self.problem.clusters.size, self.problem.clusters.weight
         spacing = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_SPACING))
-        if spacing <= 2:
+        if spacing <= 2 or self._quasi_random:
             return self
         sample = np.zeros(count, dtype=bool)
         for block in self.arranged.blocks:
@@ -205,11 +199,7 @@ class Quadrature(Integrator):
             return rule, scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
 
         def excess(coarse: tuple, fine: tuple, _: Quadrature) -> float:
-            error = self.likely_error(change := fine[1] - coarse[1])
-            if self._quasi_random:
-                # The sample's own noise would pass for an error that adds up over all clusters.
-                scatter = float(np.linalg.norm(change))
-                error = max(abs(change.sum()) - 2.5 * scatter, 1.5 * scatter / np.sqrt(spacing))
+            error = self.likely_error(fine[1] - coarse[1])
             return 0.0 if np.isnan(error) else error / tolerance
 
         last = refine(self, measure, excess)
@@ -230,11 +220,11 @@ class Quadrature(Integrator):
 
     @property
     def _quasi_random(self) -> bool:
-        return any(map(Scheme(self.method, 1).draws, self.arranged.tree.branches))
+        return any(map(self.scheme.draws, self.arranged.tree.branches))
 
     @property
     def most_nodes(self) -> float:
-        return max(Scheme(self.method, int(self.sizes.max())).nodes(self.arranged.tree))
+        return max(self.scheme.nodes(self.arranged.tree))
 
     @property
     def affordable(self) -> bool:
@@ -242,10 +232,7 @@ class Quadrature(Integrator):
 
     @property
     def description(self) -> str:
-        coarsest, finest = (
-            Scheme(self.method, int(size)) for size in (self.sizes.min(), self.sizes.max())
-        )
-        return describe(self.arranged.tree, coarsest, finest, self.adaptive)
+        return self.scheme.description(self.arranged.tree, self.adaptive)
 
     @property
     def dimensions(self) -> int:
@@ -254,36 +241,37 @@ class Quadrature(Integrator):
     @cached_property
     def work(self) -> float:  # type: ignore[override]
         outer_products = 1 + len(self.arranged.tree.order) / 250
-        return outer_products * sum(float(load.sum()) for *_, load in self._groups)
+        return outer_products * sum(float(load.sum()) for *_, load in self._loads())
 
-    @cached_property
-    def _groups(self) -> list[tuple[int, Scheme, Ints, Floats]]:
-        """Each block's clusters by scheme, with the load of each cluster."""
-        groups = []
+    def _included(self) -> Iterator[tuple[int, Ints]]:
+        """The blocks that have clusters to visit, each with the places of those."""
         for number, block in enumerate(self.arranged.blocks):
-            sizes = self.sizes[block.clusters]
+            places = np.arange(block.size(0))
             if self.included is not None:
-                sizes = np.where(self.included[block.clusters], sizes, -1)
-            for size in np.flatnonzero(np.bincount(sizes + 1, minlength=2)[1:]):
-                scheme, places = Scheme(self.method, int(size)), np.flatnonzero(sizes == size)
-                load = np.array(scheme.nodes(self.arranged.tree)) @ self.arranged.loads[number]
-                groups.append((number, scheme, places, load[places]))
-        return groups
+                places = places[self.included[block.clusters]]
+            if len(places):
+                yield number, places
+
+    def _loads(self) -> Iterator[tuple[int, Ints, Floats]]:
+        """`_included`, with the numbers that each cluster holds over all its nodes."""
+        nodes = np.array(self.scheme.nodes(self.arranged.tree))
+        for number, places in self._included():
+            yield number, places, (nodes @ self.arranged.loads[number])[places]
 
     @cached_property
     def _chunks(self) -> list[Chunk]:
         chunks, tree = [], self.arranged.tree
-        for number, scheme, places, load in self._groups:
+        many_nodes = self.most_nodes >= _MANY_NODES
+        for number, places, load in self._loads():
             block = self.arranged.blocks[number]
             limit = max(block.sizes.chunk * np.sqrt(len(tree.branches)), 4 * len(tree.order) ** 2)
             share = len(places) / block.size(0)
             units = share * block.size(tree.branches[-1].level)
             total = load.sum()
             count = int(np.ceil(total / limit))
-            many_nodes = max(scheme.nodes(tree)) >= _MANY_NODES
             nodes_last = units / count < block.sizes.few_units or (
                 many_nodes and total / len(tree.branches) > block.sizes.heavy_unit * units
             )
             for own in even_parts(load, count):
-                chunks.append(Chunk(number, places[own], scheme, nodes_last))
+                chunks.append(Chunk(number, places[own], nodes_last))
         return chunks

@@ -71,7 +71,7 @@ class Layout:
             np.einsum("gknu,gnqu->kgqu", design, values, out=out)
         return out
 
-    def sum_nodes(self, values: Floats, weights: Floats, pooled: bool = False) -> Floats:
+    def sum_nodes(self, values: Floats, weights: Floats) -> Floats:
         """(items, rows, nodes, units) by (sets, nodes, units), summed over nodes.
 
         The result is (items, sets, rows, units).

@@ -16,7 +16,7 @@ from lvmodels.integrate.quadrature.laplace import TaylorExpansion, laplace_hessi
 from lvmodels.integrate.quadrature.layout import Layout
 from lvmodels.integrate.quadrature.modes import Normal
 from lvmodels.integrate.quadrature.rules import Rule
-from lvmodels.integrate.quadrature.schemes import Scheme, place_nodes
+from lvmodels.integrate.quadrature.schemes import place_nodes
 from lvmodels.integrate.quadrature.sweep import Sweep
 from lvmodels.integrate.quadrature.tree import Stack
 from lvmodels.parallel import map_blocks
@@ -68,10 +68,10 @@ class MovingNodes(Quadrature):
         by_cluster: bool,
     ) -> Contribution:
         tree, block, arrays = expansion.tree, expansion.block, Layout(chunk.nodes_last)
-        rules = [chunk.scheme.rule(branch) for branch in tree.branches]
+        rules = [self.scheme.rule(branch) for branch in tree.branches]
         nodes = place_nodes(tree, block, rules, expansion.normals, [None] * len(rules), arrays)
         # Two points see no variance in a squared node, which Louis' formula cannot do without.
-        louis = order > 1 and chunk.scheme.size > 2
+        louis = order > 1 and self.size > 2
         sweep = Sweep(tree, block, matrices, nodes, arrays, louis + bool(order or by_cluster))
         if not (order or by_cluster):
             return Contribution(sweep.loglike)
@@ -117,7 +117,8 @@ class Laplace(MovingNodes):
     def _chunks(self) -> list[Chunk]:
         tree, chunks = self.arranged.tree, []
         size = len(tree.order)
-        for number, block in enumerate(self.arranged.blocks):
+        for number, places in self._included():
+            block = self.arranged.blocks[number]
             limit = block.sizes.chunk / 2 * np.sqrt(len(tree.branches))
             limit = max(limit, 4 * tree.dimensions**2 * size**2)
             load = np.zeros(block.size(0))
@@ -127,11 +128,8 @@ class Laplace(MovingNodes):
                 width = 1 + len(branch.path)
                 units = block.total_by_cluster(np.ones(block.size(branch.level)), branch.level)
                 load += width * (2 * observations + width * size * units / 4)
-            for places in even_parts(load, np.ceil(load.sum() / limit)):
-                if self.included is not None:
-                    places = places[self.included[block.clusters[places]]]
-                if len(places):
-                    chunks.append(Chunk(number, places, Scheme(self.method, 1), False))
+            for own in even_parts(load[places], np.ceil(load[places].sum() / limit)):
+                chunks.append(Chunk(number, places[own], False))
         return chunks
 
 

@@ -67,25 +67,20 @@ class Scheme:
             counts.append(above * (self.draws(branch) or own))
         return counts
 
-
-def describe(tree: Tree, coarsest: Scheme, finest: Scheme, adaptive: bool) -> str:
-    def span(low: int | None, high: int | None) -> str:
-        return f"{low:,}" if low == high else f"{low:,} to {high:,}"
-
-    normal = [branch for branch in tree.branches if len(branch.own) and not branch.discrete]
-    parts = []
-    if drawn := [branch for branch in normal if finest.draws(branch)]:
-        draws = span(coarsest.draws(drawn[0]), finest.draws(drawn[0]))
-        parts.append(f"{'adaptive ' * adaptive}quasi-Monte Carlo, {draws} draws")
-    if len(drawn) < len(normal):
-        kind = "adaptive quadrature" if adaptive else "quadrature"
-        if finest.method != "auto":
-            kind = kind.replace("quadrature", "Gauss-Hermite")
-        points = [scheme.points(branch) for scheme in (coarsest, finest) for branch in normal]
-        parts.append(f"{kind}, {span(min(points), max(points))} points")
-    if any(branch.discrete for branch in tree.branches):
-        parts.append("exact sum over classes")
-    return "; ".join(parts) or "none needed"
+    def description(self, tree: Tree, adaptive: bool) -> str:
+        normal = [branch for branch in tree.branches if len(branch.own) and not branch.discrete]
+        parts = []
+        if drawn := [branch for branch in normal if self.draws(branch)]:
+            draws = self.draws(drawn[0])
+            parts.append(f"{'adaptive ' * adaptive}quasi-Monte Carlo, {draws:,} draws")
+        if len(drawn) < len(normal):
+            kind = "quadrature" if self.method == "auto" else "Gauss-Hermite"
+            low, high = min(map(self.points, normal)), max(map(self.points, normal))
+            points = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+            parts.append(f"{'adaptive ' * adaptive}{kind}, {points} points")
+        if any(branch.discrete for branch in tree.branches):
+            parts.append("exact sum over classes")
+        return "; ".join(parts) or "none needed"
 
 
 def place_nodes(
@@ -130,8 +125,6 @@ def place_nodes(
 
 
 def _spread(factor: Floats, z: Floats, arrays: Layout) -> Floats:
-    if len(z) == 1:
-        return np.multiply(factor, z[:, :, None], out=arrays.empty(1, z.shape[1], factor.shape[2]))
     if arrays.nodes_last:
         return (np.ascontiguousarray(factor.swapaxes(1, 2)) @ z).swapaxes(1, 2)
     return z.T @ np.ascontiguousarray(factor)

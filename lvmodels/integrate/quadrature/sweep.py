@@ -53,8 +53,6 @@ class LouisTerms(NamedTuple):
 class Sweep:
     """One pass over a block. ``order`` is the highest derivative that will be asked for."""
 
-    layout = property(lambda self: self.arrays)  # TRANSITION
-
     def __init__(
         self,
         tree: Tree,

@@ -52,7 +52,6 @@ class Stack:
     components: Ints  # those of the branch's path that are used; the first is 0
     live: Bools  # (components, columns); entries are in this array's order
     start: int  # in the tree's order of coefficients, which goes by entry, then by item
-    slots = property(lambda self: self.components)  # TRANSITION
 
     @cached_property
     def positions(self) -> Ints:
@@ -104,7 +103,6 @@ class Branch:
     children: list["Branch"] = field(default_factory=list)
     crowded: bool = False  # whether its units hold many units of each child
     coefficients: slice = field(default_factory=lambda: slice(0))  # its own and its children's
-    stacks = property(lambda self: self.item_sets)  # TRANSITION
 
     @property
     def outer(self) -> int:
