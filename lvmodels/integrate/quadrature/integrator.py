@@ -73,6 +73,7 @@ class Quadrature(Integrator):
     memory: ModeMemory | None = None
     dtype: type = np.float64
     included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
+    sizes = property(lambda self: self.size)  # TRANSITION
 
     def __post_init__(self) -> None:
         self.problem = self.arranged.problem

@@ -242,12 +242,8 @@ def complete_hessian(
     pair = _pair_numbers(components)
     moments = arrays.empty(pair.max() + 1, *u.shape[1:])
     np.multiply(u, weight, out=moments[:components])
-    for component in range(1, components):
-        np.multiply(
-            u[component:],
-            moments[component],
-            out=moments[pair[component, component] :][: components - component],
-        )
+    for i in range(1, components):
+        np.multiply(u[i:], moments[i], out=moments[pair[i, i] :][: components - i])
     items, entries = item_set.positions.shape
     half = np.zeros((items, entries, entries))
     for (a, b), second in found.second.items():
@@ -256,15 +252,22 @@ def complete_hessian(
         left, right = batch.designs[a], batch.designs[b]
         needed = (1, components, len(moments))[(a in item_set.latent) + (b in item_set.latent)]
         mean = _sum_nodes(second, moments[:needed], batch, arrays)
-        for row_component, rows, row_columns in item_set.ranges[a]:
-            for component, columns, column_columns in item_set.ranges[b]:
-                if a == b and component < row_component:
+        table = None
+        if needed > 1 and left.shape[1] * right.shape[1] <= 2 * needed:
+            # With few columns, one product serves every pair of components.
+            products = (left[:, :, None] * right[:, None]).reshape(items, -1, *left.shape[2:])
+            table = _by_row(mean) @ _by_row(products).swapaxes(1, 2)
+            table = table.reshape(items, needed, left.shape[1], right.shape[1])
+        for i, rows, left_columns in item_set.ranges[a]:
+            for j, columns, right_columns in item_set.ranges[b]:
+                if a == b and j < i:
                     continue
-                own = mean[:, pair[row_component, component]]
-                part = _cross(left[:, row_columns], right[:, column_columns], own)
-                half[:, rows, columns] += (
-                    0.5 * part if a == b and component == row_component else part
-                )
+                if table is None:
+                    own = mean[:, pair[i, j]]
+                    part = _cross(left[:, left_columns], right[:, right_columns], own)
+                else:
+                    part = table[:, pair[i, j], left_columns][:, :, right_columns]
+                half[:, rows, columns] += 0.5 * part if a == b and i == j else part
     return half + half.swapaxes(1, 2)
 
 
