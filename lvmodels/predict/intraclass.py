@@ -177,7 +177,7 @@ def _variances(prior: PriorAverage, matrices: list[Floats], problem: Problem) ->
     if error is None:
         spread = np.maximum(between[:, -1], 0)
         error = family.averaged_variance([log_mean - spread / 2, *eta[1:, 0]], np.sqrt(spread))
-        between = np.exp(2 * log_mean[:, None]) * np.expm1(between)
+        between = family.mean([log_mean, *eta[1:, 0]])[:, None] ** 2 * np.expm1(between)
     return np.concatenate(
         [between, between[:, -1:] + np.expand_dims(error + 0 * log_mean, 1)], axis=1
     )
