@@ -1,6 +1,5 @@
 """Generalized linear latent and mixed models for statsmodels."""
 
-from lvmodels import datasets
 from lvmodels.api.model import LatentModel
 from lvmodels.api.model_classes import (
     GLLAMM,

@@ -1,4 +1,4 @@
-"""Hand-built problems that cover each kind of chart. Their data are a placeholder."""
+"""Hand-built problems that cover each kind of parameterisation. Their data are a placeholder."""
 
 import numpy as np
 

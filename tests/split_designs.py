@@ -9,8 +9,10 @@ from lvmodels.design.sections import SectionBuilder
 
 def split_by_levels(model):
     """The long-data model with a section for each level of its sparsest categorical covariate."""
-    design, recipe = model._design, model._design._recipe
-    sample = read_sample(recipe.plan, design._table, Purpose(recipe.plan.weights), recipe.outline)
+    design, recipe = model._design, model._design.recipe
+    sample = read_sample(
+        recipe.parsed, design.dataset, Purpose(recipe.parsed.weights), recipe.outline
+    )
     builder = SectionBuilder(recipe.layout, sample, False, split_cells=0, split_levels=2)
     sections, sources = zip(*builder.build(), strict=True)
     problem = replace(design.problem, sections=sections)

@@ -35,8 +35,8 @@ def check_rule(integration: Any, points: Any) -> None:
 
 
 def checked_schedule(*given: Any) -> "Schedule":
-    from lvmodels.estimate.mcem.expectation import FEWEST_DRAWS, MOST_DRAWS
     from lvmodels.estimate.mcem.fitting import Schedule
+    from lvmodels.integrate.sampling import FEWEST_DRAWS, MOST_DRAWS
 
     schedule = Schedule(*given)
     for name, count in schedule._asdict().items():

@@ -14,8 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.charts import Chart, printed_chart
 from lvmodels.core.differentiation import Jet, join
+from lvmodels.core.parameterisation import Parameterisation, printed_parameterisation
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.transforms import (
@@ -50,8 +50,12 @@ def latent_map(structure: Structure, values: Floats) -> LatentMap:
 
 def coefficients_at(problem: Problem, values: Floats, on_factors: bool = False) -> Floats:
     """The coefficients at printed values. For many points, keep a `CoefficientMap`."""
-    chart = printed_chart(problem.structure)
-    return CoefficientMap(problem, chart, on_factors).at(values[chart.coordinates], 0).value
+    parameterisation = printed_parameterisation(problem.structure)
+    return (
+        CoefficientMap(problem, parameterisation, on_factors)
+        .at(values[parameterisation.coordinates], 0)
+        .value
+    )
 
 
 class _Piece(NamedTuple):
@@ -66,10 +70,12 @@ class _Piece(NamedTuple):
 class CoefficientMap:
     """``on_factors`` is as in `Problem.live`."""
 
-    def __init__(self, problem: Problem, chart: Chart, on_factors: bool = False) -> None:
-        self.chart = chart
+    def __init__(
+        self, problem: Problem, parameterisation: Parameterisation, on_factors: bool = False
+    ) -> None:
+        self.parameterisation = parameterisation
         self.pieces: list[_Piece] = []
-        self.n_operands = len(chart.origin)
+        self.n_operands = len(parameterisation.origin)
         structure, terms = problem.structure, problem.terms
         multipliers, sources = self._multipliers(), self._sources(on_factors)
 
@@ -86,13 +92,15 @@ class CoefficientMap:
         self.target = (np.cumsum(live) - 1).reshape(live.shape)[terms.column[term], place]
         self.weight = terms.weight[term]
         self.first = multipliers[terms.parameter[term]]
-        self.second = np.full(len(term), len(chart.origin) + ONE)
+        self.second = np.full(len(term), len(parameterisation.origin) + ONE)
         latent = terms.variable[term] >= 0
         self.second[latent] = sources[terms.variable[term[latent]], source[latent]]
         if on_factors:
             self._append_correlations()
         self.dense = self.n_operands <= _MOST_DENSE
-        self.working_slope = chart.basis if self.dense else sparse.csr_array(chart.basis)
+        self.working_slope = (
+            parameterisation.basis if self.dense else sparse.csr_array(parameterisation.basis)
+        )
 
     def at(self, theta: Floats, order: int) -> "Coefficients":
         """The coefficients, which are NaN if ``theta`` is not feasible.
@@ -100,7 +108,7 @@ class CoefficientMap:
         Their derivatives are there if ``order`` is at least 1.
         """
         with np.errstate(all="ignore"):
-            return Coefficients(self, self.chart.working(theta), order)
+            return Coefficients(self, self.parameterisation.working(theta), order)
 
     def matrix(self, entries: Floats, rows: Ints, columns: Ints, height: int) -> Any:
         """(height, operands), with entries at the same place summed."""
@@ -112,17 +120,19 @@ class CoefficientMap:
     def _add(self, function: Callable[[Jet], Jet], size: int, inputs: Ints) -> Ints:
         entries = self.n_operands + np.arange(size)
         if size:
-            coordinates = np.flatnonzero(self.chart.basis[np.unique(inputs)].any(0))
+            coordinates = np.flatnonzero(self.parameterisation.basis[np.unique(inputs)].any(0))
             self.pieces.append(
-                _Piece(function, entries, coordinates, self.chart.basis.T[coordinates])
+                _Piece(function, entries, coordinates, self.parameterisation.basis.T[coordinates])
             )
             self.n_operands += size
         return entries
 
     def _multipliers(self) -> Ints:
         """The operand for each parameter, and last the constant's."""
-        transform = self.chart.transform
-        multipliers = np.append(np.arange(len(transform.logs)), len(self.chart.origin) + ONE)
+        transform = self.parameterisation.transform
+        multipliers = np.append(
+            np.arange(len(transform.logs)), len(self.parameterisation.origin) + ONE
+        )
         printed = np.flatnonzero(transform.structure.of_kind(Kind.DISPERSION) & ~transform.logs)
         multipliers[printed] = self._add(
             lambda working: working[printed].log(), len(printed), printed
@@ -136,15 +146,15 @@ class CoefficientMap:
 
     def _sources(self, on_factors: bool) -> Ints:
         """The operand for each entry of the latent variables' table."""
-        table = _LatentTable(self.chart.transform, on_factors)
-        sources = table.direct % len(self.chart.origin)
+        table = _LatentTable(self.parameterisation.transform, on_factors)
+        sources = table.direct % len(self.parameterisation.origin)
         shape = len(table.derived), len(table.columns)
         entries = self._add(lambda s: table.totals(s).ravel(), shape[0] * shape[1], table.inputs)
         sources[table.derived[:, None], table.columns] = entries.reshape(shape)
         return sources
 
     def _append_correlations(self) -> None:
-        transform = self.chart.transform
+        transform = self.parameterisation.transform
         blocks, correlations = transform.blocks, transform.pairs[2]
         within = np.nonzero(blocks.lower != ZERO)
         inputs = np.append(blocks.lower, blocks.sds)
@@ -156,15 +166,17 @@ class CoefficientMap:
         self.target = np.append(self.target, self.size + np.arange(count))
         self.weight = np.append(self.weight, np.ones(count))
         self.first = np.append(self.first, operands[correlations])
-        self.second = np.append(self.second, np.full(count, len(self.chart.origin) + ONE))
+        self.second = np.append(
+            self.second, np.full(count, len(self.parameterisation.origin) + ONE)
+        )
         self.size += count
 
 
 class FactorCoefficientMap(CoefficientMap):
     """Coefficients on the standardised latent variables themselves, and then their correlations."""
 
-    def __init__(self, problem: Problem, chart: Chart) -> None:
-        super().__init__(problem, chart, on_factors=True)
+    def __init__(self, problem: Problem, parameterisation: Parameterisation) -> None:
+        super().__init__(problem, parameterisation, on_factors=True)
 
 
 class Coefficients:
@@ -220,7 +232,7 @@ class Coefficients:
             return mapping.working_slope
         slopes = [mapping.working_slope]
         for piece, jet in zip(mapping.pieces, self._jets, strict=True):
-            slope = np.zeros((len(piece.entries), mapping.chart.size))
+            slope = np.zeros((len(piece.entries), mapping.parameterisation.size))
             slope[:, piece.coordinates] = jet.slope.T
             slopes.append(slope if mapping.dense else sparse.csr_array(slope))
         return np.concatenate(slopes) if mapping.dense else sparse.vstack(slopes, format="csr")

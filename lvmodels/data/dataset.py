@@ -38,14 +38,14 @@ class Dataset:
     def read(cls, data: Any, subset: Any = None) -> "Dataset":
         frame = as_frame(data)
         chosen = EVERY_ROW if subset is None else _subset_rows(frame.index, subset)
-        table = cls(frame.index[chosen].copy(), {})
-        table._frame, table._chosen = frame.copy(deep=False), chosen
+        dataset = cls(frame.index[chosen].copy(), {})
+        dataset._frame, dataset._chosen = frame.copy(deep=False), chosen
         for place, name in enumerate(frame.columns.tolist()):
-            table._places.setdefault(str(name), []).append(place)
+            dataset._places.setdefault(str(name), []).append(place)
         for place, level in enumerate(frame.index.names, -frame.index.nlevels):
             if level is not None:
-                table._places.setdefault(str(level), [place])
-        return table
+                dataset._places.setdefault(str(level), [place])
+        return dataset
 
     def __len__(self) -> int:
         return len(self.index)

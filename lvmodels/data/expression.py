@@ -59,73 +59,73 @@ def parse(code: str) -> ast.expr:
 class Expression:
     """A column, or Python code on columns that remembers what it learnt from the fitted rows."""
 
-    def __init__(self, code: str, table: Dataset, scope: Scope) -> None:
+    def __init__(self, code: str, dataset: Dataset, scope: Scope) -> None:
         self.code = code
         self.names: list[str] = []  # taken from the caller
-        self._table, self._scope = table, scope
+        self._dataset, self._scope = dataset, scope
         self._rowwise = False  # it can be computed for any rows
         self._values: Column | None = None  # on the fitted rows, in case it cannot
         self._aliases: dict[str, str] = {}  # column by identifier in the rewritten code
         self._categories: dict[str, Coded] = {}  # of columns whose order the code may read
         name = unquote(code)
-        self.column = name if name in table else None
+        self.column = name if name in dataset else None
         if self.column is None and (name != code.strip() or name.isidentifier()):
-            self.column = scope.column(name, table)
+            self.column = scope.column(name, dataset)
             if self.column is None:
-                raise table.absent(name)
+                raise dataset.absent(name)
         if self.column is None:
-            self._tree = self._bind(parse(code), table)
+            self._tree = self._bind(parse(code), dataset)
         self.columns = [self.column] if self.column else list(self._aliases.values())
 
-    def _bind(self, node: ast.expr, table: Dataset, called: bool = False) -> ast.expr:
+    def _bind(self, node: ast.expr, dataset: Dataset, called: bool = False) -> ast.expr:
         """Give columns private names, so that one called ``C`` or ``log`` hides no function."""
         if isinstance(node, ast.Name):
-            column = None if called else self._scope.column(node.id, table)
+            column = None if called else self._scope.column(node.id, dataset)
             if column is None and not self._scope.capture(node.id):
                 if called:
                     advice = _FROM_R.get(node.id, "Import it, or use NumPy's, as in np.log(x).")
                     raise ValueError(
                         f"{self.code!r} calls {node.id!r}, which is not defined. {advice}"
                     )
-                raise table.absent(node.id)
+                raise dataset.absent(node.id)
             if column is None:
                 self.names.append(node.id)
                 return node
         elif isinstance(node, ast.Call) and unquote(text := ast.unparse(node)) != text:
-            column = self._scope.column(unquote(text), table)
+            column = self._scope.column(unquote(text), dataset)
             if column is None:
-                raise table.absent(unquote(text))
+                raise dataset.absent(unquote(text))
         else:
-            return self._bind_children(node, table)
+            return self._bind_children(node, dataset)
         alias = next((key for key, known in self._aliases.items() if known == column), None)
         alias = alias or f"_column{len(self._aliases)}"
         self._aliases[alias] = column
         return ast.Name(alias)
 
-    def _bind_children(self, node: Any, table: Dataset) -> Any:
+    def _bind_children(self, node: Any, dataset: Dataset) -> Any:
         if isinstance(node, ast.Lambda | ast.comprehension):
             raise ValueError(
                 f"{self.code!r} has a lambda or comprehension, which formulas do not allow. "
                 "Compute it as a column of the data."
             )
-        return _map_children(node, lambda child, field: self._bind(child, table, field == "func"))
+        return _map_children(node, lambda child, field: self._bind(child, dataset, field == "func"))
 
-    def learn(self, table: Dataset, rows: Rows, frequencies: Floats | None = None) -> Column:
+    def learn(self, dataset: Dataset, rows: Rows, frequencies: Floats | None = None) -> Column:
         """Evaluate on the fitted rows, and keep the means, knots and so on that they give."""
         if self.column is not None or self._scope.loses(self.names):
-            return self.evaluate(table, rows)
-        self._fitted = np.arange(len(table))[rows]
+            return self.evaluate(dataset, rows)
+        self._fitted = np.arange(len(dataset))[rows]
         self._categories = {
             name: column._replace(codes=np.arange(0))
             for name in self.columns
-            if isinstance(column := table[name], Coded)
+            if isinstance(column := dataset[name], Coded)
             and (column.ordered or (column.declared and ".cat." in self.code))
         }
-        data, index = self._data(table, rows)
+        data, index = self._data(dataset, rows)
         code = self._frozen(data)
         passes = self._prepare(code)
         if frequencies is not None and (passes or code != ast.unparse(self._tree)):
-            repeated = self._data(table, np.repeat(self._fitted, repeats(frequencies)))[0]
+            repeated = self._data(dataset, np.repeat(self._fitted, repeats(frequencies)))[0]
             self._memorize(repeated, self._prepare(self._frozen(repeated)))
         else:
             self._memorize(data, passes)
@@ -147,13 +147,13 @@ class Expression:
         environment = EvalEnvironment([self._scope.namespace])
         return self._factor.memorize_passes_needed(self._state, environment)
 
-    def evaluate(self, table: Dataset, rows: Rows) -> Column:
+    def evaluate(self, dataset: Dataset, rows: Rows) -> Column:
         if self.column is not None:
-            return take(table[self.column], rows)
+            return take(dataset[self.column], rows)
         if self._rowwise:
-            return self._compute(*self._data(table, rows))
-        positions = np.arange(len(table))[rows]
-        kept = self._values if table is self._table else None
+            return self._compute(*self._data(dataset, rows))
+        positions = np.arange(len(dataset))[rows]
+        kept = self._values if dataset is self._dataset else None
         if kept is not None and np.isin(positions, self._fitted).all():
             return take(kept, np.searchsorted(self._fitted, positions))
         cause = "its value in one row depends on the other rows"
@@ -177,7 +177,7 @@ class Expression:
 
     def without_rows(self, empty: Dataset) -> "Expression":
         bare = copy(self)
-        bare._table, bare._fitted, bare._values = empty, np.arange(0), None
+        bare._dataset, bare._fitted, bare._values = empty, np.arange(0), None
         return bare
 
     def recall(self, memory: dict[str, Any]) -> None:
@@ -190,18 +190,18 @@ class Expression:
         if "values" in memory:
             self._fitted, self._values = memory["rows"], column_from_plain(memory["values"])
 
-    def _data(self, table: Dataset, rows: Rows) -> tuple[dict[str, pd.Series], pd.Index]:
-        index = table.index[rows]
+    def _data(self, dataset: Dataset, rows: Rows) -> tuple[dict[str, pd.Series], pd.Index]:
+        index = dataset.index[rows]
         data = {
-            alias: pd.Series(self._read(table, name, rows), index, name=name, copy=True)
+            alias: pd.Series(self._read(dataset, name, rows), index, name=name, copy=True)
             for alias, name in self._aliases.items()
         }
         return data, index
 
-    def _read(self, table: Dataset, name: str, rows: Rows) -> Any:
+    def _read(self, dataset: Dataset, name: str, rows: Rows) -> Any:
         """A column's values; ordered categories are the fitted ones, whatever new data declare."""
-        values, fitted = to_pandas(take(table[name], rows)), self._categories.get(name)
-        if fitted is None or table is self._table:
+        values, fitted = to_pandas(take(dataset[name], rows)), self._categories.get(name)
+        if fitted is None or dataset is self._dataset:
             return values
         codes, labels = pd.factorize(values)
         places = fitted.levels.get_indexer(labels.tolist())
@@ -264,7 +264,7 @@ class Expression:
     def _same_alone(self, values: Column, few: Ints) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
-                alone = self._compute(*self._data(self._table, self._fitted[few]))
+                alone = self._compute(*self._data(self._dataset, self._fitted[few]))
         except ValueError:
             return False
         among = take(values, few)

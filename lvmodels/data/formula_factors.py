@@ -46,7 +46,7 @@ def match_levels(column: Column, levels: tuple[Any, ...], name: str, rows: Rows)
 class FormulaFactor:
     """Its values are numbers, (rows,) or (rows, width), or else places among ``levels``."""
 
-    def __init__(self, code: str, table: Dataset, scope: Scope) -> None:
+    def __init__(self, code: str, dataset: Dataset, scope: Scope) -> None:
         self.code = code
         self.levels: tuple[Any, ...] | None = None
         self.width = 1
@@ -55,12 +55,12 @@ class FormulaFactor:
         self._option_names: list[str] = []
         inner = code
         self._categorical = False
-        if code.startswith("C(") and code not in table:
+        if code.startswith("C(") and code not in dataset:
             call = parse(code)
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and call.args:
                 inner, self._categorical = ast.unparse(call.args[0]), True
                 self._read_options(call)
-        self.expression = Expression(inner, table, scope)
+        self.expression = Expression(inner, dataset, scope)
 
     def _read_options(self, call: ast.Call) -> None:
         """The contrast and levels in ``C(x, ...)``."""
@@ -79,8 +79,8 @@ class FormulaFactor:
         if options.levels is not None:
             self.levels = tuple(map(plain_label, pd.Index(options.levels).tolist()))
 
-    def learn(self, table: Dataset, rows: Rows, frequencies: Floats | None) -> Floats:
-        column = self._complete(self.expression.learn(table, rows, frequencies))
+    def learn(self, dataset: Dataset, rows: Rows, frequencies: Floats | None) -> Floats:
+        column = self._complete(self.expression.learn(dataset, rows, frequencies))
         name = self.expression.column or self.code
         if self.levels is not None:
             return match_levels(column, self.levels, name, rows)
@@ -113,8 +113,8 @@ class FormulaFactor:
             )
         columns.refuse_numbers_as_text(column, name, categories)
 
-    def evaluate(self, table: Dataset, rows: Rows) -> Floats:
-        column = self._complete(self.expression.evaluate(table, rows))
+    def evaluate(self, dataset: Dataset, rows: Rows) -> Floats:
+        column = self._complete(self.expression.evaluate(dataset, rows))
         name = self.expression.column or self.code
         if self.levels is None:
             return columns.numbers(column, name)

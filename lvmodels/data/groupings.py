@@ -22,9 +22,9 @@ def label_of(labels: pd.Index, number: int) -> str:
     return repr(label if isinstance(label, tuple) else plain_label(label))
 
 
-def find_units(table: Dataset, groups: Groups, rows: Rows) -> tuple[Ints, pd.Index]:
+def find_units(dataset: Dataset, groups: Groups, rows: Rows) -> tuple[Ints, pd.Index]:
     """Each row's unit, and the units' labels in order."""
-    parts = [columns.categorise(columns.take(table[name], rows)) for name in groups]
+    parts = [columns.categorise(columns.take(dataset[name], rows)) for name in groups]
     labels = [_tidy(part.levels).rename(name) for part, name in zip(parts, groups, strict=True)]
     units, count = parts[0].codes, len(labels[0])
     if len(groups) == 1:
@@ -47,16 +47,16 @@ def _tidy(labels: pd.Index) -> pd.Index:
     return labels
 
 
-def read_grouping(table: Dataset, groups: Groups, rows: Rows) -> Grouping:
-    units, labels = find_units(table, groups, rows)
+def read_grouping(dataset: Dataset, groups: Groups, rows: Rows) -> Grouping:
+    units, labels = find_units(dataset, groups, rows)
     return Grouping(groups_name(groups), groups, labels, units)
 
 
-def check_labels(table: Dataset, groups: Groups, rows: Rows) -> None:
+def check_labels(dataset: Dataset, groups: Groups, rows: Rows) -> None:
     """Stray spaces split a cluster. Case may do so too, but some identifiers depend on it."""
     for name in groups:
-        if isinstance(table[name], columns.Coded):
-            coded = columns.categorise(columns.take(table[name], rows))
+        if isinstance(dataset[name], columns.Coded):
+            coded = columns.categorise(columns.take(dataset[name], rows))
             if alike := columns.spelt_alike(coded):
                 columns.refuse_misspelling(coded, name, loosely=False)
                 warn(columns.spelling_message(name, alike))
@@ -144,15 +144,15 @@ def sets_by_size(sets: Ints) -> list[Ints]:
 
 
 def idle_choices(
-    plan: ParsedSpec, table: Dataset, response: Response, own: Bools, available: Bools
+    parsed: ParsedSpec, dataset: Dataset, response: Response, own: Bools, available: Bools
 ) -> dict[str, Bools]:
     """Rows of the choice sets that say nothing, by reason; sets with a wrong count are refused."""
-    rows = np.flatnonzero(own & table.complete(plan.choice_set))
-    sets, labels = find_units(table, plan.choice_set, rows)
-    known = table.complete(plan.responses[0].columns)[rows]
+    rows = np.flatnonzero(own & dataset.complete(parsed.choice_set))
+    sets, labels = find_units(dataset, parsed.choice_set, rows)
+    known = dataset.complete(parsed.responses[0].columns)[rows]
     chosen = np.zeros(len(rows))
     if known.any():
-        answers = copy(plan.responses[0]).learn(table, rows[known])
+        answers = copy(parsed.responses[0]).learn(dataset, rows[known])
         (coded,) = (
             [response] if response.categories else with_categories([response], [answers], [False])
         )
@@ -160,7 +160,7 @@ def idle_choices(
     choices, left = np.bincount(sets, chosen), np.bincount(sets, available[rows])
     wrong = (left > 0) & ((choices > 1) | ((choices == 0) & (np.bincount(sets, ~known) == 0)))
     if wrong.any():
-        first, name = int(wrong.argmax()), groups_name(plan.choice_set)
+        first, name = int(wrong.argmax()), groups_name(parsed.choice_set)
         raise ValueError(
             f"Every choice set needs exactly one choice, but {name} {label_of(labels, first)} has "
             f"{choices[first]:g} in {describe(response)} ({wrong.sum():,} such sets). Correct or "

@@ -30,7 +30,7 @@ def groups_name(groups: Groups) -> str:
 class ParsedSpec:
     """Everything that the formulas say, before any row is read."""
 
-    def __init__(self, spec: Spec, table: Dataset, scope: Scope) -> None:
+    def __init__(self, spec: Spec, dataset: Dataset, scope: Scope) -> None:
         self.spec, self.scope = spec, scope
         self.fixed, self.bars = separate_bars(spec.predictors)
         if self.bars and spec.wide:
@@ -40,7 +40,7 @@ class ParsedSpec:
             )
 
         def groups(text: str | None) -> Groups:
-            return grouping_columns(text, table) if text else ()
+            return grouping_columns(text, dataset) if text else ()
 
         self.latent = [{**latent, "groups": groups(latent["groups"])} for latent in spec.latent]
         self.choice_set = groups(spec.choice_set)
@@ -58,9 +58,9 @@ class ParsedSpec:
         self._check_discrete_levels()
         self.equations = parse_structural(spec.structural, self._is_latent)
 
-        self.responses = [Expression(code, table, scope) for code in spec.responses]
+        self.responses = [Expression(code, dataset, scope) for code in spec.responses]
         codes = [code for formula in self._formulas() for code in factor_codes(formula)]
-        self.factors = {code: FormulaFactor(code, table, scope) for code in dict.fromkeys(codes)}
+        self.factors = {code: FormulaFactor(code, dataset, scope) for code in dict.fromkeys(codes)}
 
     def _formulas(self) -> list[str]:
         formulas = [self.fixed, self.spec.scale, self.spec.thresholds, *self.membership.values()]

@@ -63,35 +63,37 @@ class Sample:
 
 
 def read_sample(
-    plan: ParsedSpec, table: Dataset, purpose: Purpose, outline: Outline | None
+    parsed: ParsedSpec, dataset: Dataset, purpose: Purpose, outline: Outline | None
 ) -> Sample:
     """Without an outline this learns one, with the factors' levels and transforms."""
     learning = outline is None
-    selection = select(plan, table, purpose, None if outline is None else outline.responses)
+    selection = select(parsed, dataset, purpose, None if outline is None else outline.responses)
     rows = selection.rows
-    frequencies = row_frequencies(plan, table, rows) if learning else None
+    frequencies = row_frequencies(parsed, dataset, rows) if learning else None
     arrays = {
-        code: factor.learn(table, rows, frequencies) if learning else factor.evaluate(table, rows)
-        for code, factor in plan.factors.items()
+        code: factor.learn(dataset, rows, frequencies)
+        if learning
+        else factor.evaluate(dataset, rows)
+        for code, factor in parsed.factors.items()
     }
     if selection.item is not None:
         arrays[ITEM] = selection.item
     values = Values(arrays, len(selection.used))
-    responses, observed = _read_responses(plan, table, selection, values, purpose, learning)
+    responses, observed = _read_responses(parsed, dataset, selection, values, purpose, learning)
 
-    wanted = groups_read(plan, purpose) if purpose.groups else []
-    named = {groups: read_grouping(table, groups, rows) for groups in wanted}
+    wanted = groups_read(parsed, purpose) if purpose.groups else []
+    named = {groups: read_grouping(dataset, groups, rows) for groups in wanted}
     if outline is None:
         for groups in wanted:
-            check_labels(table, groups, rows)
-        outline = Outline(responses, _order_levels(plan, list(named.values())))
-    alone = _lone_units(table, selection, observed)
+            check_labels(dataset, groups, rows)
+        outline = Outline(responses, _order_levels(parsed, list(named.values())))
+    alone = _lone_units(dataset, selection, observed)
     groupings = _groupings(outline, named, alone)
     if learning:
-        refuse_ambiguous(plan, table, selection, groupings)
-        check_zeros(plan, table, selection)
+        refuse_ambiguous(parsed, dataset, selection, groupings)
+        check_zeros(parsed, dataset, selection)
     placed = [(weight, outline.level_of(weight.groups)) for weight in purpose.weights]
-    weights = read_weights(plan, table, selection, placed, groupings)
+    weights = read_weights(parsed, dataset, selection, placed, groupings)
     if any(own.sets is not None for own in observed):
         parents(groupings[-1], alone)
         for own in weights.rows.values():
@@ -105,35 +107,35 @@ def read_sample(
     return Sample(outline, selection, values, groupings, levels, weights.rows, observed)
 
 
-def inner_weights(plan: ParsedSpec, outline: Outline, table: Dataset) -> list[Weight]:
+def inner_weights(parsed: ParsedSpec, outline: Outline, dataset: Dataset) -> list[Weight]:
     """The weights that a posterior depends on, where the table has them."""
     return [
         weight
-        for weight in plan.weights
+        for weight in parsed.weights
         if outline.level_of(weight.groups) != 0
-        and all(name in table for name in (weight.column, *weight.groups))
+        and all(name in dataset for name in (weight.column, *weight.groups))
     ]
 
 
-def _order_levels(plan: ParsedSpec, groupings: list[Grouping]) -> list[list[Groups]]:
-    levels = nesting_order(groupings, plan.latent_groups)
-    if plan.spec.weight_scaling and not levels:
+def _order_levels(parsed: ParsedSpec, groupings: list[Grouping]) -> list[list[Groups]]:
+    levels = nesting_order(groupings, parsed.latent_groups)
+    if parsed.spec.weight_scaling and not levels:
         raise ValueError(
-            f"weight_scaling={plan.spec.weight_scaling!r} scales row weights within clusters, but "
-            "the model has no clusters. Leave it out."
+            f"weight_scaling={parsed.spec.weight_scaling!r} scales row weights within clusters,"
+            " but the model has no clusters. Leave it out."
         )
-    if plan.spec.wide or not levels:
+    if parsed.spec.wide or not levels:
         levels.append([()])
     # A level is normal or discrete, so unique factors beside mass points need their own.
-    if plan.spec.own_effects and () in plan.mass_points:
+    if parsed.spec.own_effects and () in parsed.mass_points:
         levels.append([()])
     return levels
 
 
-def _lone_units(table: Dataset, selection: Selection, observed: list[Observed]) -> Grouping:
+def _lone_units(dataset: Dataset, selection: Selection, observed: list[Observed]) -> Grouping:
     """A unit for each row or choice set, labelled by its first row."""
     units = np.arange(len(selection.used))
-    labels = table.index if isinstance(selection.rows, slice) else table.index[selection.used]
+    labels = dataset.index if isinstance(selection.rows, slice) else dataset.index[selection.used]
     if all(own.sets is None for own in observed):
         return Grouping(None, (), labels, units)
     for own in observed:
@@ -156,19 +158,19 @@ def _groupings(outline: Outline, named: dict[Groups, Grouping], alone: Grouping)
 
 
 def _read_responses(
-    plan: ParsedSpec,
-    table: Dataset,
+    parsed: ParsedSpec,
+    dataset: Dataset,
     selection: Selection,
     values: Values,
     purpose: Purpose,
     learning: bool,
 ) -> tuple[list[Response], list[Observed]]:
     responses = selection.responses
-    reader = _Reader(plan, table, selection, values, learning)
+    reader = _Reader(parsed, dataset, selection, values, learning)
     trials = [reader.trials(number, purpose.responses) for number in range(len(responses))]
     answers = reader.answers(0) if purpose.responses else []
     if learning:
-        _check_arguments(plan, responses)
+        _check_arguments(parsed, responses)
         responses = with_categories(responses, answers, [own is not None for own in trials])
     observed = []
     for number, (response, rows) in enumerate(zip(responses, selection.observed, strict=True)):
@@ -178,7 +180,7 @@ def _read_responses(
         else:
             y = np.zeros(size)
         if response.family.support is Support.ALTERNATIVES:
-            sets, _ = find_units(table, plan.choice_set, in_table)
+            sets, _ = find_units(dataset, parsed.choice_set, in_table)
         counted = trials[number]
         if counted is not None and (counted == 1).all():
             counted = None
@@ -186,12 +188,12 @@ def _read_responses(
     return responses, observed
 
 
-def _check_arguments(plan: ParsedSpec, responses: list[Response]) -> None:
+def _check_arguments(parsed: ParsedSpec, responses: list[Response]) -> None:
     """Refuse trials and exposures that no response would use."""
     for argument in ("trials", "exposure"):
-        for key in getattr(plan.spec, argument):
+        for key in getattr(parsed.spec, argument):
             meant = [response for response in responses if key in (ALL, response.label)]
-            if meant and all(argument_for(plan, argument, one) is None for one in meant):
+            if meant and all(argument_for(parsed, argument, one) is None for one in meant):
                 *others, last = (n for n in registered() if takes(family_named(n), argument))
                 users = f"{', '.join(others)} and {last}" if others else last
                 raise ValueError(
@@ -204,9 +206,14 @@ class _Reader:
     """Reads the columns that belong to single responses."""
 
     def __init__(
-        self, plan: ParsedSpec, table: Dataset, selection: Selection, values: Values, learning: bool
+        self,
+        parsed: ParsedSpec,
+        dataset: Dataset,
+        selection: Selection,
+        values: Values,
+        learning: bool,
     ) -> None:
-        self._plan, self._table, self._selection = plan, table, selection
+        self._parsed, self._dataset, self._selection = parsed, dataset, selection
         self._values, self._learning = values, learning
         self._answers: dict[int, list[Column]] = {}
         self._constants: dict[tuple[float, int], Floats] = {}
@@ -214,8 +221,8 @@ class _Reader:
     def answers(self, side: int) -> list[Column]:
         """For each response, its values (side 0) or its failures (side 1)."""
         if side not in self._answers:
-            observed, expressions = self._selection.observed, self._plan.responses
-            if self._plan.spec.wide:
+            observed, expressions = self._selection.observed, self._parsed.responses
+            if self._parsed.spec.wide:
                 self._answers[side] = list(map(self._evaluate, expressions, observed))
             elif expressions[side].column is not None or len(observed) == 1:
                 self._answers[side] = [self._evaluate(expressions[side], own) for own in observed]
@@ -230,11 +237,11 @@ class _Reader:
     def _evaluate(self, expression: Expression, rows: Rows) -> Column:
         if not len(self._values.rows[rows]):
             return np.empty(0)
-        table, rows = self._table, self._selection.in_table(rows)
+        dataset, rows = self._dataset, self._selection.in_table(rows)
         if self._learning and expression.column is None:
-            answers = expression.learn(table, rows, row_frequencies(self._plan, table, rows))
+            answers = expression.learn(dataset, rows, row_frequencies(self._parsed, dataset, rows))
         else:
-            answers = expression.evaluate(table, rows)
+            answers = expression.evaluate(dataset, rows)
         if not isinstance(answers, columns.Coded) and answers.ndim > 1:
             raise ValueError(f"The response {expression.code!r} has several columns. Give one.")
         return answers
@@ -243,17 +250,17 @@ class _Reader:
         """Without answers, a count that the data lack is 1."""
         response, rows = self._selection.responses[number], self._selection.observed[number]
         size = len(self._values.rows[rows])
-        given = argument_for(self._plan, "trials", response)
+        given = argument_for(self._parsed, "trials", response)
         if not size:
             return None
-        if not self._plan.spec.wide and len(self._plan.responses) == 2:
+        if not self._parsed.spec.wide and len(self._parsed.responses) == 2:
             if not answered:
                 return self._known_sum([response.column, response.failures], rows)
             successes, failures = (
                 columns.numbers(self.answers(side)[number], expression.code)
-                for side, expression in enumerate(self._plan.responses)
+                for side, expression in enumerate(self._parsed.responses)
             )
-            check_counts(failures, f"The count of failures {self._plan.responses[1].code!r}")
+            check_counts(failures, f"The count of failures {self._parsed.responses[1].code!r}")
             return np.add(successes, failures, dtype=float)
         if isinstance(given, str):
             trials = self._column(given, rows) if answered else self._known_sum([given], rows)
@@ -264,22 +271,22 @@ class _Reader:
         return None if given is None else self._constants[given, size]
 
     def _column(self, name: str, rows: Rows) -> Floats:
-        column = columns.take(self._table[name], self._selection.in_table(rows))
+        column = columns.take(self._dataset[name], self._selection.in_table(rows))
         return columns.numbers(column, name).astype(float, copy=False)
 
     def _known_sum(self, names: list[str | None], rows: Rows) -> Floats:
         positions = self._values.rows[rows]
         total = np.ones(len(positions))
-        present = [name for name in names if name is not None and name in self._table]
+        present = [name for name in names if name is not None and name in self._dataset]
         if len(present) == len(names):
-            known = self._table.complete(present)[self._selection.used[positions]]
+            known = self._dataset.complete(present)[self._selection.used[positions]]
             total[known] = sum(self._column(name, positions[known]) for name in present)
         return total
 
     def offset(self, response: Response, rows: Rows) -> str | None:
         """Add a response's offset and log exposure to the values, and give their key."""
-        offset = argument_for(self._plan, "offset", response)
-        exposure = argument_for(self._plan, "exposure", response)
+        offset = argument_for(self._parsed, "offset", response)
+        exposure = argument_for(self._parsed, "exposure", response)
         if offset is None and exposure is None:
             return None
         total = self._column(offset, rows) if isinstance(offset, str) else offset or 0.0

@@ -62,11 +62,11 @@ class Scope:
     def release(self) -> None:
         self._caller = {}
 
-    def column(self, name: str, table: Dataset) -> str | None:
+    def column(self, name: str, dataset: Dataset) -> str | None:
         """The column that a name means. A caller's vector with a value per row becomes one."""
-        column = table.find(name)
-        if column is None and name in self._caller and table.fits(self._caller[name]):
-            table.columns[name] = table.peek(self._caller[name], name)
+        column = dataset.find(name)
+        if column is None and name in self._caller and dataset.fits(self._caller[name]):
+            dataset.columns[name] = dataset.peek(self._caller[name], name)
             return name
         return column
 

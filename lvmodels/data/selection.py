@@ -15,7 +15,7 @@ from lvmodels.data.limits import check_items
 from lvmodels.data.parsed import Groups, ParsedSpec, Weight
 from lvmodels.data.records import NO_RESPONSE, ZERO_WEIGHT, Response
 from lvmodels.families import Family, Support
-from lvmodels.spec.families import family_of
+from lvmodels.spec.arguments import family_of
 from lvmodels.spec.spec import ALL, for_item
 from lvmodels.text import label_text, suggestion, unquote
 
@@ -47,9 +47,9 @@ class Selection:
         return rows if isinstance(self.rows, slice) else self.used[rows]
 
 
-def argument_for(plan: ParsedSpec, argument: str, response: Response) -> str | float | None:
+def argument_for(parsed: ParsedSpec, argument: str, response: Response) -> str | float | None:
     """A response's trials, offset or exposure. One for all items serves those that can use it."""
-    value = for_item(getattr(plan.spec, argument), response.label)
+    value = for_item(getattr(parsed.spec, argument), response.label)
     return value if takes(response.family, argument) else None
 
 
@@ -60,45 +60,45 @@ def takes(family: Family, argument: str) -> bool:
 
 
 def select(
-    plan: ParsedSpec, table: Dataset, purpose: Purpose, responses: list[Response] | None = None
+    parsed: ParsedSpec, dataset: Dataset, purpose: Purpose, responses: list[Response] | None = None
 ) -> Selection:
     """``responses`` are those of a fitted model; without them they are found from the data."""
-    mask = _Mask(table, strict=purpose.fitting and plan.spec.missing == "raise")
+    mask = _Mask(dataset, strict=purpose.fitting and parsed.spec.missing == "raise")
     mask.drop(purpose.excluded, "not covered by the model")
-    needed = plan.covariate_columns + ([plan.spec.item] if plan.spec.item else [])
+    needed = parsed.covariate_columns + ([parsed.spec.item] if parsed.spec.item else [])
     if purpose.groups:
-        needed += [name for groups in groups_read(plan, purpose) for name in groups]
+        needed += [name for groups in groups_read(parsed, purpose) for name in groups]
     if purpose.fitting:
         needed += [weight.column for weight in purpose.weights]
     for name in dict.fromkeys(needed):
         mask.drop(mask.gaps(name), f"missing {name}")
-    weightless = _weightless(table, purpose.weights, mask.kept)
+    weightless = _weightless(dataset, purpose.weights, mask.kept)
     if purpose.fitting:
         mask.drop(weightless, ZERO_WEIGHT)
         weightless = None
-    choose = _select_wide if plan.spec.wide else _select_long
-    return choose(plan, mask, purpose, responses, weightless)
+    choose = _select_wide if parsed.spec.wide else _select_long
+    return choose(parsed, mask, purpose, responses, weightless)
 
 
-def groups_read(plan: ParsedSpec, purpose: Purpose) -> list[Groups]:
+def groups_read(parsed: ParsedSpec, purpose: Purpose) -> list[Groups]:
     weighted = [weight.groups for weight in purpose.weights if weight.groups]
-    return list(dict.fromkeys(plan.latent_groups + weighted))
+    return list(dict.fromkeys(parsed.latent_groups + weighted))
 
 
 class _Mask:
-    def __init__(self, table: Dataset, strict: bool) -> None:
-        self.table, self._strict = table, strict
-        self.kept = np.ones(len(table), dtype=bool)
+    def __init__(self, dataset: Dataset, strict: bool) -> None:
+        self.dataset, self._strict = dataset, strict
+        self.kept = np.ones(len(dataset), dtype=bool)
         self.dropped: dict[str, Ints] = {}
 
     def gaps(self, name: str, among: Bools | None = None) -> Bools | None:
-        gaps = self.table.gaps(name)
+        gaps = self.dataset.gaps(name)
         if gaps is not None and among is not None:
             gaps = gaps & among
         if self._strict and gaps is not None and gaps.any():
             raise ValueError(
                 f"{name!r} is missing in {np.count_nonzero(gaps):,} rows, first at index "
-                f"{label_of(self.table.index, int(gaps.argmax()))}, and missing='raise'. Fill "
+                f"{label_of(self.dataset.index, int(gaps.argmax()))}, and missing='raise'. Fill "
                 "them in, or use missing='drop'."
             )
         return gaps
@@ -126,12 +126,12 @@ class _Mask:
         return Selection(rows, used, self.dropped, responses, observed, item)
 
 
-def _weightless(table: Dataset, weights: list[Weight], kept: Bools) -> Bools | None:
+def _weightless(dataset: Dataset, weights: list[Weight], kept: Bools) -> Bools | None:
     """Rows with a weight that is zero or missing."""
     weightless = None
     for argument, _, name in weights:
-        rows = kept & table.complete([name])
-        values = columns.numbers(columns.take(table[name], rows), name)
+        rows = kept & dataset.complete([name])
+        values = columns.numbers(columns.take(dataset[name], rows), name)
         if values.min(initial=0) < 0:
             raise ValueError(
                 f"{argument} cannot be negative, but {name!r} has the value {values.min():g}. "
@@ -149,36 +149,38 @@ def _either(first: Bools | None, second: Bools | None) -> Bools | None:
     return first | second
 
 
-def _needs(plan: ParsedSpec, purpose: Purpose, response: Response, number: int) -> dict[str, bool]:
+def _needs(
+    parsed: ParsedSpec, purpose: Purpose, response: Response, number: int
+) -> dict[str, bool]:
     """The columns that an observation needs, and whether each is part of its answer."""
-    needs = {argument_for(plan, argument, response): False for argument in ("offset", "exposure")}
+    needs = {argument_for(parsed, argument, response): False for argument in ("offset", "exposure")}
     if response.family.support is Support.ALTERNATIVES:
-        needs |= dict.fromkeys(plan.choice_set, False)
+        needs |= dict.fromkeys(parsed.choice_set, False)
     if purpose.responses:
-        sources = [plan.responses[number]] if plan.spec.wide else plan.responses
+        sources = [parsed.responses[number]] if parsed.spec.wide else parsed.responses
         needs |= {name: True for expression in sources for name in expression.columns}
-        needs[argument_for(plan, "trials", response)] = True
+        needs[argument_for(parsed, "trials", response)] = True
     return {name: answer for name, answer in needs.items() if isinstance(name, str)}
 
 
 def _select_wide(
-    plan: ParsedSpec,
+    parsed: ParsedSpec,
     mask: _Mask,
     purpose: Purpose,
     responses: list[Response] | None,
     weightless: Bools | None,
 ) -> Selection:
     if responses is None:
-        labels = [unquote(code) for code in plan.spec.responses]
-        _check_item_keys(plan, labels)
+        labels = [unquote(code) for code in parsed.spec.responses]
+        _check_item_keys(parsed, labels)
         responses = [
-            Response(label, family_of(plan.spec, label), (), expression.column)
-            for label, expression in zip(labels, plan.responses, strict=True)
+            Response(label, family_of(parsed.spec, label), (), expression.column)
+            for label, expression in zip(labels, parsed.responses, strict=True)
         ]
     absent = []
     for number, response in enumerate(responses):
         gaps = weightless
-        for name in _needs(plan, purpose, response, number):
+        for name in _needs(parsed, purpose, response, number):
             gaps = _either(gaps, mask.gaps(name))
         absent.append(gaps)
     if purpose.fitting and all(gaps is not None for gaps in absent):
@@ -196,18 +198,18 @@ def _true_rows(mask: Bools) -> Rows:
 
 
 def _select_long(
-    plan: ParsedSpec,
+    parsed: ParsedSpec,
     mask: _Mask,
     purpose: Purpose,
     fitted: list[Response] | None,
     unanswered: Bools | None,
 ) -> Selection:
-    responses, item = _long_items(plan, mask, fitted)
+    responses, item = _long_items(parsed, mask, fitted)
     users: dict[tuple[str, bool], list[int]] = {}
     for number, response in enumerate(responses):
-        for need in _needs(plan, purpose, response, number).items():
+        for need in _needs(parsed, purpose, response, number).items():
             users.setdefault(need, []).append(number)
-    answer_columns = [name for expression in plan.responses for name in expression.columns]
+    answer_columns = [name for expression in parsed.responses for name in expression.columns]
     for (name, is_answer), numbers in users.items():
         among = None if item is None or len(numbers) == len(responses) else np.isin(item, numbers)
         gaps = mask.gaps(name, among)
@@ -219,7 +221,9 @@ def _select_long(
         if response.family.support is Support.ALTERNATIVES and purpose.responses:
             own = np.ones(len(mask.kept), dtype=bool) if item is None else item == number
             available = mask.kept if unanswered is None else mask.kept & ~unanswered
-            for reason, idle in idle_choices(plan, mask.table, response, own, available).items():
+            for reason, idle in idle_choices(
+                parsed, mask.dataset, response, own, available
+            ).items():
                 if purpose.fitting:
                     mask.drop(idle, reason)
                 else:
@@ -237,14 +241,14 @@ def _select_long(
 
 
 def _long_items(
-    plan: ParsedSpec, mask: _Mask, responses: list[Response] | None
+    parsed: ParsedSpec, mask: _Mask, responses: list[Response] | None
 ) -> tuple[list[Response], Ints | None]:
     """The responses, and each row's number among them (-1 for rows already dropped)."""
-    name, item = plan.spec.item, None
-    labels = [unquote(plan.spec.responses[0])]
+    name, item = parsed.spec.item, None
+    labels = [unquote(parsed.spec.responses[0])]
     if name is not None:
         rows = mask.rows()
-        coded = columns.categorise(columns.take(mask.table[name], rows))
+        coded = columns.categorise(columns.take(mask.dataset[name], rows))
         item = np.full(len(mask.kept), -1)
         if responses is None:
             check_items(len(coded.levels), name)
@@ -253,19 +257,19 @@ def _long_items(
         else:
             item[rows] = match_levels(coded, tuple(r.label for r in responses), name, rows)
     if responses is None:
-        _check_item_keys(plan, labels)
-        first, *second = (expression.column for expression in plan.responses)
+        _check_item_keys(parsed, labels)
+        first, *second = (expression.column for expression in parsed.responses)
         responses = [
-            Response(label, family_of(plan.spec, label), (), first, *second) for label in labels
+            Response(label, family_of(parsed.spec, label), (), first, *second) for label in labels
         ]
     return responses, item
 
 
-def _check_item_keys(plan: ParsedSpec, labels: list[str]) -> None:
+def _check_item_keys(parsed: ParsedSpec, labels: list[str]) -> None:
     for argument in ("family", "link", "trials", "offset", "exposure"):
-        for key in getattr(plan.spec, argument):
+        for key in getattr(parsed.spec, argument):
             if key != ALL and key not in labels:
                 advice = suggestion(key, labels, "items")
-                if not plan.spec.wide and plan.spec.item is None:
+                if not parsed.spec.wide and parsed.spec.item is None:
                     advice = "Name the column that says which item a row holds with item=."
                 raise ValueError(f"{argument} has an entry for {key!r}, which is no item. {advice}")

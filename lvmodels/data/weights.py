@@ -24,8 +24,8 @@ class Weights(NamedTuple):
 
 
 def read_weights(
-    plan: ParsedSpec,
-    table: Dataset,
+    parsed: ParsedSpec,
+    dataset: Dataset,
     selection: Selection,
     placed: list[tuple[Weight, int | None]],
     groupings: list[Grouping],
@@ -34,7 +34,7 @@ def read_weights(
     weights = Weights([{} for _ in groupings], {})
     for weight, level in placed:
         argument, _, name = weight
-        values, rows = _positive(table, name, selection)
+        values, rows = _positive(dataset, name, selection)
         if level is None:
             target, values = weights.rows, _spread(values, rows, len(selection.used))
         else:
@@ -42,15 +42,15 @@ def read_weights(
             values = _of_units(values, grouping, weight)
             target = weights.levels[level]
         target[FIELDS[argument]] = target.get(FIELDS[argument], 1) * values
-    if plan.spec.weight_scaling:
-        _scale(plan, weights, placed, groupings, selection)
+    if parsed.spec.weight_scaling:
+        _scale(parsed, weights, placed, groupings, selection)
     return weights
 
 
-def row_frequencies(plan: ParsedSpec, table: Dataset, rows: Rows) -> Floats | None:
+def row_frequencies(parsed: ParsedSpec, dataset: Dataset, rows: Rows) -> Floats | None:
     """How often each of these fitted rows occurs, by the frequencies of every level."""
-    names = [weight.column for weight in plan.weights if weight.argument == "freq_weights"]
-    counts = [columns.numbers(columns.take(table[name], rows), name) for name in names]
+    names = [weight.column for weight in parsed.weights if weight.argument == "freq_weights"]
+    counts = [columns.numbers(columns.take(dataset[name], rows), name) for name in names]
     return np.prod(counts, axis=0, dtype=float) if counts else None
 
 
@@ -60,23 +60,23 @@ def _of_units(values: Floats, grouping: Grouping, weight: Weight) -> Floats:
     return unit_values(values, grouping, f"The weight {name!r}", advice)
 
 
-def check_zeros(plan: ParsedSpec, table: Dataset, selection: Selection) -> None:
+def check_zeros(parsed: ParsedSpec, dataset: Dataset, selection: Selection) -> None:
     """A cluster's weight of zero must be on all its rows, or it would only thin the cluster."""
     if ZERO_WEIGHT not in selection.dropped:
         return
     rows = np.concatenate([selection.used, selection.dropped[ZERO_WEIGHT]])
-    for weight in plan.weights:
+    for weight in parsed.weights:
         if weight.groups:
-            values = columns.numbers(columns.take(table[weight.column], rows), weight.column)
-            _of_units(values.astype(float), read_grouping(table, weight.groups, rows), weight)
+            values = columns.numbers(columns.take(dataset[weight.column], rows), weight.column)
+            _of_units(values.astype(float), read_grouping(dataset, weight.groups, rows), weight)
 
 
-def _positive(table: Dataset, name: str, selection: Selection) -> tuple[Floats, Rows]:
+def _positive(dataset: Dataset, name: str, selection: Selection) -> tuple[Floats, Rows]:
     """A column's weights above zero, and their places among the used rows.
 
     Others occur only when scoring, in rows that count as unanswered.
     """
-    column = columns.take(table[name], selection.rows)
+    column = columns.take(dataset[name], selection.rows)
     gaps = columns.gaps(column)
     rows = columns.EVERY_ROW if gaps is None else np.flatnonzero(~gaps)
     values = columns.numbers(columns.take(column, rows), name).astype(float, copy=False)
@@ -92,7 +92,7 @@ def _spread(values: Floats, rows: Rows, size: int) -> Floats:
 
 
 def _scale(
-    plan: ParsedSpec,
+    parsed: ParsedSpec,
     weights: Weights,
     placed: list[tuple[Weight, int | None]],
     groupings: list[Grouping],
@@ -109,7 +109,7 @@ def _scale(
             counts[rows] = 1
         counts *= own.get("frequency", 1)
         sampling = own["sampling"]
-        ratio = sampling if plan.spec.weight_scaling == "effective" else 1
+        ratio = sampling if parsed.spec.weight_scaling == "effective" else 1
         above = np.bincount(clusters, counts * ratio)
         below = np.bincount(clusters, counts * ratio * sampling)
         factors = np.divide(above, below, out=np.ones(len(below)), where=below > 0)
@@ -117,14 +117,14 @@ def _scale(
 
 
 def refuse_ambiguous(
-    plan: ParsedSpec, table: Dataset, selection: Selection, groupings: list[Grouping]
+    parsed: ParsedSpec, dataset: Dataset, selection: Selection, groupings: list[Grouping]
 ) -> None:
     """A bare column that varies only between clusters may be meant for them or for their rows."""
-    for argument, groups, name in plan.weights:
-        if plan.spec.wide or groups or argument not in plan.spec.bare_weights:
+    for argument, groups, name in parsed.weights:
+        if parsed.spec.wide or groups or argument not in parsed.spec.bare_weights:
             continue
-        values, _ = _positive(table, name, selection)
-        within = (g for g in groupings if g.columns in plan.latent_groups)
+        values, _ = _positive(dataset, name, selection)
+        within = (g for g in groupings if g.columns in parsed.latent_groups)
         level = next((g.name for g in within if is_constant_within(values, g)), None)
         if level is not None and values.min() < values.max():
             raise ValueError(

@@ -10,7 +10,7 @@ from lvmodels.arrays import Floats
 from lvmodels.core.restrictions import Contradiction, Restrictions
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.aliasing import Direction
-from lvmodels.design.parameters import Parameterisation
+from lvmodels.design.parameters import ParameterTable
 from lvmodels.spec.constraints import Equality, equality_matrix, parse_constraints
 from lvmodels.spec.spec import Spec
 from lvmodels.text import listing
@@ -27,7 +27,7 @@ class _Row(NamedTuple):
 
 
 def restrict(
-    spec: Spec, layout: Parameterisation, structure: Structure, aliased: list[str]
+    spec: Spec, layout: ParameterTable, structure: Structure, aliased: list[str]
 ) -> tuple[Structure, tuple[str, ...]]:
     """The structure with its restrictions, and why each parameter is fixed or tied."""
     first, later = (
@@ -132,7 +132,7 @@ def _anchor(parameter: int, structure: Structure, reason: str) -> _Row:
     return _Row(Equality({parameter: 1.0}, 1.0, f"{structure.names[parameter]} = 1"), reason, True)
 
 
-def _requested_anchors(layout: Parameterisation, structure: Structure) -> list[_Row]:
+def _requested_anchors(layout: ParameterTable, structure: Structure) -> list[_Row]:
     rows = []
     for declared, variable, loadings in zip(
         layout.declared, structure.variables, layout.loadings, strict=True
@@ -151,7 +151,7 @@ def _requested_anchors(layout: Parameterisation, structure: Structure) -> list[_
 
 
 def _automatic_anchors(
-    layout: Parameterisation, structure: Structure, restrictions: Restrictions
+    layout: ParameterTable, structure: Structure, restrictions: Restrictions
 ) -> list[_Row]:
     """An anchor for each factor that the restrictions still leave free to be rescaled."""
     factors = [k for k, declared in enumerate(layout.declared) if declared.role == "factor"]
@@ -184,7 +184,7 @@ def _automatic_anchors(
     return rows
 
 
-def _powers(layout: Parameterisation, structure: Structure) -> Floats:
+def _powers(layout: ParameterTable, structure: Structure) -> Floats:
     """(parameters, variables): the power of a variable's scale in each parameter."""
     powers = np.zeros((len(structure.parameters), len(structure.variables)))
     for number, variable in enumerate(structure.variables):
@@ -239,7 +239,7 @@ def _reasons(rows: list[_Row], restrictions: Restrictions) -> tuple[str, ...]:
     return tuple("; ".join(own) for own in reasons)
 
 
-def _check_ranges(structure: Structure, layout: Parameterisation, reasons: tuple[str, ...]) -> None:
+def _check_ranges(structure: Structure, layout: ParameterTable, reasons: tuple[str, ...]) -> None:
     restrictions = structure.restrictions
     for number in np.flatnonzero(~np.isnan(restrictions.fixed)):
         value, parameter = restrictions.fixed[number], structure.parameters[number]
@@ -259,7 +259,7 @@ def _check_ranges(structure: Structure, layout: Parameterisation, reasons: tuple
 
 
 def _check_cut_order(
-    structure: Structure, layout: Parameterisation, reasons: tuple[str, ...]
+    structure: Structure, layout: ParameterTable, reasons: tuple[str, ...]
 ) -> None:
     restrictions = structure.restrictions
     for cuts in layout.cuts:

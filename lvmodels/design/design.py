@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -97,16 +97,16 @@ class Design:
     sources: tuple[Source, ...]
     groupings: tuple[Grouping, ...]
     covariates: tuple[Covariate, ...]
-    _recipe: Recipe = field(repr=False)
-    _table: Dataset = field(repr=False)
+    recipe: Recipe = field(repr=False)
+    dataset: Dataset = field(repr=False)
 
     @classmethod
-    def build(cls, spec: Spec, table: Dataset, namespace: Mapping[str, Any]) -> "Design":
+    def build(cls, spec: Spec, dataset: Dataset, namespace: Mapping[str, Any]) -> "Design":
         """``namespace`` holds the caller's variables, which formulas may use."""
         scope = Scope(namespace)
-        plan = ParsedSpec(spec, table, scope)
+        parsed = ParsedSpec(spec, dataset, scope)
         scope.release()
-        design = cls._from_recipe(spec, table, *Recipe.learn(plan, table))
+        design = cls._from_recipe(spec, dataset, *Recipe.learn(parsed, dataset))
         if design.aliased:
             warn(
                 "Left out of the model, as each one's column is zero or a linear combination of "
@@ -116,19 +116,19 @@ class Design:
 
     @classmethod
     def _from_recipe(
-        cls, spec: Spec, table: Dataset, recipe: Recipe, sample: Sample | None
+        cls, spec: Spec, dataset: Dataset, recipe: Recipe, sample: Sample | None
     ) -> "Design":
         structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         rows = _row_fields(recipe, structure, sample)
-        return cls(spec=spec, reasons=reasons, _recipe=recipe, _table=table, **rows)
+        return cls(spec=spec, reasons=reasons, recipe=recipe, dataset=dataset, **rows)
 
     @cached_property
     def frame(self) -> pd.DataFrame:
-        return self._table.to_frame()
+        return self.dataset.to_frame()
 
     @property
     def index(self) -> pd.Index:
-        return self._table.index
+        return self.dataset.index
 
     @cached_property
     def placed(self) -> Ints:
@@ -138,42 +138,42 @@ class Design:
 
     @property
     def responses(self) -> tuple[Response, ...]:
-        return tuple(self._recipe.layout.responses)
+        return tuple(self.recipe.layout.responses)
 
     @property
     def loadings(self) -> tuple[tuple[Loading, ...], ...]:
-        return self._recipe.layout.loadings
+        return self.recipe.layout.loadings
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return tuple(variable.role for variable in self._recipe.layout.declared)
+        return tuple(variable.role for variable in self.recipe.layout.declared)
 
     @property
     def terms(self) -> dict[str, list[int]]:
-        return self._recipe.layout.terms
+        return self.recipe.layout.terms
 
     @property
     def rising_cuts(self) -> list[list[int]]:
         """Sets of parameters that must increase."""
-        return self._recipe.layout.cuts
+        return self.recipe.layout.cuts
 
     @property
     def aliased(self) -> tuple[str, ...]:
-        return tuple(self._recipe.aliased)
+        return tuple(self.recipe.aliased)
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        return tuple(find_cautions(self.problem.structure, self.roles, self._recipe.one_trial))
+        return tuple(find_cautions(self.problem.structure, self.roles, self.recipe.one_trial))
 
     @cached_property
     def exog(self) -> pd.DataFrame:
         """The formula's fixed-effect columns on the used rows."""
-        columns, factors = self._recipe.layout.fixed_columns, self._recipe.plan.factors
+        columns, factors = self.recipe.layout.fixed_columns, self.recipe.parsed.factors
         products = [column.parts for column in columns]
         matrix = np.empty((0, len(columns)))
         if len(self.used):
             arrays = {
-                key: factors[key].evaluate(self._table, self.used) for key in factors_of(products)
+                key: factors[key].evaluate(self.dataset, self.used) for key in factors_of(products)
             }
             matrix = Values(arrays, len(self.used)).matrix(products, EVERY_ROW)
         return pd.DataFrame(matrix, self.index[self.used], [column.name for column in columns])
@@ -181,7 +181,7 @@ class Design:
     def level_coding(self, term: str) -> pd.DataFrame:
         """The fixed-effect columns of one categorical covariate, with a row for each level."""
         found: dict[str, tuple[str, dict[str, Any]]] = {}
-        for name, own_term, parts in self._recipe.layout.fixed_columns:
+        for name, own_term, parts in self.recipe.layout.fixed_columns:
             if len(parts) == 1 and parts[0].coding is not None:
                 found.setdefault(own_term, (parts[0].factor, {}))[1][name] = parts[0].coding
         if term not in found:
@@ -190,19 +190,19 @@ class Design:
                 + suggestion(str(term), found, "categorical terms")
             )
         factor, columns = found[term]
-        return pd.DataFrame(columns, index=self._recipe.plan.factors[factor].levels)
+        return pd.DataFrame(columns, index=self.recipe.parsed.factors[factor].levels)
 
     def column(self, values: Any, argument: str = "groups") -> pd.Series:
         """Any column of the user's frame, or an array as long as it, on the rows of `frame`."""
         name = values if isinstance(values, str) else getattr(values, "name", None)
         return pd.Series(
-            to_pandas(self._table.peek(values, argument)), self.index, name=name, copy=True
+            to_pandas(self.dataset.peek(values, argument)), self.index, name=name, copy=True
         )
 
     def level_of(self, groups: str | None) -> int:
         """The level of a grouping's name; None is the subjects of wide data."""
         levels: dict[str, int] = {}
-        for level, names in enumerate(self._recipe.outline.levels):
+        for level, names in enumerate(self.recipe.outline.levels):
             for columns in names:
                 levels.setdefault(groups_name(columns), level)
         if (groups or "") not in levels:
@@ -215,7 +215,7 @@ class Design:
     def constrain(self, constraints: Any) -> "Design":
         """This design with further constraints. It shares the arrays."""
         later = self.spec.later_constraints + constraint_list(constraints)
-        spec, recipe = replace(self.spec, later_constraints=later), self._recipe
+        spec, recipe = replace(self.spec, later_constraints=later), self.recipe
         structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         problem = replace(self.problem, structure=structure)
         return replace(self, spec=spec, problem=problem, reasons=reasons)
@@ -225,11 +225,11 @@ class Design:
 
         ``exploratory=3`` gives another number of factors, and ``mass_points={"g": 4}`` of points.
         """
-        spec, old = replace(self.spec, **changes), self._recipe.plan
-        plan = ParsedSpec(spec, self._table, old.scope)
+        spec, old = replace(self.spec, **changes), self.recipe.parsed
+        parsed = ParsedSpec(spec, self.dataset, old.scope)
         if old.scope.lost:
-            plan.recall(old.memory())
-        return self._from_recipe(spec, self._table, *Recipe.learn(plan, self._table))
+            parsed.recall(old.memory())
+        return self._from_recipe(spec, self.dataset, *Recipe.learn(parsed, self.dataset))
 
     def for_data(
         self, data: Any = None, *, responses: bool = True, groups: bool = True
@@ -248,30 +248,30 @@ class Design:
             If False no grouping is read: each row, subject or choice set is alone in its unit at
             every level.
         """
-        table = self._table if data is None else Dataset.read(data)
-        if data is None and not len(table):
+        dataset = self.dataset if data is None else Dataset.read(data)
+        if data is None and not len(dataset):
             raise ValueError("The model's data were removed. Pass the rows to use as data.")
-        plan, outline = self._recipe.plan, self._recipe.outline
-        weights = inner_weights(plan, outline, table) if responses and groups else []
+        parsed, outline = self.recipe.parsed, self.recipe.outline
+        weights = inner_weights(parsed, outline, dataset) if responses and groups else []
         purpose = Purpose(weights, fitting=False, responses=responses, groups=groups)
-        return self._on_own_rows(purpose) if data is None else self.on_rows(table, purpose)
+        return self._on_own_rows(purpose) if data is None else self.on_rows(dataset, purpose)
 
-    def on_rows(self, table: Dataset, purpose: Purpose) -> "Design":
+    def on_rows(self, dataset: Dataset, purpose: Purpose) -> "Design":
         """This model on the rows of a dataset."""
-        return replace(self, _table=table, **self._rows(table, purpose))
+        return replace(self, dataset=dataset, **self._rows(dataset, purpose))
 
-    def _rows(self, table: Dataset, purpose: Purpose) -> dict[str, Any]:
-        sample = read_sample(self._recipe.plan, table, purpose, self._recipe.outline)
-        return _row_fields(self._recipe, self.problem.structure, sample)
+    def _rows(self, dataset: Dataset, purpose: Purpose) -> dict[str, Any]:
+        sample = read_sample(self.recipe.parsed, dataset, purpose, self.recipe.outline)
+        return _row_fields(self.recipe, self.problem.structure, sample)
 
     def _on_own_rows(self, purpose: Purpose) -> "Design":
         """Rows that were not fitted may hold what the model cannot take; they then stay out."""
-        unused: Bools = np.ones(len(self._table), dtype=bool)
+        unused: Bools = np.ones(len(self.dataset), dtype=bool)
         unused[self.used] = False
         excluded = np.zeros_like(unused)
         while True:
             try:
-                return self.on_rows(self._table, purpose._replace(excluded=excluded))
+                return self.on_rows(self.dataset, purpose._replace(excluded=excluded))
             except ValueError as error:
                 faulty = unused
                 if isinstance(error, UnseenLevel):
@@ -283,37 +283,37 @@ class Design:
 
     def without_rows(self) -> "Design":
         """The model alone, which `for_data` can still apply to new rows."""
-        table = self._table.without_rows()
-        recipe = replace(self._recipe, plan=self._recipe.plan.without_rows(table))
+        dataset = self.dataset.without_rows()
+        recipe = replace(self.recipe, parsed=self.recipe.parsed.without_rows(dataset))
         rows = _no_rows(recipe, self.problem.structure)
         rows["nobs"] = self.nobs
-        return replace(self, _recipe=recipe, _table=table, **rows)
+        return replace(self, recipe=recipe, dataset=dataset, **rows)
 
     def to_plain(self) -> dict[str, Any]:
         """The model and its frame as dicts, lists, text, numbers and NumPy arrays."""
         return {
             "spec": self.spec.to_plain(),
-            "table": self._table.to_plain(),
-            "scope": self._recipe.plan.scope.to_plain(),
-            "recipe": self._recipe.to_plain(),
+            "table": self.dataset.to_plain(),
+            "scope": self.recipe.parsed.scope.to_plain(),
+            "recipe": self.recipe.to_plain(),
             "nobs": self.nobs,
         }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Design":
-        spec, table = Spec(**plain["spec"]), Dataset.from_plain(plain["table"])
-        plan = ParsedSpec(spec, table, Scope.from_plain(plain["scope"]))
-        recipe, sample = Recipe.from_plain(plan, plain["recipe"]), None
-        if len(table):
-            sample = read_sample(plan, table, Purpose(plan.weights), recipe.outline)
-        return replace(cls._from_recipe(spec, table, recipe, sample), nobs=plain["nobs"])
+        spec, dataset = Spec(**plain["spec"]), Dataset.from_plain(plain["table"])
+        parsed = ParsedSpec(spec, dataset, Scope.from_plain(plain["scope"]))
+        recipe, sample = Recipe.from_plain(parsed, plain["recipe"]), None
+        if len(dataset):
+            sample = read_sample(parsed, dataset, Purpose(parsed.weights), recipe.outline)
+        return replace(cls._from_recipe(spec, dataset, recipe, sample), nobs=plain["nobs"])
 
 
 def _row_fields(recipe: Recipe, structure: Structure, sample: Sample | None) -> dict[str, Any]:
     """The fields of a design that depend on its rows."""
     if sample is None:
         return _no_rows(recipe, structure)
-    used, wide = sample.selection.used, recipe.plan.spec.wide
+    used, wide = sample.selection.used, recipe.parsed.spec.wide
     covariates = recipe.covariates(sample)
     built = list(SectionBuilder(recipe.layout, sample, wide).build())
     return {
@@ -352,3 +352,31 @@ def _count_rows(sample: Sample) -> float:
             counts = multiply_weights(counts, level.frequency[grouping.units])
     total = len(sample.selection.used) if counts is None else float(counts.sum())
     return int(total) if total == int(total) else total
+
+
+class CovariateUse(NamedTuple):
+    """How the formulas use a column."""
+
+    levels: tuple[Any, ...] | None  # if it is taken as categories; the reference comes first
+    stepped: bool  # some term makes categories from it, as ``I(x > 3)`` does
+
+
+def covariate_columns(design: Design) -> dict[str, CovariateUse]:
+    inputs: dict[str, CovariateUse] = {}
+    for factor in design.recipe.parsed.factors.values():
+        for name in factor.expression.columns:
+            levels, stepped = inputs.get(name, (None, False))
+            if factor.levels is not None and factor.expression.column is None:
+                stepped = True
+            elif factor.levels is not None and levels is None:
+                reference = factor.levels[factor.coding(False).matrix.any(axis=1).argmin()]
+                levels = (reference, *(level for level in factor.levels if level != reference))
+            inputs[name] = CovariateUse(levels, stepped)
+    return inputs
+
+
+def if_all_incomplete(design: Design, data: Any) -> Design | None:
+    """The model with the index of ``data`` and no used rows, if each row lacks a covariate."""
+    dataset = Dataset.read(data)
+    complete = dataset.complete(covariate_columns(design))
+    return None if complete.any() else replace(design.without_rows(), dataset=dataset)

@@ -49,15 +49,15 @@ class Declared:
     indicator: int = -1
 
 
-def response_prefixes(plan: ParsedSpec, outline: Outline) -> list[list[str]]:
+def response_prefixes(parsed: ParsedSpec, outline: Outline) -> list[list[str]]:
     """For each response, the prefixes of its means."""
     prefixes = []
     for response in outline.responses:
-        name = response.label if plan.spec.wide else unquote(plan.spec.responses[0])
+        name = response.label if parsed.spec.wide else unquote(parsed.spec.responses[0])
         if response.family.support is Support.UNORDERED:
             prefixes.append([f"{name}[{label_text(k)}]" for k in response.categories[1:]])
         else:
-            prefixes.append([name if plan.spec.wide else ""])
+            prefixes.append([name if parsed.spec.wide else ""])
     return prefixes
 
 
@@ -70,25 +70,25 @@ def find_means(prefixes: list[list[str]]) -> list[Mean]:
 
 
 def declare(
-    plan: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
+    parsed: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
 ) -> list[Declared]:
-    variables = _bar_variables(plan, outline, means, screen)
+    variables = _bar_variables(parsed, outline, means, screen)
     subjects = outline.level_of(())
-    if plan.spec.exploratory:
+    if parsed.spec.exploratory:
         assert subjects is not None
         effects = [Effect(mean.prefix, (mean,)) for mean in means]
-        identify = plan.spec.exploratory_identify
-        names = plan.exploratory_names
+        identify = parsed.spec.exploratory_identify
+        names = parsed.exploratory_names
         variables += [Declared(name, subjects, "factor", effects, None, identify) for name in names]
-    variables += [_factor(plan, outline, means, screen, latent) for latent in plan.latent]
-    variables += _own_effects(plan, outline, means)
-    for groups, count in plan.mass_points.items():
+    variables += [_factor(parsed, outline, means, screen, latent) for latent in parsed.latent]
+    variables += _own_effects(parsed, outline, means)
+    for groups, count in parsed.mass_points.items():
         level = outline.level_of(groups)
         assert level is not None
-        if not plan.spec.classes and all(variable.level != level for variable in variables):
+        if not parsed.spec.classes and all(variable.level != level for variable in variables):
             raise ValueError("mass_points needs a factor at that level. Give one with factors=.")
         check_parameters(count, f"{count:,} classes", "Use fewer.")
-        prefix = f"{groups_name(groups)}:" if groups and len(plan.mass_points) > 1 else ""
+        prefix = f"{groups_name(groups)}:" if groups and len(parsed.mass_points) > 1 else ""
         variables += [
             Declared(f"{prefix}class[{k + 1}]", level, "class", indicator=k) for k in range(count)
         ]
@@ -104,15 +104,15 @@ def declare(
 
 
 def _bar_variables(
-    plan: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
+    parsed: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
 ) -> list[Declared]:
     variables = []
-    for number, bar in enumerate(plan.bars):
+    for number, bar in enumerate(parsed.bars):
         level, name = outline.level_of(bar.groups), groups_name(bar.groups)
         assert level is not None
-        columns = regressors(bar.effects, plan.factors)
+        columns = regressors(bar.effects, parsed.factors)
         # Independent effects can each add a variance even where their columns are aliased.
-        together = bar.correlated and plan.spec.correlated is True
+        together = bar.correlated and parsed.spec.correlated is True
         blocks = [columns] if together else [[column] for column in columns]
         own = [
             Declared(
@@ -146,15 +146,15 @@ def _no_effect(subject: str, outline: Outline) -> str:
 
 
 def _factor(
-    plan: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen, latent: dict[str, Any]
+    parsed: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen, latent: dict[str, Any]
 ) -> Declared:
     name, loadings, level = latent["name"], latent["loadings"], outline.level_of(latent["groups"])
     assert level is not None
     variable = Declared(name, level, "factor", [], ("factor", level), latent["identify"])
     if loadings is None:
         return variable
-    if not plan.spec.wide:
-        columns = regressors(loadings, plan.factors)
+    if not parsed.spec.wide:
+        columns = regressors(loadings, parsed.factors)
         for mean in means:
             named = [(f"loading[{name},{mean.name(column.name)}]", column) for column in columns]
             kept = screen.keep(named, mean.responses, within_sets=True)
@@ -177,8 +177,8 @@ def _factor(
     return variable
 
 
-def _own_effects(plan: ParsedSpec, outline: Outline, means: list[Mean]) -> list[Declared]:
-    role = plan.spec.own_effects
+def _own_effects(parsed: ParsedSpec, outline: Outline, means: list[Mean]) -> list[Declared]:
+    role = parsed.spec.own_effects
     if role is None:
         return []
     block = role if role == "correlated" else None
@@ -209,15 +209,15 @@ def number_of(name: str, variables: list[Declared], argument: str) -> int:
     return numbers[name]
 
 
-def find_paths(plan: ParsedSpec, variables: list[Declared]) -> list[tuple[int, int]]:
+def find_paths(parsed: ParsedSpec, variables: list[Declared]) -> list[tuple[int, int]]:
     """The (target, source) of each regression of one latent variable on another."""
     paths = [
         (number_of(equation.target, variables, "structural"), number_of(s, variables, "structural"))
-        for equation in plan.equations
+        for equation in parsed.equations
         for s in equation.sources
     ]
     try:
-        TopologicalSorter({one.target: one.sources for one in plan.equations}).prepare()
+        TopologicalSorter({one.target: one.sources for one in parsed.equations}).prepare()
     except CycleError as error:
         raise ValueError(
             f"structural has a cycle: {' -> '.join(error.args[1])}. Remove one of these paths; a "
@@ -241,12 +241,12 @@ def find_paths(plan: ParsedSpec, variables: list[Declared]) -> list[tuple[int, i
 
 
 def find_correlations(
-    plan: ParsedSpec, variables: list[Declared], paths: list[tuple[int, int]], discrete: set[int]
+    parsed: ParsedSpec, variables: list[Declared], paths: list[tuple[int, int]], discrete: set[int]
 ) -> list[tuple[int, int]]:
     """The pairs, earlier variable first, whose correlation is a parameter."""
-    wanted = plan.spec.correlated
+    wanted = parsed.spec.correlated
     if isinstance(wanted, list):
-        return sorted({_pair(plan, names, variables, discrete) for names in wanted})
+        return sorted({_pair(parsed, names, variables, discrete) for names in wanted})
     explained = {target for target, _ in paths}
     blocks: dict[Hashable, list[int]] = {}
     for number, variable in enumerate(variables):
@@ -263,7 +263,7 @@ def find_correlations(
 
 
 def _pair(
-    plan: ParsedSpec, names: list[str], variables: list[Declared], discrete: set[int]
+    parsed: ParsedSpec, names: list[str], variables: list[Declared], discrete: set[int]
 ) -> tuple[int, int]:
     first, second = sorted(number_of(name, variables, "correlated") for name in names)
     fault = None
@@ -273,7 +273,7 @@ def _pair(
         fault = "they are at different levels"
     elif variables[first].level in discrete:
         fault = "mass points have locations, not correlations"
-    elif plan.spec.exploratory > 1 and set(names) & set(plan.exploratory_names):
+    elif parsed.spec.exploratory > 1 and set(names) & set(parsed.exploratory_names):
         fault = "exploratory factors get their correlations from an oblique rotation"
     if fault:
         raise ValueError(f"correlated lists {listing(names)}, but {fault}. Remove that pair.")
@@ -288,16 +288,16 @@ def _has_one_outcome(sample: Sample, number: int) -> bool:
     return family.categorical
 
 
-def check_exploratory(plan: ParsedSpec, sample: Sample) -> None:
-    factors = plan.spec.exploratory
+def check_exploratory(parsed: ParsedSpec, sample: Sample) -> None:
+    factors = parsed.spec.exploratory
     if factors < 2:
         return
-    counts = list(map(len, response_prefixes(plan, sample.outline)))
+    counts = list(map(len, response_prefixes(parsed, sample.outline)))
     items = sum(counts)
     # Covariances between the items, and the variances that no other parameter takes up.
     moments = items * (items - 1) // 2
     for number, response in enumerate(sample.outline.responses):
-        counted = response.family.dispersion is None and not plan.spec.own_effects
+        counted = response.family.dispersion is None and not parsed.spec.own_effects
         moments += counted and not _has_one_outcome(sample, number)
     limit = max(k for k in range(1, items + 1) if k == 1 or items * k - k * (k - 1) // 2 <= moments)
     if factors > limit:
@@ -305,15 +305,15 @@ def check_exploratory(plan: ParsedSpec, sample: Sample) -> None:
             f"factors={factors} is more than {len(counts)} items can identify: the limit is "
             f"{limit}. Use fewer factors, or more items."
         )
-    if () in plan.mass_points:
+    if () in parsed.mass_points:
         raise ValueError(
             f"factors={factors} cannot be rotated with mass_points. Name the factors and their "
             "items with factors={...}, or use LatentClassModel."
         )
-    names = plan.exploratory_names
-    right_sides = {one.target: one[1:] for one in plan.equations if one.target in names}
+    names = parsed.exploratory_names
+    right_sides = {one.target: one[1:] for one in parsed.equations if one.target in names}
     uniform = len(right_sides) in (0, factors) and len(set(right_sides.values())) <= 1
-    if not uniform or any(source in names for one in plan.equations for source in one.sources):
+    if not uniform or any(source in names for one in parsed.equations for source in one.sources):
         raise ValueError(
             "Rotation mixes exploratory factors, so structural must treat them all alike, as in "
             f"'{' + '.join(names)} ~ x', and they can explain no other latent variable."

@@ -32,17 +32,17 @@ from lvmodels.text import listing
 Entry = tuple[int, int, int, int, float]
 
 
-class Parameterisation:
+class ParameterTable:
     """It holds no data, so the same one serves the fitted rows and any others.
 
     A predictor's key is its mean's prefix, ``(response, the predictor's name)`` or
     ``(level, "member", k)``.
     """
 
-    def __init__(self, plan: ParsedSpec, outline: Outline, screen: Screen) -> None:
-        self._plan, self._outline, self._screen = plan, outline, screen
+    def __init__(self, parsed: ParsedSpec, outline: Outline, screen: Screen) -> None:
+        self._parsed, self._outline, self._screen = parsed, outline, screen
         self.responses = list(outline.responses)  # their families gain any scale
-        self._by_item = plan.spec.wide or plan.spec.item is not None
+        self._by_item = parsed.spec.wide or parsed.spec.item is not None
         self._numbers: dict[str, int] = {}
         self._products: dict[Product, int] = {}
         self._entries: dict[Hashable, list[Entry]] = {}
@@ -52,9 +52,9 @@ class Parameterisation:
         self.covariates: dict[str, tuple[Regressor, int]] = {}  # with the level of each
         self.membership: dict[int, tuple[list[Regressor], Ints]] = {}  # by level
 
-        prefixes = response_prefixes(plan, outline)
+        prefixes = response_prefixes(parsed, outline)
         means = find_means(prefixes)
-        self.declared = declare(plan, outline, means, screen)
+        self.declared = declare(parsed, outline, means, screen)
         self._classes: dict[int, list[int]] = {}  # by level: the indicator variables
         for number, variable in enumerate(self.declared):
             if variable.role == "class":
@@ -64,7 +64,7 @@ class Parameterisation:
         self._add_fixed_effects(means, shifts)
         self._add_cuts(shifts)
         self.loadings = tuple(map(self._add_loadings, range(len(self.declared))))
-        pairs = find_paths(plan, self.declared)
+        pairs = find_paths(parsed, self.declared)
         paths = [self._link("path", Kind.PATH, *pair) for pair in pairs]
         regressions = self._add_regressions()
         sds = [
@@ -75,7 +75,7 @@ class Parameterisation:
         ]
         correlations = [
             Arrow(second, first, self._link("corr", Kind.CORR, first, second).parameter)
-            for first, second in find_correlations(plan, self.declared, pairs, set(self._classes))
+            for first, second in find_correlations(parsed, self.declared, pairs, set(self._classes))
         ]
         self._add_dispersions()
         self._add_scale()
@@ -101,7 +101,7 @@ class Parameterisation:
         ]
         self.products = list(self._products)
         self.entries = {key: np.array(own, dtype=float) for key, own in self._entries.items()}
-        del self._plan, self._screen
+        del self._parsed, self._screen
 
     def mixtures(self, references: list[Floats]) -> tuple[Mixture, ...]:
         levels = zip(self.membership.items(), references, strict=True)
@@ -139,7 +139,7 @@ class Parameterisation:
         return Arrow(first, second, self._add(name, kind, variables=(first, second)))
 
     def _columns(self, formula: str) -> list[Regressor]:
-        return regressors(formula, self._plan.factors)
+        return regressors(formula, self._parsed.factors)
 
     def _predictors(self, role: Role) -> list[tuple[int, LinearPredictor]]:
         """Each predictor of this role, with its response."""
@@ -162,7 +162,7 @@ class Parameterisation:
 
     def _indicator(self, responses: list[int]) -> Product:
         """The column that is 1 on these responses' rows."""
-        if self._plan.spec.item is None:
+        if self._parsed.spec.item is None:
             return ()
         coding = np.zeros(len(self.responses))
         coding[responses] = 1
@@ -179,7 +179,7 @@ class Parameterisation:
 
     def _copies(self) -> list[tuple[str, int]]:
         """The prefix and variable of each copy of the coefficients: one for each latent class."""
-        if not self._plan.spec.classes:
+        if not self._parsed.spec.classes:
             return [("", -1)]
         (indicators,) = self._classes.values()
         return [(f"{self.declared[number].name}:", number) for number in indicators]
@@ -195,7 +195,7 @@ class Parameterisation:
     def _threshold_columns(self) -> dict[int, list[Regressor]]:
         """For each ordinal response, the covariates that shift its cuts."""
         ordinal = [number for number, one in enumerate(self.responses) if one.family.n_cuts]
-        formula = self._plan.spec.thresholds
+        formula = self._parsed.spec.thresholds
         if formula is None:
             return {number: [] for number in ordinal}
         if not ordinal:
@@ -215,7 +215,7 @@ class Parameterisation:
         return shifts
 
     def _add_fixed_effects(self, means: list[Mean], shifts: dict[int, list[Regressor]]) -> None:
-        self.fixed_columns = self._columns(self._plan.fixed)
+        self.fixed_columns = self._columns(self._parsed.fixed)
         kept, copies = [], [prefix for prefix, _ in self._copies()]
         for mean in means:
             ordinal = [number for number in mean.responses if number in shifts]
@@ -279,7 +279,7 @@ class Parameterisation:
 
     def _add_regressions(self) -> list[Arrow]:
         links = []
-        for equation in self._plan.equations:
+        for equation in self._parsed.equations:
             target = number_of(equation.target, self.declared, "structural")
             columns = self._columns(equation.covariates)
             # An intercept that the user did not write sets the contrasts, and is then left out.
@@ -317,11 +317,13 @@ class Parameterisation:
             self._enter((number, predictor.name), parameter)
 
     def _add_auxiliaries(self) -> None:
-        spec = self._plan.spec
+        spec = self._parsed.spec
         for number, predictor in self._predictors(Role.AUXILIARY):
             argument = predictor.formula
             formula = (
-                self._plan.fixed if argument == "formula" else argument and getattr(spec, argument)
+                self._parsed.fixed
+                if argument == "formula"
+                else argument and getattr(spec, argument)
             )
             owner = self._of_response(number)
             stem = f"{predictor.name}[{owner['item']}{',' * self._by_item}"
@@ -333,7 +335,7 @@ class Parameterisation:
                 )
 
     def _add_scale(self) -> None:
-        formula = self._plan.spec.scale
+        formula = self._parsed.spec.scale
         if formula is None:
             return
         found = enumerate(_scale_predictor(response.family) for response in self.responses)
@@ -377,7 +379,7 @@ class Parameterisation:
         for level, indicators in self._classes.items():
             groups = self._outline.levels[level][0]
             which = f"{groups_name(groups)}," if groups and len(self._classes) > 1 else ""
-            columns = self._columns(self._plan.membership.get(groups, "1"))
+            columns = self._columns(self._parsed.membership.get(groups, "1"))
             stem = f"member[{which}2]"
             named = [(f"{stem}:{column.name}", column) for column in columns]
             copies = [f"member[{which}{k + 1}]" for k in range(1, len(indicators))]
@@ -392,7 +394,7 @@ class Parameterisation:
             self.membership[level] = (columns, member)
 
     def _exploratory(self) -> Ints | None:
-        count = self._plan.spec.exploratory
+        count = self._parsed.spec.exploratory
         if count < 2:
             return None
         return np.array([[one.parameter for one in own] for own in self.loadings[:count]]).T

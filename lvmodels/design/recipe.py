@@ -20,39 +20,39 @@ from lvmodels.data.selection import Purpose
 from lvmodels.design.aliasing import Screen
 from lvmodels.design.constraints import kept_by_constraints
 from lvmodels.design.latent_variables import check_exploratory, one_trial_items
-from lvmodels.design.parameters import Parameterisation
+from lvmodels.design.parameters import ParameterTable
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    plan: ParsedSpec
+    parsed: ParsedSpec
     outline: Outline
-    layout: Parameterisation
+    layout: ParameterTable
     omitted: list[str]  # parameters whose columns add nothing
     aliased: list[str]  # those of them that the user asked for
     references: list[Floats]  # for each discrete level, the average row of its membership design
     one_trial: list[str]  # items that are a single categorical answer
 
     @classmethod
-    def learn(cls, plan: ParsedSpec, table: Dataset) -> tuple["Recipe", Sample]:
-        sample = read_sample(plan, table, Purpose(plan.weights), None)
-        check_exploratory(plan, sample)
-        screen = Screen(sample, directions=bool(plan.spec.constraints))
-        layout = Parameterisation(plan, sample.outline, screen)
+    def learn(cls, parsed: ParsedSpec, dataset: Dataset) -> tuple["Recipe", Sample]:
+        sample = read_sample(parsed, dataset, Purpose(parsed.weights), None)
+        check_exploratory(parsed, sample)
+        screen = Screen(sample, directions=bool(parsed.spec.constraints))
+        layout = ParameterTable(parsed, sample.outline, screen)
         omitted, aliased = screen.omitted, screen.aliased
         if screen.flat:
-            whole = Parameterisation(
-                plan, sample.outline, Screen(None, _less(omitted, screen.flat))
+            whole = ParameterTable(
+                parsed, sample.outline, Screen(None, _less(omitted, screen.flat))
             )
-            stay = kept_by_constraints(plan.spec.constraints, whole.unrestricted, screen.flat)
+            stay = kept_by_constraints(parsed.spec.constraints, whole.unrestricted, screen.flat)
             omitted, aliased = _less(omitted, stay), _less(aliased, stay)
-            layout = Parameterisation(plan, sample.outline, Screen(None, omitted))
+            layout = ParameterTable(parsed, sample.outline, Screen(None, omitted))
         references = [
             _average_row(sample, level, columns)
             for level, (columns, _) in layout.membership.items()
         ]
         found = (omitted, aliased, references, one_trial_items(sample))
-        return cls(plan, sample.outline, layout, *found), sample
+        return cls(parsed, sample.outline, layout, *found), sample
 
     @property
     def unrestricted(self) -> Structure:
@@ -70,7 +70,7 @@ class Recipe:
 
     def to_plain(self) -> dict[str, Any]:
         return {
-            "plan": self.plan.memory(),
+            "plan": self.parsed.memory(),
             "responses": [response.to_plain() for response in self.outline.responses],
             "levels": [[list(groups) for groups in names] for names in self.outline.levels],
             "omitted": self.omitted,
@@ -80,15 +80,15 @@ class Recipe:
         }
 
     @classmethod
-    def from_plain(cls, plan: ParsedSpec, plain: dict[str, Any]) -> "Recipe":
-        plan.recall(plain["plan"])
+    def from_plain(cls, parsed: ParsedSpec, plain: dict[str, Any]) -> "Recipe":
+        parsed.recall(plain["plan"])
         outline = Outline(
             [Response.from_plain(one) for one in plain["responses"]],
             [[tuple(groups) for groups in names] for names in plain["levels"]],
         )
-        layout = Parameterisation(plan, outline, Screen(None, plain["omitted"]))
+        layout = ParameterTable(parsed, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))
-        return cls(plan, outline, layout, *found)
+        return cls(parsed, outline, layout, *found)
 
 
 def _less(names: list[str], others: Container[str]) -> list[str]:

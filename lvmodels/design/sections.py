@@ -12,7 +12,7 @@ from lvmodels.data.groupings import sets_by_size
 from lvmodels.data.records import Source
 from lvmodels.data.regressors import factors_of
 from lvmodels.data.sample import Observed, Sample
-from lvmodels.design.parameters import Parameterisation
+from lvmodels.design.parameters import ParameterTable
 from lvmodels.families import Family, Membership
 
 _NO_ENTRIES = np.empty((0, 5))
@@ -26,7 +26,7 @@ class SectionBuilder:
 
     def __init__(
         self,
-        layout: Parameterisation,
+        layout: ParameterTable,
         sample: Sample,
         wide: bool,
         split_cells: int = _SPLIT_CELLS,

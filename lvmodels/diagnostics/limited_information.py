@@ -13,9 +13,9 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.charts import optimiser_chart
 from lvmodels.core.clusters import hash_columns, scramble
 from lvmodels.core.coefficients import CoefficientMap
+from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
 from lvmodels.core.weights import unit_weights
@@ -29,8 +29,8 @@ from lvmodels.diagnostics.margin_moments import (
 from lvmodels.diagnostics.observations import Observations
 from lvmodels.estimate.objective import Objective
 from lvmodels.families import Support
-from lvmodels.integrate.quadrature.rules import Rule, graded, quasi_random
 from lvmodels.integrate.refine import following, refine
+from lvmodels.normal_rules import Rule, graded, quasi_random
 
 _MOST_MARGINS = 5_050  # 100 binary items
 _MOST_WORK = 3e11  # multiplications under one rule
@@ -120,9 +120,9 @@ def _classes(problem: Problem) -> int:
 
 def _coefficients(problem: Problem, values: Floats) -> list[SectionCoefficients]:
     """By the optimiser's coordinates, in which a rank does not depend on the data's units."""
-    chart = optimiser_chart(problem, values)
-    objective = Objective(prepare(problem, merge_clusters=False), chart, values)
-    found, live = CoefficientMap(problem, chart).at(objective.origin, 1), problem.live()
+    parameterisation = optimiser_parameterisation(problem, values)
+    objective = Objective(prepare(problem, merge_clusters=False), parameterisation, values)
+    found, live = CoefficientMap(problem, parameterisation).at(objective.origin, 1), problem.live()
     edges = np.cumsum([mask.sum() for mask in live])[:-1]
     jacobians = np.split(found.jacobian @ objective.basis, edges)
     matrices = coefficient_matrices(live, found.value)

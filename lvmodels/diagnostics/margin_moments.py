@@ -10,7 +10,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Section, predictor_slopes
-from lvmodels.integrate.quadrature.rules import Rule
+from lvmodels.normal_rules import Rule
 
 
 class SectionCoefficients(NamedTuple):

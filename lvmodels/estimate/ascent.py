@@ -52,7 +52,7 @@ class Ascent:
         self.criterion = self._without_barrier = criterion
         self._most_steps, self._progress, self._barrier = most_steps, progress, 0.0
         self.status = Status.OUT_OF_STEPS
-        x = np.zeros(self.objective.chart.size) if x is None else x
+        x = np.zeros(self.objective.parameterisation.size) if x is None else x
         self.rule, point = first_point(criterion, rule, x)
         negligible = NEGLIGIBLE_IF_SMOOTH if rule.exact else NEGLIGIBLE
         self.climber = Climber(point, negligible, steps=steps)

@@ -20,7 +20,7 @@ class Term(ABC):
 
     @abstractmethod
     def at(self, objective: Objective, theta: Floats) -> tuple[float, Floats, Floats]:
-        """Its value, gradient and Hessian in the coordinates of ``objective.chart``.
+        """Its value, gradient and Hessian in the coordinates of ``objective.parameterisation``.
 
         The value is not finite where ``theta`` is ruled out.
         """
@@ -33,7 +33,7 @@ class Barrier(Term):
     weight: float
 
     def at(self, objective: Objective, theta: Floats) -> tuple[float, Floats, Floats]:
-        logarithms = objective.chart.barrier(theta)
+        logarithms = objective.parameterisation.barrier(theta)
         assert logarithms is not None
         value, gradient, hessian = logarithms
         weight = self.weight * objective.prepared.weight_scale
@@ -73,6 +73,9 @@ class Criterion:
 
     def behind_barrier(self, weight: float) -> "Criterion":
         """This criterion with a `Barrier`, if the coordinates have an edge."""
-        if not weight or self.objective.clearance(np.zeros(self.objective.chart.size)) is None:
+        if (
+            not weight
+            or self.objective.clearance(np.zeros(self.objective.parameterisation.size)) is None
+        ):
             return self
         return Criterion(self.objective, (*self.terms, Barrier(weight)))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.core.charts import printed_chart
+from lvmodels.core.parameterisation import printed_parameterisation
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.estimate.accuracy import loglike_error, promised
@@ -21,7 +21,7 @@ class Likelihood:
 
     def __init__(self, problem: Problem, method: str = "auto", points: int | None = None) -> None:
         self._prepared = prepare(problem)
-        self._chart = printed_chart(problem.structure)
+        self._parameterisation = printed_parameterisation(problem.structure)
         integrators = Integrators(self._prepared.problem, remember=False)
         self._rule = integrators.first() if method == "auto" else integrators.named(method, points)
         self._refines = method == "auto" and not self._rule.exact
@@ -31,8 +31,11 @@ class Likelihood:
 
         Figures by cluster need ``by_cluster``; the scores also need ``order`` of 1 or more.
         """
-        prepared, size = self._prepared, self._chart.size
-        objective, x = Objective(prepared, self._chart, values, scaled=False), np.zeros(size)
+        prepared, size = self._prepared, self._parameterisation.size
+        objective, x = (
+            Objective(prepared, self._parameterisation, values, scaled=False),
+            np.zeros(size),
+        )
         rule = self._accurate_rule(objective, x) if self._refines else self._rule
         if order == 2:
             point = objective.exact_at(rule, x, by_cluster)

@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.core.charts import k_params
 from lvmodels.core.clusters import sample_clusters
+from lvmodels.core.parameterisation import k_params
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.problem import Problem
 from lvmodels.estimate.ascent import Ascent, Progress

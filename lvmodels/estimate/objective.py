@@ -7,8 +7,8 @@ import numpy as np
 from scipy import linalg
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.core.charts import Chart, optimiser_chart
 from lvmodels.core.coefficients import CoefficientMap
+from lvmodels.core.parameterisation import Parameterisation, optimiser_parameterisation
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.structure import Kind
 from lvmodels.integrate.integrator import Evaluation, Integrator
@@ -50,11 +50,17 @@ class Objective:
     origin, whatever the units and centring of the data. Otherwise the basis is the identity.
     """
 
-    def __init__(self, prepared: Prepared, chart: Chart, values: Floats, scaled: bool = True):
-        self.prepared, self.chart = prepared, chart
-        self.origin = chart.point(values)
+    def __init__(
+        self,
+        prepared: Prepared,
+        parameterisation: Parameterisation,
+        values: Floats,
+        scaled: bool = True,
+    ):
+        self.prepared, self.parameterisation = prepared, parameterisation
+        self.origin = parameterisation.point(values)
         self._maps: dict[type[CoefficientMap], CoefficientMap] = {}
-        self.basis = np.eye(chart.size)
+        self.basis = np.eye(parameterisation.size)
         if scaled:
             self.basis = self._scaling(self._map().at(self.origin, 1).jacobian)
 
@@ -62,12 +68,12 @@ class Objective:
         return self.origin + self.basis @ x
 
     def values(self, x: Floats) -> Floats:
-        return self.chart.values(self.theta(x))
+        return self.parameterisation.values(self.theta(x))
 
     def jacobian(self, x: Floats) -> Floats:
         """(parameters, coordinates): the derivative of `values`."""
         theta = self.theta(x)
-        return self.chart.jacobian(theta) @ self.tangent(theta)
+        return self.parameterisation.jacobian(theta) @ self.tangent(theta)
 
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
         return self._map(integrator.coefficient_map).at(self.theta(x), 0).value
@@ -83,7 +89,7 @@ class Objective:
 
     def clearance(self, x: Floats) -> float | None:
         """It falls without limit at the edge of the parameter space; None if there is no edge."""
-        barrier = self.chart.barrier(self.theta(x))
+        barrier = self.parameterisation.barrier(self.theta(x))
         return None if barrier is None else barrier[0]
 
     def at(self, integrator: Integrator, x: Floats, order: int, by_cluster: bool = False) -> Point:
@@ -160,7 +166,7 @@ class Objective:
 
     def _map(self, kind: type[CoefficientMap] = CoefficientMap) -> CoefficientMap:
         if kind not in self._maps:
-            self._maps[kind] = kind(self.prepared.problem, self.chart)
+            self._maps[kind] = kind(self.prepared.problem, self.parameterisation)
         return self._maps[kind]
 
     def _in_predictor_units(self, jacobian: Floats) -> Floats:
@@ -176,7 +182,7 @@ class Objective:
         return np.vstack(rows) / np.sqrt(len(rows))
 
     def _scaling(self, jacobian: Floats) -> Floats:
-        if not self.chart.size:
+        if not self.parameterisation.size:
             return self.basis
         change = self._in_predictor_units(jacobian)
         length = np.linalg.norm(change, axis=0)
@@ -199,7 +205,7 @@ def _is_finite(found: Evaluation) -> bool:
 def objective_about(prepared: Prepared, values: Floats) -> Objective:
     """The objective to climb from these values."""
     kind = _Centred if prepared.problem.structure.regressions else Objective
-    return kind(prepared, optimiser_chart(prepared.original, values), values)
+    return kind(prepared, optimiser_parameterisation(prepared.original, values), values)
 
 
 class _Centred(Objective):
@@ -209,12 +215,16 @@ class _Centred(Objective):
     such as a year, that puts the maximum on a narrow curved ridge, which this straightens.
     """
 
-    def __init__(self, prepared: Prepared, chart: Chart, values: Floats) -> None:
-        super().__init__(prepared, chart, values, scaled=False)
+    def __init__(
+        self, prepared: Prepared, parameterisation: Parameterisation, values: Floats
+    ) -> None:
+        super().__init__(prepared, parameterisation, values, scaled=False)
         here, near = (self._map().at(self.origin + shift, 1) for shift in (0, 1e-3))
         others = ~prepared.problem.structure.of_kind(Kind.FIXED, Kind.CUT)
         linear = (here.jacobian == near.jacobian).all(axis=0)
-        self._fixed = np.flatnonzero(linear & ~chart.jacobian(self.origin)[others].any(axis=0))
+        self._fixed = np.flatnonzero(
+            linear & ~parameterisation.jacobian(self.origin)[others].any(axis=0)
+        )
         self._at_origin = here.value
         weighted = self._in_predictor_units(np.eye(len(here.value)))
         columns = weighted @ here.jacobian[:, self._fixed]

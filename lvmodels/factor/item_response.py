@@ -8,7 +8,7 @@ from lvmodels.factor.items import Item, ItemModel, Items, items_of
 from lvmodels.factor.loadings import table_errors
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
-from lvmodels.integrate.quadrature.rules import gauss_hermite
+from lvmodels.normal_rules import gauss_hermite
 
 _UNIQUE_NODES = 41  # enough for a curve that is only drawn
 # With more outcomes than this, information comes from a response's mean and variance.

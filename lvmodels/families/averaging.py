@@ -12,7 +12,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.families.links import CdfLink, Logit, Probit
-from lvmodels.integrate.quadrature.rules import quasi_random
+from lvmodels.normal_rules import quasi_random
 
 _ELEMENTS = 60_000  # of rows times nodes at a time, which stay in the cache
 # Rows whose SDs lie in one band share a rule. Below the least SD a rule gets no shorter, and

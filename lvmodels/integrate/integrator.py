@@ -105,7 +105,7 @@ class Integrator(ABC):
 
     @property
     def coefficient_map(self) -> type[CoefficientMap]:
-        """The map, built from ``(problem, chart)``, to the coefficients that it takes."""
+        """The map, made of ``(problem, parameterisation)``, to the coefficients that it takes."""
         return CoefficientMap
 
     @property

@@ -14,7 +14,7 @@ from scipy import sparse
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.weights import unit_weights
 from lvmodels.data.dataset import as_frame
-from lvmodels.design.covariates import covariate_columns
+from lvmodels.design.design import covariate_columns
 from lvmodels.families.readouts import Readout
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald, wald

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.design.covariates import CovariateUse
+from lvmodels.design.design import CovariateUse
 from lvmodels.display.figures import add_legend, panels
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate

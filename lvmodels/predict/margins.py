@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.design.covariates import CovariateUse
+from lvmodels.design.design import CovariateUse
 from lvmodels.display.labels import unit_text
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.exceptions import warn

@@ -19,9 +19,9 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import class_probabilities
-from lvmodels.core.charts import printed_chart
 from lvmodels.core.coefficients import CoefficientMap, latent_map
 from lvmodels.core.differentiation import differences
+from lvmodels.core.parameterisation import printed_parameterisation
 from lvmodels.core.problem import (
     Problem,
     Section,
@@ -73,16 +73,16 @@ class LatentPart:
     @cached_property
     def jacobians(self) -> list[Floats]:
         """For each section, (live entries, parameters that are not fixed)."""
-        jacobian = self._map.at(self.values[self._map.chart.coordinates], 1).jacobian
+        jacobian = self._map.at(self.values[self._map.parameterisation.coordinates], 1).jacobian
         return self._by_section(jacobian)
 
     def matrices_at(self, values: Floats) -> list[Floats]:
-        coefficients = self._map.at(values[self._map.chart.coordinates], 0).value
+        coefficients = self._map.at(values[self._map.parameterisation.coordinates], 0).value
         return coefficient_matrices(self.problem.live(), coefficients)
 
     @cached_property
     def _map(self) -> CoefficientMap:
-        return CoefficientMap(self.problem, printed_chart(self.problem.structure))
+        return CoefficientMap(self.problem, printed_parameterisation(self.problem.structure))
 
     def _by_section(self, jacobian: Floats) -> list[Floats]:
         return np.split(jacobian, np.cumsum([mask.sum() for mask in self.live])[:-1])
@@ -115,7 +115,7 @@ class GivenPart(LatentPart):
             pairs = zip(self.matrices_at(values), self.live, strict=True)
             return np.concatenate([matrix[mask] for matrix, mask in pairs])
 
-        moving = self._map.chart.coordinates
+        moving = self._map.parameterisation.coordinates
         steps = _RELATIVE_STEP * np.maximum(np.abs(self.values[moving]), _LEAST_SIZE)
         return self._by_section(differences(entries, self.values, moving, steps))
 

@@ -14,8 +14,7 @@ import pandas as pd
 from lvmodels.arrays import Floats, Ints
 from lvmodels.data.dataset import as_frame
 from lvmodels.data.records import Response
-from lvmodels.design.covariates import covariate_columns, if_all_incomplete
-from lvmodels.design.design import Design
+from lvmodels.design.design import Design, covariate_columns, if_all_incomplete
 from lvmodels.display.labels import crossed
 from lvmodels.families import Support
 from lvmodels.families.readouts import Readout

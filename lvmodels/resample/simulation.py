@@ -82,7 +82,7 @@ class Individuals:
     """
 
     def __init__(self, design: Design, data: Any = None) -> None:
-        self._fitted, self._plan, self._new = design._table, design._recipe.plan, data is not None
+        self._fitted, self._plan, self._new = design.dataset, design.recipe.parsed, data is not None
         self.design = self._on_rows(design, Dataset.read(data)) if self._new else design
         self.problem, self.units, self._observations = individuals(self.design.problem)
         self._rows = Copies.of(self._row_counts())
@@ -103,7 +103,7 @@ class Individuals:
 
     def frame(self, responses: Sequence[Floats]) -> pd.DataFrame:
         """The user's frame with each section's ``y`` as its responses."""
-        frame = self.design._table.user_frame().take(self._rows.origin)
+        frame = self.design.dataset.user_frame().take(self._rows.origin)
         labels = {str(label): label for label in frame.columns}
         changed = self._new_labels() | self._counts_of_one()
         if clash := sorted(self._covariates & {*changed}):
@@ -194,12 +194,12 @@ class Individuals:
 
     def _lacks_trials(self, response: Response) -> Bools:
         names = self._trial_columns(response) if self._new else []
-        return ~self.design._table.complete(names)[self._rows.origin]
+        return ~self.design.dataset.complete(names)[self._rows.origin]
 
     # ---- Frequencies
 
     def _counts_of_one(self) -> dict[str, pd.Series]:
-        table, ones = self.design._table, pd.Series(1, range(len(self._rows.origin)), "Int64")
+        table, ones = self.design.dataset, pd.Series(1, range(len(self._rows.origin)), "Int64")
         # A row that was left out for a missing count stays out, as it has no response.
         names = [name for name in self._plan.spec.freq_weights.values() if name in table]
         return {name: _as_dtype(ones, table.given_dtype(name)) for name in names}
@@ -212,11 +212,11 @@ class Individuals:
         def relabel(groups: Groups, repeated: bool, units: Ints) -> None:
             # Labels such as a:b tell copies apart as soon as their parent's do.
             if repeated or not any({*parent} <= {*groups} for parent in parents):
-                own = [name for name in groups if name not in outer and name in design._table]
+                own = [name for name in groups if name not in outer and name in design.dataset]
                 own.sort(key=lambda name: name not in self._covariates)
                 labels.update(dict.fromkeys(own[-1:], units))
 
-        for level, names in enumerate(design._recipe.outline.levels):
+        for level, names in enumerate(design.recipe.outline.levels):
             if self.problem.levels[level].size > design.problem.levels[level].size:
                 repeated = _repeats(design.problem.levels[level].frequency)
                 for groups in names:

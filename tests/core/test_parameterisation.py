@@ -7,8 +7,12 @@ from scipy.special import softmax
 from sketches import ALL, SKETCHES, feasible_values, fix, sketch, tie
 
 from lvmodels.core.canonical import canonical_matrix
-from lvmodels.core.charts import k_params, optimiser_chart, printed_chart
 from lvmodels.core.coefficients import CoefficientMap, coefficients_at, latent_map
+from lvmodels.core.parameterisation import (
+    k_params,
+    optimiser_parameterisation,
+    printed_parameterisation,
+)
 from lvmodels.core.problem import coefficient_matrices
 from lvmodels.core.structure import Kind
 
@@ -24,11 +28,11 @@ def along(function, theta, direction):
 def near_a_point(problem, seed):
     rng = np.random.default_rng(seed)
     values = feasible_values(problem.structure, rng)
-    chart = optimiser_chart(problem, values)
-    theta = chart.point(values) + 0.01 * rng.normal(size=chart.size)
-    if chart.barrier(theta) is None:
-        theta = rng.normal(size=chart.size)
-    return rng, chart, theta
+    parameterisation = optimiser_parameterisation(problem, values)
+    theta = parameterisation.point(values) + 0.01 * rng.normal(size=parameterisation.size)
+    if parameterisation.barrier(theta) is None:
+        theta = rng.normal(size=parameterisation.size)
+    return rng, parameterisation, theta
 
 
 def moments(problem, coefficients, on_factors=False):
@@ -85,16 +89,18 @@ def obvious_moments(problem, values):
 @seeded
 @given(seeds)
 def test_coefficients_describe_the_printed_model(problem, seed):
-    _, chart, theta = near_a_point(problem, seed)
-    values, restrictions = chart.values(theta), problem.structure.restrictions
-    assert chart.size == k_params(problem.structure)
+    _, parameterisation, theta = near_a_point(problem, seed)
+    values, restrictions = parameterisation.values(theta), problem.structure.restrictions
+    assert parameterisation.size == k_params(problem.structure)
     assert_allclose(restrictions.matrix @ values, restrictions.constants, atol=1e-9)
     assert (values[problem.structure.of_kind(Kind.SD, Kind.DISPERSION)] >= 0).all()
     expected = obvious_moments(problem, values)
     for on_factors in (False, True):
         for coefficients in (
-            CoefficientMap(problem, chart, on_factors).at(theta, 0).value,
-            CoefficientMap(problem, chart, on_factors).at(chart.point(values), 0).value,
+            CoefficientMap(problem, parameterisation, on_factors).at(theta, 0).value,
+            CoefficientMap(problem, parameterisation, on_factors)
+            .at(parameterisation.point(values), 0)
+            .value,
             coefficients_at(problem, values, on_factors),
         ):
             assert_allclose(moments(problem, coefficients, on_factors), expected, atol=1e-7)
@@ -105,15 +111,20 @@ def test_coefficients_describe_the_printed_model(problem, seed):
 @given(seeds)
 def test_derivatives_match_differences(problem, seed):
     rng, optimiser, theta = near_a_point(problem, seed)
-    printed = printed_chart(problem.structure)
+    printed = printed_parameterisation(problem.structure)
     inside = printed.point(feasible_values(problem.structure, rng))
-    for chart, point in (optimiser, theta), (printed, inside):
-        step = rng.normal(size=chart.size)
-        assert_allclose(chart.jacobian(point) @ step, along(chart.values, point, step), 1e-5, 1e-6)
+    for parameterisation, point in (optimiser, theta), (printed, inside):
+        step = rng.normal(size=parameterisation.size)
+        assert_allclose(
+            parameterisation.jacobian(point) @ step,
+            along(parameterisation.values, point, step),
+            1e-5,
+            1e-6,
+        )
         for on_factors in (False, True):
-            check_map(CoefficientMap(problem, chart, on_factors), point, step, rng)
-        if chart.barrier(point) is not None:
-            check_barrier(chart, point, step)
+            check_map(CoefficientMap(problem, parameterisation, on_factors), point, step, rng)
+        if parameterisation.barrier(point) is not None:
+            check_barrier(parameterisation, point, step)
 
 
 def check_map(mapping, point, step, rng):
@@ -126,18 +137,22 @@ def check_map(mapping, point, step, rng):
     assert_allclose(found.curvature(score) @ step, bend, 1e-5, 1e-6)
 
 
-def check_barrier(chart, point, step):
-    _, gradient, hessian = chart.barrier(point)
-    assert_allclose(gradient @ step, along(lambda t: chart.barrier(t)[0], point, step), 1e-5)
-    assert_allclose(hessian @ step, along(lambda t: chart.barrier(t)[1], point, step), 1e-5, 1e-6)
+def check_barrier(parameterisation, point, step):
+    _, gradient, hessian = parameterisation.barrier(point)
+    assert_allclose(
+        gradient @ step, along(lambda t: parameterisation.barrier(t)[0], point, step), 1e-5
+    )
+    assert_allclose(
+        hessian @ step, along(lambda t: parameterisation.barrier(t)[1], point, step), 1e-5, 1e-6
+    )
 
 
 @every_sketch
 @seeded
 @given(seeds)
 def test_canonical_form_is_the_same_model_and_is_stable(problem, seed):
-    _, chart, theta = near_a_point(problem, seed)
-    structure, values = problem.structure, chart.values(theta)
+    _, parameterisation, theta = near_a_point(problem, seed)
+    structure, values = problem.structure, parameterisation.values(theta)
     canonical = canonical_matrix(problem, values) @ values
     restrictions = structure.restrictions
     assert_allclose(restrictions.matrix @ canonical, restrictions.constants, atol=1e-9)
@@ -178,45 +193,52 @@ def test_classes_go_from_largest_to_smallest():
 def test_singular_covariances(name, edge):
     problem = SKETCHES[name]
     values = named(problem, **edge)
-    expected, chart = obvious_moments(problem, values), optimiser_chart(problem, values)
+    expected, parameterisation = (
+        obvious_moments(problem, values),
+        optimiser_parameterisation(problem, values),
+    )
     assert_allclose(moments(problem, coefficients_at(problem, values)), expected, atol=1e-9)
     assert_allclose(
-        obvious_moments(problem, chart.values(chart.point(values))), expected, atol=1e-9
+        obvious_moments(problem, parameterisation.values(parameterisation.point(values))),
+        expected,
+        atol=1e-9,
     )
-    assert np.isfinite(chart.jacobian(chart.point(values))).all()
+    assert np.isfinite(parameterisation.jacobian(parameterisation.point(values))).all()
 
 
 @pytest.mark.parametrize("beyond", [{"r_ab": 0.9, "r_ac": 0.9}, {"r_ab": 1.1}])
 def test_infeasible_points_give_nan(beyond):
     problem = SKETCHES["a zero correlation"]
     values = named(problem, **beyond)
-    chart = optimiser_chart(problem, values)
+    parameterisation = optimiser_parameterisation(problem, values)
     assert np.isnan(coefficients_at(problem, values)).all()
-    assert np.isnan(CoefficientMap(problem, chart).at(chart.point(values), 2).value).all()
-    assert np.isnan(chart.barrier(chart.point(values))[0])
+    assert np.isnan(
+        CoefficientMap(problem, parameterisation).at(parameterisation.point(values), 2).value
+    ).all()
+    assert np.isnan(parameterisation.barrier(parameterisation.point(values))[0])
 
 
 def test_only_patterns_and_general_constraints_have_an_edge():
     edged = set()
     for name, problem in SKETCHES.items():
-        _, chart, theta = near_a_point(problem, 0)
-        edged |= set() if chart.barrier(theta) is None else {name}
+        _, parameterisation, theta = near_a_point(problem, 0)
+        edged |= set() if parameterisation.barrier(theta) is None else {name}
     assert edged == {"exchangeable", "squares", "a zero correlation", "general", "across kinds"}
 
 
 def test_locations_have_mean_zero():
     problem = SKETCHES["mass points"]
-    _, chart, theta = near_a_point(problem, 0)
-    values, mixture = chart.values(theta), problem.structure.mixtures[0]
+    _, parameterisation, theta = near_a_point(problem, 0)
+    values, mixture = parameterisation.values(theta), problem.structure.mixtures[0]
     shares = softmax(np.append(0, values[mixture.member] @ mixture.reference))
     assert_allclose(latent_map(problem.structure, values).total[1:3, 1:] @ shares, 0, atol=1e-12)
 
 
 def test_an_anchor_passes_smoothly_through_zero():
     problem = sketch("abc", ALL, constraints=fix(a0=1) + tie("a1", "a2"))
-    chart = optimiser_chart(problem, named(problem))
+    parameterisation = optimiser_parameterisation(problem, named(problem))
     before = named(problem, sd_a=1e-6, a1=1e6, a2=1e6, a3=1e6)
-    theta = chart.point(before)
-    after = chart.values(np.where(np.isclose(theta, 1e-6), -1e-6, theta))
+    theta = parameterisation.point(before)
+    after = parameterisation.values(np.where(np.isclose(theta, 1e-6), -1e-6, theta))
     assert_allclose(obvious_moments(problem, after), obvious_moments(problem, before), atol=1e-4)
     assert after[problem.structure.names.index("a1")] == pytest.approx(-1e6)

@@ -27,7 +27,7 @@ class NormalPrior(Term):
     sd: float
 
     def at(self, objective, theta):
-        values = objective.chart.printed(theta)[np.array(self.parameters)]
+        values = objective.parameterisation.printed(theta)[np.array(self.parameters)]
         kernel = (values * values).sum() * (-0.5 / self.sd**2)
         value = stats.norm.logpdf(values.value, scale=self.sd).sum()
         return value, kernel.slope[:, 0], kernel.curvature(np.ones(1))
@@ -109,7 +109,7 @@ def test_the_derivatives_hold_in_curved_coordinates_behind_a_barrier():
     assert len(criterion.terms) == 2
     rule, x = (
         Integrators(prepared.problem, False).first(),
-        rng.normal(0, 0.02, objective.chart.size),
+        rng.normal(0, 0.02, objective.parameterisation.size),
     )
     point, step = criterion.at(rule, x), 1e-5 * rng.normal(size=len(x))
     up, down = criterion.at(rule, x + step), criterion.at(rule, x - step)

@@ -8,9 +8,9 @@ from random_problems import random_problem
 from scipy import stats
 
 from lvmodels.core.coefficients import coefficients_at
-from lvmodels.estimate.mcem.expectation import Sampler, random_shifts, standard_draws
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.sampling import Sampler, random_shifts, standard_draws
 
 
 def one_level(seed):
@@ -42,7 +42,9 @@ def test_each_draw_has_the_density_that_is_reported(dimensions):
 @given(st.integers(0, 100_000))
 def test_many_draws_give_the_likelihood_and_its_derivatives(seed):
     problem, coefficients = one_level(seed)
-    exact = Quadrature.uniform(Plan(problem), "adaptive", 21).evaluate(coefficients, 2, True)
+    exact = Quadrature.uniform(ArrangedProblem(problem), "adaptive", 21).evaluate(
+        coefficients, 2, True
+    )
     assume(np.isfinite(exact.loglike))
     sampler = sampler_at(problem, coefficients)
     plain = sampler.expect(coefficients, 8192)

@@ -17,8 +17,8 @@ from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Kind, Parameter, Structure, Variable
 from lvmodels.families.gaussian import Gaussian
 from lvmodels.integrate.gaussian.integrator import closed_form
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.plan import Plan
 
 seeds = given(st.integers(0, 2**32 - 1))
 seeded = settings(derandomize=True, deadline=None, max_examples=40)
@@ -231,7 +231,9 @@ def test_derivatives_are_the_numerical_ones(seed):
 def test_agrees_with_adaptive_quadrature(seed):
     problem, values = random_problem(seed, family="gaussian")
     point = coefficients_at(problem, values)
-    general = Quadrature.uniform(Plan(problem), "adaptive", 5, False).evaluate(point, 2, True)
+    general = Quadrature.uniform(ArrangedProblem(problem), "adaptive", 5, False).evaluate(
+        point, 2, True
+    )
     exact = closed_form(problem).evaluate(point, 2, True)
     assert_same_totals(exact, general, 1e-7)
     assert_allclose(exact.cluster_loglike, general.cluster_loglike, atol=1e-7)

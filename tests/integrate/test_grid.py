@@ -12,18 +12,25 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 from lvmodels import families
-from lvmodels.core.charts import printed_chart
+from lvmodels.core.parameterisation import printed_parameterisation
 from lvmodels.core.prepare import prepare
-from lvmodels.core.problem import Level, Predictor, Problem, Section, Terms, coefficient_matrices
+from lvmodels.core.problem import (
+    Level,
+    Predictor,
+    Problem,
+    Section,
+    Terms,
+    active_predictors,
+    coefficient_matrices,
+)
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Kind, Parameter, Structure, Variable
 from lvmodels.estimate.objective import Objective
-from lvmodels.integrate.active_predictors import active_predictors
 from lvmodels.integrate.grid.derivatives import QUICK
 from lvmodels.integrate.grid.integrator import shared_grid
 from lvmodels.integrate.grid.rule import TrapezoidRule
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.quadrature.posterior import QuadraturePosterior
 from lvmodels.parallel import threads
 
@@ -261,7 +268,7 @@ def test_impossible_coefficients_give_no_finite_likelihood(place, value):
 
 def test_a_grid_hands_over_when_it_is_finest_or_hopeless():
     problem, _ = item_model(9, ["probit"] * 6, clusters=100)
-    general = Quadrature.uniform(Plan(problem), "auto", 2)
+    general = Quadrature.uniform(ArrangedProblem(problem), "auto", 2)
     grid = shared_grid(problem, lambda: general)
     assert grid.fallback() is general and grid.fallback(excess=1e3) is general
     assert grid.fallback(excess=2) is None
@@ -308,13 +315,15 @@ def suitable_problems(count):
 def test_the_general_path_gives_the_same_derivatives_by_parameter_and_the_same_moments():
     for problem, values in suitable_problems(12):
         prepared = prepare(problem)
-        chart = printed_chart(problem.structure)
-        objective = Objective(prepared, chart, values, scaled=False)
+        parameterisation = printed_parameterisation(problem.structure)
+        objective = Objective(prepared, parameterisation, values, scaled=False)
         rules = (
             grid_with(prepared.problem, TrapezoidRule(0.2, 6.4)),
-            Quadrature.uniform(Plan(prepared.problem), "adaptive", 21),
+            Quadrature.uniform(ArrangedProblem(prepared.problem), "adaptive", 21),
         )
-        fast, general = (objective.at(rule, np.zeros(chart.size), 2, True) for rule in rules)
+        fast, general = (
+            objective.at(rule, np.zeros(parameterisation.size), 2, True) for rule in rules
+        )
         for part in "cluster_loglike", "score", "information", "cluster_scores":
             assert getattr(fast, part) == pytest.approx(getattr(general, part), abs=1e-4)
         fast = shared_grid(prepared.problem, share=np.inf).posterior(values).moments()[0]

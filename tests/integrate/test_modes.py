@@ -24,7 +24,7 @@ from lvmodels.core.weights import unit_weights
 from lvmodels.families import Binomial, Poisson
 from lvmodels.families.base import Derivatives
 from lvmodels.integrate.choice import Integrators
-from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.refine import refine
 
 
@@ -114,7 +114,7 @@ def two_humps(rng, factors):
 def test_the_search_ends_at_a_local_mode_with_its_curvature(make, factors):
     family, y, intercepts, loadings = model = make(np.random.default_rng(factors), factors)
     problem, coefficients = factor_problem(*model)
-    arranged = Plan(problem, split="levels")
+    arranged = ArrangedProblem(problem, split="levels")
     (block,), ((normal,),) = (
         arranged.blocks,
         arranged.modes(arranged.tree.matrices(coefficients), 1e-7),
@@ -159,7 +159,7 @@ def test_nested_levels_leave_a_saddle_for_a_local_mode(seed):
     sections = tuple(replace(s, family=TwoHumps(), y=4 + s.y) for s in problem.sections)
     problem = replace(problem, sections=sections)
     coefficients = coefficients_at(problem, values * ~problem.structure.of_kind(Kind.FIXED))
-    arranged = Plan(problem)
+    arranged = ArrangedProblem(problem)
     (block,), (normals,) = (
         arranged.blocks,
         arranged.modes(arranged.tree.matrices(coefficients), 1e-7),

@@ -6,10 +6,10 @@ from random_problems import random_problem
 from statsmodels.tools.numdiff import approx_fprime
 
 from lvmodels.core.coefficients import coefficients_at
+from lvmodels.integrate.quadrature.adaptive import Laplace, MovingNodes
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import WorkSizes
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.moving_nodes import Laplace, MovingNodes
-from lvmodels.integrate.quadrature.plan import Plan
 
 quick = settings(max_examples=20, derandomize=True, deadline=None)
 seeds = st.integers(0, 10_000)
@@ -19,7 +19,9 @@ splits = st.sampled_from(["all", "forks"])
 def setup(seed, split, points, **sizes):
     problem, values = random_problem(seed, most_dimensions=4)
     kind = Laplace if points == 1 else MovingNodes
-    rule = kind.uniform(Plan(problem, split=split, sizes=WorkSizes(**sizes)), "adaptive", points)
+    rule = kind.uniform(
+        ArrangedProblem(problem, split=split, sizes=WorkSizes(**sizes)), "adaptive", points
+    )
     return rule, coefficients_at(problem, values)
 
 

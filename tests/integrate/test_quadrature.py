@@ -9,9 +9,9 @@ from statsmodels.tools.numdiff import approx_fprime
 
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.prepare import prepare
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import WorkSizes
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.plan import Plan
 
 seeds = given(st.integers(0, 10_000))
 quick = settings(max_examples=30, derandomize=True, deadline=None)
@@ -34,7 +34,7 @@ def test_every_rule_gives_the_slow_integrators_likelihood(seed):
         ("all", "adaptive", 11, 1e-4),
         ("forks", "auto", 5, 1e-4),
     ]:
-        rule = Quadrature.uniform(Plan(problem, split=split), method, size)
+        rule = Quadrature.uniform(ArrangedProblem(problem, split=split), method, size)
         assert rule.evaluate(coefficients, 0).cluster_loglike == pytest.approx(
             expected, abs=tolerance
         )
@@ -44,7 +44,7 @@ def test_every_rule_gives_the_slow_integrators_likelihood(seed):
 @seeds
 def test_quasi_random_nodes_approach_the_slow_integrator(seed):
     problem, coefficients = setup(seed, most_dimensions=2)
-    rule = Quadrature.uniform(Plan(problem, split="forks"), "qmc", 256)
+    rule = Quadrature.uniform(ArrangedProblem(problem, split="forks"), "qmc", 256)
     expected = slow_cluster_loglikes(problem, coefficients)
     assert rule.evaluate(coefficients, 0).cluster_loglike == pytest.approx(expected, abs=0.01)
 
@@ -53,7 +53,7 @@ def test_quasi_random_nodes_approach_the_slow_integrator(seed):
 @seeds
 def test_score_and_hessian_are_the_numerical_derivatives(seed):
     problem, coefficients = setup(seed)
-    rule = Quadrature.uniform(Plan(problem), "hermite", 3)
+    rule = Quadrature.uniform(ArrangedProblem(problem), "hermite", 3)
     found = rule.evaluate(coefficients, 2, by_cluster=True)
     directions = np.random.default_rng(seed).normal(size=(len(coefficients), 2))
 
@@ -76,7 +76,7 @@ def test_score_and_hessian_are_the_numerical_derivatives(seed):
 def test_one_adaptive_point_is_exact_for_gaussian_responses(seed):
     """So the joint mode and curvature are right, at any depth and with weights."""
     problem, values = random_problem(seed, family="gaussian")
-    coefficients, arranged = coefficients_at(problem, values), Plan(problem)
+    coefficients, arranged = coefficients_at(problem, values), ArrangedProblem(problem)
     one, many = (
         Quadrature.uniform(arranged, "adaptive", n).evaluate(coefficients, 0) for n in (1, 9)
     )
@@ -87,7 +87,7 @@ def test_one_adaptive_point_is_exact_for_gaussian_responses(seed):
 @seeds
 def test_blocks_chunks_and_layouts_change_nothing(seed):
     problem, coefficients = setup(seed)
-    expected = Quadrature.uniform(Plan(problem), "auto", 1).evaluate(coefficients, 2)
+    expected = Quadrature.uniform(ArrangedProblem(problem), "auto", 1).evaluate(coefficients, 2)
     small = WorkSizes(block=20, padding=0, chunk=1, piece=50, kept=0)
     units_last, nodes_last = {"few_units": 0, "heavy_unit": np.inf}, {"few_units": np.inf}
     for sizes in (
@@ -95,7 +95,7 @@ def test_blocks_chunks_and_layouts_change_nothing(seed):
         small._replace(**units_last),
         small._replace(**nodes_last),
     ):
-        rule = Quadrature.uniform(Plan(problem, sizes=sizes), "auto", 1)
+        rule = Quadrature.uniform(ArrangedProblem(problem, sizes=sizes), "auto", 1)
         found = rule.evaluate(coefficients, 2)
         assert rule.evaluate(coefficients, 1).score == pytest.approx(expected.score, abs=1e-6)
         assert found.cluster_loglike == pytest.approx(expected.cluster_loglike, abs=1e-6)
@@ -106,7 +106,7 @@ def test_blocks_chunks_and_layouts_change_nothing(seed):
 @seeds
 def test_single_precision_agrees_with_double(seed):
     problem, coefficients = setup(seed)
-    rule = Quadrature.uniform(Plan(problem), "auto", 1)
+    rule = Quadrature.uniform(ArrangedProblem(problem), "auto", 1)
     double, single = (r.evaluate(coefficients, 2) for r in (rule, replace(rule, dtype=np.float32)))
     assert single.loglike == pytest.approx(double.loglike, rel=1e-5)
     assert single.hessian == pytest.approx(double.hessian, rel=1e-3, abs=1e-3)

@@ -12,8 +12,8 @@ from lvmodels.core.prepare import prepare
 from lvmodels.estimate.starts.values import start_values
 from lvmodels.families import Binomial
 from lvmodels.integrate.choice import Integrators
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.unique.density import Smoothed
 from lvmodels.integrate.unique.integrator import ReducedQuadrature
 
@@ -42,7 +42,9 @@ def test_the_reduction_agrees_with_the_general_path(seed):
     rule = Integrators(problem, remember=False).first()
     assume(isinstance(rule, ReducedQuadrature))  # a table does not pay for many distinct counts
     fast = rule.finer().finer().finer().evaluate(coefficients, 2, by_cluster=True)
-    general = Quadrature.uniform(Plan(problem), "auto", 6).evaluate(coefficients, 2, True)
+    general = Quadrature.uniform(ArrangedProblem(problem), "auto", 6).evaluate(
+        coefficients, 2, True
+    )
     assert fast.cluster_loglike == pytest.approx(general.cluster_loglike, abs=2e-5)
     assert fast.cluster_scores == pytest.approx(general.cluster_scores, abs=1e-3)
     scale = np.sqrt(np.abs(np.outer(*[np.diag(general.hessian)] * 2)))

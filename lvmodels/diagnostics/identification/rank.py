@@ -13,10 +13,14 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import class_parameters
-from lvmodels.core.charts import k_params, optimiser_chart, printed_chart
 from lvmodels.core.clusters import copy_clusters
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.linear_algebra import inverse_root, solve_scaled
+from lvmodels.core.parameterisation import (
+    k_params,
+    optimiser_parameterisation,
+    printed_parameterisation,
+)
 from lvmodels.core.prepare import Prepared, prepare
 from lvmodels.core.problem import Problem, Section
 from lvmodels.core.roles import Roles, column_sizes
@@ -128,8 +132,8 @@ def _rank_somewhere(probe: Problem, rng: np.random.Generator) -> Rank:
 
 def _rank_at(problem: Problem, values: Floats) -> Rank | None:
     prepared = prepare(problem)
-    objective = Objective(prepared, optimiser_chart(problem, values), values)
-    origin = np.zeros(objective.chart.size)
+    objective = Objective(prepared, optimiser_parameterisation(problem, values), values)
+    origin = np.zeros(objective.parameterisation.size)
 
     def measure(rule: Integrator) -> Floats | None:
         scores = objective.at(rule, origin, 1, by_cluster=True).cluster_scores
@@ -222,8 +226,10 @@ def _generic_values(problem: Problem, rng: np.random.Generator, jitter: float) -
     _set_latent_part(roles, values, rng)
     values = nearest_feasible(roles, values)
     prepared = prepare(problem, merge_clusters=False)
-    objective = Objective(prepared, optimiser_chart(problem, values), values)
-    step = rng.choice([-1, 1], objective.chart.size) * rng.uniform(1, 2, objective.chart.size)
+    objective = Objective(prepared, optimiser_parameterisation(problem, values), values)
+    step = rng.choice([-1, 1], objective.parameterisation.size) * rng.uniform(
+        1, 2, objective.parameterisation.size
+    )
     moved = objective.values(jitter * step / np.linalg.norm(step))
     if np.isfinite(moved).all():
         sds = problem.structure.of_kind(Kind.SD)
@@ -234,12 +240,12 @@ def _generic_values(problem: Problem, rng: np.random.Generator, jitter: float) -
 def _recentred(prepared: Prepared, values: Floats, plain: Floats) -> Floats:
     """Let the fixed effects undo what uncentred structural covariates add to the predictors."""
     problem, structure = prepared.problem, prepared.problem.structure
-    live, chart = problem.live(), printed_chart(structure)
-    mapping, basis = CoefficientMap(problem, chart), structure.restrictions.basis
+    live, parameterisation = problem.live(), printed_parameterisation(structure)
+    mapping, basis = CoefficientMap(problem, parameterisation), structure.restrictions.basis
     basis = basis[:, ~basis[~structure.of_kind(Kind.FIXED, Kind.CUT)].any(0)]
-    found = mapping.at(values[chart.coordinates], 1)
-    excess = found.value - mapping.at(plain[chart.coordinates], 0).value
-    changes = np.column_stack([found.jacobian @ basis[chart.coordinates], excess])
+    found = mapping.at(values[parameterisation.coordinates], 1)
+    excess = found.value - mapping.at(plain[parameterisation.coordinates], 0).value
+    changes = np.column_stack([found.jacobian @ basis[parameterisation.coordinates], excess])
     products, start = np.zeros((changes.shape[1],) * 2), 0
     for mask, gram in zip(live, prepared.grams, strict=True):
         column, dimension = np.nonzero(mask)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
-from lvmodels.core.charts import k_params
+from lvmodels.core.parameterisation import k_params
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design

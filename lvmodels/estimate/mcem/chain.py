@@ -9,9 +9,9 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fitting import IMPOSSIBLE_START
-from lvmodels.estimate.mcem.expectation import Expectation, ImportanceSampling, Sampler, Spread
 from lvmodels.estimate.newton import newton_step, next_radius
 from lvmodels.estimate.objective import Point
+from lvmodels.integrate.sampling import Expectation, ImportanceSampling, Sampler, Spread
 
 # Where constraints leave an edge, a barrier keeps steps inside it, at this cost in log-likelihood.
 # Noise could carry a step right up to the edge, so none may lose more clearance than the next.
@@ -115,7 +115,7 @@ class Chain:
     def __init__(self, criterion: Criterion, sampler: Sampler) -> None:
         self.objective, self.sampler = criterion.objective, sampler
         self.criterion = criterion.behind_barrier(_BARRIER)
-        self.x = np.zeros(self.objective.chart.size)
+        self.x = np.zeros(self.objective.parameterisation.size)
         self.iterates: list[Iterate] = []
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
         self._measured_at, self._measure_by = self.x, 0

@@ -13,11 +13,11 @@ from lvmodels.estimate.accuracy import Errors, compare, loglike_error
 from lvmodels.estimate.fit import FitOptions
 from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.mcem.chain import Chain, EStep, LouisInformation
-from lvmodels.estimate.mcem.expectation import MOST_DRAWS
 from lvmodels.estimate.objective import Objective, Point
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import Integrator, is_cheap
 from lvmodels.integrate.refine import costing_at_most, refine
+from lvmodels.integrate.sampling import MOST_DRAWS
 
 # What the last E-step, or quadrature in its place, aims for.
 _AIM = Errors(loglike=0.05, shift=np.inf, se=0.05)
@@ -176,7 +176,7 @@ class Conclusion:
         variance = np.einsum("pk,pk->p", influence, jacobian)
         change = np.einsum("pk,pk->p", influence @ spread.observed_error, influence)
         near_zero = objective.values(x) ** 2 < 4 * variance
-        firm = (variance > 0) & ~(near_zero & objective.chart.structure.of_kind(Kind.SD))
+        firm = (variance > 0) & ~(near_zero & objective.parameterisation.structure.of_kind(Kind.SD))
         return float(np.abs(change[firm] / variance[firm]).max(initial=0)) / 2
 
     def _by_quadrature(self, order: int) -> tuple[Point, float] | None:
@@ -229,13 +229,20 @@ class _Average:
     """The mean of iterates, in the optimiser's coordinates, which hold rotation and signs still."""
 
     def __init__(self, objective: Objective, points: Floats, information: LouisInformation) -> None:
-        chart, structure = objective.chart, objective.chart.structure
+        parameterisation, structure = (
+            objective.parameterisation,
+            objective.parameterisation.structure,
+        )
         self._objective = objective
-        self._moves = np.linalg.inv(objective.basis)  # by a unit of each of the chart's coordinates
+        self._moves = np.linalg.inv(
+            objective.basis
+        )  # by a unit of each of the parameterisation's coordinates
         sds = np.array([variable.sd for variable in structure.variables])
-        is_sd = np.isin(chart.coordinates, np.setdiff1d(sds, chart.positive))
+        is_sd = np.isin(parameterisation.coordinates, np.setdiff1d(sds, parameterisation.positive))
         # The sign of an SD means nothing unless a correlation shares it.
-        unsigned = is_sd & ~np.isin(chart.coordinates, sds[structure.correlated.sum(axis=1) > 1])
+        unsigned = is_sd & ~np.isin(
+            parameterisation.coordinates, sds[structure.correlated.sum(axis=1) > 1]
+        )
         thetas = objective.origin + np.asarray(points) @ objective.basis.T
         thetas = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas)
         self._theta = thetas.mean(axis=0)

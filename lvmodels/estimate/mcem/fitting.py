@@ -9,7 +9,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.canonical import canonical_matrix
-from lvmodels.core.charts import optimiser_chart
+from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Level, Problem, multiply_weights
 from lvmodels.estimate.accuracy import Errors
@@ -18,10 +18,10 @@ from lvmodels.estimate.fit import Fit, FitOptions, Status
 from lvmodels.estimate.fitting import record
 from lvmodels.estimate.mcem.chain import Chain
 from lvmodels.estimate.mcem.conclusion import Conclusion
-from lvmodels.estimate.mcem.expectation import MOST_DRAWS, Sampler
 from lvmodels.estimate.multistart import Ranking, starts_from
 from lvmodels.estimate.objective import Objective, objective_about
 from lvmodels.estimate.starts.values import complete_start, start_values
+from lvmodels.integrate.sampling import MOST_DRAWS, Sampler
 
 # What the manual promises of a run.
 _LIMITS = Errors(loglike=0.5, shift=np.inf, se=0.2)
@@ -229,7 +229,7 @@ def _aligned(objective: Objective, points: Floats, estimate: Floats) -> Floats:
     """The values at these points, each turned towards the estimate and given its signs."""
     problem, final = objective.prepared.original, objective.values(estimate)
     values = np.array([objective.values(x) for x in points])
-    if (orientation := optimiser_chart(problem, final).orientation) is not None:
+    if (orientation := optimiser_parameterisation(problem, final).orientation) is not None:
         for row in values:
             orientation.apply(row)
     return values @ canonical_matrix(problem, final).T

@@ -7,10 +7,9 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.linear_algebra import solve_scaled
-from lvmodels.core.problem import Predictor, Problem, Section, is_membership
+from lvmodels.core.problem import Predictor, Problem, Section, active_predictors, is_membership
 from lvmodels.families.base import Derivatives
 from lvmodels.families.declarations import Support
-from lvmodels.integrate.active_predictors import active_predictors
 
 # The precision of a weak prior on the predictors, which bounds them under separation.
 _PRIOR = 0.05

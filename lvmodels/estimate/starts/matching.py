@@ -1,6 +1,6 @@
 """Least-squares fits of a model to the residuals' covariances and to the marginal fits.
 
-Working in the optimiser's chart keeps every constraint.
+Working in the optimiser's parameterisation keeps every constraint.
 """
 
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.core.charts import optimiser_chart
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.linear_algebra import solve_scaled
+from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.starts.marginal import MarginalFit
@@ -28,9 +28,9 @@ class Matcher:
 
     def __init__(self, roles: Roles, values: Floats) -> None:
         structure = roles.structure
-        self.chart = optimiser_chart(roles.problem, values)
-        self.theta = self.chart.point(values)
-        self._map = CoefficientMap(roles.problem, self.chart)
+        self.parameterisation = optimiser_parameterisation(roles.problem, values)
+        self.theta = self.parameterisation.point(values)
+        self._map = CoefficientMap(roles.problem, self.parameterisation)
         self._mapped = self._map.at(self.theta, 1)
         self._live = self._map.live
         self._column, self._place = np.nonzero(self._live)
@@ -48,8 +48,10 @@ class Matcher:
         in_mean = structure.of_kind(Kind.FIXED, Kind.CUT, Kind.DISPERSION, Kind.SCALE)
         in_mean[[link.parameter for link in structure.regressions]] = True
         scales = np.zeros(len(structure.variables), dtype=bool)
-        self._in_mean = np.append(in_mean, scales)[self.chart.coordinates]
-        in_neither = np.append(structure.of_kind(Kind.MEMBER), scales)[self.chart.coordinates]
+        self._in_mean = np.append(in_mean, scales)[self.parameterisation.coordinates]
+        in_neither = np.append(structure.of_kind(Kind.MEMBER), scales)[
+            self.parameterisation.coordinates
+        ]
         self._in_covariance = ~self._in_mean & ~in_neither
 
     def match_covariances(self, pairs: Pairs) -> None:
@@ -125,7 +127,9 @@ class Matcher:
 
             return float(misfit @ pull / 2), derivatives
 
-        linear = not (len(self.chart.positive) or self.chart.transform.ordered_cuts)
+        linear = not (
+            len(self.parameterisation.positive) or self.parameterisation.transform.ordered_cuts
+        )
         self._minimise(cost, self._in_mean, 1 if linear else 30)
 
     def _minimise(self, cost: Callable[[Floats], Cost], free: Bools, most_steps: int) -> None:
@@ -133,7 +137,10 @@ class Matcher:
         if not free.any():
             return
         mapped = self._mapped
-        (value, derivatives), barrier = cost(mapped.value), self.chart.barrier(self.theta)
+        (value, derivatives), barrier = (
+            cost(mapped.value),
+            self.parameterisation.barrier(self.theta),
+        )
         for _ in range(most_steps):
             gradient, matrix = derivatives(mapped.jacobian[:, free])
             if barrier is not None:
@@ -142,7 +149,7 @@ class Matcher:
             step[free] = -solve_scaled(matrix, gradient)
             for share in 0.5 ** np.arange(20):
                 theta = self.theta + share * step
-                mapped, barrier = self._map.at(theta, 1), self.chart.barrier(theta)
+                mapped, barrier = self._map.at(theta, 1), self.parameterisation.barrier(theta)
                 value, derivatives = cost(mapped.value)
                 gain = before - value + (barrier[0] if barrier else 0)
                 if gain > 0:

@@ -108,7 +108,7 @@ def start_values(problem: Problem) -> Floats:
     if pairs is not None:
         matcher.match_covariances(pairs)
     matcher.match_means(fits)
-    return nearest_feasible(roles, matcher.chart.values(matcher.theta))
+    return nearest_feasible(roles, matcher.parameterisation.values(matcher.theta))
 
 
 def complete_start(problem: Problem, values: Floats) -> Floats:

@@ -14,9 +14,8 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.problem import Section
+from lvmodels.core.problem import Section, active_predictors
 from lvmodels.families.base import Family
-from lvmodels.integrate.active_predictors import active_predictors
 
 # Up to this many cells, a dense matrix of cells by cells is small, and has less overhead.
 _FEW_CELLS = 200

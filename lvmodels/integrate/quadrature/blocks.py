@@ -10,7 +10,7 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints, stable_order
 from lvmodels.core.problem import Problem, multiply_weights
 from lvmodels.core.weights import lifted
-from lvmodels.integrate.quadrature.tree import Index, Stack, Tree, as_slice
+from lvmodels.integrate.quadrature.tree import Index, ItemSet, Tree, as_slice
 from lvmodels.parallel import map_blocks
 
 
@@ -41,13 +41,13 @@ def pick(array: Floats, index: Index) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Sheet:
+class Batch:
     """An item set's observations in some units, shaped (items, rows, units).
 
     Padding repeats a real observation with weight zero.
     """
 
-    item_set: Stack
+    item_set: ItemSet
     units: Ints  # increasing places among the block's units of their level
     y: Floats
     trials: Floats | None
@@ -76,11 +76,11 @@ class Sheet:
             slopes.append(product)
         return slopes
 
-    def select(self, units: Index, new_units: Ints, rows: slice = slice(None)) -> "Sheet":
+    def select(self, units: Index, new_units: Ints, rows: slice = slice(None)) -> "Batch":
         def part(array: Floats) -> Floats:
             return pick(array[..., rows, :], units)
 
-        return Sheet(
+        return Batch(
             self.item_set,
             new_units,
             part(self.y),
@@ -90,7 +90,7 @@ class Sheet:
             tuple(None if offset is None else part(offset) for offset in self.offsets),
         )
 
-    def pieces(self, most: int) -> Iterator["Sheet"]:
+    def pieces(self, most: int) -> Iterator["Batch"]:
         """Parts of at most about ``most`` observations; a large unit is cut by rows."""
         items, rows, units = self.y.shape
         if self.y.size <= most:
@@ -127,7 +127,7 @@ class Block:
     """Some whole clusters."""
 
     levels: tuple[BlockLevel, ...]
-    batches: tuple[tuple[Sheet, ...], ...]  # for each branch
+    batches: tuple[tuple[Batch, ...], ...]  # for each branch
     branch_levels: tuple[int, ...]
     sizes: WorkSizes
 
@@ -260,7 +260,7 @@ def cluster_constants(problem: Problem) -> Floats:
 class _SortedObservations:
     """All observations of an item set, ordered by unit and item."""
 
-    def __init__(self, tree: Tree, item_set: Stack, level: int) -> None:
+    def __init__(self, tree: Tree, item_set: ItemSet, level: int) -> None:
         problem = tree.problem
         sections = [problem.sections[number] for number in item_set.sections]
         lengths = [len(section.y) for section in sections]
@@ -290,7 +290,7 @@ class _SortedObservations:
         self.designs = [_join([p.design for p in own]) for own in alike]
         self.offsets = [_join_optional([p.offset for p in own], heights, 0.0) for own in alike]
 
-    def batches(self, units: Ints, most_padding: float) -> Iterator[Sheet]:
+    def batches(self, units: Ints, most_padding: float) -> Iterator[Batch]:
         heights = self.heights[units]
         for low, high in _height_classes(heights, most_padding / self.items):
             places = np.flatnonzero((heights >= low) & (heights <= high))
@@ -305,7 +305,7 @@ class _SortedObservations:
             if self.weight is not None:
                 weight = multiply_weights(weight, self.weight[index])
             row = index if self.row is None else self.row[index]
-            yield Sheet(
+            yield Batch(
                 self.item_set,
                 places,
                 self.y[index].astype(float, copy=False),

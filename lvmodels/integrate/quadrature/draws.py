@@ -16,13 +16,13 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.posterior import has_normal_posterior, prior_draws
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import Block
-from lvmodels.integrate.quadrature.layout import Layout
-from lvmodels.integrate.quadrature.modes import Normal
-from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.modes import NormalApproximation
+from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.schemes import POINTS, Scheme
 from lvmodels.integrate.quadrature.sweep import Nodes, Sweep
-from lvmodels.integrate.quadrature.tree import Branch, Stack, Tree
+from lvmodels.integrate.quadrature.tree import Branch, ItemSet, Tree
 from lvmodels.parallel import map_blocks
 
 _TAIL_FREEDOM = 4  # of the t distribution that proposes
@@ -42,12 +42,12 @@ def posterior_draws(
     problem: Problem, coefficients: Floats, level: int, count: int, rng: np.random.Generator
 ) -> Floats:
     """`Posterior.draws`, for a prepared problem."""
-    arranged = Plan(problem, split="levels")
+    arranged = ArrangedProblem(problem, split="levels")
     tree, matrices = arranged.tree, arranged.tree.matrices(coefficients)
     normals = arranged.modes(matrices, _MODE_TOLERANCE) if arranged.adaptable else None
     exact = normals is not None and has_normal_posterior(problem)
     scheme = _inner_scheme(arranged)
-    arrays = Layout(False, np.float32 if arranged.suits_single_precision else np.float64)
+    arrays = NodeArrays(False, np.float32 if arranged.suits_single_precision else np.float64)
     jobs = [
         (number, clusters, slice(first, min(first + _DRAWS_AT_ONCE, count)))
         for number, first in product(range(len(arranged.blocks)), range(0, count, _DRAWS_AT_ONCE))
@@ -81,10 +81,10 @@ def posterior_draws(
 class _Sampler:
     tree: Tree
     block: Block
-    matrices: dict[Stack, Floats]
-    normals: Sequence[Normal | None]
+    matrices: dict[ItemSet, Floats]
+    normals: Sequence[NormalApproximation | None]
     scheme: Scheme  # for the levels below the one being drawn
-    arrays: Layout
+    arrays: NodeArrays
     rngs: list[np.random.Generator]  # one for each branch, so that none disturbs another's
 
     def draw(self, innermost: int, count: int) -> dict[Branch, Floats]:
@@ -179,7 +179,7 @@ def _chain_length(dimensions: int, centred: bool) -> int:
     return _CANDIDATES + _CANDIDATES_PER_DIMENSION * dimensions if centred else _BLIND_CANDIDATES
 
 
-def _inner_scheme(arranged: Plan) -> Scheme:
+def _inner_scheme(arranged: ArrangedProblem) -> Scheme:
     """A small rule serves, as its errors are much alike for all the candidates above it."""
     if not arranged.adaptable:
         return Scheme("auto", POINTS.index(31))
@@ -191,7 +191,7 @@ def _inner_scheme(arranged: Plan) -> Scheme:
     return scheme
 
 
-def _divide(arranged: Plan, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
+def _divide(arranged: ArrangedProblem, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
     """A block's clusters in sets that are small enough for the cache; no scheme, no sweeps."""
     nodes = np.ones(len(arranged.tree.branches))
     if scheme is not None:

@@ -9,10 +9,10 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints, even_parts
 from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import pick
-from lvmodels.integrate.quadrature.layout import Layout
-from lvmodels.integrate.quadrature.modes import Normal
-from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.modes import NormalApproximation
+from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.schemes import POINTS, Scheme, place_nodes
 from lvmodels.integrate.quadrature.sweep import Sweep
 from lvmodels.integrate.refine import refine
@@ -56,7 +56,7 @@ class ModeMemory:
     """The modes last found, from which the next search starts."""
 
     coefficients: bytes = b""
-    normals: list[list[Normal]] | None = None
+    normals: list[list[NormalApproximation]] | None = None
 
 
 @dataclass(eq=False)
@@ -67,13 +67,12 @@ class Quadrature(Integrator):
     full precision, so that a result does not depend on earlier calls.
     """
 
-    arranged: Plan
+    arranged: ArrangedProblem
     method: str
     size: int
     memory: ModeMemory | None = None
     dtype: type = np.float64
     included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
-    sizes = property(lambda self: self.size)  # TRANSITION
 
     def __post_init__(self) -> None:
         self.problem = self.arranged.problem
@@ -83,7 +82,7 @@ class Quadrature(Integrator):
 
     @classmethod
     def uniform(
-        cls, arranged: Plan, method: str, size: int, remember: bool = False
+        cls, arranged: ArrangedProblem, method: str, size: int, remember: bool = False
     ) -> "Quadrature":
         """The rule for all clusters."""
         return cls(arranged, method, size, ModeMemory() if remember else None)
@@ -162,13 +161,13 @@ class Quadrature(Integrator):
             bears_rounding = (
                 arranged.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
             )
-            arrays = Layout(chunk.nodes_last, self.dtype if bears_rounding else float)
+            arrays = NodeArrays(chunk.nodes_last, self.dtype if bears_rounding else float)
             nodes = place_nodes(tree, block, rules, own_normals, own_rotations, arrays)
             return function(Sweep(tree, block, matrices, nodes, arrays, order))
 
         return map_blocks(run, self._chunks)
 
-    def normals(self, coefficients: Floats) -> list[list[Normal]]:
+    def normals(self, coefficients: Floats) -> list[list[NormalApproximation]]:
         """The normal approximations on which nodes are placed, for each block and branch."""
         memory, matrices = self.memory, self.arranged.tree.matrices(coefficients)
         if memory is None:

@@ -26,11 +26,11 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.families.base import Derivatives
-from lvmodels.integrate.quadrature.blocks import Block, Sheet, pick
-from lvmodels.integrate.quadrature.layout import Layout
-from lvmodels.integrate.quadrature.modes import Normal, along_paths
+from lvmodels.integrate.quadrature.blocks import Batch, Block, pick
+from lvmodels.integrate.quadrature.modes import NormalApproximation, along_paths
+from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.sweep import complete_hessian
-from lvmodels.integrate.quadrature.tree import Branch, EntryRange, Stack, Tree
+from lvmodels.integrate.quadrature.tree import Branch, EntryRange, ItemSet, Tree
 
 # Second derivatives of g need the families' fourth, so they come from nodes about this far from
 # the mode. The relative error is about a tenth of its square.
@@ -42,8 +42,8 @@ class BatchAtMode:
     """A batch of observations at the mode. Arrays by observation are (items, any, rows, units)."""
 
     branch: Branch
-    batch: Sheet
-    slopes: list[Floats]  # as `Sheet.slopes` gives them
+    batch: Batch
+    slopes: list[Floats]  # as `Batch.slopes` gives them
     mode: Floats  # (components, units)
     root: Floats  # (components, path, units)
     order: int
@@ -106,8 +106,8 @@ class TaylorExpansion:
         self,
         tree: Tree,
         block: Block,
-        matrices: dict[Stack, Floats],
-        normals: Sequence[Normal],
+        matrices: dict[ItemSet, Floats],
+        normals: Sequence[NormalApproximation],
         order: int,
     ) -> None:
         self.tree, self.block, self.normals = tree, block, normals
@@ -342,7 +342,7 @@ def _add_stencil(
     hessian: Floats, mixed: Floats, bend: Floats, rows: BatchAtMode, shift: Floats, weight: Floats
 ) -> None:
     """Add g's second derivatives: by coefficients, by ``x`` and coefficient, and by ``x``."""
-    batch, item_set, arrays = rows.batch, rows.batch.item_set, Layout(nodes_last=False)
+    batch, item_set, arrays = rows.batch, rows.batch.item_set, NodeArrays(nodes_last=False)
     u, rule = _stencil(rows, shift)
     eta = [s.swapaxes(1, 2) if s.shape[1] == 1 else arrays.combine(s, u) for s in rows.slopes]
     trials = None if batch.trials is None else batch.trials[:, :, None]

@@ -13,8 +13,8 @@ import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.integrate.gaussian.elimination import back_substitute, eliminate
-from lvmodels.integrate.quadrature.blocks import Block, Sheet, pick
-from lvmodels.integrate.quadrature.tree import Branch, Index, Stack, Tree
+from lvmodels.integrate.quadrature.blocks import Batch, Block, pick
+from lvmodels.integrate.quadrature.tree import Branch, Index, ItemSet, Tree
 
 _MOST_STEPS = 200
 # A step this short that is no longer shrinking is rounding, as with counts in the billions.
@@ -30,7 +30,7 @@ _FAR = 1e6
 
 
 @dataclass(frozen=True, eq=False)
-class Normal:
+class NormalApproximation:
     """A branch's posterior given the branches above it, as a normal distribution for each unit.
 
     ``u[own] = centre @ [1, *u[outer]] + factor @ z`` with standard normal ``z``.
@@ -45,17 +45,19 @@ class Normal:
         """The smallest SD of any dimension in any unit."""
         return float(np.diagonal(self.factor).min(initial=np.inf))
 
-    def select(self, units: Index) -> "Normal":
-        return Normal(pick(self.mode, units), pick(self.centre, units), pick(self.factor, units))
+    def select(self, units: Index) -> "NormalApproximation":
+        return NormalApproximation(
+            pick(self.mode, units), pick(self.centre, units), pick(self.factor, units)
+        )
 
 
 def find_modes(
     tree: Tree,
     block: Block,
-    matrices: dict[Stack, Floats],
+    matrices: dict[ItemSet, Floats],
     tolerance: float,
     start: list[Floats] | None = None,
-) -> list[Normal]:
+) -> list[NormalApproximation]:
     """The normal approximation at each branch. Class indicators are held at their average.
 
     It stops when no cluster's next step is over ``tolerance`` posterior standard deviations. That
@@ -119,7 +121,7 @@ def _from_parent(block: Block, branch: Branch, paths: list[Floats]) -> Floats:
 
 def _newton_step(
     tree: Tree, block: Block, slopes: list[list[list[Floats]]], own: list[Floats]
-) -> tuple[Floats, list[Normal], Floats]:
+) -> tuple[Floats, list[NormalApproximation], Floats]:
     """Each cluster's log joint density, the normals there, and the length of its step.
 
     To second order, minus the log density is ``[1, *step]' quadratic [1, *step] / 2``. The length
@@ -155,7 +157,7 @@ def _newton_step(
         steps.append(step)
         # From a regression of the step on the outer step, to one of u on the outer u.
         centre[:, 0] += path[outer:] - np.einsum("dsu,su->du", centre[:, 1:], path[1:outer])
-        normals.append(Normal(path[outer:] + step[outer:], centre, factor))
+        normals.append(NormalApproximation(path[outer:] + step[outer:], centre, factor))
     return values[0], normals, np.sqrt(np.abs(quadratics[0][0, 0]))
 
 
@@ -175,7 +177,7 @@ def _leave_saddles(eliminated: Floats, outer: int, pivots: Floats) -> None:
 
 
 def _add_batch(
-    batch: Sheet, slopes: list[Floats], path: Floats, value: Floats, quadratic: Floats
+    batch: Batch, slopes: list[Floats], path: Floats, value: Floats, quadratic: Floats
 ) -> None:
     """Add a batch's log-density, and the lower triangle of its quadratic."""
     item_set, where = batch.item_set, batch.where

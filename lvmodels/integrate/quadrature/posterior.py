@@ -22,10 +22,10 @@ from lvmodels.integrate.posterior import (
     make_integrands,
     prior_moments,
 )
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.draws import posterior_draws
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.modes import Normal
-from lvmodels.integrate.quadrature.plan import Plan
+from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.schemes import MOST_PRODUCT_DIMENSIONS
 from lvmodels.integrate.quadrature.selection import QuadratureRules
 from lvmodels.integrate.quadrature.sweep import Sweep
@@ -53,7 +53,7 @@ class QuadraturePosterior(Posterior):
         return integrate_moments(self.problem, None, self.coefficients, self.moment_tolerance)
 
     def modes(self) -> list[Moments]:
-        arranged = Plan(self.problem, split="levels")
+        arranged = ArrangedProblem(self.problem, split="levels")
         normals = arranged.modes(arranged.tree.matrices(self.coefficients), _MODE_TOLERANCE)
         return [
             _normal_moments(arranged, normals, level) for level in range(len(self.problem.levels))
@@ -87,7 +87,7 @@ def _refine_clusters(
     """
     slow = rule.dimensions > MOST_PRODUCT_DIMENSIONS
     allowed = _SLOW_SLACK * tolerance.loose if slow else tolerance.at(rule)
-    largest_size = np.max(rule.sizes) + most_refinements
+    largest_size = rule.size + most_refinements
 
     def excess(_: Floats, change: Floats, finer: Quadrature) -> float:
         nonlocal allowed
@@ -95,7 +95,7 @@ def _refine_clusters(
         return float(np.fmax.reduce(change)) / allowed
 
     def unsettled(last: Measured[Quadrature, Floats]) -> Measured[Quadrature, Floats] | None:
-        if np.max(last.rule.sizes) >= largest_size:
+        if last.rule.size >= largest_size:
             return None
         by_chance = not slow and np.mean(last.result > allowed) > _MANY
         moving = last.result > allowed / (_MARGIN if by_chance else 1)
@@ -169,7 +169,9 @@ def _level_moments(sweep: Sweep, level: int) -> tuple[Floats, Floats, Floats]:
     return dimensions, mean_given_outer(sweep.tree.branches[0], 0)[:, 0].T, cov
 
 
-def _normal_moments(arranged: Plan, normals: list[list[Normal]], level: int) -> Moments:
+def _normal_moments(
+    arranged: ArrangedProblem, normals: list[list[NormalApproximation]], level: int
+) -> Moments:
     """A level's joint normal, from each branch's normal given the branches above it."""
     known = arranged.problem.structure.dimension_levels <= level
     size = arranged.problem.levels[level].size
@@ -204,7 +206,7 @@ def integrate_means(
     problem, live, coefficients = _covering(problem, list(live), coefficients, integrands)
     first = QuadratureRules(problem, True, live).automatic()
     # Rules of three and five points seldom pass, so in few dimensions they are not worth trying.
-    while np.max(first.sizes) < 3 - first.dimensions and (finer := first.finer()):
+    while first.size < 3 - first.dimensions and (finer := first.finer()):
         first = finer
     first = first.rough() if tolerance.at(first) > _SINGLE_PRECISION_ERROR else first
     placed = [_PlacedIntegrand(integrand, first) for integrand in integrands]

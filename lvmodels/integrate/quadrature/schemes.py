@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lvmodels import normal_rules as rules
 from lvmodels.arrays import Floats
-from lvmodels.integrate.quadrature import rules
 from lvmodels.integrate.quadrature.blocks import Block
-from lvmodels.integrate.quadrature.layout import Layout
-from lvmodels.integrate.quadrature.modes import Normal
-from lvmodels.integrate.quadrature.rules import Rule
+from lvmodels.integrate.quadrature.modes import NormalApproximation
+from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.sweep import Nodes
 from lvmodels.integrate.quadrature.tree import Branch, Tree
+from lvmodels.normal_rules import Rule
 
 #: Points for each dimension at successive grades.
 POINTS = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
@@ -87,9 +87,9 @@ def place_nodes(
     tree: Tree,
     block: Block,
     rules: Sequence[Rule],
-    normals: Sequence[Normal | None],
+    normals: Sequence[NormalApproximation | None],
     rotations: Sequence[Floats | None],
-    arrays: Layout,
+    arrays: NodeArrays,
 ) -> list[Nodes]:
     """Each branch's rule, moved to its normal approximation, or as it stands where that is None.
 
@@ -124,7 +124,7 @@ def place_nodes(
     return placed
 
 
-def _spread(factor: Floats, z: Floats, arrays: Layout) -> Floats:
+def _spread(factor: Floats, z: Floats, arrays: NodeArrays) -> Floats:
     if arrays.nodes_last:
         return (np.ascontiguousarray(factor.swapaxes(1, 2)) @ z).swapaxes(1, 2)
     return z.T @ np.ascontiguousarray(factor)

@@ -5,10 +5,9 @@ from functools import cached_property
 from lvmodels.arrays import Bools
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.integrator import FREE_WORK, MODEST_WORK
-from lvmodels.integrate.quadrature.automatic import Automatic
+from lvmodels.integrate.quadrature.adaptive import Automatic, Laplace, MovingNodes
+from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import MOST_NODES, MOST_WORK, Quadrature
-from lvmodels.integrate.quadrature.moving_nodes import Laplace, MovingNodes
-from lvmodels.integrate.quadrature.plan import Plan
 from lvmodels.integrate.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS, Scheme
 
 _DEFAULT_POINTS = {"adaptive": 7, "hermite": 20, "laplace": 1, "qmc": 1024}
@@ -71,13 +70,13 @@ class QuadratureRules:
         return draws
 
     @cached_property
-    def _arranged(self) -> Plan:
-        return Plan(self.problem, self._live)
+    def _arranged(self) -> ArrangedProblem:
+        return ArrangedProblem(self.problem, self._live)
 
     @cached_property
-    def _joined(self) -> Plan:
+    def _joined(self) -> ArrangedProblem:
         """Quasi-random nodes take a level's dimensions together, not one within another."""
-        return Plan(self.problem, self._live, "forks")
+        return ArrangedProblem(self.problem, self._live, "forks")
 
 
 def _checked(rule: Quadrature) -> Quadrature:

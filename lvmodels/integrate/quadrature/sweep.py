@@ -24,9 +24,9 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.families.base import Derivatives
-from lvmodels.integrate.quadrature.blocks import Block, Sheet, pick
-from lvmodels.integrate.quadrature.layout import Layout
-from lvmodels.integrate.quadrature.tree import Branch, Stack, Tree, as_slice
+from lvmodels.integrate.quadrature.blocks import Batch, Block, pick
+from lvmodels.integrate.quadrature.node_arrays import NodeArrays
+from lvmodels.integrate.quadrature.tree import Branch, ItemSet, Tree, as_slice
 
 # A log-density below this is a density of zero.
 _LOG_OF_ZERO = -1e25
@@ -57,9 +57,9 @@ class Sweep:
         self,
         tree: Tree,
         block: Block,
-        matrices: dict[Stack, Floats],
+        matrices: dict[ItemSet, Floats],
         nodes: list[Nodes],
-        arrays: Layout,
+        arrays: NodeArrays,
         order: int,
     ) -> None:
         self.tree, self.block, self.nodes, self.arrays = tree, block, nodes, arrays
@@ -110,7 +110,7 @@ class Sweep:
         scores = self._scores(self.tree.branches[0], complete, variance)
         return LouisTerms(scores[:, 0], complete, variance)
 
-    def pieces(self, branch: Branch, order: int) -> Iterator[tuple[Sheet, Floats, Derivatives]]:
+    def pieces(self, branch: Branch, order: int) -> Iterator[tuple[Batch, Floats, Derivatives]]:
         """The branch's batches in parts, each with its part of ``u`` and its log-densities."""
         if self._kept is None:
             return self._evaluate(branch, order)
@@ -118,7 +118,7 @@ class Sweep:
             self._kept[branch.number] = list(self._evaluate(branch, self._order))
         return iter(self._kept[branch.number])
 
-    def _evaluate(self, branch: Branch, order: int) -> Iterator[tuple[Sheet, Floats, Derivatives]]:
+    def _evaluate(self, branch: Branch, order: int) -> Iterator[tuple[Batch, Floats, Derivatives]]:
         arrays, path = self.arrays, self.nodes[branch.number].u
         for whole in self.block.batches[branch.number]:
             for batch in whole.pieces(max(1, self.block.sizes.piece // path.shape[1])):
@@ -201,7 +201,7 @@ def _make_finite(found: Derivatives) -> None:
 
 
 def _add_row_scores(
-    scores: Floats, batch: Sheet, found: Derivatives, u: Floats, arrays: Layout
+    scores: Floats, batch: Batch, found: Derivatives, u: Floats, arrays: NodeArrays
 ) -> None:
     """Add the score at each node to ``scores``: (entries, items, nodes, all units)."""
     for number, first in found.first.items():
@@ -217,7 +217,7 @@ def _add_row_scores(
 
 
 def _mean_score(
-    batch: Sheet, found: Derivatives, u: Floats, weight: Floats, arrays: Layout
+    batch: Batch, found: Derivatives, u: Floats, weight: Floats, arrays: NodeArrays
 ) -> Floats:
     """(items, entries): the weighted sum of the score over nodes and units."""
     item_set = batch.item_set
@@ -235,7 +235,7 @@ def _mean_score(
 
 
 def complete_hessian(
-    batch: Sheet, found: Derivatives, u: Floats, weight: Floats, arrays: Layout
+    batch: Batch, found: Derivatives, u: Floats, weight: Floats, arrays: NodeArrays
 ) -> Floats:
     """(items, entries, entries): the weighted sum of the Hessian over nodes and units."""
     item_set, components = batch.item_set, len(u)
@@ -278,13 +278,13 @@ def _cross(left: Floats, right: Floats, weight: Floats) -> Floats:
     return _by_row(left) @ _by_row(right * weight[:, None]).swapaxes(1, 2)
 
 
-def _sum_nodes(values: Floats, moments: Floats, batch: Sheet, arrays: Layout) -> Floats:
+def _sum_nodes(values: Floats, moments: Floats, batch: Batch, arrays: NodeArrays) -> Floats:
     """(items, moments, rows, units), with the observations' weights."""
     sums = arrays.sum_nodes(_for_every_row(values, batch), moments)
     return sums if batch.weight is None else sums * batch.weight[:, None]
 
 
-def _for_every_row(values: Floats, batch: Sheet) -> Floats:
+def _for_every_row(values: Floats, batch: Batch) -> Floats:
     items, rows, units = batch.y.shape
     shape = (items, rows, values.shape[-2] if np.ndim(values) == 4 else 1, units)
     return values if np.shape(values) == shape else np.broadcast_to(values, shape).copy()

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.problem import Predictor, Problem
+from lvmodels.core.problem import Predictor, Problem, active_predictors
 from lvmodels.families.base import Family
-from lvmodels.integrate.active_predictors import active_predictors
 
 Index = slice | Ints
 
@@ -40,7 +39,7 @@ class EntryRange(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
+class ItemSet:
     """Sections of the same family and shape, computed together along an axis of *items*.
 
     An *entry* is one coefficient of each item.
@@ -99,7 +98,7 @@ class Branch:
     own: Ints  # the dimensions it integrates
     path: Ints  # those of the branches above it, then its own
     discrete: bool
-    item_sets: list[Stack] = field(default_factory=list)
+    item_sets: list[ItemSet] = field(default_factory=list)
     children: list["Branch"] = field(default_factory=list)
     crowded: bool = False  # whether its units hold many units of each child
     coefficients: slice = field(default_factory=lambda: slice(0))  # its own and its children's
@@ -137,7 +136,7 @@ class Tree:
         normal = self.problem.structure.normal_dimensions
         return max(int(np.count_nonzero(normal[branch.path])) for branch in self.branches)
 
-    def matrices(self, coefficients: Floats) -> dict[Stack, Floats]:
+    def matrices(self, coefficients: Floats) -> dict[ItemSet, Floats]:
         """Each item set's ``C``, as (items, components, columns)."""
         ordered = coefficients[self.order]
         return {s: s.matrix(ordered) for branch in self.branches for s in branch.item_sets}
@@ -202,7 +201,7 @@ class Tree:
             live = mask[:, path_components[components]].T
             predictors: tuple[Predictor, ...] = self.active[members[0]][0]
             columns = tuple(predictor.columns for predictor in predictors)
-            item_set = Stack(tuple(members), family, columns, components, live, self._placed)
+            item_set = ItemSet(tuple(members), family, columns, components, live, self._placed)
             within = (
                 (np.cumsum(mask) - 1).reshape(mask.shape)[:, path_components[components]].T[live]
             )

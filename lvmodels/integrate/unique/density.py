@@ -13,8 +13,8 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.families.base import Density, Derivatives, Family
-from lvmodels.integrate.quadrature.rules import graded
 from lvmodels.integrate.refine import following, refine
+from lvmodels.normal_rules import graded
 
 # Integrals are taken this far apart in eta (further if the SD is large), at most so many for each
 # outcome. Polynomials through so many of them then fill in so many steps between each two.

@@ -13,7 +13,7 @@ from lvmodels.arrays import Floats
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeArrays:
     """The order in memory, and the precision, of arrays over nodes and units."""
 
     nodes_last: bool

@@ -9,9 +9,9 @@ from scipy import special
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.clusters import fingerprints, scramble
 from lvmodels.core.problem import Problem
-from lvmodels.integrate.quadrature.blocks import Block, Sheet, WorkSizes, cluster_constants, pack
-from lvmodels.integrate.quadrature.modes import Normal, find_modes
-from lvmodels.integrate.quadrature.tree import Stack, Tree
+from lvmodels.integrate.quadrature.blocks import Batch, Block, WorkSizes, cluster_constants, pack
+from lvmodels.integrate.quadrature.modes import NormalApproximation, find_modes
+from lvmodels.integrate.quadrature.tree import ItemSet, Tree
 from lvmodels.parallel import map_blocks
 
 # The most information, counted in binary responses, that a cluster may have in single precision.
@@ -20,7 +20,7 @@ _SINGLE_PRECISION_SIZE = 1_000
 _USUAL_SIZES = WorkSizes()
 
 
-class Plan:
+class ArrangedProblem:
     """The tree and the blocks of a problem; ``live`` and ``split`` are as for `Tree`."""
 
     def __init__(
@@ -68,13 +68,13 @@ class Plan:
 
     def modes(
         self,
-        matrices: dict[Stack, Floats],
+        matrices: dict[ItemSet, Floats],
         tolerance: float,
-        earlier: Sequence[Sequence[Normal]] | None = None,
-    ) -> list[list[Normal]]:
+        earlier: Sequence[Sequence[NormalApproximation]] | None = None,
+    ) -> list[list[NormalApproximation]]:
         """`find_modes` for each block, starting from an ``earlier`` result if there is one."""
 
-        def find(number: int) -> list[Normal]:
+        def find(number: int) -> list[NormalApproximation]:
             start = None if earlier is None else [normal.mode for normal in earlier[number]]
             return find_modes(self.tree, self.blocks[number], matrices, tolerance, start)
 
@@ -113,7 +113,7 @@ class Plan:
         return fingerprints(self.problem, np.float32)
 
 
-def _information(batch: Sheet) -> Floats | float:
+def _information(batch: Batch) -> Floats | float:
     """Roughly, how many binary responses each unit's observations are worth."""
     if batch.item_set.family.normal:  # without limit, also where a weight is zero
         return np.inf

@@ -56,7 +56,7 @@ class Orientation(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
+class Parameterisation:
     """``working = origin + basis @ theta``, where each coordinate is one of the working values."""
 
     transform: Transform
@@ -175,7 +175,7 @@ def k_params(structure: Structure) -> int:
     return len(structure.restrictions.free) - rotations - len(_centrings(structure))
 
 
-def printed_chart(structure: Structure) -> Chart:
+def printed_parameterisation(structure: Structure) -> Parameterisation:
     """A coordinate for each parameter that is not fixed, equal to its printed value."""
     fixed = structure.restrictions.fixed
     moving = np.isnan(fixed)
@@ -183,10 +183,10 @@ def printed_chart(structure: Structure) -> Chart:
     basis = np.zeros((len(origin), len(coordinates)))
     basis[coordinates, np.arange(len(coordinates))] = 1
     positive = np.flatnonzero(structure.of_range(Range.POSITIVE) & moving)
-    return Chart(no_transform(structure), origin, basis, coordinates, positive)
+    return Parameterisation(no_transform(structure), origin, basis, coordinates, positive)
 
 
-def optimiser_chart(problem: Problem, values: Floats) -> Chart:
+def optimiser_parameterisation(problem: Problem, values: Floats) -> Parameterisation:
     """A coordinate for each free parameter, well conditioned near ``values``."""
     structure, roles = problem.structure, Roles(problem)
     space = _Space(structure)
@@ -215,7 +215,7 @@ def optimiser_chart(problem: Problem, values: Floats) -> Chart:
     bounded = np.flatnonzero(
         positive & ~(logs | squares | signed) & np.isnan(structure.restrictions.fixed)
     )
-    return Chart(
+    return Parameterisation(
         transform, space.origin, space.basis, space.coordinates, bounded, rescalings, orientation
     )
 

@@ -1,4 +1,4 @@
-"""Adaptive rules with the exact score of their own objective.
+"""Adaptive rules whose derivatives follow the modes: Gauss-Hermite, Laplace and the automatic one.
 
 With few points a rule's value depends on where its nodes are, and they move with the coefficients.
 The score therefore includes the derivative through each cluster's mode and curvature.
@@ -10,15 +10,15 @@ from functools import cached_property
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints, even_parts
+from lvmodels.arrays import Bools, Floats, Ints, even_parts
 from lvmodels.integrate.quadrature.integrator import Chunk, Contribution, Quadrature
 from lvmodels.integrate.quadrature.laplace import TaylorExpansion, laplace_hessian
-from lvmodels.integrate.quadrature.layout import Layout
-from lvmodels.integrate.quadrature.modes import Normal
-from lvmodels.integrate.quadrature.rules import Rule
+from lvmodels.integrate.quadrature.modes import NormalApproximation
+from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.schemes import place_nodes
 from lvmodels.integrate.quadrature.sweep import Sweep
-from lvmodels.integrate.quadrature.tree import Stack
+from lvmodels.integrate.quadrature.tree import ItemSet
+from lvmodels.normal_rules import Rule
 from lvmodels.parallel import map_blocks
 
 # In posterior SDs. One more step follows, after which the error is about the square of this.
@@ -45,7 +45,7 @@ class MovingNodes(Quadrature):
 
         return map_blocks(run, self._chunks)
 
-    def normals(self, coefficients: Floats) -> list[list[Normal]]:
+    def normals(self, coefficients: Floats) -> list[list[NormalApproximation]]:
         """With the curvature taken at the very mode, since the value depends on it."""
         memory, matrices = self.memory, self.arranged.tree.matrices(coefficients)
         if memory and memory.normals and memory.coefficients == coefficients.tobytes():
@@ -62,12 +62,12 @@ class MovingNodes(Quadrature):
     def _contribution(
         self,
         expansion: TaylorExpansion,
-        matrices: dict[Stack, Floats],
+        matrices: dict[ItemSet, Floats],
         chunk: Chunk,
         order: int,
         by_cluster: bool,
     ) -> Contribution:
-        tree, block, arrays = expansion.tree, expansion.block, Layout(chunk.nodes_last)
+        tree, block, arrays = expansion.tree, expansion.block, NodeArrays(chunk.nodes_last)
         rules = [self.scheme.rule(branch) for branch in tree.branches]
         nodes = place_nodes(tree, block, rules, expansion.normals, [None] * len(rules), arrays)
         # Two points see no variance in a squared node, which Louis' formula cannot do without.
@@ -100,7 +100,7 @@ class Laplace(MovingNodes):
     def _contribution(
         self,
         expansion: TaylorExpansion,
-        matrices: dict[Stack, Floats],
+        matrices: dict[ItemSet, Floats],
         chunk: Chunk,
         order: int,
         by_cluster: bool,
@@ -134,7 +134,7 @@ class Laplace(MovingNodes):
 
 
 def _node_slopes(
-    expansion: TaylorExpansion, sweep: Sweep, rules: list[Rule], matrices: dict[Stack, Floats]
+    expansion: TaylorExpansion, sweep: Sweep, rules: list[Rule], matrices: dict[ItemSet, Floats]
 ) -> tuple[list[Floats], list[Floats]]:
     """The ``means`` and ``spreads`` of `TaylorExpansion.scores`: posterior moments of the gradient.
 
@@ -174,3 +174,40 @@ def _node_slopes(
         spread[lower] = spread[lower[::-1]] = triangle
         spreads.append(spread + np.eye(count)[:, :, None])
     return expansion.totals(means), spreads
+
+
+# Louis' formula subtracts terms that are 1 / variance times its result. Under this posterior SD
+# too few digits survive. Laplace's Hessian serves instead if no dimension is wider than the next.
+_NARROW = 1e-3
+_NEARLY_NORMAL = 0.05
+
+
+@dataclass(eq=False)
+class Automatic(Quadrature):
+    def contributions(
+        self, coefficients: Floats, order: int, by_cluster: bool
+    ) -> Iterator[tuple[Ints, Contribution]]:
+        narrow = self._narrow(coefficients) if order > 1 and self.arranged.adaptable else None
+        if narrow is None or not narrow.any():
+            yield from super().contributions(coefficients, order, by_cluster)
+            return
+        yield from Quadrature.contributions(self.only(~narrow), coefficients, order, by_cluster)
+        yield from Quadrature.contributions(self.only(narrow), coefficients, 1, by_cluster)
+        laplace = Laplace.uniform(self.arranged, "laplace", 1).only(narrow)
+        for clusters, part in laplace.contributions(coefficients, order, False):
+            yield clusters, Contribution(0 * part.loglike, hessian=part.hessian)
+
+    def _narrow(self, coefficients: Floats) -> Bools:
+        narrow = np.zeros(self.problem.clusters.size, dtype=bool)
+        for block, normals in zip(self.arranged.blocks, self.normals(coefficients), strict=True):
+            if min(normal.narrowest for normal in normals) >= _NARROW:
+                continue
+            some, wide = np.zeros((2, block.size(0)))
+            for branch, normal in zip(self.arranged.tree.branches, normals, strict=True):
+                sd = np.diagonal(normal.factor)[:, : None if branch.item_sets else 0]
+                some += block.sum_up((sd < _NARROW).sum(axis=1, dtype=float), branch.level, 0)
+                wide += block.sum_up(
+                    (sd > _NEARLY_NORMAL).sum(axis=1, dtype=float), branch.level, 0
+                )
+            narrow[block.clusters] = (some > 0) & (wide == 0)
+        return narrow
