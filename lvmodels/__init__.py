@@ -1,5 +1,6 @@
 """Generalized linear latent and mixed models for statsmodels."""
 
+from lvmodels import datasets
 from lvmodels.api.model import LatentModel
 from lvmodels.api.model_classes import (
     GLLAMM,
