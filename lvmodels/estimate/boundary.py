@@ -1,0 +1,80 @@
+"""Estimates at the edge of their range."""
+
+import numpy as np
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.canonical import canonical_matrix
+from lvmodels.core.structure import Kind, Structure
+from lvmodels.estimate.objective import Objective, Point
+
+# An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs. An
+# SD must also be this close when it moves alone, unless it is zero but for the last.
+_NEAR, _NEAR_IN_SE, _NEAR_ALONE, _ZERO = 0.01, 0.05, 0.02, 1e-6
+# Singular, as far as the climb gets: one correlation's gap, an eigenvalue, and a part in its axis.
+_PERFECT, _SINGULAR, _INVOLVED = 1e-7, 1e-6, 1e-3
+
+
+def _find_boundary(
+    structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
+) -> tuple[Floats, tuple[int, ...]]:
+    """The values with such SDs set to zero, and the parameters at an edge."""
+    free = np.isnan(structure.restrictions.fixed)
+    is_sd, is_corr, is_dispersion = (
+        structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
+    )
+    if not (is_sd | is_corr | is_dispersion).any():
+        return values, ()
+    signed, axes = np.linalg.eigh(information)
+    curvature = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max() + 1e-300)
+    along = jacobian @ axes
+    se = np.sqrt(np.square(along) @ (1 / curvature))
+    gap = np.where(is_corr, 1 - np.abs(values), values)
+    near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
+    if (small := near & is_sd & (gap > _ZERO * np.linalg.norm(jacobian, axis=1))).any():
+        # An SD is set to zero alone. With a covariate far from zero, a slope's SD may be small
+        # only in that the intercept's could make up for it.
+        near[small] = gap[small] * _steps_alone(jacobian, small) <= _NEAR_ALONE
+    at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < _PERFECT)
+    # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
+    onward = along @ (score @ axes / curvature)
+    at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
+
+    correlations = structure.correlation_matrix(values)
+    # A correlation that is fixed at 1 makes one variable a copy, which is no estimate at an edge.
+    for target, _, parameter in structure.correlations:
+        if not free[parameter] and abs(values[parameter]) == 1:
+            correlations[target] = correlations[:, target] = np.arange(len(correlations)) == target
+    if len(structure.correlations) > 1 and not at_edge[is_corr].any():
+        # Correlations can be singular together though none is 1; name the last variable's.
+        spectrum, combinations = np.linalg.eigh(correlations)
+        for null in combinations.T[spectrum < _SINGULAR]:
+            last = np.flatnonzero(np.abs(null) > _INVOLVED)[-1]
+            for link in structure.correlations:
+                at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
+
+    snapped = np.where(at_edge & is_sd, 0.0, values)
+    restrictions = structure.restrictions
+    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
+        values = snapped
+    return values, tuple(np.flatnonzero(at_edge).tolist())
+
+
+def _steps_alone(jacobian: Floats, chosen: Bools) -> Floats:
+    """The length of the step that changes each chosen parameter by 1, and no other."""
+    lengths = np.linalg.norm(jacobian, axis=1) + 1e-300
+    rows = np.nan_to_num(jacobian / lengths[:, None])
+    steps = np.linalg.lstsq(rows, np.diag(1 / lengths)[:, chosen], rcond=1e-10)[0]
+    return np.linalg.norm(steps, axis=0)
+
+
+def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, tuple[int, ...]]:
+    """The point to report, its values and Jacobian in the fixed order, and those at an edge."""
+    assert point.score is not None and point.information is not None
+    values = objective.values(point.x)
+    order = canonical_matrix(objective.prepared.original, values)
+    jacobian = order @ objective.jacobian(point.x)
+    structure = objective.prepared.problem.structure
+    values, boundary = _find_boundary(
+        structure, order @ values, jacobian, point.information, point.score
+    )
+    return point, values, jacobian, boundary
