@@ -6,24 +6,35 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.linalg import null_space
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Level
 from lvmodels.core.weights import unit_frequencies
+from lvmodels.data.columns import numbers, take, to_pandas
+from lvmodels.data.dataset import Dataset
 from lvmodels.design.design import Design
+from lvmodels.display.labels import listed, unit_text
 from lvmodels.estimate.fit import Fit
+from lvmodels.spec.formula import grouping_columns
 
 _COV_TYPES = ("nonrobust", "robust", "cluster")
+_COV_KWDS = ("groups", "strata", "fpc")
 
 
 @dataclass(frozen=True, eq=False)
 class CovarianceRequest:
-    """The kind of standard errors asked for; build it with `check`."""
+    """The kind of standard errors asked for, with the sample's design; build it with `check`."""
 
     cov_type: str
     units: str = ""  # that a sandwich is over, in words, such as "20 clusters of region"
-    clusters: Ints | None = None  # for "cluster": the one that holds each top-level unit
+    df: float = np.inf  # of a sandwich: its clusters less their strata; unknown in format 1
+    clusters: Ints | None = None  # the one that holds each top-level unit; None is one each
+    strata: Ints | None = None  # of each cluster; None is a single stratum
+    sampled: Floats | None = None  # clusters in each stratum, those with no fitted row included
+    population: Floats | None = None  # clusters that each stratum's were drawn from
+    columns: tuple[str, ...] = ()  # of the user's frame, that name all these
 
     @classmethod
     def check(
@@ -37,28 +48,16 @@ class CovarianceRequest:
                 "top-level clusters) or 'cluster' with cov_kwds={'groups': column}."
             )
         keys = list(cov_kwds) if isinstance(cov_kwds, Mapping) else cov_kwds
-        if (keys or []) != (["groups"] if cov_type == "cluster" else []):
+        known = isinstance(cov_kwds, Mapping) and {*cov_kwds} <= {*_COV_KWDS}
+        if not (keys and known) if cov_type == "cluster" else keys:
             raise ValueError(
                 f"cov_kwds holds {keys!r} with cov_type={cov_type!r}. Pass cov_type='cluster' with "
-                "cov_kwds={'groups': column}, or another cov_type without cov_kwds."
+                "cov_kwds={'groups': column}, to which a survey may add 'strata' and 'fpc', or "
+                "another cov_type without cov_kwds."
             )
         if cov_type == "nonrobust":
             return cls(cov_type)
-        if cov_kwds:
-            groups = cov_kwds["groups"]
-            name = groups if isinstance(groups, str) else "cov_kwds['groups']"
-            clusters = _higher_clusters(design, groups, name)
-            count = int(clusters.max()) + 1
-        else:
-            name, clusters = design.groupings[0].name or "", None
-            count = round(unit_frequencies(design.problem.clusters).sum())
-        over = f"clusters of {name}" if name else "independent units"
-        if count < 2:
-            raise ValueError(
-                f"cov_type={cov_type!r} needs at least 2 {over}, and the data have {count}. "
-                "Use cov_type='nonrobust'."
-            )
-        return cls(cov_type, f"{count:,} {over}", clusters)
+        return _Sample(design, cov_kwds or {}).request(cov_type)
 
     @property
     def description(self) -> str:
@@ -69,26 +68,56 @@ class CovarianceRequest:
         """Whether the fit must give each cluster's score."""
         return self.cov_type != "nonrobust"
 
+    @property
+    def scales_tests(self) -> bool:
+        """Whether likelihood ratios are divided by a design effect."""
+        return bool(np.isfinite(self.df))
+
     def estimate(self, fit: Fit, flat: Floats, top: Level) -> Floats:
         """The covariance with the ``flat`` directions held fixed."""
         bread = inverse_information(fit.information, flat)
         if not self.by_cluster:
             return bread
         assert fit.cluster_scores is not None
-        return bread @ self._meat(fit.cluster_scores, top) @ bread
+        return bread @ self.meat(fit.cluster_scores, top) @ bread
 
-    def _meat(self, scores: Floats, top: Level) -> Floats:
+    def meat(self, scores: Floats, top: Level) -> Floats:
+        """The covariance of the weighted totals of (top-level units, columns) scores."""
+        totals, means = self.deviations(scores, top)
+        return totals.T @ totals - means.T @ means
+
+    def total_variance(self, scores: Any, top: Level) -> float:
+        """The trace of `meat`. The scores may be sparse."""
+        totals, means = self.deviations(scores, top)
+        return float((totals * totals).sum() - (means * means).sum())
+
+    def deviations(self, scores: Any, top: Level) -> tuple[Any, Any]:
+        """The clusters' totals and the strata's means, scaled so that their squares give `meat`.
+
+        A stratum with ``n`` of its ``N`` clusters adds the squared deviations of their totals from
+        their mean, times ``(1 - n / N) n / (n - 1)``.
+        """
         frequency = unit_frequencies(top)
-        if top.sampling is not None:
-            scores = scores * top.sampling[:, None]
-        if self.clusters is None:
-            count, meat = frequency.sum(), (scores.T * frequency) @ scores
-        else:
-            count = self.clusters.max() + 1
-            totals = np.zeros((count, scores.shape[1]))
-            np.add.at(totals, self.clusters, scores * frequency[:, None])
-            meat = totals.T @ totals
-        return meat * (count / (count - 1))
+        weight = np.ones(top.size) if top.sampling is None else top.sampling
+        clusters, copies = np.arange(top.size), frequency
+        if self.clusters is not None:
+            clusters, weight = self.clusters, weight * frequency
+            copies = np.ones(clusters.max() + 1)
+        strata = np.zeros(len(copies), dtype=int) if self.strata is None else self.strata
+        sampled = np.bincount(strata, copies) if self.sampled is None else self.sampled
+        factor = sampled / np.maximum(sampled - 1, 1)
+        if self.population is not None:
+            factor *= 1 - sampled / self.population
+
+        def summed(weights: Floats, into: Ints) -> Any:
+            return sparse.csr_array((weights, (into, np.arange(top.size)))) @ scores
+
+        return (
+            summed(weight * np.sqrt(factor[strata] * copies)[clusters], clusters),
+            summed(
+                weight * (np.sqrt(factor / sampled)[strata] * copies)[clusters], strata[clusters]
+            ),
+        )
 
 
 def inverse_information(information: Floats, flat: Floats) -> Floats:
@@ -105,21 +134,122 @@ def inverse_information(information: Floats, flat: Floats) -> Floats:
         return (directions / curvatures) @ directions.T
 
 
-def _higher_clusters(design: Design, groups: Any, name: str) -> Ints:
-    codes, _ = pd.factorize(design.column(groups, "cov_kwds['groups']").iloc[design.used])
-    if codes.min() < 0:
-        raise ValueError(
-            f"The clusters in {name} are missing for {np.count_nonzero(codes < 0):,} of the rows "
-            "that the model uses. Fill them in, or drop those rows."
+class _Sample:
+    """The clusters and strata that ``cov_kwds`` names."""
+
+    def __init__(self, design: Design, cov_kwds: Mapping[str, Any]) -> None:
+        self._given = {key: value for key, value in cov_kwds.items() if value is not None}
+        self._top, self._frequency = design.groupings[0], unit_frequencies(design.problem.clusters)
+        self._dataset: Dataset = design.dataset
+        self._used = design.used
+
+    def request(self, cov_type: str) -> CovarianceRequest:
+        given, copies = self._given, self._frequency
+        clusters = strata = sampled = population = None
+        if "groups" in given:
+            rows, _ = self._codes("strata", "groups")
+            clusters = pd.factorize(self._by_unit(rows, "groups"))[0]
+            copies = np.ones(clusters.max() + 1)
+        count, name = round(copies.sum()), self._name("groups") or self._top.name
+        over = f"clusters of {name}" if name else "independent units"
+        if count < 2:
+            raise ValueError(
+                f"cov_type={cov_type!r} needs at least 2 {over}, and the data have {count}. "
+                "Use cov_type='nonrobust'."
+            )
+        units, df = f"{count:,} {over}", count - 1
+        if {"strata", "fpc"} & {*given}:
+            strata, sampled, population = self._strata(clusters)
+            df = count - len(sampled)
+            units += f", in {len(sampled):,} strata of {self._name('strata')}" * ("strata" in given)
+            units += ", with a finite population correction" * ("fpc" in given)
+        if df < 1:
+            raise ValueError(
+                f"The rows used lie in {units}, which leaves no degrees of freedom. Merge strata, "
+                "or leave them out."
+            )
+        columns = tuple(one for key in given for one in self._parts(key) if isinstance(one, str))
+        return CovarianceRequest(
+            cov_type, units, df, clusters, strata, sampled, population, columns
         )
-    top = design.groupings[0]
-    clusters = np.empty(len(top.labels), dtype=int)
-    clusters[top.units] = codes
-    split = clusters[top.units] != codes
-    if split.any():
-        raise ValueError(
-            f"The clusters in {name} split {top.name or 'unit'} "
-            f"{top.labels[top.units[split.argmax()]]}. Each of the model's top-level units must "
-            "lie within one cluster: choose a column at that level or above."
-        )
-    return clusters
+
+    def _strata(self, clusters: Ints | None) -> tuple[Ints, Floats, Floats | None]:
+        """Each cluster's stratum, and the clusters in each one's sample and population."""
+        rows, labels = self._codes("strata")
+        of_unit, present = pd.factorize(self._by_unit(rows, "strata"))
+        if clusters is None:
+            strata, sampled = of_unit, np.bincount(of_unit, self._frequency)
+            if self._top.name is None and len(of_unit) == len(self._used):
+                left_out = np.delete(rows, self._used)
+                sampled += np.bincount(left_out + 1, minlength=len(labels) + 1)[present + 1]
+        else:
+            strata = of_unit[np.unique(clusters, return_index=True)[1]]
+            # A cluster with no row in a subpopulation was still drawn, and its total is zero.
+            drawn, first = np.unique(self._codes("strata", "groups")[0], return_index=True)
+            sampled = np.bincount(rows[first[drawn >= 0]])[present].astype(float)
+        names = np.array([unit_text(label) for label in labels[present]])
+        population = self._population(of_unit, sampled, names) if "fpc" in self._given else None
+        # A cluster that is its stratum's whole population was certain to be drawn.
+        if (lone := (sampled == 1) & (population != 1)).any():
+            raise ValueError(
+                f"Only one cluster was drawn in stratum {listed(names[lone].tolist())} of "
+                f"{self._name('strata')}, which gives no estimate of its variance. Merge it with a "
+                "similar stratum or, if the cluster was certain to be drawn, give it an 'fpc' of 1."
+            )
+        return strata, sampled, population
+
+    def _population(self, of_unit: Ints, sampled: Floats, names: Any) -> Floats:
+        name, stratum = self._name("fpc"), of_unit[self._top.units]
+        column = self._dataset.peek(self._given["fpc"], "cov_kwds['fpc']")
+        counts, population = numbers(take(column, self._used), name), np.empty(len(sampled))
+        population[stratum] = counts
+        wrong = (counts != population[stratum]) | (counts < sampled[stratum])
+        if wrong.any():
+            row = wrong.argmax()
+            place = f" in stratum {names[stratum[row]]}" * ("strata" in self._given)
+            raise ValueError(
+                f"{name} is {counts[row]:g}{place}, where {sampled[stratum[row]]:,.0f} clusters "
+                "were drawn. 'fpc' must count the clusters in a stratum's population: the same "
+                "number in all its rows, and at least as many as were drawn."
+            )
+        return population
+
+    def _name(self, key: str) -> str:
+        given = self._given.get(key, "")
+        return given if isinstance(given, str) else f"cov_kwds[{key!r}]"
+
+    def _parts(self, key: str) -> tuple[Any, ...]:
+        given = self._given[key]
+        return grouping_columns(given, self._dataset) if isinstance(given, str) else (given,)
+
+    def _codes(self, *keys: str) -> tuple[Ints, pd.Index]:
+        """Every row's combination of these labels, or -1 if it lacks one; and the combinations."""
+        columns = []
+        for key in filter(self._given.__contains__, keys):
+            for part in self._parts(key):
+                columns.append(pd.Series(to_pandas(self._dataset.peek(part, f"cov_kwds[{key!r}]"))))
+                if missing := columns[-1].iloc[self._used].isna().sum():
+                    raise ValueError(
+                        f"The {'clusters' if key == 'groups' else key} in {self._name(key)} are "
+                        f"missing for {missing:,} of the rows that the model uses. Fill them in, "
+                        "or drop those rows."
+                    )
+        rows = pd.MultiIndex.from_arrays(columns or [np.zeros(len(self._dataset))])
+        codes = np.array(rows.codes)
+        complete, found = np.flatnonzero((codes >= 0).all(axis=0)), np.full(len(rows), -1)
+        combined = np.ravel_multi_index(tuple(codes[:, complete]), rows.levshape)
+        _, first, found[complete] = np.unique(combined, return_index=True, return_inverse=True)
+        return found, rows[complete[first]]
+
+    def _by_unit(self, rows: Ints, key: str) -> Ints:
+        top, codes = self._top, rows[self._used]
+        of_unit = np.empty(len(top.labels), dtype=int)
+        of_unit[top.units] = codes
+        if (split := of_unit[top.units] != codes).any():
+            raise ValueError(
+                f"The {'clusters' if key == 'groups' else key} in {self._name(key)} split "
+                f"{top.name or 'unit'} {top.labels[top.units[split.argmax()]]}. Each of the "
+                "model's top-level units must lie within one of them: choose a column at that "
+                "level or above."
+            )
+        return of_unit
