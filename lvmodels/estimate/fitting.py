@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats
-from lvmodels.core.canonical import canonical_matrix
+from lvmodels.arrays import Floats
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
-from lvmodels.core.structure import Kind, Structure
+from lvmodels.core.structure import Kind
 from lvmodels.estimate.accuracy import Errors, promised
 from lvmodels.estimate.ascent import Ascent, Progress
+from lvmodels.estimate.boundary import settle
 from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fit import (
     USUAL_STEPS,
@@ -30,11 +30,6 @@ from lvmodels.integrate.choice import Integrators
 
 # The last step is taken unseen only as far as this; the goals of the climbs leave less.
 _LAST_RADIUS = 0.02
-# An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs. An
-# SD must also be this close when it moves alone, unless it is zero but for the last.
-_NEAR, _NEAR_IN_SE, _NEAR_ALONE, _ZERO = 0.01, 0.05, 0.02, 1e-6
-# Singular, as far as the climb gets: one correlation's gap, an eigenvalue, and a part in its axis.
-_PERFECT, _SINGULAR, _INVOLVED = 1e-7, 1e-6, 1e-3
 
 IMPOSSIBLE_START = (
     "The likelihood is zero or undefined at the starting values. Check start_params and the "
@@ -119,15 +114,10 @@ def record(
     iterations: int,
 ) -> Fit:
     """The fit at a point, with signs and classes in their fixed order and edges labelled."""
+    point, values, jacobian, boundary = settle(objective, point)
     assert point.score is not None and point.information is not None and point.rule is not None
     prepared, scores = objective.prepared, point.cluster_scores
-    structure, scale = prepared.problem.structure, prepared.weight_scale
-    values = objective.values(point.x)
-    order = canonical_matrix(prepared.original, values)
-    jacobian = order @ objective.jacobian(point.x)
-    values, boundary = _find_boundary(
-        structure, order @ values, jacobian, point.information, point.score
-    )
+    scale = prepared.weight_scale
     integration = Integration(
         options.integration,
         point.rule.description,
@@ -185,56 +175,3 @@ def _divergence(problem: Problem, culprit: int) -> str:
     if problem.structure.exploratory is not None and parameter.kind is Kind.LOADING:
         name = f"the loadings of {parameter.item}"  # which factor is up to the rotation
     return f"{name} kept growing with each finer rule, so there may be no finite maximum"
-
-
-def _find_boundary(
-    structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
-) -> tuple[Floats, tuple[int, ...]]:
-    """The values with such SDs set to zero, and the parameters at an edge."""
-    free = np.isnan(structure.restrictions.fixed)
-    is_sd, is_corr, is_dispersion = (
-        structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
-    )
-    if not (is_sd | is_corr | is_dispersion).any():
-        return values, ()
-    signed, axes = np.linalg.eigh(information)
-    curvature = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max() + 1e-300)
-    along = jacobian @ axes
-    se = np.sqrt(np.square(along) @ (1 / curvature))
-    gap = np.where(is_corr, 1 - np.abs(values), values)
-    near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
-    if (small := near & is_sd & (gap > _ZERO * np.linalg.norm(jacobian, axis=1))).any():
-        # An SD is set to zero alone. With a covariate far from zero, a slope's SD may be small
-        # only in that the intercept's could make up for it.
-        near[small] = gap[small] * _steps_alone(jacobian, small) <= _NEAR_ALONE
-    at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < _PERFECT)
-    # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
-    onward = along @ (score @ axes / curvature)
-    at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
-
-    correlations = structure.correlation_matrix(values)
-    # A correlation that is fixed at 1 makes one variable a copy, which is no estimate at an edge.
-    for target, _, parameter in structure.correlations:
-        if not free[parameter] and abs(values[parameter]) == 1:
-            correlations[target] = correlations[:, target] = np.arange(len(correlations)) == target
-    if len(structure.correlations) > 1 and not at_edge[is_corr].any():
-        # Correlations can be singular together though none is 1; name the last variable's.
-        spectrum, combinations = np.linalg.eigh(correlations)
-        for null in combinations.T[spectrum < _SINGULAR]:
-            last = np.flatnonzero(np.abs(null) > _INVOLVED)[-1]
-            for link in structure.correlations:
-                at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
-
-    snapped = np.where(at_edge & is_sd, 0.0, values)
-    restrictions = structure.restrictions
-    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
-        values = snapped
-    return values, tuple(np.flatnonzero(at_edge).tolist())
-
-
-def _steps_alone(jacobian: Floats, chosen: Bools) -> Floats:
-    """The length of the step that changes each chosen parameter by 1, and no other."""
-    lengths = np.linalg.norm(jacobian, axis=1) + 1e-300
-    rows = np.nan_to_num(jacobian / lengths[:, None])
-    steps = np.linalg.lstsq(rows, np.diag(1 / lengths)[:, chosen], rcond=1e-10)[0]
-    return np.linalg.norm(steps, axis=0)
