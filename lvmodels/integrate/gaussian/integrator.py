@@ -8,6 +8,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem
 from lvmodels.core.weights import lifted
+from lvmodels.integrate.gaussian.fixed_information import NestedInformation
 from lvmodels.integrate.gaussian.forest import (
     BATCH_SIZE,
     CONSTANTS,
@@ -23,6 +24,7 @@ from lvmodels.integrate.gaussian.forest import (
 from lvmodels.integrate.gaussian.sufficient import condense
 from lvmodels.integrate.gaussian.whitening import cluster_loglikes, derivatives, whiten
 from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.linear import FixedInformation, LinearMixed
 from lvmodels.parallel import map_blocks
 
 # With fewer observations than this, sufficient statistics cost more than they save.
@@ -42,14 +44,12 @@ def closed_form(
     return ClosedForm(problem, live, problem.n_observations >= few_observations, batch_size)
 
 
-class ClosedForm(Integrator):
+class ClosedForm(LinearMixed):
     """Totals come from sufficient statistics; figures by cluster take a pass over the rows.
 
     So ``cluster_loglike`` is empty unless ``by_cluster`` is set. The Hessian's relative error is
     about ``1e-16 * rows * (sd / sigma)**2``, for a unit's rows; the value and score lose far less.
     """
-
-    exact = True
 
     def __init__(
         self, problem: Problem, live: list[Bools], condensed: bool, batch_size: int
@@ -111,6 +111,9 @@ class ClosedForm(Integrator):
             hessian if order == 2 else None,
             cluster_scores,
         )
+
+    def fixed_information(self, coefficients: Floats, effects: Floats) -> FixedInformation:
+        return NestedInformation(self.problem, self._blocks(False, True), coefficients, effects)
 
     def _blocks(self, by_cluster: bool, hessian: bool) -> list[Forest]:
         if (by_cluster, hessian) not in self._cuts:
