@@ -11,6 +11,9 @@ times its SD.
 3. The design has next to no expected information on an SD, and its standard error exceeds the
    estimate or 1. Curvature alone would miss this at an SD of zero.
 
+Where curvature leaves rule 1 in doubt, a refit further out decides it. A refit also decides whether
+an extreme effect of ``scale`` diverges.
+
 Each finding names *pivots*, whose fixing removes it. They are held before the next is sought, so
 one fault is reported once. A fit whose information is clearly positive definite is spared all this.
 """
@@ -26,7 +29,14 @@ from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.weights import weight_scale
-from lvmodels.diagnostics.identification.rank import generic_rank, may_lack_rank
+from lvmodels.diagnostics.identification.rank import Rank, generic_rank, may_lack_rank
+from lvmodels.diagnostics.identification.remedies import (
+    customary_constraints,
+    customary_fit,
+    falls_by,
+    preferences,
+    rotating,
+)
 from lvmodels.diagnostics.identification.separation import (
     bounded_parameters,
     diverging_directions,
@@ -59,16 +69,22 @@ _NO_PART = 1e-7
 # Flat directions that two searches found are the same if they differ by less than this.
 _SAME_DIRECTION = 0.1
 
-# Weights in the choice of pivots. Users would rather fix a scale or a latent mean than an
-# intercept, and least of all a parameter on the boundary or one that takes no constraints.
-_PREFERENCE = {Kind.SD: 30, Kind.PATH: 10, Kind.CORR: 10, Kind.LOADING: 5, Kind.MEMBER: 3}
-_ON_BOUNDARY, _LAST_RESORT = 1e-2, 1e-3
+# The weight of a parameter on the boundary in the choice of pivots.
+_ON_BOUNDARY = 1e-2
+# At an accurate maximum, a scale whose error is under the first share of it has an upper limit, and
+# one over the second has none. Between them, it has one if the 95% likelihood interval ends within
+# so many times the estimate.
+_DOUBTFUL_ERROR, _FAR, _HALF_CHI_SQUARE = (0.4, 2.0), 5, 1.92
+# An effect that multiplies an error's scale by more than exp(this) may diverge. It does if one more
+# factor of e costs the likelihood less than the second. So many of the largest are tried.
+_EXTREME_LOG_SCALE, _NO_LOSS, _MOST_TRIED = 3.0, 1e-3, 3
 
 
 class Cause(Enum):
     RANK = auto()  # no data at this design could tell these parameters apart
     SEPARATION = auto()
     NO_LIMIT = auto()  # the likelihood levels off as a scale grows
+    DIVERGENCE = auto()  # it rises for ever as an effect of ``scale`` grows
     RIDGE = auto()  # it is flat in another way, for these data
     BOUNDARY = auto()  # a probability or a rate of zero in a class: no fault
 
@@ -84,24 +100,20 @@ class Flatness(NamedTuple):
 class Diagnosis(NamedTuple):
     deficiency: int  # the free parameters less the rank
     found: list[Flatness]
-    values: Floats  # at which to fix the pivots
+    remedy: dict[int, float]  # parameters, and the values at which to fix them
 
 
 def diagnose_model(problem: Problem) -> Diagnosis:
     """What no responses at this design could determine."""
     rank, structure = generic_rank(problem), problem.structure
     if not rank.deficiency:
-        return Diagnosis(0, [], rank.values)
+        return Diagnosis(0, [], {})
     moving = _with_rotation(structure, rank.moving)
-    values, weights = rank.values.copy(), _preferences(structure)
-    values[structure.of_kind(Kind.SD, Kind.LOADING, Kind.PATH)] = 1
-    values[arrow_table(structure.regressions + structure.correlations)[2]] = 0
-    # Variances that only add up need a term dropped, where a scale needs setting.
-    if structure.of_kind(Kind.SD, Kind.CORR, Kind.DISPERSION)[moving].all():
-        values[structure.of_kind(Kind.SD)] = 0
-        weights[structure.of_kind(Kind.CORR)] /= _LAST_RESORT
-    pivots = choose_pivots(rank.directions, weights)
-    return Diagnosis(rank.deficiency, [Flatness(Cause.RANK, moving, pivots)], values)
+    remedy = next(customary_constraints(problem, rank, rank.values), None)
+    if remedy is None:
+        pivots = choose_pivots(rank.directions, preferences(structure))
+        remedy = {pivot: rank.values[pivot] for pivot in pivots}
+    return Diagnosis(rank.deficiency, [Flatness(Cause.RANK, moving, list(remedy))], remedy)
 
 
 def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
@@ -115,19 +127,21 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     usable = len(information) and np.isfinite(information).all()
     check_rank = usable and may_lack_rank(problem, fit, information)
     check_separation = usable and may_separate(problem, fit, information)
-    if not (check_rank or check_separation):
-        return Diagnosis(0, [], fit.values), information[:, :0], undetermined
+    diverging = _diverging_scales(problem, fit) if usable else []
+    if not (check_rank or check_separation or diverging):
+        return Diagnosis(0, [], {}), information[:, :0], undetermined
 
     undetermined[list(fit.boundary)] = True
     search = _FlatnessSearch(problem, fit, information, undetermined.copy())
-    null, uninformed = information[:, :0], np.zeros_like(undetermined)
+    null, uninformed, rank = information[:, :0], np.zeros_like(undetermined), None
     if check_rank:
         rank = generic_rank(problem)
         uninformed = rank.uninformed(problem)
         if rank.deficiency:
-            null = search.add_rank(rank.moving, rank.deficiency)
+            null = search.add_rank(rank)
     if check_separation:
         search.add_separation(diverging_directions(problem, fit.values))
+    search.add_divergence(diverging)
     search.add_class_boundaries()
     for flatness in search.found:
         undetermined |= flatness.moving
@@ -137,8 +151,47 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     undetermined |= search.add_flat_likelihood(at_maximum, uninformed) & without_curvature
     flat = np.hstack([null, search.errors.flat_directions(undetermined)])
     axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)
-    diagnosis = Diagnosis(null.shape[1], search.found, fit.values)
+    diagnosis = Diagnosis(null.shape[1], search.found, _remedy(problem, fit, search.found, rank))
     return diagnosis, axes[:, sizes > _SAME_DIRECTION], undetermined
+
+
+def _remedy(
+    problem: Problem, fit: Fit, found: list[Flatness], rank: Rank | None
+) -> dict[int, float]:
+    """Customary constraints if they keep the likelihood, or else the pivots at their estimates."""
+    if all(one.cause is Cause.BOUNDARY for one in found):
+        return {}
+    if rank and rank.deficiency and (cured := customary_fit(problem, fit, rank)):
+        constraints, restricted, refitted = cured
+        return constraints | diagnose_fit(restricted, refitted)[0].remedy
+    # A boundary may be where a ridge ends, so it is fixed along with any fault.
+    return {pivot: fit.values[pivot] for one in found for pivot in one.pivots}
+
+
+def _diverging_scales(problem: Problem, fit: Fit) -> list[int]:
+    """The effects of ``scale`` that lose nothing by going further.
+
+    Other coefficients may have to grow exponentially with one, so curvature cannot tell.
+    """
+    structure = problem.structure
+    effects = structure.of_kind(Kind.SCALE) & np.isnan(structure.restrictions.fixed)
+    if not effects.any():
+        return []
+    spans = np.zeros(len(effects) + 1)
+    for section in problem.sections:
+        columns, terms = np.zeros(section.n_columns), section.terms
+        for predictor in section.predictors:
+            columns[predictor.columns] = np.ptp(predictor.design, axis=0)
+        np.maximum.at(spans, terms.parameter, columns[terms.column])
+    sizes = np.abs(fit.values) * spans[:-1] * effects
+    return [
+        effect
+        for effect in np.argsort(-sizes)[:_MOST_TRIED].tolist()
+        if sizes[effect] > _EXTREME_LOG_SCALE
+        and not falls_by(
+            _NO_LOSS, problem, fit, {effect: fit.values[effect] * (1 + 1 / sizes[effect])}
+        )
+    ]
 
 
 class _FlatnessSearch:
@@ -147,18 +200,20 @@ class _FlatnessSearch:
     def __init__(self, problem: Problem, fit: Fit, information: Floats, on_boundary: Bools) -> None:
         """Parameters ``on_boundary``, or undefined there, lack a standard error by no fault."""
         structure = self._structure = problem.structure
-        self._roles, self._on_boundary = Roles(problem), on_boundary
-        self._preferences = _preferences(structure)
+        self._roles, self._fit, self._on_boundary = Roles(problem), fit, on_boundary
+        self._preferences = preferences(structure)
         self._values, jacobian = _rotation_free(structure, fit)
         self.errors = StandardErrors(information, jacobian)
         self._scale_gradients, self._scales = _scales(self._roles, self._values, jacobian)
         self.found: list[Flatness] = []
 
-    def add_rank(self, moving: Bools, deficiency: int) -> Floats:
+    def add_rank(self, rank: Rank) -> Floats:
         """Returns the directions at this fit that leave the distribution unchanged."""
-        moving = _with_rotation(self._structure, moving)
-        null = self.errors.flat_directions(moving, deficiency)
-        pivots = self._hold_pivots(self.errors.gradients @ null * moving[:, None])
+        moving = _with_rotation(self._structure, rank.moving)
+        null = self.errors.flat_directions(moving, rank.deficiency)
+        # A boundary can block those directions, so that the fit does not show them.
+        movements = self.errors.gradients @ null * moving[:, None]
+        pivots = self._hold_pivots(rank.directions if self._fit.boundary else movements)
         self.found.append(Flatness(Cause.RANK, moving, pivots))
         return null
 
@@ -184,6 +239,12 @@ class _FlatnessSearch:
                 pivots.append(parameter)
         self.found.append(Flatness(Cause.SEPARATION, moving, pivots))
 
+    def add_divergence(self, effects: list[int]) -> None:
+        for effect in effects:
+            moving = self.errors.hold([effect])
+            moving[effect] = True
+            self.found.append(Flatness(Cause.DIVERGENCE, moving, [effect]))
+
     def add_class_boundaries(self) -> None:
         """Class-specific parameters that have run off to a probability or a rate of zero."""
         extreme = _extreme_in_a_class(self._roles, self._values)
@@ -202,25 +263,48 @@ class _FlatnessSearch:
         structure, scales = self._structure, self._scales
         is_scale, least_on_ridge = structure.of_kind(Kind.SD, Kind.LOADING), self._ridge_errors()
         uninformed, every = uninformed & structure.of_kind(Kind.SD), np.zeros_like(is_scale)
-        candidates = self._preferences.copy()
+        candidates, fit = self._preferences.copy(), self._fit
+        accurate = fit.converged and fit.integration.accurate
         while True:
             errors = np.where(
                 is_scale, self.errors.of(self._scale_gradients), self.errors.in_units()
             )
             exceeds_estimate = at_maximum & (errors > scales) & (scales > _SMALL_SCALE)
             no_limit = (errors > WIDE) & (exceeds_estimate | (scales > _RUNAWAY_SCALE))
+            no_limit &= (errors > _DOUBTFUL_ERROR[0] * scales) | (not accurate)
             on_ridge = at_maximum & (errors > least_on_ridge)
             by_design = at_maximum & uninformed & (errors > np.minimum(scales, 1) + _HELD_ERROR)
             flat = (no_limit | on_ridge) & ~self._on_boundary | by_design
             if not candidates[flat].any():
                 return every
             pivot = first_largest(errors * candidates * flat)
-            candidates[pivot] = 0  # holding a loading need not bound its product with an SD
-            moving = self.errors.hold([pivot]) & ~self._on_boundary
+            cause = Cause.NO_LIMIT if no_limit[pivot] and scales[pivot] > 1 else Cause.RIDGE
+            pivots = self._with_its_sd(pivot, candidates) if cause is Cause.NO_LIMIT else [pivot]
+            candidates[pivot] = 0
+            doubtful = accurate and errors[pivot] < _DOUBTFUL_ERROR[1] * scales[pivot]
+            if doubtful and not (on_ridge | by_design)[pivot] and self._has_limit(pivots):
+                continue
+            candidates[pivots] = 0
+            moving = self.errors.hold(pivots[:1]) & ~self._on_boundary
+            self.errors.hold(pivots[1:])
             moving[pivot] = True
             every |= moving
-            cause = Cause.NO_LIMIT if no_limit[pivot] and scales[pivot] > 1 else Cause.RIDGE
-            self.found.append(Flatness(cause, moving, [pivot]))
+            self.found.append(Flatness(cause, moving, pivots))
+
+    def _with_its_sd(self, pivot: int, candidates: Floats) -> list[int]:
+        """Holding a loading does not bound its product with a free SD, so both are held."""
+        variable, structure = self._roles.loading_of[pivot], self._structure
+        sd = structure.variables[variable].sd if variable >= 0 else -1
+        is_free = sd >= 0 and candidates[sd] and not self._on_boundary[sd]
+        return [pivot, sd] if is_free else [pivot]
+
+    def _has_limit(self, pivots: list[int]) -> bool:
+        """Whether the likelihood interval of a scale ends short of `_FAR` times its estimate."""
+        if rotating(self._structure)[pivots[0]]:
+            return False
+        far = {pivot: self._fit.values[pivot] for pivot in pivots}
+        far[pivots[0]] *= _FAR
+        return falls_by(_HALF_CHI_SQUARE, self._roles.problem, self._fit, far)
 
     def _ridge_errors(self) -> Floats:
         """The standard error that puts each parameter on a ridge; infinite if none does.
@@ -248,26 +332,9 @@ class _FlatnessSearch:
         return pivots
 
 
-def rotating(structure: Structure) -> Bools:
-    """The parameters that rotation mixes, and that therefore take no constraints."""
-    mixed = np.zeros(len(structure.parameters), dtype=bool)
-    if structure.exploratory is not None and (factors := structure.exploratory.shape[1]) > 1:
-        mixed[structure.exploratory] = True
-        for link in structure.paths + structure.regressions:
-            mixed[link.parameter] |= link.target < factors
-    return mixed
-
-
 def _with_rotation(structure: Structure, moving: Bools) -> Bools:
     mixed = rotating(structure)
     return moving | mixed & (moving & mixed).any()
-
-
-def _preferences(structure: Structure) -> Floats:
-    """How gladly each parameter is fixed; zero if it is fixed already."""
-    weights = np.array([_PREFERENCE.get(one.kind, 1.0) for one in structure.parameters])
-    weights[rotating(structure)] = _LAST_RESORT
-    return weights * np.isnan(structure.restrictions.fixed)
 
 
 def _undefined(problem: Problem, fit: Fit) -> Bools:

@@ -80,6 +80,8 @@ class Rank(NamedTuple):
 
 def may_lack_rank(problem: Problem, fit: Fit, information: Floats) -> bool:
     """False if every direction has more curvature than error could lend to a flat one."""
+    if _may_block(problem, fit):
+        return True
     clusters = _clusters(problem)
     usual = min(clusters, np.median(information.diagonal()))
     least = max(WIDE**-2, _SPURIOUS_SHARE * usual)
@@ -87,6 +89,16 @@ def may_lack_rank(problem: Problem, fit: Fit, information: Floats) -> bool:
     if fit.boundary:
         least += _BOUNDARY_NOISE * np.sqrt(clusters)
     return fit.integration.se_change > _POOR_RULE or not eigenvalues_exceed(information, least)
+
+
+def _may_block(problem: Problem, fit: Fit) -> bool:
+    """Whether the boundary could stop a flat direction at both ends, so that no curvature shows it.
+
+    Variances that only add up can always move away from one zero among them.
+    """
+    structure = problem.structure
+    curved = structure.of_kind(Kind.CORR, Kind.LOADING, Kind.PATH)
+    return len(fit.boundary) > (not np.isnan(structure.restrictions.fixed[curved]).any())
 
 
 def _clusters(problem: Problem) -> float:

@@ -70,11 +70,19 @@ class StandardErrors:
         return np.linalg.qr(within @ axes[:, chosen] / self._scale[:, None])[0]
 
 
-def choose_pivots(movements: Floats, weights: Floats) -> list[int]:
-    """A parameter for each column of ``movements``, such that fixing them stops all movement."""
-    pivots = []
-    for _ in range(movements.shape[1]):
-        sizes = np.linalg.norm(movements, axis=1) * weights
+def choose_pivots(
+    movements: Floats, weights: Floats, chosen: Iterable[int] = (), least: float = _TIE
+) -> list[int]:
+    """A parameter for each column of ``movements``, such that fixing them stops all movement.
+
+    They start with those ``chosen``. Movements under ``least`` of the largest do not count.
+    """
+    pivots, least = list(chosen), least * np.abs(movements).max(initial=0)
+    for pivot in pivots:
+        movements = _project_out(movements, movements[pivot])
+    for _ in range(movements.shape[1] - len(pivots)):
+        sizes = np.linalg.norm(movements, axis=1)
+        sizes *= weights * (sizes > least)
         if not sizes.max() > 0:
             break
         pivots.append(first_largest(sizes))

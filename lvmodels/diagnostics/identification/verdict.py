@@ -1,5 +1,7 @@
 """A diagnosis of identification in words, and the report that models and results both give."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,23 +12,26 @@ from lvmodels.core.parameterisation import k_params
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design
+from lvmodels.diagnostics.identification.anchors import weak_anchors
 from lvmodels.diagnostics.identification.diagnosis import (
     Cause,
     Diagnosis,
     Flatness,
     diagnose_fit,
     diagnose_model,
-    rotating,
 )
+from lvmodels.diagnostics.identification.remedies import rotating
+from lvmodels.diagnostics.identification.unbounded import Degeneracy, find_degeneracies
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table
-from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.fit import Fit, Status
 from lvmodels.inference.estimate import Estimate, Findings, cached
 from lvmodels.parallel import threads
 
 IDENTIFIED = "identified"
 EMPIRICAL = "empirically underidentified"
 UNDERIDENTIFIED = "underidentified"
+UNCHECKED = "unchecked"
 
 # A warning spells out this many constraints, and the report all of them.
 _MOST_SHOWN = 4
@@ -50,17 +55,19 @@ class Verdict(NamedTuple):
     at_edge: list[str]
 
     @classmethod
-    def of(cls, design: Design, diagnosis: Diagnosis) -> "Verdict":
-        structure, cautions = design.problem.structure, design.cautions
+    def of(
+        cls, design: Design, diagnosis: Diagnosis, degeneracies: Sequence[Degeneracy] = ()
+    ) -> "Verdict":
+        structure = design.problem.structure
+        cautions = [_degenerate(structure, one) for one in degeneracies] + list(design.cautions)
         count, names = k_params(structure), structure.names
         rank = count - diagnosis.deficiency
         faults = [one for one in diagnosis.found if one.cause is not Cause.BOUNDARY]
         flat = {number for one in faults for number in np.flatnonzero(one.moving)}
+        flat.update(*(np.flatnonzero(one.dispersions) for one in degeneracies))
         moving = {number for one in diagnosis.found for number in np.flatnonzero(one.moving)}
-        # A boundary may be where a ridge ends, so it is fixed along with any fault.
-        pivots = [pivot for one in diagnosis.found for pivot in one.pivots if faults]
-        mixed = rotating(structure)
-        remedy = [f"{names[p]} = {diagnosis.values[p]:.5g}" for p in pivots if not mixed[p]]
+        pivots, mixed = diagnosis.remedy, rotating(structure)
+        remedy = [f"{names[p]} = {value:.5g}" for p, value in pivots.items() if not mixed[p]]
         return cls(
             UNDERIDENTIFIED if rank < count else EMPIRICAL if faults or cautions else IDENTIFIED,
             rank,
@@ -91,6 +98,13 @@ class Verdict(NamedTuple):
         )
 
 
+def _degenerate(structure: Structure, found: Degeneracy) -> str:
+    if not found.unbounded:
+        return f"The items cannot have independent errors, since {found.cause}. {found.advice}"
+    names = [structure.names[number] for number in np.flatnonzero(found.dispersions)]
+    return f"No residual variation is left for {listed(names)}, since {found.cause}. {found.advice}"
+
+
 def _sentence(structure: Structure, fault: Flatness, rank: int, count: int) -> str:
     moving = [structure.names[number] for number in np.flatnonzero(fault.moving)]
     if fault.cause is Cause.RANK:
@@ -105,8 +119,10 @@ def _sentence(structure: Structure, fault: Flatness, rank: int, count: int) -> s
         )
     pivot = structure.parameters[fault.pivots[0]]
     others = [name for name in moving if name != pivot.name]
+    company = f", along with {listed(others)}" if others else ""
+    if fault.cause is Cause.DIVERGENCE:
+        return f"The likelihood never falls as {pivot.name} diverges{company}."
     if fault.cause is Cause.RIDGE:
-        company = f", along with {listed(others)}" if others else ""
         return f"The likelihood of these data barely changes as {pivot.name} moves{company}."
     subject = pivot.name if pivot.kind is Kind.SD else f"the size of {pivot.name}"
     return (
@@ -135,8 +151,9 @@ class Identification:
 
     Attributes
     ----------
-    status : {"identified", "empirically underidentified", "underidentified"}
-        The second means that other data at this design could determine what these do not.
+    status : {"identified", "empirically underidentified", "underidentified", "unchecked"}
+        The second means that other data at this design could determine what these do not. The
+        last means that the check of a fit failed, as for lack of memory.
     rank : int
         Of the map from the parameters to the distribution of the data, at generic points.
     k_params : int
@@ -162,8 +179,9 @@ class Identification:
         verdict: Verdict,
         eigenvalues: Floats | None = None,
         param_corr: pd.DataFrame | None = None,
+        notes: Sequence[str] = (),
     ) -> None:
-        self._verdict = verdict
+        self._notes = [verdict.advice, *notes]
         self.status, self.rank, self.k_params = verdict.status, verdict.rank, verdict.k_params
         self.flat_parameters = list(verdict.flat_parameters)
         self.flat_directions = list(verdict.flat_directions)
@@ -172,7 +190,8 @@ class Identification:
         self.condition_number: float | None = None
         if eigenvalues is not None:
             ends = eigenvalues[[0, -1]] if len(eigenvalues) else np.ones(2)
-            self.condition_number = float(np.sqrt(ends[0] / ends[1])) if ends[1] else np.inf
+            largest, least = np.sqrt(ends).tolist()
+            self.condition_number = largest / least if least else np.inf
 
     def summary(self) -> Report:
         """The verdict, its evidence and the remedy, to print or export."""
@@ -187,7 +206,7 @@ class Identification:
         tables = [Table("Identification", facts)]
         if self.param_corr is not None and len(pairs := _strongest_pairs(self.param_corr)):
             tables.append(Table.from_frame("Most strongly correlated estimates", pairs))
-        notes = [*self.flat_directions, self._verdict.advice, *self._verdict.notes]
+        notes = [*self.flat_directions, *self._notes]
         return Report(tables, filter(None, notes))
 
     def __repr__(self) -> str:
@@ -231,13 +250,39 @@ def model_identification(design: Design) -> Identification:
 
 
 def check_fit(design: Design, fit: Fit) -> Findings:
-    """The check that follows every fit."""
-    diagnosis, flat, undetermined = diagnose_fit(design.problem, fit)
+    return checked(design, fit)[1]
+
+
+def checked(design: Design, fit: Fit) -> tuple[Fit, Findings]:
+    """The check that follows every fit. A fit that has no finite maximum has not converged."""
+    return _examine(design, fit)[:2]
+
+
+def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
+    problem, none = design.problem, Diagnosis(0, [], {})
+    try:
+        degeneracies = find_degeneracies(design, fit)
+        if any(one.reached for one in degeneracies):
+            diagnosis, flat = none, fit.information[:, :0]
+            undetermined = np.isnan(problem.structure.restrictions.fixed)
+        else:
+            diagnosis, flat, undetermined = diagnose_fit(problem, fit)
+        anchors = weak_anchors(problem, fit, undetermined)
+    except (MemoryError, ValueError) as error:  # a finished fit is worth more than its check
+        message = f"Identification could not be checked: {error or 'too little memory'}"
+        unchecked = Verdict.of(design, none)._replace(status=UNCHECKED, flat_directions=[message])
+        return fit, Findings(fit.information[:, :0], (), (message,)), unchecked
+    causes = [one.cause for one in degeneracies if one.unbounded] + [
+        f"{problem.structure.names[one.pivots[0]]} diverges"
+        for one in diagnosis.found
+        if one.cause is Cause.DIVERGENCE
+    ]
+    if causes:
+        message = f"there is no finite maximum, since {listed(causes, '; ')}"
+        fit = replace(fit, status=Status.DIVERGED, message=message)
+    words = Verdict.of(design, diagnosis, degeneracies)
     lacking = tuple(np.flatnonzero(undetermined).tolist())
-    if not (diagnosis.found or design.cautions):
-        return Findings(flat, lacking)
-    words = Verdict.of(design, diagnosis)
-    return Findings(flat, lacking, words.warnings, words.notes)
+    return fit, Findings(flat, lacking, words.warnings, (*words.notes, *anchors)), words
 
 
 def identification(estimate: Estimate) -> Identification:
@@ -265,7 +310,8 @@ def identification(estimate: Estimate) -> Identification:
         fit.information / fitted_weight_scale(estimate), fit.jacobian[rows], estimate.findings.flat
     )
     corr = estimate.cov_params / np.outer(estimate.bse, estimate.bse)
-    return Identification(verdict(estimate), eigenvalues, pd.DataFrame(corr, index, index))
+    param_corr = pd.DataFrame(corr, index, index)
+    return Identification(verdict(estimate), eigenvalues, param_corr, estimate.findings.notes)
 
 
 def on_boundary(estimate: Estimate) -> list[str]:
@@ -284,9 +330,9 @@ def verdict(estimate: Estimate) -> Verdict:
         return Verdict(**estimate.kept.verdict)
     design, fit = estimate.model_design, estimate.maximum
     if not (estimate.findings.warnings or estimate.findings.notes):
-        return Verdict.of(design, Diagnosis(0, [], fit.values))
+        return Verdict.of(design, Diagnosis(0, [], {}))
     with threads():
-        return Verdict.of(design, diagnose_fit(design.problem, fit)[0])
+        return _examine(design, fit)[2]
 
 
 def identified_rank(estimate: Estimate) -> int:
