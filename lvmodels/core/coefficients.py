@@ -17,6 +17,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.differentiation import Jet, join
 from lvmodels.core.parameterisation import Parameterisation, printed_parameterisation
 from lvmodels.core.problem import Problem
+from lvmodels.core.roles import least_dispersions
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.transforms import (
     ONE,
@@ -77,7 +78,7 @@ class CoefficientMap:
         self.pieces: list[_Piece] = []
         self.n_operands = len(parameterisation.origin)
         structure, terms = problem.structure, problem.terms
-        multipliers, sources = self._multipliers(), self._sources(on_factors)
+        multipliers, sources = self._multipliers(problem), self._sources(on_factors)
 
         self.live = live = problem.all_live(on_factors)
         dimensions = live.shape[1] - 1
@@ -127,16 +128,21 @@ class CoefficientMap:
             self.n_operands += size
         return entries
 
-    def _multipliers(self) -> Ints:
+    def _multipliers(self, problem: Problem) -> Ints:
         """The operand for each parameter, and last the constant's."""
         transform = self.parameterisation.transform
         multipliers = np.append(
             np.arange(len(transform.logs)), len(self.parameterisation.origin) + ONE
         )
         printed = np.flatnonzero(transform.structure.of_kind(Kind.DISPERSION) & ~transform.logs)
-        multipliers[printed] = self._add(
-            lambda working: working[printed].log(), len(printed), printed
-        )
+
+        def logarithms(working: Jet) -> Jet:
+            dispersions = working[printed]
+            if (absent := dispersions.value == 0).any():
+                dispersions = dispersions + absent * least_dispersions(problem)[printed]
+            return dispersions.log()
+
+        multipliers[printed] = self._add(logarithms, len(printed), printed)
         if ordered_cuts := transform.ordered_cuts:
             inputs = np.append(ordered_cuts.cuts, ordered_cuts.lowest)
             multipliers[ordered_cuts.cuts] = self._add(

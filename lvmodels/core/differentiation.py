@@ -14,8 +14,8 @@ from lvmodels.arrays import Floats, Ints
 Curvature = Callable[[Floats], Floats | float]
 
 # A squared pivot below this is rounding; the factor then reproduces the matrix to its root.
-_ZERO_PIVOT = 1e-14
-_SINGULAR_SLACK = 1e-6  # what the rest of such a column may hold: ten times that root
+_ZERO_PIVOT = 1e-15
+_SINGULAR_SLACK = 1e-6  # what the rest of such a column may hold: thirty times that root
 # Nothing is subtracted in a complex step, so it can be so small that its square is lost.
 COMPLEX_STEP = 1e-30
 

@@ -9,6 +9,10 @@ from lvmodels.core.problem import Problem, Section
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Kind, Structure
 
+# A residual SD of this share of the response's changes variances by 1e-12, and leaves the Hessian
+# four digits. Other dispersions are lost in rounding at the second.
+_LEAST_SIGMA, _LEAST_DISPERSION = 1e-6, 1e-30
+
 
 def column_sizes(section: Section) -> Floats:
     """Each column's root mean square, in units of a large change in its predictor."""
@@ -19,6 +23,22 @@ def column_sizes(section: Section) -> Floats:
         size = np.sqrt(squares / max(len(predictor.design), 1)) / unit
         sizes[predictor.columns] = np.maximum(sizes[predictor.columns], size)
     return sizes
+
+
+def dispersion_units(problem: Problem) -> Floats:
+    """For each parameter that is a normal response's SD, the response's own SD; otherwise 0."""
+    units = np.zeros(len(problem.structure.parameters) + 1)
+    for section in problem.sections:
+        if section.family.normal and len(section.y):
+            own = section.terms.parameter[section.terms.column >= section.predictors[1].start]
+            units[own] = np.fmax(units[own], section.family.predictor_units(section.y)[0])
+    return units[:-1] * problem.structure.of_kind(Kind.DISPERSION)
+
+
+def least_dispersions(problem: Problem) -> Floats:
+    """For each parameter, what stands in for it if it is a dispersion of zero."""
+    units = dispersion_units(problem)
+    return np.where(units > 0, _LEAST_SIGMA * units, _LEAST_DISPERSION)
 
 
 def cut_gaps(problem: Problem) -> Floats:

@@ -53,7 +53,7 @@ class Parameter:
 
     @property
     def range(self) -> Range:
-        """An SD or a correlation can lie at an end of its range; a dispersion cannot."""
+        """An estimate can lie at an end of its range."""
         return _RANGES.get(self.kind, Range.REAL)
 
 

@@ -1,5 +1,7 @@
 """Estimates at the edge of their range."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
@@ -12,19 +14,23 @@ from lvmodels.estimate.objective import Objective, Point
 _NEAR, _NEAR_IN_SE, _NEAR_ALONE, _ZERO = 0.01, 0.05, 0.02, 1e-6
 # Singular, as far as the climb gets: one correlation's gap, an eigenvalue, and a part in its axis.
 _PERFECT, _SINGULAR, _INVOLVED = 1e-7, 1e-6, 1e-3
+# No climb that converged leaves more log-likelihood than this.
+_MOST_LEFT = 1e-3
 
 
 def _find_boundary(
     structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
 ) -> tuple[Floats, tuple[int, ...]]:
-    """The values with such SDs set to zero, and the parameters at an edge."""
+    """The values with such SDs and dispersions set to zero, and the parameters at an edge."""
     free = np.isnan(structure.restrictions.fixed)
     is_sd, is_corr, is_dispersion = (
         structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
     )
     if not (is_sd | is_corr | is_dispersion).any():
         return values, ()
-    signed, axes = np.linalg.eigh(information)
+    scale = np.sqrt(np.maximum(np.abs(information.diagonal()), 1))
+    signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
+    axes /= scale[:, None]
     curvature = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max() + 1e-300)
     along = jacobian @ axes
     se = np.sqrt(np.square(along) @ (1 / curvature))
@@ -52,7 +58,9 @@ def _find_boundary(
             for link in structure.correlations:
                 at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
 
-    snapped = np.where(at_edge & is_sd, 0.0, values)
+    # A dispersion may also be on its way to infinity, as a gamma's shape can.
+    vanishing = is_dispersion & (onward < 0)
+    snapped = np.where(at_edge & (is_sd | vanishing), 0.0, values)
     restrictions = structure.restrictions
     if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
         values = snapped
@@ -77,4 +85,10 @@ def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, t
     values, boundary = _find_boundary(
         structure, order @ values, jacobian, point.information, point.score
     )
+    # The likelihood nears its limit as exp(power * log dispersion), so this much is left to gain.
+    vanished = jacobian[structure.of_kind(Kind.DISPERSION) & (values == 0)]
+    for direction in np.unique(vanished, axis=0) if len(vanished) else ():
+        if (curvature := direction @ point.information @ direction) > 0:
+            gain = (direction @ point.score) ** 2 / curvature
+            point = replace(point, loglike=point.loglike + min(gain, _MOST_LEFT))
     return point, values, jacobian, boundary

@@ -15,6 +15,8 @@ from lvmodels.estimate.objective import Point
 _LONG_STEP = 0.25
 # A shorter step changes the log-likelihood by less than its rounding, which is this share of it.
 _SMALLEST_RADIUS, _ROUNDING = 1e-9, 1e-11
+# Beside this curvature, an ordinary one keeps six digits.
+_SHARPEST = 1e10
 #: For a new attempt, after the radius has shrunk.
 FRESH_RADIUS = 0.5
 
@@ -43,7 +45,10 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
         length, gain = np.linalg.norm(change), float(score @ change) / 2
         if length <= radius and (length < _LONG_STEP or gain > 100 * negligible):
             return NewtonStep(change, gain, gain, None)
-    signed, axes = np.linalg.eigh(information)
+    # Scaled down, a very sharp direction does not drown the digits of the others.
+    scale = np.sqrt(np.maximum(np.abs(information.diagonal()) / _SHARPEST, 1))
+    signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
+    axes /= scale[:, None]
     floor = 1e-15 * max(np.abs(signed).max(), 1e-100)
     curvature, slope = np.maximum(np.abs(signed), floor), score @ axes
     slope[(np.abs(slope) > _LONG_STEP * curvature) & (slope**2 < 2 * negligible * curvature)] = 0

@@ -1,5 +1,6 @@
 """The log-likelihood as a function of the optimiser's coordinates."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.parameterisation import Parameterisation, optimiser_parameterisation
 from lvmodels.core.prepare import Prepared
+from lvmodels.core.roles import least_dispersions
 from lvmodels.core.structure import Kind
 from lvmodels.integrate.integrator import Evaluation, Integrator
 
@@ -58,11 +60,20 @@ class Objective:
         scaled: bool = True,
     ):
         self.prepared, self.parameterisation = prepared, parameterisation
+        if (absent := parameterisation.transform.logs & (values == 0)).any():
+            values = np.where(absent, least_dispersions(prepared.problem), values)
         self.origin = parameterisation.point(values)
+        self._differences: Floats | None = None
         self._maps: dict[type[CoefficientMap], CoefficientMap] = {}
         self.basis = np.eye(parameterisation.size)
         if scaled:
             self.basis = self._scaling(self._map().at(self.origin, 1).jacobian)
+
+    def turned(self, axes: Floats, differences: Floats) -> "Objective":
+        """The same along these axes, with the information from differences of these lengths."""
+        turned = copy(self)
+        turned.basis, turned._differences = self.basis @ axes, differences
+        return turned
 
     def theta(self, x: Floats) -> Floats:
         return self.origin + self.basis @ x
@@ -97,6 +108,8 @@ class Objective:
 
         With ``J = dc/dx``, ``score = g J`` and ``-information = J' H J + sum(g[k] Hessian(c[k]))``.
         """
+        if order == 2 and self._differences is not None:
+            return self._by_differences(integrator, x, by_cluster, self._differences, central=True)
         theta, first = self.theta(x), bool(order or by_cluster)
         mapped = self._map(integrator.coefficient_map).at(theta, max(order, first))
         if not np.isfinite(mapped.value).all():
@@ -123,15 +136,23 @@ class Objective:
         """`at` of order 2, by differences of the score if the integrator's Hessian is not its."""
         if not integrator.approximate_hessian:
             return self.at(integrator, x, 2, by_cluster)
-        point = self.at(integrator, x, 1, by_cluster)
+        return self._by_differences(integrator, x, by_cluster, DIFFERENCE_STEP, central=False)
+
+    def _by_differences(
+        self, rule: Integrator, x: Floats, by_cluster: bool, lengths: Floats | float, central: bool
+    ) -> Point:
+        point = self.at(rule, x, 1, by_cluster)
         if point.score is None:
             return point
         rows = np.zeros((len(x), len(x)))
-        for row, step in zip(rows, DIFFERENCE_STEP * np.eye(len(x)), strict=True):
-            for sign in 1, -1:  # the second only at the edge of the parameter space
-                if (moved := self.at(integrator, x + sign * step, 1).score) is not None:
-                    row[:] = (point.score - moved) / (sign * DIFFERENCE_STEP)
-                    break
+        for row, step in zip(rows, lengths * np.eye(len(x)), strict=True):
+            sides = []
+            for move in step, -step:  # one may be outside the parameter space
+                if (central or not sides) and (
+                    moved := self.at(rule, x + move, 1).score
+                ) is not None:
+                    sides.append((point.score - moved) / move.sum())
+            row += sum(sides) / max(len(sides), 1)
         return replace(point, information=(rows + rows.T) / 2)
 
     def tangent(self, theta: Floats) -> Floats:
@@ -181,11 +202,15 @@ class Objective:
             start += len(column)
         return np.vstack(rows) / np.sqrt(len(rows))
 
-    def _scaling(self, jacobian: Floats) -> Floats:
+    def _scaling(self, jacobian: Floats, whole: Floats | None = None) -> Floats:
+        """``whole`` is the Jacobian before fixed effects took up a part, which may be all."""
         if not self.parameterisation.size:
             return self.basis
         change = self._in_predictor_units(jacobian)
         length = np.linalg.norm(change, axis=0)
+        if whole is not None:
+            before = np.linalg.norm(self._in_predictor_units(whole), axis=0)
+            length = np.where(length > _NO_CHANGE * before, length, before)
         length[length == 0] = 1
         change /= length
         triangle, failed = linalg.lapack.dpotrf(change.T @ change)
@@ -231,7 +256,7 @@ class _Centred(Objective):
         length = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
         #: (fixed coordinates, coefficients): the least-squares fit of a change by the fixed part.
         self._taken_up = np.linalg.pinv(columns / length, _NO_CHANGE) @ weighted / length[:, None]
-        self.basis = self._scaling(here.jacobian @ self.tangent(self.origin))
+        self.basis = self._scaling(here.jacobian @ self.tangent(self.origin), here.jacobian)
 
     def theta(self, x: Floats) -> Floats:
         theta = super().theta(x)

@@ -1,0 +1,401 @@
+"""The same model with covariates measured from the data, and the exact way back.
+
+A covariate such as a date is all but parallel to the constant, and its square and interactions to
+lower terms. Each such *effect* ``E`` is replaced by ``E - sum(a[q] * E[q])``, which changes
+nothing if the coefficient of each ``E[q]`` is free to take up ``a[q]`` times that of ``E``. So::
+
+    b[q] = b'[q] - a[q] * b         for parameters, with a dispersion as its logarithm
+    Cov(eta) = A Cov(eta') A'       for random coefficients, with A the same map
+
+The map is unit triangular, so it leaves a restricted likelihood as it is too.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.problem import Predictor, Problem, Section, Terms
+from lvmodels.core.structure import Kind, Structure, arrow_table
+from lvmodels.core.transforms import TINY
+
+# An effect is far if earlier ones leave under this share of its length, which costs the Hessian two
+# digits. Under the second share, what they leave is rounding.
+_FAR, _ROUNDING = 0.1, 4e-15
+# A loading's column lies among the fixed effects if they leave under this share of it.
+_SPANNED = 1e-10
+# What stands in for an SD of zero, and a complex step that is small even beside that.
+_LEAST_SD, _STEP = 1e-70, 1e-100
+
+
+class Source(NamedTuple):
+    """What multiplies an effect, as in `Terms`."""
+
+    parameter: int
+    variable: int
+    covariate: int
+
+
+class Shift(NamedTuple):
+    """These parameters take up these multiples of a source."""
+
+    source: Source
+    takers: Ints
+    amounts: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Recentred:
+    """A well-conditioned ``problem``, whose values are called *inner*; build it with `recentre`."""
+
+    problem: Problem
+    shifts: tuple[Shift, ...] = ()
+    mixing: Floats | None = None  # (variables, variables): A, if it is not the identity
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether inner values are the printed ones."""
+        return not self.shifts and self.mixing is None
+
+    def inner(self, values: Floats) -> Floats:
+        """From printed values, in the last axis. NaN spreads only to what depends on it."""
+        return self._convert(values, 1)
+
+    def printed(self, inner: Floats) -> Floats:
+        return self._convert(inner, -1)
+
+    def inner_jacobian(self, values: Floats, jacobian: Floats) -> Floats:
+        """(parameters, coordinates), from that of the printed values."""
+        return self._convert(values + 1j * _STEP * jacobian.T, 1).imag.T / _STEP
+
+    def printed_jacobian(self, inner: Floats, jacobian: Floats) -> Floats:
+        return self._convert(inner + 1j * _STEP * jacobian.T, -1).imag.T / _STEP
+
+    @np.errstate(all="ignore")
+    def _convert(self, values: Floats, sign: int) -> Floats:
+        if self.is_plain:
+            return values
+        structure, values = self.problem.structure, values.copy()
+        logs = structure.of_kind(Kind.DISPERSION)
+        for source, takers, amounts in self.shifts[::sign]:
+            change = sign * amounts * _multiplier(structure, source, values)[..., None]
+            old = values[..., takers]
+            values[..., takers] = np.where(logs[takers], old * np.exp(change), old + change)
+        if self.mixing is not None:
+            _mix(structure, values, self.mixing if sign < 0 else np.linalg.inv(self.mixing))
+        return values
+
+
+def _multiplier(structure: Structure, source: Source, values: Floats) -> Floats:
+    """The source's parameter, times any total effect of its covariate on its variable."""
+
+    def total(variable: int) -> Floats | float:
+        direct = [one for one in structure.regressions if one[:2] == (variable, source.covariate)]
+        paths = [one for one in structure.paths if one.target == variable]
+        return sum(values[..., one.parameter] for one in direct) + sum(
+            values[..., one.parameter] * total(one.source) for one in paths
+        )
+
+    own = values[..., source.parameter] if source.parameter >= 0 else np.ones(values.shape[:-1])
+    return own if source.covariate < 0 else own * total(source.variable)
+
+
+def _mix(structure: Structure, values: Floats, mixing: Floats) -> None:
+    """Overwrite the SDs and correlations with those of ``mixing @ eta``."""
+    identity = np.eye(len(mixing))
+    changed = np.count_nonzero(mixing, axis=1) > 1
+    involved = structure.correlated @ changed
+    sds = np.array([variable.sd for variable in structure.variables])
+    links = arrow_table(structure.correlations)
+    first, second, parameters = links[:, involved[links[0]] & involved[links[1]]]
+    correlations = identity * np.ones_like(values[..., :1, None])
+    correlations[..., first, second] = correlations[..., second, first] = values[..., parameters]
+
+    def variances(rows: Floats) -> Floats:
+        return (rows @ correlations * rows).sum(axis=-1)
+
+    rows = mixing * np.where(involved, values[..., sds] + _LEAST_SD, 1)[..., None, :]
+    lengths = np.sqrt(variances(rows) + _LEAST_SD**2)
+    rows = np.where(changed[:, None], rows / lengths[..., None], identity)
+    values[..., sds[changed]] = (lengths - lengths.real * (lengths.real < _LEAST_SD**0.5))[
+        ..., changed
+    ]
+    first, second, parameters = links[:, changed[links[0]] | changed[links[1]]]
+    one, other = rows[..., first, :], rows[..., second, :]
+    # As a distance from 1 or -1, which is all that a distant origin leaves of a correlation.
+    sign = np.copysign(1, (one @ correlations * other).sum(axis=-1).real)
+    values[..., parameters] = sign * (1 - variances(one - sign[..., None] * other) / 2)
+
+
+def recentre(problem: Problem) -> Recentred:
+    """The problem itself, unless some effect is far from the origin and others can take that up."""
+    if not any(_has_far_column(problem.structure, section) for section in problem.sections):
+        return Recentred(problem)
+    return _Recentring(problem).result()
+
+
+def _shares_columns(section: Section) -> bool:
+    return sum(predictor.design.shape[1] for predictor in section.predictors) > section.n_columns
+
+
+def _has_far_column(structure: Structure, section: Section) -> bool:
+    """A quick test, which may raise a false alarm."""
+    if _shares_columns(section):
+        design = np.vstack([predictor.design for predictor in section.predictors])
+        differences = _designs(section)[0][1]
+        lengths = np.einsum("ij,ij->j", design, design)
+        return _has_small_pivot(differences.T @ differences, lengths)
+    terms, with_cuts = section.terms, bool(section.family.n_cuts)
+    used = np.zeros(section.n_columns, dtype=bool)
+    used[terms.column] = True
+    if with_cuts and section.predictors[0].design.shape[1]:
+        is_loading = np.append(structure.of_kind(Kind.LOADING), False)[terms.parameter]
+        used[:] = np.bincount(terms.column, ~is_loading | (terms.covariate >= 0), len(used))
+    for number, predictor in enumerate(section.predictors):
+        design, own = predictor.design, used[predictor.columns]
+        if with_cuts and not number and own.any():
+            cut = section.predictors[section.family.cuts][0].design
+            design, own = np.hstack([cut, design]), np.append(np.ones(cut.shape[1], bool), own)
+        if np.count_nonzero(own) > 1:
+            gram = (design.T @ design)[own][:, own]
+            if _has_small_pivot(gram, gram.diagonal()):
+                return True
+    return False
+
+
+def _has_small_pivot(gram: Floats, squares: Floats) -> bool:
+    triangle, failed = lapack.dpotrf(gram + np.diag(squares == 0))
+    return bool(failed or (triangle.diagonal() ** 2 < _FAR**2 * squares).any())
+
+
+def _designs(section: Section) -> list[tuple[slice, Floats]]:
+    """Each predictor's columns and design; for a choice, the differences that alone matter.
+
+    The location's design ends with the columns of any cuts.
+    """
+    first, *others = section.predictors
+    if _shares_columns(section):
+        return [(first.columns, np.vstack([one.design - first.design for one in others]))]
+    cuts = section.predictors[section.family.cuts][:1] if section.family.n_cuts else ()
+    location = np.hstack([first.design, *(cut.design for cut in cuts)]) if cuts else first.design
+    return [(first.columns, location), *((one.columns, one.design) for one in others)]
+
+
+Place = tuple[int, int]  # a section, and one of its `_designs`
+
+
+@dataclass(eq=False)
+class _Effect:
+    """A column in each of some places."""
+
+    takers: tuple[int, ...] = ()  # the parameters, or the variable, that can add a multiple of it
+    columns: dict[Place, Floats] = field(default_factory=dict)
+    short: dict[Place, Floats] = field(default_factory=dict)  # few rows with the same products
+    changed: bool = False
+
+    def subtract(self, other: "_Effect", amount: float) -> None:
+        self.changed = True
+        for place in other.columns:
+            self.columns[place] = self.columns[place] - amount * other.columns[place]
+            self.short[place] = self.short[place] - amount * other.short[place]
+
+
+class _Recentring:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.structure = problem, problem.structure
+        self.effects: dict[Source, _Effect] = defaultdict(_Effect)
+        # By variable: all cuts falling together, as an effect on the location.
+        self.falling: dict[int, dict[tuple[int, ...], _Effect]] = defaultdict(dict)
+        self.designs = [_designs(section) for section in problem.sections]
+        self.shifts: list[Shift] = []
+        self.mixing = np.eye(len(self.structure.variables))
+        self.free: Bools = ~self.structure.restrictions.matrix.any(axis=0)
+        for mixture in self.structure.mixtures:  # all classes keep one reference row
+            self.free[mixture.member] = self.free[mixture.member].all(axis=0)
+        for number, section in enumerate(problem.sections):
+            for part, (columns, design) in enumerate(self.designs[number]):
+                self._read(section, (number, part), columns, design)
+
+    def result(self) -> Recentred:
+        is_loading = self.structure.of_kind(Kind.LOADING)
+        groups: dict[int, list[Source]] = defaultdict(list)
+        for source in sorted(self.effects):
+            if source.covariate < 0 <= source.parameter and not is_loading[source.parameter]:
+                groups[source.variable].append(source)
+                self.effects[source].takers = (source.parameter,) * int(self.free[source.parameter])
+        # Explained parts go first, while the fixed effects are still as the user wrote them.
+        fixed = [*self.falling[-1].values(), *(self.effects[one] for one in groups[-1])]
+        for source in [one for one in self.effects if one.covariate >= 0]:
+            self._centre_explained(source, fixed)
+        for variable, sources in groups.items():
+            for source, takers, amounts in self._sweep(sources, [*self.falling[variable].values()]):
+                self.shifts.append(Shift(source, takers, amounts))
+        for block in self._random_blocks():
+            for source, takers, amounts in self._sweep(block, []):
+                self._record_random(source.variable, takers, amounts)
+        sections = tuple(map(self._rewritten, range(len(self.designs))))
+        mixing = self.mixing if np.count_nonzero(self.mixing) > len(self.mixing) else None
+        found = Recentred(replace(self.problem, sections=sections), tuple(self.shifts), mixing)
+        return replace(found, problem=replace(found.problem, structure=self._structure(found)))
+
+    def _read(self, section: Section, place: Place, columns: slice, design: Floats) -> None:
+        short, terms = np.linalg.qr(design, mode="r"), section.terms
+
+        def add(effect: _Effect, column: int, weight: float) -> None:
+            for own, matrix in (effect.columns, design), (effect.short, short):
+                new = matrix[:, column] if weight == 1 else weight * matrix[:, column]
+                own[place] = own[place] + new if place in own else new
+
+        for term in np.flatnonzero((terms.column >= columns.start) & (terms.column < columns.stop)):
+            source = Source(*(int(entry[term]) for entry in terms[1:4]))
+            add(self.effects[source], terms.column[term] - columns.start, terms.weight[term])
+        for extra in range(design.shape[1] - (columns.stop - columns.start)):
+            cuts = section.predictors[section.family.cuts]
+            own = np.isin(terms.column, [cut.start + extra for cut in cuts])
+            for variable in np.unique(terms.variable[own]).tolist():
+                takers = terms.parameter[own & (terms.variable == variable)]
+                if len(takers) == len(cuts) and self.free[takers].all():
+                    key = tuple(takers.tolist())
+                    effect = self.falling[variable].setdefault(key, _Effect(key))
+                    add(effect, columns.stop + extra, -1)
+
+    def _sweep(self, sources: list[Source], earlier: list[_Effect]) -> list[Shift]:
+        """Gram-Schmidt in order, on those effects that need it."""
+        effects, shifts = earlier + [self.effects[source] for source in sources], []
+        if not sources:
+            return []
+        stacked = _stack(effects)
+        padded = np.vstack([stacked, np.zeros((len(effects),) * 2)])
+        left = np.abs(np.linalg.qr(padded, mode="r").diagonal())
+        for number in np.flatnonzero(left < _FAR * np.linalg.norm(stacked, axis=0)):
+            if number < len(earlier):
+                continue
+            effect = effects[number]
+            others, amounts, share = _regress(effect, effects[:number])
+            if _ROUNDING < share < _FAR and others:
+                for other, amount in zip(others, amounts, strict=True):
+                    effect.subtract(other, amount)
+                shifts.append(_shift(sources[number - len(earlier)], others, amounts))
+        return shifts
+
+    def _centre_explained(self, source: Source, fixed: list[_Effect]) -> None:
+        """Take a structural covariate's mean out of its product with a loading's column."""
+        effect, loading = self.effects[source], self.effects.get(source._replace(covariate=-1))
+        if loading is None or loading.columns.keys() != effect.columns.keys():
+            return
+        product, column = _stack([effect, loading]).T
+        mean = product @ column / (column @ column + TINY)
+        if np.linalg.norm(product - mean * column) < _FAR * np.linalg.norm(product):
+            others, amounts, share = _regress(loading, fixed, _SPANNED)
+            if share < _SPANNED:
+                effect.subtract(loading, mean)
+                self.shifts.append(_shift(source, others, mean * amounts))
+
+    def _random_blocks(self) -> list[list[Source]]:
+        """Random coefficients with a free joint distribution and no part in any path."""
+        structure, variables = self.structure, self.structure.variables
+        direct = np.eye(len(variables), dtype=bool)
+        first, second, parameters = arrow_table(structure.correlations)
+        direct[first, second] = direct[second, first] = self.free[parameters]
+        linked = {link.target for link in structure.paths + structure.regressions}
+        linked |= {link.source for link in structure.paths}
+        blocks = defaultdict(list)
+        for number, variable in enumerate(variables):
+            source, block = Source(-1, number, -1), structure.correlated[number]
+            own = list(variable.locations) or [variable.sd]
+            if source in self.effects and number not in linked and direct[block][:, block].all():
+                self.effects[source].takers = (number,) * int(self.free[own].all())
+                blocks[variable.level, -1 if variable.locations else block.argmax()].append(source)
+        return list(blocks.values())
+
+    def _record_random(self, number: int, takers: Ints, amounts: Floats) -> None:
+        variables = self.structure.variables
+        if variables[number].sd >= 0:
+            self.mixing[:, number] -= self.mixing[:, takers] @ amounts
+        for point, location in enumerate(variables[number].locations):
+            own = np.array([variables[taker].locations[point] for taker in takers])
+            self.shifts.append(Shift(Source(location, -1, -1), own, amounts))
+
+    def _structure(self, found: Recentred) -> Structure:
+        """The reference rows of class membership move with its covariates."""
+        mixtures = []
+        for mixture in self.structure.mixtures:
+            for member in mixture.member[:1]:
+                units = np.eye(len(self.free))[member]
+                mixture = replace(
+                    mixture, reference=found.printed(units)[:, member] @ mixture.reference
+                )
+            mixtures.append(mixture)
+        return replace(self.structure, mixtures=tuple(mixtures))
+
+    def _rewritten(self, number: int) -> Section:
+        """The section with a column for each changed effect, and without those that it leaves."""
+        section = self.problem.sections[number]
+        rows, designs, start = list(zip(*section.terms, strict=True)), [], 0
+        terms: list[tuple[int, int, int, int, float]] = []
+        for part, (columns, design) in enumerate(self.designs[number]):
+            distinct: dict[bytes, tuple[int, Floats]] = {}
+            done = set()
+            for column, *key, weight in rows:
+                source = Source(*key)
+                if not columns.start <= column < columns.stop or source in done:
+                    continue
+                entries = design[:, column - columns.start]
+                if self.effects[source].changed:
+                    entries, weight = self.effects[source].columns[number, part], 1.0
+                    done.add(source)
+                place, _ = distinct.setdefault(entries.tobytes(), (len(distinct), entries))
+                terms.append((start + place, *source, weight))
+            kept = [entries for _, entries in distinct.values()]
+            designs.append(np.reshape(kept, (len(kept), len(design))).T)
+            start += len(kept)
+        starts = list(accumulate((design.shape[1] for design in designs), initial=0))
+        if _shares_columns(section):
+            others = np.split(designs[0], len(section.predictors) - 1)
+            designs, starts = [np.zeros_like(others[0]), *others], [0] * len(section.predictors)
+        offsets = [predictor.offset for predictor in section.predictors]
+        table = np.reshape(terms, (-1, 5)).T
+        column, parameter, variable, covariate = table[:4].astype(int)
+        return replace(
+            section,
+            predictors=tuple(map(Predictor, starts, designs, offsets)),
+            terms=Terms(column, parameter, variable, covariate, table[4].copy()),
+        )
+
+
+def _stack(effects: list[_Effect]) -> Floats:
+    """(rows, effects), with the products that the effects have over all their places."""
+    heights = {place: len(short) for effect in effects for place, short in effect.short.items()}
+    starts = dict(zip(heights, accumulate(heights.values(), initial=0), strict=False))
+    stacked = np.zeros((sum(heights.values()), len(effects)))
+    for column, effect in zip(stacked.T, effects, strict=True):
+        for place, short in effect.short.items():
+            column[starts[place] : starts[place] + len(short)] = short
+    return stacked
+
+
+def _regress(
+    effect: _Effect, among: list[_Effect], least: float = 0.0
+) -> tuple[list[_Effect], Floats, float]:
+    """The effects that can take up a part of this one, how much, and the share that they leave.
+
+    A part under that share, or under ``least``, is not worth taking.
+    """
+    others = [one for one in among if one.takers and one.short.keys() <= effect.short.keys()]
+    stacked = _stack([effect, *others])
+    lengths = np.linalg.norm(stacked, axis=0) + TINY
+    target, columns = stacked[:, 0] / lengths[0], stacked[:, 1:] / lengths[1:]
+    parts = np.linalg.lstsq(columns, target, rcond=_ROUNDING)[0]
+    share = float(np.linalg.norm(target - columns @ parts))
+    kept = np.flatnonzero(np.abs(parts) > max(share, least))
+    parts = np.linalg.lstsq(columns[:, kept], target, rcond=_ROUNDING)[0]
+    return [others[k] for k in kept], parts * lengths[0] / lengths[1:][kept], share
+
+
+def _shift(source: Source, others: list[_Effect], amounts: Floats) -> Shift:
+    takers = np.array([taker for other in others for taker in other.takers], dtype=int)
+    return Shift(source, takers, amounts.repeat([len(other.takers) for other in others]))
