@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
+from threading import Lock
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +28,28 @@ def _blas() -> ThreadpoolController:
     # faults of fresh temporaries double the time of a pass.
     np.empty(30 << 20, dtype=np.uint8)
     return ThreadpoolController().select(user_api="blas")
+
+
+class _OneBlasThread:
+    """BLAS's limit belongs to the process: the first thread in sets it, and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limit = Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit.enter_context(_blas().limit(limits=1))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.close()
+
+
+_one_blas_thread = _OneBlasThread()
 
 
 @cache
@@ -55,7 +78,7 @@ def threads(n_jobs: int | None = None) -> Iterator[None]:
             cleanup.callback(made.shutdown, cancel_futures=True)
             return made
 
-        cleanup.enter_context(_blas().limit(limits=1))
+        cleanup.enter_context(_one_blas_thread)
         cleanup.callback(_pool.reset, _pool.set(pool))
         yield
 
@@ -97,12 +120,14 @@ def map_jobs(
     the engine's records, and take any randomness from its item.
     """
     from joblib import Parallel, delayed, effective_n_jobs
+    from joblib.parallel import get_active_backend
 
+    streams = get_active_backend()[0].supports_return_generator
     own_threads = None if effective_n_jobs(n_jobs) == 1 else 1
     jobs = (delayed(_run)(function, item, own_threads) for item in items)
     results = []
     with threads():
-        for result in Parallel(n_jobs, return_as="generator")(jobs):
+        for result in Parallel(n_jobs, return_as="generator" if streams else "list")(jobs):
             results.append(result)
             if done:
                 done(result)

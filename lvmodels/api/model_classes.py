@@ -10,6 +10,7 @@ from patsy import EvalEnvironment
 from lvmodels.api.model import LatentModel
 from lvmodels.data.dataset import Dataset
 from lvmodels.design.design import Design
+from lvmodels.spec.advice import MODEL_KEYWORDS, advising
 from lvmodels.spec.arguments import read_arguments
 from lvmodels.spec.spec import Latent
 
@@ -99,8 +100,9 @@ _ENTRIES = {
         "the selection of the levels above.",
     ),
     "weight_scaling": (
-        '{None, "size", "effective"}',
-        "Scale the rows' sampling weights to sum to their cluster's size or effective size.",
+        '{"auto", "size", "effective", None}',
+        "Scale the rows' sampling weights to sum to their cluster's size or effective size, or\n"
+        'not at all. ``"auto"`` is ``"size"`` within clusters that have latent variables.',
     ),
     "subset": ("array-like, optional", "Booleans, or labels of the index, for the rows to use."),
     "missing": (
@@ -120,7 +122,7 @@ def _design_from(arguments: Mapping[str, Any], wide: bool, **implied: Any) -> De
     """The design for the ``locals()`` of a ``from_formula``, and what its class implies."""
     namespace = arguments["eval_env"]
     if not isinstance(namespace, Mapping):
-        namespace = EvalEnvironment.capture(namespace, reference=2).namespace
+        namespace = EvalEnvironment.capture(namespace, reference=3).namespace
     table = Dataset.read(arguments["data"], arguments["subset"])
     spec = read_arguments({**arguments, **implied}, wide, table.name_of)
     return Design.build(spec, table, namespace)
@@ -174,6 +176,7 @@ class GLLAMM(LatentModel):
     """
 
     @classmethod
+    @advising(MODEL_KEYWORDS)
     @_document_arguments
     def from_formula(
         cls,
@@ -199,7 +202,7 @@ class GLLAMM(LatentModel):
         membership: Mapping[str, str] | None = None,
         freq_weights: Any = None,
         sampling_weights: Any = None,
-        weight_scaling: str | None = None,
+        weight_scaling: str | None = "auto",
         subset: Any = None,
         missing: str = "drop",
         eval_env: Any = 0,
@@ -236,6 +239,7 @@ class FactorModel(LatentModel):
     """
 
     @classmethod
+    @advising(MODEL_KEYWORDS)
     @_document_arguments
     def from_formula(
         cls,
@@ -261,7 +265,7 @@ class FactorModel(LatentModel):
         membership: str | Mapping[Any, str] | None = None,
         freq_weights: Any = None,
         sampling_weights: Any = None,
-        weight_scaling: str | None = None,
+        weight_scaling: str | None = "auto",
         subset: Any = None,
         missing: str = "drop",
         eval_env: Any = 0,
@@ -304,6 +308,7 @@ class BinomialFactorModel(FactorModel):
     """
 
     @classmethod
+    @advising(MODEL_KEYWORDS)
     @_document_arguments
     def from_formula(  # type: ignore[override]
         cls,
@@ -325,7 +330,7 @@ class BinomialFactorModel(FactorModel):
         membership: str | Mapping[Any, str] | None = None,
         freq_weights: Any = None,
         sampling_weights: Any = None,
-        weight_scaling: str | None = None,
+        weight_scaling: str | None = "auto",
         subset: Any = None,
         missing: str = "drop",
         eval_env: Any = 0,
@@ -362,6 +367,7 @@ class BinomialNormalModel(LatentModel):
     """
 
     @classmethod
+    @advising(MODEL_KEYWORDS)
     @_document_arguments
     def from_formula(
         cls,
@@ -379,7 +385,7 @@ class BinomialNormalModel(LatentModel):
         scale: str | None = None,
         freq_weights: Any = None,
         sampling_weights: Any = None,
-        weight_scaling: str | None = None,
+        weight_scaling: str | None = "auto",
         subset: Any = None,
         missing: str = "drop",
         eval_env: Any = 0,
@@ -412,6 +418,7 @@ class LatentClassModel(LatentModel):
     """
 
     @classmethod
+    @advising(MODEL_KEYWORDS)
     @_document_arguments
     def from_formula(
         cls,
@@ -431,7 +438,7 @@ class LatentClassModel(LatentModel):
         thresholds: str | None = None,
         freq_weights: Any = None,
         sampling_weights: Any = None,
-        weight_scaling: str | None = None,
+        weight_scaling: str | None = "auto",
         subset: Any = None,
         missing: str = "drop",
         eval_env: Any = 0,

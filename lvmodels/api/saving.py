@@ -41,6 +41,7 @@ _RUN = (
     *("values", "loglikes", "draws", "window", "starts"),
     *("covariance", "effective_share", "information_rule"),
 )
+_REQUEST = ("df", "columns", "clusters", "strata", "sampled", "population")
 _KEPT = ("data_facts", "ratios", "icc", "items", "shares", "verdict", "weight_scale")
 
 
@@ -53,6 +54,7 @@ def to_plain(estimate: Estimate) -> Plain:
         "covariance": estimate.covariance,
         "cov_type": estimate.request.cov_type,
         "cov_units": estimate.request.units,
+        "cov_design": _fields(estimate.request, _REQUEST),
         "findings": _fields(estimate.findings, _FINDINGS),
         "rotation": rotation and _rotation_to_plain(rotation),
         "mcem": estimate.mcem and _fields(estimate.mcem, _RUN),
@@ -76,7 +78,7 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
         nobs=nobs,
         maximum=_fit_from_plain(plain["fit"]),
         parameters=ShownParameters(**plain["parameters"]),
-        request=CovarianceRequest(plain["cov_type"], plain["cov_units"]),
+        request=CovarianceRequest(plain["cov_type"], plain["cov_units"], **plain["cov_design"]),
         covariance=plain["covariance"],
         findings=Findings(**plain["findings"]),
         rotation=plain["rotation"] and _rotation_from_plain(plain["rotation"]),
@@ -90,6 +92,7 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
 def without_rows(estimate: Estimate) -> Estimate:
     """The estimate as it would open from a file without its rows."""
     plain = to_plain(estimate) | {"kept": _fields(_kept(estimate), _KEPT)}
+    plain["cov_design"] = _fields(estimate.request, ("df", "columns"))
     source = LazyDesign(estimate.model_design.without_rows())
     return from_plain(plain, source, estimate.model_name, estimate.nobs)
 
@@ -164,6 +167,7 @@ def _from_format_1(plain: Plain) -> Plain:
     return plain | {
         "fit": _fit_from_format_1(plain["fit"]),
         "cov_units": plain["cov_description"].partition(" over ")[2],
+        "cov_design": {},
         "rotation": rotation,
         "mcem": extras.get("mcem"),
         "npml": extras.get("npml", False),

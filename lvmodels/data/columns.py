@@ -1,7 +1,6 @@
 """Columns in two clean forms: a NumPy array of numbers or booleans, or codes with labels."""
 
 import re
-from datetime import date
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.text import listing, plain_label, tidy_text
+from lvmodels.data.plain_labels import index_from_plain, index_to_plain
+from lvmodels.text import listing, tidy_text
 
 Rows = Ints | slice
 EVERY_ROW = slice(None)
@@ -32,8 +32,13 @@ class Coded(NamedTuple):
 Column = Floats | Coded
 
 
-def clean(series: pd.Series, name: str) -> Column:
-    """A private copy. Blank text is missing, as in Stata and SPSS."""
+def clean(series: pd.Series, name: str, labels: bool = False) -> Column:
+    """A private copy. Blank text is missing, as in Stata and SPSS.
+
+    Decimals become floats unless they are ``labels``.
+    """
+    if isinstance(series.dtype, pd.ArrowDtype) and hasattr(series.dtype.pyarrow_dtype, "ordered"):
+        series = series.array.__arrow_array__().to_pandas()  # type: ignore[attr-defined]
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         codes = np.array(series.array.codes)  # type: ignore[attr-defined]
@@ -43,7 +48,9 @@ def clean(series: pd.Series, name: str) -> Column:
             return np.array(series.to_numpy(), dtype=float)
         return series.to_numpy(dtype=float, na_value=np.nan, copy=True)
     if dtype.kind in "iub" and (isinstance(dtype, np.dtype) or not series.hasnans):
-        return np.array(series.to_numpy(), dtype=bool if dtype.kind == "b" else np.int64)
+        values = series.to_numpy()
+        if dtype.kind != "u" or values.max(initial=0) <= np.iinfo(np.int64).max:
+            return np.array(values, dtype=bool if dtype.kind == "b" else np.int64)
     try:
         codes, found = pd.factorize(series)
         levels = found if dtype.kind in "mM" else pd.Index(found.tolist(), tupleize_cols=False)
@@ -53,7 +60,8 @@ def clean(series: pd.Series, name: str) -> Column:
             f"Column {name!r} must hold numbers or labels of one kind ({error}). Convert it."
         ) from None
     coded = _without_blanks(Coded(np.append(ranks, -1)[codes], levels))
-    if coded.levels.inferred_type in ("floating", "mixed-integer-float", "decimal"):
+    kind = coded.levels.inferred_type
+    if kind in ("floating", "mixed-integer-float") or (kind == "decimal" and not labels):
         return np.append(coded.levels.to_numpy(dtype=float), np.nan)[coded.codes]
     return coded
 
@@ -178,6 +186,21 @@ def refuse_numbers_as_text(column: Coded, name: str, otherwise: str = "") -> Non
     )
 
 
+def refuse_rounded(column: Column, name: str, dtype: Any = None) -> None:
+    """Refuse labels so large that floats of this type cannot tell neighbours apart."""
+    if isinstance(column, Coded) or column.dtype.kind != "f":
+        return
+    digits = 24 if getattr(dtype, "itemsize", None) == 4 and dtype.kind == "f" else 53
+    large = column[(np.abs(column) >= 2.0**digits) & np.isfinite(column)]
+    if len(large):
+        raise ValueError(
+            f"{name!r} holds labels such as {large[0]:.0f} as floats, which have lost their last "
+            "digits, so different labels may have merged. One missing value makes pandas read "
+            f"integers so. Read them again as text, with dtype={{{name!r}: str}}; if they are "
+            "right as they are, use .astype('category')."
+        )
+
+
 def spelt_alike(column: Coded, loosely: bool = True) -> list[Any]:
     """The first set of text levels that differ only in spacing or in how accents are encoded.
 
@@ -228,36 +251,3 @@ def column_from_plain(plain: Any) -> Column:
 
 def coded_from_plain(plain: dict[str, Any]) -> Coded:
     return Coded(**{**plain, "levels": index_from_plain(plain["levels"])})
-
-
-def index_to_plain(index: pd.Index) -> dict[str, Any]:
-    if isinstance(index, pd.MultiIndex):
-        return {"parts": [index_to_plain(index.get_level_values(k)) for k in range(index.nlevels)]}
-    plain: dict[str, Any] = {"name": None if index.name is None else plain_label(index.name)}
-    if isinstance(index, pd.RangeIndex):
-        return plain | {"range": [index.start, index.stop, index.step]}
-    if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
-        return plain | {"values": index.tz_convert(None).to_numpy(), "zone": str(index.tz)}
-    if isinstance(index.dtype, np.dtype) and index.dtype.kind != "O":
-        return plain | {"values": index.to_numpy()}
-    labels = index.tolist()
-    if labels and all(type(label) is date for label in labels):
-        return plain | {"days": [label.toordinal() for label in labels]}
-    missing = index.isna().tolist()
-    values = [
-        None if gap else plain_label(label) for label, gap in zip(labels, missing, strict=True)
-    ]
-    return plain | {"values": values}
-
-
-def index_from_plain(plain: dict[str, Any]) -> pd.Index:
-    if "parts" in plain:
-        return pd.MultiIndex.from_arrays([index_from_plain(part) for part in plain["parts"]])
-    if "range" in plain:
-        return pd.Index(range(*plain["range"]), name=plain["name"])
-    if "days" in plain:
-        return pd.Index([date.fromordinal(day) for day in plain["days"]], name=plain["name"])
-    if "zone" in plain:
-        moments = pd.DatetimeIndex(plain["values"], name=plain["name"], tz="UTC")
-        return moments.tz_convert(plain["zone"])
-    return pd.Index(plain["values"], name=plain["name"])

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Bools
+from lvmodels.arrays import Bools, Ints
 from lvmodels.data.columns import (
     EVERY_ROW,
+    Coded,
     Column,
     Rows,
     clean,
     column_from_plain,
     column_to_plain,
     gaps,
-    index_from_plain,
-    index_to_plain,
+    refuse_rounded,
     to_pandas,
 )
+from lvmodels.data.plain_labels import index_from_plain, index_to_plain
 from lvmodels.text import listing, suggestion
 
 
@@ -29,6 +30,7 @@ class Dataset:
     def __init__(self, index: pd.Index, columns: dict[str, Column]) -> None:
         self.index = index
         self.columns = columns
+        self.labelling: dict[str, Column] = {}  # others that were asked for, to label clusters
         self._gaps: dict[str, Bools | None] = {}
         self._frame: pd.DataFrame | None = None
         self._places: dict[str, list[int]] = {}  # negative: a level of the index, from the end
@@ -51,23 +53,42 @@ class Dataset:
         return len(self.index)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.columns or name in self._places
+        return name in self.columns or name in self._places or name in self.labelling
 
     def __getitem__(self, name: str) -> Column:
         if name not in self.columns:
             self.columns[name] = self.peek(name, name)
+            self.labelling.pop(name, None)
         return self.columns[name]
 
     def peek(self, values: Any, argument: str) -> Column:
-        """A column by name, or from a value for each row of the user's frame; it is not kept."""
+        """A column by name, which is then saved, or from a value for each row of the frame."""
         if not isinstance(values, str):
             return self._clean(self._series(values, argument), argument)
-        if values in self.columns:
-            return self.columns[values]
-        return self._clean(self._original(values), values)
+        if values not in self.columns and values not in self.labelling:
+            self.labelling[values] = self._clean(self._original(values), values)
+        return self._holder(values)[values]
 
-    def _clean(self, series: pd.Series, name: str) -> Column:
-        return clean(series if self._chosen is EVERY_ROW else series.iloc[self._chosen], name)
+    def _holder(self, name: str) -> dict[str, Column]:
+        return self.columns if name in self.columns else self.labelling
+
+    def labels(self, values: Any, argument: str) -> Column:
+        """As `peek`, with every digit of every label."""
+        column = self.peek(values, argument)
+        named = isinstance(values, str)
+        is_float = not isinstance(column, Coded) and column.dtype.kind == "f"
+        if is_float and self._frame is not None and (not named or values in self._places):
+            series = self._original(values) if named else self._series(values, argument)
+            if series.dtype.kind == "O":
+                column = self._clean(series, argument, labels=True)
+            refuse_rounded(column, values if named else argument, series.dtype)
+        if named:
+            self._holder(values)[values] = column
+        return column
+
+    def _clean(self, series: pd.Series, name: str, labels: bool = False) -> Column:
+        chosen = series if self._chosen is EVERY_ROW else series.iloc[self._chosen]
+        return clean(chosen, name, labels)
 
     def _original(self, name: str) -> pd.Series:
         if self._frame is None or name not in self._places:
@@ -88,7 +109,7 @@ class Dataset:
                 f"{argument} must be the name of a column, or have a value for each of the "
                 f"{len(index):,} rows; got a {type(values).__name__} of shape {np.shape(values)}."
             )
-        return pd.Series(values, index=index)
+        return pd.Series(_as_column(values), index=index)
 
     def absent(self, name: str) -> ValueError:
         known = {**self.columns, **self._places}
@@ -123,8 +144,15 @@ class Dataset:
             return name
         while name in self:
             name += "_"
-        self.columns[name] = self._clean(series, argument)
+        read = self.labels if argument in ("groups", "choice_set") else self.peek
+        self.columns[name] = read(series, argument)
         return name
+
+    def whole(self) -> tuple["Dataset", Ints]:
+        """The user's frame before ``subset``, and where this one's rows stand in it."""
+        if self._frame is None or self._chosen is EVERY_ROW:
+            return self, np.arange(len(self))
+        return Dataset.read(self._frame), np.arange(len(self._frame))[self._chosen]
 
     def gaps(self, name: str) -> Bools | None:
         if name not in self._gaps:
@@ -167,35 +195,66 @@ class Dataset:
         return Dataset(pd.RangeIndex(0), {name: np.empty(0) for name in self.columns})
 
     def to_plain(self) -> dict[str, Any]:
-        columns = {name: column_to_plain(column) for name, column in self.columns.items()}
-        return {"index": index_to_plain(self.index), "columns": columns}
+        columns, labelling = (
+            {name: column_to_plain(column) for name, column in kept.items()}
+            for kept in (self.columns, self.labelling)
+        )
+        return {"index": index_to_plain(self.index), "columns": columns, "labelling": labelling}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Dataset":
-        columns = {name: column_from_plain(column) for name, column in plain["columns"].items()}
-        return cls(index_from_plain(plain["index"]), columns)
+        dataset = cls(index_from_plain(plain["index"]), {})
+        dataset.columns, dataset.labelling = (
+            {name: column_from_plain(column) for name, column in plain.get(key, {}).items()}
+            for key in ("columns", "labelling")
+        )
+        return dataset
 
 
 def as_frame(data: Any) -> pd.DataFrame:
     if isinstance(data, pd.DataFrame):
         return data
     if hasattr(data, "to_pandas"):
-        frame = data.to_pandas()
-        # Polars and Arrow list unordered categories as they first appear, which means nothing.
-        for name, dtype in frame.dtypes.items():
-            if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered:
-                frame[name] = frame[name].cat.reorder_categories(dtype.categories.sort_values())
-        return frame
+        return _from_arrow(data)
     if isinstance(data, pd.Series):
         return pd.DataFrame([data])
     if isinstance(data, dict):
-        return pd.DataFrame(data if any(map(np.ndim, data.values())) else [data])
+        if not any(map(np.ndim, data.values())):
+            return pd.DataFrame([data])
+        return pd.DataFrame({name: _as_column(values) for name, values in data.items()})
     if isinstance(data, np.ndarray) and data.dtype.names:
         return pd.DataFrame(data)
     raise ValueError(
         f"data must be a DataFrame or a dict of columns, not a {type(data).__name__}. "
         "Build one with pandas, for example with pd.read_csv."
     )
+
+
+def _from_arrow(data: Any) -> pd.DataFrame:
+    """A table or a column of Polars or Arrow."""
+    frame = pd.DataFrame(data.to_pandas())
+    # They list unordered categories as they first appear, unless pandas gave them an order.
+    from_pandas = getattr(getattr(data, "schema", None), "pandas_metadata", None)
+    for name, column in frame.items():
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            if not column.cat.ordered and not from_pandas:
+                frame[name] = column.cat.reorder_categories(column.cat.categories.sort_values())
+        elif _may_be_rounded(column):
+            frame[name] = pd.DataFrame(data.to_pandas(integer_object_nulls=True))[name]
+    return frame
+
+
+def _may_be_rounded(column: pd.Series) -> bool:
+    """Whether a gap may have turned integers into floats that cannot hold them."""
+    return column.dtype == float and column.hasnans and bool(column.abs().max() >= 2**53)
+
+
+def _as_column(values: Any) -> Any:
+    if hasattr(values, "to_pandas"):
+        return _from_arrow(values).iloc[:, 0].array
+    if isinstance(values, list) and _may_be_rounded(pd.Series(values)):
+        return np.array(values, dtype=object)
+    return values
 
 
 def _aligned(series: pd.Series, index: pd.Index, argument: str) -> pd.Series:

@@ -1,7 +1,6 @@
 """One Python expression of a formula, evaluated on a table."""
 
 import ast
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -27,14 +26,9 @@ from lvmodels.data.columns import (
 )
 from lvmodels.data.dataset import Dataset
 from lvmodels.data.scope import Scope, repeats
+from lvmodels.spec.advice import function_advice
 from lvmodels.spec.formula import BAR_SYNTAX
 from lvmodels.text import listing, unquote
-
-_FROM_R = {
-    "cbind": "Write 'successes + failures ~ ...'.",
-    "factor": "Write C(x).",
-    "offset": "Pass offset=column.",
-}
 
 
 def parse(code: str) -> ast.expr:
@@ -45,6 +39,8 @@ def parse(code: str) -> ast.expr:
     is_or = isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.BitOr)
     if "|" in code and (tree is None or is_or):
         raise ValueError(f"{code!r} cannot stand here. {BAR_SYNTAX}")
+    if tree is None and code.startswith("as.factor("):
+        raise ValueError(f"{code!r} is R's. Write C{code.removeprefix('as.factor')}.")
     if tree is None:
         raise ValueError(
             f"{code!r} is neither a column nor an expression. Write a column name that has "
@@ -52,7 +48,10 @@ def parse(code: str) -> ast.expr:
         )
     for node in ast.walk(tree):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
-            raise ValueError(f"In {code!r}, ^ is Python's exclusive or. Write a power as I(x**2).")
+            raise ValueError(
+                f"In {code!r}, ^ is Python's exclusive or. Write a power as I(x**2), and all "
+                "interactions of two terms as (a + b + c)**2."
+            )
     return tree
 
 
@@ -62,11 +61,12 @@ class Expression:
     def __init__(self, code: str, dataset: Dataset, scope: Scope) -> None:
         self.code = code
         self.names: list[str] = []  # taken from the caller
+        self.needs = self.names  # those that new rows need, once summaries are numbers
         self._dataset, self._scope = dataset, scope
         self._rowwise = False  # it can be computed for any rows
         self._values: Column | None = None  # on the fitted rows, in case it cannot
         self._aliases: dict[str, str] = {}  # column by identifier in the rewritten code
-        self._categories: dict[str, Coded] = {}  # of columns whose order the code may read
+        self.categories: dict[str, Coded] = {}  # of columns whose order the code may read
         name = unquote(code)
         self.column = name if name in dataset else None
         if self.column is None and (name != code.strip() or name.isidentifier()):
@@ -74,16 +74,16 @@ class Expression:
             if self.column is None:
                 raise dataset.absent(name)
         if self.column is None:
-            self._tree = self._bind(parse(code), dataset)
+            self.tree = self._bind(parse(code), dataset)
         self.columns = [self.column] if self.column else list(self._aliases.values())
 
-    def _bind(self, node: ast.expr, dataset: Dataset, called: bool = False) -> ast.expr:
+    def _bind(self, node: ast.expr, dataset: Dataset, call: ast.Call | None = None) -> ast.expr:
         """Give columns private names, so that one called ``C`` or ``log`` hides no function."""
         if isinstance(node, ast.Name):
-            column = None if called else self._scope.column(node.id, dataset)
+            column = None if call else self._scope.column(node.id, dataset)
             if column is None and not self._scope.capture(node.id):
-                if called:
-                    advice = _FROM_R.get(node.id, "Import it, or use NumPy's, as in np.log(x).")
+                if call:
+                    advice = function_advice(node.id, call)
                     raise ValueError(
                         f"{self.code!r} calls {node.id!r}, which is not defined. {advice}"
                     )
@@ -108,14 +108,16 @@ class Expression:
                 f"{self.code!r} has a lambda or comprehension, which formulas do not allow. "
                 "Compute it as a column of the data."
             )
-        return _map_children(node, lambda child, field: self._bind(child, dataset, field == "func"))
+        return _map_children(
+            node, lambda child, field: self._bind(child, dataset, node if field == "func" else None)
+        )
 
     def learn(self, dataset: Dataset, rows: Rows, frequencies: Floats | None = None) -> Column:
         """Evaluate on the fitted rows, and keep the means, knots and so on that they give."""
         if self.column is not None or self._scope.loses(self.names):
             return self.evaluate(dataset, rows)
         self._fitted = np.arange(len(dataset))[rows]
-        self._categories = {
+        self.categories = {
             name: column._replace(codes=np.arange(0))
             for name in self.columns
             if isinstance(column := dataset[name], Coded)
@@ -124,25 +126,26 @@ class Expression:
         data, index = self._data(dataset, rows)
         code = self._frozen(data)
         passes = self._prepare(code)
-        if frequencies is not None and (passes or code != ast.unparse(self._tree)):
+        if frequencies is not None and (passes or code != ast.unparse(self.tree)):
             repeated = self._data(dataset, np.repeat(self._fitted, repeats(frequencies)))[0]
             self._memorize(repeated, self._prepare(self._frozen(repeated)))
         else:
             self._memorize(data, passes)
         values = self._compute(data, index)
         self._rowwise = gaps(values) is None and self._is_rowwise(values)
-        if not self._rowwise or self._scope.perishable(self.names):
+        if not self._rowwise or self._scope.perishable(self.needs):
             self._values = values
         return values
 
     def _frozen(self, data: dict[str, pd.Series]) -> str:
         environment = EvalEnvironment([self._scope.namespace])
-        tree = _map_children(self._tree, lambda child, _: _freeze(child, data, environment))
+        tree = _map_children(self.tree, lambda child, _: _freeze(child, data, environment))
         return ast.unparse(tree)
 
     def _prepare(self, code: str) -> int:
         """Set up patsy's stateful transforms; they need this many passes over the data."""
         self._factor = EvalFactor(code)
+        self.needs = [name for name in self.names if name in _names(ast.parse(code))]
         self._state: dict[str, Any] = {}
         environment = EvalEnvironment([self._scope.namespace])
         return self._factor.memorize_passes_needed(self._state, environment)
@@ -157,8 +160,10 @@ class Expression:
         if kept is not None and np.isin(positions, self._fitted).all():
             return take(kept, np.searchsorted(self._fitted, positions))
         cause = "its value in one row depends on the other rows"
-        if self._scope.loses(self.names):
-            cause = f"it uses {listing(self._scope.loses(self.names))}, which could not be saved"
+        if lost := self._scope.loses(self.needs):
+            cause = f"it uses {listing(lost)}, which could not be saved or went with the data"
+        elif not len(self._dataset):
+            cause += ", or on labels that went with the data"
         raise ValueError(
             f"{self.code!r} cannot be computed for new data: {cause}. Make it a column of the "
             "data, and fit with that column."
@@ -167,16 +172,20 @@ class Expression:
     def memory(self) -> dict[str, Any]:
         """What `learn` kept, as plain data."""
         memory: dict[str, Any] = {}
-        if self._rowwise and not self._scope.perishable(self.names):
+        if self._rowwise and not self._scope.perishable(self.needs):
             states = {name: _portable(kept) for name, kept in self._state["transforms"].items()}
             memory |= {"code": self._factor.code, "transforms": states}
-            memory["categories"] = {k: column_to_plain(v) for k, v in self._categories.items()}
+            memory["categories"] = {k: column_to_plain(v) for k, v in self.categories.items()}
         if self._values is not None:
             memory |= {"rows": self._fitted, "values": column_to_plain(self._values)}
         return memory
 
-    def without_rows(self, empty: Dataset) -> "Expression":
+    def without_rows(self, empty: Dataset, scope: Scope, barred: bool) -> "Expression":
+        """If ``barred``, it also forgets what it needs for new rows."""
         bare = copy(self)
+        bare._scope = scope
+        if barred or scope.loses(self.needs):
+            bare._rowwise, bare.categories = False, {}
         bare._dataset, bare._fitted, bare._values = empty, np.arange(0), None
         return bare
 
@@ -184,7 +193,7 @@ class Expression:
         if "code" in memory:
             self._rowwise = True
             self._prepare(memory["code"])
-            self._categories = {k: coded_from_plain(v) for k, v in memory["categories"].items()}
+            self.categories = {k: coded_from_plain(v) for k, v in memory["categories"].items()}
             for name, state in memory["transforms"].items():
                 vars(self._state["transforms"][name]).update(state)
         if "values" in memory:
@@ -200,7 +209,7 @@ class Expression:
 
     def _read(self, dataset: Dataset, name: str, rows: Rows) -> Any:
         """A column's values; ordered categories are the fitted ones, whatever new data declare."""
-        values, fitted = to_pandas(take(dataset[name], rows)), self._categories.get(name)
+        values, fitted = to_pandas(take(dataset[name], rows)), self.categories.get(name)
         if fitted is None or dataset is self._dataset:
             return values
         codes, labels = pd.factorize(values)
@@ -263,8 +272,7 @@ class Expression:
 
     def _same_alone(self, values: Column, few: Ints) -> bool:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                alone = self._compute(*self._data(self._dataset, self._fitted[few]))
+            alone = self._compute(*self._data(self._dataset, self._fitted[few]))
         except ValueError:
             return False
         among = take(values, few)
@@ -287,6 +295,10 @@ def _labels(column: Column) -> list[Any]:
     return coded.levels[coded.codes].tolist()
 
 
+def _names(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
 def _map_children(node: Any, change: Any) -> Any:
     """A copy of a syntax node with ``change(child, field)`` for each child expression."""
 
@@ -302,9 +314,10 @@ def _map_children(node: Any, change: Any) -> Any:
 
 def _freeze(node: ast.expr, data: dict[str, pd.Series], environment: EvalEnvironment) -> ast.expr:
     """Replace summaries such as ``x.mean()`` by their values, so that new data reuse them."""
-    if isinstance(node, ast.Call):
+    is_entry = isinstance(node, ast.Subscript) and _names(node).isdisjoint(data)
+    if is_entry or isinstance(node, ast.Call):
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with np.errstate(all="ignore"):
                 value = environment.eval(ast.unparse(node), inner_namespace=data)
         except Exception:  # evaluating the whole expression reports it
             return node

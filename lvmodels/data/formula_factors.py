@@ -156,9 +156,9 @@ class FormulaFactor:
         if "codings" in memory:
             self._contrast = _SavedContrast(memory["codings"])
 
-    def without_rows(self, empty: Dataset) -> "FormulaFactor":
+    def without_rows(self, empty: Dataset, scope: Scope, barred: bool) -> "FormulaFactor":
         bare = copy(self)
-        bare.expression = self.expression.without_rows(empty)
+        bare._scope, bare.expression = scope, self.expression.without_rows(empty, scope, barred)
         return bare
 
 

@@ -24,7 +24,7 @@ def label_of(labels: pd.Index, number: int) -> str:
 
 def find_units(dataset: Dataset, groups: Groups, rows: Rows) -> tuple[Ints, pd.Index]:
     """Each row's unit, and the units' labels in order."""
-    parts = [columns.categorise(columns.take(dataset[name], rows)) for name in groups]
+    parts = [columns.categorise(columns.take(dataset.labels(name, name), rows)) for name in groups]
     labels = [_tidy(part.levels).rename(name) for part, name in zip(parts, groups, strict=True)]
     units, count = parts[0].codes, len(labels[0])
     if len(groups) == 1:
@@ -154,7 +154,7 @@ def idle_choices(
     if known.any():
         answers = copy(parsed.responses[0]).learn(dataset, rows[known])
         (coded,) = (
-            [response] if response.categories else with_categories([response], [answers], [False])
+            [response] if response.categories else with_categories([response], [answers], [None])
         )
         chosen[known] = encode(coded, answers, None, rows[known])
     choices, left = np.bincount(sets, chosen), np.bincount(sets, available[rows])

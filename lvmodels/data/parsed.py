@@ -59,10 +59,10 @@ class ParsedSpec:
         self.equations = parse_structural(spec.structural, self._is_latent)
 
         self.responses = [Expression(code, dataset, scope) for code in spec.responses]
-        codes = [code for formula in self._formulas() for code in factor_codes(formula)]
+        codes = [code for formula in self.formulas() for code in factor_codes(formula)]
         self.factors = {code: FormulaFactor(code, dataset, scope) for code in dict.fromkeys(codes)}
 
-    def _formulas(self) -> list[str]:
+    def formulas(self) -> list[str]:
         formulas = [self.fixed, self.spec.scale, self.spec.thresholds, *self.membership.values()]
         formulas += [bar.effects for bar in self.bars]
         formulas += [equation.covariates for equation in self.equations]
@@ -111,8 +111,17 @@ class ParsedSpec:
         for response, kept in zip(self.responses, memory["responses"], strict=True):
             response.recall(kept)
 
-    def without_rows(self, empty: Dataset) -> "ParsedSpec":
+    @property
+    def expressions(self) -> list[Expression]:
+        return [*self.responses, *(factor.expression for factor in self.factors.values())]
+
+    def without_rows(self, empty: Dataset, scope: Scope, barred: set[str]) -> "ParsedSpec":
+        """``barred`` holds the code of expressions that must forget what they learnt."""
         bare = copy(self)
-        bare.factors = {code: factor.without_rows(empty) for code, factor in self.factors.items()}
-        bare.responses = [response.without_rows(empty) for response in self.responses]
+        bare.scope = scope
+        bare.factors = {
+            code: factor.without_rows(empty, scope, factor.expression.code in barred)
+            for code, factor in self.factors.items()
+        }
+        bare.responses = [r.without_rows(empty, scope, r.code in barred) for r in self.responses]
         return bare

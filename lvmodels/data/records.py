@@ -26,6 +26,7 @@ class Response:
     categories: tuple[Any, ...]
     column: str | None  # the frame's column; None if the response is an expression
     failures: str | None = None  # the second column of "successes + failures ~ ..."
+    count_labels: tuple[Any, ...] = ()  # the user's ordered labels for 0, 1, ... successes
 
     def with_categories(self, categories: tuple[Any, ...]) -> "Response":
         several = self.family.support in (Support.ORDERED, Support.UNORDERED)
@@ -40,12 +41,14 @@ class Response:
             "categories": list(self.categories),
             "column": self.column,
             "failures": self.failures,
+            "count_labels": list(self.count_labels),
         }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Response":
         family = family_named(plain["family"], plain["link"])
-        bare = cls(plain["label"], family, (), plain["column"], plain["failures"])
+        counted = tuple(plain.get("count_labels", ()))
+        bare = cls(plain["label"], family, (), plain["column"], plain["failures"], counted)
         return bare.with_categories(tuple(plain["categories"]))
 
     @property

@@ -1,5 +1,8 @@
 """Responses by their family's support: their categories, their coding and their range."""
 
+import re
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,10 +10,12 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.data import columns
 from lvmodels.data.columns import Coded, Column, Rows
+from lvmodels.data.dataset import Dataset
 from lvmodels.data.formula_factors import match_levels
 from lvmodels.data.limits import MAX_CATEGORIES
 from lvmodels.data.records import Response
 from lvmodels.display.labels import listed
+from lvmodels.exceptions import warn
 from lvmodels.families import Support
 from lvmodels.spec.spec import Spec, for_item
 from lvmodels.text import label_text, listing, plain_label
@@ -21,6 +26,7 @@ _OPEN_RANGES = {
     Support.POSITIVE: (0, np.inf, "be above zero"),
     Support.UNIT_INTERVAL: (0, 1, "lie strictly between 0 and 1"),
 }
+_HIGH_CODE = re.compile(r"[7-9]|([5-9])\1+|9+\d|8+9")
 
 
 def describe(response: Response) -> str:
@@ -54,13 +60,14 @@ def distribution_text(response: Response, spec: Spec) -> str:
 
 
 def with_categories(
-    responses: list[Response], answers: list[Column], has_trials: list[bool]
+    responses: list[Response], answers: list[Column], trials: list[Floats | None]
 ) -> list[Response]:
     """The responses with the categories that their answers show."""
     found = [
-        _categories(response, column, counted)
-        for response, column, counted in zip(responses, answers, has_trials, strict=True)
+        _categories(response, column, counted is not None)
+        for response, column, counted in zip(responses, answers, trials, strict=True)
     ]
+    responses = list(map(_with_count_labels, responses, answers, trials))
     pairs = {two for r, two in zip(responses, found, strict=True) if r.family.support in _YES_OR_NO}
     for number, response in enumerate(responses):
         if len(found[number]) == 1:
@@ -70,6 +77,66 @@ def with_categories(
                 raise ValueError(_one_value(response, found[number][0]))
             found[number] = fitting[0]
     return [r.with_categories(own) for r, own in zip(responses, found, strict=True)]
+
+
+def _with_count_labels(response: Response, column: Column, trials: Floats | None) -> Response:
+    """Ordered labels count successes from 0, those that nobody chose included."""
+    if trials is None or not isinstance(column, Coded):
+        return response
+    labels, numeric = _labels(column), columns.holds_numbers(column)
+    if column.ordered and (trials == len(labels) - 1).all():
+        counts = tuple(range(len(labels)))
+        return response if labels == counts else replace(response, count_labels=labels)
+    if not numeric and not columns.holds_numbers(used := columns.categorise(column)):
+        columns.refuse_numbers_as_text(used, response.label)
+        raise ValueError(
+            f"The {response.family} response {describe(response)} has {len(labels)} labels, "
+            f"{listing(labels)}, for {trials.max():g} trials. It must hold numbers, or a label for "
+            "each count from 0, lowest first: pd.Categorical(column, categories=[...], "
+            "ordered=True), with trials= one less than the number of categories."
+        )
+    return response
+
+
+def warn_of_codes(responses: Iterable[Response], dataset: Dataset) -> None:
+    """Warn of ordered answers that look like a survey's codes for "refused" or "not asked"."""
+    found: dict[str, list[float]] = {}
+    for response in responses:
+        declared = response.column and getattr(dataset[response.column], "ordered", False)
+        scores = None if declared else response.scores
+        if scores is not None and (codes := _stray_codes(scores)):
+            found[response.label] = codes
+    if found:
+        codes = sorted({code for own in found.values() for code in own})
+        warn(
+            f"The answers to {listing(found)} include {', '.join(map(label_text, codes))}, far "
+            "from the rest, and each is fitted as a category at the end of the scale. If it stands "
+            "for a missing answer, replace it with NaN; if not, make the column an ordered "
+            "pd.Categorical."
+        )
+
+
+def _stray_codes(scores: Floats) -> list[float]:
+    """Values such as -9, 9 and 99 that a gap parts from the others."""
+    scores = np.sort(scores)
+    if scores[0] == -scores[-1] and np.array_equal(scores, -scores[::-1]) and scores[-1] < 9:
+        return []
+    high = [bool(_HIGH_CODE.fullmatch(label_text(score))) for score in scores.tolist()]
+    best: list[float] = []
+    for start in range(int((scores < 0).sum()) + 1):
+        for stop in range(len(scores), start + 1, -1):
+            steps = np.diff(scores[start:stop])
+            gaps = [scores[k] - scores[k - 1] for k in (start, stop) if 0 < k < len(scores)]
+            # An uneven scale, such as 1, 2, 4, 8, has wide steps of its own.
+            widest = steps.max() * (1 if np.ptp(steps) == 0 else 2)
+            stray = [*scores[:start].tolist(), *scores[stop:].tolist()]
+            # A lone 7 or 8 just past the end is more likely the top of a sparse scale.
+            near = stop < len(scores) and scores[-1] < 9 and gaps[-1] < 3
+            if len(stray) > len(best) and min(gaps) > widest and not near:
+                best = stray
+            if not high[stop - 1]:
+                break
+    return best
 
 
 def _one_value(response: Response, value: Any) -> str:
@@ -128,7 +195,8 @@ def _yes_and_no(response: Response, column: Column) -> tuple[Any, ...]:
         columns.refuse_numbers_as_text(coded, response.label)
         raise ValueError(
             f"The {response.family} response {describe(response)} has {len(levels)} values: "
-            f"{listing(levels)}. Recode it to two, or use family='ordinal' or 'multinomial'."
+            f"{listing(levels)}. Recode it to two, give trials= if they are ordered counts, or "
+            "use family='ordinal' or 'multinomial'."
         )
     return levels
 
@@ -137,6 +205,9 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
     """The engine's ``y`` for the answers in these rows."""
     if response.categories:
         return match_levels(column, response.categories, response.label, rows).astype(float)
+    labels = response.count_labels
+    if labels and (isinstance(column, Coded) or not isinstance(labels[0], str)):
+        column = match_levels(column, labels, response.label, rows)
     y, support = columns.numbers(column, response.label), response.family.support
     if support in _OPEN_RANGES:
         low, high, rule = _OPEN_RANGES[support]

@@ -171,7 +171,7 @@ def _read_responses(
     answers = reader.answers(0) if purpose.responses else []
     if learning:
         _check_arguments(parsed, responses)
-        responses = with_categories(responses, answers, [own is not None for own in trials])
+        responses = with_categories(responses, answers, trials)
     observed = []
     for number, (response, rows) in enumerate(zip(responses, selection.observed, strict=True)):
         in_table, size, sets = selection.in_table(rows), len(values.rows[rows]), None

@@ -6,10 +6,11 @@ Anything else is lost, so what was computed with it is saved instead.
 
 import builtins
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from importlib import import_module
-from types import ModuleType
+from operator import attrgetter
+from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class Scope:
         """Keep a name's value, and say whether it has one."""
         if name not in self.values and name in self._caller:
             value = self._caller[name]
-            self.values[name] = deepcopy(value) if _is_plain(value) else value
+            self.values[name] = deepcopy(value) if is_plain(value) else value
         return name in self.namespace or name in self.lost or hasattr(builtins, name)
 
     @property
@@ -88,11 +89,18 @@ class Scope:
         """Whether saving would lose any of these names."""
         values = [self.values[name] for name in names if name in self.values]
         return bool(self.loses(names)) or any(
-            not _is_plain(value) and _import_path(value) is None for value in values
+            not is_plain(value) and _import_path(value) is None for value in values
         )
 
+    def without(self, names: Collection[str]) -> "Scope":
+        """This scope with these names lost."""
+        scope = Scope()
+        scope.values = {name: value for name, value in self.values.items() if name not in names}
+        scope.lost = [*self.lost, *sorted(names)]
+        return scope
+
     def to_plain(self) -> dict[str, Any]:
-        constants = {name: value for name, value in self.values.items() if _is_plain(value)}
+        constants = {name: value for name, value in self.values.items() if is_plain(value)}
         others = {name: value for name, value in self.values.items() if name not in constants}
         paths = {name: _import_path(value) for name, value in others.items()}
         return {
@@ -110,18 +118,18 @@ class Scope:
         scope.values = dict(plain["constants"])
         for name, (module, attribute) in plain["imports"].items():
             found = import_module(module)
-            scope.values[name] = getattr(found, attribute) if attribute else found
+            scope.values[name] = attrgetter(attribute)(found) if attribute else found
         scope.lost = list(plain["lost"])
         return scope
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufU"
     if type(value) is dict:
-        return _is_plain([*value, *value.values()])
+        return is_plain([*value, *value.values()])
     if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
 
 
@@ -134,7 +142,14 @@ def _import_path(value: Any) -> list[str] | None:
     if isinstance(value, ModuleType):
         known = value.__name__.partition(".")[0] in _ALWAYS_INSTALLED
         return [value.__name__, ""] if known else None
-    name = getattr(value, "__name__", None)
+    if isinstance(value, MethodType) and (owner := _import_path(value.__self__)):
+        return [owner[0], f"{owner[1]}.{value.__name__}"]
+    # SciPy's distributions are objects with a name.
+    name = (
+        getattr(value, "__name__", None) or getattr(value, "name", None)
+        if callable(value)
+        else None
+    )
     for module in ("numpy", "math", "patsy", "pandas", "scipy.special", "scipy.stats"):
         if isinstance(name, str) and vars(sys.modules.get(module, builtins)).get(name) is value:
             return [module, name]

@@ -258,9 +258,9 @@ def _long_items(
             item[rows] = match_levels(coded, tuple(r.label for r in responses), name, rows)
     if responses is None:
         _check_item_keys(parsed, labels)
-        first, *second = (expression.column for expression in parsed.responses)
+        first, second, *_ = *(expression.column for expression in parsed.responses), None
         responses = [
-            Response(label, family_of(parsed.spec, label), (), first, *second) for label in labels
+            Response(label, family_of(parsed.spec, label), (), first, second) for label in labels
         ]
     return responses, item
 

@@ -1,10 +1,11 @@
 """Frequency and sampling weights at each level."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.data import columns
 from lvmodels.data.columns import Rows
 from lvmodels.data.dataset import Dataset
@@ -12,8 +13,12 @@ from lvmodels.data.groupings import is_constant_within, read_grouping, unit_valu
 from lvmodels.data.parsed import ParsedSpec, Weight
 from lvmodels.data.records import ZERO_WEIGHT, Grouping
 from lvmodels.data.selection import Selection
+from lvmodels.exceptions import warn
+from lvmodels.spec.spec import ROWS
 
 FIELDS = {"freq_weights": "frequency", "sampling_weights": "sampling"}
+# Mean weights that differ by a smaller share may do so by rounding.
+_SAME_MEAN = 0.01
 
 
 class Weights(NamedTuple):
@@ -114,6 +119,33 @@ def _scale(
         below = np.bincount(clusters, counts * ratio * sampling)
         factors = np.divide(above, below, out=np.ones(len(below)), where=below > 0)
         own["sampling"] = sampling * factors[clusters]
+
+
+def warn_of_discarded(
+    parsed: ParsedSpec, dataset: Dataset, used: Ints, groupings: Sequence[Grouping]
+) -> None:
+    """Warn if scaling evens out clusters' mean weights, and no cluster weight stands for them."""
+    name = parsed.spec.sampling_weights[ROWS]
+    inner = next(grouping for grouping in reversed(groupings) if grouping.name)
+    weights = columns.numbers(columns.take(dataset[name], used), name)
+    counts = row_frequencies(parsed, dataset, used)
+    counts = np.ones(len(used)) if counts is None else counts
+
+    def means(units: Ints) -> Floats:
+        return (np.bincount(units, counts * weights) / np.bincount(units, counts))[units]
+
+    carriers = [np.zeros(len(used), dtype=int)] + [
+        read_grouping(dataset, weight.groups, used).units
+        for weight in parsed.weights
+        if weight.argument == "sampling_weights" and weight.groups
+    ]
+    if np.ptp(means(inner.units) / means(max(carriers, key=np.max))) > _SAME_MEAN:
+        warn(
+            f"The sampling weights {name!r} are scaled to sum to the size of each {inner.name!r}, "
+            "which discards the differences between those clusters' mean weights. Give the "
+            f"clusters their own weight with sampling_weights={{None: {name!r}, {inner.name!r}: "
+            "column}, or choose weight_scaling='size' or None yourself."
+        )
 
 
 def refuse_ambiguous(

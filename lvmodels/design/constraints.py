@@ -20,6 +20,13 @@ _ROUNDING = 1e-8
 _SQUARED_ROUNDING = 1e-13  # the same for the eigenvalues of their products
 
 
+class Reason(NamedTuple):
+    """Why a parameter is fixed or tied."""
+
+    text: str  # empty if it is neither
+    by_user: bool  # by the user's constraints alone, with no anchor from ``identify``
+
+
 class _Row(NamedTuple):
     equality: Equality
     reason: str
@@ -28,7 +35,7 @@ class _Row(NamedTuple):
 
 def restrict(
     spec: Spec, layout: ParameterTable, structure: Structure, aliased: list[str]
-) -> tuple[Structure, tuple[str, ...]]:
+) -> tuple[Structure, tuple[Reason, ...]]:
     """The structure with its restrictions, and why each parameter is fixed or tied."""
     first, later = (
         [_Row(one, f"constraint {one.text}") for one in parse_equalities(texts, structure, aliased)]
@@ -56,7 +63,7 @@ def restrict(
         restrictions = _solve(automatic + rows, structure)
     structure = replace(structure, restrictions=restrictions)
     reasons = _reasons(automatic + rows, restrictions)
-    _check_ranges(structure, layout, reasons)
+    _check_ranges(structure, layout, tuple(reason.text for reason in reasons))
     return structure, reasons
 
 
@@ -231,12 +238,12 @@ def _contradiction(rows: list[_Row], number: int) -> ValueError:
     return ValueError(f"The constraint {last.text!r} contradicts {texts}. {advice}")
 
 
-def _reasons(rows: list[_Row], restrictions: Restrictions) -> tuple[str, ...]:
-    reasons: list[dict[str, None]] = [{} for _ in range(restrictions.matrix.shape[1])]
-    for equality, reason, _ in rows:
+def _reasons(rows: list[_Row], restrictions: Restrictions) -> tuple[Reason, ...]:
+    anchors: list[dict[str, bool]] = [{} for _ in range(restrictions.matrix.shape[1])]
+    for equality, reason, anchor in rows:
         for parameter in equality.weights:
-            reasons[parameter][reason] = None
-    return tuple("; ".join(own) for own in reasons)
+            anchors[parameter][reason] = anchor
+    return tuple(Reason("; ".join(own), bool(own) and not any(own.values())) for own in anchors)
 
 
 def _check_ranges(structure: Structure, layout: ParameterTable, reasons: tuple[str, ...]) -> None:

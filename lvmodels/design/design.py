@@ -15,6 +15,7 @@ from lvmodels.data.columns import EVERY_ROW, to_pandas
 from lvmodels.data.dataset import Dataset
 from lvmodels.data.formula_factors import UnseenLevel
 from lvmodels.data.parsed import ParsedSpec, groups_name
+from lvmodels.data.privacy import parsed_without_rows
 from lvmodels.data.records import (
     NO_RESPONSE,
     ZERO_WEIGHT,
@@ -25,15 +26,18 @@ from lvmodels.data.records import (
     Source,
 )
 from lvmodels.data.regressors import Values, factors_of
+from lvmodels.data.responses import warn_of_codes
 from lvmodels.data.sample import Sample, inner_weights, read_sample
 from lvmodels.data.scope import Scope
 from lvmodels.data.selection import Purpose
-from lvmodels.design.constraints import restrict
+from lvmodels.data.weights import warn_of_discarded
+from lvmodels.design.constraints import Reason, restrict
 from lvmodels.design.latent_variables import find_cautions
 from lvmodels.design.recipe import Recipe
 from lvmodels.design.sections import SectionBuilder
 from lvmodels.exceptions import warn
 from lvmodels.spec.arguments import constraint_list
+from lvmodels.spec.formula import refuse_idle_powers
 from lvmodels.spec.spec import Spec
 from lvmodels.text import listing, suggestion
 
@@ -77,8 +81,8 @@ class Design:
         "correlated" (an item's own effect), or "class" (a class indicator).
     covariates : tuple of Covariate
         The structural covariates.
-    reasons : tuple of str
-        For each parameter, why it is fixed or tied; empty if it is neither.
+    causes : tuple of Reason
+        For each parameter, why it is fixed or tied; `reasons` has their text.
     terms : dict
         For each term of the formula, its fixed effects' numbers among the parameters.
     aliased : tuple of str
@@ -89,7 +93,7 @@ class Design:
 
     spec: Spec
     problem: Problem
-    reasons: tuple[str, ...]
+    causes: tuple[Reason, ...]
     used: Ints
     dropped: dict[str, Ints]
     missing_cells: int
@@ -106,7 +110,12 @@ class Design:
         scope = Scope(namespace)
         parsed = ParsedSpec(spec, dataset, scope)
         scope.release()
+        for formula in parsed.formulas():
+            refuse_idle_powers(formula)
         design = cls._from_recipe(spec, dataset, *Recipe.learn(parsed, dataset))
+        warn_of_codes(design.responses, dataset)
+        if spec.scaled_unasked:
+            warn_of_discarded(parsed, dataset, design.used, design.groupings)
         if design.aliased:
             warn(
                 "Left out of the model, as each one's column is zero or a linear combination of "
@@ -118,9 +127,9 @@ class Design:
     def _from_recipe(
         cls, spec: Spec, dataset: Dataset, recipe: Recipe, sample: Sample | None
     ) -> "Design":
-        structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
+        structure, causes = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         rows = _row_fields(recipe, structure, sample)
-        return cls(spec=spec, reasons=reasons, recipe=recipe, dataset=dataset, **rows)
+        return cls(spec=spec, causes=causes, recipe=recipe, dataset=dataset, **rows)
 
     @cached_property
     def frame(self) -> pd.DataFrame:
@@ -143,6 +152,10 @@ class Design:
     @property
     def loadings(self) -> tuple[tuple[Loading, ...], ...]:
         return self.recipe.layout.loadings
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        return tuple(cause.text for cause in self.causes)
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -193,10 +206,13 @@ class Design:
         return pd.DataFrame(columns, index=self.recipe.parsed.factors[factor].levels)
 
     def column(self, values: Any, argument: str = "groups") -> pd.Series:
-        """Any column of the user's frame, or an array as long as it, on the rows of `frame`."""
+        """Any column of the user's frame, or an array as long as it, on the rows of `frame`.
+
+        A column that is asked for by name is saved with the model.
+        """
         name = values if isinstance(values, str) else getattr(values, "name", None)
         return pd.Series(
-            to_pandas(self.dataset.peek(values, argument)), self.index, name=name, copy=True
+            to_pandas(self.dataset.labels(values, argument)), self.index, name=name, copy=True
         )
 
     def level_of(self, groups: str | None) -> int:
@@ -216,9 +232,9 @@ class Design:
         """This design with further constraints. It shares the arrays."""
         later = self.spec.later_constraints + constraint_list(constraints)
         spec, recipe = replace(self.spec, later_constraints=later), self.recipe
-        structure, reasons = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
+        structure, causes = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         problem = replace(self.problem, structure=structure)
-        return replace(self, spec=spec, problem=problem, reasons=reasons)
+        return replace(self, spec=spec, problem=problem, causes=causes)
 
     def respecify(self, **changes: Any) -> "Design":
         """The same data under a spec with these fields changed.
@@ -283,8 +299,8 @@ class Design:
 
     def without_rows(self) -> "Design":
         """The model alone, which `for_data` can still apply to new rows."""
-        dataset = self.dataset.without_rows()
-        recipe = replace(self.recipe, parsed=self.recipe.parsed.without_rows(dataset))
+        parsed = parsed_without_rows(self.recipe.parsed, self.dataset, self.used, self.groupings)
+        dataset, recipe = self.dataset.without_rows(), replace(self.recipe, parsed=parsed)
         rows = _no_rows(recipe, self.problem.structure)
         rows["nobs"] = self.nobs
         return replace(self, recipe=recipe, dataset=dataset, **rows)

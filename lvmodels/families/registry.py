@@ -1,5 +1,6 @@
 """The families that a model can name."""
 
+import re
 from typing import TypeVar
 
 from lvmodels.families.base import Family
@@ -8,6 +9,25 @@ from lvmodels.text import suggestion
 F = TypeVar("F", bound=type[Family])
 
 _BY_NAME: dict[str, type[Family]] = {}  # aliases too
+
+# What to use for other programs' names, which are in lower case and without punctuation.
+_ELSEWHERE = {
+    "nbinom2 nbinom nb nb2 nbinomial negbinomial negativebinomial": "family='negbin'",
+    "nbinom1 nb1 quasipoisson": "family='negbin' for overdispersed counts; its variance is "
+    "quadratic in the mean, not linear",
+    "nominal categorical mlogit mnlogit multinom": "family='multinomial'",
+    "graded grm cumulative ordered ologit polr": "family='ordinal'",
+    "oprobit": "family='ordinal' with link='probit'",
+    "gpcm pcm rsm acat": "family='ordinal' for the graded response model, which has cumulative "
+    "logits in place of adjacent ones",
+    "2pl binary binom logit logistic": "family='binomial'",
+    "1pl rasch": "family='binomial', with equal loadings or as 'y ~ 0 + item + (1 | person)'",
+    "3pl 4pl": "family='binomial' for the model without asymptotes",
+    "probit": "family='binomial' with link='probit'",
+    "quasibinomial": "family='binomial', with a random intercept for each row",
+    "clogit conditionallogit": "family='choice' with choice_set=",
+    "lognormal": "family='gaussian' with np.log(y) as the response",
+}
 
 
 def register(family: F) -> F:
@@ -36,6 +56,8 @@ def registered() -> dict[str, type[Family]]:
 def family_class(name: str) -> type[Family]:
     if name not in _BY_NAME:
         advice = suggestion(name, registered(), "families")
+        bare = re.sub(r"[\W_]", "", name)
+        advice = next((f"Use {use}." for k, use in _ELSEWHERE.items() if bare in k.split()), advice)
         raise ValueError(f"family={name!r} is not known. {advice}")
     return _BY_NAME[name]
 

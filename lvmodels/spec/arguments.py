@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import isfinite
 from numbers import Integral, Real
 from typing import Any
 
 from lvmodels.families import Family, Support, family_class, family_named, registered
-from lvmodels.spec.formula import right_side, sides
+from lvmodels.spec.formula import right_side, separate_bars, sides
 from lvmodels.spec.options import check_choice
 from lvmodels.spec.spec import ALL, ROWS, Latent, Spec, for_item
 from lvmodels.text import label_text, listing, quote, split, unquote
@@ -91,11 +92,16 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         sampling_weights=_weights(get("sampling_weights"), "sampling_weights", name_of),
         bare_weights=[name for name in _WEIGHTS if not isinstance(get(name), Mapping | None)],
         weight_scaling=check_choice(
-            "weight_scaling", get("weight_scaling"), None, "size", "effective"
+            "weight_scaling", get("weight_scaling"), "auto", None, "size", "effective"
         ),
         missing="raise" if missing == "none" else missing,
     )
     _check_responses(spec)
+    if spec.weight_scaling == "auto":
+        scaled = ROWS in spec.sampling_weights and bool(
+            separate_bars(spec.predictors)[1] or any(latent["groups"] for latent in spec.latent)
+        )
+        return replace(spec, weight_scaling="size" if scaled else None, scaled_unasked=scaled)
     if spec.weight_scaling and ROWS not in spec.sampling_weights:
         raise ValueError(
             f"weight_scaling={spec.weight_scaling!r} scales the rows' sampling weights, and there "

@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from patsy import INTERCEPT, ModelDesc, PatsyError, Term
+from patsy.desc import Evaluator
+from patsy.parse_formula import parse_formula
 
 from lvmodels.text import depths, split, unquote
 
@@ -56,15 +58,46 @@ def parse_terms(formula: str) -> tuple[Term, ...]:
     try:
         return tuple(ModelDesc.from_formula(formula).rhs_termlist)
     except PatsyError as error:
-        advice = BAR_SYNTAX if "|" in formula else 'Write an unusual column name as Q("name").'
+        advice = 'Put arithmetic inside I(), and write an unusual column name as Q("name").'
+        advice = BAR_SYNTAX if "|" in formula else advice
         raise ValueError(f"The formula {formula!r} cannot be read: {error}\n{advice}") from None
+
+
+@lru_cache(maxsize=256)
+def refuse_idle_powers(formula: str) -> None:
+    """Patsy reads ``x**2``, ``x*x`` and ``x:x`` as plain ``x``, which nobody means."""
+    nodes = [parse_formula(formula)] if "*" in formula or ":" in formula else []
+    for node in nodes:
+        nodes += node.args
+        if node.type not in ("**", "*", ":"):
+            continue
+        operands = node.args[:1] * 2 if node.type == "**" else node.args
+        left, right = (Evaluator().eval(operand).terms for operand in operands)
+        if len(left) != 1 or len(right) != 1:
+            continue
+        shared = [factor.code for factor in left[0].factors if factor in right[0].factors]
+        if shared and (node.type == ":" or left == right):
+            power = node.args[1].token.extra if node.type == "**" else 2
+            raise ValueError(
+                f"In {formula!r}, {node.type} crosses {shared[0]} with itself, which gives just "
+                f"{shared[0]}. Put arithmetic inside I(), as in I({shared[0]}**{power})."
+            )
 
 
 def grouping_columns(groups: str, columns: Container[str] = ()) -> tuple[str, ...]:
     """The columns of ``g`` or ``a:b``. Text that is itself one of ``columns`` stays whole."""
     if groups in columns:
         return (groups,)
-    return tuple(unquote(_without_c(part)) for part in split(groups, ":"))
+    return tuple(unquote(_without_c(part)) for part in _operands(groups, ":"))
+
+
+def _operands(text: str, operator: str) -> list[str]:
+    """The operands of a chain such as ``c:(b:a)``, whatever its parentheses."""
+    parts = split(text, operator)
+    if len(parts) > 1:
+        return [operand for part in parts for operand in _operands(part, operator)]
+    outermost = [token for _, token, depth in depths(parts[0]) if depth == 0]
+    return _operands(parts[0][1:-1], operator) if outermost == ["(", ")"] else parts
 
 
 def _without_c(code: str) -> str:
@@ -75,28 +108,42 @@ def _without_c(code: str) -> str:
 
 def separate_bars(predictors: str) -> tuple[str, list[BarTerm]]:
     """The fixed part of a formula's right side, and its lme4-style terms."""
+    fixed, terms = _separate(predictors)
+    return fixed or "1", terms
+
+
+def _separate(predictors: str) -> tuple[str, list[BarTerm]]:
     fixed, terms, done, opened = "", [], 0, 0
     for at, token, depth in depths(predictors):
         if depth == 0 and token == "(":
             opened = at
         elif depth == 0 and token == ")":
             before, after = predictors[:opened].rstrip(), predictors[at + 1 :].lstrip()
-            parts = split(predictors[opened + 1 : at], "|")
-            if len(parts) > 1 and before[-1:] in ("", "+") and after[:1] in ("", "+", "-"):
-                terms += _bar_terms(parts, predictors[opened : at + 1])
+            if before[-1:] not in ("", "+") or after[:1] not in ("", "+", "-"):
+                continue
+            inside = predictors[opened + 1 : at]
+            parts = split(inside, "|")
+            rest, own = ("", _bar_terms(parts, f"({inside})")) if parts[1:] else _separate(inside)
+            if own:
+                terms += own
                 fixed += predictors[done:opened].rstrip().removesuffix("+")
+                fixed += f"+ ({rest})" if rest else ""
                 done = at + 1
-    fixed = (fixed + predictors[done:]).strip().removeprefix("+").strip()
-    return fixed or "1", terms
+    return (fixed + predictors[done:]).strip().removeprefix("+").strip(), terms
 
 
 def _bar_terms(parts: list[str], text: str) -> list[BarTerm]:
     effects, *between, groups = parts
-    if not effects or not groups or between not in ([], [""]) or len(split(groups, "+*")) > 1:
+    nesting = _operands(groups, "/")
+    if (
+        not effects
+        or between not in ([], [""])
+        or any(not g or split(g, "+*")[1:] for g in nesting)
+    ):
         raise ValueError(f"The term {text} cannot be read. {BAR_SYNTAX}")
     terms = []
     columns: tuple[str, ...] = ()
-    for nested in split(groups, "/"):
+    for nested in nesting:
         columns += grouping_columns(nested)
         terms.append(BarTerm(effects, columns, correlated=not between))
     return terms

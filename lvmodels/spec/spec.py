@@ -48,6 +48,7 @@ class Spec:
     sampling_weights: dict[str, str] = field(default_factory=dict)
     bare_weights: list[str] = field(default_factory=list)  # arguments that named no level
     weight_scaling: str | None = None
+    scaled_unasked: bool = False  # the scaling is the default's
     missing: str = "drop"
 
     @property

@@ -58,7 +58,9 @@ def fixed_design(model):
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(
     terms=st.lists(
-        st.lists(st.sampled_from(FACTORS), min_size=1, max_size=2), min_size=1, max_size=3
+        st.lists(st.sampled_from(FACTORS), min_size=1, max_size=2, unique=True),
+        min_size=1,
+        max_size=3,
     ),
     intercept=st.sampled_from(["0", "1"]),
     size=st.sampled_from([200, 3000]),

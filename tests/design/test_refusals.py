@@ -23,7 +23,7 @@ def spoil(name, row, value):
         ("y ~ np.exp(agee)", {}, "no column 'agee'"),
         ("y ~ C(id)", {}, "no column 'id'"),
         ("y ~ logg(x)", {}, "'logg', which is not defined"),
-        ("y ~ factor(arm)", {}, r"Write C\(x\)"),
+        ("y ~ factor(arm)", {}, r"Write C\(arm\)"),
         ("y ~ I(w^2)", {}, "exclusive or"),
         ("y ~ x.sort_values()", {}, "in their order"),
         ("I(0 * z) ~ x", {}, "only the value"),
