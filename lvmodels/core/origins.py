@@ -233,7 +233,9 @@ class _Recentring:
             self._centre_explained(source, fixed)
         for variable, sources in groups.items():
             for source, takers, amounts in self._sweep(sources, [*self.falling[variable].values()]):
-                self.shifts.append(Shift(source, takers, amounts))
+                # Membership's log-odds enter again, alike, times each class's indicator.
+                if variable < 0 or not self.structure.of_kind(Kind.MEMBER)[source.parameter]:
+                    self.shifts.append(Shift(source, takers, amounts))
         for block in self._random_blocks():
             for source, takers, amounts in self._sweep(block, []):
                 self._record_random(source.variable, takers, amounts)
