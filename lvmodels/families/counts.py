@@ -31,6 +31,8 @@ from lvmodels.families.declarations import (
 
 # From here down the distribution is Poisson to the last digit, and 1 / alpha is still finite.
 _LEAST_LOG_ALPHA = -600.0
+# From this count on, rounding in ``y * log_mean`` can show in a posterior as narrow as Poisson's.
+_VAST = 1e7
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,13 @@ class Poisson(CountFamily):
     ) -> Derivatives:
         y, (log_mean,) = aligned(y, trials, eta)
         dtype = y.dtype
-        if largest(y) > LARGE:
+        if peaked := largest(y) > LARGE:
             y, log_mean = doubled(y, log_mean)
         value = log_mean - log_count(y)
         curvature = np.exp(value)
         curvature *= -np.maximum(y, 1)
-        slope = y + curvature
+        # Near the peak the value is what is left of its two terms, which must keep their digits.
+        slope = np.where(y >= 1, -y * np.expm1(value), y + curvature) if peaked else y + curvature
         value *= y
         value += slope
         series = [value, slope, curvature][: order + 1]
@@ -138,6 +141,8 @@ class NegativeBinomial(CountFamily):
         table: Table = {(): y * log_mean}
         table[()] -= (y + size) * log_total
         table[()] += gammas[0]
+        if largest(y) > _VAST:
+            table[()] = _near_peak(table[()], y, log_mean, log_alpha, gammas[0])
         if order:
             p, q = shares
             expected = size * p
@@ -207,6 +212,17 @@ def average_count(y: Floats, weight: Floats | None) -> float:
 
 def log_count(y: Floats) -> Floats:
     return np.log(np.maximum(y, 1))
+
+
+def _near_peak(
+    value: Floats, y: Floats, log_mean: Floats, log_alpha: Floats, gammas: Floats
+) -> Floats:
+    """The negative binomial's ``value``, taken near its peak as a change from there."""
+    peak, weight = log_count(y), y + np.exp(-log_alpha)
+    log_total, share, _ = special.logistic(peak + log_alpha, 1, relative=True)
+    gap = log_mean - peak
+    change = y * gap - weight * np.log1p(share * np.expm1(gap))
+    return np.where(np.abs(gap) < 1, y * peak - weight * log_total + gammas + change, value)
 
 
 def _gamma_terms(y: Floats, log_alpha: Floats, order: int) -> list[Floats]:

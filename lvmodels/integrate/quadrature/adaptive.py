@@ -1,4 +1,4 @@
-"""Adaptive rules whose derivatives follow the modes: Gauss-Hermite, Laplace and the automatic one.
+"""Adaptive rules whose derivatives follow the modes: Gauss-Hermite's and Laplace's.
 
 With few points a rule's value depends on where its nodes are, and they move with the coefficients.
 The score therefore includes the derivative through each cluster's mode and curvature.
@@ -10,9 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints, even_parts
+from lvmodels.arrays import Floats, Ints, even_parts
 from lvmodels.integrate.quadrature.integrator import Chunk, Contribution, Quadrature
 from lvmodels.integrate.quadrature.laplace import TaylorExpansion, laplace_hessian
+from lvmodels.integrate.quadrature.louis import Louis
 from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.schemes import place_nodes
@@ -81,10 +82,9 @@ class MovingNodes(Quadrature):
             hessian = laplace_hessian(expansion, expansion.scores()[1])
         if not (louis or by_cluster):
             return Contribution(sweep.loglike, scores, sweep.score(), hessian)
-        still, complete, variance = sweep.louis(louis)
-        if complete is not None:
-            hessian = complete + variance
-        return Contribution(sweep.loglike, scores + still, 0.0, hessian)
+        still = Louis(sweep, louis)
+        hessian = still.hessian if louis else hessian
+        return Contribution(sweep.loglike, scores + still.scores, 0.0, hessian)
 
 
 @dataclass(eq=False)
@@ -174,40 +174,3 @@ def _node_slopes(
         spread[lower] = spread[lower[::-1]] = triangle
         spreads.append(spread + np.eye(count)[:, :, None])
     return expansion.totals(means), spreads
-
-
-# Louis' formula subtracts terms that are 1 / variance times its result. Under this posterior SD
-# too few digits survive. Laplace's Hessian serves instead if no dimension is wider than the next.
-_NARROW = 1e-3
-_NEARLY_NORMAL = 0.05
-
-
-@dataclass(eq=False)
-class Automatic(Quadrature):
-    def contributions(
-        self, coefficients: Floats, order: int, by_cluster: bool
-    ) -> Iterator[tuple[Ints, Contribution]]:
-        narrow = self._narrow(coefficients) if order > 1 and self.arranged.adaptable else None
-        if narrow is None or not narrow.any():
-            yield from super().contributions(coefficients, order, by_cluster)
-            return
-        yield from Quadrature.contributions(self.only(~narrow), coefficients, order, by_cluster)
-        yield from Quadrature.contributions(self.only(narrow), coefficients, 1, by_cluster)
-        laplace = Laplace.uniform(self.arranged, "laplace", 1).only(narrow)
-        for clusters, part in laplace.contributions(coefficients, order, False):
-            yield clusters, Contribution(0 * part.loglike, hessian=part.hessian)
-
-    def _narrow(self, coefficients: Floats) -> Bools:
-        narrow = np.zeros(self.problem.clusters.size, dtype=bool)
-        for block, normals in zip(self.arranged.blocks, self.normals(coefficients), strict=True):
-            if min(normal.narrowest for normal in normals) >= _NARROW:
-                continue
-            some, wide = np.zeros((2, block.size(0)))
-            for branch, normal in zip(self.arranged.tree.branches, normals, strict=True):
-                sd = np.diagonal(normal.factor)[:, : None if branch.item_sets else 0]
-                some += block.sum_up((sd < _NARROW).sum(axis=1, dtype=float), branch.level, 0)
-                wide += block.sum_up(
-                    (sd > _NEARLY_NORMAL).sum(axis=1, dtype=float), branch.level, 0
-                )
-            narrow[block.clusters] = (some > 0) & (wide == 0)
-        return narrow

@@ -15,7 +15,7 @@ from lvmodels.parallel import map_blocks
 
 
 class WorkSizes(NamedTuple):
-    """How the work is divided. These change the time and memory of a pass, and never its result."""
+    """How the work is divided. These change the time and memory of a pass, not its accuracy."""
 
     #: Observations in a block, which one thread packs and searches for modes.
     block: float = 50_000
@@ -164,27 +164,36 @@ class Block:
         cluster = self.broadcast_down(np.arange(self.size(0)), 0, level)
         return np.bincount(np.broadcast_to(cluster, by_unit.shape), by_unit, self.size(0))
 
-    def take(self, clusters: Ints) -> tuple["Block", list[Index]]:
-        """The clusters at these increasing places, and where their units lie at each level."""
-        if len(clusters) == self.size(0):
+    def take(
+        self, units: Ints, level: int = 0, outer_observations: bool = True
+    ) -> tuple["Block", list[Index]]:
+        """A level's units at these increasing places, and where the units taken lie at each level.
+
+        All units of the levels above it are kept, with their own observations or without.
+        """
+        if len(units) == self.size(level):
             return self, [slice(None)] * len(self.levels)
-        levels, places, renumber = [], [], list[Ints]()
-        for own in self.levels:
+        levels, renumber = list(self.levels[:level]), list[Ints]()
+        places: list[Index] = [slice(None)] * level
+        for own in self.levels[level:]:
             if renumber:
                 kept = np.flatnonzero(renumber[-1][own.parent] >= 0)
                 parent = renumber[-1][own.parent[kept]]
             else:
-                kept = parent = clusters
+                kept, parent = units, own.parent[units]
             weight = None if own.weight is None else own.weight[kept]
             levels.append(BlockLevel(own.units[kept], parent, weight))
             places.append(as_slice(kept))
             renumber.append(np.full(len(own.units), -1))
             renumber[-1][kept] = np.arange(len(kept))
         batches = []
-        for level, whole in zip(self.branch_levels, self.batches, strict=True):
+        for home, whole in zip(self.branch_levels, self.batches, strict=True):
+            if home < level:
+                batches.append(whole if outer_observations else ())
+                continue
             parts = []
             for batch in whole:
-                new_units = renumber[level][batch.where]
+                new_units = renumber[home - level][batch.where]
                 if len(kept := np.flatnonzero(new_units >= 0)):
                     parts.append(batch.select(as_slice(kept), new_units[kept]))
             batches.append(tuple(parts))

@@ -20,6 +20,7 @@ from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import Block
 from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
+from lvmodels.integrate.quadrature.placement import Placement, dimensions_to_shift
 from lvmodels.integrate.quadrature.schemes import POINTS, Scheme
 from lvmodels.integrate.quadrature.sweep import Nodes, Sweep
 from lvmodels.integrate.quadrature.tree import Branch, ItemSet, Tree
@@ -36,6 +37,8 @@ _MOST_INNER_NODES = 50  # for each candidate
 # A job's draws, and the numbers in its arrays: few enough for the cache.
 _DRAWS_AT_ONCE = 64
 _JOB_LOAD = 1_000_000
+# A large cluster gets fewer draws at once, to stay under this.
+_LARGEST_LOAD = 8_000_000
 
 
 def posterior_draws(
@@ -47,13 +50,22 @@ def posterior_draws(
     normals = arranged.modes(matrices, _MODE_TOLERANCE) if arranged.adaptable else None
     exact = normals is not None and has_normal_posterior(problem)
     scheme = _inner_scheme(arranged)
+    if normals and not exact:
+        rules, unturned = list(map(scheme.rule, tree.branches)), [None] * len(tree.branches)
+        for block, own, load in zip(arranged.blocks, normals, arranged.loads, strict=True):
+            shifted = dimensions_to_shift(tree, own)
+            parts = int(np.ceil((scheme.nodes(tree) @ load).sum() / _JOB_LOAD))
+            placed = Placement(tree, block, matrices, rules, own, unturned, shifted)
+            marginal = placed.at_marginal_modes(_MODE_TOLERANCE, False, parts, {}).normals
+            own[:] = filter(None, marginal)
     arrays = NodeArrays(False, np.float32 if arranged.suits_single_precision else np.float64)
+    loads = [_loads(arranged, n, None if exact else scheme) for n in range(len(arranged.blocks))]
+    largest = max(load.max() for load in loads)
+    at_once = int(np.clip(_LARGEST_LOAD // largest, 1, min(count, _DRAWS_AT_ONCE)))
     jobs = [
-        (number, clusters, slice(first, min(first + _DRAWS_AT_ONCE, count)))
-        for number, first in product(range(len(arranged.blocks)), range(0, count, _DRAWS_AT_ONCE))
-        for clusters in _divide(
-            arranged, number, None if exact else scheme, min(count, _DRAWS_AT_ONCE)
-        )
+        (number, clusters, slice(first, min(first + at_once, count)))
+        for number, first in product(range(len(arranged.blocks)), range(0, count, at_once))
+        for clusters in _divide(at_once * loads[number])
     ]
     seeds = np.random.SeedSequence(rng.integers(2**63)).spawn(len(jobs))
     draws = prior_draws(problem, level, count, rng)
@@ -191,13 +203,17 @@ def _inner_scheme(arranged: ArrangedProblem) -> Scheme:
     return scheme
 
 
-def _divide(arranged: ArrangedProblem, block: int, scheme: Scheme | None, draws: int) -> list[Ints]:
-    """A block's clusters in sets that are small enough for the cache; no scheme, no sweeps."""
+def _loads(arranged: ArrangedProblem, block: int, scheme: Scheme | None) -> Floats:
+    """The numbers that one draw takes for each of a block's clusters; no scheme, no sweeps."""
     nodes = np.ones(len(arranged.tree.branches))
     if scheme is not None:
         root, nodes = arranged.tree.branches[0], np.array(scheme.nodes(arranged.tree), dtype=float)
         candidates = 1 if root.discrete else _chain_length(len(root.own), arranged.adaptable)
         nodes *= candidates / nodes[0]
-    load = draws * nodes @ arranged.loads[block]
+    return nodes @ arranged.loads[block]
+
+
+def _divide(load: Floats) -> list[Ints]:
+    """Clusters in sets that are small enough for the cache."""
     job = np.cumsum(load) // _JOB_LOAD
     return np.split(np.arange(len(load)), np.flatnonzero(np.diff(job)) + 1)

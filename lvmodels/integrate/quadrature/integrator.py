@@ -1,7 +1,7 @@
 """The general integrator: any family on any tree, with nodes placed for each cluster."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -11,20 +11,23 @@ from lvmodels.arrays import Bools, Floats, Ints, even_parts
 from lvmodels.integrate.integrator import Evaluation, Integrator
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import pick
+from lvmodels.integrate.quadrature.louis import Louis
 from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
-from lvmodels.integrate.quadrature.schemes import POINTS, Scheme, place_nodes
+from lvmodels.integrate.quadrature.placement import Placement, dimensions_to_shift
+from lvmodels.integrate.quadrature.schemes import POINTS, Scheme
 from lvmodels.integrate.quadrature.sweep import Sweep
+from lvmodels.integrate.quadrature.tree import Branch
 from lvmodels.integrate.refine import refine
 from lvmodels.parallel import map_blocks
 
 Result = TypeVar("Result")
 
-# Under this posterior SD, Louis' formula cancels too many digits for single precision.
-_SINGLE_PRECISION_SD = 0.03
 # In posterior SDs, how near the modes nodes are centred. The automatic rule is checked as it is
 # placed, so its centres need not be exact.
 _EXACT_MODES, _ROUGH_MODES = 1e-7, 0.2
+# The same for marginal modes. Their posteriors are so nearly normal that a long step lands close.
+_EXACT_MARGINS, _ROUGH_MARGINS = 1e-2, 1.5
 # A rule is chosen on one cluster in this many, but on no fewer than this.
 _SAMPLE_SPACING, _LEAST_SAMPLE = 25, 12
 # With fewer nodes, a unit's products are too small for BLAS.
@@ -40,6 +43,7 @@ class Chunk(NamedTuple):
     block: int
     clusters: Ints  # places in the block
     nodes_last: bool
+    parts: int = 1  # into which the inner units are divided
 
 
 class Contribution(NamedTuple):
@@ -57,6 +61,7 @@ class ModeMemory:
 
     coefficients: bytes = b""
     normals: list[list[NormalApproximation]] | None = None
+    gaps: dict[Branch, Floats] = field(default_factory=dict)  # see `Placement.at_marginal_modes`
 
 
 @dataclass(eq=False)
@@ -121,21 +126,21 @@ class Quadrature(Integrator):
         """Each chunk's clusters and their results."""
 
         def differentiate(sweep: Sweep) -> tuple[Ints, Contribution]:
-            if order < 2 and not by_cluster:
-                return sweep.block.clusters, Contribution(
-                    sweep.loglike, None, sweep.score() if order else 0.0
-                )
-            scores, hessian, variance = sweep.louis(order > 1)
-            if hessian is not None:
-                hessian += variance
-            return sweep.block.clusters, Contribution(sweep.loglike, scores, 0.0, hessian)
+            clusters = sweep.block.clusters
+            if not (order or by_cluster):
+                return clusters, Contribution(sweep.loglike)
+            if order < 2 and not by_cluster and not sweep.shifted.any():
+                score = sum(part.score() for part in sweep.parts())
+                return clusters, Contribution(sweep.loglike, None, score)
+            louis = Louis(sweep, order > 1)
+            return clusters, Contribution(sweep.loglike, louis.scores, 0.0, louis.hessian)
 
         return self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
 
     def map_sweeps(
         self, coefficients: Floats, order: int, function: Callable[[Sweep], Result]
     ) -> Iterator[Result]:
-        """``function`` of a sweep over each chunk of clusters."""
+        """``function`` of a sweep over each chunk of clusters, which may have `Sweep.parts`."""
         arranged, tree = self.arranged, self.arranged.tree
         matrices = tree.matrices(coefficients)
         normals = self.normals(coefficients) if self.adaptive else None
@@ -144,6 +149,9 @@ class Quadrature(Integrator):
             arranged.rotations(b.number) if self.adaptive and self.scheme.draws(b) else None
             for b in tree.branches
         ]
+
+        gaps = self.memory.gaps if self.memory else {}
+        tolerance = _ROUGH_MARGINS if self.memory else _EXACT_MARGINS
 
         def run(chunk: Chunk) -> Result:
             block, places = arranged.blocks[chunk.block].take(chunk.clusters)
@@ -157,13 +165,13 @@ class Quadrature(Integrator):
                 None if turns is None else pick(turns, block.levels[b.level].units)
                 for b, turns in zip(tree.branches, rotations, strict=True)
             ]
-            narrowest = min((own.narrowest for own in own_normals if own), default=1.0)
-            bears_rounding = (
-                arranged.single_precision[chunk.block] and narrowest > _SINGLE_PRECISION_SD
-            )
+            shifted = dimensions_to_shift(tree, own_normals)
+            placed = Placement(tree, block, matrices, rules, own_normals, own_rotations, shifted)
+            if normals and arranged.adaptable:
+                placed = placed.at_marginal_modes(tolerance, chunk.nodes_last, chunk.parts, gaps)
+            bears_rounding = arranged.single_precision[chunk.block] and not shifted.any()
             arrays = NodeArrays(chunk.nodes_last, self.dtype if bears_rounding else float)
-            nodes = place_nodes(tree, block, rules, own_normals, own_rotations, arrays)
-            return function(Sweep(tree, block, matrices, nodes, arrays, order))
+            return function(placed.sweep(arrays, order, chunk.parts))
 
         return map_blocks(run, self._chunks)
 
@@ -273,5 +281,8 @@ class Quadrature(Integrator):
                 many_nodes and total / len(tree.branches) > block.sizes.heavy_unit * units
             )
             for own in even_parts(load, count):
-                chunks.append(Chunk(number, places[own], nodes_last))
+                # Parts cost a second pass, as do densities that are too many to keep.
+                own_load = load[own].sum()
+                parts = int(np.ceil(own_load / limit)) if own_load > block.sizes.kept else 1
+                chunks.append(Chunk(number, places[own], nodes_last, parts))
         return chunks

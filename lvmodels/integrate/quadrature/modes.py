@@ -155,10 +155,23 @@ def _newton_step(
         step[:outer] = _from_parent(block, branch, steps)
         step[outer:] = np.einsum("dsu,su->du", centre, step[:outer])
         steps.append(step)
-        # From a regression of the step on the outer step, to one of u on the outer u.
-        centre[:, 0] += path[outer:] - np.einsum("dsu,su->du", centre[:, 1:], path[1:outer])
+        _regress_on_outer(centre, path)
         normals.append(NormalApproximation(path[outer:] + step[outer:], centre, factor))
     return values[0], normals, np.sqrt(np.abs(quadratics[0][0, 0]))
+
+
+def conditional_normal(quadratic: Floats, path: Floats, outer: int) -> tuple[Floats, Floats]:
+    """A `NormalApproximation`'s centre and factor, from the quadratic in a step from ``path``."""
+    eliminate(quadratic, outer, _positive)
+    centre, factor = back_substitute(quadratic, outer)
+    _regress_on_outer(centre, path)
+    return centre, factor
+
+
+def _regress_on_outer(centre: Floats, path: Floats) -> None:
+    """From a regression of the step on the outer step, to one of u on the outer u."""
+    outer = centre.shape[1]
+    centre[:, 0] += path[outer:] - np.einsum("dsu,su->du", centre[:, 1:], path[1:outer])
 
 
 def _positive(pivot: Floats) -> Floats:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -132,8 +133,8 @@ def _update_moments(moments: list[Moments], coefficients: Floats, rule: Quadratu
         return changes
 
     largest = np.zeros(problem.clusters.size)
-    for changes in rule.map_sweeps(coefficients, 0, overwrite):
-        for clusters, change in changes:
+    for changes in rule.map_sweeps(coefficients, 0, lambda s: list(map(overwrite, s.parts()))):
+        for clusters, change in chain(*changes):
             np.maximum.at(largest, clusters.astype(int), change)
     return largest
 
@@ -212,9 +213,10 @@ def integrate_means(
     placed = [_PlacedIntegrand(integrand, first) for integrand in integrands]
 
     def average(sweep: Sweep) -> None:
-        posterior = sweep.posterior(np.ones(1))
-        for each in placed:
-            each.update(sweep, posterior)
+        for part in sweep.parts():
+            posterior = part.posterior(np.ones(1))
+            for each in placed:
+                each.update(part, posterior)
 
     def update(rule: Quadrature) -> Floats:
         change = np.zeros(problem.clusters.size)

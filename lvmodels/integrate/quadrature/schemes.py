@@ -18,6 +18,9 @@ from lvmodels.normal_rules import Rule
 POINTS = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
 # A unit that holds many inner units has a nearly normal posterior.
 _CROWDED_POINTS = (3, 4, 5, 6, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227)
+# With very many, few points serve while the inner rules are refined. Neighbouring grades still
+# differ, so that a comparison of two sees this rule's error too.
+_POPULOUS_POINTS = (3, 4, 3, 5, 4, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101)
 #: With more dimensions than this in one branch, quasi-random nodes replace the product rule.
 MOST_PRODUCT_DIMENSIONS = 3
 # Fewer quasi-random nodes than this cannot even out their directions.
@@ -44,7 +47,9 @@ class Scheme:
     def points(self, branch: Branch) -> int:
         if self.method != "auto":
             return self.size
-        return (_CROWDED_POINTS if branch.crowded else POINTS)[self.size]
+        if not branch.crowded:
+            return POINTS[self.size]
+        return (_POPULOUS_POINTS if branch.populous else _CROWDED_POINTS)[self.size]
 
     def rule(self, branch: Branch) -> rules.Rule:
         if branch.discrete:

@@ -5,7 +5,7 @@ from functools import cached_property
 from lvmodels.arrays import Bools
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.integrator import FREE_WORK, MODEST_WORK
-from lvmodels.integrate.quadrature.adaptive import Automatic, Laplace, MovingNodes
+from lvmodels.integrate.quadrature.adaptive import Laplace, MovingNodes
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import MOST_NODES, MOST_WORK, Quadrature
 from lvmodels.integrate.quadrature.schemes import MOST_PRODUCT_DIMENSIONS, POINTS, Scheme
@@ -34,9 +34,7 @@ class QuadratureRules:
             arranged = self._joined
         # Nodes that cannot follow the posterior need to be many.
         grade = 0 if arranged.centred else POINTS.index(15)
-        # A tabulated density has no third derivatives, which narrow posteriors would need.
-        kind = Automatic if self._live is None else Quadrature
-        rule = _checked(kind.uniform(arranged, "auto", grade, self._remember))
+        rule = _checked(Quadrature.uniform(arranged, "auto", grade, self._remember))
         while (finer := rule.finer()) and grade < POINTS.index(15):
             # Three points are a poor guide, and worth it only where five cost far more.
             poor = grade == 0 and finer.work < max(MODEST_WORK / 2, 3 * rule.work)

@@ -5,9 +5,7 @@ likelihood given the nodes ``a`` of the branches above is a sum over its own nod
 
     L(a) = sum_q weight(a, q) * exp(l(a, q)) * product over inner units of L(a, q) ** W
 
-The score is the posterior mean of the complete-data score. The Hessian is the posterior mean of
-the complete-data Hessian plus the posterior variance of that score (Louis 1982), and the variance
-is a sum over branches of the variance given the branches above.
+The score is the posterior mean of the complete-data score; `Louis` gives the Hessian.
 
 A coefficient adds ``design[column] * u[component]`` to its predictor. Its complete-data score is
 that times ``l'``, and two coefficients' Hessian is the product of theirs times ``l''``. Here ``u``
@@ -15,14 +13,13 @@ holds ``[1, *u]`` as (components, nodes, units), and ``weight`` the posterior as
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.families.base import Derivatives
 from lvmodels.integrate.quadrature.blocks import Batch, Block, pick
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
@@ -42,16 +39,12 @@ class Nodes:
     log_weight: Floats  # (nodes, units): of its own dimensions, prior density included
 
 
-class LouisTerms(NamedTuple):
-    """Derivatives in the tree's order of coefficients. The Hessian is ``complete + variance``."""
-
-    cluster_scores: Floats  # (coefficients, clusters), without top-level weights
-    complete: Floats | None
-    variance: Floats | None
-
-
 class Sweep:
-    """One pass over a block. ``order`` is the highest derivative that will be asked for."""
+    """One pass over a block. ``order`` is the highest derivative that will be asked for.
+
+    The block may hold only a part of its clusters' inner units. The other parts' likelihood is then
+    in the outer nodes' weights, and ``others`` gives their sweeps. ``shifted`` is for `Louis`.
+    """
 
     def __init__(
         self,
@@ -61,9 +54,15 @@ class Sweep:
         nodes: list[Nodes],
         arrays: NodeArrays,
         order: int,
+        shifted: Bools | None = None,
     ) -> None:
         self.tree, self.block, self.nodes, self.arrays = tree, block, nodes, arrays
-        self._matrices, self._order = matrices, order
+        self.matrices, self._order = matrices, order
+        dimensions = len(tree.problem.structure.dimension_levels)
+        self.shifted = np.zeros(dimensions, dtype=bool) if shifted is None else shifted
+        self.others: Callable[[], Iterator[Sweep]] = lambda: iter(())
+        #: For each branch but the first: its units' log-likelihood, summed at its parent's nodes.
+        self.inner_loglike: dict[Branch, Floats] = {}
         elements = sum(
             batch.y.size * len(own.log_weight)
             for own, batches in zip(nodes, block.batches, strict=True)
@@ -96,7 +95,7 @@ class Sweep:
         return joint
 
     def score(self) -> Floats:
-        """The total score, which costs less than `louis`."""
+        """This part's total score, unshifted, which costs less than `Louis`."""
         score = np.zeros(len(self.tree.order))
         for branch in self.tree.branches:
             for batch, u, found in self.pieces(branch, 1):
@@ -104,11 +103,17 @@ class Sweep:
                 score[batch.item_set.positions] += _mean_score(batch, found, u, weight, self.arrays)
         return score
 
-    def louis(self, hessian: bool = True) -> LouisTerms:
-        size = len(self.tree.order)
-        complete, variance = np.zeros((2, size, size)) if hessian else (None, None)
-        scores = self._scores(self.tree.branches[0], complete, variance)
-        return LouisTerms(scores[:, 0], complete, variance)
+    def other_parts(self) -> Iterator["Sweep"]:
+        """The sweeps of the other inner units, under the whole clusters' outer posterior."""
+        for other in self.others():
+            for branch in self.tree.branches:
+                if branch.level < self.tree.inner_level:
+                    other.conditional[branch.number] = self.conditional[branch.number]
+            yield other
+
+    def parts(self) -> Iterator["Sweep"]:
+        yield self
+        yield from self.other_parts()
 
     def pieces(self, branch: Branch, order: int) -> Iterator[tuple[Batch, Floats, Derivatives]]:
         """The branch's batches in parts, each with its part of ``u`` and its log-densities."""
@@ -127,7 +132,7 @@ class Sweep:
                     arrays.cast(slope.swapaxes(1, 2))
                     if slope.shape[1] == 1
                     else arrays.combine(slope, u)
-                    for slope in batch.slopes(self._matrices[batch.item_set])
+                    for slope in batch.slopes(self.matrices[batch.item_set])
                 ]
                 y = arrays.cast(batch.y[:, :, None])
                 trials = None if batch.trials is None else arrays.cast(batch.trials[:, :, None])
@@ -147,7 +152,9 @@ class Sweep:
                 weight = self.arrays.cast(batch.weight)
                 joint[:, batch.where] += np.einsum("gnqu,gnu->qu", found.value, weight)
         for child in branch.children:
-            joint += self.block.sum_up(self._integrate(child), child.level, branch.level)
+            below = self.block.sum_up(self._integrate(child), child.level, branch.level)
+            self.inner_loglike[child] = below
+            joint += below
         outer = len(self.nodes[branch.parent.number].log_weight) if branch.parent else 1
         joint = joint.reshape(outer, count // outer, units)
         peak = joint.max(axis=1, keepdims=True)
@@ -162,58 +169,12 @@ class Sweep:
         self.conditional[branch.number] = joint
         return (np.log(total) + peak)[:, 0]
 
-    def _scores(self, branch: Branch, complete: Floats | None, variance: Floats | None) -> Floats:
-        """(coefficients, outer nodes, units): each unit's score given the branches above."""
-        conditional, span = self.conditional[branch.number], branch.coefficients
-        outer, own, units = conditional.shape
-        scores = self.arrays.full(0.0, span.stop - span.start, outer * own, units)
-        for batch, u, found in self.pieces(branch, 1 if complete is None else 2):
-            item_set = batch.item_set
-            place = scores[item_set.start - span.start :][: item_set.positions.size]
-            place = place.reshape(-1, len(item_set.sections), outer * own, units)
-            _add_row_scores(place, batch, found, u, self.arrays)
-            if complete is not None:
-                weight = pick(self.weights[branch.number], batch.where)
-                within = item_set.positions[:, :, None], item_set.positions[:, None]
-                complete[within] += complete_hessian(batch, found, u, weight, self.arrays)
-        for child in branch.children:
-            below = self.block.sum_up(
-                self._scores(child, complete, variance), child.level, branch.level
-            )
-            scores[child.coefficients.start - span.start :][: len(below)] = below
-        if own == 1:
-            return scores
-        split = scores.reshape(len(scores), outer, own, units)
-        mean = np.einsum("poqu,oqu->pou", split, conditional)
-        if variance is not None:
-            split -= mean[:, :, None]
-            scores *= np.sqrt(self.weights[branch.number])
-            flat = self.arrays.flat(scores)
-            variance[span, span] += flat @ flat.T
-        return mean
-
 
 def _make_finite(found: Derivatives) -> None:
     """Make everything finite at far nodes where it overflowed, so that zero weights cancel it."""
     np.maximum(found.value, _LOG_OF_ZERO, out=found.value)
     for derivative in *found.first.values(), *found.second.values():
         np.clip(np.nan_to_num(derivative, copy=False), _LOG_OF_ZERO, -_LOG_OF_ZERO, out=derivative)
-
-
-def _add_row_scores(
-    scores: Floats, batch: Batch, found: Derivatives, u: Floats, arrays: NodeArrays
-) -> None:
-    """Add the score at each node to ``scores``: (entries, items, nodes, all units)."""
-    for number, first in found.first.items():
-        if not batch.item_set.ranges[number]:
-            continue
-        design = batch.designs[number]
-        if batch.weight is not None:
-            design = design * batch.weight[:, None]
-        by_column = arrays.sum_rows(design, _for_every_row(first, batch))
-        for component, entries, columns in batch.item_set.ranges[number]:
-            part = by_column[columns]
-            scores[entries][..., batch.where] += part * u[component] if component else part
 
 
 def _mean_score(
@@ -280,11 +241,11 @@ def _cross(left: Floats, right: Floats, weight: Floats) -> Floats:
 
 def _sum_nodes(values: Floats, moments: Floats, batch: Batch, arrays: NodeArrays) -> Floats:
     """(items, moments, rows, units), with the observations' weights."""
-    sums = arrays.sum_nodes(_for_every_row(values, batch), moments)
+    sums = arrays.sum_nodes(for_every_row(values, batch), moments)
     return sums if batch.weight is None else sums * batch.weight[:, None]
 
 
-def _for_every_row(values: Floats, batch: Batch) -> Floats:
+def for_every_row(values: Floats, batch: Batch) -> Floats:
     items, rows, units = batch.y.shape
     shape = (items, rows, values.shape[-2] if np.ndim(values) == 4 else 1, units)
     return values if np.shape(values) == shape else np.broadcast_to(values, shape).copy()

@@ -21,6 +21,8 @@ Index = slice | Ints
 
 # With this many inner units each, a unit's posterior is nearly normal.
 _CROWDED = 4
+# With this many, its marginal mode can lie an SD or more from the joint mode.
+_POPULOUS = 100
 
 
 def as_slice(index: Ints) -> Index:
@@ -101,6 +103,7 @@ class Branch:
     item_sets: list[ItemSet] = field(default_factory=list)
     children: list["Branch"] = field(default_factory=list)
     crowded: bool = False  # whether its units hold many units of each child
+    populous: bool = False  # whether a typical innermost unit shares one with very many others
     coefficients: slice = field(default_factory=lambda: slice(0))  # its own and its children's
 
     @property
@@ -136,6 +139,18 @@ class Tree:
         normal = self.problem.structure.normal_dimensions
         return max(int(np.count_nonzero(normal[branch.path])) for branch in self.branches)
 
+    @cached_property
+    def inner_level(self) -> int:
+        """The level by whose units a large cluster is divided."""
+        return 1 + max((branch.level for branch in self.branches if branch.populous), default=0)
+
+    @cached_property
+    def first_inner(self) -> list[Branch]:
+        """The outermost branches from that level inwards."""
+        return [
+            b for b in self.branches if b.parent and b.parent.level < self.inner_level <= b.level
+        ]
+
     def matrices(self, coefficients: Floats) -> dict[ItemSet, Floats]:
         """Each item set's ``C``, as (items, components, columns)."""
         ordered = coefficients[self.order]
@@ -160,6 +175,20 @@ class Tree:
             (self.problem.levels[child.level].size for child in branch.children), default=0
         )
         branch.crowded = fewest >= _CROWDED * self.problem.levels[level].size
+        innermost = max(other.level for other in self.branches[branch.number :])
+        branch.populous = self._company(innermost, level) >= _POPULOUS
+
+    def _company(self, level: int, outer: int) -> float:
+        """Averaged over a level's units, how many of them their unit of an outer level holds."""
+        if level == outer:
+            return 1.0
+        levels = self.problem.levels
+        counts: Floats = np.ones(levels[level].size)
+        for inner in range(level, outer, -1):
+            weight = levels[inner].weight
+            weighted = counts if weight is None else counts * weight
+            counts = np.bincount(levels[inner].parent, weighted, levels[inner - 1].size)
+        return float(counts @ counts / max(counts.sum(), 1))
 
     def _common_dimensions(self, sections: Ints, level: int, left: Bools) -> Bools:
         """The dimensions of this level to integrate before any others."""
