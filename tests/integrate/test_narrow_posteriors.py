@@ -30,9 +30,9 @@ def test_shifts_marginal_modes_and_parts_change_nothing_under_a_fine_rule(seed, 
     expected = evaluate(2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tree, "_POPULOUS", populous)
-        assert evaluate(1, chunk=1, kept=0).score == pytest.approx(expected.score, abs=1e-3)
+        assert evaluate(1, chunk=1, divided=0).score == pytest.approx(expected.score, abs=1e-3)
         patch.setattr(placement, "_NARROW", np.inf)
-        whole, divided = evaluate(2), evaluate(2, chunk=1, kept=0)
+        whole, divided = evaluate(2), evaluate(2, chunk=1, divided=0)
     for name in "cluster_loglike", "cluster_scores", "hessian":
         assert getattr(whole, name) == pytest.approx(getattr(expected, name), rel=1e-3, abs=1e-3)
         assert getattr(divided, name) == pytest.approx(getattr(whole, name), abs=1e-4)

@@ -27,6 +27,8 @@ class WorkSizes(NamedTuple):
     piece: int = 1_000_000
     #: A chunk with more densities than this has them computed twice, not kept.
     kept: float = 4_000_000
+    #: A chunk with more numbers than this is swept in parts, which costs a second pass.
+    divided: float = 2_000_000
     #: With fewer units in a chunk, NumPy's loops over them are too short, so nodes lie last.
     few_units: float = 24
     #: They also do from this many numbers for each unit, where BLAS beats einsum.

@@ -281,8 +281,7 @@ class Quadrature(Integrator):
                 many_nodes and total / len(tree.branches) > block.sizes.heavy_unit * units
             )
             for own in even_parts(load, count):
-                # Parts cost a second pass, as do densities that are too many to keep.
                 own_load = load[own].sum()
-                parts = int(np.ceil(own_load / limit)) if own_load > block.sizes.kept else 1
+                parts = int(np.ceil(own_load / limit)) if own_load > block.sizes.divided else 1
                 chunks.append(Chunk(number, places[own], nodes_last, parts))
         return chunks
