@@ -11,9 +11,18 @@ from lvmodels.arrays import Floats
 from lvmodels.core.problem import Problem, is_membership
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.design import Design
+from lvmodels.estimate.restricted import why_not_linear
 from lvmodels.factor.exploratory import Exploratory
 from lvmodels.families import Range
+from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.estimate import oblique_design
+from lvmodels.inference.reference import (
+    BETWEEN_WITHIN,
+    CLUSTERS,
+    KENWARD_ROGER,
+    NORMAL,
+    SATTERTHWAITE,
+)
 from lvmodels.integrate.choice import METHODS
 from lvmodels.predict.classes import choose_level
 from lvmodels.spec.options import check_choice, check_count
@@ -32,6 +41,61 @@ def check_rule(integration: Any, points: Any) -> None:
             f"points={points} has no meaning with integration={integration!r}. Leave it out, or "
             "pass integration='adaptive', 'hermite' or 'qmc'."
         )
+
+
+def checked_reml(design: Design, reml: Any) -> bool:
+    """Whether to fit by REML."""
+    _check_flag("reml", reml)
+    obstacle = _why_not_linear(design)
+    if reml and obstacle:
+        raise ValueError(
+            f"reml=True needs a linear mixed model, and this is none: {obstacle}. Leave reml out, "
+            "for maximum likelihood."
+        )
+    return not obstacle if reml is None else bool(reml)
+
+
+def checked_ddf(
+    design: Design, request: CovarianceRequest, ddf: Any, use_t: Any, reml: bool | None
+) -> str:
+    """The method for degrees of freedom. ``reml`` is None if the fit is not by Newton's method."""
+    _check_flag("use_t", use_t)
+    obstacle = _why_not_linear(design) or "only fit() offers it" * (reml is None)
+    if ddf is None:
+        if use_t is not None and not use_t:
+            return NORMAL
+        if request.by_cluster:
+            return CLUSTERS
+        is_mixed = design.problem.structure.variables and not design.spec.wide
+        return SATTERTHWAITE if not obstacle else BETWEEN_WITHIN if is_mixed or use_t else NORMAL
+    check_choice("ddf", ddf, SATTERTHWAITE, KENWARD_ROGER, BETWEEN_WITHIN, NORMAL)
+    if use_t is not None and use_t == (ddf == NORMAL):
+        raise ValueError(f"use_t={use_t} contradicts ddf={ddf!r}. Pass only one of them.")
+    if ddf in (SATTERTHWAITE, KENWARD_ROGER):
+        if obstacle:
+            raise ValueError(
+                f"ddf={ddf!r} needs a linear mixed model, and cannot serve here: {obstacle}. Use "
+                "'between-within' or 'normal'."
+            )
+        if request.by_cluster:
+            raise ValueError(
+                f"ddf={ddf!r} rests on the model's own covariance, which "
+                f"cov_type={request.cov_type!r} replaces. Leave out one of the two."
+            )
+        if ddf == KENWARD_ROGER and not reml:
+            raise ValueError(f"ddf={ddf!r} needs REML. Leave out reml=False, or use another ddf.")
+    return str(ddf)
+
+
+def _why_not_linear(design: Design) -> str:
+    if design.spec.wide:
+        return "it is a model of wide data, not a GLLAMM"
+    return why_not_linear(design.problem)
+
+
+def _check_flag(argument: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_ | None):
+        raise ValueError(f"{argument}={value!r} must be True, False or None.")
 
 
 def checked_schedule(*given: Any) -> "Schedule":

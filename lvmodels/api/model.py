@@ -22,8 +22,9 @@ from lvmodels.diagnostics.comparison import compare
 from lvmodels.diagnostics.identification.verdict import check_fit, model_identification
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import Fit, FitOptions
-from lvmodels.estimate.fitting import maximise
+from lvmodels.estimate.fitting import Maximiser
 from lvmodels.estimate.likelihood import Likelihood
+from lvmodels.estimate.restricted import Sensitivity, sensitivity
 from lvmodels.exceptions import IdentificationWarning, warn
 from lvmodels.factor.rotated import rotator
 from lvmodels.inference.covariance import CovarianceRequest
@@ -33,6 +34,7 @@ from lvmodels.inference.estimate import (
     ShownParameters,
     oblique_design,
 )
+from lvmodels.inference.reference import KENWARD_ROGER, SATTERTHWAITE
 from lvmodels.integrate.integrator import Evaluation
 from lvmodels.parallel import threads
 from lvmodels.report.summary import shortfalls
@@ -221,6 +223,9 @@ class LatentModel(Storable, GenericLikelihoodModel):
         self,
         start_params: Any = None,
         *,
+        reml: bool | None = None,
+        ddf: str | None = None,
+        use_t: bool | None = None,
         integration: str = "auto",
         points: int | None = None,
         cov_type: str | None = None,
@@ -232,12 +237,23 @@ class LatentModel(Storable, GenericLikelihoodModel):
         disp: bool | None = None,
         rotation: Any = "varimax",
     ) -> LatentResults:
-        """Maximise the likelihood by Newton's method.
+        """Maximise the likelihood, or the restricted likelihood, by Newton's method.
 
         Parameters
         ----------
         start_params : array_like, Series or dict, optional
             Starting values on the printed scale. A Series or dict may name only some parameters.
+        reml : bool, optional
+            Restricted maximum likelihood. It is the default for a linear mixed model: a `GLLAMM`
+            with Gaussian responses and no free loadings, structural terms, mass points or sampling
+            weights. ``llf``, ``aic`` and comparisons always refer to maximum likelihood.
+        ddf : {"satterthwaite", "kenward-roger", "between-within", "normal"}, optional
+            The degrees of freedom of tests and intervals. The default is Satterthwaite's for a
+            linear mixed model, between-within for any other `GLLAMM` with latent variables, the
+            clusters less their strata under a sandwich, and otherwise the normal distribution.
+            Kenward and Roger's method also adjusts the standard errors.
+        use_t : bool, optional
+            False means ``ddf="normal"``.
         integration : {"auto", "adaptive", "hermite", "laplace", "qmc"}
             ``"auto"`` refines its rule until a finer one no longer matters. Any other is used
             exactly as asked, and the summary reports its error.
@@ -247,7 +263,8 @@ class LatentModel(Storable, GenericLikelihoodModel):
             The inverse of the observed information, or the sandwich over top-level clusters (the
             default under sampling weights) or over the clusters in ``cov_kwds``.
         cov_kwds : dict, optional
-            ``{"groups": column}`` for ``cov_type="cluster"``.
+            ``{"groups": column}`` for ``cov_type="cluster"``, where the column may be ``"a:b"``.
+            A survey adds the columns ``"strata"`` and ``"fpc"``.
         starts : int, optional
             The number of starting points. By default there are several only for models that are
             prone to local maxima.
@@ -280,17 +297,28 @@ class LatentModel(Storable, GenericLikelihoodModel):
         check_jobs(n_jobs)
         design = self._source.with_rows()
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
-        rotate = rotator(design, rotation)
+        reml = arguments.checked_reml(design, reml)
+        ddf = arguments.checked_ddf(design, request, ddf, use_t, reml)
+        rotate, start = rotator(design, rotation), arguments.checked_start(design, start_params)
+        options = FitOptions(integration, points, starts, maxiter)
         with progress_bar(disp, "Fitting") as advance, threads(n_jobs):
-            fit = maximise(
+            maximiser = Maximiser(
                 design.problem,
-                FitOptions(integration, points, starts, maxiter),
-                start=arguments.checked_start(design, start_params),
+                options,
                 rng=check_rng(rng),
                 by_cluster=request.by_cluster,
                 progress=lambda loglike, rule: advance(f"log-likelihood {loglike:.3f}, {rule}"),
             )
-            return LatentResults(self, rotate(self._conclude(fit, request)))
+            (fit, objective, point), ml = (
+                maximiser.restricted(options, start)
+                if reml
+                else (maximiser.climb(options, start), None)
+            )
+            changes = None
+            if ddf in (SATTERTHWAITE, KENWARD_ROGER):
+                changes = sensitivity(objective, point, fit, adjusted=ddf == KENWARD_ROGER)
+            estimate = self._conclude(fit, request, ddf, changes, unrestricted=ml)
+            return LatentResults(self, rotate(estimate))
 
     def fit_mcem(
         self,
@@ -302,6 +330,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         start_params: Any = None,
         starts: int | None = None,
         maxiter: int | None = None,
+        ddf: str | None = None,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
         n_jobs: int | None = None,
@@ -334,7 +363,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
             or three for two or more exploratory factors in a small sample.
         maxiter : int, default 300
             The most iterations of a run that stops by itself.
-        cov_type, cov_kwds, n_jobs, disp, rotation
+        ddf, cov_type, cov_kwds, n_jobs, disp, rotation
             As for `fit`.
 
         Returns
@@ -370,6 +399,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         check_jobs(n_jobs)
         design = self._source.with_rows()
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
+        ddf = arguments.checked_ddf(design, request, ddf, use_t=None, reml=None)
         rotate = rotator(design, rotation)
         steps = iterations and iterations * (starts or 1)
         with progress_bar(disp, "Monte Carlo EM", steps) as advance, threads(n_jobs):
@@ -382,7 +412,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
                 by_cluster=request.by_cluster,
                 progress=lambda llf, count: advance(f"log-likelihood {llf:.1f}, {count:,} draws"),
             )
-            return MCEMResults(self, rotate(self._conclude(fit, request, mcem=run)))
+            return MCEMResults(self, rotate(self._conclude(fit, request, ddf, mcem=run)))
 
     def fit_npml(
         self,
@@ -391,6 +421,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         max_points: int = 30,
         starts: int = 10,
         rng: Any = None,
+        ddf: str | None = None,
         cov_type: str | None = None,
         cov_kwds: Mapping[str, Any] | None = None,
         n_jobs: int | None = None,
@@ -414,7 +445,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
             Fresh starting points that are tried with the final number of mass points.
         rng : int or numpy.random.Generator, optional
             For the search. Without it, every fit gives the same answer.
-        cov_type, cov_kwds, n_jobs, disp
+        ddf, cov_type, cov_kwds, n_jobs, disp
             As for `fit`.
 
         Returns
@@ -445,6 +476,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         level = arguments.npml_level(design, groups)
         key = design.groupings[level].name or ROWS
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
+        ddf = arguments.checked_ddf(design, request, ddf, use_t=None, reml=None)
 
         @cache
         def design_with(points: int) -> Design:
@@ -461,7 +493,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
                 progress=lambda loglike, rule: advance(f"log-likelihood {loglike:.3f}"),
             )
             model = type(self)(design_with(points))
-            return LatentResults(model, model._conclude(fit, request, npml=True))
+            return LatentResults(model, model._conclude(fit, request, ddf, npml=True))
 
     def compare_factors(self, factors: Iterable[int], **options: Any) -> pd.DataFrame:
         """Fit this exploratory model with each number of factors, and compare the fits.
@@ -483,13 +515,27 @@ class LatentModel(Storable, GenericLikelihoodModel):
         fits = {size: type(self)(design).fit(**options) for size, design in designs.items()}
         return compare(fits).rename_axis("factors")
 
-    def _conclude(self, fit: Fit, request: CovarianceRequest, **fields: Any) -> Estimate:
+    def _conclude(
+        self,
+        fit: Fit,
+        request: CovarianceRequest,
+        ddf: str,
+        changes: Sensitivity | None = None,
+        **fields: Any,
+    ) -> Estimate:
         """The record of a maximum, with these further fields, once its faults are warned of."""
         findings = check_fit(self._design, fit)
-        estimate = Estimate.of(self._design, type(self).__name__, fit, request, findings)
+        name = type(self).__name__
+        estimate = Estimate.of(self._design, name, fit, request, findings, ddf, changes)
         estimate = replace(estimate, **fields)
         for message in shortfalls(estimate):
             warn(message, ConvergenceWarning)
+        if fit.converged and not estimate.ml.converged:
+            warn(
+                "REML converged, but the maximum-likelihood fit behind llf, aic and bic did not: "
+                f"{estimate.ml.message}. Do not compare this fit with others by them.",
+                ConvergenceWarning,
+            )
         for message in findings.warnings:
             warn(message, IdentificationWarning)
         return estimate

@@ -1,4 +1,4 @@
-"""What a fit maximises: the log-likelihood plus terms, such as a prior or a barrier.
+"""What a fit maximises: the log-likelihood plus terms, such as REML's, a prior or a barrier.
 
     Q(x) = (loglike(theta) + sum of term(theta)) / mean sampling weight,  at theta = theta(x)
 
@@ -19,11 +19,16 @@ class Term(ABC):
     """An addition to the log-likelihood. It holds no data, so that a refit can keep it."""
 
     @abstractmethod
-    def at(self, objective: Objective, theta: Floats) -> tuple[float, Floats, Floats]:
+    def at(
+        self, objective: Objective, rule: Integrator | None, theta: Floats
+    ) -> tuple[float, Floats, Floats]:
         """Its value, gradient and Hessian in the coordinates of ``objective.parameterisation``.
 
-        The value is not finite where ``theta`` is ruled out.
+        The value is not finite where ``theta`` is ruled out. ``rule`` gave the likelihood there.
         """
+
+    def value(self, objective: Objective, rule: Integrator | None, theta: Floats) -> float:
+        return float(self.at(objective, rule, theta)[0])
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,9 @@ class Barrier(Term):
 
     weight: float
 
-    def at(self, objective: Objective, theta: Floats) -> tuple[float, Floats, Floats]:
+    def at(
+        self, objective: Objective, rule: Integrator | None, theta: Floats
+    ) -> tuple[float, Floats, Floats]:
         logarithms = objective.parameterisation.barrier(theta)
         assert logarithms is not None
         value, gradient, hessian = logarithms
@@ -54,7 +61,7 @@ class Criterion:
             return point
         objective, scale = self.objective, self.objective.prepared.weight_scale
         theta = objective.theta(point.x)
-        each = [term.at(objective, theta) for term in self.terms]
+        each = [term.at(objective, point.rule, theta) for term in self.terms]
         value, gradient, hessian = (np.sum(own, axis=0) / scale for own in zip(*each, strict=True))
         if not np.isfinite(value):
             return Point(point.x, -np.inf, point.cluster_loglike)
@@ -66,10 +73,10 @@ class Criterion:
             information = information - tangent.T @ hessian @ tangent - bending
         return replace(point, added=point.added + value, score=score, information=information)
 
-    def term_values(self, x: Floats) -> tuple[float, ...]:
+    def term_values(self, rule: Integrator | None, x: Floats) -> tuple[float, ...]:
         """Each term, on the scale of the log-likelihood that is reported."""
         objective = self.objective
-        return tuple(float(term.at(objective, objective.theta(x))[0]) for term in self.terms)
+        return tuple(term.value(objective, rule, objective.theta(x)) for term in self.terms)
 
     def behind_barrier(self, weight: float) -> "Criterion":
         """This criterion with a `Barrier`, if the coordinates have an edge."""

@@ -81,7 +81,7 @@ class Fit:
     """A maximum of the criterion, in plain arrays.
 
     ``loglike`` and ``cluster_scores`` are the likelihood's alone; ``score`` and ``information``
-    include the terms.
+    include the terms. Under REML the information has no part between fixed effects and variances.
 
     ``information`` and ``jacobian`` are by the optimiser's coordinates, one for each free
     parameter. These do not depend on the units of the data: a step of length 1 changes the linear

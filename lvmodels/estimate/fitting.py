@@ -1,7 +1,8 @@
 """Maximum likelihood, from starting values to the record of a fit."""
 
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.accuracy import Errors, promised
-from lvmodels.estimate.ascent import Ascent, Progress
+from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent, Progress
 from lvmodels.estimate.boundary import settle
 from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fit import (
@@ -25,6 +26,7 @@ from lvmodels.estimate.named_rule import finish_named
 from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.refinement import finish_accurately
+from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
 from lvmodels.estimate.starts.values import complete_start, start_values
 from lvmodels.integrate.choice import Integrators
 
@@ -43,6 +45,14 @@ _REASONS = {
 }
 
 
+class Summit(NamedTuple):
+    """A fit, with the place where its climb ended."""
+
+    fit: Fit
+    objective: Objective
+    point: Point
+
+
 def maximise(
     problem: Problem,
     options: FitOptions,
@@ -53,36 +63,84 @@ def maximise(
     progress: Progress | None = None,
 ) -> Fit:
     """The maximum of the criterion. ``start`` holds NaN where the automatic start should serve."""
-    prepared = prepare(problem)
-    problem, integrators = prepared.problem, Integrators(prepared.problem, remember=True)
-    rule, wanted = integrators.starting(options.integration, options.points)
-    values = start_values(problem) if start is None else complete_start(problem, start)
-    is_told = options.starts or start is not None
-    batches = [options.starts or 1] if is_told else default_starts(problem, rule)
-    best, reached = None, tuple[float, ...]()
-    if sum(batches) > 1:
-        each = starts_from(problem, values, np.random.default_rng(0 if rng is None else rng))
-        best, reached = try_starts(Climbs(prepared, options), each, batches, progress)
-    values, x, steps = (best.start, best.x, best.steps) if best else (values, None, 0)
-    objective = objective_about(prepared, values)
-    criterion = Criterion(objective, options.terms)
-    ascent = Ascent(criterion, rule, options.most_steps, progress, x, steps)
-    if ascent.point.score is None:
-        raise ValueError(IMPOSSIBLE_START)
-    if options.integration == "auto":
-        errors = finish_accurately(ascent)
-    else:
-        errors = finish_named(ascent, wanted, integrators, noisy=options.integration == "qmc")
+    return Maximiser(problem, options, rng, by_cluster, progress).climb(options, start).fit
 
-    rule, status = ascent.rule, ascent.status
-    point = _last_step(ascent) if status is Status.CONVERGED else ascent.point
-    scores = objective.at(rule, point.x, 1, True).cluster_scores if by_cluster else None
-    point = replace(point, cluster_scores=scores, rule=rule)
-    limits = promised(point.loglike, rule.dimensions)
-    culprit = _runaway(ascent) if status is Status.DIVERGED else None
-    message = _REASONS.get(status, "") if culprit is None else _divergence(problem, culprit)
-    fit = record(objective, options, point, errors, limits, status, message, ascent.climber.steps)
-    return replace(fit, culprit=culprit, start_loglikes=reached)
+
+class Maximiser:
+    """Maxima of criteria that share a problem and a rule, and so any sufficient statistics."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        options: FitOptions,
+        rng: Any = None,
+        by_cluster: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        self._prepared = prepare(problem)
+        self._integrators = Integrators(self._prepared.problem, remember=True)
+        self._rule, self._wanted = self._integrators.starting(options.integration, options.points)
+        self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
+
+    def climb(self, options: FitOptions, start: Floats | None = None) -> Summit:
+        prepared, problem, rule = self._prepared, self._prepared.problem, self._rule
+        values = self._automatic_start if start is None else complete_start(problem, start)
+        is_told = options.starts or start is not None
+        batches = [options.starts or 1] if is_told else default_starts(problem, rule)
+        best, reached = None, tuple[float, ...]()
+        if sum(batches) > 1:
+            rng = np.random.default_rng(0 if self._rng is None else self._rng)
+            each = starts_from(problem, values, rng)
+            best, reached = try_starts(Climbs(prepared, options), each, batches, self._progress)
+        values, x, steps = (best.start, best.x, best.steps) if best else (values, None, 0)
+        summit = self._finish(options, objective_about(prepared, values), x, steps)
+        return summit._replace(fit=replace(summit.fit, start_loglikes=reached))
+
+    def restricted(self, options: FitOptions, start: Floats | None = None) -> tuple[Summit, Fit]:
+        """The maximum of the restricted likelihood, and that of the likelihood itself."""
+        ml = self.climb(replace(options, maxiter=max(options.most_steps, USUAL_STEPS)))
+        restricted = replace(options, terms=(*options.terms, Restricted()))
+        # From an edge, or from one of several maxima, a few steps may lead to the wrong one.
+        in_doubt = ml.fit.boundary or ml.fit.start_loglikes or not ml.fit.converged
+        if in_doubt or start is not None or options.maxiter is not None:
+            reml = self.climb(restricted, start)
+        else:
+            reml = self._finish(restricted, ml.objective, ml.point.x)
+        if in_doubt or start is not None:
+            again = self._finish(ml.fit.options, reml.objective, reml.point.x)
+            if again.fit.loglike > ml.fit.loglike + NEGLIGIBLE:
+                ml = again
+        return reml, ml.fit
+
+    @cached_property
+    def _automatic_start(self) -> Floats:
+        return start_values(self._prepared.problem)
+
+    def _finish(
+        self, options: FitOptions, objective: Objective, x: Floats | None, steps: int = 0
+    ) -> Summit:
+        criterion = Criterion(objective, options.terms)
+        ascent = Ascent(criterion, self._rule, options.most_steps, self._progress, x, steps)
+        if ascent.point.score is None:
+            raise ValueError(IMPOSSIBLE_START)
+        if options.integration == "auto":
+            errors = finish_accurately(ascent)
+        else:
+            noisy = options.integration == "qmc"
+            errors = finish_named(ascent, self._wanted, self._integrators, noisy=noisy)
+
+        rule, status, steps = ascent.rule, ascent.status, ascent.climber.steps
+        point = _last_step(ascent) if status is Status.CONVERGED else ascent.point
+        scores = objective.at(rule, point.x, 1, True).cluster_scores if self._by_cluster else None
+        point = replace(point, cluster_scores=scores, rule=rule)
+        limits = promised(point.loglike, rule.dimensions)
+        culprit = _runaway(ascent) if status is Status.DIVERGED else None
+        problem = self._prepared.problem
+        message = _REASONS.get(status, "") if culprit is None else _divergence(problem, culprit)
+        fit = record(objective, options, point, errors, limits, status, message, steps)
+        if is_restricted(options.terms):
+            fit = replace(fit, information=restricted_information(objective, fit.information))
+        return Summit(replace(fit, culprit=culprit), objective, point)
 
 
 def refit(
@@ -141,7 +199,7 @@ def record(
         iterations,
         integration,
         options,
-        term_values=Criterion(objective, options.terms).term_values(point.x),
+        term_values=Criterion(objective, options.terms).term_values(point.rule, point.x),
     )
 
 
@@ -151,8 +209,10 @@ def _last_step(ascent: Ascent) -> Point:
     assert point.score is not None and point.information is not None
     step = newton_step(point.score, point.information, _LAST_RADIUS, ascent.climber.negligible)
     x = point.x + step.change
-    added = sum(ascent.criterion.term_values(x)) / objective.prepared.weight_scale
-    if not (np.isfinite(objective.values(x)).all() and np.isfinite(added)):
+    if not np.isfinite(objective.values(x)).all():
+        return point
+    added = sum(ascent.criterion.term_values(ascent.rule, x)) / objective.prepared.weight_scale
+    if not np.isfinite(added):
         return point
     score = point.score - point.information @ step.change
     return replace(point, x=x, loglike=point.value + step.gain - added, added=added, score=score)

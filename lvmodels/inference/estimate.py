@@ -15,7 +15,9 @@ from lvmodels.core.structure import Arrow, Kind, Parameter
 from lvmodels.design.design import Design
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.restricted import Sensitivity
 from lvmodels.inference.covariance import CovarianceRequest
+from lvmodels.inference.reference import BETWEEN_WITHIN, CLUSTERS, NORMAL, Reference, between_within
 
 if TYPE_CHECKING:
     from lvmodels.estimate.mcem.fitting import Run
@@ -185,6 +187,9 @@ class Estimate:
     npml: bool = False  # whether the number of mass points was estimated
     kept: Kept | None = None  # once the rows are removed
     saved_overview: Overview | None = None  # so that a loaded summary needs no design
+    saved_sd_profiles: dict[int, tuple[float, Floats, Floats]] | None = None  # nor any refit
+    reference: Reference = field(default_factory=Reference)
+    unrestricted: Fit | None = None  # under REML, the maximum of the likelihood itself
 
     @classmethod
     def of(
@@ -194,12 +199,20 @@ class Estimate:
         maximum: Fit,
         request: CovarianceRequest,
         findings: Findings,
+        ddf: str = NORMAL,
+        sensitivity: Sensitivity | None = None,
     ) -> "Estimate":
-        """The record of a maximum, with the covariance that was asked for."""
+        """The record of a maximum, with the covariance and the tests that were asked for."""
         covariance = request.estimate(maximum, findings.flat, design.problem.clusters)
-        shown = ShownParameters.of(design)
-        source = LazyDesign(design)
-        return cls(source, model_name, design.nobs, maximum, shown, request, covariance, findings)
+        reference = Reference(ddf, request.df if ddf == CLUSTERS else np.inf)
+        if ddf == BETWEEN_WITHIN:
+            reference = replace(reference, by_parameter=between_within(design))
+        elif sensitivity:
+            fixed, others, slopes, adjustment = sensitivity
+            reference = replace(reference, fixed=fixed, others=others, slopes=slopes)
+            covariance = covariance + adjustment
+        fields = design.nobs, maximum, ShownParameters.of(design), request, covariance, findings
+        return cls(LazyDesign(design), model_name, *fields, reference=reference)
 
     def rotated(self, rotation: AppliedRotation) -> "Estimate":
         """The same maximum, shown under this rotation in place of any other."""
@@ -303,8 +316,25 @@ class Estimate:
     # ---- The fit as a whole
 
     @property
+    def reml(self) -> bool:
+        return self.unrestricted is not None
+
+    @property
+    def ml(self) -> Fit:
+        """The maximum-likelihood fit, to which every comparison refers."""
+        return self.unrestricted or self.maximum
+
+    @property
     def llf(self) -> float:
-        return float(self.maximum.loglike)
+        return float(self.ml.loglike)
+
+    @property
+    def llf_restricted(self) -> float:
+        return float(self.maximum.criterion) if self.reml else np.nan
+
+    @property
+    def ddf(self) -> str:
+        return self.reference.method
 
     @property
     def k_params(self) -> int:

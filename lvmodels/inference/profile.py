@@ -18,6 +18,7 @@ from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.accuracy import promised
 from lvmodels.estimate.fit import Fit
 from lvmodels.estimate.fitting import refit
+from lvmodels.estimate.restricted import Restricted, free_effects
 from lvmodels.exceptions import warn
 from lvmodels.families import Range
 from lvmodels.inference.estimate import Estimate
@@ -38,7 +39,7 @@ _ROOT_STEP, _ROOT_TOLERANCE = 0.6, 0.002
 _REACH, _FILLED_REACH = critical_value(0.01), 4
 # Limits on the fits for one side, in case the likelihood is rough or undefined.
 _MOST_STEPS, _MOST_FAILURES, _MOST_FILLS, _MOST_REFINEMENTS = 25, 4, 4, 8
-# A profile has levelled off once a far step loses this little. Far is so many `_Profiler.unit`,
+# A profile has levelled off once a far step loses this little. Far is so many `Profiler.unit`,
 # or all but this share of the way to the end of the range.
 _LEVEL_LOSS, _FAR_UNITS, _NEAR_EDGE = 0.02, 4, 1e-3
 # On the boundary, a parameter with a smaller gradient is stationary in the optimiser's coordinates.
@@ -47,6 +48,8 @@ _STATIONARY = 1e-4
 _CLEAR_GAIN = 5
 # Values are fitted in runs, each from the last. The runs do not depend on the number of workers.
 _RUN = 6
+# A fixed effect that is held at exactly zero loses its column, which REML needs.
+_ALMOST_ZERO = 1e-100
 
 
 def profile(
@@ -58,6 +61,8 @@ def profile(
     disp: bool | None = None,
 ) -> "Profile":
     """Maximise the likelihood again at each of some values of one parameter.
+
+    A REML fit profiles the restricted likelihood, always with the fit's own fixed-effect columns.
 
     Parameters
     ----------
@@ -93,7 +98,7 @@ def profile(
     """
     check_jobs(n_jobs)
     estimate.refuse_sampling_weights("A profile", "conf_int, which uses robust standard errors")
-    design, fit, shown = estimate.source.with_rows(), estimate.maximum, estimate.parameters
+    design, shown = estimate.source.with_rows(), estimate.parameters
     if name not in shown.param_names:
         fixed = name in shown.names
         advice = "It is fixed." if fixed else suggestion(str(name), shown.param_names, "parameters")
@@ -104,11 +109,7 @@ def profile(
             f"{name} depends on the rotation, which the likelihood does not see. Profile it in "
             "a confirmatory model, with factors={...}."
         )
-    error, slope = float(estimate.bse[name]), np.zeros(len(fit.values))
-    if np.isfinite(error):
-        covariance = np.nan_to_num(fit.jacobian @ estimate.covariance @ fit.jacobian[number])
-        slope = covariance / covariance[number]
-    profiler = _Profiler(design.problem, fit, number, error, slope)
+    profiler = Profiler.of(estimate, number)
     if values is not None:
         values = _checked_values(values, profiler.parameter)
     return Profile(profiler, values, n_jobs, disp)
@@ -131,7 +132,7 @@ def _checked_values(values: Any, parameter: Parameter) -> list[float]:
     return numbers.tolist()
 
 
-class _ProfilePoint(NamedTuple):
+class ProfilePoint(NamedTuple):
     value: float
     criterion: float  # the log-likelihood with any further terms of the fit; NaN if that failed
     values: Floats
@@ -141,12 +142,12 @@ class _ProfilePoint(NamedTuple):
 class _HalfProfile(NamedTuple):
     """The points on one side of the estimate, and the end of the likelihood interval there."""
 
-    points: list[_ProfilePoint]
+    points: list[ProfilePoint]
     limit: float  # infinite, or the end of the parameter's range, if the data set none; NaN if lost
 
 
 @dataclass(frozen=True, eq=False)
-class _Profiler:
+class Profiler:
     """Each result depends only on its arguments, so any worker may compute it."""
 
     problem: Problem
@@ -155,9 +156,22 @@ class _Profiler:
     error: float  # its standard error, or NaN
     slope: Floats  # how the other estimates change with it
 
+    @classmethod
+    def of(cls, estimate: Estimate, number: int) -> "Profiler":
+        problem, fit = estimate.source.with_rows().problem, estimate.maximum
+        error = float(estimate.bse[estimate.parameters.names[number]])
+        slope = np.zeros(len(fit.values))
+        if np.isfinite(error):
+            covariance = np.nan_to_num(fit.jacobian @ estimate.covariance @ fit.jacobian[number])
+            slope = covariance / covariance[number]
+        if estimate.reml:
+            terms = (Restricted(free_effects(problem.structure)),)
+            fit = replace(fit, options=replace(fit.options, terms=terms))
+        return cls(problem, fit, number, error, slope)
+
     @property
-    def top(self) -> _ProfilePoint:
-        return _ProfilePoint(
+    def top(self) -> ProfilePoint:
+        return ProfilePoint(
             float(self.fit.values[self.number]), self.fit.criterion, self.fit.values
         )
 
@@ -172,18 +186,18 @@ class _Profiler:
         lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < _STATIONARY)
         return 1.0 if lost or self.parameter.range is Range.CORRELATION else unit
 
-    def root(self, point: _ProfilePoint) -> float:
+    def root(self, point: ProfilePoint) -> float:
         return float(np.sqrt(2 * max(self.fit.criterion - point.criterion, 0)))
 
-    def along(self, values: list[float]) -> list[_ProfilePoint]:
+    def along(self, values: list[float]) -> list[ProfilePoint]:
         """At these values in turn, each fit starting from those before it."""
-        points: list[_ProfilePoint] = []
+        points: list[ProfilePoint] = []
         for value in values:
-            points.append(self._at(value, points))
+            points.append(self.at(value, points))
         return points
 
     def outwards(
-        self, sign: int, root: float, known: list[_ProfilePoint], refine: bool
+        self, sign: int, root: float, known: list[ProfilePoint], refine: bool
     ) -> _HalfProfile:
         """Go on from the ``known`` points of one side until the profile passes ``root``."""
         points, edge = list(known), self.parameter.range.value[sign > 0]
@@ -201,25 +215,25 @@ class _Profiler:
             if sign * (value - barrier) >= 0:
                 reachable = barrier == edge and not (is_open or failures)
                 value = edge if reachable else barrier + (last.value - barrier) / 5
-            points.append(self._at(value, points))
+            points.append(self.at(value, points))
             if points[-1].failure:
                 barrier, failures = value, failures + 1
                 if failures == _MOST_FAILURES:
                     break
         return _HalfProfile(points, np.nan)
 
-    def _good(self, points: list[_ProfilePoint]) -> list[_ProfilePoint]:
+    def _good(self, points: list[ProfilePoint]) -> list[ProfilePoint]:
         """The estimate, then the successful points from near to far."""
         good = {point.value: point for point in (*points, self.top) if not point.failure}
         return sorted(good.values(), key=lambda point: abs(point.value - self.top.value))
 
-    def _step(self, good: list[_ProfilePoint]) -> float:
+    def _step(self, good: list[ProfilePoint]) -> float:
         if len(good) == 1:
             return float(np.fmin(_ROOT_STEP * self.error, self.unit / 2))
         rise = max(self.root(good[-1]) - self.root(good[-2]), 1e-9)
         return abs(good[-1].value - good[-2].value) * float(np.clip(_ROOT_STEP / rise, 0.3, 3))
 
-    def _is_level(self, good: list[_ProfilePoint], edge: float) -> bool:
+    def _is_level(self, good: list[ProfilePoint], edge: float) -> bool:
         if len(good) < 4:
             return False
         top, (before, last) = self.top.value, good[-2:]
@@ -230,7 +244,7 @@ class _Profiler:
             far = reach > max(_FAR_UNITS * self.unit, 2 * abs(before.value - top))
         return far and before.criterion - last.criterion < _LEVEL_LOSS
 
-    def _filled(self, points: list[_ProfilePoint]) -> list[_ProfilePoint]:
+    def _filled(self, points: list[ProfilePoint]) -> list[ProfilePoint]:
         """With further points wherever a step rose much more than was meant."""
         for _ in range(_MOST_FILLS):
             good = self._good(points)
@@ -238,10 +252,10 @@ class _Profiler:
             gap = int(np.diff(roots).argmax())
             if roots[gap + 1] - roots[gap] < 2 * _ROOT_STEP or points[-1].failure:
                 break
-            points = [*points, self._at((good[gap].value + good[gap + 1].value) / 2, points)]
+            points = [*points, self.at((good[gap].value + good[gap + 1].value) / 2, points)]
         return points
 
-    def _crossing(self, points: list[_ProfilePoint], root: float, refine: bool) -> _HalfProfile:
+    def _crossing(self, points: list[ProfilePoint], root: float, refine: bool) -> _HalfProfile:
         from scipy.interpolate import PchipInterpolator
 
         for _ in range(_MOST_REFINEMENTS):
@@ -252,18 +266,19 @@ class _Profiler:
             limit = self.top.value + np.sign(good[-1].value - self.top.value) * distance[0]
             if not refine or np.abs(excess).min() < _ROOT_TOLERANCE:
                 break
-            points = [*points, self._at(limit, points)]
+            points = [*points, self.at(limit, points)]
             if points[-1].failure:
                 return _HalfProfile(points, np.nan)
         return _HalfProfile(points, float(limit))
 
-    def _at(self, value: float, known: list[_ProfilePoint]) -> _ProfilePoint:
+    def at(self, value: float, known: list[ProfilePoint]) -> ProfilePoint:
         if value == self.top.value:
             return self.top
         structure = self.problem.structure
         restrictions = structure.restrictions
         matrix = np.vstack([restrictions.matrix, np.eye(1, len(self.slope), self.number)])
-        held = Restrictions.solve(matrix, np.append(restrictions.constants, value))
+        constant = value or (_ALMOST_ZERO if self.parameter.kind is Kind.FIXED else 0.0)
+        held = Restrictions.solve(matrix, np.append(restrictions.constants, constant))
         problem = replace(self.problem, structure=replace(structure, restrictions=held))
 
         near, *others = sorted(self._good(known), key=lambda point: abs(point.value - value))
@@ -282,9 +297,9 @@ class _Profiler:
                 failure = failure or "the likelihood is undefined there"
                 continue
             if fit.converged:
-                return _ProfilePoint(value, fit.criterion, fit.values)
+                return ProfilePoint(value, fit.criterion, fit.values)
             failure = fit.message
-        return _ProfilePoint(value, np.nan, np.full(len(slope), np.nan), failure)
+        return ProfilePoint(value, np.nan, np.full(len(slope), np.nan), failure)
 
 
 def _in_range(problem: Problem, values: Floats) -> bool:
@@ -309,7 +324,7 @@ class Profile:
     """
 
     def __init__(
-        self, profiler: _Profiler, values: list[float] | None, n_jobs: int | None, disp: bool | None
+        self, profiler: Profiler, values: list[float] | None, n_jobs: int | None, disp: bool | None
     ) -> None:
         self._profiler, self._n_jobs, self._disp = profiler, n_jobs, disp
         self._intervals: dict[float, list[float]] = {}
@@ -329,7 +344,7 @@ class Profile:
             found = self._map([partial(profiler.along, run) for run in runs])
             by_value = {point.value: point for run in found for point in run}
             points = [by_value[value] for value in values]
-        self._points: list[_ProfilePoint] = points
+        self._points: list[ProfilePoint] = points
 
         index = pd.Index([point.value for point in points], name=self.name)
         llf = np.array([point.criterion for point in points])

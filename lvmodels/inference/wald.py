@@ -12,6 +12,7 @@ from lvmodels.arrays import Floats
 from lvmodels.core.structure import Kind
 from lvmodels.families import Range
 from lvmodels.inference.estimate import FLAT_SHARE, Estimate, cached, moves_along
+from lvmodels.inference.reference import AS_NORMAL
 
 # The lowest and highest that a quantity can be. Each may also be an array, by quantity.
 Bounds = tuple[Any, Any]
@@ -20,13 +21,19 @@ PROPORTION, CORRELATION = Range.PROPORTION.value, Range.CORRELATION.value
 
 # A variance this small a share of its terms is what rounding leaves when they cancel.
 CANCELLED = 1e-14
+# A parameter with a smaller share of a function's standard error is in it only by rounding.
+_INVOLVED = 1e-7
 
 
 def critical_value(alpha: float, df: Any = np.inf) -> Any:
     """The quantile for a two-sided interval: Student's, or the normal's at infinite ``df``."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha={alpha!r} must lie between 0 and 1; 0.05 gives 95% intervals.")
-    return -float(ndtri(alpha / 2)) if np.isinf(df).all() else -stdtrit(df, alpha / 2)
+    return -float(ndtri(alpha / 2)) if np.isinf(df).all() else -stdtrit(_finite(df), alpha / 2)
+
+
+def _finite(df: Any) -> Any:
+    return np.minimum(df, AS_NORMAL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +55,7 @@ class Wald:
     def pvalues(self) -> Floats:
         """Two-sided."""
         below = -np.abs(self.statistics)
-        return 2 * (ndtr(below) if np.isinf(self.df).all() else stdtr(self.df, below))
+        return 2 * (ndtr(below) if np.isinf(self.df).all() else stdtr(_finite(self.df), below))
 
     @np.errstate(all="ignore")
     def intervals(self, alpha: float = 0.05) -> Floats:
@@ -109,7 +116,8 @@ class DeltaMethod:
         self._unknown = jacobian[:, unknown]
         self._slopes = jacobian @ np.where((held | unknown)[:, None], 0, slopes)
         self._flat = self._slopes @ flat
-        self._of_coordinates = estimate.covariance
+        self._of_coordinates, self._reference = estimate.covariance, estimate.reference
+        self._estimate, self._jacobian = estimate, jacobian
 
     def errors(self, gradients: Floats) -> Floats:
         """(..., functions) from gradients shaped (..., entries, functions)."""
@@ -125,12 +133,42 @@ class DeltaMethod:
         return np.sqrt(np.maximum(variances, 0))
 
     def degrees_of_freedom(self, gradients: Floats, joint: bool = False) -> Any:
-        """Of the t distribution to which each function is referred, or the denominator's of the F
-        for all of them at once. Infinity gives the normal and the chi-squared.
+        """Of the t distribution to which each function is referred; infinity gives the normal.
 
         Every test and interval asks here, with gradients shaped as for `errors`.
         """
-        return np.inf
+        reference = self._reference
+        if joint:
+            return self.joint_reference(gradients)[0]
+        if reference.fixed.size:
+            return reference.satterthwaite(*self._whitened(gradients))
+        if not len(reference.by_parameter):
+            return reference.df
+        df, shares = self._counted
+        parts = np.abs(shares @ gradients)
+        involved = parts > _INVOLVED * parts.max(axis=-2, keepdims=True, initial=0)
+        return np.where(involved, df[:, None], np.inf).min(axis=-2, initial=np.inf)
+
+    def joint_reference(self, gradients: Floats) -> tuple[float, float]:
+        """For (entries, functions) gradients: ``scale * chi2 / rank`` is F on ``(rank, df)``.
+
+        Returns ``(df, scale)``. Infinity gives the chi-squared.
+        """
+        if self._reference.fixed.size:
+            return self._reference.joint(*self._whitened(gradients))
+        return float(np.min(self.degrees_of_freedom(gradients), initial=np.inf)), 1.0
+
+    def _whitened(self, gradients: Floats) -> tuple[Floats, Floats]:
+        fixed, others = self._slopes @ self._reference.fixed, self._slopes @ self._reference.others
+        return fixed.T @ gradients, others.T @ gradients
+
+    @cached_property
+    def _counted(self) -> tuple[Floats, Floats]:
+        """The `params` that have degrees of freedom: those, and their effects on the entries."""
+        estimated, df = self._estimate.parameters.estimated, self._reference.by_parameter
+        own = np.isin(estimated, np.flatnonzero(np.isfinite(df)))
+        errors = np.nan_to_num(np.sqrt(np.diag(self._estimate.cov_params)), nan=1.0)
+        return df[estimated[own]], (self._jacobian * errors).T[own]
 
     @cached_property
     def _covariance(self) -> Floats:
@@ -158,17 +196,42 @@ def wald(estimate: Estimate, quantities: Floats, gradients: Floats, bounds: Boun
     return Wald(quantities, errors, df, bounds)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _WaldOfParams(Wald):
+    estimate: Estimate
+
+    def intervals(self, alpha: float = 0.05) -> Floats:
+        from lvmodels.inference.small_sds import with_small_sds
+
+        return with_small_sds(self.estimate, super().intervals(alpha), alpha)
+
+
 @cached
 def wald_of_params(estimate: Estimate) -> Wald:
     """`params` themselves. One on the boundary has no standard error."""
     shown = estimate.parameters
     gradients = np.eye(len(shown.names))[:, shown.estimated]
-    return Wald(
+    df = delta_of_values(estimate).degrees_of_freedom(gradients)
+    return _WaldOfParams(
         estimate.values[shown.estimated],
         np.sqrt(np.diag(estimate.cov_params)),
-        delta_of_values(estimate).degrees_of_freedom(gradients),
+        np.full(len(shown.estimated), df),
         shown.bounds,
+        estimate=estimate,
     )
+
+
+def summary_frame(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
+    """The table of estimates, with a row for each of `params`.
+
+    Returns
+    -------
+    DataFrame
+        ``estimate``, ``std err``, ``ci_lower``, ``ci_upper``, ``df``, ``statistic`` and ``pvalue``.
+    """
+    found = wald_of_params(estimate)
+    table = found.table(estimate.parameters.index, alpha)
+    return table.assign(df=found.df, statistic=found.statistics, pvalue=found.pvalues)
 
 
 def _quadratic(matrix: Floats, gradients: Floats) -> Floats:

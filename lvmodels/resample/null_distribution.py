@@ -152,8 +152,8 @@ def bootstrap_lr_test(
         )
     if starts is None and larger.problem.structure.mixtures:
         starts = _MIXTURE_STARTS
-    simulator = Simulator(smaller.problem, null.maximum.values)
-    refitters = Refitter.of(null), Refitter.of(estimate, starts)
+    simulator = Simulator(smaller.problem, null.ml.values)
+    refitters = Refitter.of(null, ml=True), Refitter.of(estimate, starts, ml=True)
     job = NullExperiment(simulator, *refitters, larger.problem, places)
     found, failures = run_refits("Bootstrap test", job, seeds(nrep, rng), n_jobs, disp)
     replicates = pd.Series(found, dtype=float, name="statistic").rename_axis("replicate")

@@ -65,14 +65,16 @@ class Refitter:
     starts: int
 
     @classmethod
-    def of(cls, estimate: Estimate, starts: int | None = None) -> "Refitter":
+    def of(cls, estimate: Estimate, starts: int | None = None, ml: bool = False) -> "Refitter":
+        """With ``ml``, by maximum likelihood even if the fit is by REML."""
         check_count("starts", starts)
         if not estimate.converged:
             raise ValueError(
                 "This fit did not converge, so replicates have no estimate to be compared with. "
                 "Refit with a larger maxiter, other start_params or a simpler model."
             )
-        maximum, structure = estimate.maximum, estimate.model_design.problem.structure
+        maximum = estimate.ml if ml else estimate.maximum
+        structure = estimate.model_design.problem.structure
         # At an edge or far out the likelihood is flat, and would hold a refit where it began.
         stuck = np.zeros(len(maximum.values), dtype=bool)
         stuck[[*maximum.boundary, *estimate.findings.undetermined]] = True

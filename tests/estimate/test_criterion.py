@@ -26,7 +26,7 @@ class NormalPrior(Term):
     parameters: tuple[int, ...]
     sd: float
 
-    def at(self, objective, theta):
+    def at(self, objective, rule, theta):
         values = objective.parameterisation.printed(theta)[np.array(self.parameters)]
         kernel = (values * values).sum() * (-0.5 / self.sd**2)
         value = stats.norm.logpdf(values.value, scale=self.sd).sum()

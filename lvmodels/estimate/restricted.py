@@ -1,0 +1,203 @@
+"""Restricted maximum likelihood, and how the fixed effects' covariance depends on the variances.
+
+With ``M = X' inv(V) X``, the restricted log-likelihood is the largest, over the fixed effects, of::
+
+    loglike - log(det(M / (2 pi))) / 2
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from lvmodels.arrays import Bools, Floats
+from lvmodels.core.coefficients import Coefficients
+from lvmodels.core.linear_algebra import inverse_root
+from lvmodels.core.problem import Problem
+from lvmodels.core.structure import Kind, Structure
+from lvmodels.estimate.criterion import Term
+from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.objective import Objective, Point
+from lvmodels.integrate.choice import Integrators
+from lvmodels.integrate.integrator import Integrator
+from lvmodels.integrate.linear import FixedInformation, LinearMixed
+
+# A column of length 1 with less than this outside the others' span repeats them.
+_REPEATED = 1e-11
+# Shares of the largest curvature that are rounding: in an observed information, which also holds
+# what is left of the score, and in an expected one.
+_FLAT_OBSERVED, _FLAT_EXPECTED = 1e-10, 1e-14
+# On the boundary an SD has no slope on its variance. A step this long gives it one.
+_INSIDE = 1e-4
+
+
+def why_not_linear(problem: Problem) -> str:
+    """Why this is no linear mixed model; empty if it is one."""
+    structure = problem.structure
+    free = np.isnan(structure.restrictions.fixed)
+    if structure.mixtures:
+        return "it has mass points or classes"
+    for section in problem.sections:
+        if not section.family.normal:
+            return f"it has a {section.family.name} response, and all must be Gaussian"
+    if structure.paths or structure.regressions:
+        return "it has structural terms"
+    if (structure.of_kind(Kind.LOADING) & free).any():
+        return "it has free loadings"
+    if any(part.sampling is not None for part in (*problem.levels, *problem.sections)):
+        return "it has sampling weights"
+    involved, is_effect = structure.restrictions.matrix != 0, structure.of_kind(Kind.FIXED)
+    if (involved @ is_effect & involved @ ~is_effect).any():
+        return "its constraints tie a fixed effect to a parameter of the covariance"
+    return ""
+
+
+def free_effects(structure: Structure) -> Floats:
+    """(parameters, free fixed effects): how each of the latter moves the former."""
+    restrictions = structure.restrictions
+    return restrictions.basis[:, structure.of_kind(Kind.FIXED)[restrictions.free]]
+
+
+@dataclass(frozen=True, eq=False)
+class Restricted(Term):
+    """What REML adds to the log-likelihood.
+
+    ``effects`` replaces the problem's own `free_effects`. Criteria with different ``X`` cannot be
+    compared, so a profile that holds a fixed effect keeps its column (Welham and Thompson 1997).
+    """
+
+    effects: Floats | None = None
+
+    def at(
+        self, objective: Objective, rule: Integrator | None, theta: Floats
+    ) -> tuple[float, Floats, Floats]:
+        rule = _linear(objective, rule)
+        mapped = _mapped(objective, rule, theta, 2)
+        value, found, root = self._determinant(rule, mapped.value)
+        score, chain = np.zeros(len(mapped.value)), mapped.jacobian[found.varying]
+        slopes = (root.T @ found.slopes @ root).reshape(len(found.varying), root.size)
+        score[found.varying] = -slopes @ np.eye(len(root)).ravel() / 2
+        hessian = (slopes @ slopes.T - found.curvature(root)) / 2
+        return value, score @ mapped.jacobian, chain.T @ hessian @ chain + mapped.curvature(score)
+
+    def value(self, objective: Objective, rule: Integrator | None, theta: Floats) -> float:
+        rule = _linear(objective, rule)
+        return self._determinant(rule, _mapped(objective, rule, theta, 0).value)[0]
+
+    def _determinant(
+        self, rule: LinearMixed, coefficients: Floats
+    ) -> tuple[float, FixedInformation, Floats]:
+        """The value, ``M`` for independent columns, and a root of its inverse."""
+        effects = free_effects(rule.problem.structure) if self.effects is None else self.effects
+        columns, volume = _independent(_mean_coefficients(rule.problem, effects))
+        found = rule.fixed_information(coefficients, columns)
+        try:
+            lower = np.linalg.cholesky(found.value)
+        except np.linalg.LinAlgError:
+            return np.nan, found, np.zeros_like(found.value)
+        value = -np.log(np.diag(lower) / np.sqrt(2 * np.pi)).sum() - volume
+        return float(value), found, np.linalg.inv(lower).T
+
+
+def is_restricted(terms: tuple[Term, ...]) -> bool:
+    return any(isinstance(term, Restricted) for term in terms)
+
+
+def _linear(objective: Objective, rule: Integrator | None) -> LinearMixed:
+    """A rule that the user named may be numerical."""
+    if not isinstance(rule, LinearMixed):
+        rule = Integrators(objective.prepared.problem, remember=False).first()
+    assert isinstance(rule, LinearMixed)
+    return rule
+
+
+def _mapped(objective: Objective, rule: Integrator, theta: Floats, order: int) -> Coefficients:
+    return objective._map(rule.coefficient_map).at(theta, order)
+
+
+def _mean_coefficients(problem: Problem, effects: Floats) -> Floats:
+    """(coefficients, effects), from (parameters, effects)."""
+    live, terms = problem.all_live(), problem.terms
+    own = (terms.variable < 0) & (terms.parameter >= 0) & live[terms.column, 0]
+    target = (np.cumsum(live) - 1).reshape(live.shape)[terms.column[own], 0]
+    columns = np.zeros((live.sum(), effects.shape[1]))
+    np.add.at(columns, target, terms.weight[own, None] * effects[terms.parameter[own]])
+    return columns
+
+
+def _independent(columns: Floats) -> tuple[Floats, float]:
+    """An orthonormal basis, and the log of the volume that the columns span in it.
+
+    A resample may lack every row of a column.
+    """
+    lengths = np.linalg.norm(columns, axis=0)
+    if not lengths.any():
+        return columns[:, :0], 0.0
+    columns, lengths = columns[:, lengths > 0], lengths[lengths > 0]
+    basis, triangle, order = linalg.qr(columns / lengths, mode="economic", pivoting=True)
+    pivots = np.abs(np.diag(triangle))
+    rank = np.count_nonzero(pivots > _REPEATED)
+    return basis[:, :rank], float(np.log(pivots[:rank] * lengths[order[:rank]]).sum())
+
+
+def _is_effect(objective: Objective) -> Bools:
+    parameterisation = objective.parameterisation
+    return parameterisation.structure.of_kind(Kind.FIXED)[parameterisation.coordinates]
+
+
+def _split(objective: Objective, information: Floats) -> tuple[Floats, Floats, Floats]:
+    """Orthonormal directions of the fixed effects, and of the variances.
+
+    Third is the information on the variances once the fixed effects are maximised out.
+    """
+    rows = objective.basis[_is_effect(objective)]
+    fixed, others = np.split(np.linalg.qr(rows.T, mode="complete")[0], [len(rows)], axis=1)
+    cross = inverse_root(fixed.T @ information @ fixed).T @ fixed.T @ information @ others
+    return fixed, others, others.T @ information @ others - cross.T @ cross
+
+
+def restricted_information(objective: Objective, information: Floats) -> Floats:
+    """``M`` for the fixed effects and the restricted likelihood's for the variances, as in lmer."""
+    fixed, others, profiled = _split(objective, information)
+    return fixed @ (fixed.T @ information @ fixed) @ fixed.T + others @ profiled @ others.T
+
+
+class Sensitivity(NamedTuple):
+    """How ``inv(M)`` changes with the variances, in units in which both have unit covariance."""
+
+    fixed: Floats  # (coordinates, effects): a root of inv(M)
+    others: Floats  # (coordinates, variances): a root of the variances' covariance
+    slopes: Floats  # (variances, effects, effects): of M
+    adjustment: Floats | float  # what Kenward and Roger add to the coordinates' covariance
+
+
+def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) -> Sensitivity:
+    """For Satterthwaite's method, or if ``adjusted`` for Kenward and Roger's."""
+    rule, x = _linear(objective, point.rule), point.x
+    fixed, others, information = _split(objective, fit.information)
+    if adjusted and fit.boundary:
+        inside = x + _INSIDE * others @ np.cos(np.arange(others.shape[1]))
+        x = inside if np.isfinite(objective.values(inside)).all() else x
+    mapped = _mapped(objective, rule, objective.theta(x), 1)
+    chain = mapped.jacobian @ objective.basis
+    found = rule.fixed_information(mapped.value, chain[: rule.problem.all_live().sum()] @ fixed)
+    root, chain = _pseudo_root(found.value, _FLAT_EXPECTED), chain[found.varying] @ others
+    observed = spread = _pseudo_root(information, _FLAT_OBSERVED)
+    slopes = root.T @ found.slopes @ root
+    if adjusted and (expected := found.expected_information(root)) is not None:
+        expected = expected + np.tensordot(slopes, slopes, ((1, 2), (1, 2))) / 2
+        spread = _pseudo_root(chain.T @ expected @ chain, _FLAT_EXPECTED)
+    slopes, fixed = np.tensordot(chain @ spread, slopes, (0, 0)), fixed @ root
+    adjustment: Floats | float = 0.0
+    if adjusted:
+        bias = root.T @ found.products(chain @ spread) @ root - (slopes @ slopes).sum(axis=0)
+        adjustment = 2 * fixed @ bias @ fixed.T
+    return Sensitivity(fixed, others @ observed, slopes, adjustment)
+
+
+def _pseudo_root(information: Floats, flat: float) -> Floats:
+    """A root of the inverse, in the directions that have curvature."""
+    curvatures, axes = np.linalg.eigh(information)
+    kept = curvatures > flat * curvatures.max(initial=0)
+    return axes[:, kept] / np.sqrt(curvatures[kept])
