@@ -19,7 +19,7 @@ from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.diagnostics import moment_matching
 from lvmodels.diagnostics.comparison import compare
-from lvmodels.diagnostics.identification.verdict import check_fit, model_identification
+from lvmodels.diagnostics.identification.verdict import checked, model_identification
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import Fit, FitOptions
 from lvmodels.estimate.fitting import Maximiser
@@ -524,7 +524,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         **fields: Any,
     ) -> Estimate:
         """The record of a maximum, with these further fields, once its faults are warned of."""
-        findings = check_fit(self._design, fit)
+        fit, findings = checked(self._design, fit)
         name = type(self).__name__
         estimate = Estimate.of(self._design, name, fit, request, findings, ddf, changes)
         estimate = replace(estimate, **fields)

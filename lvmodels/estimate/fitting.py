@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.core.origins import recentre
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind
@@ -25,9 +26,11 @@ from lvmodels.estimate.multistart import Climbs, default_starts, starts_from, tr
 from lvmodels.estimate.named_rule import finish_named
 from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
+from lvmodels.estimate.origins import printed_fit
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
 from lvmodels.estimate.starts.values import complete_start, start_values
+from lvmodels.estimate.stiff import sharpened
 from lvmodels.integrate.choice import Integrators
 
 # The last step is taken unseen only as far as this; the goals of the climbs leave less.
@@ -77,14 +80,18 @@ class Maximiser:
         by_cluster: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        self._prepared = prepare(problem)
+        self._recentred = recentre(problem)
+        self._prepared = prepare(self._recentred.problem)
         self._integrators = Integrators(self._prepared.problem, remember=True)
         self._rule, self._wanted = self._integrators.starting(options.integration, options.points)
         self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
 
     def climb(self, options: FitOptions, start: Floats | None = None) -> Summit:
         prepared, problem, rule = self._prepared, self._prepared.problem, self._rule
-        values = self._automatic_start if start is None else complete_start(problem, start)
+        if start is None:
+            values = self._automatic_start
+        else:
+            values = complete_start(problem, self._recentred.inner(start))
         is_told = options.starts or start is not None
         batches = [options.starts or 1] if is_told else default_starts(problem, rule)
         best, reached = None, tuple[float, ...]()
@@ -129,7 +136,8 @@ class Maximiser:
             noisy = options.integration == "qmc"
             errors = finish_named(ascent, self._wanted, self._integrators, noisy=noisy)
 
-        rule, status, steps = ascent.rule, ascent.status, ascent.climber.steps
+        ascent = sharpened(ascent)
+        objective, rule, status = ascent.objective, ascent.rule, ascent.status
         point = _last_step(ascent) if status is Status.CONVERGED else ascent.point
         scores = objective.at(rule, point.x, 1, True).cluster_scores if self._by_cluster else None
         point = replace(point, cluster_scores=scores, rule=rule)
@@ -137,10 +145,10 @@ class Maximiser:
         culprit = _runaway(ascent) if status is Status.DIVERGED else None
         problem = self._prepared.problem
         message = _REASONS.get(status, "") if culprit is None else _divergence(problem, culprit)
-        fit = record(objective, options, point, errors, limits, status, message, steps)
+        fit = record(objective, options, point, errors, limits, status, message, ascent.climber.steps)
         if is_restricted(options.terms):
             fit = replace(fit, information=restricted_information(objective, fit.information))
-        return Summit(replace(fit, culprit=culprit), objective, point)
+        return Summit(printed_fit(self._recentred, replace(fit, culprit=culprit)), objective, point)
 
 
 def refit(

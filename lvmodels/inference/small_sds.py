@@ -40,7 +40,7 @@ def with_small_sds(estimate: Estimate, limits: Floats, alpha: float) -> Floats:
 
 @cached
 def sd_profiles(estimate: Estimate) -> dict[int, tuple[float, Floats, Floats]]:
-    """For each SD in doubt, the root at zero; then some SDs from the estimate up, and their roots."""
+    """For each SD in doubt: the root at zero, some SDs from the estimate up, and their roots."""
     if estimate.saved_sd_profiles is not None:
         return estimate.saved_sd_profiles
     if estimate.rotation:

@@ -121,15 +121,17 @@ class DeltaMethod:
 
     def errors(self, gradients: Floats) -> Floats:
         """(..., functions) from gradients shaped (..., entries, functions)."""
-        variances = _quadratic(self._covariance, gradients)
+        lengths, covariance = self._factored
+        changes = lengths @ gradients
+        variances = _quadratic(covariance, changes)
         if (variances < 0).any():  # by rounding, or short of a maximum
-            terms = _quadratic(np.abs(self._covariance), np.abs(gradients))
+            terms = _quadratic(np.abs(covariance), np.abs(changes))
             variances[variances < -CANCELLED * terms] = np.nan
         if self._unknown.any():
             variances[(self._unknown.T @ gradients).any(axis=-2)] = np.nan
         if self._flat.any():
             along = np.square(self._flat.T @ gradients).sum(axis=-2)
-            variances[along > FLAT_SHARE**2 * _quadratic(self._gram, gradients)] = np.nan
+            variances[along > FLAT_SHARE**2 * np.square(changes).sum(axis=-2)] = np.nan
         return np.sqrt(np.maximum(variances, 0))
 
     def degrees_of_freedom(self, gradients: Floats, joint: bool = False) -> Any:
@@ -171,12 +173,12 @@ class DeltaMethod:
         return df[estimated[own]], (self._jacobian * errors).T[own]
 
     @cached_property
-    def _covariance(self) -> Floats:
-        return self._slopes @ self._of_coordinates @ self._slopes.T
-
-    @cached_property
-    def _gram(self) -> Floats:
-        return self._slopes @ self._slopes.T
+    def _factored(self) -> tuple[Floats, Floats]:
+        """``R`` and ``Q' C Q``, with ``J' = Q R``: terms then cancel before they are squared."""
+        if self._slopes.shape[0] >= self._slopes.shape[1]:
+            return self._slopes.T, self._of_coordinates
+        axes, lengths = np.linalg.qr(self._slopes.T)
+        return lengths, axes.T @ self._of_coordinates @ axes
 
 
 @cached
