@@ -145,7 +145,9 @@ class Maximiser:
         culprit = _runaway(ascent) if status is Status.DIVERGED else None
         problem = self._prepared.problem
         message = _REASONS.get(status, "") if culprit is None else _divergence(problem, culprit)
-        fit = record(objective, options, point, errors, limits, status, message, ascent.climber.steps)
+        fit = record(
+            objective, options, point, errors, limits, status, message, ascent.climber.steps
+        )
         if is_restricted(options.terms):
             fit = replace(fit, information=restricted_information(objective, fit.information))
         return Summit(printed_fit(self._recentred, replace(fit, culprit=culprit)), objective, point)
