@@ -1,8 +1,9 @@
 """Trying several starts where the likelihood has many maxima."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,24 +12,36 @@ from lvmodels.core.clusters import sample_clusters
 from lvmodels.core.parameterisation import k_params
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.problem import Problem
+from lvmodels.core.structure import Kind
 from lvmodels.estimate.ascent import Ascent, Progress
 from lvmodels.estimate.criterion import Criterion
-from lvmodels.estimate.fit import SAME_MAXIMUM, FitOptions
+from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import objective_about
-from lvmodels.estimate.starts.values import random_start
+from lvmodels.estimate.refinement import finish_accurately
+from lvmodels.estimate.starts.values import Starts, complete_start, random_start
 from lvmodels.integrate.choice import Integrators
-from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
+from lvmodels.integrate.integrator import FREE_WORK, MODEST_WORK, Integrator, is_cheap
 from lvmodels.parallel import map_jobs
 
 Outcome = TypeVar("Outcome")
 
 # Near enough to tell maxima apart.
 _GOAL = Goal(SAME_MAXIMUM / 100)
+# Under a rule that is not exact, climbs to one maximum may end this many times further apart.
+_ROUGHER = 5
 # A sample that screens the starts has at least this many of each.
 _CLUSTERS, _CLUSTERS_PER_PARAMETER, _OBSERVATIONS = 1000, 30, 10_000
 # A climb is given up if it trails by this many times what its recent steps gained.
 _PATIENCE, _RECENT_STEPS = 20, 4
+# The usual and the most starts for classes, and the starts for each maximum of a factor model.
+_CLASS_STARTS, _FACTOR_STARTS = (20, 60), 8
+# Other models get as many starts as have this much work in one pass of each, within these limits.
+_SEARCH_WORK, _MOST_STARTS = 8e6, (3, 40)
+# The `Starts.doubt` that calls for a search. Sound factors mostly have under 0.2.
+_DOUBT_IF_MODEST, _DOUBT_IF_DEAR = 0.25, 0.6
+# With no more units than this for each parameter, chance alone makes other maxima.
+_FEW_UNITS = 5
 
 
 class Attempt(NamedTuple):
@@ -52,6 +65,123 @@ class Ranking(Generic[Outcome]):
     def add(self, outcome: Outcome, value: float, error: float = 0.0) -> None:
         if self.best is None or value > self.value + self._margin + np.hypot(error, self._error):
             self.best, self.value, self._error = outcome, value, error
+
+
+class Search:
+    """Where to climb from: one start, unless the caller, the model or the data call for more."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        options: FitOptions,
+        rule: Integrator,
+        start: Floats | None = None,
+        rng: Any = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._prepared, self._options, self._rule = prepared, options, rule
+        self._rng, self._progress = 0 if rng is None else rng, progress
+        self._is_told = bool(options.starts) or start is not None
+        problem = prepared.problem
+        self.first = self._starts.best() if start is None else complete_start(problem, start)
+        #: The value of the criterion that each start reached, if several were tried.
+        self.reached: tuple[float, ...] = ()
+
+    def starts(self) -> Iterator[Floats]:
+        """The first values, and then others without end."""
+        yield self.first
+        yield from self._starts.others(self.first, np.random.default_rng(self._rng))
+
+    def before_fit(self) -> Attempt | None:
+        """The best of several starts, or None if the first is enough."""
+        if self._is_told:
+            count = self._options.starts or 1
+            return self._best(count, count) if count > 1 else None
+        structure, rule = self._prepared.problem.structure, self._rule
+        if any(mixture.classes > 1 for mixture in structure.mixtures):
+            return self._best(*_CLASS_STARTS)
+        if structure.mixtures or not structure.variables:
+            return None
+        least_doubt = _DOUBT_IF_MODEST if rule.work <= MODEST_WORK else _DOUBT_IF_DEAR
+        if self._is_prone() or self._starts.doubt() > least_doubt:
+            return self._best(*self._affordable())
+        return None
+
+    def after_fit(self, fit: Fit) -> Attempt | None:
+        """A start that beats a fit from a single one, if that ended at an edge or not at all."""
+        if self._is_told or self.reached or not self._prepared.problem.structure.variables:
+            return None
+        is_sound = (fit.converged or self._options.maxiter is not None) and not fit.boundary
+        if is_sound or not is_cheap(self._rule):
+            return None
+        best, scale = self._best(*self._affordable()), self._prepared.weight_scale
+        return best if best and best.value > fit.criterion / scale + SAME_MAXIMUM else None
+
+    @cached_property
+    def _starts(self) -> Starts:
+        return Starts(self._prepared.problem)
+
+    def _is_prone(self) -> bool:
+        """Whether the design alone invites several maxima, at a size where starts are cheap."""
+        problem, rule = self._prepared.problem, self._rule
+        structure = problem.structure
+        if structure.exploratory is not None:
+            is_small = problem.clusters.size <= _FEW_UNITS * k_params(structure)
+            is_several = structure.exploratory.shape[1] > 1
+            return rule.work <= MODEST_WORK if is_small else is_several and is_cheap(rule)
+        levels = [variable.level for variable in structure.variables]
+        counts = np.bincount(levels + [levels[link.target] for link in structure.correlations])
+        sizes = np.array([level.size for level in problem.levels[: len(counts)]])
+        return len(levels) > 1 and is_cheap(rule) and bool((sizes <= _FEW_UNITS * counts).any())
+
+    def _affordable(self) -> tuple[int, int]:
+        """The starts for each maximum that is found, and the most in all."""
+        most = int(np.clip(_SEARCH_WORK / max(self._rule.work, 1), *_MOST_STARTS))
+        structure = self._prepared.problem.structure
+        has_loadings = structure.of_kind(Kind.LOADING).any()
+        each = _FACTOR_STARTS if has_loadings else 2 + 2 * len(structure.variables)
+        return min(each, most), most
+
+    def _best(self, each: int, most: int) -> Attempt | None:
+        """Try ``each`` starts for each maximum found: the more there are, the more may hide.
+
+        Classes have countless maxima, so they stop once the best has been reached twice. On large
+        data the starts first climb on a sample. Those that end together there go on as one.
+        """
+        whole, starts = Climbs(self._prepared, self._options, self._rule), self.starts()
+        sample, scale = whole.on_sample(), self._prepared.weight_scale
+        ranking, reached = Ranking[Attempt](SAME_MAXIMUM / 10), list[float]()
+
+        def note(attempt: Attempt | None) -> None:
+            if attempt is None:
+                return
+            reached.append(attempt.value)
+            ranking.add(attempt, attempt.value)
+            if self._progress:
+                self._progress(max(reached) * scale, f"best of {len(reached)} starts")
+
+        # What became, on all the data, of each maximum of the sample.
+        followed: dict[float, Attempt | None] = {}
+        tried, wanted = 0, each
+        while tried < wanted:
+            batch, tried = list(islice(starts, wanted - tried)), wanted
+            if sample is None:
+                map_jobs(partial(whole.attempt, rival=ranking.value), batch, done=note)
+            else:
+                screened = filter(None, map_jobs(sample.attempt, batch))
+                for attempt in sorted(screened, key=lambda each: -each.value):
+                    key = next((k for k in followed if abs(k - attempt.value) < SAME_MAXIMUM), None)
+                    if key is None:
+                        key = attempt.value
+                        followed[key] = whole.follow(attempt, ranking.value)
+                    note(followed[key])
+            gaps = np.diff(np.sort(reached)) > SAME_MAXIMUM * (1 if self._rule.exact else _ROUGHER)
+            if not self._prepared.problem.structure.mixtures:
+                wanted = min(each * (1 + int(gaps.sum())), most)
+            elif not len(gaps) or gaps[-1]:
+                wanted = min(tried + each // 2, most)
+        self.reached = tuple(value * scale for value in reached)
+        return ranking.best
 
 
 def starts_from(problem: Problem, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
@@ -114,10 +244,12 @@ def try_starts(
 class Climbs:
     """Climbs of one problem from any start."""
 
-    def __init__(self, prepared: Prepared, options: FitOptions) -> None:
+    def __init__(
+        self, prepared: Prepared, options: FitOptions, rule: Integrator | None = None
+    ) -> None:
         self.prepared, self._options = prepared, options
         self._integrators = Integrators(prepared.problem, remember=True)
-        self._first = self._fresh_rule()
+        self._first = rule or self._fresh_rule()
 
     def on_sample(self) -> "Climbs | None":
         """The same on a sample of the clusters; None if that saves little."""
@@ -145,13 +277,17 @@ class Climbs:
         ascent = Ascent(criterion, rule, self._options.most_steps)
         if ascent.point.score is None:
             return None
+        is_auto = self._options.integration == "auto"
+        is_finished = is_auto and rule.work <= FREE_WORK
         if rule.exact:
             ascent.climb(rule, _GOAL, strayed=_lagging(ascent, rival))
+        elif is_finished:
+            finish_accurately(ascent)
         else:
             ascent.approach(_GOAL)
         point = ascent.point
         # A coarse rule flatters the starts that ended where it is poor.
-        if self._options.integration == "auto" and (finer := ascent.rule.finer()):
+        if is_auto and not is_finished and (finer := ascent.rule.finer()):
             point = criterion.at(finer.finer() or finer, point.x, 0)
         end = criterion.objective.values(point.x)
         return Attempt(start, point.x, end, point.value, ascent.climber.steps)

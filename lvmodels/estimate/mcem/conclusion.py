@@ -1,5 +1,6 @@
 """The estimate at the end of a run, with its likelihood, its information and their errors."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -33,6 +34,8 @@ _WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1
 _FEWEST_DEGREES_OF_FREEDOM = 100
 # An SD this small is tried at zero, and stays there if that loses this little log-likelihood.
 _NEAR, _NEAR_IN_SE, _MOST_LOSS = 0.1, 0.5, 0.02
+# The same where the loss is known without noise.
+_NO_LOSS = 1e-3
 
 
 class FinalInformation(NamedTuple):
@@ -53,8 +56,12 @@ class Conclusion:
         self._draws = _rounded(max(2 * self.window[-1].draws, least))
         points = np.array([iterate.x for iterate in self.window])
         self._average = _Average(self.objective, points, chain.information)
+        # Noise would set an SD to zero in one run and not in the next, so quadrature decides.
+        is_judged = self._first_rule.exact or self._first_rule.work <= _MOST_WORK / 4
+        if is_judged:
+            self._average.release_by(lambda x: chain.criterion.at(self._first_rule, x, 0).value)
         self.last = self._e_step()
-        while self._average.release(self.last):
+        while not is_judged and self._average.release(self.last):
             self.last = self._e_step()
         self.x = self.last.point.x
         if (draws := self._draws_for(min(self._se_error() / _AIM.se, 2))) > self._draws:
@@ -268,6 +275,16 @@ class _Average:
             costly &= slope / 2 - self._bending(found.information) / 4 > _MOST_LOSS
         self._zero &= ~costly
         return bool(costly.any())
+
+    def release_by(self, height: Callable[[Floats], float]) -> None:
+        """Keep at zero only the SDs that are no worse there, by this function of `x`."""
+        candidates, self._zero = np.flatnonzero(self._zero), np.zeros_like(self._zero)
+        best = height(self.x) if len(candidates) else 0.0
+        for coordinate in candidates:
+            self._zero[coordinate] = True
+            value = height(self.x)
+            self._zero[coordinate] = value > best - _NO_LOSS
+            best = value if self._zero[coordinate] else best
 
     def apart(self, matrix: Floats) -> Floats:
         """Information with each SD of zero on its own, as symmetry has it but for error."""

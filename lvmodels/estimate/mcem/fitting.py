@@ -9,6 +9,7 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.canonical import canonical_matrix
+from lvmodels.core.origins import recentre
 from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Level, Problem, multiply_weights
@@ -18,16 +19,19 @@ from lvmodels.estimate.fit import Fit, FitOptions, Status
 from lvmodels.estimate.fitting import record
 from lvmodels.estimate.mcem.chain import Chain
 from lvmodels.estimate.mcem.conclusion import Conclusion
-from lvmodels.estimate.multistart import Ranking, starts_from
+from lvmodels.estimate.multistart import Ranking, Search
 from lvmodels.estimate.objective import Objective, objective_about
-from lvmodels.estimate.starts.values import complete_start, start_values
+from lvmodels.estimate.origins import printed_fit
+from lvmodels.integrate.choice import Integrators
+from lvmodels.integrate.integrator import MODEST_WORK
 from lvmodels.integrate.sampling import MOST_DRAWS, Sampler
 
 # What the manual promises of a run.
 _LIMITS = Errors(loglike=0.5, shift=np.inf, se=0.2)
 # In log-likelihood: the check that ends a run, and the Monte Carlo error to aim for.
 _LEAST_SHORTFALL, _LOSS_EACH, _MOST_LOSS = 0.02, 0.001, 0.1
-# Exploratory factors have local maxima, above all in small samples, where more starts are cheap.
+# Exploratory factors have local maxima in small samples. If quadrature is too dear to look for
+# them, there are this many runs.
 _EXPLORATORY_STARTS, _SMALL_LOAD = 3, 10_000
 _MOST_ITERATIONS, _FIRST_DRAWS, _MOST_AT_ONE_SIZE = 300, 32, 10
 _WINDOW = 4  # the fewest iterates to average
@@ -77,19 +81,24 @@ def maximise_by_mcem(
 ) -> tuple[Fit, Run]:
     """``progress(loglike, draws)`` is called after each iteration."""
     rooted = _root_at_latent_level(problem)
-    prepared = prepare(rooted.problem)
+    recentred = recentre(rooted.problem)
+    prepared, start = prepare(recentred.problem), None if start is None else recentred.inner(start)
     problem, scale = prepared.problem, prepared.weight_scale
-    first = start_values(problem) if start is None else complete_start(problem, start)
-    sampler = Sampler(problem, rng)
-    if starts is None:
+    sampler, rule = Sampler(problem, rng), Integrators(problem, remember=True).first()
+    search = Search(prepared, FitOptions(starts=starts, terms=terms), rule, start, starts and rng)
+    if starts is None and (rule.exact or rule.work <= MODEST_WORK):
+        # Among several maxima, the noise of a run would choose. So it starts at the highest.
+        if (best := search.before_fit()) and np.ptp(search.reached) > _MOST_LOSS * scale:
+            search.first = best.end
+    elif starts is None and start is None and schedule.iterations is None:
         loadings = problem.structure.exploratory
-        is_risky = loadings is not None and loadings.shape[1] > 1 and sampler.load < _SMALL_LOAD
-        is_automatic = start is None and schedule.iterations is None
-        starts = _EXPLORATORY_STARTS if is_risky and is_automatic else 1
+        if loadings is not None and loadings.shape[1] > 1 and sampler.load < _SMALL_LOAD:
+            starts = _EXPLORATORY_STARTS
+    starts = starts or 1
 
     options = FitOptions(starts=starts, maxiter=schedule.maxiter, terms=terms)
     ranking = Ranking[tuple[Conclusion, str]](_MOST_LOSS)
-    for values in islice(starts_from(problem, first, rng), starts):
+    for values in islice(search.starts(), starts):
         chain = Chain(Criterion(objective_about(prepared, values), terms), sampler)
         conclusion, failure = _run(chain, schedule, options, by_cluster, progress)
         height, error = conclusion.height  # while the draws are still centred for this chain
@@ -112,8 +121,8 @@ def maximise_by_mcem(
     if fit.cluster_scores is not None:
         fit = replace(fit, cluster_scores=rooted.original_scores(fit.cluster_scores))
     points, loglikes, draws = map(np.array, zip(*(it[:3] for it in iterates), strict=True))
-    return fit, Run(
-        _aligned(objective, points, point.x),
+    return printed_fit(recentred, fit), Run(
+        recentred.printed(_aligned(objective, points, point.x)),
         loglikes * scale,
         draws,
         len(conclusion.window),

@@ -1,12 +1,14 @@
 """A first guess at the latent part, with the right signs and about the right sizes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import class_parameters
 from lvmodels.core.linear_algebra import inverse_root, solve_scaled
 from lvmodels.core.roles import Roles
-from lvmodels.core.structure import Kind, Mixture, arrow_table
+from lvmodels.core.structure import Kind, Mixture, Structure, arrow_table
 from lvmodels.estimate.starts.pairs import Pairs
 
 # Root mean square effects on a predictor: of a random coefficient, and the least of a factor.
@@ -18,16 +20,18 @@ _UNSEEN_EFFECT = 1.4
 _MOST_EXPLAINED = 0.7
 # The correlation of a variable that acts only through others with each of them.
 _HIDDEN_PATH = 0.7
+# The correlation of a factor with a cell that stands for it, on the way to a Heywood case.
+_ANCHORED = 0.98
+# A varied guess gives random coefficients effects between these, evenly in the logarithm.
+_VARIED_EFFECTS = (0.05, 5.0)
 
 
-def first_guess(roles: Roles, pairs: Pairs | None) -> Floats:
-    """Values that need not satisfy the constraints."""
-    structure = roles.structure
-    fixed = structure.restrictions.fixed
-    values = np.where(np.isnan(fixed), structure.of_kind(Kind.SD, Kind.DISPERSION), fixed)
-    if pairs is not None:
-        _Guess(roles, pairs, values).fill()
-    return values
+class Variation(NamedTuple):
+    """How a guess departs from the best one. What is not given here is left to chance."""
+
+    rng: np.random.Generator
+    effects: dict[int, float] | None = None  # of random coefficients, at levels where not typical
+    anchor: int | None = None  # the cell that is to stand for a factor
 
 
 def class_directions(roles: Roles, parameters: Ints) -> Floats:
@@ -46,16 +50,52 @@ def _contrasts(classes: int, count: int) -> Floats:
     return np.sqrt(2) * np.cos(np.pi * waves * (np.arange(classes) + 0.5) / classes)
 
 
-class _Guess:
-    def __init__(self, roles: Roles, pairs: Pairs, values: Floats) -> None:
-        self.roles, self.structure, self.pairs, self.values = roles, roles.structure, pairs, values
+def plain_values(structure: Structure) -> Floats:
+    """Ones for SDs and dispersions and zeros for the rest, unless they are fixed."""
+    fixed = structure.restrictions.fixed
+    return np.where(np.isnan(fixed), structure.of_kind(Kind.SD, Kind.DISPERSION), fixed)
+
+
+class Guess:
+    """Its ``values`` need not satisfy the constraints."""
+
+    def __init__(self, roles: Roles, pairs: Pairs, variation: Variation | None = None) -> None:
+        self.roles, self.structure, self.pairs = roles, roles.structure, pairs
+        self.values, self._variation = plain_values(self.structure), variation
         self.fixed = self.structure.restrictions.fixed
+        self._anchor = variation.anchor if variation else None
+        self._cells: dict[int, Bools] = {}  # those that each factor reaches
         self.explained = np.zeros((len(pairs.design),) * 2)
         variables = self.structure.variables
         self.factors = np.zeros((len(variables), len(pairs.design)))  # on the marginal scale
-        self.root = np.diag([values[v.sd] if v.sd >= 0 else 1.0 for v in variables])
+        self.root = np.diag([self.values[v.sd] if v.sd >= 0 else 1.0 for v in variables])
+        self._fill()
 
-    def fill(self) -> None:
+    @property
+    def anchors(self) -> Ints:
+        """The cells that could stand for a factor."""
+        return np.flatnonzero(np.any(list(self._cells.values()), axis=0))
+
+    def rivalry(self) -> float:
+        """The strength of the best factor that was left out, over that of the one it would oust.
+
+        It is 1 if factors overlap in part, as in a bifactor model, and so can trade their roles.
+        """
+        ratios, variables = [0.0], self.structure.variables
+        for number, cells in self._cells.items():
+            level, factor = variables[number].level, self.factors[number, cells]
+            if self.structure.exploratory is None and any(
+                other != number and variables[other].level == level and (own & cells).sum() > 1
+                for other, own in self._cells.items()
+            ):
+                return 1.0
+            weighted, precision, length = self._left(level, cells)
+            own = precision * np.outer(factor, factor)
+            left, strength = np.linalg.eigvalsh([weighted, own] / np.outer(length, length))[:, -1]
+            ratios.append(left / strength if strength > 0 else 0.0)
+        return max(ratios)
+
+    def _fill(self) -> None:
         structure, restrictions = self.structure, self.structure.restrictions
         variables, owner = structure.variables, self.roles.loading_of
         levels = np.array([variable.level for variable in variables])
@@ -70,7 +110,10 @@ class _Guess:
         reached = touched.sum(0)
 
         # Outer levels and general factors first, so that the rest see what those leave.
-        for number in np.lexsort((-reached, levels)):
+        order = np.lexsort((-reached, levels))
+        if self._variation and self._variation.rng.random() < 0.5:
+            order = np.lexsort((self._variation.rng.random(len(levels)), levels))
+        for number in order:
             if loaded[number] and reached[number]:
                 self._factor(number, touched[:, number] > 0, known[:, number])
         indicators = np.array([variable.indicator >= 0 for variable in variables])
@@ -90,23 +133,54 @@ class _Guess:
         columns = self.pairs.design[:, terms.column[own]] * terms.weight[own]
         return parameters, columns @ (terms.parameter[own, None] == parameters)
 
+    def _left(self, level: int, cells: Bools) -> tuple[Floats, Floats, Floats]:
+        """Unexplained covariances times their precision, that precision, and its root by cell."""
+        at_level, block = self.pairs.by_level[level], np.ix_(cells, cells)
+        precision = at_level.precision[block]
+        length = np.sqrt(precision.sum(1) + 1e-3 * precision.sum(1).mean() + 1e-12)
+        return precision * (at_level.covariance - self.explained)[block], precision, length
+
     def _principal_axis(self, level: int, cells: Bools) -> Floats:
         """The factor on these cells that best explains what is left at this level.
 
         Its direction ``a`` maximises ``a' (precision * left) a``, with each cell's entry scaled by
         the root of its total precision; its variance is then fitted by weighted least squares.
+        A varied guess mixes the leading directions at random.
         """
-        at_level, block = self.pairs.by_level[level], np.ix_(cells, cells)
-        precision = at_level.precision[block]
-        weighted = precision * (at_level.covariance - self.explained)[block]
-        length = np.sqrt(precision.sum(1) + 1e-3 * precision.sum(1).mean() + 1e-12)
-        axis = np.linalg.eigh(weighted / np.outer(length, length))[1][:, -1] / length
+        weighted, precision, length = self._left(level, cells)
+        spectrum, axes = np.linalg.eigh(weighted / np.outer(length, length))
+        axis = axes[:, -1] / length
+        if self._variation and spectrum[-1] > 0:
+            shares = self._variation.rng.standard_normal(len(spectrum)) * spectrum.clip(0) ** 0.25
+            axis = axes @ shares / length
         axis /= np.copysign(np.sqrt(np.mean(axis**2)), axis.sum())
         variance = axis @ weighted @ axis / (axis**2 @ precision @ axis**2 + 1)
         factor = np.zeros(len(cells))
         factor[cells] = axis * np.sqrt(max(variance, _LEAST_EFFECT**2))
         self.explained += np.outer(factor, factor)
         return factor
+
+    def _anchored_axis(self, level: int, cells: Bools, anchor: int) -> Floats:
+        """The factor that is nearly what is left of one cell."""
+        at_level, error = self.pairs.by_level[level], self.pairs.error_variance[anchor]
+        left = (at_level.covariance - self.explained)[anchor] * (at_level.precision[anchor] > 0)
+        if not at_level.precision[anchor, anchor]:
+            whole = _MOST_EXPLAINED * error if np.isfinite(error) else 1.0
+            left[anchor] = whole - self.explained[anchor, anchor]
+        left[anchor] = max(left[anchor], np.abs(left).max(), _LEAST_EFFECT**2)
+        factor = _ANCHORED * cells * left / np.sqrt(left[anchor])
+        self.explained += np.outer(factor, factor)
+        return factor
+
+    def _axis(self, level: int, cells: Bools) -> Floats:
+        if self._variation and self._variation.anchor is not None:
+            anchor, rng = self._anchor, self._variation.rng
+            if anchor is not None and cells[anchor]:
+                self._anchor = None
+                return self._anchored_axis(level, cells, anchor)
+            if rng.random() < 0.5:
+                return self._anchored_axis(level, cells, rng.choice(np.flatnonzero(cells)))
+        return self._principal_axis(level, cells)
 
     def _conditional(self, factor: Floats) -> Floats:
         return factor / np.sqrt(
@@ -116,7 +190,7 @@ class _Guess:
     def _factor(self, number: int, cells: Bools, known: Floats) -> None:
         """Loadings, and the SD if the constraints on them leave it the scale to carry."""
         variable, restrictions = self.structure.variables[number], self.structure.restrictions
-        self.factors[number] = self._principal_axis(variable.level, cells)
+        self.factors[number], self._cells[number] = self._axis(variable.level, cells), cells
         target = self._conditional(self.factors[number])
         own = self.roles.loading_of == number
         basis = restrictions.basis[own]
@@ -142,10 +216,22 @@ class _Guess:
         while waiting.any():
             block = together[waiting.argmax()] & waiting
             columns = known[:, block] / np.sqrt(np.count_nonzero(known[:, block], axis=0))
-            self.root[np.ix_(block, block)] = _TYPICAL_EFFECT * inverse_root(columns.T @ columns)
-            if np.count_nonzero(block) > 1:
+            shape = self._shape(levels[block][0], columns.shape[1])
+            self.root[np.ix_(block, block)] = inverse_root(columns.T @ columns) @ shape
+            if np.count_nonzero(block) > 1 and not self._variation:
                 self._widen_unseen(known, block)
             waiting = waiting & ~block
+
+    def _shape(self, level: int, size: int) -> Floats:
+        """A root of the covariance of effects whose columns are orthonormal."""
+        if not self._variation:
+            return _TYPICAL_EFFECT * np.eye(size)
+        rng, effects, _ = self._variation
+        if effects is not None:
+            return effects.get(level, _TYPICAL_EFFECT) * np.eye(size)
+        turn = np.linalg.qr(rng.standard_normal((size, size)))[0]
+        least, most = _VARIED_EFFECTS
+        return turn * least * (most / least) ** rng.random(size)
 
     def _widen_unseen(self, known: Floats, block: Bools) -> None:
         error = self.pairs.error_variance

@@ -4,6 +4,9 @@ Each section is first fitted without its latent variables. The covariances of th
 the latent part, and the fixed part is then corrected for what the latent variables hid.
 """
 
+from collections.abc import Iterator
+from functools import cached_property
+
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
@@ -15,10 +18,11 @@ from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles, cut_gaps
 from lvmodels.core.structure import Kind, Mixture, Structure, arrow_table
 from lvmodels.core.weights import unit_weights
-from lvmodels.estimate.starts.guess import class_directions, first_guess
+from lvmodels.estimate.starts.guess import Guess, Variation, class_directions, plain_values
 from lvmodels.estimate.starts.marginal import MarginalFit, like_sections
 from lvmodels.estimate.starts.matching import Matcher
-from lvmodels.estimate.starts.pairs import residual_pairs
+from lvmodels.estimate.starts.pairs import Pairs, residual_pairs
+from lvmodels.estimate.starts.within import Profile, variance_profiles
 
 # Rounds of projection, by the end of which the margin from an edge has shrunk to 6e-5.
 _ROUNDS = 400
@@ -28,6 +32,8 @@ _HELD_MOBILITY = 1e-8
 _LEAST_SPREAD = 0.3
 # Design rows that suffice for a mean product.
 _ROWS = 2000
+# Random effects so large that slopes come from within units, and so small that they are pooled.
+_OTHER_EFFECTS = (4.0, 0.1)
 
 
 def nearest_feasible(
@@ -85,30 +91,84 @@ def _refusal(structure: Structure, outside: Bools) -> ValueError:
     )
 
 
-@np.errstate(all="ignore")
+class Starts:
+    """Starting values of several kinds, all of which satisfy the constraints."""
+
+    @np.errstate(all="ignore")
+    def __init__(self, problem: Problem) -> None:
+        problem = subsample(problem)
+        weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
+        if (sampling := problem.clusters.sampling) is not None:
+            weights = [weight / sampling.mean() for weight in weights]
+        self._roles = roles = Roles(problem)
+        terms, n_columns = roles.terms, sum(section.n_columns for section in problem.sections)
+        # The last entry serves the constant.
+        indicators = np.array([v.indicator >= 0 for v in problem.structure.variables] + [True])
+        in_mean, latent = np.zeros((2, n_columns), dtype=bool)
+        in_mean[terms.column[indicators[terms.variable] | (terms.covariate >= 0)]] = True
+        latent[terms.column[(terms.variable >= 0) & (terms.covariate < 0)]] = True
+        self._fits = [
+            MarginalFit(sections, weights[sections.parts[0].level])
+            for sections in like_sections(problem, in_mean, latent)
+        ]
+        self._pairs = pairs = residual_pairs(problem, self._fits, weights, n_columns)
+        self._guess = None if pairs is None else Guess(roles, pairs)
+
+    def best(self) -> Floats:
+        """Values near the maximum."""
+        guess = plain_values(self._roles.structure) if self._guess is None else self._guess.values
+        return self._matched(guess, self._pairs)
+
+    @np.errstate(all="ignore")
+    def doubt(self) -> float:
+        """From 0 to about 1: how strongly the data suggest more than one maximum."""
+        if any(profile.in_doubt for profile in self._profiles):
+            return 1.0
+        return 0.0 if self._guess is None else self._guess.rivalry()
+
+    def others(self, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
+        """Without end, and the likeliest to find another maximum first."""
+        roles, pairs = self._roles, self._pairs
+        if pairs is None or roles.structure.mixtures:
+            while True:
+                yield random_start(roles.problem, first, rng)
+        for variation in self._variations(rng):
+            with np.errstate(all="ignore"):
+                values = Guess(roles, pairs, variation).values
+            # Matching the covariances would lead every guess back to the best.
+            yield self._matched(values, None)
+
+    def _variations(self, rng: np.random.Generator) -> Iterator[Variation]:
+        for level, peaks, in_doubt in self._profiles:
+            yield from (Variation(rng, {level: peak}) for peak in peaks[::-1] if in_doubt)
+        levels = [profile.level for profile in self._profiles]
+        for effect in _OTHER_EFFECTS if levels else ():
+            yield Variation(rng, dict.fromkeys(levels, effect))
+        assert self._guess is not None
+        while True:
+            yield Variation(rng)
+            for number, anchor in enumerate(rng.permutation(self._guess.anchors)):
+                yield Variation(rng, anchor=anchor)
+                if number % 2:
+                    yield Variation(rng)
+
+    @cached_property
+    def _profiles(self) -> list[Profile]:
+        with np.errstate(all="ignore"):
+            return variance_profiles(self._roles.problem, self._fits)
+
+    @np.errstate(all="ignore")
+    def _matched(self, guess: Floats, pairs: Pairs | None) -> Floats:
+        matcher = Matcher(self._roles, nearest_feasible(self._roles, guess, insist=True))
+        if pairs is not None:
+            matcher.match_covariances(pairs)
+        matcher.match_means(self._fits)
+        return nearest_feasible(self._roles, matcher.parameterisation.values(matcher.theta))
+
+
 def start_values(problem: Problem) -> Floats:
     """Values near the maximum that satisfy the constraints."""
-    problem = subsample(problem)
-    weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
-    if (sampling := problem.clusters.sampling) is not None:
-        weights = [weight / sampling.mean() for weight in weights]
-    roles = Roles(problem)
-    terms, n_columns = roles.terms, sum(section.n_columns for section in problem.sections)
-    # The last entry serves the constant.
-    indicators = np.array([v.indicator >= 0 for v in problem.structure.variables] + [True])
-    in_mean, latent = np.zeros((2, n_columns), dtype=bool)
-    in_mean[terms.column[indicators[terms.variable] | (terms.covariate >= 0)]] = True
-    latent[terms.column[(terms.variable >= 0) & (terms.covariate < 0)]] = True
-    fits = [
-        MarginalFit(sections, weights[sections.parts[0].level])
-        for sections in like_sections(problem, in_mean, latent)
-    ]
-    pairs = residual_pairs(problem, fits, weights, n_columns)
-    matcher = Matcher(roles, nearest_feasible(roles, first_guess(roles, pairs), insist=True))
-    if pairs is not None:
-        matcher.match_covariances(pairs)
-    matcher.match_means(fits)
-    return nearest_feasible(roles, matcher.parameterisation.values(matcher.theta))
+    return Starts(problem).best()
 
 
 def complete_start(problem: Problem, values: Floats) -> Floats:
@@ -118,7 +178,7 @@ def complete_start(problem: Problem, values: Floats) -> Floats:
     overruled = (np.abs(values - fixed) > 0).any()
     values = np.where(np.isnan(fixed), values, fixed)
     missing = np.isnan(values)
-    stuck = structure.of_kind(Kind.SD) & (values == 0) & np.isnan(fixed)
+    stuck = structure.of_kind(Kind.SD, Kind.DISPERSION) & (values == 0) & np.isnan(fixed)
     if missing.any() or stuck.any():
         automatic = start_values(problem)
         values = np.select([missing, stuck], [automatic, automatic / 4], values)
