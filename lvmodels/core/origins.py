@@ -7,6 +7,7 @@ nothing if the coefficient of each ``E[q]`` is free to take up ``a[q]`` times th
     b[q] = b'[q] - a[q] * b         for parameters, with a dispersion as its logarithm
     Cov(eta) = A Cov(eta') A'       for random coefficients, with A the same map
 
+A scale that has no constant is taken up by a factor on the whole location instead.
 The map is unit triangular, so it leaves a restricted likelihood as it is too.
 """
 
@@ -19,7 +20,8 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.problem import Predictor, Problem, Section, Terms
+from lvmodels.core.problem import Predictor, Problem, Section, Terms, is_membership
+from lvmodels.core.roles import Roles, allows_negation
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.transforms import TINY
 
@@ -41,11 +43,12 @@ class Source(NamedTuple):
 
 
 class Shift(NamedTuple):
-    """These parameters take up these multiples of a source."""
+    """These parameters, or their logarithms, take up these multiples of a source."""
 
     source: Source
     takers: Ints
     amounts: Floats
+    logs: bool = False  # a dispersion always does so by its logarithm
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +83,12 @@ class Recentred:
         if self.is_plain:
             return values
         structure, values = self.problem.structure, values.copy()
-        logs = structure.of_kind(Kind.DISPERSION)
-        for source, takers, amounts in self.shifts[::sign]:
+        dispersions = structure.of_kind(Kind.DISPERSION)
+        for source, takers, amounts, logs in self.shifts[::sign]:
             change = sign * amounts * _multiplier(structure, source, values)[..., None]
             old = values[..., takers]
-            values[..., takers] = np.where(logs[takers], old * np.exp(change), old + change)
+            by_factor = dispersions[takers] | logs
+            values[..., takers] = np.where(by_factor, old * np.exp(change), old + change)
         if self.mixing is not None:
             _mix(structure, values, self.mixing if sign < 0 else np.linalg.inv(self.mixing))
         return values
@@ -160,6 +164,8 @@ def _has_far_column(structure: Structure, section: Section) -> bool:
         if with_cuts and not number and own.any():
             cut = section.predictors[section.family.cuts][0].design
             design, own = np.hstack([cut, design]), np.append(np.ones(cut.shape[1], bool), own)
+        elif number == section.family.scale:
+            design, own = np.hstack([np.ones((len(design), 1)), design]), np.append(True, own)
         if np.count_nonzero(own) > 1:
             gram = (design.T @ design)[own][:, own]
             if _has_small_pivot(gram, gram.diagonal()):
@@ -175,14 +181,18 @@ def _has_small_pivot(gram: Floats, squares: Floats) -> bool:
 def _designs(section: Section) -> list[tuple[slice, Floats]]:
     """Each predictor's columns and design; for a choice, the differences that alone matter.
 
-    The location's design ends with the columns of any cuts.
+    The location's design ends with the columns of any cuts, and a scale's with a constant.
     """
     first, *others = section.predictors
     if _shares_columns(section):
         return [(first.columns, np.vstack([one.design - first.design for one in others]))]
     cuts = section.predictors[section.family.cuts][:1] if section.family.n_cuts else ()
     location = np.hstack([first.design, *(cut.design for cut in cuts)]) if cuts else first.design
-    return [(first.columns, location), *((one.columns, one.design) for one in others)]
+    designs = [(first.columns, location), *((one.columns, one.design) for one in others)]
+    if (scale := section.family.scale) is not None:
+        columns, design = designs[scale]
+        designs[scale] = columns, np.hstack([design, np.ones((len(design), 1))])
+    return designs
 
 
 Place = tuple[int, int]  # a section, and one of its `_designs`
@@ -211,6 +221,7 @@ class _Recentring:
         # By variable: all cuts falling together, as an effect on the location.
         self.falling: dict[int, dict[tuple[int, ...], _Effect]] = defaultdict(dict)
         self.designs = [_designs(section) for section in problem.sections]
+        self.unit_scale = _Effect()  # the constant that the scales lack
         self.shifts: list[Shift] = []
         self.mixing = np.eye(len(self.structure.variables))
         self.free: Bools = ~self.structure.restrictions.matrix.any(axis=0)
@@ -231,13 +242,14 @@ class _Recentring:
         fixed = [*self.falling[-1].values(), *(self.effects[one] for one in groups[-1])]
         for source in [one for one in self.effects if one.covariate >= 0]:
             self._centre_explained(source, fixed)
+        self._centre_unit_scale(groups[-1])
         for variable, sources in groups.items():
-            for source, takers, amounts in self._sweep(sources, [*self.falling[variable].values()]):
+            for shift in self._sweep(sources, [*self.falling[variable].values()]):
                 # Membership's log-odds enter again, alike, times each class's indicator.
-                if variable < 0 or not self.structure.of_kind(Kind.MEMBER)[source.parameter]:
-                    self.shifts.append(Shift(source, takers, amounts))
+                if variable < 0 or not self.structure.of_kind(Kind.MEMBER)[shift.source.parameter]:
+                    self.shifts.append(shift)
         for block in self._random_blocks():
-            for source, takers, amounts in self._sweep(block, []):
+            for source, takers, amounts, _ in self._sweep(block, []):
                 self._record_random(source.variable, takers, amounts)
         sections = tuple(map(self._rewritten, range(len(self.designs))))
         mixing = self.mixing if np.count_nonzero(self.mixing) > len(self.mixing) else None
@@ -255,6 +267,9 @@ class _Recentring:
         for term in np.flatnonzero((terms.column >= columns.start) & (terms.column < columns.stop)):
             source = Source(*(int(entry[term]) for entry in terms[1:4]))
             add(self.effects[source], terms.column[term] - columns.start, terms.weight[term])
+        if place[1] == section.family.scale:
+            add(self.unit_scale, -1, 1)
+            return
         for extra in range(design.shape[1] - (columns.stop - columns.start)):
             cuts = section.predictors[section.family.cuts]
             own = np.isin(terms.column, [cut.start + extra for cut in cuts])
@@ -289,13 +304,37 @@ class _Recentring:
         effect, loading = self.effects[source], self.effects.get(source._replace(covariate=-1))
         if loading is None or loading.columns.keys() != effect.columns.keys():
             return
-        product, column = _stack([effect, loading]).T
-        mean = product @ column / (column @ column + TINY)
-        if np.linalg.norm(product - mean * column) < _FAR * np.linalg.norm(product):
+        if mean := _far_mean(effect, loading):
             others, amounts, share = _regress(loading, fixed, _SPANNED)
             if share < _SPANNED:
                 effect.subtract(loading, mean)
                 self.shifts.append(_shift(source, others, mean * amounts))
+
+    def _centre_unit_scale(self, sources: list[Source]) -> None:
+        """Dividing by ``exp(mean * coefficient)`` is taken up by all that makes the location."""
+        constant, structure = self.unit_scale, self.structure
+        responses = [one for one in self.problem.sections if not is_membership(one)]
+        if len(constant.columns) < len(responses) or any(
+            predictor.offset is not None for one in responses for predictor in one.predictors
+        ):
+            return
+        takers = structure.of_kind(Kind.FIXED, Kind.CUT, Kind.SD, Kind.LOCATION)
+        takers[arrow_table(structure.regressions)[2]] = True
+        if not allows_negation(structure.restrictions, takers):
+            takers = structure.of_kind(Kind.FIXED, Kind.CUT, Kind.LOADING)
+            if not (
+                allows_negation(structure.restrictions, takers)
+                and Roles(self.problem).only_loaded.all()
+            ):
+                return
+        for source in sources:
+            effect = self.effects[source]
+            if effect.columns.keys() == constant.columns.keys() and (
+                mean := _far_mean(effect, constant)
+            ):
+                effect.subtract(constant, mean)
+                own = np.flatnonzero(takers)
+                self.shifts.append(Shift(source, own, np.full(len(own), -mean), logs=True))
 
     def _random_blocks(self) -> list[list[Source]]:
         """Random coefficients with a free joint distribution and no part in any path."""
@@ -378,6 +417,13 @@ def _stack(effects: list[_Effect]) -> Floats:
         for place, short in effect.short.items():
             column[starts[place] : starts[place] + len(short)] = short
     return stacked
+
+
+def _far_mean(effect: _Effect, base: _Effect) -> float:
+    """The multiple of ``base`` that makes up nearly all of the effect; 0 if none does."""
+    product, column = _stack([effect, base]).T
+    mean = float(product @ column / (column @ column + TINY))
+    return mean * bool(np.linalg.norm(product - mean * column) < _FAR * np.linalg.norm(product))
 
 
 def _regress(
