@@ -19,7 +19,8 @@ from lvmodels.factor import loadings as factors
 from lvmodels.inference import derived, hypotheses
 from lvmodels.inference import profile as profiles
 from lvmodels.inference.estimate import Estimate
-from lvmodels.inference.wald import wald_of_params
+from lvmodels.inference.reference import NORMAL
+from lvmodels.inference.wald import summary_frame, wald_of_params
 from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores
 from lvmodels.report import summary as summaries
 from lvmodels.report import trace as traces
@@ -33,8 +34,6 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     It has statsmodels' usual members (`params`, `bse`, `conf_int`, `t_test`, `summary` and so on),
     always labelled, and on the scale that the summary prints.
     """
-
-    use_t = False
 
     def __init__(self, model: Any, estimate: Estimate) -> None:
         # statsmodels' constructor expects unlabelled arrays and one parameter for each free one.
@@ -75,7 +74,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
 
     @cached_property
     def tvalues(self) -> pd.Series:
-        """z statistics; NaN for SDs and dispersions, for which zero is the edge of the range."""
+        """t or z statistics; NaN for SDs and dispersions, for which zero is the edge of the range."""
         return self._estimate.parameters.labelled(wald_of_params(self._estimate).statistics)
 
     @cached_property
@@ -83,11 +82,22 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
         """Two-sided p-values of `tvalues`."""
         return self._estimate.parameters.labelled(wald_of_params(self._estimate).pvalues)
 
+    @cached_property
+    def df_denom(self) -> pd.Series:
+        """The degrees of freedom of `tvalues`; infinite where the reference is normal."""
+        return self._estimate.parameters.labelled(wald_of_params(self._estimate).df)
+
+    @property
+    def use_t(self) -> bool:
+        """Whether tests and intervals are by t and F; see ``ddf`` of ``fit``."""
+        return self._estimate.ddf != NORMAL
+
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Confidence intervals, in columns 0 and 1.
 
         Those of SDs and dispersions are formed on the log scale, and those of correlations on
-        Fisher's z scale, so that they stay in range.
+        Fisher's z scale, so that they stay in range. An SD that the likelihood cannot tell from
+        zero gets the limits of its profile, from 0.
         """
         limits = wald_of_params(self._estimate).intervals(alpha)
         return pd.DataFrame(limits, index=self._estimate.parameters.index)
@@ -111,14 +121,28 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     variances = attribute(derived.variances)
     exp_params = method(derived.exp_params)
     delta_method = method(derived.delta_method)
+    summary_frame = method(summary_frame)
     summary = method(summaries.summary)
 
     # ---- The fit as a whole
 
     @property
     def llf(self) -> float:
-        """The log-likelihood with all its constants; a pseudo-likelihood under sampling weights."""
+        """The log-likelihood with all its constants; a pseudo-likelihood under sampling weights.
+
+        It is that of maximum likelihood even under REML, as are `aic`, `bic` and all comparisons.
+        """
         return self._estimate.llf
+
+    @property
+    def reml(self) -> bool:
+        """Whether the estimates are by restricted maximum likelihood."""
+        return self._estimate.reml
+
+    @property
+    def llf_restricted(self) -> float:
+        """The restricted log-likelihood, as lmer's ``logLik``; NaN unless `reml`."""
+        return self._estimate.llf_restricted
 
     @property
     def k_params(self) -> int:

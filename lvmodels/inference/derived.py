@@ -193,4 +193,9 @@ def variances(estimate: Estimate) -> pd.DataFrame:
     lowest = [0 if len(factors) == 2 else -np.inf for factors in products.values()]
     found = wald(estimate, estimates, gradients, (lowest, np.inf))
     found.errors[found.errors == 0] = np.nan  # fixed, or at zero
-    return found.table(list(products))
+    table = found.table(list(products))
+    limits = estimate.parameters.widen(wald_of_params(estimate).intervals().T).T
+    for variable in structure.variables:
+        if variable.sd in estimate.parameters.estimated:
+            table.loc[f"var[{variable.name}]", ["ci_lower", "ci_upper"]] = limits[variable.sd] ** 2
+    return table
