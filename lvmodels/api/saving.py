@@ -93,7 +93,7 @@ def without_rows(estimate: Estimate) -> Estimate:
     """The estimate as it would open from a file without its rows."""
     plain = to_plain(estimate) | {"kept": _fields(_kept(estimate), _KEPT)}
     plain["cov_design"] = _fields(estimate.request, ("df", "columns"))
-    source = LazyDesign(estimate.model_design.without_rows())
+    source = LazyDesign(estimate.model_design.without_rows(estimate.request.columns))
     return from_plain(plain, source, estimate.model_name, estimate.nobs)
 
 

@@ -15,7 +15,10 @@ from lvmodels.text import listing, tidy_text
 Rows = Ints | slice
 EVERY_ROW = slice(None)
 
-_NUMERAL = re.compile(r"\s*[-+−]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£]?\s*")
+_NUMERAL = re.compile(
+    r"\s*[-+−]?[$€£]?\s?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[-%$€£]?\s*"
+    r"|\s*\([$€£]?\d+(,\d{3})*(\.\d+)?\)\s*"  # an accountant's negative
+)
 _TIDY = re.compile(r"[-_0-9a-z]*|[-_0-9A-Z]*")
 _PLACEHOLDER = re.compile(r"\W*(na|n/a|n\.a|nan|null|none|missing|[a-z]?)\W*", re.IGNORECASE)
 
@@ -179,6 +182,8 @@ def refuse_numbers_as_text(column: Coded, name: str, otherwise: str = "") -> Non
     mostly = len(numerals) >= max(10, 4 * len(others))
     if not numerals or not (mostly or all(map(_PLACEHOLDER.fullmatch, others))):
         return
+    # Those that kept the column from being read as numbers come first.
+    numerals.sort(key=lambda text: bool(re.fullmatch(r"-?[0-9]*\.?[0-9]+", text)))
     beside = f", beside {listing(others, 5)}" if others else ""
     raise ValueError(
         f"{name!r} holds numbers stored as text: {listing(numerals, 5)}{beside}. Convert it with "

@@ -116,6 +116,8 @@ class Dataset:
         advice = suggestion(name, known, "columns")
         if len(known) == 1 and name in next(iter(known)):
             advice = f"They have only one column, {listing(known)}; check sep= when reading them."
+        elif "Unnamed: 1" in known or "Unnamed: 2" in known:
+            advice += " If a title stands above the header, read the file with skiprows=."
         return ValueError(f"The data have no column {name!r}. {advice}")
 
     def find(self, identifier: str) -> str | None:

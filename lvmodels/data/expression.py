@@ -63,7 +63,7 @@ class Expression:
         self.names: list[str] = []  # taken from the caller
         self.needs = self.names  # those that new rows need, once summaries are numbers
         self._dataset, self._scope = dataset, scope
-        self._rowwise = False  # it can be computed for any rows
+        self.rowwise = False  # it can be computed for any rows
         self._values: Column | None = None  # on the fitted rows, in case it cannot
         self._aliases: dict[str, str] = {}  # column by identifier in the rewritten code
         self.categories: dict[str, Coded] = {}  # of columns whose order the code may read
@@ -132,8 +132,8 @@ class Expression:
         else:
             self._memorize(data, passes)
         values = self._compute(data, index)
-        self._rowwise = gaps(values) is None and self._is_rowwise(values)
-        if not self._rowwise or self._scope.perishable(self.needs):
+        self.rowwise = gaps(values) is None and self._is_rowwise(values)
+        if not self.rowwise or self._scope.perishable(self.needs):
             self._values = values
         return values
 
@@ -145,7 +145,7 @@ class Expression:
     def _prepare(self, code: str) -> int:
         """Set up patsy's stateful transforms; they need this many passes over the data."""
         self._factor = EvalFactor(code)
-        self.needs = [name for name in self.names if name in _names(ast.parse(code))]
+        self.needs = sorted(_names(ast.parse(code)).intersection(self.names))
         self._state: dict[str, Any] = {}
         environment = EvalEnvironment([self._scope.namespace])
         return self._factor.memorize_passes_needed(self._state, environment)
@@ -153,7 +153,7 @@ class Expression:
     def evaluate(self, dataset: Dataset, rows: Rows) -> Column:
         if self.column is not None:
             return take(dataset[self.column], rows)
-        if self._rowwise:
+        if self.rowwise:
             return self._compute(*self._data(dataset, rows))
         positions = np.arange(len(dataset))[rows]
         kept = self._values if dataset is self._dataset else None
@@ -172,7 +172,7 @@ class Expression:
     def memory(self) -> dict[str, Any]:
         """What `learn` kept, as plain data."""
         memory: dict[str, Any] = {}
-        if self._rowwise and not self._scope.perishable(self.needs):
+        if self.rowwise and not self._scope.perishable(self.needs):
             states = {name: _portable(kept) for name, kept in self._state["transforms"].items()}
             memory |= {"code": self._factor.code, "transforms": states}
             memory["categories"] = {k: column_to_plain(v) for k, v in self.categories.items()}
@@ -185,13 +185,13 @@ class Expression:
         bare = copy(self)
         bare._scope = scope
         if barred or scope.loses(self.needs):
-            bare._rowwise, bare.categories = False, {}
+            bare.rowwise, bare.categories = False, {}
         bare._dataset, bare._fitted, bare._values = empty, np.arange(0), None
         return bare
 
     def recall(self, memory: dict[str, Any]) -> None:
         if "code" in memory:
-            self._rowwise = True
+            self.rowwise = True
             self._prepare(memory["code"])
             self.categories = {k: coded_from_plain(v) for k, v in memory["categories"].items()}
             for name, state in memory["transforms"].items():

@@ -26,18 +26,25 @@ _FEWEST_ROWS = 5
 
 
 def parsed_without_rows(
-    parsed: ParsedSpec, dataset: Dataset, used: Ints, groupings: Sequence[Grouping]
+    parsed: ParsedSpec,
+    dataset: Dataset,
+    used: Ints,
+    groupings: Sequence[Grouping],
+    clusters: Sequence[str],
 ) -> ParsedSpec:
-    """The parsed spec with nothing of its rows or clusters, on an empty dataset."""
+    """The parsed spec with nothing of its rows or clusters, on an empty dataset.
+
+    ``clusters`` are columns that label clusters besides those of the groupings.
+    """
     labels = {name for one in groupings for name in one.columns} | {*parsed.choice_set}
-    labels |= {name for one in parsed.weights for name in one.groups} | dataset.labelling.keys()
+    labels |= {name for one in parsed.weights for name in one.groups} | {*clusters}
     values = {name: value for name, value in parsed.scope.values.items() if is_plain(value)}
     needed, private, barred = set[str](), set[str](), set[str]()
     for expression in parsed.expressions:
         reads_labels = not labels.isdisjoint(expression.columns)
         if not labels.isdisjoint(expression.categories):
             barred.add(expression.code)
-        needed.update(expression.needs)
+        needed.update(expression.needs if expression.rowwise else ())
         tables = set(_tables(expression, values, reads_labels))
         if tables and (
             reads_labels

@@ -1,6 +1,6 @@
 """A model with its data: the engine's arrays, and their labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -297,9 +297,14 @@ class Design:
                     raise
                 excluded |= faulty & unused
 
-    def without_rows(self) -> "Design":
-        """The model alone, which `for_data` can still apply to new rows."""
-        parsed = parsed_without_rows(self.recipe.parsed, self.dataset, self.used, self.groupings)
+    def without_rows(self, clusters: Sequence[str] = ()) -> "Design":
+        """The model alone, which `for_data` can still apply to new rows.
+
+        ``clusters`` names further columns whose labels must go.
+        """
+        parsed = parsed_without_rows(
+            self.recipe.parsed, self.dataset, self.used, self.groupings, clusters
+        )
         dataset, recipe = self.dataset.without_rows(), replace(self.recipe, parsed=parsed)
         rows = _no_rows(recipe, self.problem.structure)
         rows["nobs"] = self.nobs

@@ -242,6 +242,20 @@ def test_remove_data_keeps_only_what_is_about_nobody(data, term, predicts):
             bare.predict(data)
 
 
+def test_remove_data_leaves_no_label_of_a_sandwichs_clusters(data):
+    data["h"] = "PRIVATE" + (data.g // 2).astype(str)
+    model = mixed("y ~ I(h == who) + (1 | g)", data, eval_env=CALLER)
+    res = model.fit(cov_type="cluster", cov_kwds={"groups": "h"})
+    assert b"PRIVATE" not in reloaded(res, remove_data=True)[1]
+
+
+@pytest.mark.parametrize("form", ["({:.2f})", "{:.2f}-", "−{:.2f}"])
+def test_a_spreadsheets_negatives_are_not_taken_for_categories(data, form):
+    text = [f"{x:.2f}" if x > 0 else form.format(-x) for x in data.x]
+    with pytest.raises(ValueError, match=r"stored as text: '(\(|−|[\d.]+-)"):
+        mixed(BASIC, data.assign(x=text))
+
+
 def test_fits_on_threads_leave_the_process_as_it_was(data):
     def job(_):
         return mixed("y ~ I(x - x.mean()) + (1 | g)", data).fit().llf
