@@ -8,6 +8,7 @@ from typing import Any
 from lvmodels.diagnostics.identification.verdict import fitted_weight_scale, verdict
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit, FitOptions, Integration, Status
+from lvmodels.estimate.restricted import Restricted, is_restricted
 from lvmodels.factor.items import kept_items
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.derived import ratio_parameters
@@ -20,6 +21,8 @@ from lvmodels.inference.estimate import (
     Overview,
     ShownParameters,
 )
+from lvmodels.inference.reference import Reference
+from lvmodels.inference.small_sds import sd_profiles
 from lvmodels.predict.classes import fitted_shares
 from lvmodels.predict.intraclass import fitted_icc
 from lvmodels.report.summary import data_facts, overview
@@ -42,6 +45,7 @@ _RUN = (
     *("covariance", "effective_share", "information_rule"),
 )
 _REQUEST = ("df", "columns", "clusters", "strata", "sampled", "population")
+_REFERENCE = ("method", "df", "by_parameter", "fixed", "others", "slopes")
 _KEPT = ("data_facts", "ratios", "icc", "items", "shares", "verdict", "weight_scale")
 
 
@@ -50,6 +54,9 @@ def to_plain(estimate: Estimate) -> Plain:
     summary, rotation = overview(estimate), estimate.rotation
     return {
         "fit": _fit_to_plain(estimate.maximum),
+        "unrestricted": estimate.unrestricted and _fit_to_plain(estimate.unrestricted),
+        "reference": _fields(estimate.reference, _REFERENCE),
+        "sd_profiles": [[number, *found] for number, found in sd_profiles(estimate).items()],
         "parameters": _fields(estimate.parameters, _PARAMETERS),
         "covariance": estimate.covariance,
         "cov_type": estimate.request.cov_type,
@@ -77,6 +84,9 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
         model_name=model_name,
         nobs=nobs,
         maximum=_fit_from_plain(plain["fit"]),
+        unrestricted=plain["unrestricted"] and _fit_from_plain(plain["unrestricted"]),
+        reference=Reference(**plain["reference"]),
+        saved_sd_profiles={number: tuple(found) for number, *found in plain["sd_profiles"]},
         parameters=ShownParameters(**plain["parameters"]),
         request=CovarianceRequest(plain["cov_type"], plain["cov_units"], **plain["cov_design"]),
         covariance=plain["covariance"],
@@ -116,6 +126,7 @@ def _fields(record: Any, names: tuple[str, ...]) -> Plain:
 def _fit_to_plain(fit: Fit) -> Plain:
     return _fields(fit, _FIT) | {
         "status": fit.status.name,
+        "restricted": fit.term_values if is_restricted(fit.options.terms) else (),
         "options": _fields(fit.options, _OPTIONS),
         "integration": _fields(fit.integration, _INTEGRATION),
     }
@@ -125,7 +136,10 @@ def _fit_from_plain(plain: Plain) -> Fit:
     return Fit(
         **{name: plain[name] for name in _FIT},
         status=Status[plain["status"]],
-        options=FitOptions(**plain["options"]),
+        options=FitOptions(
+            **plain["options"], terms=(Restricted(),) if plain["restricted"] else ()
+        ),
+        term_values=tuple(plain["restricted"]),
         integration=Integration(**plain["integration"]),
         cluster_scores=None,
     )
@@ -168,6 +182,9 @@ def _from_format_1(plain: Plain) -> Plain:
         "fit": _fit_from_format_1(plain["fit"]),
         "cov_units": plain["cov_description"].partition(" over ")[2],
         "cov_design": {},
+        "unrestricted": None,
+        "reference": {},
+        "sd_profiles": [],
         "rotation": rotation,
         "mcem": extras.get("mcem"),
         "npml": extras.get("npml", False),
@@ -183,4 +200,5 @@ def _fit_from_format_1(fit: Plain) -> Plain:
         "status": "CONVERGED" if fit["converged"] else next(named, "STALLED"),
         "options": {"integration": rule["method"], "points": rule["points"]},
         "culprit": None,
+        "restricted": (),
     }
