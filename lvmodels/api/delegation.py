@@ -63,3 +63,13 @@ def _standing_for(function: Callable[..., Any], delegate: Callable[..., Any]) ->
         return_annotation="LatentResults" if returned is Estimate else returned,
     )
     return delegate
+
+
+def unavailable(reason: str) -> Callable[..., Any]:
+    """In place of an inherited method that has no meaning here."""
+
+    def refuse(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"This is not available: {reason}.")
+
+    refuse.__doc__ = f"Not available: {reason}."
+    return refuse
