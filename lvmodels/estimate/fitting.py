@@ -1,7 +1,6 @@
 """Maximum likelihood, from starting values to the record of a fit."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,14 +21,13 @@ from lvmodels.estimate.fit import (
     Integration,
     Status,
 )
-from lvmodels.estimate.multistart import Climbs, default_starts, starts_from, try_starts
+from lvmodels.estimate.multistart import Search
 from lvmodels.estimate.named_rule import finish_named
 from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.origins import printed_fit
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
-from lvmodels.estimate.starts.values import complete_start, start_values
 from lvmodels.estimate.stiff import sharpened
 from lvmodels.integrate.choice import Integrators
 
@@ -87,21 +85,16 @@ class Maximiser:
         self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
 
     def climb(self, options: FitOptions, start: Floats | None = None) -> Summit:
-        prepared, problem, rule = self._prepared, self._prepared.problem, self._rule
-        if start is None:
-            values = self._automatic_start
-        else:
-            values = complete_start(problem, self._recentred.inner(start))
-        is_told = options.starts or start is not None
-        batches = [options.starts or 1] if is_told else default_starts(problem, rule)
-        best, reached = None, tuple[float, ...]()
-        if sum(batches) > 1:
-            rng = np.random.default_rng(0 if self._rng is None else self._rng)
-            each = starts_from(problem, values, rng)
-            best, reached = try_starts(Climbs(prepared, options), each, batches, self._progress)
-        values, x, steps = (best.start, best.x, best.steps) if best else (values, None, 0)
+        prepared, inner = self._prepared, None if start is None else self._recentred.inner(start)
+        search = Search(prepared, options, self._rule, inner, self._rng, self._progress)
+        best = search.before_fit()
+        values, x, steps = (best.start, best.x, best.steps) if best else (search.first, None, 0)
         summit = self._finish(options, objective_about(prepared, values), x, steps)
-        return summit._replace(fit=replace(summit.fit, start_loglikes=reached))
+        if rival := search.after_fit(summit.fit):
+            objective = objective_about(prepared, rival.start)
+            other = self._finish(options, objective, rival.x, rival.steps)
+            summit = max(summit, other, key=lambda each: each.fit.criterion)
+        return summit._replace(fit=replace(summit.fit, start_loglikes=search.reached))
 
     def restricted(self, options: FitOptions, start: Floats | None = None) -> tuple[Summit, Fit]:
         """The maximum of the restricted likelihood, and that of the likelihood itself."""
@@ -118,10 +111,6 @@ class Maximiser:
             if again.fit.loglike > ml.fit.loglike + NEGLIGIBLE:
                 ml = again
         return reml, ml.fit
-
-    @cached_property
-    def _automatic_start(self) -> Floats:
-        return start_values(self._prepared.problem)
 
     def _finish(
         self, options: FitOptions, objective: Objective, x: Floats | None, steps: int = 0
