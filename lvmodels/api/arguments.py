@@ -259,7 +259,6 @@ def _check_ranges(design: Design, values: Floats, argument: str) -> None:
     structure = design.problem.structure
     for outside, allowed in [
         (np.isinf(values), "finite"),
-        (structure.of_kind(Kind.DISPERSION) & (values <= 0), "above zero"),
         (structure.of_range(Range.POSITIVE) & (values < 0), "zero or more"),
         (structure.of_range(Range.CORRELATION) & (np.abs(values) > 1), "between -1 and 1"),
     ]:

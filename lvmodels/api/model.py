@@ -13,7 +13,7 @@ from statsmodels.base.model import GenericLikelihoodModel
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from lvmodels.api import arguments
-from lvmodels.api.delegation import model_method
+from lvmodels.api.delegation import model_method, unavailable
 from lvmodels.api.results import LatentResults, MCEMResults
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
@@ -197,6 +197,20 @@ class LatentModel(Storable, GenericLikelihoodModel):
     def information(self, params: Any) -> Floats:
         """The observed information: minus `hessian`."""
         return -self.hessian(params)
+
+    def expandparams(self, params: Any) -> Floats:
+        """`params` with the fixed parameters put in, in the order of `param_table`."""
+        return self._values(params)
+
+    def reduceparams(self, params: Any) -> Floats:
+        """Of a value for each row of `param_table`, those that are not fixed."""
+        return np.asarray(params)[ShownParameters.of(self._design).estimated]
+
+    hessian_factor = unavailable("rows of a cluster have no separate Hessians. Use hessian(params)")
+    predict = unavailable("predictions belong to results. Use model.fit().predict(exog)")
+
+    def initialize(self) -> None:
+        """Nothing is left to prepare once the model is built."""
 
     def _values(self, params: Any) -> Floats:
         return arguments.own_values(self._design, params)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, NotRequired, ParamSpec, TypedDict, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -141,6 +141,7 @@ class KeptIcc(TypedDict):
     levels: list[str]
     estimates: Floats
     errors: Floats
+    df: NotRequired[Any]  # format 1 has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +188,7 @@ class Estimate:
     npml: bool = False  # whether the number of mass points was estimated
     kept: Kept | None = None  # once the rows are removed
     saved_overview: Overview | None = None  # so that a loaded summary needs no design
+    saved_reference: dict[str, Any] | None = None  # of marginal means; empty in format 1
     saved_sd_profiles: dict[int, tuple[float, Floats, Floats]] | None = None  # nor any refit
     reference: Reference = field(default_factory=Reference)
     unrestricted: Fit | None = None  # under REML, the maximum of the likelihood itself
