@@ -16,6 +16,7 @@ Curvature = Callable[[Floats], Floats | float]
 # A squared pivot below this is rounding; the factor then reproduces the matrix to its root.
 _ZERO_PIVOT = 1e-15
 _SINGULAR_SLACK = 1e-6  # what the rest of such a column may hold: thirty times that root
+_SAME_MATRIX = 2e-15  # the rounding in a product of unit rows
 # Nothing is subtracted in a complex step, so it can be so small that its square is lost.
 COMPLEX_STEP = 1e-30
 
@@ -115,9 +116,15 @@ class Jet:
 
         return Jet(value, slope, curvature)
 
-    def cholesky(self) -> "Jet":
-        """The lower factor of a correlation matrix; derivatives keep a singular matrix's rank."""
-        factor = semidefinite_cholesky(self.value)
+    def cholesky(self, known: Floats | None = None) -> "Jet":
+        """The lower factor of a correlation matrix; derivatives keep a singular matrix's rank.
+
+        A ``known`` factor is taken if it gives the matrix to rounding.
+        """
+        if known is not None and np.abs(known @ known.T - self.value).max() < _SAME_MATRIX:
+            factor = known
+        else:
+            factor = semidefinite_cholesky(self.value)
         if np.isnan(factor).any():
             return self * np.nan
         empty = np.diag(factor) == 0

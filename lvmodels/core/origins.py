@@ -20,6 +20,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.differentiation import semidefinite_cholesky
 from lvmodels.core.problem import Predictor, Problem, Section, Terms, is_membership
 from lvmodels.core.roles import Roles, allows_negation
 from lvmodels.core.structure import Kind, Structure, arrow_table
@@ -30,6 +31,8 @@ from lvmodels.core.transforms import TINY
 _FAR, _ROUNDING = 0.1, 4e-15
 # A loading's column lies among the fixed effects if they leave under this share of it.
 _SPANNED = 1e-10
+# Pivots of correlations: one that a singular fit leaves, and one that they hold to six digits.
+_SINGULAR_PIVOT, _LOSSY_PIVOT = 1e-3, 1e-5
 # What stands in for an SD of zero, and a complex step that is small even beside that.
 _LEAST_SD, _STEP = 1e-70, 1e-100
 
@@ -71,12 +74,31 @@ class Recentred:
     def printed(self, inner: Floats) -> Floats:
         return self._convert(inner, -1)
 
+    @np.errstate(all="ignore")
     def inner_jacobian(self, values: Floats, jacobian: Floats) -> Floats:
         """(parameters, coordinates), from that of the printed values."""
         return self._convert(values + 1j * _STEP * jacobian.T, 1).imag.T / _STEP
 
+    @np.errstate(all="ignore")
     def printed_jacobian(self, inner: Floats, jacobian: Floats) -> Floats:
         return self._convert(inner + 1j * _STEP * jacobian.T, -1).imag.T / _STEP
+
+    def correlation_root(self, inner: Floats) -> Floats | None:
+        """For `Structure.correlation_root`; None if the printed correlations suffice."""
+        if self.mixing is None:
+            return None
+        structure = self.problem.structure
+        root = semidefinite_cholesky(structure.correlation_matrix(self.printed(inner)))
+        inner_root = semidefinite_cholesky(structure.correlation_matrix(inner))
+        sds, needed = inner[[variable.sd for variable in structure.variables]], False
+        for members in np.unique(structure.correlated, axis=0):
+            block = np.ix_(members, members)
+            if inner_root.diagonal()[members].min() > _SINGULAR_PIVOT and sds[members].all():
+                rows = self.mixing[block] * sds[members] @ inner_root[block]
+                lower = np.linalg.qr(rows.T / np.linalg.norm(rows, axis=1), mode="r").T
+                root[block] = lower * np.sign(lower.diagonal())
+                needed |= root[block].diagonal().min() < _LOSSY_PIVOT
+        return root if needed and np.isfinite(root).all() else None
 
     @np.errstate(all="ignore")
     def _convert(self, values: Floats, sign: int) -> Floats:
@@ -371,7 +393,7 @@ class _Recentring:
                     mixture, reference=found.printed(units)[:, member] @ mixture.reference
                 )
             mixtures.append(mixture)
-        return replace(self.structure, mixtures=tuple(mixtures))
+        return replace(self.structure, mixtures=tuple(mixtures), correlation_root=None)
 
     def _rewritten(self, number: int) -> Section:
         """The section with a column for each changed effect, and without those that it leaves."""

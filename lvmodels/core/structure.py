@@ -108,6 +108,9 @@ class Structure:
     mixtures: tuple[Mixture, ...] = ()
     # (items, factors) loading parameters that are determined only up to rotation
     exploratory: Ints | None = None
+    # (variables, variables): the Cholesky factor of a fit's correlations, if a distant origin puts
+    # them too near 1 to determine it. It serves only for correlations that it reproduces.
+    correlation_root: Floats | None = None
 
     @cached_property
     def names(self) -> list[str]:

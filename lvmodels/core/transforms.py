@@ -182,6 +182,8 @@ class CovarianceBlocks:
         self.sphere = transform.sphere[variables, None]
         self.patterned = transform.patterned[variables, None]
         self.identity = np.eye(len(variables))
+        root = transform.structure.correlation_root
+        self._known_root = None if root is None else root[variables[:, None], variables]
 
     def factor(self, working: Jet) -> Jet:
         """A lower triangular root, whose diagonal may have either sign."""
@@ -201,7 +203,7 @@ class CovarianceBlocks:
     def patterned_factor(self, working: Jet) -> Jet:
         """The Cholesky factor of the correlations that are held as printed."""
         lower = working[np.where(self.patterned, self.lower, ZERO)]
-        return (lower + lower.transpose() + self.identity).cholesky()
+        return (lower + lower.transpose() + self.identity).cholesky(self._known_root)
 
     def _sds(self, working: Jet) -> Jet:
         sds = working[self.sds]

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import linalg
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.core.coefficients import CoefficientMap
+from lvmodels.core.coefficients import CoefficientMap, Coefficients
 from lvmodels.core.parameterisation import Parameterisation, optimiser_parameterisation
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.roles import least_dispersions
@@ -86,8 +86,12 @@ class Objective:
         theta = self.theta(x)
         return self.parameterisation.jacobian(theta) @ self.tangent(theta)
 
+    def mapped(self, integrator: Integrator, theta: Floats, order: int) -> Coefficients:
+        """The coefficients that this integrator takes, with their derivatives by ``theta``."""
+        return self._map(integrator.coefficient_map).at(theta, order)
+
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
-        return self._map(integrator.coefficient_map).at(self.theta(x), 0).value
+        return self.mapped(integrator, self.theta(x), 0).value
 
     def steepness(self, x: Floats) -> float:
         """The most that a predictor changes with one normal dimension, in root mean square."""
@@ -111,7 +115,7 @@ class Objective:
         if order == 2 and self._differences is not None:
             return self._by_differences(integrator, x, by_cluster, self._differences, central=True)
         theta, first = self.theta(x), bool(order or by_cluster)
-        mapped = self._map(integrator.coefficient_map).at(theta, max(order, first))
+        mapped = self.mapped(integrator, theta, max(order, first))
         if not np.isfinite(mapped.value).all():
             return Point(x, -np.inf, np.full(self.prepared.problem.clusters.size, -np.inf))
         found = integrator.evaluate(mapped.value, order, by_cluster)

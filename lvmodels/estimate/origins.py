@@ -9,8 +9,8 @@ from lvmodels.core.structure import Kind, arrow_table
 from lvmodels.estimate.fit import Fit
 from lvmodels.exceptions import warn
 
-# Beyond this factor between a dispersion and its value among the data, its variance overflows.
-_WIDEST_FACTOR = 1e150
+# The square of a smaller value, or of its inverse, is out of range.
+_LEAST_VALUE = 1e-150
 
 
 def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
@@ -28,13 +28,17 @@ def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
                 (np.minimum(first, second) == number) & (values[correlations] != 0)
             )
             boundary = boundary - {variable.sd} | set(correlations[own].tolist())
-    for number in np.flatnonzero(structure.of_kind(Kind.DISPERSION) & (fit.values > 0)):
-        if not 1 / _WIDEST_FACTOR < values[number] / fit.values[number] < _WIDEST_FACTOR:
-            warn(
-                f"{structure.names[number]} is the value where the covariates of scale= are zero, "
-                "which is too far from the data for floating point to hold it. The other estimates "
-                "stand, but predictions need it: subtract a typical value from those covariates."
-            )
+    held = (np.abs(values) > _LEAST_VALUE) & (np.abs(values) < 1 / _LEAST_VALUE) | (fit.values == 0)
+    scaled = [
+        one for one in recentred.shifts if structure.of_kind(Kind.SCALE)[one.source.parameter]
+    ]
+    if lost := [taker for one in scaled for taker in one.takers if not held[taker]]:
+        warn(
+            f"{structure.names[lost[0]]} is reported where the covariates of scale= are zero, too "
+            "far from the data for floating point to hold it. The log-likelihood and the effects "
+            "on the scale stand, but predictions do not. Subtract a typical value from those "
+            "covariates."
+        )
     return replace(fit, values=values, jacobian=jacobian, boundary=tuple(sorted(boundary)))
 
 
