@@ -119,7 +119,7 @@ def equivalence(a: Any, b: Any) -> Equivalence:
     >>> lv.equivalence(fit(), fit(link="probit")).status
     'empirically equivalent'
     """
-    a, b = check_same_data({"a": a, "b": b})
+    a, b = check_same_data({"a": a, "b": b}, recoded=True)
     designs = a.source.with_rows(), b.source.with_rows()
     gap = a.llf - b.llf
     scale = fitted_weight_scale(a)

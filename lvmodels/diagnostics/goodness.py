@@ -1,6 +1,7 @@
 """Tests of a model against the saturated one, for categorical and for Gaussian responses."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from scipy.special import chdtrc, chndtr, chndtrinc
 
 from lvmodels.core.problem import Level, Problem, Section
 from lvmodels.design.design import Design
+from lvmodels.diagnostics.design_effects import Sandwich, effect_by_difference
 from lvmodels.diagnostics.identification.verdict import identified_rank
 from lvmodels.diagnostics.latent_responses import LatentResponses
 from lvmodels.diagnostics.observations import Observations
@@ -37,6 +39,9 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     top-level cluster's responses, counted within strata of equal covariates, trials and
     answered items. For Gaussian items in wide data it has free regressions and covariances.
 
+    Under a sandwich covariance, as with sampling weights, each statistic is divided by its mean
+    design effect: Yuan and Bentler's for Gaussian items, and Rao and Scott's for patterns.
+
     Returns
     -------
     GoodnessOfFit
@@ -50,8 +55,7 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     Raises
     ------
     ValueError
-        For count, gamma and multilevel Gaussian responses, for Gaussian items among others,
-        and under sampling weights.
+        For count, gamma and multilevel Gaussian responses, and for Gaussian items among others.
 
     Examples
     --------
@@ -62,15 +66,20 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     >>> fit.df, fit.m2_df, fit.table.shape
     (7, 2, (16, 7))
     """
-    design = estimate.source.with_rows()
-    estimate.refuse_sampling_weights(
-        "A test of fit", "wald_test in a larger model, or fit without the weights"
-    )
+    design, fit, sandwich = estimate.source.with_rows(), estimate.maximum, None
+    if estimate.request.scales_tests:
+        # The statistics are those of a table of weighted counts that add up to the sample's size.
+        sandwich, (top, *inner) = Sandwich(estimate), design.problem.levels
+        top = replace(top, frequency=sandwich.top.weight, sampling=None)
+        design = replace(design, problem=replace(design.problem, levels=(top, *inner)))
+        fit = replace(fit, loglike=fit.loglike / sandwich.weight_scale)
+    else:
+        estimate.refuse_sampling_weights("An unscaled test of fit", "a fit with a sandwich")
     gaussian = all(response.family.normal for response in design.responses)
     if reason := _why_no_covariances(design) if gaussian else why_no_patterns(design.problem):
         raise ValueError(reason)
     test = CovarianceFit if gaussian else GoodnessOfFit
-    return test(design, estimate.maximum, identified_rank(estimate))
+    return test(design, fit, identified_rank(estimate), sandwich)
 
 
 def replicated_g2(estimate: Estimate) -> float:
@@ -97,7 +106,8 @@ def why_no_patterns(problem: Problem) -> str | None:
     if problem.clusters.sampling is not None or any(one.weight is not None for one in inner):
         return (
             "Patterns are counted over whole clusters, which take no weights but their own "
-            "freq_weights. Repeat the rows within them, or give binomial counts with trials."
+            "freq_weights or sampling_weights. Repeat the rows within them, or give binomial "
+            "counts with trials."
         )
     return None
 
@@ -135,6 +145,8 @@ def _g2(patterns: "Patterns", fit: Fit) -> float:
 class _FitTest(ABC):
     """What the two kinds of test share: the RMSEA and the report."""
 
+    _sandwich: Sandwich | None
+
     @property
     def rmsea(self) -> float:
         """The root mean square error of approximation; from `m2` for categorical responses."""
@@ -160,11 +172,19 @@ class _FitTest(ABC):
     @property
     @abstractmethod
     def _rmsea_basis(self) -> tuple[float, int, float]:
-        """A chi-square statistic, its degrees of freedom and the sample size."""
+        """A chi-square statistic, its degrees of freedom and the effective sample size."""
 
     def _rmsea_at(self, noncentrality: float) -> float:
         _, df, size = self._rmsea_basis
         return float(np.sqrt(max(noncentrality, 0) / (df * size))) if min(df, size) > 0 else np.nan
+
+    def _scaling_notes(self, statistics: str, scaling: float) -> list[str]:
+        if self._sandwich is None:
+            return []
+        return [
+            f"{statistics} divided by a design effect of {scaling:.3f}, from the sandwich over "
+            f"{self._sandwich.description}."
+        ]
 
     def _rmsea_note(self) -> str:
         low, high = self.rmsea_conf_int()
@@ -186,16 +206,30 @@ def _report(tests: dict[str, tuple[float, float]], notes: list[str]) -> Report:
 class GoodnessOfFit(_FitTest):
     """Observed against expected response patterns. See `LatentResults.gof`."""
 
-    def __init__(self, design: Design, fit: Fit, rank: int) -> None:
+    def __init__(
+        self, design: Design, fit: Fit, rank: int, sandwich: Sandwich | None = None
+    ) -> None:
         from lvmodels.diagnostics.patterns import Patterns
 
         self._observations, self._fit, self._rank = Observations(design), fit, rank
-        self._patterns = Patterns(design.problem)
+        self._patterns, self._sandwich = Patterns(design.problem), sandwich
+
+    @cached_property
+    def scaling(self) -> float:
+        """The design effect by which `g2` and `pearson` are divided; 1 without a sandwich."""
+        if self._sandwich is None:
+            return 1.0
+        # Empty cells say nothing of their design effects, and are given the mean of the others.
+        mean, own = self._patterns.mean_effect(self._sandwich), self._sandwich.model_effects
+        if np.isnan(mean):
+            return own / max(self._rank, 1)
+        free = self.df + self._rank
+        return mean if np.isinf(free) else effect_by_difference(mean * free, own, self.df, free)
 
     @cached_property
     def g2(self) -> float:
         """The deviance: twice the sum of observed * log(observed / expected)."""
-        return _g2(self._patterns, self._fit)
+        return _g2(self._patterns, self._fit) / self.scaling
 
     @cached_property
     def pearson(self) -> float:
@@ -205,7 +239,7 @@ class GoodnessOfFit(_FitTest):
         expected = self._patterns.expected(loglike)
         unseen = max(0, observed.sum() - expected.sum()) if len(observed) < self.cells else 0
         with np.errstate(divide="ignore", over="ignore"):
-            return float(((observed - expected) ** 2 / expected).sum() + unseen)
+            return float(((observed - expected) ** 2 / expected).sum() + unseen) / self.scaling
 
     @property
     def cells(self) -> float:
@@ -248,7 +282,7 @@ class GoodnessOfFit(_FitTest):
     @property
     def m2(self) -> float:
         """The limited-information statistic, which sparse tables do not upset."""
-        return self._limited.statistic
+        return self._limited.statistic / self._limited.scaling
 
     @property
     def m2_df(self) -> int:
@@ -263,7 +297,8 @@ class GoodnessOfFit(_FitTest):
     @property
     def notes(self) -> list[str]:
         """What to bear in mind when reading `pvalue`."""
-        notes, strata = [], len(self._patterns.sizes)
+        notes = self._scaling_notes("G2 and Pearson are", self.scaling)
+        strata = len(self._patterns.sizes)
         if strata > 1:
             notes.append(
                 f"Patterns are counted within {strata:,} strata of equal covariates, trials and "
@@ -294,7 +329,7 @@ class GoodnessOfFit(_FitTest):
     def _limited_notes(self) -> list[str]:
         if not self.m2_df:
             return ["The parameters can reproduce all margins, so M2 tests nothing."]
-        notes = [self._rmsea_note()]
+        notes = [*self._scaling_notes("M2 is", self._limited.scaling), self._rmsea_note()]
         if self._limited.pooled:
             notes.append("M2 sums its margins over subjects with different covariates.")
         if self._limited.error > self._limited.tolerance:
@@ -305,11 +340,11 @@ class GoodnessOfFit(_FitTest):
     def _limited(self) -> "LimitedInformation":
         from lvmodels.diagnostics.limited_information import limited_information
 
-        return limited_information(self._observations, self._fit.values, self._rank)
+        return limited_information(self._observations, self._fit.values, self._rank, self._sandwich)
 
     @property
     def _rmsea_basis(self) -> tuple[float, int, float]:
-        return self.m2, self.m2_df, self._size - 1
+        return self.m2, self.m2_df, (self._size - 1) / self._limited.scaling
 
     @property
     def _size(self) -> float:
@@ -371,20 +406,35 @@ class CovarianceFit(_FitTest):
         in which each item has its own regression on every covariate and covariances are free.
     df : int
         The saturated model's parameters less the identified ones of this model.
+    scaling : float
+        The design effect by which ``g2`` has been divided; 1 without a sandwich.
     residuals : DataFrame
         The saturated model's covariances less this model's, divided by the saturated model's SDs.
         Both are conditional on the covariates.
     """
 
-    def __init__(self, design: Design, fit: Fit, rank: int) -> None:
+    def __init__(
+        self, design: Design, fit: Fit, rank: int, sandwich: Sandwich | None = None
+    ) -> None:
         from lvmodels.diagnostics.saturated_normal import GaussianItems
 
         answers = GaussianItems(design)
         saturated, baseline = answers.saturated(), answers.independent()
-        self.g2 = max(0.0, 2 * (saturated.loglike - fit.loglike))
-        self.df = saturated.k_params - rank
-        self._baseline_g2 = 2 * (saturated.loglike - baseline.loglike)
+        self.df, self._sandwich = saturated.k_params - rank, sandwich
         self._baseline_df = saturated.k_params - baseline.k_params
+        self.scaling = baseline_scaling = 1.0
+        if sandwich is not None:
+            every, count = saturated.summed_effects(sandwich), saturated.k_params
+            self.scaling = effect_by_difference(every, sandwich.model_effects, self.df, count)
+            baseline_scaling = effect_by_difference(
+                every, baseline.summed_effects(sandwich), self._baseline_df, count
+            )
+        self.g2 = max(0.0, 2 * (saturated.loglike - fit.loglike)) / self.scaling
+        # By how much the unscaled statistics exceed their means in a true model.
+        self._misfit = self.scaling * (self.g2 - self.df)
+        self._baseline_misfit = (
+            2 * (saturated.loglike - baseline.loglike) - baseline_scaling * self._baseline_df
+        )
         self._size, self._incomplete = float(answers.weight.sum()), not answers.seen.all()
 
         responses = LatentResponses(Observations(design))
@@ -403,16 +453,15 @@ class CovarianceFit(_FitTest):
     @property
     def cfi(self) -> float:
         """The comparative fit index, against items unrelated to each other and to covariates."""
-        misfit = max(self.g2 - self.df, 0)
-        return 1 - misfit / max(self._baseline_g2 - self._baseline_df, misfit) if misfit else 1.0
+        misfit = max(self._misfit, 0)
+        return 1 - misfit / max(self._baseline_misfit, misfit) if misfit else 1.0
 
     @property
     def tli(self) -> float:
         """The Tucker-Lewis index, against the same baseline; NaN without degrees of freedom."""
         if min(self.df, self._baseline_df) <= 0:
             return np.nan
-        baseline = self._baseline_g2 / self._baseline_df
-        return (baseline - self.g2 / self.df) / (baseline - 1)
+        return 1 - (self._misfit / self.df) / (self._baseline_misfit / self._baseline_df)
 
     @property
     def srmr(self) -> float:
@@ -428,7 +477,9 @@ class CovarianceFit(_FitTest):
                 "The model has a parameter for every mean and covariance, so nothing is tested."
             ]
         missing = ", and the missing answers to be missing at random" * self._incomplete
-        return [f"The test takes the items to be normal{missing}."]
+        taken = "normal" if self._sandwich is None else "of any distribution"
+        scaled = self._scaling_notes("The chi-square is", self.scaling)
+        return [*scaled, f"The test takes the items to be {taken}{missing}."]
 
     def summary(self) -> Report:
         """The test, the indices of fit and the notes."""
@@ -440,4 +491,4 @@ class CovarianceFit(_FitTest):
 
     @property
     def _rmsea_basis(self) -> tuple[float, int, float]:
-        return self.g2, self.df, self._size
+        return self.g2, self.df, self._size / self.scaling

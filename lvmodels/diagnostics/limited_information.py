@@ -19,6 +19,7 @@ from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
 from lvmodels.core.weights import unit_weights
+from lvmodels.diagnostics.design_effects import Sandwich
 from lvmodels.diagnostics.margin_moments import (
     MarginItem,
     MarginLayout,
@@ -55,6 +56,7 @@ class LimitedInformation(NamedTuple):
     df: int
     pooled: bool  # whether margins are summed over covariates, for want of large groups
     error: float = np.inf  # how far the last refinement of the rule moved the statistic
+    scaling: float = 1.0  # the mean design effect of what it tests
 
     @property
     def tolerance(self) -> float:
@@ -70,10 +72,12 @@ class _Subjects(NamedTuple):
     observed: Floats
     # (margins, margins): the subjects who count in both, if one group stands for them all
     overlap: Floats | None
+    columns: list["_ItemColumn"]
+    group: Ints  # of each subject
 
 
 def limited_information(
-    observations: Observations, values: Floats, rank: int
+    observations: Observations, values: Floats, rank: int, sandwich: Sandwich | None
 ) -> LimitedInformation:
     """``rank`` is the number of identified parameters."""
     problem = observations.problem
@@ -90,6 +94,7 @@ def limited_information(
         )
     blocks, pooled = _blocks(observations, _coefficients(problem, values))
     blocks = [block._replace(items=_with_own(block.items, _classes(problem))) for block in blocks]
+    moments: list[MarginMoments] = []  # under the latest rule
 
     def measure(grade: int) -> LimitedInformation | None:
         rules = [_rule(problem, block, grade) for block in blocks]
@@ -102,8 +107,10 @@ def limited_information(
                 "and distinct covariates. Use a subset of the subjects, or group the covariates."
             )
         own_rule = graded(1, _POINTS[2][grade])
-        moments = [_moments(*pair, own_rule) for pair in zip(blocks, rules, strict=True)]
-        return LimitedInformation(*_statistic(blocks, moments, rank), pooled)
+        moments[:] = [_moments(*pair, own_rule) for pair in zip(blocks, rules, strict=True)]
+        residuals = [(b.observed - m.mean)[:, None] for b, m in zip(blocks, moments, strict=True)]
+        (statistic,), df = _statistics(residuals, moments, rank)
+        return LimitedInformation(float(statistic), df, pooled)
 
     def excess(coarse: LimitedInformation, fine: LimitedInformation, _: int) -> float:
         return abs(fine.statistic - coarse.statistic) / fine.tolerance
@@ -111,7 +118,24 @@ def limited_information(
     exact = not problem.structure.normal_dimensions.any()
     found = refine(0, measure, excess, finer=following(range(1 if exact else len(_DRAWS))))
     assert found is not None
-    return found.result._replace(error=0.0 if exact else found.excess * found.result.tolerance)
+    result = found.result._replace(error=0.0 if exact else found.excess * found.result.tolerance)
+    if sandwich is None or not result.df:
+        return result
+    # The statistic's mean is its sum over the deviations that make up the residuals' covariance.
+    deviations = [
+        sandwich.deviations(_own_residuals(*pair)) for pair in zip(blocks, moments, strict=True)
+    ]
+    squares, _ = _statistics([np.vstack(pair).T for pair in deviations], moments, rank)
+    of_totals, of_means = np.split(squares, [len(deviations[0][0])])
+    return result._replace(scaling=float(of_totals.sum() - of_means.sum()) / result.df)
+
+
+def _own_residuals(block: _Subjects, moments: MarginMoments) -> Floats:
+    """(subjects, margins): what each adds to the residual margins."""
+    layout, subjects = MarginLayout(block.items), len(block.group)
+    counted = layout.margins((_places(block.columns, subjects) >= 0)[layout.item_of])
+    observed = layout.margins(_answers(block.items, block.columns, subjects))
+    return (observed - moments.by_group[:, block.group] * counted).T
 
 
 def _classes(problem: Problem) -> int:
@@ -230,24 +254,27 @@ def _places(columns: list[_ItemColumn], subjects: int) -> Ints:
     return places
 
 
-def _groups(keys: list[Ints], columns: list[_ItemColumn], weight: Floats) -> tuple[Ints, Floats]:
-    """A subject of each group with equal keys in every column, and the groups' sizes."""
+def _groups(
+    keys: list[Ints], columns: list[_ItemColumn], weight: Floats
+) -> tuple[Ints, Floats, Ints]:
+    """A subject of each group with equal keys in every column, the groups' sizes, and each
+    subject's group."""
     state = np.zeros(len(weight), dtype=np.uint64)
     for number, (key, column) in enumerate(zip(keys, columns, strict=True)):
         state[column.subjects] += scramble(scramble(key) + np.uint64(number))
     _, first, group = np.unique(state, return_index=True, return_inverse=True)
-    return first, np.bincount(group, weight)
+    return first, np.bincount(group, weight), group
 
 
 def _pooled(
     columns: list[_ItemColumn], membership: _ItemColumn | None, weight: Floats
 ) -> _Subjects:
     every = columns if membership is None else [*columns, membership]
-    first, sizes = _groups([column.kinds for column in every], every, weight)
+    first, sizes, group = _groups([column.kinds for column in every], every, weight)
     places = _places(columns, len(weight))[:, first]
     items = [column.item(own) for column, own in zip(columns, places, strict=True)]
     mixing = None if membership is None else membership.item(first)
-    return _Subjects(items, mixing, sizes, _observed(items, columns, weight), None)
+    return _Subjects(items, mixing, sizes, _observed(items, columns, weight), None, columns, group)
 
 
 def _separate(
@@ -255,14 +282,15 @@ def _separate(
 ) -> _Subjects:
     items = [column.item(np.arange(1)) for column in columns]
     observed, layout = _observed(items, columns, weight), MarginLayout(items)
-    first, sizes = _groups([np.zeros(1, np.uint64)] * len(columns), columns, weight)
+    first, sizes, _ = _groups([np.zeros(1, np.uint64)] * len(columns), columns, weight)
     answered = (_places(columns, len(weight))[:, first] >= 0)[layout.item_of]
     overlap = np.zeros((layout.size, layout.size))
     for some in _slices(len(sizes), layout.size):
         counted = layout.margins(answered[:, some]) * np.sqrt(sizes[some])
         overlap += counted @ counted.T
     mixing = None if membership is None else membership.item(columns[0].subjects[:1])
-    return _Subjects(items, mixing, np.ones(1), observed, overlap)
+    group = np.zeros(len(weight), dtype=int)
+    return _Subjects(items, mixing, np.ones(1), observed, overlap, columns, group)
 
 
 def _observed(items: list[MarginItem], columns: list[_ItemColumn], weight: Floats) -> Floats:
@@ -272,12 +300,18 @@ def _observed(items: list[MarginItem], columns: list[_ItemColumn], weight: Float
             f"These {len(items)} items have more than {_MOST_MARGINS:,} margins, the limit of M2 "
             "(100 binary items). Fit and test a part of the items at a time."
         )
-    layout = MarginLayout(items)
-    table = np.zeros((features, len(weight)))
-    for start, item, column in zip(layout.starts, items, columns, strict=False):
+    layout, table = MarginLayout(items), _answers(items, columns, len(weight))
+    return np.append(table @ weight, ((table * weight) @ table.T)[layout.first, layout.second])
+
+
+def _answers(items: list[MarginItem], columns: list[_ItemColumn], subjects: int) -> Floats:
+    """(features, subjects), with zero where an item was not answered."""
+    starts = np.cumsum([0, *(len(item.features) for item in items)])
+    table = np.zeros((starts[-1], subjects))
+    for start, item, column in zip(starts, items, columns, strict=False):
         own = table[start : start + len(item.features)]
         own[:, column.subjects] = item.features[:, column.y.astype(int)]
-    return np.append(table @ weight, ((table * weight) @ table.T)[layout.first, layout.second])
+    return table
 
 
 def _dimensions(item: MarginItem) -> Bools:
@@ -334,40 +368,43 @@ def _moments(block: _Subjects, rule: Rule, own_rule: Rule) -> MarginMoments:
         return item._replace(rows=item.rows[some], trials=trials)
 
     total: list[Floats] = []
+    means = []
     own = len(own_rule.log_weight) * max(
         item.features.size * (item.own >= 0) for item in block.items
     )
     for some in _slices(len(block.sizes), len(rule.log_weight) * max(len(block.observed), own)):
         items = [of(item, some) for item in block.items]
         membership = block.membership and of(block.membership, some)
-        part = margin_moments(items, membership, block.sizes[some], rule, own_rule)
-        total = list(map(np.add, total, part)) if total else list(part)
+        *part, by_group = margin_moments(items, membership, block.sizes[some], rule, own_rule)
+        total = list(map(np.add, total, part)) if total else part
+        means.append(by_group)
     mean, covariance, jacobian = total
-    if block.overlap is None:
-        return MarginMoments(mean, covariance, jacobian)
-    counts = np.diag(block.overlap)
-    return MarginMoments(mean * counts, covariance * block.overlap, jacobian * counts[:, None])
+    if block.overlap is not None:
+        counts, covariance = np.diag(block.overlap), covariance * block.overlap
+        mean, jacobian = mean * counts, jacobian * counts[:, None]
+    return MarginMoments(mean, covariance, jacobian, np.hstack(means))
 
 
-def _statistic(
-    blocks: list[_Subjects], moments: list[MarginMoments], rank: int
-) -> tuple[float, int]:
-    """``M2 = |e - projection of e on D|^2``, with its degrees of freedom.
+def _statistics(
+    residuals: list[Floats], moments: list[MarginMoments], rank: int
+) -> tuple[Floats, int]:
+    """``M2 = |e - projection of e on D|^2`` for each column, with its degrees of freedom.
 
     With ``L L'`` the margins' covariance, ``L e`` is their residual and ``L D`` their Jacobian.
+    Each block of subjects has its own (margins, columns) ``residuals``.
     """
     whitened = []
-    for block, (mean, covariance, jacobian) in zip(blocks, moments, strict=True):
+    for own, (_, covariance, jacobian, _) in zip(residuals, moments, strict=True):
         # Margins that cannot vary, or that others determine, are left out.
         varies = np.flatnonzero(np.diag(covariance) > _NO_VARIANCE)
         scale = np.sqrt(np.diag(covariance)[varies])
         correlation = covariance[np.ix_(varies, varies)] / scale / scale[:, None]
         factor, pivots, kept, _ = linalg.lapack.dpstrf(correlation.T, _DETERMINED, True, True)
-        table = np.column_stack([block.observed - mean, jacobian])[varies] / scale[:, None]
+        table = np.column_stack([own, jacobian])[varies] / scale[:, None]
         order = pivots[:kept] - 1
         whitened.append(linalg.solve_triangular(factor[:kept, :kept], table[order], lower=True))
-    table = np.concatenate(whitened)
-    directions, singular, _ = np.linalg.svd(table[:, 1:], full_matrices=False)
+    found, slopes = np.hsplit(np.concatenate(whitened), [residuals[0].shape[1]])
+    directions, singular, _ = np.linalg.svd(slopes, full_matrices=False)
     absorbed = min(rank, int((singular > _SINGULAR * singular.max(initial=0)).sum()))
-    residual = table[:, 0] - directions[:, :absorbed] @ (table[:, 0] @ directions[:, :absorbed])
-    return float(residual @ residual), len(table) - absorbed
+    left = found - directions[:, :absorbed] @ (directions[:, :absorbed].T @ found)
+    return (left**2).sum(axis=0), len(found) - absorbed

@@ -39,6 +39,7 @@ class MarginMoments(NamedTuple):
     mean: Floats
     covariance: Floats
     jacobian: Floats
+    by_group: Floats  # (margins, groups): the mean for one subject
 
 
 class MarginLayout:
@@ -127,7 +128,7 @@ def margin_moments(
     first, second = np.nonzero(layout.item_of[one][:, None] < layout.item_of[one])
     places = layout.product[one[first], one[second]], layout.product[other[first], other[second]]
     covariance[places] += ((stacked * weight) @ stacked.T)[first, second]
-    return MarginMoments(by_group @ sizes, covariance, jacobian)
+    return MarginMoments(by_group @ sizes, covariance, jacobian, by_group)
 
 
 def _item_at(item: MarginItem, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:

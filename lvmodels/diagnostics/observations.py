@@ -3,7 +3,7 @@
 Wide and long data, shuffled rows, and a table of counts against its expansion are all the same.
 """
 
-import re
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.clusters import hash_columns, scramble
 from lvmodels.core.problem import Section
 from lvmodels.core.weights import observation_weights, unit_weights
-from lvmodels.design.design import Design
+from lvmodels.design.design import Design, covariate_columns
+from lvmodels.families import Support
 from lvmodels.text import label_text
 
 # A numeric covariate with more values than this does not name items, unless it is written C(x).
@@ -31,6 +32,15 @@ class Part(NamedTuple):
     section: Section
     response: int
     rows: Ints  # each observation's position in the frame
+
+
+class Coding(Enum):
+    """What stands for a response when two data sets are compared."""
+
+    EXACT = auto()  # its value and trials
+    VALUE = auto()
+    RANK = auto()  # a discrete value's place among its response's
+    RANK_IN_ITEM = auto()
 
 
 class Observations:
@@ -78,33 +88,29 @@ class Observations:
         naming = [] if self.design.spec.wide else self._long_items[2]
         return [name for name in self._mentioned if name not in naming]
 
-    def hashes(self, part: Part, labelled: bool) -> Ints:
-        """A hash of each observation's response, trials and, if ``labelled``, item."""
+    def hashes(self, part: Part, labelled: bool, coding: Coding) -> Ints:
+        """A hash of each observation's response and, if ``labelled``, item."""
         section = part.section
         state = np.zeros(len(section.y), dtype=np.uint64)
         if labelled:
             state = pd.util.hash_array(np.array(self.labels, object))[self.items(part)]
-        trials = np.ones(1) if section.trials is None else section.trials
-        return hash_columns(state, trials, section.y + 0.0)  # -0.0 is 0.0
-
-    @cached_property
-    def _right_sides(self) -> str:
-        spec = self.design.spec
-        loadings = [] if spec.wide else [str(latent["loadings"]) for latent in spec.latent]
-        texts = [spec.predictors, spec.scale, spec.thresholds, *spec.structural, *loadings]
-        return " ".join(filter(None, [*texts, *spec.membership.values()]))
+        y, trials = section.y + 0.0, section.trials  # -0.0 is 0.0
+        if coding in (Coding.RANK, Coding.RANK_IN_ITEM) and not section.family.continuous:
+            own = [one for one in self.parts if one.response == part.response]
+            own.sort(key=lambda one: one is not part)
+            values = pd.Series(np.concatenate([one.section.y for one in own]))
+            items = np.concatenate([self.items(one) for one in own]) * (coding is not Coding.RANK)
+            y = values.groupby(items).rank(method="dense").to_numpy()[: len(y)]
+        exact = coding is Coding.EXACT and trials is not None
+        return hash_columns(state, trials if exact else np.ones(1), y)
 
     @cached_property
     def _mentioned(self) -> list[str]:
         design = self.design
         taken = {name for grouping in design.groupings for name in grouping.columns}
         taken |= {response.column for response in design.responses if response.column}
-        return [
-            name
-            for name in design.frame.columns
-            if name not in taken
-            and re.search(rf"(?<!\w){re.escape(str(name))}(?!\w)", self._right_sides)
-        ]
+        covariates = covariate_columns(design).keys() - taken
+        return [name for name in design.frame.columns if name in covariates]
 
     @cached_property
     def _long_items(self) -> tuple[Ints, list[str], list[str]]:
@@ -135,11 +141,11 @@ class Observations:
 
     def _categorical(self) -> list[tuple[str, Ints, pd.Index]]:
         """Each categorical covariate's name, codes and values; those with most values first."""
-        found = []
+        found, uses = [], covariate_columns(self.design)
         for name in self._mentioned:
             column = self.design.frame[name].iloc[self.design.used]
             codes, values = pd.factorize(column, sort=True)
-            declared = re.search(rf"C\(\s*{re.escape(name)}\s*[,)]", self._right_sides)
+            declared = uses[name].levels is not None
             if len(values) <= _FEW_VALUES or declared or not pd.api.types.is_numeric_dtype(column):
                 found.append((name, codes, values))
         return sorted(found, key=lambda one: -len(one[2]))
@@ -166,7 +172,7 @@ def _repeats(items: Ints, clusters: Ints) -> bool:
     return _distinct(items, clusters) < len(items)
 
 
-def difference(first: Design, second: Design) -> str | None:
+def difference(first: Design, second: Design, recoded: bool) -> str | None:
     """How the data differ, if they do. Of a design without rows, only the number is known."""
     kinds = [sorted({one.family.continuous for one in d.responses}) for d in (first, second)]
     if kinds[0] != kinds[1]:
@@ -176,11 +182,27 @@ def difference(first: Design, second: Design) -> str | None:
             return f"they have {first.nobs:,} and {second.nobs:,} observations"
         return None
     both = Observations(first), Observations(second)
-    if _in_the_same_order(*both):
+    if _in_the_same_order(*both, recoded):
         return None
+    found = None
+    for coding in _codings(first, second) if recoded else [Coding.EXACT]:
+        if not (found := _difference_in_any_order(both, coding)):
+            break
+    return found
+
+
+def _codings(first: Design, second: Design) -> list[Coding]:
+    """Counts and trials mean what they say, while the codes of categories are arbitrary."""
+    supports = [{one.family.support for one in design.responses} for design in (first, second)]
+    if (supports[0] | supports[1]) & {Support.ORDERED, Support.UNORDERED}:
+        return [Coding.RANK_IN_ITEM, Coding.RANK, Coding.EXACT]
+    return [Coding.EXACT if supports[0] == supports[1] else Coding.VALUE]
+
+
+def _difference_in_any_order(both: tuple[Observations, Observations], coding: Coding) -> str | None:
     tallies = [
         _tally(
-            np.concatenate([one.hashes(part, labelled=False) for part in one.parts]),
+            np.concatenate([one.hashes(part, False, coding) for part in one.parts]),
             np.concatenate([one.weights(part) for part in one.parts]),
         )
         for one in both
@@ -190,9 +212,9 @@ def difference(first: Design, second: Design) -> str | None:
         return f"they have {sizes[0]:,.10g} and {sizes[1]:,.10g} responses, counting any weights"
     if not _equal(*tallies):
         return "their responses, trials or weights differ"
-    if levels := _common_level(first, second):
+    if levels := _common_level(both[0].design, both[1].design):
         tallies = [
-            _tally(_unit_keys(one, other, level, []), unit_weights(one.problem, level))
+            _tally(_unit_keys(one, other, level, [], coding), unit_weights(one.problem, level))
             for one, other, level in zip(both, both[::-1], levels, strict=True)
         ]
         if not _equal(*tallies):
@@ -206,7 +228,7 @@ def same_rows(first: Design, second: Design) -> bool:
         return False
     if not first.index[first.used].equals(second.index[second.used]):
         return False
-    return _in_the_same_order(Observations(first), Observations(second))
+    return _in_the_same_order(Observations(first), Observations(second), recoded=True)
 
 
 def common_clusters(first: Design, second: Design) -> tuple[Ints, Ints] | None:
@@ -222,21 +244,39 @@ def common_clusters(first: Design, second: Design) -> tuple[Ints, Ints] | None:
         return (np.arange(len(number)), number) if same else None
     both = Observations(first), Observations(second)
     shared = [name for name in both[0].covariates if name in both[1].covariates]
-    keys = [_unit_keys(one, other, 0, shared) for one, other in (both, both[::-1])]
+    coding = _codings(first, second)[0]
+    keys = [_unit_keys(one, other, 0, shared, coding) for one, other in (both, both[::-1])]
     (kinds, one), (others, other) = (np.unique(own, return_inverse=True) for own in keys)
     return (one, other) if np.array_equal(kinds, others) else None
 
 
-def _in_the_same_order(first: Observations, second: Observations) -> bool:
+def _in_the_same_order(first: Observations, second: Observations, recoded: bool) -> bool:
     if first.design.spec.wide != second.design.spec.wide or len(first.parts) != len(second.parts):
         return False
     return all(
-        np.array_equal(one.section.y, other.section.y)
-        and np.array_equal(one.section.trials, other.section.trials)  # type: ignore[arg-type]
+        _same_answers(one.section, other.section, recoded)
         and np.allclose(first.weights(one), second.weights(other), rtol=_SAME_WEIGHT, atol=0)
         and (not first.design.spec.wide or np.array_equal(one.section.unit, other.section.unit))
         for one, other in zip(first.parts, second.parts, strict=True)
     )
+
+
+def _same_answers(one: Section, other: Section, recoded: bool) -> bool:
+    """Whether each observation is the same event in both, so that their probabilities compare."""
+    if len(one.y) != len(other.y):
+        return False
+    same_values = np.array_equal(one.y, other.y)
+    same_trials = np.array_equal(one.trials, other.trials)  # type: ignore[arg-type]
+    if not recoded or one.family.continuous or other.family.continuous:
+        return same_values and same_trials
+    supports = {one.family.support, other.family.support}
+    if supports & {Support.ORDERED, Support.UNORDERED}:
+        pairs = np.unique(one.y + 1j * other.y)
+        return len(pairs) == len(np.unique(pairs.real)) == len(np.unique(pairs.imag))
+    if supports == {Support.SUCCESSES}:
+        failures = (1 if one.trials is None else one.trials) - one.y
+        return same_trials and (same_values or np.array_equal(failures, other.y))
+    return same_values
 
 
 def _common_level(first: Design, second: Design) -> tuple[int, int] | None:
@@ -257,13 +297,15 @@ def _common_level(first: Design, second: Design) -> tuple[int, int] | None:
     return None
 
 
-def _unit_keys(own: Observations, other: Observations, level: int, covariates: list[str]) -> Ints:
+def _unit_keys(
+    own: Observations, other: Observations, level: int, covariates: list[str], coding: Coding
+) -> Ints:
     """A hash of each unit's responses, with their items if ``other`` labels them alike."""
     labelled = {*own.labels} == {*other.labels}
     rows = hash_rows(own.design.frame[covariates])
     keys = np.zeros(own.problem.levels[level].size, dtype=np.uint64)
     for part in own.parts:
-        hashes = scramble(own.hashes(part, labelled) + rows[part.rows])
+        hashes = scramble(own.hashes(part, labelled, coding) + rows[part.rows])
         if part.section.frequency is not None:
             hashes *= part.section.frequency.astype(np.uint64)
         np.add.at(keys, own.units(part, level), hashes)

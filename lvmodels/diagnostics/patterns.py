@@ -10,11 +10,13 @@ from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.special import betaln, gammaln
 
 from lvmodels.arrays import Floats, Ints, members_of
 from lvmodels.core.clusters import CopiedProblem, copy_clusters, fingerprints, scramble
 from lvmodels.core.problem import Level, Problem, Section, is_membership
+from lvmodels.diagnostics.design_effects import Sandwich
 
 # A table is listed up to these sizes, beyond which it is too large to read or to hold.
 _MOST_CELLS = 100_000
@@ -43,10 +45,10 @@ class Patterns:
         log_cells, log_orderings = _count_arrangements(nested, designs, contents)
         weight = problem.clusters.weight
 
-        self.keys, self.first, pattern = np.unique(
+        self.keys, self.first, self._pattern = np.unique(
             contents[0], return_index=True, return_inverse=True
         )
-        self.observed: Floats = np.bincount(pattern, weight).astype(float)
+        self.observed: Floats = np.bincount(self._pattern, weight).astype(float)
         self.log_orderings = log_orderings[self.first]
         _, first, stratum = np.unique(designs[0], return_index=True, return_inverse=True)
         order = np.argsort(first)
@@ -66,6 +68,17 @@ class Patterns:
         """The expected count of each observed pattern."""
         probabilities = np.exp(cluster_loglike[self.first] + self.log_orderings)
         return self.sizes[self.strata[self.first]] * probabilities
+
+    def mean_effect(self, sandwich: Sandwich) -> float:
+        """The mean design effect of the observed patterns' shares of their strata, if any vary."""
+
+        def variance(kind: Ints, totals: Floats) -> float:
+            indicators = sparse.csr_array((totals[kind] ** -0.5, (np.arange(len(kind)), kind)))
+            return sandwich.total_variance(indicators)
+
+        free = len(self.observed) - len(self.sizes)
+        summed = variance(self._pattern, self.observed) - variance(self.strata, self.sizes)
+        return summed / free if free else np.nan
 
     def listed(self) -> PatternList:
         if self.cells > _MOST_CELLS:

@@ -1,12 +1,16 @@
 """The saturated and the independence model of Gaussian items, some of which may be missing."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import orth
+from scipy import sparse
+from scipy.linalg import orth, pinvh
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.design.design import Design
+from lvmodels.diagnostics.design_effects import Sandwich
 
 _MOST_ITERATIONS = 5_000
 # EM stops with this much left to gain, well below the decimals of a printed chi-square.
@@ -23,6 +27,13 @@ class NormalFit(NamedTuple):
     loglike: float
     k_params: int  # those that the data determine
     cov: Floats  # of the items given the covariates; NaN for a pair that nobody answered
+    # The scores by subject and the observed information, in any one set of coordinates.
+    derivatives: Callable[[], tuple[Floats, Floats]]
+
+    def summed_effects(self, sandwich: Sandwich) -> float:
+        """The sum of the design effects of the parameters."""
+        scores, information = self.derivatives()
+        return float((pinvh(information, rtol=_COLLINEAR) * sandwich.meat(scores)).sum())
 
 
 class _Gaps(NamedTuple):
@@ -40,6 +51,7 @@ class GaussianItems:
         problem, count = design.problem, design.problem.clusters.size
         weight = problem.clusters.weight
         order = design.groupings[0].units
+        self._row_of_subject = np.argsort(order)
         self.weight = np.ones(count) if weight is None else weight[order]
         y, covariates = np.full((count, len(design.responses)), np.nan), design.exog.to_numpy()
         for section, (response, rows) in zip(problem.sections, design.sources, strict=True):
@@ -61,7 +73,12 @@ class GaussianItems:
     def independent(self) -> NormalFit:
         """Items that have a mean and a variance each, and no relation to anything."""
         loglike = -self._counts @ (np.log(2 * np.pi * self.sd**2) + 1) / 2
-        return NormalFit(float(loglike), 2 * len(self.sd), np.diag(self.sd**2))
+
+        def derivatives() -> tuple[Floats, Floats]:
+            scores = np.hstack([self._z, (self._z**2 - 1) * self.seen])[self._row_of_subject]
+            return scores, np.diag(np.append(self._counts, 2 * self._counts))
+
+        return NormalFit(float(loglike), 2 * len(self.sd), np.diag(self.sd**2), derivatives)
 
     def saturated(self) -> NormalFit:
         """The maximum with free regressions and covariances, by EM if answers are missing."""
@@ -79,7 +96,7 @@ class GaussianItems:
             # EM's gains fall geometrically, so their ratio says how much is still to come.
             rate = gains[-1] / gains[-2] if np.isfinite(gains[-2]) else 1
             if not blocks or gains[-1] <= _LOGLIKE_TOLERANCE * max(1 - rate, 0):
-                return self._on_own_scale(loglike, cov)
+                return self._on_own_scale(loglike, cov, residual)
         raise ValueError(
             f"The saturated model has no maximum to test against: {total:,.0f} subjects are too "
             f"few for the covariances of {len(self.sd)} items, too many answers are missing, or "
@@ -117,11 +134,48 @@ class GaussianItems:
         squares = self.weight @ (residual @ precision * residual).sum(axis=1)
         return residual, spread.reshape(size, size), float(-(log_det + squares) / 2)
 
-    def _on_own_scale(self, loglike: float, cov: Floats) -> NormalFit:
+    def _derivatives(self, cov: Floats, residual: Floats) -> tuple[Floats, Floats]:
+        """By the regressions, and then the covariances on and below the diagonal.
+
+        With ``P`` the precision of a subject's answers, ``u = P r``, and ``D`` and ``E`` changes in
+        the covariance, a score is ``tr D (u u' - P) / 2`` and its curvature
+        ``tr D P E (u u' - P / 2)``.
+        """
+        size, x = len(cov), self.x * np.sqrt(self.weight.sum())
+        patterns, pattern = np.unique(self.seen, axis=0, return_inverse=True)
+        pattern, paired = pattern.ravel(), patterns[:, :, None] & patterns[:, None, :]
+        precisions = np.linalg.inv(np.where(paired, cov, np.eye(size))) * paired
+        by_pattern = sparse.csr_array((self.weight, (pattern, np.arange(len(pattern)))))
+        i, j = np.tril_indices(size)
+        place = np.zeros((size, size), dtype=int)
+        place[i, j] = place[j, i] = np.arange(len(i))
+
+        u, own = residual @ np.linalg.inv(cov) * self.seen, precisions[:, i, j]
+        of_means = (x[:, :, None] * u[:, None]).reshape(len(x), -1)
+        of_covs = u[:, i] * u[:, j] - own[pattern]
+        squares = by_pattern @ (x[:, :, None] * x[:, None]).reshape(len(x), -1)
+        squares = squares.reshape(len(patterns), x.shape[1], -1)
+        means = np.einsum("gab,gmn->ambn", squares, precisions, optimize=True)
+        pulls = (by_pattern @ of_means).reshape(len(patterns), -1, size)
+        cross = np.einsum("gal,gmk->amkl", pulls, precisions, optimize=True)
+        cross = (cross[..., i, j] + cross[..., j, i]).reshape(-1, len(i))
+        products = own.T @ (
+            by_pattern @ of_covs + own * np.bincount(pattern, self.weight)[:, None] / 2
+        )
+        covs = sum(
+            products[place[np.ix_(a, c)], place[np.ix_(b, d)]]
+            for a, b in ((i, j), (j, i))
+            for c, d in ((i, j), (j, i))
+        )
+        information = np.block([[means.reshape(len(cross), -1), cross], [cross.T, covs]])
+        return np.hstack([of_means, of_covs])[self._row_of_subject], information
+
+    def _on_own_scale(self, loglike: float, cov: Floats, residual: Floats) -> NormalFit:
         paired = self.seen.T.astype(float) @ self.seen > 0
         slopes = sum(np.linalg.matrix_rank(self.x[rows], _COLLINEAR) for rows in self.seen.T)
         return NormalFit(
             loglike - float(self._counts @ np.log(np.sqrt(2 * np.pi) * self.sd)),
             int(slopes + np.tril(paired).sum()),
             np.where(paired, cov * np.outer(self.sd, self.sd), np.nan),
+            partial(self._derivatives, cov, residual),
         )

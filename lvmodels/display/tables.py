@@ -5,7 +5,8 @@ import html
 import io
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,12 @@ from statsmodels.iolib.table import SimpleTable
 _WIDTH = 78
 _LABELS = 24  # the usual width of the first column
 _GAP = 2
+# What fits LaTeX's smallest usual page: lines, and characters of figures, of a heading and in all.
+_PAGE_LINES, _PAGE_FIGURES, _PAGE_HEADING, _PAGE_WIDTH = 32, 58, 16, 72
+_CHARACTER_EMS = 0.5
 _NUMBER = re.compile(r"-?\d[\d.]*(e[+-]\d+)?")
+# In LaTeX a long word may break after a sign, or else wherever it must.
+_LONG_WORD, _BREAK = re.compile(r"\S{17,}"), re.compile(r".{0,11}?[_:,.\[(](?=..)|.{12}(?=..)")
 _LATEX = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {
@@ -43,14 +49,29 @@ class Table(SimpleTable):
     """A titled block of text cells whose first column labels the rows.
 
     With ``headings`` the other columns hold figures; without, each row is a name and its prose.
+    A `Report` shows each of the ``sections``, which are first rows with their titles, apart.
     """
 
     def __init__(
-        self, title: str, rows: Iterable[Sequence[str]], headings: Sequence[str] | None = None
+        self,
+        title: str,
+        rows: Iterable[Sequence[str]],
+        headings: Sequence[str] | None = None,
+        sections: Mapping[int, str] | None = None,
     ) -> None:
-        self.rows = [[_one_line(cell) for cell in row] for row in rows]
-        self.headings = None if headings is None else ["", *map(_one_line, headings)]
-        super().__init__(self._cells, title=_one_line(title))
+        self._headed, self._sections = headings is not None, sections or {}
+        cells = [*([] if headings is None else [["", *headings]]), *rows]
+        super().__init__([[*map(_one_line, row)] for row in cells], title=_one_line(title))
+
+    @classmethod
+    def of(cls, table: SimpleTable) -> "Table":
+        """Any of statsmodels' tables, which users may add to a summary."""
+        if isinstance(table, cls):
+            return table
+        rows = [[str(cell.data) for cell in row] for row in table]
+        headed = table[0][-1].datatype == "header"
+        headings = rows[0][1:] if headed else [""] * (len(rows[0]) - 1)
+        return cls(table.title or "", rows[headed:], headings)
 
     @classmethod
     def from_frame(cls, title: str, frame: pd.DataFrame, decimals: int = 3) -> "Table":
@@ -72,7 +93,21 @@ class Table(SimpleTable):
 
     @property
     def _cells(self) -> list[list[str]]:
-        return self.rows if self.headings is None else [self.headings, *self.rows]
+        return [[str(cell.data) for cell in row] for row in self]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return self._cells[self._headed :]
+
+    @property
+    def headings(self) -> list[str] | None:
+        return [str(cell.data) for cell in self[0]] if self._headed else None
+
+    def blocks(self) -> list["Table"]:
+        """Each section as a table."""
+        rows, headings = self.rows, self.arguments["headings"]
+        ends = pairwise([*self._sections, len(rows)])
+        return [Table(self._sections[a], rows[a:b], headings) for a, b in ends] or [self]
 
     @property
     def widths(self) -> list[int]:
@@ -89,6 +124,7 @@ class Table(SimpleTable):
             ]
             return "\n".join([self.title.center(width).rstrip(), "=" * width, *lines])
         first = max(first, min(_LABELS, width - sum(others)))
+        width = max(width, first + sum(others))
         head, *lines = [
             (label.ljust(first) + "".join(map(str.rjust, cells, others))).rstrip()
             for label, *cells in self._cells
@@ -118,25 +154,53 @@ class Table(SimpleTable):
         )
 
     def as_latex_tabular(self, center: bool = True, **_: Any) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(map(_latex, cells)) + r" \\"
+        """A table too long or wide for a page comes in pieces, which need no further package."""
+        pieces = []
+        for columns, layout, lines in self._latex_layouts():
+            rows = [" & ".join(_latex(row[k]) for k in columns) + r" \\" for row in self._cells]
+            if layout.startswith("p"):
+                rows = [r"\raggedright " + row for row in rows]
+            head, body = rows[: self._headed], np.array(rows[self._headed :], dtype=object)
+            page = np.cumsum(lines) // _PAGE_LINES * (sum(lines) > _PAGE_LINES)
+            for own in np.split(body, np.flatnonzero(np.diff(page)) + 1):
+                title = _latex(self.title + " (continued)" * bool(pieces))
+                side = "l" if len(self.title) < _PAGE_FIGURES else r"p{0.9\linewidth}"
+                piece = [
+                    r"\small\setlength{\tabcolsep}{0.3em}",
+                    rf"\begin{{tabular}}{{{layout}}}",
+                    r"\toprule",
+                    rf"\multicolumn{{{len(columns)}}}{{{side}}}{{\textbf{{{title}}}}} \\",
+                    *(*head, r"\midrule", *own, r"\bottomrule", r"\end{tabular}"),
+                ]
+                opening, closing = (r"\begin{center}", r"\end{center}") if center else "{}"
+                pieces.append("\n".join([opening, *piece, closing]))
+        return "\n\n".join(pieces)
 
-        count = len(self.widths)
-        columns = r"lp{0.7\linewidth}" if self.headings is None else "l" + "r" * (count - 1)
-        lines = [
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            rf"\multicolumn{{{count}}}{{l}}{{\textbf{{{_latex(self.title)}}}}} \\",
-            *([] if self.headings is None else [line(self.headings)]),
-            r"\midrule",
-            *map(line, self.rows),
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        return "\n".join([r"\begin{center}", *lines, r"\end{center}"] if center else lines)
+    def _latex_layouts(self) -> Iterator[tuple[list[int], str, list[int]]]:
+        """Each set of columns that fits across a page, its layout, and the lines of each row."""
+        rows = self.rows
+        if not self._headed:
+            lines = [1 + max(len(name) // 20, len(text) // 48) for name, text in rows]
+            yield [0, 1], r"p{0.28\linewidth}p{0.67\linewidth}", lines
+            return
+        label, *sizes = (max(map(len, column)) for column in zip(*self._cells, strict=True))
+        widths = np.minimum(sizes, _PAGE_HEADING) + _GAP
+        wrapped = f"p{{{_PAGE_HEADING * _CHARACTER_EMS:g}em}}"
+        start = 0
+        while start < len(widths):
+            stop = start + int(np.searchsorted(np.cumsum(widths[start:]), _PAGE_FIGURES, "right"))
+            taken = int(widths[start:stop].sum())
+            room = _PAGE_WIDTH - _GAP - taken
+            ems = (taken + _GAP) * _CHARACTER_EMS
+            layout = "l" if label <= room else rf"p{{\dimexpr\linewidth-{ems:g}em\relax}}"
+            layout += "".join(
+                wrapped if size > _PAGE_HEADING else "r" for size in sizes[start:stop]
+            )
+            yield [0, *range(1 + start, 1 + stop)], layout, [1 + len(r[0]) // room for r in rows]
+            start = stop
 
     def as_csv(self, **_: Any) -> str:
-        return _csv([[self.title], *self._cells])
+        return _csv(self._cells)
 
 
 class Report(Summary):
@@ -151,18 +215,23 @@ class Report(Summary):
     def _notes(self) -> list[str]:
         return self.extra_txt.splitlines()
 
+    @property
+    def _blocks(self) -> list[Table]:
+        return [block for table in self.tables for block in Table.of(table).blocks()]
+
     def __repr__(self) -> str:
         return self.as_text()
 
     def as_text(self) -> str:
         """The summary as plain text. Blocks with the same headings share their columns."""
-        figures = [table for table in self.tables if table.headings is not None]
+        tables = self._blocks
+        figures = [table for table in tables if table.headings is not None]
         shared = {
             id(table): np.max([t.widths for t in figures if t.headings == table.headings], axis=0)
             for table in figures
         }
         width = max([_WIDTH, *(int(widths.sum()) for widths in shared.values())])
-        blocks = [table.as_text(width, list(shared.get(id(table), ()))) for table in self.tables]
+        blocks = [table.as_text(width, list(shared.get(id(table), ()))) for table in tables]
         notes = [_wrap(note, width, "* ", "  ") for note in self._notes]
         return "\n".join([*blocks, "=" * width, *notes])
 
@@ -171,17 +240,17 @@ class Report(Summary):
         notes = [f"<p>{html.escape(note)}</p>" for note in self._notes]
         # These classes stop a notebook from reading dollar signs in labels as mathematics.
         opening = '<div class="tex2jax_ignore mathjax_ignore">'
-        return "\n".join([opening, *(table.as_html() for table in self.tables), *notes, "</div>"])
+        return "\n".join([opening, *(table.as_html() for table in self._blocks), *notes, "</div>"])
 
     def as_latex(self) -> str:
         """The summary as LaTeX, which needs the booktabs package."""
-        tables = [table.as_latex_tabular() for table in self.tables]
+        tables = [table.as_latex_tabular() for table in self._blocks]
         return "\n\n".join([*tables, *map(_latex, self._notes)])
 
     def as_csv(self) -> str:
         """The summary as CSV. Text that a spreadsheet would run gets a leading apostrophe."""
         notes = _csv([note] for note in self._notes)
-        return "\n".join([*(table.as_csv() for table in self.tables), notes])
+        return "\n".join([*(_csv([[one.title]]) + one.as_csv() for one in self._blocks), notes])
 
 
 def _one_line(text: str) -> str:
@@ -202,7 +271,8 @@ def _wrap(text: str, width: int, first: str, others: str) -> str:
 def _latex(text: str) -> str:
     if _NUMBER.fullmatch(text):
         return text.replace("-", "$-$")
-    text = text.translate(_LATEX).replace("--", "-{}-")
+    pieces = _LONG_WORD.sub(lambda word: _BREAK.sub("\\g<0>\n", word[0]), text).split("\n")
+    text = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces).replace("--", "-{}-")
     # The end of the row before would take either sign as its own argument.
     return "{}" + text if text.lstrip().startswith(("[", "*")) else text
 

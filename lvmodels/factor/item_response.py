@@ -18,10 +18,12 @@ _MOST_OUTCOMES = 100
 def irt_params(estimate: Estimate) -> pd.DataFrame:
     r"""Discriminations and difficulties, each with its standard error in a ``_se`` column.
 
-    With :math:`\theta` the factor divided by its SD, a binary item has
+    With :math:`\theta` the factor standardised over the sample, a binary item has
     :math:`P(y = 1) = F(a(\theta - b))`, and an ordinal one
     :math:`P(y > k) = 1 - F(a(b_k - \theta))`, where :math:`F` is the inverse of the link (no
-    factor of 1.7 is applied). Covariates are at their means. An item that loads on several
+    factor of 1.7 is applied). Under ``structural``, the mean and variance include what covariates
+    explain. Covariates of the items themselves are at their means.
+    An item that loads on several
     factors has Reckase's multidimensional difficulty, which divides by the length of :math:`a`.
 
     Returns
@@ -51,10 +53,10 @@ def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
     model, factors = items.at(values), items.factor_names
     names = [f"discrimination[{factor}]" for factor in factors]
     names = names if len(factors) > 1 else ["discrimination"]
-    columns = {name: model.slopes[..., number].copy() for number, name in enumerate(names)}
+    columns = {name: model.steps[..., number].copy() for number, name in enumerate(names)}
     # An item of one factor keeps the sign of its slope.
-    alone = np.count_nonzero(model.slopes[0].real, axis=1) <= 1
-    steepness = np.where(alone, model.slopes.sum(axis=2), np.sqrt((model.slopes**2).sum(axis=2)))
+    alone = np.count_nonzero(model.steps[0].real, axis=1) <= 1
+    steepness = np.where(alone, model.steps.sum(axis=2), np.sqrt((model.steps**2).sum(axis=2)))
     steepness[steepness.real == 0] = np.nan
     for item in items.items:
         eta = model.constants[:, item.predictors].T
@@ -77,7 +79,7 @@ def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
 class ItemCurves:
     """One item along one standardised factor.
 
-    The other factors are at zero, and the item's unique factor is averaged over.
+    The other factors are at their means, and the item's unique factor is averaged over.
     """
 
     def __init__(
@@ -88,7 +90,7 @@ class ItemCurves:
         self._trials = np.array(item.trials, float) if has_trials else None
         places = items.row_predictors[item.rows] - item.predictors.start
         self._slopes, sds = np.zeros((2, item.family.n_predictors))
-        self._slopes[places] = model.slopes[0, item.rows, factor]
+        self._slopes[places] = model.steps[0, item.rows, factor]
         sds[places] = np.sqrt(model.own[0, item.rows])
         (nodes,), log_weights = gauss_hermite(1, _UNIQUE_NODES if sds.any() else 1)
         self._weights = np.exp(log_weights)

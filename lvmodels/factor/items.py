@@ -13,7 +13,7 @@ from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section
-from lvmodels.core.weights import observation_weights
+from lvmodels.core.weights import observation_weights, unit_weights
 from lvmodels.data.records import Response
 from lvmodels.design.design import Design
 from lvmodels.families import Family
@@ -75,8 +75,9 @@ class Item(NamedTuple):
 class ItemModel(NamedTuple):
     """The items at some values. Every array has a leading axis for the stack."""
 
-    constants: Floats  # (predictors,) with every latent variable at zero
+    constants: Floats  # (predictors,) with the factors and random effects at their means
     slopes: Floats  # (rows, factors): loadings on the factors scaled to unit variance
+    steps: Floats  # the same, with the variance that structural covariates explain counted too
     common: Floats  # (rows,): the variance that the factors give
     own: Floats  # (rows,): the variance of the item's unique factor
     unique: Floats  # (rows,): that, or else the variance of the latent response's error
@@ -112,6 +113,8 @@ class Items:
             structure, terms, count, self.row_predictors, self._shared
         )
 
+        self._covariates = layout.get("covariates")  # their means above their covariances
+
         row = places(self.row_predictors, count)[predictor]
         own = (row >= 0) & (roles[variable] == "unique")
         self._own_sds = np.full(len(self.labels), -1)
@@ -124,7 +127,13 @@ class Items:
     def at(self, values: Floats) -> ItemModel:
         """A row's variance is ``loadings @ Cov(eta) @ loadings + unique``."""
         constants, loadings = self._predictors.at(values)
-        cov = LatentDistribution(self._structure, values, self._shared).cov
+        latent = LatentDistribution(self._structure, values, self._shared)
+        cov = overall = latent.cov
+        if self._covariates is not None:
+            effects, count = latent.slopes, latent.slopes.shape[-1]
+            means, spread = self._covariates[0, :count], self._covariates[1 : 1 + count, :count]
+            constants[:, self.row_predictors] += loadings @ effects @ means
+            overall = cov + effects @ spread @ effects.swapaxes(1, 2)
 
         own = values[:, self._own_sds] ** 2 * (self._own_sds >= 0)
         unique = own.copy()
@@ -135,8 +144,11 @@ class Items:
         by_variable, factors = loadings * (loadings @ cov), slice(len(self.factor_names))
         common = by_variable[..., factors].sum(axis=2)
         total = by_variable.sum(axis=2) + unique + NEAR_ZERO
-        slopes = (loadings * sds_and_corr(cov)[0][:, None])[..., factors]
-        return ItemModel(constants, slopes, common, own, unique, total)
+        slopes, steps = (
+            (loadings * sds_and_corr(own_cov)[0][:, None])[..., factors]
+            for own_cov in (cov, overall)
+        )
+        return ItemModel(constants, slopes, steps, common, own, unique, total)
 
 
 class _ItemRows(NamedTuple):
@@ -187,7 +199,21 @@ def _layout(estimate: Estimate) -> dict[str, Any]:
             row[0] = f"{design.responses[items[row[1]][0]].label}: {row[0]}"
     terms = AverageTerms.joined(averages)
     entries = np.column_stack([terms.predictor, terms.variable, terms.parameter, terms.weight])
-    return {"items": items, "rows": rows, "entries": entries[terms.covariate < 0]}
+    layout = {"items": items, "rows": rows, "entries": entries[terms.covariate < 0]}
+    return layout | {"covariates": _covariate_moments(design)} if design.covariates else layout
+
+
+def _covariate_moments(design: Design) -> Floats:
+    """The structural covariates' means, above their covariances, over the innermost units that
+    have a factor or a covariate."""
+    problem, variables = design.problem, design.problem.structure.variables
+    level = max(
+        one.level for one in (*design.covariates, *(variables[k] for k in factors_of(design)))
+    )
+    weights = unit_weights(problem, level)
+    units = np.arange(len(weights))
+    table = [one.values[problem.ancestors(units, level, one.level)] for one in design.covariates]
+    return np.vstack([np.average(table, 1, weights), np.cov(table, bias=True, aweights=weights)])
 
 
 def _split_by_loadings(

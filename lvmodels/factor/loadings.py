@@ -81,11 +81,26 @@ def factor_overview(estimate: Estimate) -> Overview:
         overview.facts["Rotation"] = str(method)
         overview.notes += estimate.rotation.notes
     if design.spec.wide and "factor" in design.roles:
-        beside = {"communality": communalities(estimate), "unique var.": unique_variances(estimate)}
-        table = pd.concat([std_loadings(estimate), pd.DataFrame(beside)], axis=1)
+        items, table = items_of(estimate), std_loadings(estimate)
+        # An item with no variance of its own has a communality of 1, and so has a lone loading.
+        shared = (
+            (communalities(estimate) < 1 - _ROUNDING)
+            | items.with_error
+            | ("unique" in design.roles)
+        )
+        shown = shared | (np.count_nonzero(table, axis=1) != 1)
+        if shared.any():
+            beside = {
+                "communality": communalities(estimate),
+                "unique var.": unique_variances(estimate),
+            }
+            table = pd.concat([table, pd.DataFrame(beside)], axis=1)
         rotated = "" if method is None or method.name == "none" else f", rotated by {method.name}"
-        overview.tables.append(Table.from_frame(f"Standardised loadings{rotated}", table))
-        overview.notes.append(_standardisation(items_of(estimate), design.roles))
+        if shown.any():
+            overview.tables.append(
+                Table.from_frame(f"Standardised loadings{rotated}", table[shown])
+            )
+            overview.notes.append(_standardisation(items, design.roles))
     return overview
 
 

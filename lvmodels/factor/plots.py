@@ -59,7 +59,8 @@ def plot_items(
 ) -> "Figure":
     """Each item's expected response along a factor, or one item's category probabilities.
 
-    Other factors are at zero, covariates at their means, and unique factors averaged over.
+    The factor is standardised as in `irt_params`. Other factors and the items' own covariates are
+    at their means, and unique factors are averaged over.
 
     Parameters
     ----------

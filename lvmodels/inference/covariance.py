@@ -13,7 +13,6 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Level
 from lvmodels.core.weights import unit_frequencies
 from lvmodels.data.columns import numbers, take, to_pandas
-from lvmodels.data.dataset import Dataset
 from lvmodels.design.design import Design
 from lvmodels.display.labels import listed, unit_text
 from lvmodels.estimate.fit import Fit
@@ -86,11 +85,6 @@ class CovarianceRequest:
         totals, means = self.deviations(scores, top)
         return totals.T @ totals - means.T @ means
 
-    def total_variance(self, scores: Any, top: Level) -> float:
-        """The trace of `meat`. The scores may be sparse."""
-        totals, means = self.deviations(scores, top)
-        return float((totals * totals).sum() - (means * means).sum())
-
     def deviations(self, scores: Any, top: Level) -> tuple[Any, Any]:
         """The clusters' totals and the strata's means, scaled so that their squares give `meat`.
 
@@ -140,8 +134,15 @@ class _Sample:
     def __init__(self, design: Design, cov_kwds: Mapping[str, Any]) -> None:
         self._given = {key: value for key, value in cov_kwds.items() if value is not None}
         self._top, self._frequency = design.groupings[0], unit_frequencies(design.problem.clusters)
-        self._dataset: Dataset = design.dataset
-        self._used = design.used
+        self._dataset, self._used = design.dataset, design.used
+        parts = [part for key in self._given for part in self._parts(key)]
+        self._columns = tuple(part for part in parts if isinstance(part, str))
+        for name in self._columns:
+            design.dataset.peek(name, name)  # so that it is saved
+        self._stratified = bool({"strata", "fpc"} & {*self._given})
+        if self._stratified:
+            self._dataset, chosen = design.dataset.whole()
+            self._used = chosen[design.used]
 
     def request(self, cov_type: str) -> CovarianceRequest:
         given, copies = self._given, self._frequency
@@ -158,7 +159,7 @@ class _Sample:
                 "Use cov_type='nonrobust'."
             )
         units, df = f"{count:,} {over}", count - 1
-        if {"strata", "fpc"} & {*given}:
+        if self._stratified:
             strata, sampled, population = self._strata(clusters)
             df = count - len(sampled)
             units += f", in {len(sampled):,} strata of {self._name('strata')}" * ("strata" in given)
@@ -168,10 +169,8 @@ class _Sample:
                 f"The rows used lie in {units}, which leaves no degrees of freedom. Merge strata, "
                 "or leave them out."
             )
-        columns = tuple(one for key in given for one in self._parts(key) if isinstance(one, str))
-        return CovarianceRequest(
-            cov_type, units, df, clusters, strata, sampled, population, columns
-        )
+        design = clusters, strata, sampled, population
+        return CovarianceRequest(cov_type, units, df, *design, self._columns)
 
     def _strata(self, clusters: Ints | None) -> tuple[Ints, Floats, Floats | None]:
         """Each cluster's stratum, and the clusters in each one's sample and population."""
@@ -227,7 +226,9 @@ class _Sample:
         columns = []
         for key in filter(self._given.__contains__, keys):
             for part in self._parts(key):
-                columns.append(pd.Series(to_pandas(self._dataset.peek(part, f"cov_kwds[{key!r}]"))))
+                columns.append(
+                    pd.Series(to_pandas(self._dataset.labels(part, f"cov_kwds[{key!r}]")))
+                )
                 if missing := columns[-1].iloc[self._used].isna().sum():
                     raise ValueError(
                         f"The {'clusters' if key == 'groups' else key} in {self._name(key)} are "

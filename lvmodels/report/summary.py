@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from lvmodels.core.structure import Kind
 from lvmodels.core.weights import unit_frequencies
@@ -18,6 +20,9 @@ from lvmodels.inference.estimate import Estimate, Overview, cached
 from lvmodels.inference.wald import wald_of_params
 from lvmodels.predict.classes import describe_classes
 from lvmodels.report.trace import run_overview
+
+if TYPE_CHECKING:
+    from lvmodels.display.frames import FrameReport
 
 _BLOCKS = {
     "Fixed effects": (Kind.FIXED,),
@@ -55,12 +60,41 @@ def summary(
     -------
     Summary
         Print it, show it in a notebook, or export it with ``as_html``, ``as_latex`` or
-        ``as_csv``.
+        ``as_csv``. Of its ``tables``, the first is the header and the second has every parameter.
     """
     parts = overview(estimate)
+    header = Table(title or parts.title, _header(parts, yname))
+    return Report([header, _parameter_table(estimate, xname, alpha), *parts.tables], parts.notes)
+
+
+def summary2(
+    estimate: Estimate,
+    yname: str | None = None,
+    xname: Sequence[str] | None = None,
+    title: str | None = None,
+    alpha: float = 0.05,
+    float_format: str = "%.4f",
+) -> "FrameReport":
+    """`summary`, with data frames as its ``tables``. The second holds the figures of `params`."""
+    from lvmodels.display.frames import FrameReport
+
+    parts, report = overview(estimate), FrameReport()
+    report.add_title(title or parts.title)
+    report.add_array(_header(parts, yname))
+    figures = _figures(estimate, xname, alpha).rename(
+        columns={"coef": "Coef.", "std err": "Std.Err."}
+    )
+    report.add_titled("Parameters", figures, float_format=float_format)
+    for table in parts.tables:
+        frame = pd.DataFrame(table.rows, columns=table.headings).set_index("").rename_axis(None)
+        report.add_titled(table.title, frame.apply(pd.to_numeric), float_format="%.3f")
+    report.extra_txt += parts.notes
+    return report
+
+
+def _header(parts: Overview, yname: str | None) -> list[list[str]]:
     facts = ({"Dep. variable": yname} if yname else {}) | parts.facts
-    header = Table(title or parts.title, [[f"{name}:", text] for name, text in facts.items()])
-    return Report([header, *_parameter_tables(estimate, xname, alpha), *parts.tables], parts.notes)
+    return [[f"{name}:", text] for name, text in facts.items()]
 
 
 @cached
@@ -166,13 +200,12 @@ def _fit_facts(estimate: Estimate, pseudo: str) -> dict[str, str]:
     facts = {"Converged": f"yes, in {steps}" if fit.converged else f"NO, stopped after {steps}"}
     if starts := len(fit.start_loglikes):
         facts["Starts"] = f"{_times_found(fit)} of {starts} reached the best maximum"
-    return facts | {
+    facts |= {
         "Standard errors": estimate.request.description,
         f"Log {pseudo}likelihood" if pseudo else "Log-likelihood": f"{estimate.llf:.3f}",
         "Free parameters": f"{estimate.k_params:,}",
-        "AIC": f"{estimate.aic:.3f}",
-        "BIC": f"{estimate.bic:.3f}",
     }
+    return facts if pseudo else facts | {"AIC": f"{estimate.aic:.3f}", "BIC": f"{estimate.bic:.3f}"}
 
 
 def shortfalls(estimate: Estimate) -> list[str]:
@@ -202,6 +235,8 @@ def _remedy_for_failure(estimate: Estimate) -> str:
     if estimate.mcem:
         return "Try more draws or iterations, other start_params, or fit()."
     if estimate.maximum.status is Status.DIVERGED:
+        if estimate.maximum.culprit is None and estimate.findings.warnings:
+            return "The note on identification gives a remedy."
         return (
             "Look for items that repeat each other, or clusters whose responses never differ. "
             "Leave such an item out, use fewer latent variables, or fix the parameter."
@@ -239,8 +274,8 @@ def _notes_on_fit(estimate: Estimate) -> Iterator[str]:
         yield "Only one start reached this maximum, so a higher one may exist. Raise starts."
     if design.spec.sampling_weights:
         yield (
-            "Under sampling weights the likelihood is a pseudo-likelihood: likelihood-ratio "
-            "tests, AIC and BIC do not have their usual meaning."
+            "Under sampling weights the likelihood is a pseudo-likelihood, which gives no AIC or "
+            "BIC. compare_lr_test and gof() scale their statistics by the sandwich."
         )
     if design.aliased:
         yield f"Left out because their columns repeat others: {listed(design.aliased)}."
@@ -249,36 +284,49 @@ def _notes_on_fit(estimate: Estimate) -> Iterator[str]:
 # ---- The parameters
 
 
-def _parameter_tables(
-    estimate: Estimate, xname: Sequence[str] | None, alpha: float
-) -> Iterator[Table]:
-    listing = estimate.parameters
-    if xname is not None and len(xname) != len(listing.estimated):
+def _figures(estimate: Estimate, xname: Sequence[str] | None, alpha: float) -> pd.DataFrame:
+    """Of `params`, in statsmodels' columns, followed by the degrees of freedom of any t tests."""
+    names = estimate.parameters.param_names
+    if xname is not None and len(xname) != len(names):
         raise ValueError(
-            f"xname has {len(xname)} labels, but params has {len(listing.estimated)}. "
-            "Give one for each."
+            f"xname has {len(xname)} labels, but params has {len(names)}. Give one for each."
         )
+    wald = wald_of_params(estimate)
+    test = "t" if np.isfinite(wald.df).any() else "z"
+    figures = pd.DataFrame(
+        np.c_[wald.estimates, wald.errors, wald.statistics, wald.pvalues, wald.intervals(alpha)],
+        index=names if xname is None else list(xname),
+        columns=["coef", "std err", test, f"P>|{test}|", *interval_headings(alpha)],
+    )
+    return figures.assign(df=wald.df) if test == "t" else figures
+
+
+def _parameter_table(estimate: Estimate, xname: Sequence[str] | None, alpha: float) -> Table:
+    listing, figures = estimate.parameters, _figures(estimate, xname, alpha)
     rows = [
-        [name, number(value), "fixed", "", "", "", ""]
+        [name, number(value), "fixed", *[""] * (figures.shape[1] - 2)]
         for name, value in zip(listing.names, estimate.fit.values, strict=True)
     ]
-    wald = wald_of_params(estimate)
-    figures = np.column_stack([wald.errors, wald.statistics, wald.pvalues, wald.intervals(alpha)])
-    for place, parameter in enumerate(listing.estimated):
-        error, z, p, lower, upper = figures[place]
+    for parameter, row in zip(listing.estimated, figures.itertuples(), strict=True):
+        name, value, error, statistic, p, lower, upper, *df = row
         absent = "boundary" if parameter in estimate.fit.boundary else "none"
-        test = ["", ""] if np.isnan(z) else [f"{z:.3f}", f"{p:.3f}"]
-        rows[parameter][2:] = [number(error) or absent, *test, number(lower), number(upper)]
-        if xname is not None:
-            rows[parameter][0] = str(xname[place])
-    headings = ["coef", "std err", "z", "P>|z|", *interval_headings(alpha)]
+        test = ["", ""] if np.isnan(statistic) else [f"{statistic:.3f}", f"{p:.3f}"]
+        rows[parameter] = [str(name), number(value), number(error) or absent, *test]
+        rows[parameter] += [number(lower), number(upper)]
+        rows[parameter] += [
+            f"{x:.1f}".removesuffix(".0") if np.isfinite(x + error) else "" for x in df
+        ]
+    ordered: list[list[str]] = []
+    sections = {}
     for title, kinds in _BLOCKS.items():
         if chosen := [rows[parameter] for parameter in np.flatnonzero(listing.of_kind(*kinds))]:
-            yield Table(title, chosen, headings)
+            sections[len(ordered)] = title
+            ordered += chosen
+    return Table("Parameters", ordered, list(figures.columns), sections)
 
 
 def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
-    listing, structure = estimate.parameters, estimate.design.problem.structure
+    structure = estimate.design.problem.structure
     if at_edge := on_boundary(estimate):
         yield (
             f"On the boundary: {listed(at_edge)}. The likelihood is highest at the "
@@ -292,9 +340,10 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
         yield f"The data give no standard error for {listed(lacking)}."
     restricted = defaultdict(list)
     is_fixed = ~np.isnan(structure.restrictions.fixed)
-    for name, fixed, reason in zip(listing.names, is_fixed, listing.reasons, strict=True):
+    # The correlations of rotated factors come last, and have no cause.
+    causes = zip(structure.names, is_fixed, estimate.design.causes, strict=False)
+    for name, fixed, (reason, by_user) in causes:
         if fixed:
-            by_user = reason.startswith("constraint") and "identify" not in reason
             restricted[f"Fixed by {'constraints' if by_user else reason}"].append(name)
         elif reason:
             restricted[f"Tied by {reason}"].append(name)
@@ -309,5 +358,5 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
     if estimate.parameters.params_of_kind(Kind.SD, Kind.DISPERSION, Kind.CORR).any():
         yield (
             "Intervals for SDs, dispersions and correlations are formed on a scale that keeps "
-            "them in range. An SD or dispersion has no z test, since zero is its limit."
+            "them in range. An SD or dispersion has no test, since zero is its limit."
         )

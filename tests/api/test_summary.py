@@ -3,11 +3,15 @@ import io
 import re
 from html.parser import HTMLParser
 
+import numpy as np
+import pandas as pd
 import pytest
 from statsmodels.iolib.summary2 import summary_col
+from statsmodels.iolib.table import SimpleTable
 
 import lvmodels as lv
 from lvmodels.display.tables import Report, Table, number
+from lvmodels.report.summary import summary2
 
 AWKWARD = ["<b>&amp;", "=1+1", "@a", "-b", "+c", 'a, "b"', r"\input{x}_%$#^~", "[1]", "a\nb"]
 
@@ -33,7 +37,7 @@ def test_the_header_accounts_for_the_data(pupils):
 
 
 def test_each_kind_has_a_block_and_fixed_parameters_are_marked(frailty):
-    _, effects, loadings, latent, *_ = frailty.summary(alpha=0.1).tables
+    effects, loadings, latent = frailty.summary(alpha=0.1).tables[1].blocks()
     assert [row[0] for row in effects.rows] == list(frailty.fe_params.index)
     assert [row[2] == "fixed" for row in loadings.rows] == [True, True, True, False]
     assert latent.headings[-2:] == ["[0.05", "0.95]"]
@@ -68,6 +72,40 @@ def test_summary_col_sets_fits_side_by_side(logit, slopes, frailty):
         assert all(f"{value:.4f}" in text for value in res.params)
 
 
+def test_the_second_table_has_every_parameter_and_others_can_be_added(slopes):
+    summary = slopes.summary()
+    table = pd.read_csv(io.StringIO(summary.tables[1].as_csv()), index_col=0)
+    assert dict(table["coef"]) == pytest.approx(dict(slopes.params), abs=1e-4)
+    summary.tables[1][1][0].data = "renamed"
+    summary.tables.append(SimpleTable([[1.5]], ["<i>"], ["added"]))
+    assert "renamed" in str(summary) and "added 1.5" in words(summary)
+    assert "&lt;i&gt;" in summary.as_html()
+
+
+def test_summary2_holds_frames_and_escapes_them(frailty):
+    summary = summary2(frailty._estimate, yname="<b>", title="50%")
+    assert list(summary.tables[1]["Std.Err."]) == list(frailty.bse)
+    summary.add_dict({"<u>": 1.0, "n": 2})
+    assert not re.search("<[bu]>", summary.as_html()) and r"50\%" in summary.as_latex()
+
+
+def test_nothing_is_printed_that_has_no_meaning(pupils):
+    counts = np.random.default_rng(0).poisson(np.exp(pupils[["x"] * 3].to_numpy() / 2))
+    data = pd.DataFrame(counts, columns=list("abc")).assign(w=1 + pupils.index % 2)
+    model = lv.FactorModel.from_formula(
+        "a + b + c ~ 1", data, factors=1, family="poisson", sampling_weights="w"
+    )
+    assert not re.search("AIC:|BIC:|Standardised", str(model.fit().summary()))
+
+
+def test_latex_comes_in_pieces_that_fit_a_page():
+    rows = [[f"row {row}", *(f"{row}.{column:03}" for column in range(20))] for row in range(100)]
+    latex = Table("Large", rows, ["heading"] * 20).as_latex_tabular()
+    assert all(latex.count(f" {cell} ") == 1 for row in rows[::9] for cell in row[1:])
+    assert max(piece.count("\n") for piece in latex.split(r"\end{tabular}")) < 46
+    assert max(line.count("&") for line in latex.splitlines()) < 8
+
+
 @pytest.fixture
 def report():
     rows = [[label, "-1.5"] for label in AWKWARD]
@@ -97,7 +135,7 @@ def test_csv_holds_no_formula_and_keeps_negative_numbers(report):
 
 
 def test_latex_holds_no_command_of_the_users(report):
-    latex = report.as_latex()
+    latex = report.as_latex().replace(r"\allowbreak{}", "")
     assert r"\textbackslash{}input\{x\}\_\%\$\#\textasciicircum{}\textasciitilde{}" in latex
     assert not re.search(r"\\input|[<>]|^\[", latex, re.MULTILINE)
 

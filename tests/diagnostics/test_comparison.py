@@ -88,6 +88,47 @@ def test_a_variance_is_tested_by_chi_bar_square(growth):
     assert pvalue == pytest.approx(chi2.sf(statistic, 1))
 
 
+@pytest.mark.filterwarnings("ignore::lvmodels.IdentificationWarning")
+@pytest.mark.parametrize(
+    "larger, smaller, visits, on_edge",
+    [
+        ("(0 + C(arm) || g)", "(1 | g)", 5, False),  # a variance for each arm
+        ("(1 + arm || g)", "(1 | g)", 5, True),  # which here can only rise
+        ("(1 + t | g)", "(1 | g)", 2, False),  # the errors can take the slope's part
+        ("z + (1 | g) + (1 | g:t)", "(1 | g)", 5, False),
+        ("(0 + C(t) | g) + (1 | site)", "(1 | g)", 2, True),
+    ],
+)
+def test_only_a_true_boundary_halves_the_p_value(growth, larger, smaller, visits, on_edge):
+    data = growth.assign(arm=growth.g % 2, site=growth.g // 4).query("t >= 5 - @visits")
+    data = data.assign(y=data.y + np.sin(data.g) * data.arm + 0.1 * data.z)
+    large, small = (fit(f"y ~ t + {terms}", data) for terms in (larger, smaller))
+    statistic, pvalue, df = large.compare_lr_test(small)
+    tails = np.nan_to_num(chi2.sf(statistic, [df, df - on_edge]))
+    assert statistic > 0.01 and pvalue == pytest.approx(tails.mean())
+
+
+def test_other_codings_of_the_same_answers_compare(growth):
+    data = growth.assign(y=np.digitize(growth.y, [-1, 0, 1]), n=3)
+    counts = fit("y ~ x", data, family="binomial", trials="n")
+    same = {
+        "counts": counts,
+        "failures": fit("y ~ x", data.assign(y=3 - data.y), family="binomial", trials="n"),
+        "poisson": fit("y ~ x", data[::-1], family="poisson"),
+        "graded": fit("y ~ x", data.assign(y=data.y + 1)[::-1], family="ordinal"),
+        "nominal": fit("y ~ x", data.assign(y=np.r_[2, 0, 3, 1][data.y]), family="multinomial"),
+    }
+    assert list(lv.compare(same)["llf"]) == [res.llf for res in same.values()]
+    for other in (
+        fit("y ~ x", data.assign(y=data.y.clip(1)), family="ordinal"),
+        fit("y ~ x", data.assign(y=np.digitize(growth.z, [-1, 0, 1])), family="ordinal"),
+        fit("y ~ x", data.assign(n=4), family="binomial", trials="n"),
+        fit("y ~ x", data.assign(y=2 * data.y), family="poisson"),
+    ):
+        with pytest.raises(ValueError, match="different data"):
+            lv.compare({"counts": counts, "other": other})
+
+
 def test_a_variance_estimated_as_zero_has_a_p_value_of_one(growth):
     level = growth.assign(y=growth.y - growth.groupby("g").y.transform("mean"))
     assert fit("y ~ 1 + (1 | g)", level).compare_lr_test(fit("y ~ 1", level)) == (0, 1, 1)
@@ -117,10 +158,10 @@ def test_pairs_that_are_not_nested_are_refused(growth, fsl, fsp, frailty):
             larger.compare_lr_test(smaller)
 
 
-def test_sampling_weights_are_refused(frailty):
+def test_sampling_weights_need_a_sandwich(frailty):
     model = frailty(freq_weights=None, sampling_weights="count")
-    with pytest.raises(ValueError, match="pseudo-likelihood.*wald_test"):
-        model.fit().compare_lr_test(model.constrain("loading[f,y4] = 1").fit())
+    with pytest.raises(ValueError, match="pseudo-likelihood.*sandwich"):
+        model.fit(cov_type="nonrobust").compare_lr_test(model.constrain("loading[f,y4] = 1").fit())
 
 
 def test_a_number_of_classes_has_no_chi_square_p_value(survey):

@@ -82,7 +82,6 @@ def test_three_items_leave_nothing_to_test():
     ("options", "reason"),
     [
         ({"scale": "sex"}, "scale="),
-        ({"sampling_weights": "age"}, "sampling_weights"),
         ({"items": ITEMS[3:6], "factors": {"f": ITEMS[3:6]}, "mass_points": 2}, "mixture"),
         ({"factors": 1, "subset": np.arange(301) < 9}, "too few"),
     ],

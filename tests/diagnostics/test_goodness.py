@@ -223,7 +223,7 @@ def test_refusals_give_their_reason(frailty, flu, flu_long):
     with pytest.raises(ValueError, match="poisson response has no finite list"):
         lv.GLLAMM.from_formula("y ~ outbreak", flu_long, family="poisson").fit().gof()
     with pytest.raises(ValueError, match="sampling_weights"):
-        frailty(freq_weights=None, sampling_weights="count").fit().gof()
+        frailty(freq_weights=None, sampling_weights="count").fit(cov_type="nonrobust").gof()
     results = frailty().fit()
     results.remove_data()
     with pytest.raises(ValueError, match="remove_data"):

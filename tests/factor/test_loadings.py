@@ -140,3 +140,24 @@ def test_a_model_without_factors_says_so(bfi):
     assert not hasattr(res, "loadings")
     with pytest.raises(ValueError, match="no loadings"):
         res.irt_params()
+
+
+def test_item_parameters_refer_to_the_factor_over_the_whole_sample():
+    rng = np.random.default_rng(1)
+    born = rng.normal(1980, 10, 500)
+    factor = (born - 1980) / 10 + rng.normal(size=500)
+    data = pd.DataFrame(factor[:, None] + rng.logistic(size=(500, 4)) > 0, columns=list("abcd"))
+    res = lv.FactorModel.from_formula(
+        "a + b + c + d ~ 1",
+        data.assign(born=born),
+        factors={"f": "a + b + c + d"},
+        family="binomial",
+        structural="f ~ born",
+    ).fit()
+    loadings, explained = res.loadings["f"].to_numpy(), res.params["path[f,born]"] * born
+    slopes = loadings * np.sqrt(1 + explained.var())
+    difficulties = -(res.fe_params.to_numpy() + loadings * explained.mean()) / slopes
+    res.remove_data()
+    assert res.irt_params().to_numpy()[:, :2] == pytest.approx(np.c_[slopes, difficulties])
+    theta, chances = res.plot_items("a").axes[0].lines[0].get_data()
+    assert chances == pytest.approx(1 / (1 + np.exp(slopes[0] * (difficulties[0] - theta))))
