@@ -14,7 +14,6 @@ from lvmodels.diagnostics.goodness import replicated_g2
 from lvmodels.diagnostics.identification.verdict import (
     fitted_weight_scale,
     identified_rank,
-    on_boundary,
 )
 from lvmodels.diagnostics.nesting import Nesting, plainly_not_nested, position
 from lvmodels.diagnostics.observations import difference
@@ -76,7 +75,7 @@ def compare(fits: Mapping[Any, Any]) -> pd.DataFrame:
     table = pd.DataFrame(rows, index=list(fits), columns=["llf", "k_params", "aic", "bic", "g2"])
     table.attrs["nobs"] = nobs
     saturated = table["llf"] + table["g2"] / 2
-    errors = [one.maximum.integration.llf_error for one in estimates]
+    errors = [one.ml.integration.llf_error for one in estimates]
     comparable = np.ptp(saturated.to_numpy()) <= _SAME_SATURATED + 2 * np.nansum(errors)
     return table if comparable else table.drop(columns="g2")
 
@@ -136,7 +135,7 @@ def compare_lr_test(estimate: Estimate, restricted: Any) -> tuple[float, float, 
             f"restricted has {ranks[1]} identified parameters and this model has "
             f"{ranks[0]}, so it is not nested in this one. {advice}"
         )
-    if extra := plainly_not_nested(*designs, smaller.maximum.values):
+    if extra := plainly_not_nested(*designs, smaller.ml.values):
         raise ValueError(f"restricted is not nested in this model, as it has {extra}. {advice}")
     scale = fitted_weight_scale(estimate)
     accuracy = joint_accuracy(estimate, smaller, scale) * scale
@@ -147,13 +146,14 @@ def compare_lr_test(estimate: Estimate, restricted: Any) -> tuple[float, float, 
             "and the same integration for both."
         )
     null = position(estimate, smaller)
-    at_edge = null is Nesting.ON_BOUNDARY and df == 1 and on_boundary(estimate)
+    at_edge = null is Nesting.ON_BOUNDARY and df == 1 and estimate.ml.boundary
     statistic = 0.0 if at_edge and statistic < 2 * accuracy else max(statistic, 0.0)
     if estimate.request.scales_tests and statistic:
         statistic /= effect_of_restriction(estimate, smaller, df)
-    pvalue = _upper_tail(statistic, df, estimate.request.df)
+    design_df = np.inf if estimate.ddf == "normal" else estimate.request.df
+    pvalue = _upper_tail(statistic, df, design_df)
     if null is Nesting.ON_BOUNDARY:
-        pvalue = (pvalue + _upper_tail(statistic, df - 1, estimate.request.df)) / 2
+        pvalue = (pvalue + _upper_tail(statistic, df - 1, design_df)) / 2
     doubts = {
         "A fit did not converge, so the test is unreliable.": not (
             estimate.converged and smaller.converged
@@ -195,6 +195,6 @@ def check_same_data(fits: Mapping[str, Any], recoded: bool = False) -> list[Esti
 def joint_accuracy(first: Estimate, second: Estimate, weight_scale: float = 1.0) -> float:
     """How far integration error may move the difference of two log-likelihoods."""
     return sum(
-        promised(one.llf / weight_scale, one.maximum.integration.dimensions).loglike
+        promised(one.llf / weight_scale, one.ml.integration.dimensions).loglike
         for one in (first, second)
     )

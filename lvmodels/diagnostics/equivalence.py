@@ -149,7 +149,7 @@ def equivalence(a: Any, b: Any) -> Equivalence:
 
 
 def _clusters(estimate: Estimate, numbers: Ints) -> _ClusterFits:
-    problem, fit = estimate.model_design.problem, estimate.maximum
+    problem, fit = estimate.model_design.problem, estimate.ml
     found, weight = by_cluster(problem, fit, order=1), unit_weights(problem, 0)
     totals = np.bincount(numbers, weight)
     mean = sparse.csr_array((weight / totals[numbers], (numbers, np.arange(len(numbers)))))
@@ -186,9 +186,9 @@ def _moment_differences(a: Estimate, b: Estimate) -> tuple[float, float, bool]:
         one, other = side_by_side(a.model_design, b.model_design)
     except ValueError:
         return np.nan, np.nan, True
-    change = np.abs(one.at(a.maximum.values) - other.at(b.maximum.values))
+    change = np.abs(one.at(a.ml.values) - other.at(b.ml.values))
     thresholds, corr, _ = np.split(change, np.cumsum([len(one.thresholds[0]), len(one.pairs[0])]))
-    sds = one.threshold_sds(a.maximum.values), other.threshold_sds(b.maximum.values)
+    sds = one.threshold_sds(a.ml.values), other.threshold_sds(b.ml.values)
     normal = all(response.family.normal_error for response in a.model_design.responses)
     agree = normal or np.allclose(sds[0], sds[1], rtol=_SAME_SHARE)
     return float(thresholds.max()), float(corr.max()) if len(corr) else np.nan, agree

@@ -66,7 +66,7 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     >>> fit.df, fit.m2_df, fit.table.shape
     (7, 2, (16, 7))
     """
-    design, fit, sandwich = estimate.source.with_rows(), estimate.maximum, None
+    design, fit, sandwich = estimate.source.with_rows(), estimate.ml, None
     if estimate.request.scales_tests:
         # The statistics are those of a table of weighted counts that add up to the sample's size.
         sandwich, (top, *inner) = Sandwich(estimate), design.problem.levels
@@ -90,7 +90,7 @@ def replicated_g2(estimate: Estimate) -> float:
     if not len(design.used) or why_no_patterns(design.problem):
         return np.nan
     patterns = Patterns(design.problem)
-    return _g2(patterns, estimate.maximum) if patterns.sizes.mean() >= 2 else np.nan
+    return _g2(patterns, estimate.ml) if patterns.sizes.mean() >= 2 else np.nan
 
 
 def why_no_patterns(problem: Problem) -> str | None:

@@ -18,11 +18,11 @@ _WIDTH = 78
 _LABELS = 24  # the usual width of the first column
 _GAP = 2
 # What fits LaTeX's smallest usual page: lines, and characters of figures, of a heading and in all.
-_PAGE_LINES, _PAGE_FIGURES, _PAGE_HEADING, _PAGE_WIDTH = 32, 58, 16, 72
+_PAGE_LINES, _PAGE_FIGURES, _PAGE_HEADING, _PAGE_WIDTH = 32, 60, 16, 76
 _CHARACTER_EMS = 0.5
 _NUMBER = re.compile(r"-?\d[\d.]*(e[+-]\d+)?")
 # In LaTeX a long word may break after a sign, or else wherever it must.
-_LONG_WORD, _BREAK = re.compile(r"\S{17,}"), re.compile(r".{0,11}?[_:,.\[(](?=..)|.{12}(?=..)")
+_BREAK = re.compile(r".{0,11}?[_:,.\[(](?=..)|.{12}(?=..)")
 _LATEX = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {
@@ -156,8 +156,11 @@ class Table(SimpleTable):
     def as_latex_tabular(self, center: bool = True, **_: Any) -> str:
         """A table too long or wide for a page comes in pieces, which need no further package."""
         pieces = []
-        for columns, layout, lines in self._latex_layouts():
-            rows = [" & ".join(_latex(row[k]) for k in columns) + r" \\" for row in self._cells]
+        for rooms, layout, lines in self._latex_layouts():
+            rows = [
+                " & ".join(_latex(row[k], room) for k, room in rooms.items()) + r" \\"
+                for row in self._cells
+            ]
             if layout.startswith("p"):
                 rows = [r"\raggedright " + row for row in rows]
             head, body = rows[: self._headed], np.array(rows[self._headed :], dtype=object)
@@ -169,19 +172,20 @@ class Table(SimpleTable):
                     r"\small\setlength{\tabcolsep}{0.3em}",
                     rf"\begin{{tabular}}{{{layout}}}",
                     r"\toprule",
-                    rf"\multicolumn{{{len(columns)}}}{{{side}}}{{\textbf{{{title}}}}} \\",
+                    rf"\multicolumn{{{len(rooms)}}}{{{side}}}{{\textbf{{{title}}}}} \\",
                     *(*head, r"\midrule", *own, r"\bottomrule", r"\end{tabular}"),
                 ]
                 opening, closing = (r"\begin{center}", r"\end{center}") if center else "{}"
                 pieces.append("\n".join([opening, *piece, closing]))
         return "\n\n".join(pieces)
 
-    def _latex_layouts(self) -> Iterator[tuple[list[int], str, list[int]]]:
-        """Each set of columns that fits across a page, its layout, and the lines of each row."""
+    def _latex_layouts(self) -> Iterator[tuple[dict[int, int], str, list[int]]]:
+        """Columns that fit across a page with their widths, the layout, and each row's lines."""
         rows = self.rows
         if not self._headed:
-            lines = [1 + max(len(name) // 20, len(text) // 48) for name, text in rows]
-            yield [0, 1], r"p{0.28\linewidth}p{0.67\linewidth}", lines
+            left, right = _PAGE_WIDTH // 4, 2 * _PAGE_WIDTH // 3
+            lines = [1 + max(len(name) // left, len(text) // right) for name, text in rows]
+            yield {0: left, 1: right}, r"p{0.28\linewidth}p{0.67\linewidth}", lines
             return
         label, *sizes = (max(map(len, column)) for column in zip(*self._cells, strict=True))
         widths = np.minimum(sizes, _PAGE_HEADING) + _GAP
@@ -191,12 +195,13 @@ class Table(SimpleTable):
             stop = start + int(np.searchsorted(np.cumsum(widths[start:]), _PAGE_FIGURES, "right"))
             taken = int(widths[start:stop].sum())
             room = _PAGE_WIDTH - _GAP - taken
-            ems = (taken + _GAP) * _CHARACTER_EMS
+            ems = taken * _CHARACTER_EMS
             layout = "l" if label <= room else rf"p{{\dimexpr\linewidth-{ems:g}em\relax}}"
             layout += "".join(
                 wrapped if size > _PAGE_HEADING else "r" for size in sizes[start:stop]
             )
-            yield [0, *range(1 + start, 1 + stop)], layout, [1 + len(r[0]) // room for r in rows]
+            rooms = {0: room} | dict.fromkeys(range(1 + start, 1 + stop), _PAGE_HEADING)
+            yield rooms, layout, [1 + len(r[0]) // room for r in rows]
             start = stop
 
     def as_csv(self, **_: Any) -> str:
@@ -268,11 +273,13 @@ def _wrap(text: str, width: int, first: str, others: str) -> str:
     )
 
 
-def _latex(text: str) -> str:
+def _latex(text: str, room: int = _PAGE_FIGURES // 2) -> str:
+    """A word of more than ``room`` characters is allowed to break."""
     if _NUMBER.fullmatch(text):
         return text.replace("-", "$-$")
-    pieces = _LONG_WORD.sub(lambda word: _BREAK.sub("\\g<0>\n", word[0]), text).split("\n")
-    text = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces).replace("--", "-{}-")
+    pieces = re.sub(rf"\S{{{room + 1},}}", lambda word: _BREAK.sub("\\g<0>\n", word[0]), text)
+    text = r"\allowbreak{}".join(piece.translate(_LATEX) for piece in pieces.split("\n"))
+    text = text.replace("--", "-{}-")
     # The end of the row before would take either sign as its own argument.
     return "{}" + text if text.lstrip().startswith(("[", "*")) else text
 

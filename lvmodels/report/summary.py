@@ -35,6 +35,7 @@ _BLOCKS = {
     "Dispersion": (Kind.DISPERSION,),
     "Effects on the log of the scale": (Kind.SCALE,),
 }
+_DEGREES_OF_FREEDOM = {"satterthwaite": "Satterthwaite", "kenward-roger": "Kenward-Roger"}
 
 
 def summary(
@@ -103,7 +104,7 @@ def overview(estimate: Estimate) -> Overview:
     if estimate.saved_overview:
         return estimate.saved_overview
     pseudo = "pseudo-" * bool(estimate.design.spec.sampling_weights)
-    title = f"{estimate.model_name}: maximum {pseudo}likelihood"
+    title = f"{estimate.model_name}: {'restricted ' * estimate.reml}maximum {pseudo}likelihood"
     method = run_overview(estimate) if estimate.mcem else _integration_overview(estimate.maximum)
     whole = Overview(
         f"{title} by Monte Carlo EM" if estimate.mcem else title,
@@ -200,11 +201,16 @@ def _fit_facts(estimate: Estimate, pseudo: str) -> dict[str, str]:
     facts = {"Converged": f"yes, in {steps}" if fit.converged else f"NO, stopped after {steps}"}
     if starts := len(fit.start_loglikes):
         facts["Starts"] = f"{_times_found(fit)} of {starts} reached the best maximum"
-    facts |= {
-        "Standard errors": estimate.request.description,
-        f"Log {pseudo}likelihood" if pseudo else "Log-likelihood": f"{estimate.llf:.3f}",
-        "Free parameters": f"{estimate.k_params:,}",
-    }
+    facts["Standard errors"] = estimate.request.description
+    if estimate.reml and not estimate.request.by_cluster:
+        adjusted = ", with Kenward and Roger's adjustment" * (estimate.ddf == "kenward-roger")
+        facts["Standard errors"] = f"generalised least squares for the fixed effects{adjusted}"
+    if estimate.ddf != "normal":
+        facts["Degrees of freedom"] = _DEGREES_OF_FREEDOM.get(estimate.ddf, estimate.ddf)
+    if estimate.reml:
+        facts["Criterion"] = f"REML, with restricted log-likelihood {estimate.llf_restricted:.3f}"
+    facts[f"Log {pseudo}likelihood" if pseudo else "Log-likelihood"] = f"{estimate.llf:.3f}"
+    facts["Free parameters"] = f"{estimate.k_params:,}"
     return facts if pseudo else facts | {"AIC": f"{estimate.aic:.3f}", "BIC": f"{estimate.bic:.3f}"}
 
 
@@ -272,6 +278,11 @@ def _notes_on_fit(estimate: Estimate) -> Iterator[str]:
         yield "The rule that was asked for is less accurate here than the default integration."
     if _times_found(estimate.fit) == 1:
         yield "Only one start reached this maximum, so a higher one may exist. Raise starts."
+    if estimate.reml:
+        yield (
+            "The log-likelihood, AIC and BIC are those of the maximum-likelihood fit, so they "
+            "compare models with any fixed effects."
+        )
     if design.spec.sampling_weights:
         yield (
             "Under sampling weights the likelihood is a pseudo-likelihood, which gives no AIC or "
@@ -330,8 +341,8 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
     if at_edge := on_boundary(estimate):
         yield (
             f"On the boundary: {listed(at_edge)}. The likelihood is highest at the "
-            "edge of the range, where a standard error has no meaning; profile() gives an "
-            "interval."
+            "edge of the range, where a standard error has no meaning; profile() shows which "
+            "values the data allow."
         )
     lacking = [
         name for name, error in estimate.bse.items() if np.isnan(error) and name not in at_edge
@@ -358,5 +369,6 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
     if estimate.parameters.params_of_kind(Kind.SD, Kind.DISPERSION, Kind.CORR).any():
         yield (
             "Intervals for SDs, dispersions and correlations are formed on a scale that keeps "
-            "them in range. An SD or dispersion has no test, since zero is its limit."
+            "them in range. An SD or dispersion has no test, since zero is its limit. An SD "
+            "that the likelihood cannot tell from zero gets the limits of its profile."
         )

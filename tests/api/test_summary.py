@@ -45,6 +45,16 @@ def test_each_kind_has_a_block_and_fixed_parameters_are_marked(frailty):
     assert latent.rows[0][3:] == ["", "", f"{limits[0]:.4f}", f"{limits[1]:.4f}"]
 
 
+def test_reml_shows_its_criterion_and_t_tests(pupils):
+    res = lv.GLLAMM.from_formula("score ~ 1 + (1 | school)", pupils).fit(
+        reml=True, ddf="satterthwaite"
+    )
+    text, table = words(res.summary()), res.summary().tables[1]
+    assert f"restricted log-likelihood {res._estimate.llf_restricted:.3f}" in text
+    assert f"Log-likelihood: {res.model.fit(reml=False).llf:.3f}" in text
+    assert table.headings[3:5] == ["t", "P>|t|"] and table.rows[0][-1] == "29"  # 30 equal schools
+
+
 def test_a_boundary_estimate_is_labelled(flat):
     text = words(lv.GLLAMM.from_formula("y ~ x + (1 | g)", flat).fit().summary())
     assert "sd[g:Intercept] 0.0000 boundary" in text
@@ -135,7 +145,7 @@ def test_csv_holds_no_formula_and_keeps_negative_numbers(report):
 
 
 def test_latex_holds_no_command_of_the_users(report):
-    latex = report.as_latex().replace(r"\allowbreak{}", "")
+    latex = report.as_latex()
     assert r"\textbackslash{}input\{x\}\_\%\$\#\textasciicircum{}\textasciitilde{}" in latex
     assert not re.search(r"\\input|[<>]|^\[", latex, re.MULTILINE)
 

@@ -30,7 +30,7 @@ def logit(terms, data, design=DESIGN, **options):
     model = lv.GLLAMM.from_formula(
         f"high ~ {terms}", data, family="binomial", sampling_weights="weight", **options
     )
-    return model.fit(cov_type="cluster", cov_kwds=design)
+    return model.fit(cov_type="cluster", cov_kwds=design, use_t=True)
 
 
 def test_errors_and_a_likelihood_ratio_agree_with_survey(sample):
