@@ -133,6 +133,8 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
 
     undetermined[list(fit.boundary)] = True
     search = _FlatnessSearch(problem, fit, information, undetermined.copy())
+    at_maximum = fit.converged or bool(np.linalg.norm(fit.score) < _SMALL_SCORE * scale)
+    errors = np.where(at_maximum, search.errors.in_units() * search.errors.units, np.inf)
     null, uninformed, rank = information[:, :0], np.zeros_like(undetermined), None
     if check_rank:
         rank = generic_rank(problem)
@@ -140,14 +142,13 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
         if rank.deficiency:
             null = search.add_rank(rank)
     if check_separation:
-        search.add_separation(diverging_directions(problem, fit.values))
+        search.add_separation(diverging_directions(problem, fit.values, errors))
     search.add_divergence(diverging)
     search.add_class_boundaries()
     for flatness in search.found:
         undetermined |= flatness.moving
     # A likelihood that is only nearly flat keeps its large standard errors.
     without_curvature = search.errors.without_curvature()
-    at_maximum = fit.converged or bool(np.linalg.norm(fit.score) < _SMALL_SCORE * scale)
     undetermined |= search.add_flat_likelihood(at_maximum, uninformed) & without_curvature
     flat = np.hstack([null, search.errors.flat_directions(undetermined)])
     axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)

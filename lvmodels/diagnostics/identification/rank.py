@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
-from lvmodels.core.clusters import copy_clusters
 from lvmodels.core.coefficients import CoefficientMap
-from lvmodels.core.linear_algebra import inverse_root, solve_scaled
+from lvmodels.core.linear_algebra import solve_scaled
 from lvmodels.core.parameterisation import (
     k_params,
     optimiser_parameterisation,
     printed_parameterisation,
 )
 from lvmodels.core.prepare import Prepared, prepare
-from lvmodels.core.problem import Problem, Section
+from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles, column_sizes
 from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.core.structure import Kind, arrow_table
 from lvmodels.core.weights import unit_weights, weight_scale
+from lvmodels.diagnostics.identification.probe import narrowed, probe_design
 from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.diagnostics.identification.uncertainty import WIDE, eigenvalues_exceed, unit_rows
 from lvmodels.estimate.fit import Fit
@@ -54,12 +54,10 @@ _BOUNDARY_NOISE = 0.1
 _POOR_RULE = 0.15
 # A parameter's part in a null direction is rounding below the first, and real above the second.
 _DOUBTFUL_PART = 1e-8, 0.03
+# A fixed SD that moves a predictor by more than this makes integrals hard; it is kept under twice.
+_STEEP = 1.5
 # Smaller steps serve where a long one makes cuts cross.
 _JITTERS = (1.0, 0.5, 0.2, 0.05, 0.0)
-# Each direction in the space of a section's columns keeps about this many observations.
-_PER_COLUMN = 8
-# Larger units and more trials add work, and rarely rank.
-_OBSERVATIONS_PER_UNIT, _UNITS_PER_UNIT, _MOST_TRIALS = 24, 8, 40
 
 
 class Rank(NamedTuple):
@@ -106,14 +104,24 @@ def _clusters(problem: Problem) -> float:
 
 
 def generic_rank(problem: Problem) -> Rank:
-    """The same every time. A weakness must show again at another point, with more clusters."""
+    """The same every time."""
+    narrow, stands_for = narrowed(problem, np.random.default_rng(0))
+    rank = _confirmed_rank(narrow)
+    # A parameter moves with any that stands for it. Of those, the one that stands for fewest leads.
+    breadth = np.where(stands_for & rank.moving, stands_for.sum(axis=0), np.inf)
+    moving, leader = stands_for @ rank.moving, breadth.argmin(axis=1)
+    return rank._replace(moving=moving, directions=rank.directions[leader] * moving[:, None])
+
+
+def _confirmed_rank(problem: Problem) -> Rank:
+    """A weakness must show again at another point, with more clusters."""
     count, fixed = k_params(problem.structure), problem.structure.restrictions.fixed
     if not count:
         return Rank(0, np.isnan(fixed), np.zeros((len(fixed), 0)), np.ones(len(fixed)), fixed)
     rng = np.random.default_rng(0)
 
     def attempt(clusters: int) -> Rank:
-        probe = _moderated(_probe_design(problem, clusters, rng))
+        probe = _moderated(probe_design(problem, clusters, rng))
         return _rank_somewhere(_with_plain_responses(probe, rng), rng)
 
     first = attempt(60 + 2 * count)
@@ -199,7 +207,7 @@ class _Spectrum:
 
 
 def _moderated(problem: Problem) -> Problem:
-    """The problem with extreme fixed log-odds drawn in, keeping their order.
+    """The problem with extreme fixed log-odds and SDs drawn in, keeping their order.
 
     A probability that is fixed at almost 0 hides other parameters from arithmetic, not from theory.
     """
@@ -208,6 +216,9 @@ def _moderated(problem: Problem) -> Problem:
     log_odds = bounded_parameters(problem) & structure.of_kind(Kind.FIXED, Kind.LOCATION)
     log_odds |= structure.of_kind(Kind.MEMBER)
     shrunk = np.where(log_odds, np.arcsinh(2 * values * roles.sizes) / (2 * roles.sizes), values)
+    for variable, effect in zip(structure.variables, _known_effects(roles), strict=True):
+        if variable.sd >= 0 and (excess := values[variable.sd] * effect / _STEEP) > 1:
+            shrunk[variable.sd] = _STEEP * (2 - 1 / excess) / effect
     constants = restrictions.constants + (shrunk - values)[restrictions.pivots]
     restrictions = replace(restrictions, constants=constants)
     return replace(problem, structure=replace(structure, restrictions=restrictions))
@@ -288,96 +299,24 @@ def _set_latent_part(roles: Roles, values: Floats, rng: np.random.Generator) -> 
     values[correlations] = rng.uniform(0.25, 0.45, len(correlations))
 
 
-def _natural_units(roles: Roles) -> Floats:
-    """For each variable, a moderate SD, given what the constraints fix."""
+def _known_effects(roles: Roles) -> Floats:
+    """The most that a unit of each variable moves a predictor through a fixed loading."""
     structure, terms = roles.structure, roles.terms
     fixed = structure.restrictions.fixed
     columns = np.concatenate([column_sizes(section) for section in roles.problem.sections])
     known = np.nan_to_num(np.append(fixed, 1)[terms.parameter]) * (terms.covariate < 0)
     effects = np.zeros(len(structure.variables) + 1)
     np.maximum.at(effects, terms.variable, np.abs(known * terms.weight * columns[terms.column]))
-    units = 1 / np.where(effects > 0, effects, 1)[:-1]
+    return effects[:-1]
+
+
+def _natural_units(roles: Roles) -> Floats:
+    """For each variable, a moderate SD, given what the constraints fix."""
+    structure, effects = roles.structure, _known_effects(roles)
+    fixed = structure.restrictions.fixed
+    units = 1 / np.where(effects > 0, effects, 1)
     for target, source, parameter in structure.paths:
         if not effects[source] and abs(fixed[parameter]) > 0:
             units[source] = units[target] / abs(fixed[parameter])
     given = np.append(fixed, np.nan)[[variable.sd for variable in structure.variables]]
     return np.where(given > 0, given, units)
-
-
-# ---- A small design to try them on
-# Rank depends on the kinds of cluster in a design, not on how many there are of each. So common
-# kinds are thinned, and rare ones (a rare dummy, the few clusters with a second row) are repeated.
-
-
-def _probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> Problem:
-    """At least about this many clusters like the problem's, without weights."""
-    # A frequency within a cluster stands for further observations, so spell a few of them out.
-    repeats = [_at_most(section.frequency, _OBSERVATIONS_PER_UNIT) for section in problem.sections]
-    if any(times is not None for times in repeats):
-        problem = copy_clusters(problem, [], repeats).problem
-    rarities = [_leverages(section) for section in problem.sections]
-    top_rarity, *inner_rarities = _unit_rarities(problem, rarities)
-    expected = np.maximum(clusters / len(top_rarity), _PER_COLUMN * top_rarity)
-    units = [(expected + rng.random(len(expected))).astype(int)]
-    for level, rarity in zip(problem.levels[1:], inner_rarities, strict=True):
-        kept = _thinned(level.parent, rarity, _UNITS_PER_UNIT, rng)
-        units.append(kept if level.frequency is None else kept * (1 + (level.frequency > 1)))
-    observations = [
-        _thinned(section.unit, rarity, _OBSERVATIONS_PER_UNIT, rng)
-        for section, rarity in zip(problem.sections, rarities, strict=True)
-    ]
-    probe = copy_clusters(problem, units, observations, weights=()).problem
-    sections = [
-        one if one.trials is None else replace(one, trials=np.minimum(one.trials, _MOST_TRIALS))
-        for one in probe.sections
-    ]
-    return replace(probe, sections=tuple(sections))
-
-
-def _at_most(frequency: Floats | None, most: int) -> Ints | None:
-    return None if frequency is None else np.ceil(np.minimum(frequency, most)).astype(int)
-
-
-def _leverages(section: Section) -> Floats:
-    """Each observation's largest leverage: in any predictor's design, or by its trials."""
-    rows = len(section.predictors[0].design)
-    counts = np.ones(rows) if section.row is None else np.bincount(section.row, minlength=rows)
-    leverage = np.zeros(rows)
-    for predictor in section.predictors:
-        if predictor.design.shape[1]:
-            design = predictor.design
-            whitened = design @ inverse_root((design.T * counts) @ design)
-            leverage = np.maximum(leverage, np.einsum("ij,ij->i", whitened, whitened))
-    leverage = leverage if section.row is None else leverage[section.row]
-    return leverage if section.trials is None else np.maximum(leverage, _repeated(section.trials))
-
-
-def _repeated(sizes: Floats) -> Floats:
-    """The leverage of having more than one of something, or else of having more than two."""
-    return np.maximum(*((sizes > few) / np.maximum(1, np.sum(sizes > few)) for few in (1, 2)))
-
-
-def _unit_rarities(problem: Problem, rarities: list[Floats]) -> list[Floats]:
-    """For each level, each unit's largest share of any section's leverage."""
-    found = []
-    for number, level in enumerate(problem.levels):
-        rarity, sizes = np.zeros((2, level.size))
-        for section, leverage in zip(problem.sections, rarities, strict=True):
-            if section.level >= number:
-                units = problem.units(section, number)
-                rarity = np.maximum(rarity, np.bincount(units, leverage, level.size))
-                sizes += np.bincount(units, minlength=level.size)
-        rarity = np.maximum(rarity, _repeated(sizes))
-        for inner in problem.levels[number + 1 : number + 2]:
-            rarity = np.maximum(rarity, _repeated(np.bincount(inner.parent, minlength=level.size)))
-        found.append(rarity)
-    for number in range(len(found) - 1, 0, -1):
-        parents = problem.levels[number].parent
-        np.maximum.at(found[number - 1], parents, found[number])
-    return found
-
-
-def _thinned(holder: Ints, rarity: Floats, enough: int, rng: np.random.Generator) -> Bools:
-    """The rare members, and enough of the others in each unit that holds them."""
-    share = np.maximum(enough / np.bincount(holder)[holder], _PER_COLUMN * rarity)
-    return rng.random(len(holder)) < share

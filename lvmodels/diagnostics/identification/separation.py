@@ -5,11 +5,13 @@ diverge if some change keeps all these bounds and clears one, which linear progr
 the data alone, however far the fit has gone.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import lapack
 from scipy.optimize import linprog
+from scipy.sparse.csgraph import connected_components
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import latent_map
@@ -26,6 +28,8 @@ from lvmodels.diagnostics.identification.uncertainty import (
 )
 from lvmodels.estimate.fit import Fit
 
+Sparse = sparse.csr_array
+
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
 _SLACK, _CLEARED = 1e-7, 1e-5
 # The linear programme takes on this many of the bounds at a time.
@@ -36,13 +40,11 @@ _LEFT_INFORMATION = 3e-3
 _MANY_OBSERVATIONS = 50_000
 # A direction that moves a parameter by under this share of its unit leaves it alone.
 _NO_MOVEMENT = 1e-6
-
-
-class _Bounds(NamedTuple):
-    """``rows @ change[coordinates] >= 0``."""
-
-    coordinates: Bools
-    rows: Floats
+# Among more parameters than the first, those whose standard error moves no predictor by the second
+# are left out of the search.
+_MANY_PARAMETERS, _PRECISE = 100, 2.0
+# A column with under this share of entries other than zero is sparse.
+_SPARSE = 0.05
 
 
 def bounded_parameters(problem: Problem) -> Bools:
@@ -100,25 +102,36 @@ def _predictors_are_precise(problem: Problem, errors: Floats) -> bool:
     return True
 
 
-def diverging_directions(problem: Problem, values: Floats) -> Floats:
-    """(parameters, directions): the changes that affect only perfectly predicted responses."""
-    structure = problem.structure
+def diverging_directions(problem: Problem, values: Floats, errors: Floats) -> Floats:
+    """(parameters, directions): the changes that affect only perfectly predicted responses.
+
+    ``errors`` are the standard errors at a maximum, or infinite.
+    """
+    structure, terms = problem.structure, problem.terms
     basis = structure.restrictions.basis
     linear = _linear_parameters(structure)
     linear &= Roles(problem).owner < 0
-    basis = basis[:, ~basis[~linear].any(0)]
-    groups: list[_Bounds] = []
-    for section in problem.sections:
-        if is_membership(section):
-            continue
-        bounds = _bounds(section, _mixing(section, structure, values) @ basis)
-        if bounds.coordinates.any():
-            joined = [one for one in groups if (one.coordinates & bounds.coordinates).any()]
-            groups = [one for one in groups if not (one.coordinates & bounds.coordinates).any()]
-            groups.append(_join([*joined, bounds]))
-    found = [np.zeros((len(basis), 0))]
-    found += [basis[:, group.coordinates] @ _unbounded(group.rows) for group in groups]
-    return np.hstack(found)
+    if linear.sum() > _MANY_PARAMETERS:
+        peaks = np.concatenate([section.column_peaks() for section in problem.sections])
+        precise = (terms.variable < 0) & (terms.parameter >= 0)
+        precise &= errors[terms.parameter] < _PRECISE / (peaks[terms.column] + 1e-300)
+        direct = np.isin(np.arange(len(linear)), terms.parameter[precise])
+        linear &= ~direct | np.isin(np.arange(len(linear)), terms.parameter[~precise])
+    basis = sparse.csc_array(basis[:, ~basis[~linear].any(0)])
+    rows = sparse.vstack(
+        [
+            bounds
+            for section in problem.sections
+            if not is_membership(section)
+            for bounds in _bounds(section, _mixing(section, structure, values) @ basis)
+        ],
+        format="csc",
+    )
+    # Coordinates that share no bound, as those of different items, are searched apart.
+    count, group = connected_components(abs(rows).T @ abs(rows), directed=False)
+    groups = [np.flatnonzero(group == number) for number in range(count)]
+    found = [basis[:, own] @ _unbounded(sparse.csr_array(rows[:, own])) for own in groups]
+    return np.hstack([np.zeros((len(values), 0)), *found])
 
 
 def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
@@ -137,49 +150,61 @@ def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
     return mixing
 
 
-def _bounds(section: Section, mixing: Floats) -> _Bounds:
-    coordinates, rows = np.count_nonzero(mixing, axis=0) > 0, []
-    effects = [p.design @ mixing[p.columns][:, coordinates] for p in section.predictors]
+def _bounds(section: Section, mixing: Floats) -> Iterator[Sparse]:
+    """Rows for which ``rows @ change >= 0``."""
+    effects = []
+    for predictor in section.predictors:
+        own = mixing[predictor.columns]
+        used = own.any(axis=1)
+        effects.append(sparse.csr_array(predictor.design[:, used]) @ sparse.csr_array(own[used]))
     for weights, bound in section.family.monotone_contrasts(section.y, section.trials):
         if section.row is not None:
-            bound = np.bincount(section.row[bound], minlength=len(effects[0])) > 0
-        rows.append(sum(weights[k] * effects[k][bound] for k in np.flatnonzero(weights)))
-    return _Bounds(coordinates, np.vstack(rows))
+            bound = np.bincount(section.row[bound], minlength=effects[0].shape[0]) > 0
+        rows = np.flatnonzero(bound)
+        yield sum(weights[k] * effects[k][rows] for k in np.flatnonzero(weights))
 
 
-def _join(parts: list[_Bounds]) -> _Bounds:
-    coordinates = np.any([part.coordinates for part in parts], axis=0)
-    places = np.eye(len(coordinates), dtype=bool)
-    rows = [part.rows @ places[part.coordinates][:, coordinates] for part in parts]
-    return _Bounds(coordinates, np.vstack(rows))
-
-
-def _unbounded(rows: Floats) -> Floats:
+def _unbounded(rows: Sparse) -> Floats:
     """A basis for the changes that affect only the bounds which some change can clear."""
-    rows = rows[rows.any(axis=1)]
-    whitening = inverse_root(rows.T @ rows)
-    rows = unit_rows(rows @ whitening)
-    binding = np.ones(len(rows), dtype=bool)
-    while binding.any() and (cleared := _cleared(rows[binding])).any():
+    rows = rows[np.flatnonzero(abs(rows).sum(axis=1))]
+    if not rows.shape[0]:
+        return np.zeros((rows.shape[1], 0))
+    whitening = _whitening(rows)
+    rows = rows @ whitening
+    lengths = np.sqrt((rows * rows).sum(axis=1))
+    rows = sparse.csr_array(rows * (1 / np.where(lengths > 0, lengths, 1))[:, None])
+    binding = np.ones(rows.shape[0], dtype=bool)
+    while binding.any() and (cleared := _cleared(rows[np.flatnonzero(binding)])).any():
         binding[binding] = ~cleared
     if binding.all():
-        return whitening[:, :0]
-    free = null_basis(np.asarray(np.linalg.qr(rows * binding[:, None], mode="r")), _SLACK)
+        return np.zeros((rows.shape[1], 0))
+    held = rows[np.flatnonzero(binding)]
+    squares, axes = np.linalg.eigh((held.T @ held).toarray())
+    free = axes[:, squares <= _NO_MOVEMENT**2 * squares[-1]]
     # What changes no bound at all is not identified, but does not diverge.
-    _, sizes, axes = np.linalg.svd(rows[~binding] @ free, full_matrices=False)
+    _, sizes, axes = np.linalg.svd(rows[np.flatnonzero(~binding)] @ free, full_matrices=False)
     return whitening @ free @ axes[sizes > _CLEARED].T
 
 
-def _cleared(rows: Floats) -> Bools:
+def _whitening(rows: Sparse) -> Sparse:
+    """Full columns become orthonormal. Those of dummies are only scaled, and so stay sparse."""
+    gram = (rows.T @ rows).toarray()
+    full = np.flatnonzero((rows != 0).sum(axis=0) > _SPARSE * rows.shape[0])
+    whitening = np.diag(np.where(gram.diagonal() > 0, gram.diagonal(), 1) ** -0.5)
+    whitening[np.ix_(full, full)] = inverse_root(gram[np.ix_(full, full)])
+    return sparse.csr_array(whitening)
+
+
+def _cleared(rows: Sparse) -> Bools:
     """The bounds that the most separating change clears. Only those that it broke are imposed."""
-    imposed = np.zeros(len(rows), dtype=bool)
-    imposed[:: 1 + len(rows) // _ADDED_BOUNDS] = True
-    gain = rows.sum(axis=0)
+    count, gain = rows.shape[0], rows.sum(axis=0)
+    imposed = np.zeros(count, dtype=bool)
+    imposed[:: 1 + count // (_ADDED_BOUNDS + rows.shape[1])] = True
     while True:
         zeros = np.zeros(np.count_nonzero(imposed))
-        change = linprog(-gain, -rows[imposed], zeros, bounds=(-1, 1)).x
+        change = linprog(-gain, -rows[np.flatnonzero(imposed)], zeros, bounds=(-1, 1)).x
         if change is None:
-            return np.zeros(len(rows), dtype=bool)
+            return np.zeros(count, dtype=bool)
         margins = rows @ change
         broken = np.flatnonzero((margins < -_SLACK) & ~imposed)
         if not len(broken):
