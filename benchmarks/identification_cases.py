@@ -101,6 +101,51 @@ def unanimous_clusters(rng, n):
     return lv.GLLAMM.from_formula("y ~ 1 + (1 | g)", data, family="binomial")
 
 
+def bifactor(rng, n, **options):
+    """A general factor, which the model lets correlate with both specific ones."""
+    data, factors = answers(rng, 4 * n, "gaussian", [5, 5])
+    data += rng.normal(size=(len(data), 1)) * rng.uniform(0.2, 1.6, 10)
+    factors = {"g": list(data)} | factors
+    return wide(lv.FactorModel, data, family="gaussian", factors=factors, **options)
+
+
+def covariate_on_everything(rng, n, family):
+    """It acts on every item and on their factor."""
+    data, factors = answers(rng, 4 * n, family, [4])
+    return lv.FactorModel.from_formula(
+        "y1 + y2 + y3 + y4 ~ w",
+        data.assign(w=rng.normal(size=len(data))),
+        factors=factors,
+        family=family,
+        structural="f0 ~ w",
+    )
+
+
+def exact(rng, n, family, formula):
+    """``same`` is constant within clusters, and ``line`` is linear in ``x`` on the link's scale."""
+    data = clustered(rng, n, "gaussian")
+    linear = {"same": data.groupby("g").y.transform("mean"), "line": 1 + data.x / 2}
+    data = data.assign(**{k: np.exp(v) if family == "gamma" else v for k, v in linear.items()})
+    return lv.GLLAMM.from_formula(formula, data, family=family)
+
+
+def derived_item(rng, n, formula, factors=1):
+    data, _ = answers(rng, 4 * n, "gaussian", [4, 3])
+    return wide(lv.FactorModel, data.eval(f"extra = {formula}"), factors=factors, family="gaussian")
+
+
+def two_valued_indicator(rng, n):
+    data, _ = answers(rng, 4 * n, "gaussian", [3])
+    return wide(lv.LatentClassModel, data.assign(y3=1 * (data.y3 > 0)), classes=2, family="gaussian")
+
+
+def only_extremes(rng, n):
+    """Clusters with ``z`` give only the lowest or the highest answer, as at an infinite scale."""
+    data = clustered(rng, n, "ordinal")
+    data["y"] = data.y.mask(data.z == 1, 3 * (data.t % 2))
+    return lv.GLLAMM.from_formula("y ~ x", data, family="ordinal", scale="z")
+
+
 FAMILIES = ("gaussian", "binomial", "poisson", "negbin", "gamma", "ordinal")
 SLOPE = "y ~ year + (1 + x | g)"
 TIED = ["sd[y1] = sd[y2] = sd[y3]"]
@@ -158,6 +203,16 @@ UNDERIDENTIFIED = {
         factors={"f0": "y1+y2+y3", "f1": "y4+y5+y6", "g": None}),
     "probit-normal, 1 trial": partial(
         own_effects, model=lv.BinomialNormalModel, trials=1, link="probit", constraints=TIED),
+    "correlated bifactor": bifactor,
+    "correlated bifactor, anchored": partial(bifactor, identify="first"),
+    **{f"a single indicator, identify={i}": partial(
+        factor, family="gaussian", sizes=[4, 1], identify=i) for i in ("first", "variance")},
+    **{f"a covariate on the items and their factor, {f}": partial(covariate_on_everything, family=f)
+       for f in ("gaussian", "ordinal")},
+    "an intercept beside an effect for each level": partial(
+        mixed, family="gaussian", formula="y ~ x + (1 | g) + (0 + C(t % 3) | g)"),
+    "the same where nothing varies": partial(
+        mixed, family="gaussian", formula="y ~ x + (1 | g) + (0 + C(t % 2) | g)", sd=0),
     "two classes for two items": partial(classes, items=2, fitted=2),
     "three classes for four items": partial(classes, items=4, fitted=3),
     "three mass points for three rows": partial(mass_points, family="binomial", rows=3, points=3),
@@ -171,5 +226,12 @@ WITHOUT_ESTIMATE = {
     "an item that everyone passes": item_everyone_passes,
     "an item entered twice": repeated_item,
     "clusters that never disagree": unanimous_clusters,
+    "a reverse-coded item": partial(derived_item, formula="7 - 2 * y2"),
+    "a total among its parts": partial(derived_item, formula="y1 + y5", factors=2),
+    **{f"{name}, {f}": partial(exact, family=f, formula=formula) for f in ("gaussian", "gamma")
+       for name, formula in [("constant within clusters", "same ~ x + (1 | g)"),
+                             ("an exact line", "line ~ x + (1 | g)")]},
+    "a two-valued indicator of profiles": two_valued_indicator,
+    "a diverging scale": only_extremes,
 }
 # fmt: on
