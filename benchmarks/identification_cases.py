@@ -136,7 +136,9 @@ def derived_item(rng, n, formula, factors=1):
 
 def two_valued_indicator(rng, n):
     data, _ = answers(rng, 4 * n, "gaussian", [3])
-    return wide(lv.LatentClassModel, data.assign(y3=1 * (data.y3 > 0)), classes=2, family="gaussian")
+    return wide(
+        lv.LatentClassModel, data.assign(y3=1 * (data.y3 > 0)), classes=2, family="gaussian"
+    )
 
 
 def only_extremes(rng, n):

@@ -18,13 +18,16 @@ Each finding names *pivots*, whose fixing removes it. They are held before the n
 one fault is reported once. A fit whose information is clearly positive definite is spared all this.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
+from lvmodels.core.origins import recentre
 from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind, Structure, arrow_table
@@ -50,6 +53,7 @@ from lvmodels.diagnostics.identification.uncertainty import (
     unit_rows,
 )
 from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.origins import inner_fit
 from lvmodels.families import Range
 
 # A scale of this many units makes the responses all but certain.
@@ -122,12 +126,15 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     Also the orthonormal directions that the covariance must hold fixed, and the parameters that
     get no standard error.
     """
+    # Curvature is judged with covariates centred; constraints are on the parameters as printed.
+    printed, recentred = (problem, fit), recentre(problem)
+    problem, fit = recentred.problem, inner_fit(recentred, fit)
     scale = weight_scale(problem)
     information, undetermined = fit.information / scale, _undefined(problem, fit)
     usable = len(information) and np.isfinite(information).all()
     check_rank = usable and may_lack_rank(problem, fit, information)
     check_separation = usable and may_separate(problem, fit, information)
-    diverging = _diverging_scales(problem, fit) if usable else []
+    diverging = _diverging_scales(*printed) if usable else []
     if not (check_rank or check_separation or diverging):
         return Diagnosis(0, [], {}), information[:, :0], undetermined
 
@@ -137,7 +144,7 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     errors = np.where(at_maximum, search.errors.in_units() * search.errors.units, np.inf)
     null, uninformed, rank = information[:, :0], np.zeros_like(undetermined), None
     if check_rank:
-        rank = generic_rank(problem)
+        rank = generic_rank(printed[0])
         uninformed = rank.uninformed(problem)
         if rank.deficiency:
             null = search.add_rank(rank)
@@ -149,10 +156,13 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
         undetermined |= flatness.moving
     # A likelihood that is only nearly flat keeps its large standard errors.
     without_curvature = search.errors.without_curvature()
-    undetermined |= search.add_flat_likelihood(at_maximum, uninformed) & without_curvature
+    has_limit = partial(_has_limit, *printed)
+    undetermined |= (
+        search.add_flat_likelihood(at_maximum, uninformed, has_limit) & without_curvature
+    )
     flat = np.hstack([null, search.errors.flat_directions(undetermined)])
     axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)
-    diagnosis = Diagnosis(null.shape[1], search.found, _remedy(problem, fit, search.found, rank))
+    diagnosis = Diagnosis(null.shape[1], search.found, _remedy(*printed, search.found, rank))
     return diagnosis, axes[:, sizes > _SAME_DIRECTION], undetermined
 
 
@@ -167,6 +177,15 @@ def _remedy(
         return constraints | diagnose_fit(restricted, refitted)[0].remedy
     # A boundary may be where a ridge ends, so it is fixed along with any fault.
     return {pivot: fit.values[pivot] for one in found for pivot in one.pivots}
+
+
+def _has_limit(problem: Problem, fit: Fit, pivots: list[int]) -> bool:
+    """Whether the likelihood interval of a scale ends short of `_FAR` times its estimate."""
+    if rotating(problem.structure)[pivots[0]]:
+        return False
+    far = {pivot: fit.values[pivot] for pivot in pivots}
+    far[pivots[0]] *= _FAR
+    return falls_by(_HALF_CHI_SQUARE, problem, fit, far)
 
 
 def _diverging_scales(problem: Problem, fit: Fit) -> list[int]:
@@ -256,7 +275,9 @@ class _FlatnessSearch:
         if pivots:
             self.found.append(Flatness(Cause.BOUNDARY, moving, pivots))
 
-    def add_flat_likelihood(self, at_maximum: bool, uninformed: Bools) -> Bools:
+    def add_flat_likelihood(
+        self, at_maximum: bool, uninformed: Bools, has_limit: Callable[[list[int]], bool]
+    ) -> Bools:
         """Applies the three rules, and returns all that moves.
 
         Away from a maximum curvature says little, so only a scale that has run away counts.
@@ -283,7 +304,7 @@ class _FlatnessSearch:
             pivots = self._with_its_sd(pivot, candidates) if cause is Cause.NO_LIMIT else [pivot]
             candidates[pivot] = 0
             doubtful = accurate and errors[pivot] < _DOUBTFUL_ERROR[1] * scales[pivot]
-            if doubtful and not (on_ridge | by_design)[pivot] and self._has_limit(pivots):
+            if doubtful and not (on_ridge | by_design)[pivot] and has_limit(pivots):
                 continue
             candidates[pivots] = 0
             moving = self.errors.hold(pivots[:1]) & ~self._on_boundary
@@ -298,14 +319,6 @@ class _FlatnessSearch:
         sd = structure.variables[variable].sd if variable >= 0 else -1
         is_free = sd >= 0 and candidates[sd] and not self._on_boundary[sd]
         return [pivot, sd] if is_free else [pivot]
-
-    def _has_limit(self, pivots: list[int]) -> bool:
-        """Whether the likelihood interval of a scale ends short of `_FAR` times its estimate."""
-        if rotating(self._structure)[pivots[0]]:
-            return False
-        far = {pivot: self._fit.values[pivot] for pivot in pivots}
-        far[pivots[0]] *= _FAR
-        return falls_by(_HALF_CHI_SQUARE, self._roles.problem, self._fit, far)
 
     def _ridge_errors(self) -> Floats:
         """The standard error that puts each parameter on a ridge; infinite if none does.

@@ -15,6 +15,7 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.linear_algebra import solve_scaled
+from lvmodels.core.origins import recentre
 from lvmodels.core.parameterisation import (
     k_params,
     optimiser_parameterisation,
@@ -40,6 +41,8 @@ from lvmodels.integrate.refine import refine
 _ZERO, _EXACT_ZERO = 1e-6, 1e-10
 # A figure is real if it is this many times its error.
 _ABOVE_ERROR = 3
+# Directions within their error are null only if all real ones are this many times that error.
+_GAP = 10
 # A cluster with under this share of the usual information on a parameter says next to nothing,
 # unless the sample adds up to so many ordinary clusters' worth.
 _LEAST_SHARE, _LEAST_CLUSTERS = 2e-3, 3.0
@@ -105,7 +108,7 @@ def _clusters(problem: Problem) -> float:
 
 def generic_rank(problem: Problem) -> Rank:
     """The same every time."""
-    narrow, stands_for = narrowed(problem, np.random.default_rng(0))
+    narrow, stands_for = narrowed(recentre(problem).problem, np.random.default_rng(0))
     rank = _confirmed_rank(narrow)
     # A parameter moves with any that stands for it. Of those, the one that stands for fewest leads.
     breadth = np.where(stands_for & rank.moving, stands_for.sum(axis=0), np.inf)
@@ -185,7 +188,11 @@ class _Spectrum:
         self.errors = np.linalg.norm((scores - coarser) / lengths @ self.axes, axis=0)
         zero *= max(self.sizes[0], 1)
         self.real = self.sizes > np.maximum(zero, _ABOVE_ERROR * self.errors)
-        self.settled = bool((self.real | (self.sizes <= 10 * zero)).all())
+        doubtful = ~self.real & (self.sizes > 10 * zero)
+        self.settled = not doubtful.any()
+        # Where real directions fade into the error with no gap, the next are no sign of a defect.
+        faintest = self.sizes[self.real].min(initial=np.inf)
+        self.real |= doubtful & (faintest < _GAP * self.errors[doubtful].max(initial=0))
 
     def rank(self, jacobian: Floats, values: Floats) -> Rank:
         shares = unit_rows(jacobian) @ self.axes

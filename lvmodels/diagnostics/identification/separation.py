@@ -6,6 +6,7 @@ the data alone, however far the fit has gone.
 """
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -28,7 +29,7 @@ from lvmodels.diagnostics.identification.uncertainty import (
 )
 from lvmodels.estimate.fit import Fit
 
-Sparse = sparse.csr_array
+Sparse: TypeAlias = sparse.csr_array
 
 # Bounds are whitened and of length 1, so these are in units of a typical change in a predictor.
 _SLACK, _CLEARED = 1e-7, 1e-5

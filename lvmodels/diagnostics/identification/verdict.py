@@ -269,7 +269,8 @@ def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
             diagnosis, flat, undetermined = diagnose_fit(problem, fit)
         anchors = weak_anchors(problem, fit, undetermined)
     except (MemoryError, ValueError) as error:  # a finished fit is worth more than its check
-        message = f"Identification could not be checked: {error or 'too little memory'}"
+        reason = "too little memory." if isinstance(error, MemoryError) else error
+        message = f"Identification could not be checked: {reason}"
         unchecked = Verdict.of(design, none)._replace(status=UNCHECKED, flat_directions=[message])
         return fit, Findings(fit.information[:, :0], (), (message,)), unchecked
     causes = [one.cause for one in degeneracies if one.unbounded] + [
