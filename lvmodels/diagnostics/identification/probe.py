@@ -81,7 +81,7 @@ def _narrowed_predictor(
     mixing[:, own] = np.vstack([projections, random])
     columns = design @ mixing.T
     lengths = np.linalg.norm(columns, axis=0)
-    new = np.abs(np.linalg.qr(columns, mode="r").diagonal()) > _NO_SHARE * lengths
+    new = np.abs(np.diag(np.linalg.qr(columns, mode="r"))) > _NO_SHARE * lengths
     parts = np.abs(mixing[new][:, own]) * sizes
     stands_for[:, parameters] = False
     carriers = parameters[: new.sum()]

@@ -8,6 +8,7 @@ at a local maximum: items that are linear in each other, or an item with a value
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
@@ -15,6 +16,7 @@ from lvmodels.core.problem import Problem, Section, coefficient_matrices, predic
 from lvmodels.core.structure import Kind
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design
+from lvmodels.diagnostics.identification.uncertainty import unit_rows
 from lvmodels.display.labels import listed
 from lvmodels.estimate.fit import Fit
 
@@ -23,8 +25,8 @@ from lvmodels.estimate.fit import Fit
 _COLLAPSED, _ROUNDING = 1e-6, 1e-12
 # The least information that a spread at rounding gives, and the least score of a climb that gains.
 _VAST_INFORMATION, _STILL_GAINING = 1e18, 0.1
-# The variance that an exact relation leaves to standardised items, and the least part in one.
-_EXACT, _LEAST_PART = 1e-10, 1e-4
+# The variance that a candidate relation leaves to standardised items, and the least part in one.
+_NEARLY_EXACT, _LEAST_PART = 1e-10, 1e-4
 # A relation must hold for this many more subjects than it has items, so as not to be chance.
 _SPARE_SUBJECTS = 20
 # Relations are sought among this many subjects and as many more as items, then checked on all.
@@ -140,9 +142,9 @@ class _Search:
             items = [item for item in among if item in self._items]
             if not self._design.spec.wide or len(items) < 2:
                 continue
-            for relation in _relations(self._table(items, _FIRST_SUBJECTS + len(items))):
+            for relation in _candidates(self._table(items, _FIRST_SUBJECTS + len(items))):
                 related = [items[place] for place in relation]
-                if set(related) <= set(self._items) and _relations(self._table(related)):
+                if set(related) <= set(self._items) and _is_exact(self._table(related)):
                     self._add_relation(related)
 
     def _add_relation(self, items: list[int]) -> None:
@@ -216,32 +218,44 @@ class _Search:
         return bool(shared.any() and enough and self._can_vanish(items))
 
     def _table(self, items: list[int], most: int | None = None) -> Floats:
-        """(subjects, items): the first subjects that have all these items."""
+        """(subjects, items): the first subjects' responses on the scale of the link, or NaN."""
         subjects = self._design.problem.levels[-1].size
         table = np.full((min(subjects, most or subjects), len(items)), np.nan)
         for column, item in zip(table.T, items, strict=True):
             for section in self._items[item]:
                 kept = np.flatnonzero(section.unit[: len(table)] < len(table))
                 column[section.unit[kept]] = section.family.link_function(section.y[kept])
-        return table[~np.isnan(table).any(axis=1)]
+        return table
 
     def _names(self, items: list[int]) -> str:
         return listed([self._design.responses[item].label for item in items])
 
 
-def _relations(table: Floats) -> list[list[int]]:
-    """For each column that is linear in earlier ones, those and then itself."""
-    if len(table) < table.shape[1] + _SPARE_SUBJECTS:
-        return []
-    centred = table - table.mean(axis=0)
-    lengths = np.linalg.norm(centred, axis=0)
-    varying = np.flatnonzero(np.ptp(table, axis=0))
-    centred = centred[:, varying] / lengths[varying]
+def _candidates(table: Floats) -> list[list[int]]:
+    """Sets of columns whose last seems linear in the others."""
+    complete = table[~np.isnan(table).any(axis=1)]
+    if len(complete) < table.shape[1] + _SPARE_SUBJECTS:
+        # Too few subjects have every item, but enough may have any two.
+        correlations = pd.DataFrame(table).corr(min_periods=_SPARE_SUBJECTS).to_numpy()
+        return np.argwhere(np.triu(1 - correlations**2 < _NEARLY_EXACT, 1)).tolist()
+    varying = np.flatnonzero(np.ptp(complete, axis=0))
+    centred = unit_rows((complete - complete.mean(axis=0)).T[varying]).T
     # The ridge keeps a dependent column from spoiling the later ones.
-    factor = np.linalg.cholesky(centred.T @ centred + _EXACT / 1000 * np.eye(len(varying)))
-    dependent, relations = factor.diagonal() ** 2 < _EXACT, []
+    factor = np.linalg.cholesky(centred.T @ centred + _NEARLY_EXACT / 1000 * np.eye(len(varying)))
+    dependent, relations = factor.diagonal() ** 2 < _NEARLY_EXACT, []
     for column in np.flatnonzero(dependent):
         earlier = np.flatnonzero(~dependent[:column])
         parts = np.linalg.lstsq(centred[:, earlier], centred[:, column], rcond=None)[0]
         relations.append(varying[[*earlier[np.abs(parts) > _LEAST_PART], column]].tolist())
     return relations
+
+
+def _is_exact(table: Floats) -> bool:
+    """Whether the last column is linear in the others to rounding, wherever all are present."""
+    complete = table[~np.isnan(table).any(axis=1)]
+    centred = complete - complete.mean(axis=0)
+    others, last = unit_rows(centred.T[:-1]).T, centred[:, -1]
+    residuals = last - others @ np.linalg.lstsq(others, last, rcond=None)[0]
+    # A large mean costs any of the columns digits.
+    rounding = _ROUNDING * (np.abs(complete).max(axis=0) / centred.std(axis=0)).max()
+    return bool(residuals.std() <= rounding * last.std())

@@ -249,10 +249,6 @@ def model_identification(design: Design) -> Identification:
         return Identification(Verdict.of(design, diagnose_model(design.problem)))
 
 
-def check_fit(design: Design, fit: Fit) -> Findings:
-    return checked(design, fit)[1]
-
-
 def checked(design: Design, fit: Fit) -> tuple[Fit, Findings]:
     """The check that follows every fit. A fit that has no finite maximum has not converged."""
     return _examine(design, fit)[:2]
