@@ -5,6 +5,7 @@
 The reference owes nothing to the library's starts. For a Gaussian random intercept it is the
 profile over the variance ratio, computed here. For the rest it is the best of many climbs from
 values drawn without regard to the data's structure. ``--cache`` keeps those for another run.
+Linear mixed models are fitted by REML for odd seeds, and by maximum likelihood for even ones.
 """
 
 import argparse
@@ -168,15 +169,16 @@ def trial(seed, known):
     kind, rng = ROTA[seed % len(ROTA)], np.random.default_rng(seed)
     build, _, climbs = KINDS[kind]
     (model, frame), began = build(rng), time.process_time()
-    results = model.fit()
+    restricted = "g" in frame and kind.startswith("Gaussian") and seed % 2 == 1
+    results = model.fit(reml=restricted)
     seconds, fit = time.process_time() - began, results._estimate.maximum
     if climbs:
-        key = f"{seed}{' restricted' * bool(fit.options.terms)}"
+        key = f"{seed}{' restricted' * restricted}"
         if key not in known:
             known[key] = blind_search(fit, model._design.problem, climbs, rng)
         shortfall = known[key] - fit.criterion
     else:
-        shortfall = profile_shortfall(results, frame, bool(fit.options.terms))
+        shortfall = profile_shortfall(results, frame, restricted)
     if shortfall > LOWER:
         print(f"seed {seed} ({kind}): {shortfall:.2f} lower, starts: {len(fit.start_loglikes)}")
     return {

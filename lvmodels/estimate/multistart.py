@@ -11,7 +11,6 @@ from lvmodels.arrays import Floats
 from lvmodels.core.clusters import sample_clusters
 from lvmodels.core.parameterisation import k_params
 from lvmodels.core.prepare import Prepared
-from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.ascent import Ascent, Progress
 from lvmodels.estimate.criterion import Criterion
@@ -19,9 +18,9 @@ from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import objective_about
 from lvmodels.estimate.refinement import finish_accurately
-from lvmodels.estimate.starts.values import Starts, complete_start, random_start
+from lvmodels.estimate.starts.values import Starts, complete_start
 from lvmodels.integrate.choice import Integrators
-from lvmodels.integrate.integrator import FREE_WORK, MODEST_WORK, Integrator, is_cheap
+from lvmodels.integrate.integrator import CHEAP_WORK, FREE_WORK, MODEST_WORK, Integrator, is_cheap
 from lvmodels.parallel import map_jobs
 
 Outcome = TypeVar("Outcome")
@@ -38,8 +37,9 @@ _PATIENCE, _RECENT_STEPS = 20, 4
 _CLASS_STARTS, _FACTOR_STARTS = (20, 60), 8
 # Other models get as many starts as have this much work in one pass of each, within these limits.
 _SEARCH_WORK, _MOST_STARTS = 8e6, (3, 40)
-# The `Starts.doubt` that calls for a search. Sound factors mostly have under 0.2.
-_DOUBT_IF_MODEST, _DOUBT_IF_DEAR = 0.25, 0.6
+# The `Starts.doubt` that calls for a search, by the most work in a pass: a rival factor of under
+# half the strength seldom wins, so it is tried only where that costs little.
+_LEAST_DOUBT = {CHEAP_WORK: 0.18, MODEST_WORK: 0.3, np.inf: 0.6}
 # With no more units than this for each parameter, chance alone makes other maxima.
 _FEW_UNITS = 5
 
@@ -102,7 +102,7 @@ class Search:
             return self._best(*_CLASS_STARTS)
         if structure.mixtures or not structure.variables:
             return None
-        least_doubt = _DOUBT_IF_MODEST if rule.work <= MODEST_WORK else _DOUBT_IF_DEAR
+        least_doubt = next(doubt for work, doubt in _LEAST_DOUBT.items() if rule.work <= work)
         if self._is_prone() or self._starts.doubt() > least_doubt:
             return self._best(*self._affordable())
         return None
@@ -182,63 +182,6 @@ class Search:
                 wanted = min(tried + each // 2, most)
         self.reached = tuple(value * scale for value in reached)
         return ranking.best
-
-
-def starts_from(problem: Problem, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
-    """The first values, and then random ones without end."""
-    yield first
-    while True:
-        yield random_start(problem, first, rng)
-
-
-def default_starts(problem: Problem, rule: Integrator) -> list[int]:
-    """Batches of starts. Later ones run only until the best maximum has been reached twice."""
-    if any(mixture.classes > 1 for mixture in problem.structure.mixtures):
-        return [20, 10, 10, 10, 10]
-    if problem.structure.exploratory is None:
-        return [1]
-    # Other maxima turn up mostly in small samples.
-    is_small = problem.clusters.size <= 5 * k_params(problem.structure)
-    if is_small and not rule.exact and rule.work <= MODEST_WORK:
-        return [10]
-    return [3, 3] if is_cheap(rule) else [1]
-
-
-def try_starts(
-    whole: "Climbs", starts: Iterator[Floats], batches: list[int], progress: Progress | None
-) -> tuple[Attempt | None, tuple[float, ...]]:
-    """The best attempt, and the value of the criterion that each reached.
-
-    On large data the starts first climb on a sample. Those that end together there go on as one.
-    """
-    sample, scale = whole.on_sample(), whole.prepared.weight_scale
-    ranking, reached = Ranking[Attempt](SAME_MAXIMUM / 10), list[float]()
-
-    def note(attempt: Attempt | None) -> None:
-        if attempt is None:
-            return
-        reached.append(attempt.value * scale)
-        ranking.add(attempt, attempt.value)
-        if progress:
-            progress(max(reached), f"best of {len(reached)} starts")
-
-    # What became, on all the data, of each maximum of the sample.
-    followed: dict[float, Attempt | None] = {}
-    for count in batches:
-        batch = list(islice(starts, count))
-        if sample is None:
-            map_jobs(whole.attempt, batch, done=note)
-        else:
-            screened = filter(None, map_jobs(sample.attempt, batch))
-            for attempt in sorted(screened, key=lambda each: -each.value):
-                key = next((k for k in followed if abs(k - attempt.value) < SAME_MAXIMUM), None)
-                if key is None:
-                    key = attempt.value
-                    followed[key] = whole.follow(attempt, ranking.value)
-                note(followed[key])
-        if sum(each > max(reached) - SAME_MAXIMUM * scale for each in reached) > 1:
-            break
-    return ranking.best, tuple(reached)
 
 
 class Climbs:

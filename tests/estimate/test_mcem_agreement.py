@@ -152,7 +152,10 @@ def test_sampling_weights_above_the_latent_level_give_the_sandwich():
     assert list(model(512).fit_mcem(rng=0).bse) == pytest.approx(list(found.bse), rel=1e-3)
 
 
-@pytest.mark.parametrize("schedule", [{}, {"iterations": 14, "draws": 32, "average_last": 8}])
+@pytest.mark.parametrize(
+    "schedule",
+    [{}, {"iterations": 14, "draws": 32, "average_last": 8}, {"iterations": 120, "draws": 8}],
+)
 def test_mc_se_is_the_spread_over_seeds(schedule):
     data, eta, rng = clustered(150, 4, sd=2)
     data["y"] = rng.random(len(data)) < expit(eta)

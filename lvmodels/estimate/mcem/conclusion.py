@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import canonical_matrix
@@ -32,6 +33,8 @@ _FLAT, _WEAK = 0.25, 2.0
 _WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1
 # For a Monte Carlo standard error that is good to 7%.
 _FEWEST_DEGREES_OF_FREEDOM = 100
+# So many iterates make so many batches, each long enough to outlast their correlation.
+_LONG_STRETCH, _BATCHES = 60, 10
 # An SD this small is tried at zero, and stays there if that loses this little log-likelihood.
 _NEAR, _NEAR_IN_SE, _MOST_LOSS = 0.1, 0.5, 0.02
 # The same where the loss is known without noise.
@@ -90,11 +93,18 @@ class Conclusion:
     def monte_carlo_covariance(self) -> Floats:
         """The covariance of the estimate over runs with other draws.
 
-        What the noise of the score implies for an average of Newton's steps misses the extra noise
-        of cheap E-steps, and the iterates' own scatter misses their correlation. Over repeated
-        runs each proves about half of the truth, so they are added.
+        A long run shows it in the overlapping batch means of its second half. In a short one, what
+        the noise of the score implies for an average of Newton's steps misses the extra noise of
+        cheap E-steps, and the iterates' own scatter misses their correlation. Over repeated runs
+        each proves about half of the truth, so they are added.
         """
         weight, count = self._chain.sampler.weight, len(self.window)
+        stretch = self.iterates[-max(count, len(self.iterates) // 2) :]
+        if len(stretch) >= _LONG_STRETCH and stretch[0].draws == stretch[-1].draws:
+            points, size = np.array([it.x for it in stretch]), min(count, len(stretch) // _BATCHES)
+            deviations = _Average(self.objective, points, self._chain.information).deviations
+            means = sliding_window_view(deviations, size, axis=0).mean(axis=-1)
+            return means.T @ means / len(means) * size / count / (1 - size / len(stretch))
         variances = [iterate.score_variance for iterate in self.window]
         # Each cluster gives one degree of freedom, so a few clusters need a few more E-steps.
         clusters = np.square(weight).sum() ** 2 / (weight**4).sum()
@@ -103,7 +113,8 @@ class Conclusion:
                 variances += [found.spread.score_variance] * count
         inverse = self.local.covariance
         implied = inverse @ np.mean(variances, axis=0) @ inverse
-        scatter = self._average.scatter if count > 1 else implied
+        deviations = self._average.deviations
+        scatter = deviations.T @ deviations / (count - 1) if count > 1 else implied
         return (implied + scatter) / count
 
     @property
@@ -253,9 +264,8 @@ class _Average:
         thetas = objective.origin + np.asarray(points) @ objective.basis.T
         thetas = np.where(unsigned, np.copysign(thetas, thetas[-1]), thetas)
         self._theta = thetas.mean(axis=0)
-        deviations = (thetas - self._theta) @ self._moves.T
-        #: The covariance of the iterates.
-        self.scatter = deviations.T @ deviations / max(len(points) - 1, 1)
+        #: Of each iterate from the mean.
+        self.deviations = (thetas - self._theta) @ self._moves.T
         self._zero: Bools = (
             is_sd
             & (np.abs(self._bending(information)) < _NEAR_IN_SE**2)
