@@ -2,6 +2,7 @@
 
 from copy import copy
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, Self
 
 import pandas as pd
@@ -9,7 +10,7 @@ from statsmodels.base.model import GenericLikelihoodModelResults
 
 from lvmodels import storage
 from lvmodels.api import saving
-from lvmodels.api.delegation import attribute, method
+from lvmodels.api.delegation import attribute, method, unavailable
 from lvmodels.core.structure import Kind
 from lvmodels.diagnostics import comparison, goodness, moment_matching
 from lvmodels.diagnostics.identification import verdict
@@ -21,7 +22,8 @@ from lvmodels.inference import profile as profiles
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.reference import NORMAL
 from lvmodels.inference.wald import summary_frame, wald_of_params
-from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores
+from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores, terms
+from lvmodels.predict import marginal_means as means
 from lvmodels.report import summary as summaries
 from lvmodels.report import trace as traces
 from lvmodels.resample import bootstrap as bootstraps
@@ -60,6 +62,12 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
         """The model that was fitted."""
         return self._model._naming(self._estimate.parameters.param_names)
 
+    @property
+    def _results(self) -> Any:
+        """Where statsmodels' MICE looks for the estimates without their labels."""
+        covariance = self._estimate.cov_params
+        return SimpleNamespace(params=self.params.to_numpy(), cov_params=covariance.copy)
+
     # ---- Estimates
 
     @cached_property
@@ -74,7 +82,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
 
     @cached_property
     def tvalues(self) -> pd.Series:
-        """t or z statistics; NaN for SDs and dispersions, for which zero is the edge of the range."""
+        """t or z statistics; NaN for SDs and dispersions, whose range ends at zero."""
         return self._estimate.parameters.labelled(wald_of_params(self._estimate).statistics)
 
     @cached_property
@@ -122,6 +130,8 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     exp_params = method(derived.exp_params)
     delta_method = method(derived.delta_method)
     summary_frame = method(summary_frame)
+    get_nlfun = unavailable("use delta_method(function) for a function of the parameters")
+    initialize = unavailable("results never change. Fit the model again")
     summary = method(summaries.summary)
 
     # ---- The fit as a whole
@@ -203,9 +213,9 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     covjac = attribute(hypotheses.covjac)
     covjhj = attribute(hypotheses.covjhj)
     t_test = method(hypotheses.t_test)
-    t_test_pairwise = method(hypotheses.t_test_pairwise)
+    t_test_pairwise = method(terms.t_test_pairwise)
     wald_test = method(hypotheses.wald_test)
-    wald_test_terms = method(hypotheses.wald_test_terms)
+    wald_test_terms = method(terms.wald_test_terms)
     profile = method(profiles.profile)
     compare_lr_test = method(comparison.compare_lr_test)
 
@@ -220,6 +230,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     resid_deviance = attribute(predictions.resid_deviance)
     resid_anscombe = attribute(predictions.resid_anscombe)
     get_margeff = method(margins.get_margeff)
+    marginal_means = method(means.marginal_means)
     plot_prediction = method(curves.plot_prediction)
     icc = method(intraclass.icc)
 

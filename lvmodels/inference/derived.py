@@ -161,8 +161,8 @@ def delta_method(
         )
         gradients = estimate.parameters.widen(gradients)
         functions = wald(estimate, found.to_numpy(), gradients, _SCALES[scale])
-    inside = np.delete(gradients, estimate.fit.boundary, axis=1).any(axis=1)
-    functions.errors[gradients.any(axis=1) & ~inside] = np.nan
+    if len(estimate.fit.boundary):  # a function that is flat there is not thereby known exactly
+        functions.errors[~np.delete(gradients, estimate.fit.boundary, axis=1).any(axis=1)] = np.nan
     return functions.table(found.index, alpha)
 
 

@@ -1,20 +1,11 @@
 """statsmodels' Wald tests and covariances, made to survive NaN standard errors and any units."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
-from itertools import combinations
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from patsy import DesignInfo
-from statsmodels.stats.contrast import (
-    ContrastResults,
-    MultiCompResult,
-    WaldTestResults,
-    t_test_multi,
-)
+from statsmodels.stats.contrast import ContrastResults, WaldTestResults
 from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Floats
@@ -24,10 +15,10 @@ from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.exceptions import warn
 from lvmodels.inference.covariance import inverse_information
 from lvmodels.inference.estimate import Estimate, cached
+from lvmodels.inference.reference import AS_NORMAL
 from lvmodels.inference.wald import CANCELLED, delta_of_values
 from lvmodels.parallel import threads
 from lvmodels.spec.constraints import equality_matrix
-from lvmodels.text import label_text
 
 # Hypotheses whose estimates correlate more closely than this count as one.
 _REDUNDANT = 1e-10
@@ -65,7 +56,7 @@ def cov_params(
 def t_test(
     estimate: Estimate, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None
 ) -> ContrastResults:
-    """A z test of each linear hypothesis.
+    """A t test of each linear hypothesis, or a z test where the fit's reference is normal.
 
     Parameters
     ----------
@@ -75,14 +66,16 @@ def t_test(
     cov_p : array_like, optional
         A covariance to use in place of `cov_params`.
     use_t : bool, optional
-        Refer the statistics to Student's t with `df_resid` degrees of freedom.
+        False gives z tests. True gives t tests, on `df_resid` if the fit has no others.
     """
     matrix, constants = _hypotheses(estimate, r_matrix)
     effect = matrix @ estimate.params.to_numpy()
     errors = _contrast_errors(estimate, matrix, cov_p)
     statistic = (effect - constants) / np.where(errors > 0, errors, np.nan)
-    df = estimate.df_resid if use_t else _degrees_of_freedom(estimate, matrix)
-    if np.isfinite(df).all():
+    gradients = estimate.parameters.widen(matrix).T
+    df = _reference(estimate, delta_of_values(estimate).degrees_of_freedom(gradients), use_t)
+    if np.isfinite(df).any():
+        df = np.minimum(np.ravel(df)[0] if len(np.unique(df)) == 1 else df, AS_NORMAL)
         return ContrastResults(t=statistic, effect=effect, sd=errors, df_denom=df)
     return ContrastResults(
         statistic=statistic,
@@ -102,105 +95,32 @@ def wald_test(
     df_constraints: int | None = None,
     scalar: bool = True,
 ) -> ContrastResults:
-    """A joint chi-squared test of linear hypotheses, written as for `t_test`.
+    """A joint F test of linear hypotheses, or a chi-squared one where the reference is normal.
 
-    The other arguments are statsmodels'.
+    They are written as for `t_test`, and ``use_f`` acts as ``use_t`` does there. The other
+    arguments are statsmodels'. More hypotheses than a sandwich's clusters support are refused.
     """
     matrix, constants = _hypotheses(estimate, r_matrix)
-    gap = matrix @ estimate.params.to_numpy() - constants
-    rank = len(gap)
-    if invcov is None:
-        invcov, rank = _contrast_precision(estimate, matrix, cov_p)
-    if rank < len(gap):
-        warn(f"Only {rank} of the {len(gap)} hypotheses are independent.", ValueWarning)
-    statistic = gap @ invcov @ gap
-    statistic = float(statistic) if scalar else np.reshape(statistic, (1, 1))
-    df = estimate.df_resid if use_f else _degrees_of_freedom(estimate, matrix, joint=True)
-    return _joint_test(statistic, df_constraints or rank, df)
+    test, rank = _joint_test(estimate, matrix, constants, cov_p, invcov, use_f, df_constraints)
+    if rank < len(matrix):
+        warn(f"Only {rank} of the {len(matrix)} hypotheses are independent.", ValueWarning)
+    if not scalar:
+        test.statistic = np.reshape(test.statistic, (1, 1))
+        vars(test).update({"fvalue": test.statistic} if test.distribution == "F" else {})
+    return test
 
 
-def wald_test_terms(
-    estimate: Estimate,
-    skip_single: bool = False,
-    extra_constraints: Iterable[tuple[str, Any]] | None = None,
-    combine_terms: Iterable[str] | None = None,
-    scalar: bool = True,
-) -> WaldTestResults:
-    """A Wald test of each term of the formula, over all items or categories together.
-
-    Parameters
-    ----------
-    skip_single : bool
-        Leave out terms with one coefficient.
-    extra_constraints : list of (name, hypotheses), optional
-        Further tests, written as for `t_test`.
-    combine_terms : list of str, optional
-        For each, a joint test of every term whose name contains it.
-    scalar : bool
-        Has no effect: the table always holds numbers.
-    """
-    identity = np.eye(len(estimate.parameters.names))[:, estimate.parameters.estimated]
-    terms = {name: identity[numbers] for name, numbers in estimate.parameters.terms.items()}
-    terms = {name: rows[rows.any(axis=1)] for name, rows in terms.items() if rows.any()}
-    tests = {name: rows for name, rows in terms.items() if len(rows) > skip_single}
-    named = list(tests.items())
-    for part in combine_terms or ():
-        matching = [rows for name, rows in terms.items() if part in name]
-        if not matching:
-            raise ValueError(f"combine_terms: no term contains {part!r}. Use {list(terms)}.")
-        named.append((part, np.vstack(matching)))
-    named += extra_constraints or ()
+def table_of_tests(estimate: Estimate, named: list[tuple[str, Any]]) -> WaldTestResults:
+    """A joint test of each set of hypotheses, in which tied coefficients count once."""
     table = pd.DataFrame(
-        [_term_test(estimate, hypotheses) for _, hypotheses in named],
+        [_table_row(estimate, *one) for one in named],
         index=[name for name, _ in named],
-        columns=["statistic", "pvalue", "df_constraint"],
+        columns=["statistic", "pvalue", "df_constraint", "df_denom"],
     )
-    return WaldTestResults(None, "chi2", None, table=table)
-
-
-def t_test_pairwise(
-    estimate: Estimate,
-    term_name: str,
-    method: str | list[str] = "hs",
-    alpha: float = 0.05,
-    factor_labels: Sequence[str] | None = None,
-) -> MultiCompResult:
-    """Compare each pair of a categorical term's levels, within each item or category.
-
-    The arguments are statsmodels': ``method`` corrects the p-values for their number. The
-    table is the ``result_frame`` of what is returned.
-    """
-    coding, listing = estimate.design.level_coding(term_name), estimate.parameters
-    labels = list(map(label_text, coding.index if factor_labels is None else factor_labels))
-    if len(labels) != len(coding):
-        raise ValueError(f"factor_labels must name each of {list(coding.index)}.")
-    parameters = estimate.design.problem.structure.parameters
-    effects: dict[str, Floats] = {}  # (levels, parameters), for each item and class by its prefix
-    for number in listing.terms[term_name]:
-        parameter = parameters[number]
-        prefix = parameter.name.removesuffix(str(parameter.column))
-        own = effects.setdefault(prefix, np.zeros((len(coding), len(parameters))))
-        own[:, number] = coding[parameter.column]
-    pairs = list(combinations(range(len(coding)), 2))
-    matrix = np.array([own[b] - own[a] for own in effects.values() for a, b in pairs])
-    if (matrix @ np.nan_to_num(estimate.design.problem.structure.restrictions.fixed)).any():
-        raise ValueError(f"Constraints fix part of {term_name!r}. Compare levels with t_test.")
-    matrix = matrix[:, listing.estimated]
-    names = [f"{prefix}{labels[b]}-{labels[a]}" for prefix in effects for a, b in pairs]
-    table = t_test_multi(
-        SimpleNamespace(t_test=partial(t_test, estimate)),
-        matrix,
-        method,
-        alpha,
-        contrast_names=names,
-    )
-    return MultiCompResult(
-        result_frame=table,
-        contrasts=matrix,
-        term=term_name,
-        contrast_labels=names,
-        term_encoding_matrix=coding.to_numpy(),
-    )
+    if np.isfinite(table["df_denom"].astype(float)).any():
+        table.loc[np.isinf(table["df_denom"]), "statistic"] /= table["df_constraint"]
+        return WaldTestResults(None, "F", None, table=table)
+    return WaldTestResults(None, "chi2", None, table=table.drop(columns="df_denom"))
 
 
 def covjac(estimate: Estimate) -> Floats:
@@ -228,26 +148,75 @@ def _outer_product(estimate: Estimate) -> Floats:
     return (scores.T / unit_frequencies(problem.clusters)) @ scores
 
 
-def _term_test(estimate: Estimate, hypotheses: Any) -> tuple[float, float, int]:
-    """Tied coefficients count once, without a warning."""
+def _table_row(estimate: Estimate, name: str, hypotheses: Any) -> tuple[float, float, int, float]:
+    if isinstance(hypotheses, tuple) and not np.size(hypotheses[0]):
+        return np.nan, np.nan, 0, np.nan
     matrix, constants = _hypotheses(estimate, hypotheses)
     if np.isnan(_contrast_errors(estimate, matrix, None)).any():
-        return np.nan, np.nan, len(matrix)
-    gap = matrix @ estimate.params.to_numpy() - constants
-    precision, rank = _contrast_precision(estimate, matrix, None)
-    df = _degrees_of_freedom(estimate, matrix, joint=True)
-    test = _joint_test(gap @ precision @ gap, rank, df)
-    return float(test.statistic), float(test.pvalue), rank
+        return np.nan, np.nan, len(matrix), np.nan
+    try:
+        test, rank = _joint_test(estimate, matrix, constants)
+    except _TooFewClusters as error:
+        warn(f"{name!r} is not tested. {error}", ValueWarning)
+        return np.nan, np.nan, len(matrix), np.nan
+    df = test.df_denom if test.distribution == "F" else np.inf
+    return float(test.statistic), float(test.pvalue), rank, df
 
 
-def _degrees_of_freedom(estimate: Estimate, matrix: Floats, joint: bool = False) -> Any:
-    return delta_of_values(estimate).degrees_of_freedom(estimate.parameters.widen(matrix).T, joint)
+def _reference(estimate: Estimate, df: Any, finite: bool | None) -> Any:
+    """The fit's degrees of freedom, unless ``use_t`` or ``use_f`` asks for the other kind."""
+    if finite is None:
+        return df
+    return np.where(np.isinf(df), estimate.df_resid, df)[()] if finite else np.inf
 
 
-def _joint_test(chi_squared: Any, rank: int, df: float) -> ContrastResults:
-    if np.isfinite(df):
-        return ContrastResults(F=chi_squared / rank, df_denom=df, df_num=rank)
-    return ContrastResults(statistic=chi_squared, df_denom=rank, distribution="chi2")
+def _joint_test(
+    estimate: Estimate,
+    matrix: Floats,
+    constants: Floats,
+    cov_p: Any = None,
+    invcov: Any = None,
+    use_f: bool | None = None,
+    df_constraints: int | None = None,
+) -> tuple[ContrastResults, int]:
+    """The test, and how many of the hypotheses are independent."""
+    gap, rank = matrix @ estimate.params.to_numpy() - constants, len(matrix)
+    own_covariance = cov_p is None and invcov is None
+    if invcov is None:
+        _check_errors(estimate, matrix, cov_p)
+        whitening = _whitening(estimate, matrix, cov_p)
+        invcov, rank = whitening.T @ whitening, len(whitening)
+        if own_covariance and estimate.request.by_cluster:
+            _check_clusters(estimate, matrix, rank)
+        if not rank:
+            raise ValueError("The model's constraints already decide these hypotheses.")
+        matrix = matrix if rank == len(matrix) else whitening @ matrix
+    chi_squared, count = float(gap @ invcov @ gap), df_constraints or rank
+    delta, gradients = delta_of_values(estimate), estimate.parameters.widen(matrix).T
+    df, scale = delta.joint_reference(gradients)
+    df = _reference(estimate, df, use_f)
+    if np.isinf(df):
+        return ContrastResults(statistic=chi_squared, df_denom=count, distribution="chi2"), rank
+    return ContrastResults(F=scale * chi_squared / count, df_denom=float(df), df_num=count), rank
+
+
+class _TooFewClusters(ValueError):
+    pass
+
+
+def _check_clusters(estimate: Estimate, matrix: Floats, rank: int) -> None:
+    """A sandwich may lack directions that the model has, and those must not drop out unseen."""
+    slopes = np.nan_to_num(estimate.fit.jacobian[estimate.parameters.estimated])
+    plain = (
+        slopes @ inverse_information(estimate.fit.information, estimate.findings.flat) @ slopes.T
+    )
+    needed, most = len(_whitening(estimate, matrix, plain)), min(rank, estimate.request.df)
+    if needed > most:
+        raise _TooFewClusters(
+            f"The test has {needed} constraints, but the sandwich over {estimate.request.units} "
+            f"supports only {most:.0f} of them. Test fewer at once, or use more clusters or "
+            "cov_type='nonrobust'."
+        )
 
 
 def _hypotheses(estimate: Estimate, hypotheses: Any) -> tuple[Floats, Floats]:
@@ -273,25 +242,28 @@ def _hypotheses(estimate: Estimate, hypotheses: Any) -> tuple[Floats, Floats]:
 
 def _contrast_errors(estimate: Estimate, matrix: Floats, cov_p: Any) -> Floats:
     """Standard errors, exactly zero for what the model's constraints already impose."""
-    variances = np.diag(cov_params(estimate, matrix, cov_p=cov_p))
-    parts = np.nan_to_num(np.diag(cov_params(estimate, cov_p=cov_p)))
+    full = np.asarray(cov_params(estimate, cov_p=cov_p))
+    variances = ((matrix @ np.nan_to_num(full)) * matrix).sum(axis=1)
+    variances[matrix[:, np.isnan(np.diag(full))].any(axis=1)] = np.nan
+    parts = np.nan_to_num(np.diag(full))
     imposed = variances <= CANCELLED * (matrix**2 @ parts)
     return np.sqrt(np.where(imposed, 0, variances))
 
 
-def _contrast_precision(estimate: Estimate, matrix: Floats, cov_p: Any) -> tuple[Floats, int]:
-    errors = _contrast_errors(estimate, matrix, cov_p)
-    if np.isnan(errors).any():
+def _check_errors(estimate: Estimate, matrix: Floats, cov_p: Any) -> None:
+    if np.isnan(_contrast_errors(estimate, matrix, cov_p)).any():
         names = list(estimate.parameters.index[matrix.any(axis=0) & estimate.bse.isna().to_numpy()])
         raise ValueError(
             f"A Wald test needs standard errors, and {names} have none; the summary says why. "
             "Use compare_lr_test or profile."
         )
-    if not errors.any():
-        raise ValueError("The model's constraints already decide these hypotheses.")
+
+
+def _whitening(estimate: Estimate, matrix: Floats, cov_p: Any) -> Floats:
+    """(rank, hypotheses): combinations whose estimates are uncorrelated, with unit variance."""
+    errors = _contrast_errors(estimate, matrix, cov_p)
     # Correlations, unlike covariances, have a rank that does not depend on units.
     weights = np.divide(1, errors, out=np.zeros_like(errors), where=errors > 0)
     sizes, axes = np.linalg.eigh(cov_params(estimate, matrix * weights[:, None], cov_p=cov_p))
     kept = sizes > _REDUNDANT
-    axes = axes[:, kept] * weights[:, None]
-    return (axes / sizes[kept]) @ axes.T, int(kept.sum())
+    return (axes[:, kept] / np.sqrt(sizes[kept])).T * weights

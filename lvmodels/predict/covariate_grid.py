@@ -15,11 +15,11 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.weights import unit_weights
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import covariate_columns
-from lvmodels.families.readouts import Readout
+from lvmodels.families.readouts import Linear, Readout
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald, wald
 from lvmodels.predict.prior import PriorAverage
-from lvmodels.predict.rows import PredictionTable, PriorRows, refuse_posterior
+from lvmodels.predict.rows import PredictionTable, PriorRows, is_posterior
 from lvmodels.text import suggestion
 
 
@@ -107,16 +107,24 @@ class GridPredictions:
         Of each quantity.
     labels : dict
         Under "item" and "category", where they are needed, the label of each quantity.
+
+    An ordinal location has no origin of its own; ``from_cuts`` measures it from the mean cut.
     """
 
-    def __init__(self, estimate: Estimate, which: str, latent: Any, method: str) -> None:
-        refuse_posterior(latent, method)
+    def __init__(
+        self, estimate: Estimate, which: str, latent: Any, method: str, from_cuts: bool = False
+    ) -> None:
+        if is_posterior(latent):
+            raise ValueError(
+                f"{method} has no latent='posterior': it averages over rows whose clusters are not "
+                "known. Use 'marginal', 'zero' or given values, or get_prediction() for clusters."
+            )
         if np.ndim(latent) == 2 and len(latent) > 1:
             raise ValueError(
                 f"{method} takes one row of values as latent, but got {len(latent):,}."
             )
         self._estimate, self.which, self._latent = estimate, which, latent
-        design = estimate.design
+        design, self._from_cuts = estimate.design, from_cuts and which == "linear"
         self.covariates = covariate_columns(design)
         self.covariates.pop(design.spec.item or "", None)
         table = PredictionTable(design, which)
@@ -156,7 +164,13 @@ class GridPredictions:
                     matrix = sparse.csc_array(entries, shape=(cells, prior.cases))
                 summing.append(matrix)
                 count[:, place] += np.bincount(grid.cell[own], grid.weights[own], cells)
-            sums, jacobian = _sum_cases(prior, output.readout, summing, logs), prior.jacobian
+            cuts = output.response.family.n_cuts * self._from_cuts
+            if cuts:
+                sums = _sum_cases(prior, Linear(1 + cuts), summing * (1 + cuts), logs)
+                sums = sums[:1] - sums[1:].mean(axis=0)
+            else:
+                sums = _sum_cases(prior, output.readout, summing, logs)
+            jacobian = prior.jacobian
             for place, own in zip(places, sums, strict=True):
                 total[:, place] += np.hstack([own[:, :1], own[:, 1:] @ jacobian])
         with np.errstate(invalid="ignore"):

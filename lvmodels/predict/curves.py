@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
+from lvmodels.data.records import Response
 from lvmodels.design.design import CovariateUse
 from lvmodels.display.figures import add_legend, panels
 from lvmodels.families import Support
@@ -20,11 +21,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_POINTS, _MOST_CURVES, _MOST_PANELS = 41, 10, 24
+_POINTS, MOST_CURVES, MOST_PANELS = 41, 10, 24
 # A numeric covariate with no more values than these is shown as categories.
 _FEW_POINTS, _FEW_CURVES = 2, 6
 # Other covariates are averaged over no more than this many of their combinations.
 _MOST_ROWS = 2000
+_MOST_LETTERS = 60  # along an axis, before its labels are turned
 
 
 def plot_prediction(
@@ -71,9 +73,9 @@ def plot_prediction(
     if not discrete:
         points = list(np.linspace(grid.frame[x].min(), grid.frame[x].max(), _POINTS))
     groups = [None] if by is None else _values(grid.frame[by], covariates[by], _FEW_CURVES)[0]
-    if len(groups) > _MOST_CURVES:
+    if len(groups) > MOST_CURVES:
         raise ValueError(
-            f"by={by!r} has {len(groups)} levels, and the limit is {_MOST_CURVES} curves. "
+            f"by={by!r} has {len(groups)} levels, and the limit is {MOST_CURVES} curves. "
             "Use get_prediction() to draw your own."
         )
 
@@ -147,57 +149,66 @@ class _Curves:
                 apart = self.by is not None and labels.count(item) > 1
                 title = f"{item}: {self._category(key)}" if apart else item
                 by_panel.setdefault(title, []).append(key)
-        if len(by_panel) > _MOST_PANELS:
+        if len(by_panel) > MOST_PANELS:
             raise ValueError(
                 f"The plot would have {len(by_panel)} panels ({listing(by_panel, 3)}), and the "
-                f"limit is {_MOST_PANELS}. Choose some with items=."
+                f"limit is {MOST_PANELS}. Choose some with items=."
             )
         alone = len(by_panel) == 1 or ax is not None
         figure, axes = panels(
             ax, len(by_panel), (6, 4) if alone else (3.6, 3), 2 if len(by_panel) == 4 else 3
         )
         for panel, (title, keys) in zip(axes, by_panel.items(), strict=False):
+            legend: str | None
             if len(keys) > 1:
-                self._panel(
-                    panel, self.means[keys, 0], [self._category(key) for key in keys], title
-                )
+                curves, names, legend = self.means[keys, 0], list(map(self._category, keys)), title
             else:
                 names = [f"{g:.4g}" if isinstance(g, float) else str(g) for g in self.groups]
-                self._panel(
-                    panel, self.means[keys[0]], names, self.by if panel is axes[0] else None
-                )
-            panel.set_ylabel(self._quantity(keys[0], title), parse_math=False)
+                curves, legend = self.means[keys[0]], self.by if panel is axes[0] else None
+            draw_curves(panel, curves, self.x, self.points, names, legend, self.discrete)
+            which, response = self.predictions.which, self.predictions.responses[keys[0]]
+            panel.set_ylabel(quantity_text(which, response, title), parse_math=False)
         return figure
 
     def _category(self, key: int) -> str:
         labels = self.predictions.labels
         return label_text(labels.get("category", labels.get("item", []))[key])
 
-    def _quantity(self, key: int, name: str) -> str:
-        which, response = self.predictions.which, self.predictions.responses[key]
-        if which == "linear":
-            return f"linear predictor of {name}"
-        if which == "mean" and response.family.support is Support.SUCCESSES:
-            return f"probability of {name}" + f" = {response.event}" * bool(response.categories)
-        categorical = which == "prob" or response.family.support is Support.UNORDERED
-        return f"{'probability' if categorical else 'mean'} of {name}"
 
-    def _panel(self, ax: "Axes", curves: Floats, names: list[str], legend: str | None) -> None:
-        handles = []
-        for number, (mean, lower, upper) in enumerate(curves.swapaxes(1, 2)):
-            if self.discrete:
-                places = np.arange(len(mean)) + 0.4 * ((number + 0.5) / len(curves) - 0.5)
-                (line,) = ax.plot(places, mean, "o")
-                ax.vlines(places, lower, upper, color=line.get_color())
-            else:
-                (line,) = ax.plot(self.points, mean)
-                ax.fill_between(self.points, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
-            handles.append(line)
-        if self.discrete:
-            ax.set_xticks(
-                range(len(self.points)), list(map(label_text, self.points)), parse_math=False
-            )
-            ax.set_xlim(-0.5, len(self.points) - 0.5 + 0.5 * (legend is not None))
-        ax.set_xlabel(self.x, parse_math=False)
-        if legend is not None:
-            add_legend(ax, handles, names, title=legend)
+def quantity_text(which: str, response: Response, name: str) -> str:
+    if which == "linear" and not response.family.normal:
+        return f"linear predictor of {name}"
+    if which == "mean" and response.family.support is Support.SUCCESSES:
+        return f"probability of {name}" + f" = {response.event}" * bool(response.categories)
+    unordered = response.family.support in (Support.UNORDERED, Support.ALTERNATIVES)
+    return f"{'probability' if which == 'prob' or unordered else 'mean'} of {name}"
+
+
+def draw_curves(
+    ax: "Axes",
+    curves: Floats,
+    x: str,
+    points: list[Any],
+    names: list[str],
+    legend: str | None,
+    discrete: bool,
+) -> None:
+    """(curves, points, 3) means with their limits, as bands or as points with bars."""
+    handles = []
+    for number, (mean, lower, upper) in enumerate(curves.swapaxes(1, 2)):
+        if discrete:
+            places = np.arange(len(mean)) + 0.4 * ((number + 0.5) / len(curves) - 0.5)
+            (line,) = ax.plot(places, mean, "o")
+            ax.vlines(places, lower, upper, color=line.get_color())
+        else:
+            (line,) = ax.plot(points, mean)
+            ax.fill_between(points, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
+        handles.append(line)
+    if discrete:
+        labels = list(map(label_text, points))
+        crowded = len(labels) * max(map(len, labels)) > _MOST_LETTERS
+        ax.set_xticks(range(len(points)), labels, rotation=90 * crowded, parse_math=False)
+        ax.set_xlim(-0.5, len(points) - 0.5 + 0.5 * (legend is not None))
+    ax.set_xlabel(x, parse_math=False)
+    if legend is not None:
+        add_legend(ax, handles, names, title=legend)

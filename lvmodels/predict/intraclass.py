@@ -52,7 +52,7 @@ def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFra
         raise ValueError(reason)
     if exog is None and estimate.kept and (kept := estimate.kept.icc):
         items, levels = kept["items"], kept["levels"]
-        shares = Wald(kept["estimates"], kept["errors"], bounds=PROPORTION)
+        shares = Wald(kept["estimates"], kept["errors"], kept.get("df", np.inf), PROPORTION)
     else:
         design = (
             estimate.fitted_design()
@@ -73,7 +73,9 @@ def fitted_icc(estimate: Estimate) -> KeptIcc | None:
     if _why_no_icc(estimate.design):
         return None
     items, levels, shares = _correlations(estimate, estimate.design)
-    return KeptIcc(items=items, levels=levels, estimates=shares.estimates, errors=shares.errors)
+    return KeptIcc(
+        items=items, levels=levels, estimates=shares.estimates, errors=shares.errors, df=shares.df
+    )
 
 
 @np.errstate(all="ignore")

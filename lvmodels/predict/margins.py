@@ -1,6 +1,6 @@
 """Marginal effects: how average predictions change with a column of the data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import Wald
 from lvmodels.parallel import threads
 from lvmodels.predict.covariate_grid import CovariateGrid, GridPredictions
-from lvmodels.text import label_text, listing
+from lvmodels.text import label_text, listing, suggestion
 
 _METHODS = {"dydx": "dy/dx", "eyex": "d(lny)/d(lnx)", "dyex": "dy/d(lnx)", "eydx": "d(lny)/dx"}
 _PLACES = ("overall", "mean", "median", "zero")
@@ -62,7 +62,8 @@ class MarginalEffects:
         ]
         for row, p in zip(rows, self.pvalues, strict=True):
             row[4] = "" if np.isnan(p) else f"{p:.3f}"
-        headings = [frame.columns[0], "std err", "z", "P>|z|", *interval_headings(alpha)]
+        letter = "z" if np.isinf(self._effects.df).all() else "t"
+        headings = [frame.columns[0], "std err", letter, f"P>|{letter}|", *interval_headings(alpha)]
         return Report([Table(f"Marginal effects (at={self._at})", rows, headings)])
 
     def __repr__(self) -> str:
@@ -77,6 +78,7 @@ def get_margeff(
     dummy: bool = False,
     count: bool = False,
     *,
+    variables: str | Sequence[str] | None = None,
     by: str | None = None,
     which: str = "mean",
     latent: Any = "marginal",
@@ -101,6 +103,8 @@ def get_margeff(
         For a numeric column of zeros and ones, take the change from 0 to 1.
     count : bool
         For a column of whole numbers, take half the change from one less to one more.
+    variables : str or list of str, optional
+        The columns whose effects are wanted; by default all.
     by : str, optional
         Average within each value of this column.
     which, latent
@@ -117,14 +121,22 @@ def get_margeff(
         if value not in known:
             raise ValueError(f"{name}={value!r} is not available. Use one of {listing(known)}.")
     predictions = GridPredictions(estimate, which, latent, "get_margeff")
+    uses = predictions.covariates
+    chosen = uses if variables is None else np.ravel(variables).tolist()
+    for name in chosen:
+        if name not in uses:
+            raise ValueError(
+                f"variables names {name!r}, which is no covariate of the model. "
+                + suggestion(str(name), uses, "covariates")
+            )
     grid = CovariateGrid.of(estimate, exog)
     if by is not None:
         grid, groups = grid.split(by, "by")
-    held = grid.at(_typical(grid, predictions.covariates, at), "at").at(atexog, "atexog")
+    held = grid.at(_typical(grid, uses, at), "at").at(atexog, "atexog")
     alternatives = _alternatives(estimate, grid.frame)
     changes = _Changes(predictions, grid.frame, held, *alternatives, method, dummy, count)
     with threads():
-        found = dict(pair for use in predictions.covariates.items() for pair in changes.of(*use))
+        found = dict(pair for name in chosen for pair in changes.of(name, uses[name]))
     if not found:
         raise ValueError("The model has no covariates that could have marginal effects.")
 

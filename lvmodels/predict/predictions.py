@@ -1,13 +1,13 @@
 """Predictions for the rows of a frame, with their intervals, and residuals."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
 from lvmodels.families import Support
@@ -24,9 +24,9 @@ from lvmodels.predict.rows import (
     PriorRows,
     is_posterior,
     mean_intervals,
-    refuse_posterior,
     rows_to_predict,
 )
+from lvmodels.predict.spread import normal_variances, posterior_spread, widened
 from lvmodels.spec.options import check_choice
 
 # Below these sizes, posterior averages are held to an absolute error.
@@ -79,17 +79,23 @@ def predict(
     [0.18, 0.16, 0.14]
     """
     with threads():
-        if is_posterior(latent):
-            design = rows_to_predict(estimate, exog, groups=True)
-            observed = _observed(estimate, exog, given) if design.sources else None
-            rows = PriorRows(estimate, None, which, "marginal", design)
-            means = _posterior_means(estimate, rows, *observed) if observed else rows.means()
-        elif given is not None:
-            raise ValueError("given= applies only to latent='posterior'. Leave it out.")
-        else:
-            rows = PriorRows(estimate, exog, which, latent)
-            means = rows.means()
+        rows, conditioning = _rows(estimate, exog, which, latent, given)
+        means = _means(rows, conditioning)
     return rows.table.labelled(means)
+
+
+def _rows(
+    estimate: Estimate, exog: Any, which: str, latent: Any, given: Any
+) -> tuple[PriorRows, Conditioning | None]:
+    """The rows to predict, and any responses that they are conditioned on."""
+    if not is_posterior(latent):
+        if given is not None:
+            raise ValueError("given= applies only to latent='posterior'. Leave it out.")
+        return PriorRows(estimate, exog, which, latent), None
+    design = rows_to_predict(estimate, exog, groups=True)
+    observed = _observed(estimate, exog, given) if design.sources else None
+    rows = PriorRows(estimate, None, which, "marginal", design)
+    return rows, Conditioning(design, *observed) if observed else None
 
 
 def fittedvalues(estimate: Estimate) -> Any:
@@ -105,13 +111,13 @@ def _fitted_means(estimate: Estimate) -> list[Floats]:
     design = estimate.fitted_design()
     rows = PriorRows(estimate, None, "mean", "marginal", design)
     with threads():
-        return _posterior_means(estimate, rows, design, True)
+        return _means(rows, Conditioning(design, design, True))
 
 
-def _posterior_means(
-    estimate: Estimate, rows: PriorRows, observed: Design, same_frame: bool
-) -> list[Floats]:
-    """Given the responses in ``observed``; the prior's means for clusters that have none."""
+def _means(rows: PriorRows, conditioning: Conditioning | None) -> list[Floats]:
+    """Over the posterior; over the prior for clusters that have no response."""
+    if conditioning is None:
+        return rows.means()
     targets = [
         Target(
             prior.section,
@@ -123,8 +129,7 @@ def _posterior_means(
         )
         for output, prior in rows
     ]
-    conditioning = Conditioning(rows.table.design, observed, same_frame)
-    found = conditioning.averages(estimate.values, targets)
+    found = conditioning.averages(rows.part.values, targets)
     for means, (output, prior) in zip(found, rows, strict=True):
         if (new := ~conditioning.informed[prior.section.unit]).any():
             means[:, new] = prior.means(output.readout)[:, new]
@@ -168,30 +173,47 @@ class Prediction:
         Laid out as ``predict`` lays them out. ``predicted`` and ``se`` are the same.
     """
 
-    def __init__(self, estimate: Estimate, rows: PriorRows) -> None:
-        self._table, self._cases = rows.table, [prior.case for prior in rows.priors]
-        self._found = [_with_errors(estimate, output, prior) for output, prior in rows]
+    def __init__(
+        self,
+        table: PredictionTable,
+        means: list[Wald],
+        responses: Callable[[], list[Wald | None]],
+        cases: list[Ints | None],
+    ) -> None:
+        self._table, self._found, self._cases = table, means, cases
+        self._responses = cache(responses)
         self.predicted_mean = self._table.labelled(self._spread([w.estimates for w in self._found]))
         self.se_mean = self._table.labelled(self._spread([w.errors for w in self._found]))
         self.predicted, self.se = self.predicted_mean, self.se_mean
 
-    def conf_int(self, alpha: float = 0.05) -> Floats:
-        """The lower and upper limits, with a row for each row of `summary_frame`."""
+    def conf_int(self, alpha: float = 0.05, *, obs: bool = False) -> Floats:
+        """The lower and upper limits, with a row for each row of `summary_frame`.
+
+        With ``obs`` they are for a new response, and NaN unless it is Gaussian.
+        """
         limits = [
             mean_intervals(output.readout, means, alpha)
             for output, means in zip(self._table.outputs, self._found, strict=True)
         ]
+        if obs:
+            pairs = zip(self._responses(), limits, strict=True)
+            limits = [own.intervals(alpha) if own else other * np.nan for own, other in pairs]
         return np.column_stack([self._stacked([own[..., k] for own in limits]) for k in (0, 1)])
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """``mean``, ``mean_se``, ``mean_ci_lower`` and ``mean_ci_upper``, as for a GLM.
 
+        Gaussian responses add OLS's ``obs_ci_lower`` and ``obs_ci_upper``, for a new response.
         Where a row has several predictions, the index gains a level for items or categories.
         """
         means = self._stacked([own.estimates for own in self._found])
         errors = self._stacked([own.errors for own in self._found])
         table = estimate_table(self._table.stacked_index, means, errors, self.conf_int(alpha))
         table.columns = pd.Index(["mean", "mean_se", "mean_ci_lower", "mean_ci_upper"])
+        if self._table.which != "prob" and any(
+            r.family.normal for r in self._table.design.responses
+        ):
+            table[["obs_ci_lower", "obs_ci_upper"]] = self.conf_int(alpha, obs=True)
         return table
 
     def _spread(self, by_case: list[Floats]) -> Iterator[Floats]:
@@ -207,21 +229,49 @@ class Prediction:
 
 
 def get_prediction(
-    estimate: Estimate, exog: Any = None, which: str = "mean", latent: Any = "marginal"
+    estimate: Estimate,
+    exog: Any = None,
+    which: str = "mean",
+    latent: Any = "marginal",
+    *,
+    given: Any = None,
 ) -> Prediction:
     """Predictions with delta-method standard errors, and intervals that stay in range.
 
-    The arguments are those of `predict`, except that ``latent`` cannot be ``"posterior"``.
-    Intervals are for the mean, not for a new observation.
+    The arguments are those of `predict`. With ``latent="posterior"`` the error is that of
+    predicting the cluster's own mean: it counts the coefficients and the cluster's latent
+    variables together, and takes their variances as known.
 
     Returns
     -------
     Prediction
         With ``summary_frame(alpha)``, ``conf_int(alpha)``, ``predicted_mean`` and ``se_mean``.
     """
-    refuse_posterior(latent, "get_prediction")
     with threads():
-        return Prediction(estimate, PriorRows(estimate, exog, which, latent))
+        rows, conditioning = _rows(estimate, exog, which, latent, given)
+        if not is_posterior(latent) or not rows.priors:
+            means = [_with_errors(estimate, output, prior) for output, prior in rows]
+            responses = partial(_new_responses, estimate, rows, means)
+            return Prediction(rows.table, means, responses, [prior.case for prior in rows.priors])
+
+        def means_at(values: Floats) -> list[Floats]:
+            moved = PriorRows(estimate, None, which, "marginal", rows.table.design, values)
+            return _means(moved, conditioning)
+
+        means, new = map(
+            list, zip(*posterior_spread(estimate, rows, conditioning, means_at), strict=True)
+        )
+        return Prediction(rows.table, means, new.copy, [None] * len(means))
+
+
+def _new_responses(estimate: Estimate, rows: PriorRows, means: list[Wald]) -> list[Wald | None]:
+    with threads():
+        return [
+            widened(own, *normal_variances(estimate, prior)[:, 1])
+            if prior.section.family.normal
+            else None
+            for prior, own in zip(rows.priors, means, strict=True)
+        ]
 
 
 def _with_errors(estimate: Estimate, output: Output, prior: PriorAverage) -> Wald:

@@ -116,13 +116,19 @@ class PredictionTable:
 class PriorRows:
     """Rows whose latent variables are averaged over the prior, at zero or at given values.
 
-    ``design`` holds the rows, if they are at hand.
+    ``design`` holds the rows, if they are at hand; ``values`` replace the estimates.
     """
 
     def __init__(
-        self, estimate: Estimate, exog: Any, which: str, latent: Any, design: Design | None = None
+        self,
+        estimate: Estimate,
+        exog: Any,
+        which: str,
+        latent: Any,
+        design: Design | None = None,
+        values: Floats | None = None,
     ) -> None:
-        values, known = estimate.values, None
+        values, known = estimate.values if values is None else values, None
         if isinstance(latent, str) and latent in ("marginal", "zero"):
             if latent == "zero" and estimate.design.spec.classes:
                 raise ValueError(
@@ -169,15 +175,6 @@ def rows_to_predict(estimate: Estimate, exog: Any, groups: bool) -> Design:
 
 def is_posterior(latent: Any) -> bool:
     return isinstance(latent, str) and latent == "posterior"
-
-
-def refuse_posterior(latent: Any, method: str) -> None:
-    if is_posterior(latent):
-        raise ValueError(
-            f"{method} has no latent='posterior': its intervals would leave out the uncertainty in "
-            "each cluster's latent variables. Use 'marginal', 'zero' or given values; "
-            "predict(latent='posterior') gives the means."
-        )
 
 
 def mean_intervals(readout: Readout, means: Wald, alpha: float) -> Floats:

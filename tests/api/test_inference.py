@@ -38,7 +38,10 @@ def test_tests_are_statsmodels_own(both, hypothesis):
         mine, expected = (getattr(r, method)(hypothesis, **options) for r in both)
         assert mine.statistic == pytest.approx(expected.statistic, rel=2e-3)
         assert mine.df_denom == expected.df_denom
-    tables = [r.wald_test_terms(combine_terms=["r"], scalar=True).table for r in both]
+    tables = [r.wald_test_terms(combine_terms=["m"], scalar=True).table for r in both]
+    grand_mean = [1, 1 / 3, 1 / 3, theirs.model.data.frame.x.mean()]
+    tables[1].loc["Intercept", "statistic"] = theirs.wald_test(grand_mean, scalar=True).statistic
+    tables[1].loc["Intercept", "pvalue"] = theirs.wald_test(grand_mean, scalar=True).pvalue
     pd.testing.assert_frame_equal(*tables, rtol=5e-3, check_dtype=False)
 
 

@@ -16,7 +16,7 @@ def test_members_show_their_functions_signatures_and_docstrings(logit):
     assert list(inspect.signature(logit.t_test).parameters) == ["r_matrix", "cov_p", "use_t"]
     assert list(inspect.signature(logit.model.match_moments).parameters) == ["results"]
     assert inspect.signature(lv.LatentResults.rotate).return_annotation == "LatentResults"
-    assert lv.LatentResults.t_test.__doc__.startswith("A z test")
+    assert lv.LatentResults.t_test.__doc__.startswith("A t test")
     assert lv.LatentResults.variances.__doc__.startswith("Variances and covariances")
 
 

@@ -304,7 +304,7 @@ def test_incomplete_rows_keep_their_place():
         (lambda res, data: res.predict(data.assign(arm="z")), "'arm'.*'z'"),
         (lambda res, data: res.predict(data.drop(columns="g"), latent="posterior"), "'g'"),
         (lambda res, data: res.predict(given=data), "given"),
-        (lambda res, data: res.get_prediction(latent="posterior"), "posterior"),
+        (lambda res, data: res.get_margeff(latent="posterior"), "posterior"),
         (lambda res, data: res.get_residuals("pearson", "marginal"), "pearson"),
         (lambda res, data: res.get_margeff(atexog={"X": 1}), "Did you mean 'x'"),
         (lambda res, data: res.plot_prediction("age"), "age"),
