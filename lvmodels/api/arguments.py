@@ -52,7 +52,7 @@ def checked_reml(design: Design, reml: Any) -> bool:
             f"reml=True needs a linear mixed model, and this is none: {obstacle}. Leave reml out, "
             "for maximum likelihood."
         )
-    return bool(reml)
+    return not obstacle if reml is None else bool(reml)
 
 
 def checked_ddf(
@@ -62,7 +62,7 @@ def checked_ddf(
     _check_flag("use_t", use_t)
     obstacle = _why_not_linear(design) or "only fit() offers it" * (reml is None)
     if ddf is None:
-        if not (use_t or reml):
+        if use_t is not None and not use_t:
             return NORMAL
         if request.by_cluster:
             return CLUSTERS
