@@ -16,6 +16,7 @@ class Mixed:
     family: str = "binomial"
     link: str | None = None
     options: dict = field(default_factory=dict)  # of from_formula
+    ddf: str | None = None  # with this the fit is by REML, and the degrees of freedom are timed
 
     @property
     def formula(self):

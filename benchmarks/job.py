@@ -30,16 +30,21 @@ def write(folder, workload):
     return {"size": f"{len(data):,} x {data.shape[1]}"}
 
 
+def _criterion(description):
+    ddf = getattr(description, "ddf", None)
+    return {"reml": bool(ddf), "ddf": ddf or "normal"}
+
+
 def ours(data, description, threads):
     import lvmodels  # noqa: F401  (so that the import is not timed)
 
     def fit():
         model, mcem = description.model(data), getattr(description, "mcem", None)
         if mcem is None:
-            results = model.fit(n_jobs=int(threads))
+            results = model.fit(n_jobs=int(threads), **_criterion(description))
         else:
             results = model.fit_mcem(rng=1, n_jobs=int(threads), **mcem)
-        return results, results.bse
+        return results, results.pvalues if results.use_t else results.bse
 
     seconds, (results, _) = median_seconds(fit)
     return {"seconds": seconds, "version": version("lvmodels"), "params": results.params.to_dict()}
@@ -58,7 +63,9 @@ def losses(data, description, reports):
     from lvmodels.parallel import threads
 
     model = description.model(data)
-    results = model.fit()
+    results = model.fit(**_criterion(description))
+    if results.reml:
+        return restricted_losses(model, results, description, reports)
     names, dimensions = list(results.params.index), results.integration.dimensions
     rule = "adaptive", REFERENCE_POINTS.get(dimensions)
     likelihood = Likelihood(model._design.problem, *(rule if rule[1] else ("qmc", REFERENCE_DRAWS)))
@@ -75,6 +82,17 @@ def losses(data, description, reports):
                 maximum - (top if same else likelihood.at(model._values(params), 0)).loglike
             )
     return {"maximum": maximum, "llf": results.llf, "losses": found}
+
+
+def restricted_losses(model, results, description, reports):
+    """The same in the restricted likelihood, at each contender's variances."""
+    names, found = list(results.params.index), {}
+    for name, report in reports.items():
+        params = report.get("params") or description.params(report["estimates"], names)
+        variances = pd.Series(params).drop(results.fe_params.index)
+        held = model.constrain([f"{key} = {value:.12f}" for key, value in variances.items()])
+        found[name] = results.llf_restricted - held.fit().llf_restricted
+    return {"maximum": results.llf_restricted, "llf": results.llf_restricted, "losses": found}
 
 
 def main(folder, step, *options):

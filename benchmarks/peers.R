@@ -22,6 +22,15 @@ peers <- list(
     estimates = function(found) list(
       fixed = fixef(found), covariances = lapply(VarCorr(found), plain), sigma = sigma(found))),
 
+  lmerTest = function() list(
+    package = "lmerTest",
+    fit = function() {
+      found <- lmer(as.formula(model$formula), frame)
+      summary(found, ddf = if (model$ddf == "kenward-roger") "Kenward-Roger" else "Satterthwaite")
+      found
+    },
+    estimates = peers$lme4(1)$estimates),
+
   clmm = function(points) list(
     package = "ordinal",
     fit = function() clmm(as.formula(model$formula), data = transform(frame, y = ordered(y)),

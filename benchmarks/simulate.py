@@ -32,11 +32,11 @@ def mixed(seed, sizes, sds, *, covariates=2, nesting=(), family="binomial", link
     effects = (rng.standard_normal((len(sizes), len(sds))) @ root.T)[cluster]
     eta += effects[:, 0] + (effects[:, 1:] * x[:, : len(sds) - 1]).sum(axis=1)
     data["g"], groups["g"] = cluster, names[: len(sds) - 1]
-    data["y"] = _responses(rng, eta, family, link)
+    data["y"] = responses(rng, eta, family, link)
     return data, Mixed(names, groups, family, link)
 
 
-def _responses(rng, eta, family, link):
+def responses(rng, eta, family, link):
     match family, link:
         case "binomial", None:
             return rng.binomial(1, expit(eta))

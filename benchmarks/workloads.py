@@ -36,6 +36,11 @@ def _family(seed, family, link=None, clusters=10_000):
     return partial(mixed, seed, _tens(clusters), [0.8], family=family, link=link)
 
 
+def _restricted(ddf, *arguments, **options):
+    data, description = mixed(*arguments, family="gaussian", **options)
+    return data, replace(description, ddf=ddf)
+
+
 _SCHEDULE = {"iterations": 200, "draws": 200, "average_last": 30}
 _THREE_LEVELS = [("top", 15, 1.0)]
 _FOUR_LEVELS = [("top", 40, 0.6), ("mid", 5, 0.8)]
@@ -72,6 +77,11 @@ WORKLOADS = {
     "gaussian": (_family(26, "gaussian", clusters=20_000), "glmm:1 lme4:1"),
     "gaussian_slopes": (partial(mixed, 27, _tens(2_000), [1.0, 0.5, 0.5], family="gaussian"), "glmm:1 lme4:1 MixedLM"),  # noqa: E501
     "gaussian_tiny": (partial(mixed, 28, _tens(18), [1.0, 0.5], family="gaussian"), "glmm:1 lme4:1 MixedLM"),  # noqa: E501
+    "reml": (partial(_restricted, "satterthwaite", 33, _tens(20_000), [0.8]), "lmerTest"),
+    "reml_slopes": (partial(_restricted, "satterthwaite", 34, _uneven(5_000, 60), [1.0, 0.5]), "lmerTest"),  # noqa: E501
+    "reml_three_levels": (partial(_restricted, "satterthwaite", 35, _uneven(6_000, 60), [1.0], nesting=_THREE_LEVELS), "lmerTest"),  # noqa: E501
+    "reml_tiny": (partial(_restricted, "satterthwaite", 28, _tens(18), [1.0, 0.5]), "lmerTest"),
+    "kenward_roger": (partial(_restricted, "kenward-roger", 36, _tens(2_000), [1.0, 0.5]), "lmerTest"),  # noqa: E501
     "items_200": (partial(simulate.two_parameter, 29, 10_000, 200, 0.8), "mirt:61"),
     "bifactor": (partial(simulate.bifactor, 30), "rmirt:bfactor"),
     "cfa": (partial(simulate.linear_factors, 31, 5_000, 4), "lavaan"),

@@ -237,6 +237,11 @@ def _resampler(estimate: Estimate, method: str, groups: Any) -> tuple[Resampler,
             raise ValueError("groups has no meaning with method='parametric'. Leave it out.")
         simulator = Simulator(individuals(design.problem).problem, estimate.maximum.values)
         return simulator.draw_problem, "simulated from the fit"
+    if estimate.request.strata is not None or estimate.request.population is not None:
+        raise ValueError(
+            "This fit has strata or a finite population, which resampling its clusters would "
+            "ignore. Use its own standard errors, which follow that design."
+        )
     if groups is None and estimate.request.cov_type == "cluster":
         raise ValueError(
             "This fit has cov_type='cluster', so its top-level units are not independent. "

@@ -1,0 +1,206 @@
+"""REML, degrees of freedom and the intervals of small SDs, against R and dense algebra."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+
+import lvmodels as lv
+from lvmodels.inference import small_sds
+from lvmodels.inference.wald import delta_of_values
+from lvmodels.integrate.gaussian import integrator
+
+R = json.loads((Path(__file__).parents[1] / "reference" / "reml.json").read_text())
+FRAME = pd.DataFrame(R["frame"])
+THREE_LEVELS = "y ~ arm + size + x + (1 | school) + (x | room)"
+ON_THE_BOUNDARY = "flat ~ arm + size + x + (1 | room)"
+
+
+def model(formula, data=FRAME, **options):
+    return lv.GLLAMM.from_formula(formula, data, **options)
+
+
+def assert_same(first, second):
+    assert first.llf_restricted == pytest.approx(second.llf_restricted, abs=1e-6)
+    assert first.llf == pytest.approx(second.llf, abs=1e-6)
+    columns = ["estimate", "std err", "df"]
+    np.testing.assert_allclose(first.summary_frame()[columns], second.summary_frame()[columns], 1e-4)
+
+
+@pytest.mark.parametrize("ddf", ["satterthwaite", "kenward-roger"])
+@pytest.mark.parametrize("formula", R["fits"])
+def test_fits_and_tests_are_those_of_lmertest_and_pbkrtest(formula, ddf):
+    expected, res = R["fits"][formula], model(formula).fit(ddf=ddf)
+    assert res.reml and bool(res.on_boundary) == expected["singular"]
+    assert res.llf == pytest.approx(expected["llf"], abs=1e-5)
+    assert res.llf_restricted == pytest.approx(expected["llf_restricted"], abs=1e-5)
+    np.testing.assert_allclose(res.fe_params, expected["fixed"], atol=1e-4)
+    assert res.params["sigma"] == pytest.approx(expected["sigma"], rel=1e-4)
+    np.testing.assert_allclose(res.bse_fe, expected[ddf]["se"], 1e-3)
+    np.testing.assert_allclose(res.df_denom[:4], expected[ddf]["df"], 2e-3)
+    slopes = np.eye(len(res.params))[:, 1:4]
+    df, scale = delta_of_values(res._estimate).joint_reference(slopes)
+    chi2 = res.params[1:4] @ np.linalg.solve(res.cov_params(slopes.T), res.params[1:4])
+    np.testing.assert_allclose([scale * chi2 / 3, df], expected[ddf]["joint"], 2e-3)
+
+
+def test_satterthwaite_under_maximum_likelihood_is_lmertests():
+    res = model(THREE_LEVELS).fit(reml=False)
+    assert not res.reml and np.isnan(res.llf_restricted)
+    np.testing.assert_allclose(res.df_denom[:4], R["fits"][THREE_LEVELS]["ml_df"], 2e-3)
+
+
+def test_between_within_is_nlmes_but_for_the_intercept():
+    res = model("y ~ arm * size + x + (1 | school) + (1 | room)").fit(ddf="between-within")
+    expected = {name: df for name, df in R["nlme"].items() if name != "(Intercept)"}
+    assert res.df_denom[list(expected)].to_dict() == expected
+    assert res.df_denom["Intercept"] == expected["arm"] and np.isinf(res.df_denom["sigma"])
+    assert res.t_test("size + x = 0").df_denom == expected["size"]
+
+
+def test_a_random_slope_and_its_cross_level_interaction_count_as_between():
+    data = FRAME.assign(high=FRAME.y > 0)
+    res = model("high ~ arm * x + flat + (x | room)", data, family="binomial").fit()
+    assert res.df_denom[["arm", "x", "arm:x", "flat"]].tolist() == [21] * 3 + [len(data) - 25]
+
+
+@pytest.mark.parametrize("condensed", [False, True])
+@pytest.mark.parametrize("level", [None, "room", "school"])
+def test_frequencies_are_copies(level, condensed, monkeypatch):
+    data = FRAME.assign(w=1 + (FRAME[level] if level else FRAME.index) % 3)
+    copies = data.loc[data.index.repeat(data.w)]
+    copy = copies.groupby(level=0).cumcount() * 100
+    renamed = {None: [], "room": ["room"], "school": ["room", "school"]}[level]
+    copies = copies.assign(**{name: copies[name] + copy for name in renamed})
+    expected = model(THREE_LEVELS, copies, scale="arm").fit(ddf="kenward-roger")
+    monkeypatch.setattr(integrator.closed_form, "__defaults__", (0 if condensed else 1e9, 200))
+    weighted = model(THREE_LEVELS, data, scale="arm", freq_weights={level: "w"})
+    assert_same(weighted.fit(ddf="kenward-roger"), expected)
+
+
+def dense_criterion(design, y, covariance):
+    precision = np.linalg.inv(covariance)
+    information = design.T @ precision @ design
+    residual = y - design @ np.linalg.solve(information, design.T @ precision @ y)
+    loglike = stats.multivariate_normal(cov=covariance).logpdf(residual)
+    return loglike - np.linalg.slogdet(information / (2 * np.pi))[1] / 2, np.linalg.inv(information)
+
+
+def test_scale_and_constraints_against_dense_algebra():
+    res = model("y ~ arm + size + x + (1 | room)", scale="size", constraints="arm = x").fit()
+    design = np.column_stack([np.ones(len(FRAME)), FRAME.arm + FRAME.x, FRAME["size"]])
+    same = np.equal.outer(*[FRAME.room.to_numpy()] * 2)
+
+    def at(p):
+        variances = p[1] ** 2 * np.exp(2 * p[2] * FRAME["size"])
+        return dense_criterion(design, FRAME.y, p[0] ** 2 * same + np.diag(variances))
+
+    best = optimize.minimize(lambda p: -at(p)[0], [1, 1, 0])
+    assert res.llf_restricted == pytest.approx(-best.fun, abs=1e-6)
+    own = res.params[["sd[room:Intercept]", "sigma", "scale:size"]].to_numpy()
+    steps = 1e-4 * np.eye(3)
+    hessian = [
+        [sum(s * t * at(own + s * a + t * b)[0] for s in (1, -1) for t in (1, -1)) for a in steps]
+        for b in steps
+    ]
+    slope = np.array([at(own + a)[1][1, 1] - at(own - a)[1][1, 1] for a in steps])
+    variance = at(own)[1][1, 1]
+    assert res.bse["x"] ** 2 == pytest.approx(variance, rel=1e-5)
+    df = -2 * variance**2 / (slope @ np.linalg.solve(hessian, slope))
+    assert res.df_denom["x"] == pytest.approx(df, rel=1e-3)
+
+
+def test_two_items_with_their_own_means_and_sds_give_welchs_test():
+    data = FRAME.assign(item=np.where(FRAME.index < 12, "a", "b"))
+    res = model("y ~ item", data, item="item", family={"a": "gaussian", "b": "gaussian"}).fit()
+    welch = stats.ttest_ind(data.y[12:], data.y[:12], equal_var=False)
+    assert res.pvalues["item[T.b]"] == pytest.approx(welch.pvalue, rel=1e-4)
+
+
+def test_the_origin_and_units_of_a_covariate_do_not_matter():
+    near, far = (
+        model(THREE_LEVELS, FRAME.assign(x=x)).fit(ddf="kenward-roger")
+        for x in (FRAME.x, 1e6 + 1e3 * FRAME.x)
+    )
+    assert far.llf_restricted == pytest.approx(near.llf_restricted - np.log(1e3), abs=1e-6)
+    assert far.pvalues["x"] == pytest.approx(near.pvalues["x"], rel=1e-3)
+
+
+def test_a_profile_of_a_fixed_effect_keeps_its_column():
+    res = model("y ~ size + x").fit()
+    values, df = np.array([0, 0.5, res.params["x"] + 1e-3]), len(FRAME) - 3
+    t = (values - res.params["x"]) / res.bse["x"]
+    np.testing.assert_allclose(res.profile("x", values).table.lr, df * np.log1p(t**2 / df), 1e-3)
+
+
+def test_refits_keep_the_criterion_and_tests_of_likelihoods_do_not():
+    formula = "y ~ arm + x + (1 | school)"
+    res, smaller = model(formula).fit(), model("y ~ x + (1 | school)")
+    without = model(formula, FRAME[FRAME.school > 0]).fit()
+    changes = res.get_influence("refit").d_params
+    np.testing.assert_allclose(changes.iloc[0], res.params - without.params, atol=1e-4)
+    by_reml = res.bootstrap_lr_test(smaller.fit(), 3, rng=0)
+    by_ml = model(formula).fit(reml=False).bootstrap_lr_test(smaller.fit(reml=False), 3, rng=0)
+    np.testing.assert_allclose(by_reml.replicates, by_ml.replicates, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "formula, family",
+    [
+        (ON_THE_BOUNDARY, "gaussian"),
+        ("y ~ x + (1 | school) + (1 | room)", "gaussian"),
+        ("I(flat > 0) ~ x + (1 | school)", "binomial"),
+    ],
+)
+def test_an_sd_reaches_zero_when_its_profile_does(formula, family):
+    res = model(formula, family=family).fit()
+    names = [name for name in res.params.index if name.startswith("sd[")]
+    profiles = {name: res.profile(name).conf_int() for name in names}
+    assert any(limits[0] == 0 for limits in profiles.values())
+    for name, limits in profiles.items():
+        found = res.conf_int().loc[name]
+        assert (found[0] == 0) == (limits[0] == 0)
+        assert limits[0] > 0 or found[1] == pytest.approx(limits[1], rel=0.03)
+        variance = res.variances.loc["var" + name[2:], ["ci_lower", "ci_upper"]]
+        np.testing.assert_allclose(variance, found**2)
+
+
+def test_an_sd_of_zero_has_a_limit_without_any_refit(monkeypatch):
+    monkeypatch.setattr(small_sds, "_REFITS", ())
+    res, name = model(ON_THE_BOUNDARY).fit(), "sd[room:Intercept]"
+    assert res.conf_int().loc[name, 1] == pytest.approx(res.profile(name).conf_int()[1], rel=0.2)
+
+
+@pytest.mark.parametrize("ddf", ["satterthwaite", "kenward-roger", "between-within"])
+def test_everything_survives_saving_without_the_data(ddf):
+    res, light = (model(ON_THE_BOUNDARY).fit(ddf=ddf) for _ in range(2))
+    light.remove_data()
+    loaded = pickle.loads(pickle.dumps(light))
+    assert (loaded.llf, loaded.llf_restricted) == (res.llf, res.llf_restricted)
+    pd.testing.assert_frame_equal(loaded.summary_frame(0.1), res.summary_frame(0.1))
+    new = FRAME.head(3)
+    pd.testing.assert_frame_equal(*(r.get_prediction(new).summary_frame() for r in (loaded, res)))
+
+
+@pytest.mark.parametrize(
+    "options, arguments, message",
+    [
+        ({"sampling_weights": {"room": "w"}}, {"reml": True}, "sampling weights"),
+        ({"mass_points": {"room": 2}}, {"reml": True}, "mass points"),
+        ({"family": "poisson"}, {"ddf": "satterthwaite"}, "poisson"),
+        ({"constraints": "x = sigma"}, {"reml": True}, "tie a fixed effect"),
+        ({}, {"reml": False, "ddf": "kenward-roger"}, "needs REML"),
+        ({}, {"cov_type": "robust", "ddf": "kenward-roger"}, "cov_type"),
+        ({}, {"use_t": False, "ddf": "satterthwaite"}, "contradicts"),
+        ({}, {"ddf": "residual"}, "residual"),
+        ({}, {"reml": "yes"}, "True, False or None"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_with_the_reason(options, arguments, message):
+    data = FRAME.assign(y=FRAME.y.abs().round(), w=1 + FRAME.room % 2)
+    with pytest.raises(ValueError, match=message):
+        model("y ~ x + (1 | room)", data, **options).fit(**arguments)
