@@ -101,7 +101,7 @@ def test_scale_and_constraints_against_dense_algebra():
 
     best = optimize.minimize(lambda p: -at(p)[0], [1, 1, 0])
     assert res.llf_restricted == pytest.approx(-best.fun, abs=1e-6)
-    own = res.params[["sd[room:Intercept]", "sigma", "scale:size"]].to_numpy()
+    own = res.params[["sd[room:Intercept]", "sigma", "scale[size]"]].to_numpy()
     steps = 1e-4 * np.eye(3)
     hessian = [
         [sum(s * t * at(own + s * a + t * b)[0] for s in (1, -1) for t in (1, -1)) for a in steps]
