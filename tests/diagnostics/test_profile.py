@@ -21,7 +21,8 @@ def noise():
 @pytest.mark.parametrize("unit", [1, 1e-6, 1e6])
 def test_a_mean_has_the_interval_of_its_closed_form(noise, unit):
     y = noise.y * unit
-    profile = lv.GLLAMM.from_formula("y ~ 1", noise.assign(y=y)).fit().profile("Intercept")
+    model = lv.GLLAMM.from_formula("y ~ 1", noise.assign(y=y))
+    profile = model.fit(reml=False).profile("Intercept")
     expected = 60 * np.log1p((profile.table["value"] - y.mean()) ** 2 / y.var(ddof=0))
     np.testing.assert_allclose(profile.table["lr"], expected, atol=1e-6)
     for alpha in 0.05, 1e-4:
@@ -43,7 +44,8 @@ def test_an_sd_of_zero_has_a_one_sided_interval(noise):
     results = lv.GLLAMM.from_formula("y ~ 1 + (1 | g)", level).fit()
     low, high = results.profile("sd[g:Intercept]").conf_int()
     held = results.model.constrain(f"sd[g:Intercept] = {high}").fit()
-    assert (low, 2 * (results.llf - held.llf)) == pytest.approx((0, CUTOFF), abs=0.01)
+    loss = results.llf_restricted - held.llf_restricted
+    assert (low, 2 * loss) == pytest.approx((0, CUTOFF), abs=0.01)
 
 
 def test_a_separating_covariate_has_no_upper_limit(noise):

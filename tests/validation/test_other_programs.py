@@ -50,7 +50,7 @@ CONTRACEPTION = "use ~ urban + age + (1 | district)"
     ],
 )
 def test_lme4(case, formula, data, family):
-    agrees(long(formula, data, family=family).fit(), case)
+    agrees(long(formula, data, family=family).fit(reml=False), case)
 
 
 def test_lme4s_modes_and_predictions():
@@ -75,7 +75,7 @@ def test_lme4s_modes_and_predictions():
     ],
 )
 def test_glmmtmb_under_its_rule(case, formula, data, options):
-    agrees(long(formula, data, **options).fit(integration="laplace"), case)
+    agrees(long(formula, data, **options).fit(reml=False, integration="laplace"), case)
 
 
 @pytest.mark.parametrize(
