@@ -105,6 +105,7 @@ class Fit:
     start_loglikes: tuple[float, ...] = ()  # the criterion reached from each start, if several
     term_values: tuple[float, ...] = ()  # of `FitOptions.terms`
     culprit: int | None = None  # the parameter that ran away, if it diverged
+    correlation_root: Floats | None = None  # as in `Structure`
 
     @property
     def converged(self) -> bool:

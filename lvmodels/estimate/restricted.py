@@ -12,7 +12,6 @@ import numpy as np
 from scipy import linalg
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.core.coefficients import Coefficients
 from lvmodels.core.linear_algebra import inverse_root
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind, Structure
@@ -73,7 +72,7 @@ class Restricted(Term):
         self, objective: Objective, rule: Integrator | None, theta: Floats
     ) -> tuple[float, Floats, Floats]:
         rule = _linear(objective, rule)
-        mapped = _mapped(objective, rule, theta, 2)
+        mapped = objective.mapped(rule, theta, 2)
         value, found, root = self._determinant(rule, mapped.value)
         score, chain = np.zeros(len(mapped.value)), mapped.jacobian[found.varying]
         slopes = (root.T @ found.slopes @ root).reshape(len(found.varying), root.size)
@@ -83,7 +82,7 @@ class Restricted(Term):
 
     def value(self, objective: Objective, rule: Integrator | None, theta: Floats) -> float:
         rule = _linear(objective, rule)
-        return self._determinant(rule, _mapped(objective, rule, theta, 0).value)[0]
+        return self._determinant(rule, objective.mapped(rule, theta, 0).value)[0]
 
     def _determinant(
         self, rule: LinearMixed, coefficients: Floats
@@ -110,10 +109,6 @@ def _linear(objective: Objective, rule: Integrator | None) -> LinearMixed:
         rule = Integrators(objective.prepared.problem, remember=False).first()
     assert isinstance(rule, LinearMixed)
     return rule
-
-
-def _mapped(objective: Objective, rule: Integrator, theta: Floats, order: int) -> Coefficients:
-    return objective._map(rule.coefficient_map).at(theta, order)
 
 
 def _mean_coefficients(problem: Problem, effects: Floats) -> Floats:
@@ -179,7 +174,7 @@ def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) ->
     if adjusted and fit.boundary:
         inside = x + _INSIDE * others @ np.cos(np.arange(others.shape[1]))
         x = inside if np.isfinite(objective.values(inside)).all() else x
-    mapped = _mapped(objective, rule, objective.theta(x), 1)
+    mapped = objective.mapped(rule, objective.theta(x), 1)
     chain = mapped.jacobian @ objective.basis
     found = rule.fixed_information(mapped.value, chain[: rule.problem.all_live().sum()] @ fixed)
     root, chain = _pseudo_root(found.value, _FLAT_EXPECTED), chain[found.varying] @ others

@@ -246,7 +246,11 @@ class Estimate:
     def design(self) -> Design:
         """The design whose parameters are shown. It may have lost its rows."""
         oblique = self.rotation is not None and self.rotation.oblique
-        return oblique_design(self.model_design) if oblique else self.model_design
+        design = oblique_design(self.model_design) if oblique else self.model_design
+        if (root := self.fit.correlation_root) is None:
+            return design
+        structure = replace(design.problem.structure, correlation_root=root)
+        return replace(design, problem=replace(design.problem, structure=structure))
 
     def fitted_design(self) -> Design:
         """`design`, for work that needs the fitted rows."""

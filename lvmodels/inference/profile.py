@@ -12,6 +12,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from lvmodels.arrays import Floats
 from lvmodels.core.problem import Problem
 from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.roles import dispersion_units
 from lvmodels.core.structure import Kind, Parameter
 from lvmodels.display import figures
 from lvmodels.display.progress import progress_bar
@@ -184,6 +185,8 @@ class Profiler:
         """A change that moves the linear predictors by about 1."""
         unit = float(np.linalg.norm(self.fit.jacobian[self.number]))
         lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < _STATIONARY)
+        if self.parameter.kind is Kind.DISPERSION and self.number in self.fit.boundary:
+            return float(dispersion_units(self.problem)[self.number]) / 4 or 1.0
         return 1.0 if lost or self.parameter.range is Range.CORRELATION else unit
 
     def root(self, point: ProfilePoint) -> float:
