@@ -149,7 +149,7 @@ def _outer_product(estimate: Estimate) -> Floats:
 
 
 def _table_row(estimate: Estimate, name: str, hypotheses: Any) -> tuple[float, float, int, float]:
-    if isinstance(hypotheses, tuple) and not np.size(hypotheses[0]):
+    if isinstance(hypotheses, np.ndarray) and not hypotheses.size:
         return np.nan, np.nan, 0, np.nan
     matrix, constants = _hypotheses(estimate, hypotheses)
     if np.isnan(_contrast_errors(estimate, matrix, None)).any():

@@ -56,13 +56,13 @@ def wald_test_terms(
         if not chosen[-1][1]:
             raise ValueError(f"combine_terms: no term contains {part!r}. Use {list(counts)}.")
     effects = None if _by_coefficients(estimate) else _Effects(estimate)
-    named, shortened, fixed = [], [], estimate.values_at(0)
+    named, shortened = [], []
     for name, terms in chosen:
         numbers = [number for term in terms for number in shown.terms[term]]
         rows = np.eye(len(shown.names))[numbers] if effects is None else effects.of_terms(terms)
         shortened += [name] * (len(rows) < len(numbers))
-        rows = rows[rows[:, shown.estimated].any(axis=1)]
-        named.append((name, (rows[:, shown.estimated], -rows @ fixed)))
+        rows = rows[:, shown.estimated]  # a fixed coefficient counts as an offset
+        named.append((name, rows[rows.any(axis=1)]))
     if shortened:
         warn(
             f"An empty cell or an aliased column leaves part or all of {listing(shortened)} "

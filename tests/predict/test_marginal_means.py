@@ -115,6 +115,11 @@ def test_a_difference_can_be_estimable_where_its_means_are_not():
     assert res.marginal_means("a", weights="observed").summary_frame().notna().all(axis=None)
 
 
+def test_a_fixed_coefficient_is_left_out_of_its_terms_test():
+    res = fit("y ~ b", constraints="b[T.w] = 1")
+    assert res.wald_test_terms().table.pvalue["b"] == pytest.approx(res.pvalues["b[T.v]"])
+
+
 def test_many_factors_need_no_full_grid():
     rng = np.random.default_rng(0)
     data = pd.DataFrame({f"f{k}": rng.choice([*"abc"], 600) for k in range(25)})
