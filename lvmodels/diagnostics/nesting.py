@@ -19,6 +19,8 @@ from lvmodels.text import listing
 _BROKEN_SHARE, _BROKEN_AMOUNT = 1e-6, 1e-12
 # A column lies outside the span of others if more than this share of its length does.
 _OUTSIDE_SPAN = 1e-7
+# Weighted counts that differ by a smaller share are equal but for rounding.
+_SAME_COUNT = 1e-9
 
 
 class Nesting(Enum):
@@ -75,8 +77,7 @@ def position(larger: Estimate, smaller: Estimate) -> Nesting:
     loose = np.zeros(len(large.names), dtype=bool)
     if identified_rank(larger) < larger.k_params:
         loose = moves_along(larger.maximum.jacobian, larger.findings.flat)
-    count = _effects if len(full.used) and len(restricted.used) else _variables
-    if (ours := count(full)) > (theirs := count(restricted)) and not np.isclose(ours, theirs):
+    if len(_normals(large)) > len(_normals(small)) and not _only_splits(full, restricted):
         if _free(large, Kind.LOADING) > _free(small, Kind.LOADING):
             return Nesting.FEWER_FACTORS
         if _loses_a_variance(full, small, loose):
@@ -104,8 +105,11 @@ def _loses_a_variance(full: Design, small: Structure, loose: Bools) -> bool:
     return False
 
 
-def _variables(design: Design) -> float:
-    return len(_normals(design.problem.structure))
+def _only_splits(full: Design, restricted: Design) -> bool:
+    """Whether further latent variables only share out the same effects, as far as rows show."""
+    if not (len(full.used) and len(restricted.used)):
+        return False
+    return _effects(full) <= _effects(restricted) * (1 + _SAME_COUNT)
 
 
 def _effects(design: Design) -> float:
@@ -121,7 +125,7 @@ def _effects(design: Design) -> float:
             columns = section.terms.column[section.terms.variable == number]
             for predictor in section.predictors if len(columns) else ():
                 own = np.isin(predictor.start + np.arange(predictor.design.shape[1]), columns)
-                rows = predictor.design[:, own].any(axis=1)
+                rows = np.count_nonzero(predictor.design[:, own], axis=1) > 0
                 rows = rows if section.row is None else rows[section.row]
                 reached[problem.units(section, level)[rows]] = True
         # One that no response loads on acts through its paths.

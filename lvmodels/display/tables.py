@@ -155,7 +155,7 @@ class Table(SimpleTable):
 
     def as_latex_tabular(self, center: bool = True, **_: Any) -> str:
         """A table too long or wide for a page comes in pieces, which need no further package."""
-        pieces = []
+        pieces: list[str] = []
         for rooms, layout, lines in self._latex_layouts():
             rows = [
                 " & ".join(_latex(row[k], room) for k, room in rooms.items()) + r" \\"
