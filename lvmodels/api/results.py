@@ -133,6 +133,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     get_nlfun = unavailable("use delta_method(function) for a function of the parameters")
     initialize = unavailable("results never change. Fit the model again")
     summary = method(summaries.summary)
+    summary2 = method(summaries.summary2)
 
     # ---- The fit as a whole
 

@@ -166,7 +166,8 @@ class MarginalMeans:
             for label, figures in zip(frame.index, frame.to_numpy(), strict=True)
         ]
         scale = {"linear": "linear predictor", "mean": "response", "prob": "probability"}
-        title = f"Marginal means by {', '.join(self._labels.columns)} ({scale[self._predictions.which]})"
+        names = ", ".join(self._labels.columns)
+        title = f"Marginal means by {names} ({scale[self._predictions.which]})"
         headings = ["estimate", "std err", "df", *interval_headings(alpha)]
         return Report([Table(title, rows, headings)], self._notes)
 

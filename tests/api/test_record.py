@@ -92,8 +92,8 @@ def test_a_function_that_the_data_determine_has_an_error_though_its_parameters_h
     table = res.delta_method(
         lambda p: {"sum": p["sd[row:Intercept]"] ** 2 + p["sigma"] ** 2, "part": p["sigma"] ** 2}
     )
-    total = data.score.var(ddof=0)
-    expected = [total, total * np.sqrt(2 / len(data))]  # of a normal sample's variance
+    total = data.score.var(ddof=1)
+    expected = [total, total * np.sqrt(2 / (len(data) - 1))]  # of a normal sample's variance
     assert list(table.loc["sum"].iloc[:2]) == pytest.approx(expected, rel=1e-3)
     assert np.isnan(table.loc["part", "std err"])
 

@@ -78,7 +78,7 @@ def test_scores_include_the_structural_part(pupils):
     inside = lv.GLLAMM.from_formula(
         "score ~ x", pupils, latent=[lv.Latent("quality", "school")], structural="quality ~ funds"
     ).fit()
-    outside = lv.GLLAMM.from_formula("score ~ x + funds + (1 | school)", pupils).fit()
+    outside = lv.GLLAMM.from_formula("score ~ x + funds + (1 | school)", pupils).fit(reml=False)
     explained = outside.params["funds"] * pupils.groupby("school").funds.first()
     ours, expected = inside.latent_scores(), outside.latent_scores()
     assert np.allclose(ours.mean.quality, expected.mean[EFFECT] + explained, atol=2e-3)

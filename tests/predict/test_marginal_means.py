@@ -23,7 +23,7 @@ COLUMNS = ["estimate", "std err", "df", "ci_lower", "ci_upper", "pvalue"]
 
 
 def fit(formula, data=DATA, **model):
-    return lv.GLLAMM.from_formula(formula, data, **model).fit(reml=None if model else True)
+    return lv.GLLAMM.from_formula(formula, data, **model).fit()
 
 
 def check(table, name, columns=6):

@@ -20,7 +20,7 @@ def data():
 
 def test_without_latent_variables_the_table_is_that_of_ols(data):
     ours, theirs = (
-        lv.GLLAMM.from_formula("y ~ x", data).fit(reml=True),
+        lv.GLLAMM.from_formula("y ~ x", data).fit(),
         smf.ols("y ~ x", data).fit(),
     )
     tables = [res.get_prediction(data[:4]).summary_frame(0.1) for res in (ours, theirs)]
@@ -28,7 +28,7 @@ def test_without_latent_variables_the_table_is_that_of_ols(data):
 
 
 def test_a_known_clusters_error_is_that_of_the_mixed_model_equations(data):
-    res = lv.GLLAMM.from_formula("y ~ x + (x | g)", data).fit(reml=True, ddf="normal")
+    res = lv.GLLAMM.from_formula("y ~ x + (x | g)", data).fit(ddf="normal")
     new = pd.DataFrame({"g": [0, 5, 12], "x": [2.0, -1.0, 0.5]})
 
     def columns(rows):

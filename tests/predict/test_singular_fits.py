@@ -22,6 +22,7 @@ def test_a_shifted_covariate_changes_no_prediction_or_error(effects, seed):
         for shift in (0, 100)
     )
     assert shifted.on_boundary
-    assert shifted.model.loglike(shifted.params) == pytest.approx(shifted.llf, abs=1e-4)
+    ml = shifted.model.fit(reml=False)
+    assert shifted.model.loglike(ml.params) == pytest.approx(shifted.llf, abs=1e-4)
     assert list(shifted.fittedvalues) == pytest.approx(list(centred.fittedvalues), abs=0.01)
     assert shifted.icc().to_numpy() == pytest.approx(centred.icc().to_numpy(), rel=0.02)

@@ -52,7 +52,7 @@ def test_residuals_are_scaled_by_the_dispersion(name):
 
 
 def test_fitted_values_are_those_of_mixedlm():
-    res = lv.GLLAMM.from_formula("real ~ x + (1 + x | g)", frame()).fit()
+    res = lv.GLLAMM.from_formula("real ~ x + (1 + x | g)", frame()).fit(reml=False)
     mixed = smf.mixedlm("real ~ x", frame(), groups="g", re_formula="~x").fit(reml=False)
     assert res.fittedvalues.to_numpy() == pytest.approx(mixed.fittedvalues.to_numpy(), abs=2e-3)
     assert res.resid.to_numpy() == pytest.approx(mixed.resid.to_numpy(), abs=2e-3)
