@@ -95,7 +95,7 @@ class Recentred:
             block = np.ix_(members, members)
             if inner_root.diagonal()[members].min() > _SINGULAR_PIVOT and sds[members].all():
                 rows = self.mixing[block] * sds[members] @ inner_root[block]
-                lower = np.linalg.qr(rows.T / np.linalg.norm(rows, axis=1), mode="r").T
+                lower = _triangle(rows.T / np.linalg.norm(rows, axis=1)).T
                 root[block] = lower * np.sign(lower.diagonal())
                 needed |= root[block].diagonal().min() < _LOSSY_PIVOT
         return root if needed and np.isfinite(root).all() else None
@@ -246,7 +246,7 @@ class _Recentring:
         self.unit_scale = _Effect()  # the constant that the scales lack
         self.shifts: list[Shift] = []
         self.mixing = np.eye(len(self.structure.variables))
-        self.free: Bools = ~self.structure.restrictions.matrix.any(axis=0)
+        self.free: Bools = np.count_nonzero(self.structure.restrictions.matrix, axis=0) == 0
         for mixture in self.structure.mixtures:  # all classes keep one reference row
             self.free[mixture.member] = self.free[mixture.member].all(axis=0)
         for number, section in enumerate(problem.sections):
@@ -279,7 +279,7 @@ class _Recentring:
         return replace(found, problem=replace(found.problem, structure=self._structure(found)))
 
     def _read(self, section: Section, place: Place, columns: slice, design: Floats) -> None:
-        short, terms = np.linalg.qr(design, mode="r"), section.terms
+        short, terms = _triangle(design), section.terms
 
         def add(effect: _Effect, column: int, weight: float) -> None:
             for own, matrix in (effect.columns, design), (effect.short, short):
@@ -309,7 +309,7 @@ class _Recentring:
             return []
         stacked = _stack(effects)
         padded = np.vstack([stacked, np.zeros((len(effects),) * 2)])
-        left = np.abs(np.linalg.qr(padded, mode="r").diagonal())
+        left = np.abs(_triangle(padded).diagonal())
         for number in np.flatnonzero(left < _FAR * np.linalg.norm(stacked, axis=0)):
             if number < len(earlier):
                 continue
@@ -428,6 +428,10 @@ class _Recentring:
             predictors=tuple(map(Predictor, starts, designs, offsets)),
             terms=Terms(column, parameter, variable, covariate, table[4].copy()),
         )
+
+
+def _triangle(matrix: Floats) -> Floats:
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _stack(effects: list[_Effect]) -> Floats:

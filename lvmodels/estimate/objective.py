@@ -150,7 +150,7 @@ class Objective:
             return point
         rows = np.zeros((len(x), len(x)))
         for row, step in zip(rows, lengths * np.eye(len(x)), strict=True):
-            sides = []
+            sides: list[Floats] = []
             for move in step, -step:  # one may be outside the parameter space
                 if (central or not sides) and (
                     moved := self.at(rule, x + move, 1).score
