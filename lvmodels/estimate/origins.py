@@ -39,6 +39,7 @@ def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
             "on the scale stand, but predictions do not. Subtract a typical value from those "
             "covariates."
         )
+    fit = replace(fit, correlation_root=recentred.correlation_root(fit.values))
     return replace(fit, values=values, jacobian=jacobian, boundary=tuple(sorted(boundary)))
 
 
