@@ -61,13 +61,21 @@ def find_degeneracies(design: Design, fit: Fit) -> list[Degeneracy]:
 def _collapsed_rows(design: Design, fit: Fit) -> dict[int, int]:
     """For each response that has any, the observations whose residual spread has collapsed."""
     problem, scale = design.problem, weight_scale(design.problem)
-    if fit.converged and np.abs(fit.information).max(initial=0) < _VAST_INFORMATION * scale:
+    vast = np.abs(fit.information).max(initial=0) > _VAST_INFORMATION * scale
+    if fit.converged and not vast:
         return {}
     gaining = not (fit.converged or np.linalg.norm(fit.score) < _STILL_GAINING * scale)
     # A dispersion on the boundary has a finite likelihood; a fixed one is the user's.
     values, structure = fit.values.copy(), problem.structure
     settled = ~np.isnan(structure.restrictions.fixed)
+    free = structure.of_kind(Kind.DISPERSION) & ~settled
     settled[list(fit.boundary)] = True
+    if vast and free.any() and settled[free].all():  # then nothing else can be so sharp
+        return {
+            source.response: len(section.y)
+            for source, section in zip(design.sources, problem.sections, strict=True)
+            if section.family.continuous and free[section.terms.parameter].any()
+        }
     values[structure.of_kind(Kind.CORR)] = 0  # singular ones would leave no coefficients
     with np.errstate(all="ignore"):
         values[structure.of_kind(Kind.DISPERSION) & settled] = 1
