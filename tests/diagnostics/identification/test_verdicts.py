@@ -59,7 +59,7 @@ def test_the_default_influenza_fits(influenza, alarmed, link, words):
 
 
 def test_eigenvalues_are_those_of_the_printed_information(rng):
-    results = mixed(rng, 40, "gaussian", "y ~ x + (1 + x | g)", slope=0.6).fit()
+    results = mixed(rng, 40, "gaussian", "y ~ x + (1 + x | g)", slope=0.6).fit(reml=False)
     expected = np.linalg.eigvalsh(results.model.information(results.params))[::-1]
     assert results.identification().eigenvalues == pytest.approx(expected, rel=1e-4)
 
@@ -67,7 +67,7 @@ def test_eigenvalues_are_those_of_the_printed_information(rng):
 def test_identified_parameters_keep_the_errors_of_least_squares(rng, alarmed):
     data = clustered(rng, 200, "gaussian", rows=1)
     results = alarmed(lv.GLLAMM.from_formula("y ~ year + (1 | g)", data).fit, "rank is 3 for 4")
-    expected = sm.OLS.from_formula("y ~ year", data).fit().bse * np.sqrt(198 / 200)
+    expected = sm.OLS.from_formula("y ~ year", data).fit().bse
     assert list(results.bse[:2]) == pytest.approx(list(expected), rel=1e-4)
     assert results.bse[2:].isna().all()
     report = results.identification()
