@@ -541,6 +541,9 @@ class LatentModel(Storable, GenericLikelihoodModel):
         fit, findings = checked(self._design, fit)
         name = type(self).__name__
         estimate = Estimate.of(self._design, name, fit, request, findings, ddf, changes)
+        if request.by_cluster and (ml := fields.get("unrestricted")):
+            top = self._design.problem.clusters
+            fields["unrestricted_sandwich"] = request.estimate(ml, findings.flat, top)
         estimate = replace(estimate, **fields)
         for message in shortfalls(estimate):
             warn(message, ConvergenceWarning)

@@ -192,6 +192,7 @@ class Estimate:
     saved_sd_profiles: dict[int, tuple[float, Floats, Floats]] | None = None  # nor any refit
     reference: Reference = field(default_factory=Reference)
     unrestricted: Fit | None = None  # under REML, the maximum of the likelihood itself
+    unrestricted_sandwich: Floats | None = None  # its covariance, which scales likelihood ratios
 
     @classmethod
     def of(
@@ -206,7 +207,7 @@ class Estimate:
     ) -> "Estimate":
         """The record of a maximum, with the covariance and the tests that were asked for."""
         covariance = request.estimate(maximum, findings.flat, design.problem.clusters)
-        reference = Reference(ddf, request.df if ddf == CLUSTERS else np.inf)
+        reference = Reference(ddf, float(request.df) if ddf == CLUSTERS else np.inf)
         if ddf == BETWEEN_WITHIN:
             reference = replace(reference, by_parameter=between_within(design))
         elif sensitivity:
