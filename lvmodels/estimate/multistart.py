@@ -140,6 +140,8 @@ class Search:
         structure = self._prepared.problem.structure
         has_loadings = structure.of_kind(Kind.LOADING).any()
         each = _FACTOR_STARTS if has_loadings else 2 + 2 * len(structure.variables)
+        if structure.exploratory is not None and self._rule.exact:
+            each = max(each, 2 * len(structure.exploratory))  # any item may be a Heywood case
         return min(each, most), most
 
     def _best(self, each: int, most: int) -> Attempt | None:

@@ -92,8 +92,21 @@ class Guess:
             weighted, precision, length = self._left(level, cells)
             own = precision * np.outer(factor, factor)
             left, strength = np.linalg.eigvalsh([weighted, own] / np.outer(length, length))[:, -1]
-            ratios.append(left / strength if strength > 0 else 0.0)
+            ratios += [left / strength if strength > 0 else 0.0, self._closest_pair(level, cells)]
         return max(ratios)
+
+    def _closest_pair(self, level: int, cells: Bools) -> float:
+        """The largest squared partial correlation of continuous cells, less two standard errors.
+
+        A factor can leave all other cells for such a pair.
+        """
+        at_level = self.pairs.by_level[level]
+        cells = cells & np.isinf(self.pairs.error_variance) & (at_level.precision.diagonal() == 0)
+        block = np.ix_(cells, cells)
+        unique = np.maximum(1 - self.explained.diagonal()[cells], _LEAST_EFFECT**2)
+        left = np.abs(at_level.covariance - self.explained)[block]
+        clear = left / np.sqrt(np.outer(unique, unique)) - 2 / np.sqrt(at_level.precision[block])
+        return float(clear.max(initial=0)) ** 2
 
     def _fill(self) -> None:
         structure, restrictions = self.structure, self.structure.restrictions

@@ -87,7 +87,7 @@ class MarginalFit:
     def __init__(self, sections: LikeSections, unit_weights: Floats) -> None:
         self.section = section = sections.joined()
         self.family = family = section.family
-        self.columns, self.latent = sections.columns, sections.latent
+        self.columns, self.in_mean, self.latent = sections[1:]
         free = sections.in_mean.copy()
         if family.scale is not None:
             free[section.predictors[family.scale].columns] = False
@@ -115,7 +115,7 @@ class MarginalFit:
             if offset is not None and family.support is not Support.ALTERNATIVES:
                 constants[:, number] -= offset.mean(1)
         self._gram *= self._free
-        self.coefficients = self._project(dict(enumerate(constants.T[:, :, None])))
+        self.coefficients = self.project(dict(enumerate(constants.T[:, :, None])))
         self._maximise()
 
     def by_row(self, by_observation: Floats) -> Floats:
@@ -167,7 +167,7 @@ class MarginalFit:
                 number: eta[number] * (np.sqrt(1 + own / family.attenuation) - 1)
                 for number, own in enumerate([first, *map(variance, range(1, family.n_locations))])
             }
-        return self.coefficients + self._project(changes)
+        return self.coefficients + self.project(changes)
 
     def _by_part(self, predictor: Predictor) -> "_Predictors":
         shape = len(self.columns), len(predictor.design) // len(self.columns)
@@ -177,7 +177,7 @@ class MarginalFit:
             None if predictor.offset is None else predictor.offset.reshape(shape),
         )
 
-    def _project(self, changes: dict[int, Floats]) -> Floats:
+    def project(self, changes: dict[int, Floats]) -> Floats:
         """The coefficients that come nearest to these values of the predictors."""
         right = np.zeros(self.columns.shape)
         for number, change in changes.items():
@@ -215,7 +215,7 @@ class MarginalFit:
         else:
             change = change.clip(-1, 1)
         step[:, predictor.columns] = 0
-        return step + self._project({dispersion: change})
+        return step + self.project({dispersion: change})
 
     def _evaluate(self, coefficients: Floats) -> tuple[float, list[Floats], Derivatives]:
         section = self.section

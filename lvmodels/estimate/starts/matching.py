@@ -104,14 +104,19 @@ class Matcher:
 
         self._minimise(cost, self._in_covariance, 12)
 
-    def match_means(self, fits: list[MarginalFit]) -> None:
-        """Minimise ``d' information d / 2``, with ``d`` the distance from the corrected fits."""
+    def match_means(self, fits: list[MarginalFit], known: dict[MarginalFit, Floats]) -> None:
+        """Minimise ``d' information d / 2``, with ``d`` the distance from the corrected fits.
+
+        Coefficients that are ``known`` need no correction.
+        """
         matrix = np.zeros(self._live.shape)
         matrix[self._live] = self._mapped.value
         roots = matrix @ self._root
         target, information = np.zeros(len(matrix)), np.zeros((len(matrix),) * 2)
         for fit in fits:
-            target[fit.columns] = fit.conditional(roots[fit.columns])
+            target[fit.columns] = (
+                known[fit] if fit in known else fit.conditional(roots[fit.columns])
+            )
             information[fit.columns[:, :, None], fit.columns[:, None]] = fit.information
         share, column = self._mean[self._place], self._column
 

@@ -117,7 +117,7 @@ class Starts:
     def best(self) -> Floats:
         """Values near the maximum."""
         guess = plain_values(self._roles.structure) if self._guess is None else self._guess.values
-        return self._matched(guess, self._pairs)
+        return self._matched(guess, self._pairs, {})
 
     @np.errstate(all="ignore")
     def doubt(self) -> float:
@@ -128,19 +128,20 @@ class Starts:
 
     def others(self, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
         """Without end, and the likeliest to find another maximum first."""
-        roles, pairs = self._roles, self._pairs
-        if pairs is None or roles.structure.mixtures:
-            while True:
-                yield random_start(roles.problem, first, rng)
-        for variation in self._variations(rng):
-            with np.errstate(all="ignore"):
-                values = Guess(roles, pairs, variation).values
-            # Matching the covariances would lead every guess back to the best.
-            yield self._matched(values, None)
+        while self._pairs is None or self._roles.structure.mixtures:
+            yield random_start(self._roles.problem, first, rng)
+        for level, peaks, _ in self._profiles:
+            for effect, coefficients in peaks:
+                yield self._varied(Variation(rng, {level: effect}), coefficients)
+        yield from (self._varied(variation, {}) for variation in self._variations(rng))
+
+    @np.errstate(all="ignore")
+    def _varied(self, variation: Variation, known: dict[MarginalFit, Floats]) -> Floats:
+        assert self._pairs is not None
+        # Matching the covariances would lead every guess back to the best.
+        return self._matched(Guess(self._roles, self._pairs, variation).values, None, known)
 
     def _variations(self, rng: np.random.Generator) -> Iterator[Variation]:
-        for level, peaks, in_doubt in self._profiles:
-            yield from (Variation(rng, {level: peak}) for peak in peaks[::-1] if in_doubt)
         levels = [profile.level for profile in self._profiles]
         for effect in _OTHER_EFFECTS if levels else ():
             yield Variation(rng, dict.fromkeys(levels, effect))
@@ -158,11 +159,13 @@ class Starts:
             return variance_profiles(self._roles.problem, self._fits)
 
     @np.errstate(all="ignore")
-    def _matched(self, guess: Floats, pairs: Pairs | None) -> Floats:
+    def _matched(
+        self, guess: Floats, pairs: Pairs | None, known: dict[MarginalFit, Floats]
+    ) -> Floats:
         matcher = Matcher(self._roles, nearest_feasible(self._roles, guess, insist=True))
         if pairs is not None:
             matcher.match_covariances(pairs)
-        matcher.match_means(self._fits)
+        matcher.match_means(self._fits, known)
         return nearest_feasible(self._roles, matcher.parameterisation.values(matcher.theta))
 
 

@@ -34,9 +34,14 @@ _REPAID, _CHANCE = 0.2, 2.0
 _RIDGE = 1e-11
 
 
+class Peak(NamedTuple):
+    effect: float  # the effects' root mean square, in the units of `Pairs.design`
+    coefficients: dict[MarginalFit, Floats]  # given the effects, where the profile tells them
+
+
 class Profile(NamedTuple):
     level: int
-    peaks: Floats  # the effects' root mean square at each, in the units of `Pairs.design`
+    peaks: list[Peak]
     in_doubt: bool
 
 
@@ -67,16 +72,22 @@ def _working_residuals(fit: MarginalFit) -> tuple[Floats, Floats]:
     return fit.derivatives.first[0] / information, information / information.mean()
 
 
-def _profile(fit: MarginalFit, unit: Ints, random: Bools, is_exact: bool) -> tuple[Floats, bool]:
+def _profile(
+    fit: MarginalFit, unit: Ints, random: Bools, is_exact: bool
+) -> tuple[list[Peak], bool]:
     residual, weight = _working_residuals(fit)
     weight, count = weight * fit.weight / fit.weight.mean(), len(residual)
     design = fit.active[0].design.reshape(-1, len(random))
-    spread_out = np.argsort(-np.count_nonzero(design[:1000], axis=0), kind="stable")
+    fixed = np.flatnonzero(fit.in_mean[fit.active[0].columns])
+    fixed = fixed[np.argsort(-np.count_nonzero(design[:1000, fixed], axis=0), kind="stable")]
+    x = design[:, fixed[:_MOST_COLUMNS]]
+    if fit.family.n_cuts:  # they stand for the intercept
+        x = np.column_stack([x, np.ones(len(x))])
     rows = slice(None) if fit.row is None else fit.row
-    x = np.column_stack([design[:, spread_out[:_MOST_COLUMNS]][rows], np.ones(count)])
-    x, z = (own @ inverse_root(own.T @ own / count) for own in (x, design[:, random][rows]))
+    x, z = (own @ inverse_root(own[rows].T @ own[rows] / count) for own in (x, design[:, random]))
+    z = z[rows]
     spread = np.sqrt(weight @ residual**2 / count)
-    both = np.column_stack([x, residual / spread])
+    both = np.column_stack([x[rows], residual / spread])
 
     sums = sparse.csc_array((weight, unit, np.arange(count + 1)))
     products = np.stack([sums @ (column[:, None] * np.hstack([z, both])) for column in z.T], 1)
@@ -89,20 +100,33 @@ def _profile(fit: MarginalFit, unit: Ints, random: Bools, is_exact: bool) -> tup
     try:
         pivots = np.linalg.cholesky(grams).diagonal(0, 1, 2) ** 2
     except np.linalg.LinAlgError:
-        return np.zeros(0), False
+        return [], False
 
     squares, used = pivots[:, -1], pivots[0, :-1] > 100 * _RIDGE * count
     full = np.log(inflation).sum(1) + count * np.log(squares)
     restricted = full + np.log(pivots[:, :-1][:, used] / squares[:, None]).sum(1)
     lows = [_lows(deviance) for deviance in (full, restricted)]
     in_doubt = max(map(len, lows)) > 1
+
+    def slopes(place: int) -> Floats:
+        """Of ``[X r]``: minus the generalised least-squares slopes, and 1."""
+        solution = np.linalg.solve(grams[place], np.eye(len(total))[-1])
+        return solution / solution[-1]
+
+    def peak(place: int) -> Peak:
+        sigma = np.sqrt(squares[place] / count)
+        if not fit.family.normal:
+            return Peak(_RATIOS[place] ** 0.5 * sigma * max(spread, 1), {})
+        change = (x @ slopes(place)[:-1] * -spread).reshape(len(fit.columns), -1)
+        coefficients = fit.coefficients + fit.project({0: change, 1: np.log(sigma)})
+        return Peak(_RATIOS[place] ** 0.5 * sigma, {fit: coefficients})
+
     if not (in_doubt or is_exact):
         # Hausman's statistic: how much worse the slopes at the peak fit within the units.
-        slopes = np.linalg.solve(grams[lows[0][0]], np.eye(len(total))[-1])
-        misfit = count * np.log(slopes @ grams[-1] @ slopes / slopes[-1] ** 2 / squares[-1])
+        pooled = slopes(lows[0][0])
+        misfit = count * np.log(pooled @ grams[-1] @ pooled / squares[-1])
         in_doubt = misfit > _REPAID * len(sizes) + _CHANCE * used.sum()
-    peaks = np.sqrt(_RATIOS * squares / count)[max(lows, key=len)]
-    return peaks * (1 if fit.family.normal else max(spread, 1)), bool(in_doubt)
+    return [peak(place) for place in max(lows, key=len)[::-1] if in_doubt], bool(in_doubt)
 
 
 def _lows(curve: Floats) -> Ints:
