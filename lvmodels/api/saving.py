@@ -25,6 +25,7 @@ from lvmodels.inference.reference import Reference
 from lvmodels.inference.small_sds import sd_profiles
 from lvmodels.predict.classes import fitted_shares
 from lvmodels.predict.intraclass import fitted_icc
+from lvmodels.predict.reference_point import reference_to_save
 from lvmodels.report.summary import data_facts, overview
 
 Plain = dict[str, Any]
@@ -66,6 +67,7 @@ def to_plain(estimate: Estimate) -> Plain:
         "rotation": rotation and _rotation_to_plain(rotation),
         "mcem": estimate.mcem and _fields(estimate.mcem, _RUN),
         "npml": estimate.npml,
+        "reference_point": reference_to_save(estimate),
         "kept": estimate.kept and _fields(estimate.kept, _KEPT),
         "summary": _fields(summary, ("title", "facts", "notes")),
         "tables": [table.arguments for table in summary.tables],
@@ -94,6 +96,7 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
         rotation=plain["rotation"] and _rotation_from_plain(plain["rotation"]),
         mcem=run,
         npml=plain["npml"],
+        saved_reference=plain.get("reference_point", {}),  # format 1 has none
         kept=plain["kept"] and Kept(**plain["kept"]),
         saved_overview=Overview(**plain["summary"], tables=tables),
     )
