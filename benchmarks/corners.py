@@ -1,6 +1,6 @@
 """Timings that need no peer: small fits, families, layouts, scaling, and methods after the fit.
 
-python benchmarks/corners.py [scaling small families layouts methods import]
+python benchmarks/corners.py [scaling small families layouts regions methods import]
 """
 
 import resource
@@ -99,6 +99,17 @@ def layouts():
     timed("2PL, wide, constrained", lambda: description.model(wide).constrain(tie).fit(), seconds)
 
 
+def regions():
+    """100,000 pairs in ever fewer regions; the ratio is to the fit with 400."""
+    for family in "binomial", "poisson":
+        many = None
+        for count in 400, 50, 5:
+            nesting = [("region", 100_000 // count, 0.5)]
+            made = simulate.mixed(47, np.full(100_000, 2), [1.5], nesting=nesting, family=family)
+            seconds, _ = timed_fit(f"{family}, {count} regions", *made, many)
+            many = many or seconds
+
+
 def methods():
     """Each method on new results, so that nothing is cached; the ratio is to the fit."""
     for name, (data, description) in {
@@ -156,6 +167,7 @@ PARTS = {
     "small": small,
     "families": families,
     "layouts": layouts,
+    "regions": regions,
     "methods": methods,
     "import": imports,
 }

@@ -11,7 +11,7 @@ from lvmodels.estimate.fit import Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Point
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
-from lvmodels.integrate.refine import Measured, refine
+from lvmodels.integrate.refine import Measured, costing_at_most, refine
 
 # Where passes are cheap: near enough to compare rules, and as near as rounding allows.
 _NEAR, _TIGHT = Goal(1e-4), Goal(1e-10)
@@ -21,9 +21,11 @@ _STEPS_BETWEEN_CHECKS = 12
 _MOST_CHECKS, _NEAR_THE_CHECK = 4, 0.1
 # Where a finer rule costs little, the limits are kept with this factor to spare.
 _MARGIN = 4
-# A response this steep is a step function of the latent variables. If it is still growing by this
-# factor over two rules, it is followed only while that is cheap, and then only to the steepest.
-_STEP_FUNCTION, _GROWTH, _STEEPEST = 12.0, 1.2, 60.0
+# A response this steep is a step function of the latent variables. Coarse rules understate such
+# steepness, so growth by this factor over two rules is no proof that it has no limit.
+_STEP_FUNCTION, _GROWTH = 12.0, 1.2
+# It is followed until no rule could resolve it, or the next would cost this many times the first.
+_STEEPEST, _DEAREST = 120.0, 50
 # A step this short, which moves no one row's predictor by more than the next, changes no standard
 # error by 0.5%. Its gain is known well enough if it is under the last, for each cluster.
 _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
@@ -66,6 +68,7 @@ class _Refinement:
     def __init__(self, ascent: Ascent) -> None:
         self._ascent, self._errors = ascent, UNKNOWN_ERRORS
         self._steepness: list[float] = []  # at each disagreement
+        self._affordable = costing_at_most(max(MODEST_WORK, _DEAREST * ascent.rule.work))
 
     def run(self) -> Errors:
         """End on the finer of two rules that agree, or on the finest that is affordable."""
@@ -116,11 +119,11 @@ class _Refinement:
     def _onward(self, last: Measured[Integrator, Point]) -> Measured[Integrator, Point] | None:
         """Climb under the finer rule, unless the steps are spent or an estimate runs away."""
         ascent = self._ascent
-        if not ascent.steps_left:
-            return None
         self._steepness.append(ascent.objective.steepness(ascent.point.x))
-        if _is_diverging(self._steepness, last.rule.work):
+        if self._is_diverging(last.rule):
             ascent.status = Status.DIVERGED
+            return None
+        if not ascent.steps_left:
             return None
         other_kind = ascent.rule.fallback(last.excess)
         ascent.adopt(last.rule, last.result)
@@ -129,10 +132,13 @@ class _Refinement:
         self._climb()
         return replace(last, rule=ascent.rule, result=ascent.point)
 
-
-def _is_diverging(steepness: list[float], work: float) -> bool:
-    limit = _STEP_FUNCTION if work > MODEST_WORK else _STEEPEST
-    return len(steepness) > 2 and steepness[-1] > max(limit, _GROWTH * steepness[-3])
+    def _is_diverging(self, rule: Integrator) -> bool:
+        steepness = np.array(self._steepness)
+        grew = steepness[2:] > np.maximum(_STEP_FUNCTION, _GROWTH * steepness[:-2])
+        # A climb that fails under a rule says nothing of whether the growth has ended.
+        if not (grew[-1:] if self._ascent.status is Status.CONVERGED else grew).any():
+            return False
+        return steepness[-1] > _STEEPEST or not (self._ascent.steps_left and self._affordable(rule))
 
 
 def _one_step_short(ascent: Ascent) -> Goal:

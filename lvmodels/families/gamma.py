@@ -67,8 +67,10 @@ class Gamma(GeneralizedLinear):
             y, log_mean, log_shape = doubled(y, log_mean, log_shape)
         shape = np.exp(log_shape)
         kernel = np.log(y) - log_mean
-        # The shape goes into the exponent, since the product may be finite when a factor is not.
-        curvature = np.exp(kernel + log_shape)
+        if y.dtype == np.float32:  # the shape's rounding must cancel, or it adds up over the rows
+            curvature = shape * np.exp(kernel)
+        else:  # the product may be finite when a factor is not
+            curvature = np.exp(kernel + log_shape)
         slope = shape * np.expm1(kernel) if peaked else curvature - shape
         kernel *= shape
         kernel -= slope

@@ -106,3 +106,24 @@ def test_precise_responses_give_the_linear_model_of_their_predictors(kind, level
     expected = linear.bse.rename({"sigma": "sd[row:Intercept]"})
     assert found.converged and found.integration.accurate
     assert found.bse[expected.index].to_numpy() == pytest.approx(expected.to_numpy(), rel=0.003)
+
+
+@pytest.mark.filterwarnings("ignore::lvmodels.IdentificationWarning")
+def test_a_large_finite_sd_is_not_called_divergent():
+    """Coarse rules understate it, so it grows with each. The check is by a fine fixed grid."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1_500, 4))
+    y = rng.binomial(1, expit(x - 10 + 20 * rng.normal(size=(1_500, 1))))
+    frame = pd.DataFrame({"y": y.ravel(), "x": x.ravel(), "g": np.arange(y.size) // 4})
+    results = lv.GLLAMM.from_formula("y ~ x + (1 | g)", frame, family="binomial").fit()
+    z = np.linspace(-6, 6, 401)
+
+    def loglike(params):
+        eta = params[0] + params[1] * x[..., None] + params[2] * z
+        given = -np.logaddexp(0, (1 - 2 * y[..., None]) * eta).sum(axis=1)
+        return (logsumexp(given - z * z / 2, axis=1) - logsumexp(-z * z / 2)).sum()
+
+    params = results.params.to_numpy()
+    score = approx_fprime(params, loglike, centered=True)
+    assert results.converged and results.llf == pytest.approx(loglike(params), abs=0.01)
+    assert score @ results.cov_params().to_numpy() @ score < 0.02**2

@@ -1,18 +1,13 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from random_models import random_model
 from statsmodels.tools.numdiff import approx_fprime
 
 from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.estimate.starts.values import start_values
 
-seeds = given(st.integers(0, 10_000))
 
-
-@settings(max_examples=25, derandomize=True, deadline=None)
-@seeds
+@pytest.mark.parametrize("seed", range(25))
 def test_derivatives_by_printed_parameter_are_the_numerical_ones(seed):
     model, _ = random_model(seed, subjects=24)
     problem = model._design.problem
@@ -32,10 +27,9 @@ def test_derivatives_by_printed_parameter_are_the_numerical_ones(seed):
     assert found.hessian @ direction[free] == pytest.approx(slope("score"), rel=1e-4, abs=1e-4)
 
 
-@settings(max_examples=20, derandomize=True, deadline=None)
-@seeds
+@pytest.mark.parametrize("seed", range(20, 40))
 def test_a_default_fit_keeps_its_promise(seed):
-    """Against a named rule with far more points."""
+    """Against a named rule with far more points, which needs maxima off ridges and edges."""
     model, _ = random_model(seed, largest_sd=1.0)
     results = model.fit()
     assert results.converged and results.integration.accurate

@@ -78,10 +78,11 @@ class Quadrature(Integrator):
     memory: ModeMemory | None = None
     dtype: type = np.float64
     included: Bools | None = None  # the clusters that `map_sweeps` visits; None is all
+    held: bool = False  # as for `Scheme`
 
     def __post_init__(self) -> None:
         self.problem = self.arranged.problem
-        self.scheme = Scheme(self.method, self.size)
+        self.scheme = Scheme(self.method, self.size, self.held)
         self.exact = self.arranged.tree.dimensions == 0
         self.adaptive = self.method != "hermite" and self.arranged.centred
 
@@ -167,7 +168,7 @@ class Quadrature(Integrator):
             ]
             shifted = dimensions_to_shift(tree, own_normals)
             placed = Placement(tree, block, matrices, rules, own_normals, own_rotations, shifted)
-            if normals and arranged.adaptable:
+            if normals and arranged.adaptable and not self.held:
                 placed = placed.at_marginal_modes(tolerance, chunk.nodes_last, chunk.parts, gaps)
             bears_rounding = arranged.single_precision[chunk.block] and not shifted.any()
             arrays = NodeArrays(chunk.nodes_last, self.dtype if bears_rounding else float)
@@ -193,18 +194,24 @@ class Quadrature(Integrator):
         return finer if finer.affordable else None
 
     def suited(self, coefficients: Floats, tolerance: float) -> "Quadrature":
-        """Judged on a sample of the clusters, in which quasi-random errors would be mere noise."""
+        """Judged on a sample of the clusters, in which quasi-random errors would be mere noise.
+
+        Where clusters are too few for that but populous, it is judged on their inner rules.
+        """
         count, weight = self.problem.clusters.size, self.problem.clusters.weight
         spacing = int(np.clip(count // _LEAST_SAMPLE, 1, _SAMPLE_SPACING))
-        if spacing <= 2 or self._quasi_random:
+        held = spacing <= 2
+        if self._quasi_random or (held and not self.arranged.tree.branches[0].populous):
             return self
+        spacing = 1 if held else spacing
         sample = np.zeros(count, dtype=bool)
         for block in self.arranged.blocks:
             sample[block.clusters[spacing // 2 :: spacing]] = True
         scale = spacing * (1 if weight is None else weight[sample])
 
         def measure(rule: Quadrature) -> tuple[Quadrature, Floats]:
-            return rule, scale * rule.only(sample).evaluate(coefficients, 0).cluster_loglike[sample]
+            found = replace(rule, included=sample, held=held).evaluate(coefficients, 0)
+            return rule, scale * found.cluster_loglike[sample]
 
         def excess(coarse: tuple, fine: tuple, _: Quadrature) -> float:
             error = self.likely_error(fine[1] - coarse[1])

@@ -23,6 +23,7 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.families.base import Derivatives
 from lvmodels.integrate.quadrature.blocks import Batch, pick
+from lvmodels.integrate.quadrature.modes import conditional_normal
 from lvmodels.integrate.quadrature.sweep import Sweep, complete_hessian, for_every_row
 from lvmodels.integrate.quadrature.tree import Branch
 
@@ -72,6 +73,8 @@ class Louis:
             return at_nodes
         split = at_nodes.reshape(*at_nodes.shape[:2], outer, own, units)
         mean, scores = np.einsum("dpoqu,oqu->dpou", split, conditional), split[0]
+        if branch.populous and own > 1 and shifts > above:
+            _remove_drift(mean, split, sweep, branch, above)
         for shift in reversed(range(above, shifts)):
             precision = -mean[1 + shift, shift]
             follow = mean[1 + shift] / np.where(precision > _LEAST_PRECISION, precision, np.inf)
@@ -117,6 +120,28 @@ class Louis:
             total[:, :shifts] += below[:, :shifts]
             total[:, shifts + start : start + below.shape[1]] = below[:, shifts:]
         return total
+
+
+def _remove_drift(mean: Floats, split: Floats, sweep: Sweep, branch: Branch, above: int) -> None:
+    """Correct ``A_tc`` for the inner rules' errors, which add up over many inner units.
+
+    They leave ``E[s_t]`` short of zero. A coefficient that multiplies ``u`` has the score ``u K``
+    and the mixed derivative ``u K' + K``, in which ``K`` is off as much as ``s_t`` is. So ``K`` is
+    taken one Newton step on, where ``s_t`` is zero. Under exact rules that changes nothing.
+    """
+    conditional, shifts = sweep.conditional[branch.number], len(mean) - 1
+    size = 1 + shifts - above
+    quadratic = np.zeros((size, size, mean[0, 0].size))
+    rows = np.delete(mean[:, above:shifts], slice(1, 1 + above), 0)
+    quadratic[1:] = -rows.reshape(size, size - 1, -1).swapaxes(0, 1)
+    step = conditional_normal(quadratic, np.zeros(quadratic.shape[1:]), 1)[0].reshape(rows[0].shape)
+    for own, component in enumerate(range(branch.outer, 1 + len(branch.path))):
+        places = shifts + np.flatnonzero(sweep.tree.components[branch.coefficients] == component)
+        u = sweep.nodes[branch.number].u[component].reshape(conditional.shape)
+        slopes = np.einsum("dpoqu,oqu->dpou", split[1 + above :, places], u * conditional)
+        slopes[own] -= mean[0, places]
+        slopes /= (u * u * conditional).sum(axis=1)  # K', by least squares over the nodes
+        mean[1 + above + own, places] += np.einsum("dpou,dou->pou", slopes, step)
 
 
 def _add_batch(

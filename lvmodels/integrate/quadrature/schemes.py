@@ -29,10 +29,14 @@ _FEWEST_DRAWS = 32
 
 @dataclass(frozen=True)
 class Scheme:
-    """``size`` is the grade for ``"auto"``, draws for ``"qmc"``, else points for each dimension."""
+    """``size`` is the grade for ``"auto"``, draws for ``"qmc"``, else points for each dimension.
+
+    If ``held``, populous branches get one node, which leaves the error of the inner rules to see.
+    """
 
     method: str
     size: int
+    held: bool = False
 
     def draws(self, branch: Branch) -> int | None:
         """The number of quasi-random nodes, if the branch takes those."""
@@ -45,6 +49,8 @@ class Scheme:
         return None
 
     def points(self, branch: Branch) -> int:
+        if self.held and branch.populous:
+            return 1
         if self.method != "auto":
             return self.size
         if not branch.crowded:

@@ -151,6 +151,14 @@ class Tree:
             b for b in self.branches if b.parent and b.parent.level < self.inner_level <= b.level
         ]
 
+    @cached_property
+    def components(self) -> Ints:
+        """For each coefficient in the tree's order, the component that it multiplies."""
+        components = np.empty_like(self.order)
+        for item_set in (own for branch in self.branches for own in branch.item_sets):
+            components[item_set.positions] = item_set.components[np.nonzero(item_set.live)[0]]
+        return components
+
     def matrices(self, coefficients: Floats) -> dict[ItemSet, Floats]:
         """Each item set's ``C``, as (items, components, columns)."""
         ordered = coefficients[self.order]
