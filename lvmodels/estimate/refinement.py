@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.estimate.accuracy import NO_ERRORS, UNKNOWN_ERRORS, Errors, compare, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent
 from lvmodels.estimate.fit import Status
@@ -33,12 +33,16 @@ _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
 
 def finish_accurately(ascent: Ascent) -> Errors:
     """Reach the maximum under an accurate rule; return how it differs from the rule before."""
-    if not is_cheap(ascent.rule):
+    first = ascent.rule
+    if not is_cheap(first):
         _skip_ahead(ascent)
-    errors = NO_ERRORS
+    chosen = None if ascent.rule is first else ascent.rule
+    errors, grew = NO_ERRORS, False
     for _ in range(_MOST_CHECKS):
         if not ascent.rule.exact:
-            errors = _Refinement(ascent).run()
+            refinement = _Refinement(ascent, chosen)
+            errors = refinement.run()
+            grew |= bool(refinement.growth().any())
         if ascent.status is Status.DIVERGED:
             break
         checked_at = ascent.point.x
@@ -47,6 +51,11 @@ def finish_accurately(ascent: Ascent) -> Errors:
         settled = stayed and ascent.status is Status.CONVERGED
         if settled or ascent.rule.exact or not ascent.steps_left:
             break
+    # A climb that resumes where another ran away has no growth left to show.
+    if ascent.status is Status.STALLED and (
+        grew or (not ascent.rule.exact and ascent.objective.steepness(ascent.point.x) > _STEEPEST)
+    ):
+        ascent.status = Status.DIVERGED
     return errors
 
 
@@ -65,8 +74,8 @@ def _skip_ahead(ascent: Ascent) -> None:
 class _Refinement:
     """`refine` for a climb: each rule is compared with the next at its own maximum."""
 
-    def __init__(self, ascent: Ascent) -> None:
-        self._ascent, self._errors = ascent, UNKNOWN_ERRORS
+    def __init__(self, ascent: Ascent, chosen: Integrator | None) -> None:
+        self._ascent, self._chosen, self._errors = ascent, chosen, UNKNOWN_ERRORS
         self._steepness: list[float] = []  # at each disagreement
         self._affordable = costing_at_most(max(MODEST_WORK, _DEAREST * ascent.rule.work))
 
@@ -93,8 +102,10 @@ class _Refinement:
     def _climb(self) -> None:
         ascent = self._ascent
         goal = _NEAR if is_cheap(ascent.rule) else _one_step_short(ascent)
-        # After a stall comes a finer rule; a change of kind is dearer, and worth more tries.
-        ascent.approach(goal, _STEPS_BETWEEN_CHECKS, patience=3 if ascent.rule.has_fallback else 0)
+        # After a stall comes a finer rule. A change of kind is dearer, and worth more tries; so is
+        # a rule that was chosen as accurate, which is seldom to blame.
+        patient = ascent.rule.has_fallback or ascent.rule is self._chosen
+        ascent.approach(goal, _STEPS_BETWEEN_CHECKS, patience=3 if patient else 0)
 
     def _finer(self, rule: Integrator) -> Integrator | None:
         is_stuck = self._ascent.status in (Status.STALLED, Status.AT_EDGE)
@@ -132,13 +143,18 @@ class _Refinement:
         self._climb()
         return replace(last, rule=ascent.rule, result=ascent.point)
 
-    def _is_diverging(self, rule: Integrator) -> bool:
+    def growth(self) -> Bools:
+        """At each disagreement from the third on, whether a steep response had grown."""
         steepness = np.array(self._steepness)
-        grew = steepness[2:] > np.maximum(_STEP_FUNCTION, _GROWTH * steepness[:-2])
+        return steepness[2:] > np.maximum(_STEP_FUNCTION, _GROWTH * steepness[:-2])
+
+    def _is_diverging(self, rule: Integrator) -> bool:
+        grew = self.growth()
         # A climb that fails under a rule says nothing of whether the growth has ended.
         if not (grew[-1:] if self._ascent.status is Status.CONVERGED else grew).any():
             return False
-        return steepness[-1] > _STEEPEST or not (self._ascent.steps_left and self._affordable(rule))
+        can_follow = self._ascent.steps_left and self._affordable(rule)
+        return self._steepness[-1] > _STEEPEST or not can_follow
 
 
 def _one_step_short(ascent: Ascent) -> Goal:

@@ -102,7 +102,7 @@ def test_precise_responses_give_the_linear_model_of_their_predictors(kind, level
             options = {"family": kind, "constraints": "alpha = 1e-10"}
     found = lv.GLLAMM.from_formula(f"y ~ x + {levels}", frame, **options).fit()
     formula = f"z ~ x + {levels}".removesuffix(" + (1 | row)")
-    linear = lv.GLLAMM.from_formula(formula, frame.assign(z=link(frame.y))).fit()
+    linear = lv.GLLAMM.from_formula(formula, frame.assign(z=link(frame.y))).fit(reml=False)
     expected = linear.bse.rename({"sigma": "sd[row:Intercept]"})
     assert found.converged and found.integration.accurate
     assert found.bse[expected.index].to_numpy() == pytest.approx(expected.to_numpy(), rel=0.003)

@@ -31,7 +31,7 @@ def test_derivatives_by_printed_parameter_are_the_numerical_ones(seed):
 def test_a_default_fit_keeps_its_promise(seed):
     """Against a named rule with far more points, which needs maxima off ridges and edges."""
     model, _ = random_model(seed, largest_sd=1.0)
-    results = model.fit()
+    results = model.fit(reml=False)
     assert results.converged and results.integration.accurate
     fit, problem = results._estimate.fit, model._design.problem
     normal = sum(variable.sd >= 0 for variable in problem.structure.variables)
