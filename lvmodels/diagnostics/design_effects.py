@@ -47,7 +47,13 @@ class Sandwich:
 
 def summed_effects(estimate: Estimate) -> float:
     """The sum of the design effects of a model's parameters."""
-    return float((estimate.covariance * estimate.maximum.information).sum())
+    return float((_sandwich(estimate) * estimate.ml.information).sum())
+
+
+def _sandwich(estimate: Estimate) -> Floats:
+    """The covariance of the maximum-likelihood fit."""
+    own = estimate.unrestricted_sandwich
+    return estimate.covariance if own is None else own
 
 
 def effect_by_difference(larger: float, smaller: float, df: float, rank: float) -> float:
@@ -65,8 +71,8 @@ def effect_of_restriction(larger: Estimate, smaller: Estimate, df: int) -> float
     """The mean design effect of the ``df`` quantities that the smaller model holds fixed."""
     tested = _tested_directions(larger, smaller)
     if tested is not None and tested.shape[1] == df:
-        bread = inverse_information(larger.maximum.information, larger.findings.flat)
-        plain, robust = (tested.T @ cov @ tested for cov in (bread, larger.covariance))
+        bread = inverse_information(larger.ml.information, larger.findings.flat)
+        plain, robust = (tested.T @ cov @ tested for cov in (bread, _sandwich(larger)))
         if np.linalg.matrix_rank(plain) == df:
             return float(np.trace(np.linalg.solve(plain, robust))) / df
     if larger.request.units != smaller.request.units:
@@ -81,7 +87,7 @@ def effect_of_restriction(larger: Estimate, smaller: Estimate, df: int) -> float
 def _tested_directions(larger: Estimate, smaller: Estimate) -> Floats | None:
     """In the larger model's coordinates; None unless the smaller only drops or constrains."""
     large, small = (one.model_design.problem.structure for one in (larger, smaller))
-    jacobian, place = larger.maximum.jacobian, {name: k for k, name in enumerate(large.names)}
+    jacobian, place = larger.ml.jacobian, {name: k for k, name in enumerate(large.names)}
     if not {*small.names} <= {*place} or not np.isfinite(jacobian).all():
         return None
     shared = [place[name] for name in small.names]

@@ -11,7 +11,6 @@ from statsmodels.iolib.table import SimpleTable
 
 import lvmodels as lv
 from lvmodels.display.tables import Report, Table, number
-from lvmodels.report.summary import summary2
 
 AWKWARD = ["<b>&amp;", "=1+1", "@a", "-b", "+c", 'a, "b"', r"\input{x}_%$#^~", "[1]", "a\nb"]
 
@@ -50,7 +49,7 @@ def test_reml_shows_its_criterion_and_t_tests(pupils):
         reml=True, ddf="satterthwaite"
     )
     text, table = words(res.summary()), res.summary().tables[1]
-    assert f"restricted log-likelihood {res._estimate.llf_restricted:.3f}" in text
+    assert f"restricted log-likelihood {res.llf_restricted:.3f}" in text
     assert f"Log-likelihood: {res.model.fit(reml=False).llf:.3f}" in text
     assert table.headings[3:5] == ["t", "P>|t|"] and table.rows[0][-1] == "29"  # 30 equal schools
 
@@ -93,7 +92,7 @@ def test_the_second_table_has_every_parameter_and_others_can_be_added(slopes):
 
 
 def test_summary2_holds_frames_and_escapes_them(frailty):
-    summary = summary2(frailty._estimate, yname="<b>", title="50%")
+    summary = frailty.summary2(yname="<b>", title="50%")
     assert list(summary.tables[1]["Std.Err."]) == list(frailty.bse)
     summary.add_dict({"<u>": 1.0, "n": 2})
     assert not re.search("<[bu]>", summary.as_html()) and r"50\%" in summary.as_latex()

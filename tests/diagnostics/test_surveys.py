@@ -30,7 +30,7 @@ def logit(terms, data, design=DESIGN, **options):
     model = lv.GLLAMM.from_formula(
         f"high ~ {terms}", data, family="binomial", sampling_weights="weight", **options
     )
-    return model.fit(cov_type="cluster", cov_kwds=design, use_t=True)
+    return model.fit(cov_type="cluster", cov_kwds=design)
 
 
 def test_errors_and_a_likelihood_ratio_agree_with_survey(sample):
@@ -54,6 +54,20 @@ def test_clusters_outside_a_subpopulation_still_count(sample):
         logit("x1", sample.assign(weight=sample.weight * inside)),
     ):
         assert [*res.bse, res._estimate.request.df] == pytest.approx(R["domain"], rel=1e-4)
+
+
+def test_reml_fits_are_compared_as_their_maximum_likelihood_fits(sample):
+    def ratio(reml):
+        large, small = (
+            lv.GLLAMM.from_formula(f"x5 ~ {terms} + (1 | room)", sample).fit(
+                cov_type="robust", reml=reml
+            )
+            for terms in ("x1 + x7", "1")
+        )
+        large.remove_data()
+        return large.compare_lr_test(small)[0]
+
+    assert ratio(True) == pytest.approx(ratio(False), rel=1e-5)
 
 
 def test_other_ways_to_state_a_design(sample):
