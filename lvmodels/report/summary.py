@@ -325,7 +325,7 @@ def _parameter_table(estimate: Estimate, xname: Sequence[str] | None, alpha: flo
         rows[parameter] = [str(name), number(value), number(error) or absent, *test]
         rows[parameter] += [number(lower), number(upper)]
         rows[parameter] += [
-            f"{x:.1f}".removesuffix(".0") if np.isfinite(x + error) else "" for x in df
+            f"{x:.1f}".removesuffix(".0") if not np.isnan(x + error) else "" for x in df
         ]
     ordered: list[list[str]] = []
     sections = {}

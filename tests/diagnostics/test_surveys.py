@@ -64,7 +64,6 @@ def test_reml_fits_are_compared_as_their_maximum_likelihood_fits(sample):
             )
             for terms in ("x1 + x7", "1")
         )
-        large.remove_data()
         return large.compare_lr_test(small)[0]
 
     assert ratio(True) == pytest.approx(ratio(False), rel=1e-5)
