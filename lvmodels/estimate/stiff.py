@@ -5,12 +5,19 @@ size with ordinary ones. The score loses only half as many digits. So the coordi
 keep the two kinds of direction apart, and the score is differenced along each.
 """
 
+from dataclasses import dataclass
+from itertools import combinations
+
 import numpy as np
 
+from lvmodels.arrays import Floats
 from lvmodels.core.roles import dispersion_units
+from lvmodels.core.structure import Kind
 from lvmodels.estimate.ascent import NEGLIGIBLE_IF_SMOOTH, Ascent
-from lvmodels.estimate.criterion import Criterion
+from lvmodels.estimate.criterion import Criterion, Term
 from lvmodels.estimate.newton import Goal
+from lvmodels.estimate.objective import Objective
+from lvmodels.integrate.integrator import Integrator
 
 # Under this share, the Hessian's relative error passes 1e-6 for each row of a unit.
 _TINY_SHARE = 1e-5
@@ -22,17 +29,52 @@ _DIFFERENCE = 0.02
 _ROUNDS, _MOST_STEPS = 2, 30
 
 
+@dataclass(frozen=True, eq=False)
+class _ByDifferences(Term):
+    """A term's derivatives by the variances may cancel too, as REML's do; its value holds."""
+
+    term: Term
+    steps: Floats
+
+    def at(
+        self, objective: Objective, rule: Integrator | None, theta: Floats
+    ) -> tuple[float, Floats, Floats]:
+        value, gradient, hessian = self.term.at(objective, rule, theta)
+        parameterisation = objective.parameterisation
+        variances = parameterisation.structure.of_kind(
+            Kind.SD, Kind.CORR, Kind.DISPERSION, Kind.SCALE
+        )
+        own = np.flatnonzero(np.isin(parameterisation.coordinates, np.flatnonzero(variances)))
+        moves, steps = np.diag(self.steps)[own], self.steps[own]
+
+        def sides(move: Floats) -> list[float]:
+            return [self.term.value(objective, rule, theta + sign * move) for sign in (1, -1)]
+
+        up, down = np.reshape([sides(move) for move in moves], (-1, 2)).T
+        bends = np.diag(up + down - 2 * value)
+        for i, j in combinations(range(len(own)), 2):
+            both = sum(sides(moves[i] + moves[j])) - 2 * value
+            bends[i, j] = bends[j, i] = (both - bends[i, i] - bends[j, j]) / 2
+        if np.isfinite(bends).all():
+            gradient[own] = (up - down) / (2 * steps)
+            hessian[np.ix_(own, own)] = bends / np.outer(steps, steps)
+        return value, gradient, hessian
+
+
 def sharpened(ascent: Ascent) -> Ascent:
     """The same ascent unless it is stiff; then one at the maximum, with accurate information."""
     if not (ascent.rule.exact and ascent.steps_left and _is_stiff(ascent)):
         return ascent
+    terms = ascent.criterion.terms
     for _ in range(_ROUNDS):
         information, steps = ascent.point.information, ascent.climber.steps
         assert information is not None
         axes = np.linalg.eigh(information)[1]
         curvatures = np.abs((information @ axes * axes).sum(axis=0))
-        objective = ascent.objective.turned(axes, _DIFFERENCE / np.sqrt(1 + curvatures))
-        criterion = Criterion(objective, ascent.criterion.terms)
+        lengths = _DIFFERENCE / np.sqrt(1 + curvatures)
+        objective = ascent.objective.turned(axes, lengths)
+        moves = np.linalg.norm(objective.basis * lengths, axis=1)
+        criterion = Criterion(objective, tuple(_ByDifferences(term, moves) for term in terms))
         x = ascent.point.x @ axes
         turned = Ascent(criterion, ascent.rule, steps + _MOST_STEPS, None, x, steps)
         if turned.point.information is None:
