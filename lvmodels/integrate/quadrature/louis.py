@@ -62,7 +62,7 @@ class Louis:
         conditional, span = sweep.conditional[branch.number], self._span(branch)
         outer, own, units = conditional.shape
         components = 1 + np.flatnonzero(sweep.shifted[branch.path])
-        shifts, above = len(components), np.count_nonzero(components < branch.outer)
+        shifts, above = len(components), int(np.count_nonzero(components < branch.outer))
         at_nodes = self._at_nodes(sweep, branch, components)
         for shift in range(above, shifts):  # the prior's part
             at_nodes[0, shift] -= sweep.nodes[branch.number].u[components[shift]]
