@@ -223,7 +223,8 @@ class Climbs:
         if ascent.point.score is None:
             return None
         is_auto = self._options.integration == "auto"
-        is_finished = is_auto and rule.work <= FREE_WORK
+        # In more dimensions, a loading that runs away would lead to very dear rules.
+        is_finished = is_auto and rule.dimensions == 1 and rule.work <= FREE_WORK
         if rule.exact:
             ascent.climb(rule, _GOAL, strayed=_lagging(ascent, rival))
         elif is_finished:
