@@ -17,6 +17,8 @@ _LONG_STEP = 0.25
 _SMALLEST_RADIUS, _ROUNDING = 1e-9, 1e-11
 # Beside this curvature, an ordinary one keeps six digits.
 _SHARPEST = 1e10
+# So much curvature means residuals at the rounding of the responses, and no finite maximum.
+_BEYOND_ROUNDING = 1e28
 #: For a new attempt, after the radius has shrunk.
 FRESH_RADIUS = 0.5
 
@@ -55,7 +57,7 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
     slope[(curvature < negligible) & (np.abs(slope) < negligible)] = 0
     full_gain, damping = float(slope**2 @ (1 / curvature)) / 2, 0.0
     while (length := np.linalg.norm(along := slope / (curvature + damping))) > 1.05 * radius:
-        damping += (length / radius - 1) * length**2 / (along**2 @ (1 / (curvature + damping)))
+        damping += (length / radius - 1) / ((along / length) ** 2 @ (1 / (curvature + damping)))
     gain = float(slope @ along - along**2 @ curvature / 2) if damping else full_gain
     escape = None
     if signed[0] < -max(1e3 * floor, 10 * negligible):
@@ -123,6 +125,9 @@ class Climber:
         """
         last_step, outside, failures = self.steps + most_steps, 0, 0
         while True:
+            assert self.point.information is not None
+            if np.abs(self.point.information).max(initial=0) > _BEYOND_ROUNDING:
+                return Status.AT_EDGE
             step = self.step()
             if goal.is_met(self.point.x, step):
                 if step.escape is None or not self._escape(evaluate, step.escape):
