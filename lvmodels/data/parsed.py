@@ -10,6 +10,7 @@ from lvmodels.data.formula_factors import FormulaFactor
 from lvmodels.data.regressors import factor_codes
 from lvmodels.data.scope import Scope
 from lvmodels.spec.formula import grouping_columns, parse_structural, separate_bars
+from lvmodels.spec.residual import parse_residual
 from lvmodels.spec.spec import Spec
 from lvmodels.text import suggestion
 
@@ -44,6 +45,8 @@ class ParsedSpec:
 
         self.latent = [{**latent, "groups": groups(latent["groups"])} for latent in spec.latent]
         self.choice_set = groups(spec.choice_set)
+        self.residual = parse_residual(spec.residual) if isinstance(spec.residual, str) else None
+        self.subjects = groups(self.residual and self.residual.groups)  # whose errors correlate
         self.weights = [
             Weight(argument, groups(key), column)
             for argument in ("freq_weights", "sampling_weights")

@@ -1,6 +1,6 @@
 """The chosen rows as numbers: covariates, units, weights and responses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,16 @@ from lvmodels.data.groupings import (
     read_grouping,
     unit_values,
 )
+from lvmodels.data.occasions import (
+    LOG_SIGMA,
+    OCCASION,
+    Schedule,
+    known_log_sigmas,
+    learn_schedule,
+    read_occasions,
+    refuse_finer_units,
+    refuse_repeats,
+)
 from lvmodels.data.parsed import Groups, ParsedSpec, Weight, groups_name
 from lvmodels.data.records import Grouping, Response
 from lvmodels.data.regressors import ITEM, Values
@@ -34,6 +44,7 @@ class Outline(NamedTuple):
 
     responses: list[Response]
     levels: list[list[Groups]]  # from the outermost: the groupings that name each
+    schedule: Schedule | None = None
 
     def level_of(self, groups: Groups) -> int | None:
         return next((k for k, names in enumerate(self.levels) if groups in names), None)
@@ -60,6 +71,7 @@ class Sample:
     levels: list[Level]
     row_weights: dict[str, Floats]
     observed: list[Observed]
+    occasions: Floats | None = None  # of long data's rows, under ``residual``
 
 
 def read_sample(
@@ -87,6 +99,10 @@ def read_sample(
         for groups in wanted:
             check_labels(dataset, groups, rows)
         outline = Outline(responses, _order_levels(parsed, list(named.values())))
+        if parsed.residual:
+            units = named[parsed.subjects].units
+            schedule = learn_schedule(parsed.residual, dataset, rows, units)
+            outline = outline._replace(schedule=schedule)
     alone = _lone_units(dataset, selection, observed)
     groupings = _groupings(outline, named, alone)
     if learning:
@@ -104,7 +120,31 @@ def read_sample(
         )
         for k, (grouping, own) in enumerate(zip(groupings, weights.levels, strict=True))
     ]
-    return Sample(outline, selection, values, groupings, levels, weights.rows, observed)
+    sample = Sample(outline, selection, values, groupings, levels, weights.rows, observed)
+    if parsed.subjects in named:
+        refuse_finer_units(parsed, named[parsed.subjects], groupings[-1])
+    return _with_errors(parsed, dataset, sample, purpose.responses)
+
+
+def _with_errors(parsed: ParsedSpec, dataset: Dataset, sample: Sample, answered: bool) -> Sample:
+    """Add occasions and given variances. Rows to predict may lack them, and then have no sigma."""
+    used, arrays = sample.selection.used, sample.values.arrays
+    term, schedule = parsed.residual, sample.outline.schedule
+    if (name := parsed.spec.known_variance) is not None:
+        arrays[LOG_SIGMA] = known_log_sigmas(name, dataset, used, answered)
+    if term is None or schedule is None:
+        return sample
+    own = np.concatenate([sample.values.rows[one.rows] for one in sample.observed])
+    occasions, subjects = np.full(len(used), np.nan), sample.groupings[-1]
+    occasions[own] = read_occasions(term, schedule, dataset, used[own], answered)
+    if answered:
+        subjects = subjects._replace(units=subjects.units[own])
+        refuse_repeats(term, dataset, used[own], occasions[own], subjects)
+    if term.own_sigmas:
+        arrays[OCCASION] = np.nan_to_num(occasions).astype(int)
+        if name is None and np.isnan(occasions[own]).any():
+            arrays[LOG_SIGMA] = 0 * occasions
+    return replace(sample, occasions=occasions)
 
 
 def inner_weights(parsed: ParsedSpec, outline: Outline, dataset: Dataset) -> list[Weight]:

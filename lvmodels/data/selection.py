@@ -82,7 +82,7 @@ def select(
 
 def groups_read(parsed: ParsedSpec, purpose: Purpose) -> list[Groups]:
     weighted = [weight.groups for weight in purpose.weights if weight.groups]
-    return list(dict.fromkeys(parsed.latent_groups + weighted))
+    return list(dict.fromkeys(filter(None, [*parsed.latent_groups, parsed.subjects, *weighted])))
 
 
 class _Mask:
@@ -160,6 +160,8 @@ def _needs(
         sources = [parsed.responses[number]] if parsed.spec.wide else parsed.responses
         needs |= {name: True for expression in sources for name in expression.columns}
         needs[argument_for(parsed, "trials", response)] = True
+        needs[parsed.spec.known_variance] = True
+        needs[parsed.residual and parsed.residual.occasion] = True
     return {name: answer for name, answer in needs.items() if isinstance(name, str)}
 
 

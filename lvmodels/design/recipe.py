@@ -12,6 +12,7 @@ from lvmodels.core.weights import innermost_weights
 from lvmodels.data.columns import EVERY_ROW
 from lvmodels.data.dataset import Dataset
 from lvmodels.data.groupings import unit_values
+from lvmodels.data.occasions import Schedule
 from lvmodels.data.parsed import ParsedSpec
 from lvmodels.data.records import Covariate, Response
 from lvmodels.data.regressors import Regressor
@@ -73,6 +74,7 @@ class Recipe:
             "plan": self.parsed.memory(),
             "responses": [response.to_plain() for response in self.outline.responses],
             "levels": [[list(groups) for groups in names] for names in self.outline.levels],
+            "schedule": self.outline.schedule and self.outline.schedule._asdict(),
             "omitted": self.omitted,
             "aliased": self.aliased,
             "references": self.references,
@@ -85,6 +87,7 @@ class Recipe:
         outline = Outline(
             [Response.from_plain(one) for one in plain["responses"]],
             [[tuple(groups) for groups in names] for names in plain["levels"]],
+            Schedule(**plain["schedule"]) if plain.get("schedule") else None,
         )
         layout = ParameterTable(parsed, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))

@@ -23,7 +23,8 @@ MODEL_KEYWORDS = {
     "var_weights": "For a variance of sigma**2 / w, use scale='np.log(w)' with "
     "constraints='scale[np.log(w)] = -0.5'.",
     "groups": "For clusters of subjects, use latent=[lv.Latent(name, groups=column)].",
-    "cov_struct": "For equal correlations within clusters, add (1 | g) to the formula.",
+    "cov_struct": "For correlated errors use residual=, as in 'ar1(visit | id)', or add (1 | id).",
+    "correlation": "Use residual=, as in 'ar1(visit | id)' or 'exp(time | id)'.",
     "distr": "Use family='ordinal' with link='logit' or 'probit'.",
     **dict.fromkeys(["exog_re", "exog_vc", "random"], _RANDOM_TERMS),
     **dict.fromkeys(["reml", "cov_type", "cov_kwds", "start_params"], "Pass it to fit()."),
@@ -90,6 +91,8 @@ def function_advice(name: str, call: ast.Call) -> str:
             return f"Write {':'.join(texts)}."
         case "ifelse":
             return f"Write np.where({', '.join(texts)})."
+        case "us" | "ar1" | "ar1h" | "cs" | "csh" | "toep" | "toeph":
+            return f"Pass residual='{ast.unparse(call)}'."
         case "offset":
             return "Pass offset=column."
     return "Import it, or use NumPy's, as in np.log(x)."

@@ -10,6 +10,7 @@ from typing import Any
 from lvmodels.families import Family, Support, family_class, family_named, registered
 from lvmodels.spec.formula import right_side, separate_bars, sides
 from lvmodels.spec.options import check_choice
+from lvmodels.spec.residual import read_residual
 from lvmodels.spec.spec import ALL, ROWS, Latent, Spec, for_item
 from lvmodels.text import label_text, listing, quote, split, unquote
 
@@ -78,6 +79,8 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         exposure=_amounts(get("exposure"), "exposure", name_of),
         scale=_optional_formula(get("scale"), "scale"),
         thresholds=_optional_formula(get("thresholds"), "thresholds"),
+        residual=read_residual(get("residual"), wide),
+        known_variance=_optional_column(get("known_variance"), "known_variance", name_of),
         latent=confirmatory + _latent(get("latent"), wide),
         exploratory=exploratory,
         exploratory_identify=_exploratory_identify(get("identify", "auto"), exploratory),
@@ -97,6 +100,11 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         missing="raise" if missing == "none" else missing,
     )
     _check_responses(spec)
+    if spec.known_variance is not None and spec.scale is not None:
+        raise ValueError(
+            f"known_variance={spec.known_variance!r} gives each row's error variance, so "
+            f"scale={spec.scale!r} has nothing to model. Leave one of them out."
+        )
     if spec.weight_scaling == "auto":
         scaled = ROWS in spec.sampling_weights and bool(
             separate_bars(spec.predictors)[1] or any(latent["groups"] for latent in spec.latent)

@@ -29,6 +29,8 @@ class Spec:
     exposure: dict[str, str | float] = field(default_factory=dict)
     scale: str | None = None
     thresholds: str | None = None
+    residual: str | list[list[str]] | None = None  # long: a structure; wide: pairs of items
+    known_variance: str | None = None
 
     # Confirmatory factors, then `Latent`s: name, groups, loadings and identify of each.
     latent: list[dict[str, Any]] = field(default_factory=list)
