@@ -56,6 +56,7 @@ def to_plain(estimate: Estimate) -> Plain:
     return {
         "fit": _fit_to_plain(estimate.maximum),
         "unrestricted": estimate.unrestricted and _fit_to_plain(estimate.unrestricted),
+        "unrestricted_sandwich": estimate.unrestricted_sandwich,
         "reference": _fields(estimate.reference, _REFERENCE),
         "sd_profiles": [[number, *found] for number, found in sd_profiles(estimate).items()],
         "parameters": _fields(estimate.parameters, _PARAMETERS),
@@ -87,6 +88,7 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
         nobs=nobs,
         maximum=_fit_from_plain(plain["fit"]),
         unrestricted=plain["unrestricted"] and _fit_from_plain(plain["unrestricted"]),
+        unrestricted_sandwich=plain.get("unrestricted_sandwich"),
         reference=Reference(**plain["reference"]),
         saved_sd_profiles={number: tuple(found) for number, *found in plain["sd_profiles"]},
         parameters=ShownParameters(**plain["parameters"]),
