@@ -18,6 +18,7 @@ from lvmodels.api.results import LatentResults, MCEMResults
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
 from lvmodels.diagnostics import moment_matching
+from lvmodels.diagnostics.absorbed import with_absorbed
 from lvmodels.diagnostics.comparison import compare
 from lvmodels.diagnostics.identification.verdict import checked, model_identification
 from lvmodels.display.progress import progress_bar
@@ -539,7 +540,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
     ) -> Estimate:
         """The record of a maximum, with these further fields, once its faults are warned of."""
         fit, findings = checked(self._design, fit)
-        name = type(self).__name__
+        findings, name = with_absorbed(self._design, fit, findings), type(self).__name__
         estimate = Estimate.of(self._design, name, fit, request, findings, ddf, changes)
         if request.by_cluster and (ml := fields.get("unrestricted")):
             top = self._design.problem.clusters

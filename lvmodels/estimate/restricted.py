@@ -44,7 +44,8 @@ def why_not_linear(problem: Problem) -> str:
         return "it has structural terms"
     if (structure.of_kind(Kind.LOADING) & free).any():
         return "it has free loadings"
-    if any(part.sampling is not None for part in (*problem.levels, *problem.sections)):
+    weights = [one.sampling for one in problem.levels] + [one.sampling for one in problem.sections]
+    if any(own is not None for own in weights):
         return "it has sampling weights"
     involved, is_effect = structure.restrictions.matrix != 0, structure.of_kind(Kind.FIXED)
     if (involved @ is_effect & involved @ ~is_effect).any():
@@ -73,7 +74,7 @@ class Restricted(Term):
     ) -> tuple[float, Floats, Floats]:
         rule = _linear(objective, rule)
         mapped = objective.mapped(rule, theta, 2)
-        value, found, root = self._determinant(rule, mapped.value)
+        value, found, root, _ = _Determinant.at(rule, mapped.value, self.effects)
         score, chain = np.zeros(len(mapped.value)), mapped.jacobian[found.varying]
         slopes = (root.T @ found.slopes @ root).reshape(len(found.varying), root.size)
         score[found.varying] = -slopes @ np.eye(len(root)).ravel() / 2
@@ -82,21 +83,26 @@ class Restricted(Term):
 
     def value(self, objective: Objective, rule: Integrator | None, theta: Floats) -> float:
         rule = _linear(objective, rule)
-        return self._determinant(rule, objective.mapped(rule, theta, 0).value)[0]
+        return _Determinant.at(rule, objective.mapped(rule, theta, 0).value, self.effects).value
 
-    def _determinant(
-        self, rule: LinearMixed, coefficients: Floats
-    ) -> tuple[float, FixedInformation, Floats]:
-        """The value, ``M`` for independent columns, and a root of its inverse."""
-        effects = free_effects(rule.problem.structure) if self.effects is None else self.effects
+
+class _Determinant(NamedTuple):
+    value: float  # of the term
+    found: FixedInformation  # for independent columns
+    root: Floats  # of the inverse of its M
+    columns: Floats
+
+    @classmethod
+    def at(cls, rule: LinearMixed, coefficients: Floats, effects: Floats | None) -> "_Determinant":
+        effects = free_effects(rule.problem.structure) if effects is None else effects
         columns, volume = _independent(_mean_coefficients(rule.problem, effects))
         found = rule.fixed_information(coefficients, columns)
         try:
             lower = np.linalg.cholesky(found.value)
         except np.linalg.LinAlgError:
-            return np.nan, found, np.zeros_like(found.value)
+            return cls(np.nan, found, np.zeros_like(found.value), columns)
         value = -np.log(np.diag(lower) / np.sqrt(2 * np.pi)).sum() - volume
-        return float(value), found, np.linalg.inv(lower).T
+        return cls(float(value), found, np.linalg.inv(lower).T, columns)
 
 
 def is_restricted(terms: tuple[Term, ...]) -> bool:
@@ -176,14 +182,17 @@ def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) ->
         x = inside if np.isfinite(objective.values(inside)).all() else x
     mapped = objective.mapped(rule, objective.theta(x), 1)
     chain = mapped.jacobian @ objective.basis
-    found = rule.fixed_information(mapped.value, chain[: rule.problem.all_live().sum()] @ fixed)
-    root, chain = _pseudo_root(found.value, _FLAT_EXPECTED), chain[found.varying] @ others
+    _, found, root, columns = _Determinant.at(rule, mapped.value, None)
+    moves = columns.T @ chain[: len(columns)] @ fixed
+    units = np.linalg.norm(moves, axis=1, keepdims=True)
+    fixed = fixed @ np.linalg.pinv(moves / units) @ (root / units)
+    chain = chain[found.varying] @ others
     observed = spread = _pseudo_root(information, _FLAT_OBSERVED)
     slopes = root.T @ found.slopes @ root
     if adjusted and (expected := found.expected_information(root)) is not None:
         expected = expected + np.tensordot(slopes, slopes, ((1, 2), (1, 2))) / 2
         spread = _pseudo_root(chain.T @ expected @ chain, _FLAT_EXPECTED)
-    slopes, fixed = np.tensordot(chain @ spread, slopes, (0, 0)), fixed @ root
+    slopes = np.tensordot(chain @ spread, slopes, (0, 0))
     adjustment: Floats | float = 0.0
     if adjusted:
         bias = root.T @ found.products(chain @ spread) @ root - (slopes @ slopes).sum(axis=0)

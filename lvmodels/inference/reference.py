@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section, is_membership
 from lvmodels.core.structure import Kind
 from lvmodels.design.design import Design
@@ -98,7 +98,7 @@ def between_within(design: Design) -> Floats:
     levels = sorted({variable.level for variable in structure.variables})
     counts = {level: _count(problem, level) for level in levels}
     within = structure.of_kind(Kind.FIXED, Kind.CUT)
-    df, placed = np.full(len(within), np.inf), {}
+    df, placed = np.full(len(within), np.inf), dict[int, Bools]()
     estimated = np.isnan(structure.restrictions.fixed)
 
     def columns(chosen: Ints) -> int:

@@ -66,7 +66,7 @@ def _approximate_root(estimate: Estimate, number: int) -> float:
         return 0.0
     problem = estimate.design.problem
     level = next(one.level for one in problem.structure.variables if one.sd == number)
-    df = max(problem.levels[level].size - 1, 1)
+    df: float = max(problem.levels[level].size - 1, 1)
     if problem.levels[level].weight is not None or estimate.request.by_cluster:
         df = max(df, estimate.nobs)
     error = estimate.bse[estimate.parameters.names[number]]

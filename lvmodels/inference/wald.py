@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.polynomial import Chebyshev
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from lvmodels.arrays import Floats
@@ -23,13 +24,23 @@ PROPORTION, CORRELATION = Range.PROPORTION.value, Range.CORRELATION.value
 CANCELLED = 1e-14
 # A parameter with a smaller share of a function's standard error is in it only by rounding.
 _INVOLVED = 1e-7
+# For this many quantiles of t, a polynomial of this degree gives nine digits far sooner.
+_MANY, _DEGREE = 2000, 20
 
 
 def critical_value(alpha: float, df: Any = np.inf) -> Any:
     """The quantile for a two-sided interval: Student's, or the normal's at infinite ``df``."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha={alpha!r} must lie between 0 and 1; 0.05 gives 95% intervals.")
-    return -float(ndtri(alpha / 2)) if np.isinf(df).all() else -stdtrit(_finite(df), alpha / 2)
+    if np.isinf(df).all():
+        return -float(ndtri(alpha / 2))
+    if np.size(df) < _MANY or np.min(df) < 1 or np.isnan(df).any():
+        return -stdtrit(_finite(df), alpha / 2)
+    # The quantile is costly, and its logarithm is very smooth in 1 / df.
+    curve = Chebyshev.interpolate(
+        lambda x: np.log(-stdtrit(1 / x, alpha / 2)), _DEGREE, (0, 1 / _finite(np.min(df)))
+    )
+    return np.exp(curve(1 / df))
 
 
 def _finite(df: Any) -> Any:

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 
 import lvmodels as lv
 from lvmodels.inference import small_sds
-from lvmodels.inference.wald import delta_of_values
+from lvmodels.inference.wald import critical_value, delta_of_values
 from lvmodels.integrate.gaussian import integrator
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "reml.json").read_text())
@@ -28,7 +28,9 @@ def assert_same(first, second):
     assert first.llf_restricted == pytest.approx(second.llf_restricted, abs=1e-6)
     assert first.llf == pytest.approx(second.llf, abs=1e-6)
     columns = ["estimate", "std err", "df"]
-    np.testing.assert_allclose(first.summary_frame()[columns], second.summary_frame()[columns], 1e-4)
+    np.testing.assert_allclose(
+        first.summary_frame()[columns], second.summary_frame()[columns], 1e-4
+    )
 
 
 @pytest.mark.parametrize("ddf", ["satterthwaite", "kenward-roger"])
@@ -128,6 +130,27 @@ def test_the_origin_and_units_of_a_covariate_do_not_matter():
     )
     assert far.llf_restricted == pytest.approx(near.llf_restricted - np.log(1e3), abs=1e-6)
     assert far.pvalues["x"] == pytest.approx(near.pvalues["x"], rel=1e-3)
+
+
+@pytest.mark.parametrize("sigma", [1, 1e-6, 1e-8])
+def test_a_balanced_trial_has_its_exact_degrees_of_freedom(sigma):
+    rng, g = np.random.default_rng(0), np.arange(60) // 6
+    data = pd.DataFrame({"g": g, "arm": g % 2, "time": np.arange(60) % 6})
+    data["y"] = data.time + 3 * rng.normal(size=10)[g] + sigma * rng.normal(size=60)
+    res = model("y ~ arm + time + (1 | g)", data).fit()
+    np.testing.assert_allclose(res.df_denom[["arm", "time"]], [8, 49], 1e-2)
+
+
+def test_fixed_effects_that_absorb_a_random_one_are_named():
+    with pytest.warns(lv.IdentificationWarning, match=r"sd\[school:Intercept\]"):
+        res = model("y ~ C(school) + x + (1 | school)").fit()
+    assert np.isnan(res.bse["sd[school:Intercept]"])
+
+
+@pytest.mark.parametrize("alpha", [0.5, 0.05, 1e-4])
+def test_many_quantiles_of_t_are_interpolated_closely(alpha):
+    df = np.geomspace(1, 1e6, 3000)
+    np.testing.assert_allclose(critical_value(alpha, df), stats.t.isf(alpha / 2, df), 1e-8)
 
 
 def test_a_profile_of_a_fixed_effect_keeps_its_column():

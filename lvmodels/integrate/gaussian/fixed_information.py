@@ -30,6 +30,9 @@ from lvmodels.integrate.gaussian.forest import CONSTANTS, Forest, Segments
 from lvmodels.integrate.gaussian.whitening import derivatives, whiten
 from lvmodels.integrate.linear import FixedInformation
 
+# Under this posterior SD the residuals lose too many digits, which a second step restores.
+_SHARP = 1e-2
+
 
 class _Square(NamedTuple):
     """Adds ``sign * terms[i]' terms[j]`` to a matrix of matrices, for these coefficients."""
@@ -118,7 +121,6 @@ class _Block:
         )
         self.roots = [np.sqrt(level.total_weight) for level in forest]
         self.rows: list[_Rows] = []
-        pulls = [np.zeros((level.own.stop - 1, self.width, level.size)) for level in forest]
         for number, state in enumerate(self.states):
             for table, designs, residuals in zip(
                 state.level.tables, state.designs, state.residuals, strict=True
@@ -126,30 +128,39 @@ class _Block:
                 places, root = table.places, table.tiles.spread(self.roots[number])
                 for section, (design, index) in enumerate(zip(designs, places.index, strict=True)):
                     x = np.tensordot(effects[index[:, 0]], design, (0, 0))
-                    slopes = residuals[section, 1:]
-                    pulls[number] += table.tiles.sum(np.einsum("ekt,mkt->emt", slopes, x))
                     column, dimension = np.nonzero(index[:, 1:] >= 0)
                     latent = varying.searchsorted(index[column, 1 + dimension])
                     of_scale = varying.searchsorted(places.scale_index[section])
-                    common = number, table.tiles, root, slopes, x
+                    common = number, table.tiles, root, residuals[section, 1:], x
                     own = latent, dimension, design[column], of_scale, table.scale[section]
                     self.rows.append(_Rows(*common, *own))
-        self._solve(self._upwards(pulls))
+        # U, for all of a unit's dimensions: (d, m, u)
+        self.means = [np.zeros((level.own.stop - 1, self.width, level.size)) for level in forest]
+        self._solve()
+        if min(state.basis.diagonal().min(initial=1) for state in self.states) < _SHARP:
+            self._solve()
+        # N, by the units that hold the rows: (i, m, u)
+        self.pulls = [
+            rows.tiles.sum(np.einsum("ikt,mkt->imt", rows.columns, rows.residuals))
+            for rows in self.rows
+        ]
 
-    def _solve(self, pulls: list[Floats]) -> None:
-        """From the top down: the posterior means, and residuals in place of ``X``."""
-        self.means: list[Floats] = []  # U, for all of a unit's dimensions: (d, m, u)
-        for number, (state, pull) in enumerate(zip(self.states, pulls, strict=True)):
-            if number:
-                pull[: state.level.own.start - 1] = state.level.siblings.spread(pulls[number - 1])
-            self.means.append(np.einsum("deu,emu->dmu", state.basis[1:, 1:], pull))
-        self.pulls: list[Floats] = []  # N, by the units that hold the rows: (i, m, u)
+    def _solve(self) -> None:
+        """A Newton step to the posterior means, which leaves residuals in place of ``X``."""
+        steps = []
+        for state, means in zip(self.states, self.means, strict=True):
+            own = state.level.own.start
+            steps.append(-np.einsum("deu,dmu->emu", state.basis[own:, 1:], means[own - 1 :]))
         for rows in self.rows:
-            fitted = np.einsum("ekt,emt->mkt", rows.slopes, rows.tiles.spread(pulls[rows.level]))
+            pulls = np.einsum("ekt,mkt->emt", rows.slopes, rows.residuals)
+            steps[rows.level] += rows.tiles.sum(pulls)
+        for number, (state, step) in enumerate(zip(self.states, self._upwards(steps), strict=True)):
+            if number:
+                step[: state.level.own.start - 1] = state.level.siblings.spread(steps[number - 1])
+            self.means[number] += np.einsum("deu,emu->dmu", state.basis[1:, 1:], step)
+        for rows in self.rows:
+            fitted = np.einsum("ekt,emt->mkt", rows.slopes, rows.tiles.spread(steps[rows.level]))
             np.subtract(rows.residuals, fitted, out=rows.residuals)
-            self.pulls.append(
-                rows.tiles.sum(np.einsum("ikt,mkt->imt", rows.columns, rows.residuals))
-            )
 
     def _upwards(self, by_level: list[Floats]) -> list[Floats]:
         """Add to each level's (e, ..., u) what the units within it have on those dimensions."""
