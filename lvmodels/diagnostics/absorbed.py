@@ -17,7 +17,7 @@ _FLAT = 1e-6
 
 def with_absorbed(design: Design, fit: Fit, findings: Findings) -> Findings:
     """The findings, with any random effects whose every pattern the fixed effects can make."""
-    if not is_restricted(fit.options.terms) or findings.flat.size:
+    if not is_restricted(fit.options.terms) or findings.warnings or not fit.converged:
         return findings
     curvatures, axes = np.linalg.eigh(fit.information)
     flat, structure = axes[:, np.abs(curvatures) < _FLAT], design.problem.structure
@@ -30,4 +30,6 @@ def with_absorbed(design: Design, fit: Fit, findings: Findings) -> Findings:
         "between those groups, so their standard errors are arbitrary too. Drop the random term, "
         "or the fixed effects that repeat it."
     )
-    return replace(findings, flat=flat, warnings=(*findings.warnings, warning))
+    return replace(
+        findings, flat=findings.flat if findings.flat.size else flat, warnings=(warning,)
+    )

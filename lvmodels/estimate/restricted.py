@@ -29,6 +29,8 @@ _REPEATED = 1e-11
 _FLAT_OBSERVED, _FLAT_EXPECTED = 1e-10, 1e-14
 # On the boundary an SD has no slope on its variance. A step this long gives it one.
 _INSIDE = 1e-4
+# With this much information the residuals are rounding: the model fits the responses exactly.
+_EXACT = 1e26
 
 
 def why_not_linear(problem: Problem) -> str:
@@ -69,6 +71,7 @@ class Restricted(Term):
 
     effects: Floats | None = None
 
+    @np.errstate(all="ignore")
     def at(
         self, objective: Objective, rule: Integrator | None, theta: Floats
     ) -> tuple[float, Floats, Floats]:
@@ -81,6 +84,7 @@ class Restricted(Term):
         hessian = (slopes @ slopes.T - found.curvature(root)) / 2
         return value, score @ mapped.jacobian, chain.T @ hessian @ chain + mapped.curvature(score)
 
+    @np.errstate(all="ignore")
     def value(self, objective: Objective, rule: Integrator | None, theta: Floats) -> float:
         rule = _linear(objective, rule)
         return _Determinant.at(rule, objective.mapped(rule, theta, 0).value, self.effects).value
@@ -153,13 +157,20 @@ def _split(objective: Objective, information: Floats) -> tuple[Floats, Floats, F
     Third is the information on the variances once the fixed effects are maximised out.
     """
     rows = objective.basis[_is_effect(objective)]
-    fixed, others = np.split(np.linalg.qr(rows.T, mode="complete")[0], [len(rows)], axis=1)
-    cross = inverse_root(fixed.T @ information @ fixed).T @ fixed.T @ information @ others
+    spans = np.split(np.linalg.qr(rows.T, mode="complete")[0], [len(rows)], axis=1)
+    # Beside a tiny sigma, a direction that mixed sharp and ordinary coordinates would lose these.
+    sharpness = np.log1p(np.abs(information.diagonal()))
+    fixed, others = (span @ np.linalg.eigh(span.T * sharpness @ span)[1] for span in spans)
+    own = fixed.T @ information @ fixed
+    np.fill_diagonal(own, np.abs(own.diagonal()))  # it is negative only by rounding
+    cross = inverse_root(own).T @ fixed.T @ information @ others
     return fixed, others, others.T @ information @ others - cross.T @ cross
 
 
 def restricted_information(objective: Objective, information: Floats) -> Floats:
     """``M`` for the fixed effects and the restricted likelihood's for the variances, as in lmer."""
+    if not np.abs(information).max(initial=0) < _EXACT:
+        return information
     fixed, others, profiled = _split(objective, information)
     return fixed @ (fixed.T @ information @ fixed) @ fixed.T + others @ profiled @ others.T
 
@@ -173,8 +184,10 @@ class Sensitivity(NamedTuple):
     adjustment: Floats | float  # what Kenward and Roger add to the coordinates' covariance
 
 
-def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) -> Sensitivity:
-    """For Satterthwaite's method, or if ``adjusted`` for Kenward and Roger's."""
+def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) -> Sensitivity | None:
+    """For Satterthwaite's method, or if ``adjusted`` for Kenward and Roger's; None if exact."""
+    if not np.abs(fit.information).max(initial=0) < _EXACT:
+        return None
     rule, x = _linear(objective, point.rule), point.x
     fixed, others, information = _split(objective, fit.information)
     if adjusted and fit.boundary:
