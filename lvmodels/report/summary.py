@@ -355,11 +355,11 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
     causes = zip(structure.names, is_fixed, estimate.design.causes, strict=False)
     for name, fixed, (reason, by_user) in causes:
         if fixed:
-            restricted[f"Fixed by {'constraints' if by_user else reason}"].append(name)
+            restricted[True, "constraints" if by_user else reason].append(name)
         elif reason:
-            restricted[f"Tied by {reason}"].append(name)
-    for cause, names in restricted.items():
-        yield f"{cause}." if cause.startswith("Tied") else f"{cause}: {listed(names)}."
+            restricted[False, reason].append(name)
+    for (fixed, reason), names in restricted.items():
+        yield f"Fixed by {reason}: {listed(names)}." if fixed else f"Tied by {reason}."
     explained = {link.target for link in structure.paths + structure.regressions}
     if names := [structure.variables[variable].name for variable in sorted(explained)]:
         yield (
