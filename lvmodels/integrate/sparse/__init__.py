@@ -1,0 +1,1 @@
+"""Crossed groupings, whose effects are integrated together through one sparse linear system."""
