@@ -131,6 +131,7 @@ def _fields(record: Any, names: tuple[str, ...]) -> Plain:
 def _fit_to_plain(fit: Fit) -> Plain:
     return _fields(fit, _FIT) | {
         "status": fit.status.name,
+        "correlation_root": fit.correlation_root,
         "restricted": fit.term_values if is_restricted(fit.options.terms) else (),
         "options": _fields(fit.options, _OPTIONS),
         "integration": _fields(fit.integration, _INTEGRATION),
@@ -140,6 +141,7 @@ def _fit_to_plain(fit: Fit) -> Plain:
 def _fit_from_plain(plain: Plain) -> Fit:
     return Fit(
         **{name: plain[name] for name in _FIT},
+        correlation_root=plain.get("correlation_root"),
         status=Status[plain["status"]],
         options=FitOptions(
             **plain["options"], terms=(Restricted(),) if plain["restricted"] else ()

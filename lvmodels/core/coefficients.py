@@ -17,6 +17,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.differentiation import Jet, join
 from lvmodels.core.parameterisation import Parameterisation, printed_parameterisation
 from lvmodels.core.problem import Problem
+from lvmodels.core.residual import Form, log_rate
 from lvmodels.core.roles import least_dispersions
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.transforms import (
@@ -98,10 +99,15 @@ class CoefficientMap:
         self.second[latent] = sources[terms.variable[term[latent]], source[latent]]
         if on_factors:
             self._append_correlations()
-        self.dense = self.n_operands <= _MOST_DENSE
-        self.working_slope = (
-            parameterisation.basis if self.dense else sparse.csr_array(parameterisation.basis)
-        )
+
+    @cached_property
+    def dense(self) -> bool:
+        return self.n_operands <= _MOST_DENSE
+
+    @cached_property
+    def working_slope(self) -> Any:
+        basis = self.parameterisation.basis
+        return basis if self.dense else sparse.csr_array(basis)
 
     def at(self, theta: Floats, order: int) -> "Coefficients":
         """The coefficients, which are NaN if ``theta`` is not feasible.
@@ -168,10 +174,14 @@ class CoefficientMap:
         operands[blocks.lower[within]] = self._add(
             lambda working: blocks.moments(working)[1][within], len(within[0]), inputs
         )
-        count = len(correlations)
+        self._append(operands[correlations])
+
+    def _append(self, operands: Ints) -> None:
+        """Make these the last coefficients."""
+        count = len(operands)
         self.target = np.append(self.target, self.size + np.arange(count))
         self.weight = np.append(self.weight, np.ones(count))
-        self.first = np.append(self.first, operands[correlations])
+        self.first = np.append(self.first, operands)
         self.second = np.append(
             self.second, np.full(count, len(self.parameterisation.origin) + ONE)
         )
@@ -183,6 +193,25 @@ class FactorCoefficientMap(CoefficientMap):
 
     def __init__(self, problem: Problem, parameterisation: Parameterisation) -> None:
         super().__init__(problem, parameterisation, on_factors=True)
+
+
+class ResidualCoefficientMap(CoefficientMap):
+    """The usual coefficients, and then those of any `Structure.residual`."""
+
+    def __init__(self, problem: Problem, parameterisation: Parameterisation) -> None:
+        super().__init__(problem, parameterisation)
+        if (residual := problem.structure.residual) is None:
+            return
+        operands = own = residual.parameters
+
+        def rate(working: Jet) -> Jet:
+            if working.value[own].all():
+                return (working[own].log() * -1.0).log()
+            return Jet.constant(log_rate(working.value[own]), len(working.slope))
+
+        if residual.form is Form.DECAY and parameterisation.transform.rate is None:
+            operands = self._add(rate, 1, own)
+        self._append(operands)
 
 
 class Coefficients:

@@ -17,8 +17,9 @@ from scipy.linalg import qr
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import Jet
 from lvmodels.core.problem import Problem
+from lvmodels.core.residual import ResidualCorrelation
 from lvmodels.core.roles import Roles, allows_negation, cut_gaps, paths_into
-from lvmodels.core.structure import Structure, arrow_table
+from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.transforms import (
     ONE,
     TINY,
@@ -77,6 +78,8 @@ class Parameterisation:
 
     def working(self, theta: Floats) -> Floats:
         working = self.origin + self.basis @ theta
+        if self._residual and not self._residual.in_range(working):
+            return working * np.nan
         return working * np.nan if (working[self.positive] < 0).any() else working
 
     def point(self, values: Floats) -> Floats:
@@ -116,7 +119,8 @@ class Parameterisation:
         """
         blocks = self.transform.blocks
         patterned = self.basis[blocks.lower[blocks.patterned[:, 0]].ravel()].any()
-        if not (patterned or len(self.positive)):
+        residual = self._residual
+        if not (patterned or len(self.positive) or residual):
             return None
         with np.errstate(all="ignore"):
             working = Jet(self.working(theta), self.basis.T)
@@ -126,7 +130,17 @@ class Parameterisation:
                 rows = np.flatnonzero(np.diag(factor.value) != 0)
                 total = total + factor[rows, rows].log().sum() * 2
             hessian = np.zeros((self.size, self.size)) + total.curvature(np.ones(1))
-        return float(total.value[0]), total.slope[:, 0], hessian
+            value, gradient = float(total.value[0]), total.slope[:, 0]
+            if residual:
+                own, chain = residual.barrier(working.value), self.basis[residual.parameters]
+                value = value + own[0] if np.isfinite(working.value).all() else np.nan
+                gradient, hessian = gradient + own[1] @ chain, hessian + chain.T @ own[2] @ chain
+        return value, gradient, hessian
+
+    @property
+    def _residual(self) -> ResidualCorrelation | None:
+        """The errors' correlation, if it is held as printed and so could leave its range."""
+        return self.structure.residual if self.transform.rate is None else None
 
     def _printed(self, theta: Floats, slope: Floats) -> Jet:
         fixed = self.structure.restrictions.fixed
@@ -198,8 +212,10 @@ def optimiser_parameterisation(problem: Problem, values: Floats) -> Parameterisa
     logs = _take_logarithms(structure, space, positive & ~is_sd)
     squares, signed = _unbound_sds(structure, space, is_sd)
     ordered_cuts = _ordered_cuts(problem, space.unconstrained)
+    decays = np.flatnonzero(structure.of_kind(Kind.DECAY) & space.unconstrained)
+    rate = decays if len(decays) else None
     transform = Transform(
-        structure, logs, squares, cholesky, sphere, _centrings(structure), ordered_cuts
+        structure, logs, squares, cholesky, sphere, _centrings(structure), ordered_cuts, rate
     )
     for centring in transform.centrings:
         space.hold(centring.locations[centring.pivot], 0)

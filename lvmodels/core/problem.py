@@ -95,6 +95,7 @@ class Section:
     trials: Floats | None = None
     frequency: Floats | None = None
     sampling: Floats | None = None
+    occasion: Floats | None = None  # (observations,): what `Structure.residual` reads
 
     def column_peaks(self) -> Floats:
         """Each column's largest entry, in units of a large change in its predictor."""
@@ -138,7 +139,9 @@ class Problem:
             sources = np.zeros((len(pattern) + 1, 1 + pattern.shape[1]), dtype=bool)
             sources[:-1, 1:] = pattern
             sources[-1, 0] = True
-            present = np.append(self.structure.restrictions.fixed != 0, True)
+            # A dispersion enters by its logarithm, so one of zero is still there.
+            present = (self.structure.restrictions.fixed != 0) | self.structure.absent_errors
+            present = np.append(present, True)
             source = sources[np.where(terms.covariate < 0, terms.variable, -1)]
             term, component = np.nonzero(source & present[terms.parameter, None])
             live = np.zeros((self._edges[-1], sources.shape[1]), dtype=bool)

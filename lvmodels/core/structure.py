@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.residual import ResidualCorrelation
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.families.declarations import Range
 
@@ -27,12 +28,20 @@ class Kind(StrEnum):
     SD = "sd"
     CORR = "corr"
     DISPERSION = "dispersion"  # sigma, alpha, shape: the predictor takes its logarithm
+    ERROR_CORR = "residual corr"
+    DECAY = "serial corr"  # of errors one unit of continuous time apart
     SCALE = "scale"
     LOCATION = "location"
     MEMBER = "member"
 
 
-_RANGES = {Kind.SD: Range.POSITIVE, Kind.DISPERSION: Range.POSITIVE, Kind.CORR: Range.CORRELATION}
+_RANGES = {
+    Kind.SD: Range.POSITIVE,
+    Kind.DISPERSION: Range.POSITIVE,
+    Kind.CORR: Range.CORRELATION,
+    Kind.ERROR_CORR: Range.CORRELATION,
+    Kind.DECAY: Range.PROPORTION,
+}
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,7 @@ class Structure:
     # (variables, variables): the Cholesky factor of a fit's correlations, if a distant origin puts
     # them too near 1 to determine it. It serves only for correlations that it reproduces.
     correlation_root: Floats | None = None
+    residual: ResidualCorrelation | None = None  # without one, errors are independent
 
     @cached_property
     def names(self) -> list[str]:
@@ -121,6 +131,16 @@ class Structure:
 
     def of_range(self, *ranges: Range) -> Bools:
         return np.array([parameter.range in ranges for parameter in self.parameters], dtype=bool)
+
+    @cached_property
+    def absent_errors(self) -> Bools:
+        """The sigmas that are fixed at 0."""
+        return self.of_kind(Kind.DISPERSION) & (self.restrictions.fixed == 0)
+
+    @property
+    def joint_errors(self) -> bool:
+        """Whether a subject's responses have only a joint density, even given its dimensions."""
+        return self.residual is not None or bool(self.absent_errors.any())
 
     @cached_property
     def dimension_levels(self) -> Ints:

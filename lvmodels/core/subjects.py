@@ -10,13 +10,14 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints, stable_order
 from lvmodels.core.clusters import hash_columns, scramble
-from lvmodels.core.problem import Problem, Section
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.problem import Problem, coefficient_matrices, predictor_slopes
 
 # The largest array of a batch holds about this many numbers.
 _ENTRIES = 1 << 21
 
 
-class Batch(NamedTuple):
+class PatternBatch(NamedTuple):
     """Patterns of one length, with about equally many subjects. Copies fill the spare places."""
 
     rows: Ints  # (patterns, subjects, n): observations, in one order within a pattern
@@ -26,7 +27,7 @@ class Batch(NamedTuple):
 
 def batches(
     unit: Ints, kinds: Ints, entries: Callable[[int], tuple[int, int]] = lambda n: (n * n, n)
-) -> Iterator[Batch]:
+) -> Iterator[PatternBatch]:
     """Subjects share a pattern if their observations have the same ``kinds``, which are hashes.
 
     ``entries`` gives the numbers that a pattern of some length needs, and each of its subjects.
@@ -47,7 +48,7 @@ def batches(
                 places = np.arange(start, min(start + width, counts[own].max()))
                 real = places < counts[own, None]
                 subjects = members[firsts[own, None] + places * real]
-                yield Batch(order[starts[subjects, None] + np.arange(n)], subjects, real)
+                yield PatternBatch(order[starts[subjects, None] + np.arange(n)], subjects, real)
 
 
 def joined(problem: Problem, field: str) -> Floats:
@@ -59,15 +60,30 @@ def by_section(problem: Problem, values: Floats) -> list[Floats]:
     return np.split(values, np.cumsum([len(section.y) for section in problem.sections])[:-1])
 
 
-def without_error(problem: Problem, section: Section) -> Bools:
-    """For each design row, whether it has a normal response whose sigma is fixed at 0."""
-    terms, last = section.terms, section.predictors[-1]
-    own = np.append(problem.structure.absent_errors, False)[terms.parameter]
-    weights = np.bincount(terms.column[own], terms.weight[own], section.n_columns)
-    return last.design @ weights[last.columns] > 0.5
+def normal_predictors(problem: Problem, values: Floats) -> tuple[Floats, Floats]:
+    """For normal responses: what multiplies ``[1, *u]`` in each one's mean, and its sigma."""
+    parts, matrices = [], coefficient_matrices(problem.live(), coefficients_at(problem, values))
+    for section, matrix in zip(problem.sections, matrices, strict=True):
+        slopes = predictor_slopes(section, matrix)
+        parts.append(slopes if section.row is None else slopes[..., section.row])
+    mean, log_sigma = np.concatenate(parts, axis=2)
+    return mean.T, np.exp(log_sigma[0])
 
 
-def error_roots(problem: Problem, values: Floats) -> Iterator[tuple[Batch, Floats]]:
+def without_error(problem: Problem) -> Bools:
+    """Which of the normal responses have a sigma that is fixed at 0."""
+    parts, absent = [], np.append(problem.structure.absent_errors, False)
+    for section in problem.sections:
+        terms, log_sigma = section.terms, section.predictors[1]
+        weights = np.bincount(
+            terms.column, terms.weight * absent[terms.parameter], section.n_columns
+        )
+        own = log_sigma.design @ weights[log_sigma.columns] > 0.5
+        parts.append(own if section.row is None else own[section.row])
+    return np.concatenate(parts)
+
+
+def error_roots(problem: Problem, values: Floats) -> Iterator[tuple[PatternBatch, Floats]]:
     """Batches, with the (patterns, n, n) Cholesky factors of their errors' correlations."""
     residual, occasions = problem.structure.residual, joined(problem, "occasion")
     assert residual is not None

@@ -13,6 +13,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import Jet, semidefinite_cholesky
+from lvmodels.core.residual import log_rate
 from lvmodels.core.structure import Mixture, Structure, arrow_table
 
 ONE, ZERO = -2, -1  # where the constants are
@@ -88,6 +89,7 @@ class Transform:
     sphere: Bools  # variables: the correlations are held as stereographic coordinates of that row
     centrings: tuple[Centring, ...] = ()
     ordered_cuts: OrderedCuts | None = None
+    rate: Ints | None = None  # a correlation in continuous time: held as its `log_rate`
 
     @cached_property
     def sds(self) -> Ints:
@@ -129,6 +131,8 @@ class Transform:
         if self.logs.any():
             logs = np.flatnonzero(self.logs)
             printed = printed.replace(logs, working[logs].exp())
+        if self.rate is not None:
+            printed = printed.replace(self.rate, (working[self.rate].exp() * -1.0).exp())
         for centring in self.centrings:
             printed = printed.replace(centring.locations, centring.apply(working))
         if self.ordered_cuts:
@@ -145,6 +149,8 @@ class Transform:
         working = printed.copy()
         logs, squares = np.flatnonzero(self.logs), np.flatnonzero(self.squares)
         working[logs], working[squares] = np.log(working[logs]), np.sqrt(working[squares])
+        if self.rate is not None:
+            working[self.rate] = log_rate(printed[self.rate])
         for centring in self.centrings:
             locations, direction = printed[centring.locations], centring.direction
             shift = locations[centring.pivot] / direction[centring.pivot]

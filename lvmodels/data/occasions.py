@@ -22,7 +22,7 @@ OCCASION, LOG_SIGMA = "<occasion>", "<log sigma>"
 _MOST_RESPONSES = 3_000
 
 
-class Schedule(NamedTuple):
+class Occasions(NamedTuple):
     """What the fitted rows say of the occasions. Continuous time has no levels."""
 
     levels: list[object]  # in order, with those that no row has
@@ -30,7 +30,10 @@ class Schedule(NamedTuple):
     largest: int  # the most responses of one subject
 
 
-def learn_schedule(term: ResidualTerm, dataset: Dataset, rows: Rows, units: Ints) -> Schedule:
+Schedule = Occasions
+
+
+def learn_schedule(term: ResidualTerm, dataset: Dataset, rows: Rows, units: Ints) -> Occasions:
     name, largest = term.occasion, int(np.bincount(units).max())
     if not 1 < largest <= _MOST_RESPONSES:
         fault = "only one response" if largest == 1 else f"up to {largest:,} responses"
@@ -39,7 +42,7 @@ def learn_schedule(term: ResidualTerm, dataset: Dataset, rows: Rows, units: Ints
             "Put the column of subjects after the bar, as in 'us(visit | id)'."
         )
     if term.structure == "exp":
-        return Schedule([], [], largest)
+        return Occasions([], [], largest)
     column = dataset[name]
     if not (isinstance(column, Coded) and column.declared):
         column = columns.categorise(columns.take(column, dataset.complete([name])))
@@ -48,7 +51,7 @@ def learn_schedule(term: ResidualTerm, dataset: Dataset, rows: Rows, units: Ints
     if term.structure in ("ar1", "toep") and not column.declared:
         _refuse_alphabetical(levels, name)
     places = match_levels(columns.take(dataset[name], rows), tuple(levels), name, rows)
-    return Schedule(levels, np.unique(places).tolist(), largest)
+    return Occasions(levels, np.unique(places).tolist(), largest)
 
 
 def _refuse_alphabetical(levels: list[object], name: str) -> None:
@@ -66,7 +69,7 @@ def _refuse_alphabetical(levels: list[object], name: str) -> None:
 
 
 def read_occasions(
-    term: ResidualTerm, schedule: Schedule, dataset: Dataset, rows: Ints, needed: bool
+    term: ResidualTerm, schedule: Occasions, dataset: Dataset, rows: Ints, needed: bool
 ) -> Floats:
     """Each row's time or place among the levels. Unless ``needed``, NaN where it has none."""
     name, occasions = term.occasion, np.full(len(rows), np.nan)

@@ -93,7 +93,9 @@ def _independent_on(
     values: Values, products: Sequence[Product], rows: Ints, against: Ints | None
 ) -> Bools:
     columns = _reduced(values, products, rows, against)[:, 1:]
-    least = _OF_SPREAD * np.linalg.norm(columns[1:], axis=0)
+    # The spread of an interaction grows with its factors' distance from the origin.
+    single = np.array([len(parts) < 2 for parts in products])
+    least = _OF_SPREAD * single * np.linalg.norm(columns[1:], axis=0)
     least += _OF_SIZE * np.linalg.norm(columns, axis=0)
     diagonal = np.abs(_triangle(columns).diagonal())
     if len(diagonal) == len(products) and (diagonal > least).all():

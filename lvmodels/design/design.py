@@ -34,6 +34,7 @@ from lvmodels.data.weights import warn_of_discarded
 from lvmodels.design.constraints import Reason, restrict
 from lvmodels.design.latent_variables import find_cautions
 from lvmodels.design.recipe import Recipe
+from lvmodels.design.residuals import check_errors
 from lvmodels.design.sections import SectionBuilder
 from lvmodels.exceptions import warn
 from lvmodels.spec.arguments import constraint_list
@@ -129,6 +130,7 @@ class Design:
     ) -> "Design":
         structure, causes = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         rows = _row_fields(recipe, structure, sample)
+        check_errors(rows["problem"], rows["groupings"][-1])
         return cls(spec=spec, causes=causes, recipe=recipe, dataset=dataset, **rows)
 
     @cached_property
@@ -234,6 +236,7 @@ class Design:
         spec, recipe = replace(self.spec, later_constraints=later), self.recipe
         structure, causes = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         problem = replace(self.problem, structure=structure)
+        check_errors(problem, self.groupings[-1])
         return replace(self, spec=spec, problem=problem, causes=causes)
 
     def respecify(self, **changes: Any) -> "Design":

@@ -10,6 +10,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Kind, Mixture, Parameter, Structure, Variable
 from lvmodels.data.limits import check_parameters
+from lvmodels.data.occasions import OCCASION
 from lvmodels.data.parsed import ParsedSpec, groups_name
 from lvmodels.data.records import Loading
 from lvmodels.data.regressors import ITEM, FactorColumn, Product, Regressor, regressors
@@ -24,9 +25,10 @@ from lvmodels.design.latent_variables import (
     number_of,
     response_prefixes,
 )
+from lvmodels.design.residuals import residual_correlation
 from lvmodels.families import Family, family_named, registered
 from lvmodels.families.declarations import LinearPredictor, Role
-from lvmodels.text import listing
+from lvmodels.text import label_text, listing
 
 # The fields of the engine's Terms, with the number of a product for the column.
 Entry = tuple[int, int, int, int, float]
@@ -48,6 +50,7 @@ class ParameterTable:
         self._entries: dict[Hashable, list[Entry]] = {}
         self.parameters: list[Parameter] = []
         self.terms: dict[str, list[int]] = {}
+        self.error_covariances: dict[str, list[int]] = {}  # the parameters whose product each is
         self.cuts: list[list[int]] = []  # sets of parameters that must rise
         self.covariates: dict[str, tuple[Regressor, int]] = {}  # with the level of each
         self.membership: dict[int, tuple[list[Regressor], Ints]] = {}  # by level
@@ -78,6 +81,7 @@ class ParameterTable:
             for first, second in find_correlations(parsed, self.declared, pairs, set(self._classes))
         ]
         self._add_dispersions()
+        residual = residual_correlation(parsed, outline, self._add_error_correlation)
         self._add_scale()
         self._add_auxiliaries()
         variables = [
@@ -93,6 +97,7 @@ class ParameterTable:
             tuple(paths),
             tuple(regressions),
             exploratory=self._exploratory(),
+            residual=residual,
         )
         self._add_explained_parts()
         self.keys: list[list[Hashable]] = [  # by response, for each predictor
@@ -310,11 +315,40 @@ class ParameterTable:
     def _own_name(self, number: int, predictor: LinearPredictor) -> str:
         return predictor.name + (f"[{self.responses[number].label}]" if self._by_item else "")
 
+    def _dispersions(self, number: int, predictor: LinearPredictor) -> dict[str, Product]:
+        """The names of a response's dispersions, and the column that is 1 on the rows of each."""
+        spec, term, schedule = self._parsed.spec, self._parsed.residual, self._outline.schedule
+        if spec.known_variance is not None:
+            return {}
+        if not (term and schedule and term.own_sigmas) or term.occasion == spec.item:
+            return {self._own_name(number, predictor): ()}
+        if self._by_item:
+            raise ValueError(
+                f"With item={spec.item!r} each item has its own sigma, so {term.occasion!r} cannot "
+                f"have them too. Use ar1, cs, toep or exp, or 'us({spec.item} | {term.groups})'."
+            )
+        labels, places = list(map(label_text, schedule.levels)), np.arange(len(schedule.levels))
+        return {
+            f"{predictor.name}[{labels[place]}]": (
+                FactorColumn(OCCASION, labels[place], coding=1.0 * (places == place)),
+            )
+            for place in schedule.used
+        }
+
     def _add_dispersions(self) -> None:
         for number, predictor in self._predictors(Role.DISPERSION):
-            name = self._own_name(number, predictor)
-            parameter = self._add(name, Kind.DISPERSION, **self._of_response(number))
-            self._enter((number, predictor.name), parameter)
+            for name, product in self._dispersions(number, predictor).items():
+                owner = self._of_response(number)
+                if product:
+                    owner["item"] = product[0].suffix
+                parameter = self._add(name, Kind.DISPERSION, **owner)
+                self._enter((number, predictor.name), parameter, product)
+
+    def _add_error_correlation(self, name: str, kind: Kind, pair: list[str]) -> int:
+        sigmas = [self._numbers.get(f"sigma[{label}]", -1) for label in pair]
+        if pair and min(sigmas) >= 0:
+            self.error_covariances[",".join(pair)] = [*sigmas, len(self.parameters)]
+        return self._add(name, kind)
 
     def _add_auxiliaries(self) -> None:
         spec = self._parsed.spec
@@ -349,11 +383,15 @@ class ParameterTable:
         # A constant is already there: in a response's dispersion, or as the scale of 1.
         unit_scale = [number for number, one in scaled.items() if one.role is Role.SCALE]
         baselines = [[number] for number in scaled if number not in unit_scale]
-        offsets = [{self._own_name(number, scaled[number]): -1.0} for (number,) in baselines]
+        sigmas = [self._dispersions(number, scaled[number]) for (number,) in baselines]
+        offsets = [dict.fromkeys(own, -1.0) for own in sigmas]
         if unit_scale:
             baselines.append(unit_scale)
             offsets.append({})
         absorbed = self._baselines(baselines, offsets, len(scaled))
+        absorbed += [
+            (parts, {name: -1.0}) for own in sigmas for name, parts in own.items() if parts
+        ]
         named = [(f"scale[{column.name}]", column) for column in self._columns(formula)]
         kept = self._screen.keep(named, list(scaled), absorbed)
         for number in unit_scale if kept else []:

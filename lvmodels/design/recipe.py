@@ -12,7 +12,7 @@ from lvmodels.core.weights import innermost_weights
 from lvmodels.data.columns import EVERY_ROW
 from lvmodels.data.dataset import Dataset
 from lvmodels.data.groupings import unit_values
-from lvmodels.data.occasions import Schedule
+from lvmodels.data.occasions import Occasions
 from lvmodels.data.parsed import ParsedSpec
 from lvmodels.data.records import Covariate, Response
 from lvmodels.data.regressors import Regressor
@@ -87,7 +87,7 @@ class Recipe:
         outline = Outline(
             [Response.from_plain(one) for one in plain["responses"]],
             [[tuple(groups) for groups in names] for names in plain["levels"]],
-            Schedule(**plain["schedule"]) if plain.get("schedule") else None,
+            Occasions(**plain["schedule"]) if plain.get("schedule") else None,
         )
         layout = ParameterTable(parsed, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))

@@ -1,6 +1,7 @@
 """A layout and a sample joined into the engine's sections."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -9,12 +10,14 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Predictor, Section, Terms
 from lvmodels.data.columns import Rows, representatives, split_rows
 from lvmodels.data.groupings import sets_by_size
+from lvmodels.data.occasions import LOG_SIGMA
 from lvmodels.data.records import Source
 from lvmodels.data.regressors import factors_of
 from lvmodels.data.sample import Observed, Sample
 from lvmodels.design.parameters import ParameterTable
 from lvmodels.families import Family, Membership
 
+_SIGMA_KEY = "<kinds of sigma>"
 _NO_ENTRIES = np.empty((0, 5))
 # A larger design is split by the levels of a factor, so that its dummies are never all stored.
 _SPLIT_CELLS = 20_000_000
@@ -39,6 +42,10 @@ class SectionBuilder:
         columns = [layout.entries.get(key, _NO_ENTRIES)[:, 0] for key in used]
         products = [layout.products[k] for k in np.unique(np.concatenate(columns)).astype(int)]
         self._factors = factors_of(products) | {own.offset for own in sample.observed if own.offset}
+        self._log_sigma = self._values.arrays.get(LOG_SIGMA)
+        if self._log_sigma is not None:  # rows are told apart by values, which cannot be NaN
+            self._values.arrays[_SIGMA_KEY] = np.nan_to_num(self._log_sigma, nan=np.inf)
+            self._factors.add(_SIGMA_KEY)
         # For each categorical factor, (levels, products): where its parts are not zero.
         self._support: dict[str, Bools] = {}
         for number, parts in enumerate([] if wide else layout.products):
@@ -91,8 +98,14 @@ class SectionBuilder:
         designs = self._designs(columns, at, self._shared if self._wide else {})
         family = self._layout.responses[number].family
         offsets = [offset if place < family.n_locations else None for place in range(len(keys))]
+        if self._log_sigma is not None:
+            offsets[-1] = self._log_sigma[at]
         predictors = tuple(map(Predictor, _starts(columns), designs, offsets))
         section = self._section(family, predictors, terms, observed.y, rows, row, observed.trials)
+        if self._sample.occasions is not None:
+            section = replace(section, occasion=self._sample.occasions[rows])
+        elif self._layout.unrestricted.residual:
+            section = replace(section, occasion=np.broadcast_to(float(number), len(observed.y)))
         return section, Source(number, self._sample.selection.used[rows])
 
     def _choices(self, number: int, observed: Observed, places: Ints) -> tuple[Section, Source]:

@@ -37,6 +37,10 @@ def closed_form(
     """The exact integrator, or None unless the responses are jointly normal."""
     if problem.structure.mixtures or not all(s.family.normal for s in problem.sections):
         return None
+    if problem.structure.joint_errors:
+        from lvmodels.integrate.correlated.integrator import CorrelatedErrors
+
+        return CorrelatedErrors(problem)
     live = problem.live()
     for section, mask in zip(problem.sections, live, strict=True):
         if mask[section.predictors[1].columns, 1:].any():

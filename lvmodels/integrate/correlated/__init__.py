@@ -1,0 +1,1 @@
+"""Gaussian responses whose errors are correlated within subjects, or absent."""
