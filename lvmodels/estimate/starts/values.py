@@ -22,6 +22,7 @@ from lvmodels.estimate.starts.guess import Guess, Variation, class_directions, p
 from lvmodels.estimate.starts.marginal import MarginalFit, like_sections
 from lvmodels.estimate.starts.matching import Matcher
 from lvmodels.estimate.starts.pairs import Pairs, residual_pairs
+from lvmodels.estimate.starts.residual import with_error_correlations
 from lvmodels.estimate.starts.within import Profile, variance_profiles
 
 # Rounds of projection, by the end of which the margin from an edge has shrunk to 6e-5.
@@ -57,6 +58,7 @@ def nearest_feasible(
     gaps = np.zeros((0, len(values)))
     if held is not None or matrix[:, structure.of_kind(Kind.CUT)].any():
         gaps = cut_gaps(roles.problem)
+    residual = structure.residual
     movable = moving if held is None else moving & ~held
 
     for number, margin in enumerate(0.2 * 0.98 ** np.arange(_ROUNDS)):
@@ -67,14 +69,18 @@ def nearest_feasible(
         correlation = structure.correlation_matrix(values)
         narrow = gaps[gaps @ values <= (margin / 2 if number else 0)]
         in_range = (values[positive] > 0).all() and not len(narrow)
-        if in_range and np.isfinite(semidefinite_cholesky(correlation)).all():
+        errors_in_range = residual is None or residual.in_range(values)
+        if in_range and errors_in_range and np.isfinite(semidefinite_cholesky(correlation)).all():
             break
         if insist and number == _ROUNDS - 1:
             outside = positive & (values <= 0) | narrow.any(axis=0)
+            outside |= structure.of_kind(Kind.ERROR_CORR, Kind.DECAY) & (not errors_in_range)
             raise _refusal(structure, outside if outside.any() else structure.of_kind(Kind.CORR))
         inside = np.where(positive, np.maximum(values, margin * freedom), values)
         spectrum, axes = np.linalg.eigh(correlation)
         inside[correlations] = (axes * np.maximum(spectrum, margin) @ axes.T)[first, second]
+        if residual and not errors_in_range:
+            inside[residual.parameters] = residual.inside(values, margin)
         pushes = narrow * movable
         inside += solve_scaled(pushes @ pushes.T, margin - narrow @ values) @ pushes
         values = np.where(movable, inside, values)
@@ -139,7 +145,8 @@ class Starts:
     def _varied(self, variation: Variation, known: dict[MarginalFit, Floats]) -> Floats:
         assert self._pairs is not None
         # Matching the covariances would lead every guess back to the best.
-        return self._matched(Guess(self._roles, self._pairs, variation).values, None, known)
+        guess = Guess(self._roles, self._pairs, variation).values
+        return self._matched(guess, None, known, variation.rng)
 
     def _variations(self, rng: np.random.Generator) -> Iterator[Variation]:
         levels = [profile.level for profile in self._profiles]
@@ -160,13 +167,19 @@ class Starts:
 
     @np.errstate(all="ignore")
     def _matched(
-        self, guess: Floats, pairs: Pairs | None, known: dict[MarginalFit, Floats]
+        self,
+        guess: Floats,
+        pairs: Pairs | None,
+        known: dict[MarginalFit, Floats],
+        rng: np.random.Generator | None = None,
     ) -> Floats:
         matcher = Matcher(self._roles, nearest_feasible(self._roles, guess, insist=True))
         if pairs is not None:
             matcher.match_covariances(pairs)
         matcher.match_means(self._fits, known)
-        return nearest_feasible(self._roles, matcher.parameterisation.values(matcher.theta))
+        values = matcher.parameterisation.values(matcher.theta)
+        values = with_error_correlations(self._roles.problem, values, rng)
+        return nearest_feasible(self._roles, values)
 
 
 def start_values(problem: Problem) -> Floats:
@@ -181,7 +194,8 @@ def complete_start(problem: Problem, values: Floats) -> Floats:
     overruled = (np.abs(values - fixed) > 0).any()
     values = np.where(np.isnan(fixed), values, fixed)
     missing = np.isnan(values)
-    stuck = structure.of_kind(Kind.SD, Kind.DISPERSION) & (values == 0) & np.isnan(fixed)
+    stuck = structure.of_kind(Kind.SD, Kind.DISPERSION, Kind.DECAY) & (values == 0)
+    stuck &= np.isnan(fixed)
     if missing.any() or stuck.any():
         automatic = start_values(problem)
         values = np.select([missing, stuck], [automatic, automatic / 4], values)
