@@ -124,7 +124,16 @@ def checked_schedule(*given: Any) -> "Schedule":
     return Schedule(*counts)
 
 
+def refuse_joint_errors(design: Design, method: str) -> None:
+    if design.problem.structure.joint_errors:
+        raise ValueError(
+            f"{method} needs independent errors with a variance above zero, which residual= and "
+            "a sigma of 0 rule out. Use fit(), whose likelihood is exact here."
+        )
+
+
 def npml_level(design: Design, groups: str | None) -> int:
+    refuse_joint_errors(design, "fit_npml()")
     structure = design.problem.structure
     if design.spec.classes:
         raise ValueError(
@@ -261,6 +270,7 @@ def _check_ranges(design: Design, values: Floats, argument: str) -> None:
         (np.isinf(values), "finite"),
         (structure.of_range(Range.POSITIVE) & (values < 0), "zero or more"),
         (structure.of_range(Range.CORRELATION) & (np.abs(values) > 1), "between -1 and 1"),
+        (structure.of_range(Range.PROPORTION) & (np.abs(values - 0.5) > 0.5), "between 0 and 1"),
     ]:
         if outside.any():
             number = outside.argmax()
@@ -268,6 +278,16 @@ def _check_ranges(design: Design, values: Floats, argument: str) -> None:
                 f"{argument} gives {structure.names[number]} = {values[number]:g}, which must be "
                 f"{allowed}. Values are on the scale that the summary prints."
             )
+    residual = structure.residual
+    if (
+        residual
+        and np.isfinite(values[residual.parameters]).all()
+        and not residual.in_range(values)
+    ):
+        raise ValueError(
+            f"With {argument}, the errors' correlations ({structure.names[residual.parameters[0]]} "
+            "and any others) do not form a positive definite matrix. Give values nearer to zero."
+        )
     for cuts in design.rising_cuts:
         for below, above in pairwise(cut for cut in cuts if not np.isnan(values[cut])):
             if values[above] < values[below]:

@@ -413,6 +413,7 @@ class LatentModel(Storable, GenericLikelihoodModel):
         check_count("starts", starts)
         check_jobs(n_jobs)
         design = self._source.with_rows()
+        arguments.refuse_joint_errors(design, "fit_mcem()")
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
         ddf = arguments.checked_ddf(design, request, ddf, use_t=None, reml=None)
         rotate = rotator(design, rotation)

@@ -184,6 +184,8 @@ def variances(estimate: Estimate) -> pd.DataFrame:
     for number in residual_sds(estimate):
         item = structure.parameters[number].item
         products[f"var[residual,{item}]" if item else "var[residual]"] = [number, number]
+    for pair, factors in estimate.design.recipe.layout.error_covariances.items():
+        products[f"cov[residual,{pair}]"] = factors
 
     estimates = np.array([values[factors].prod() for factors in products.values()])
     gradients = np.zeros((len(products), len(values)))

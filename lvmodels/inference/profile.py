@@ -204,8 +204,8 @@ class Profiler:
     ) -> _HalfProfile:
         """Go on from the ``known`` points of one side until the profile passes ``root``."""
         points, edge = list(known), self.parameter.range.value[sign > 0]
-        # A dispersion only approaches zero.
-        is_open = self.parameter.kind is Kind.DISPERSION
+        # A dispersion only approaches zero, and a correlation of errors its limits.
+        is_open = self.parameter.kind in (Kind.DISPERSION, Kind.ERROR_CORR, Kind.DECAY)
         barrier, failures = edge, 0
         for _ in range(_MOST_STEPS):
             good = self._good(points)

@@ -96,6 +96,8 @@ def between_within(design: Design) -> Floats:
     """
     problem, structure = design.problem, design.problem.structure
     levels = sorted({variable.level for variable in structure.variables})
+    if design.recipe.parsed.residual:  # its subjects are a level too
+        levels = sorted({*levels, len(problem.levels) - 1})
     counts = {level: _count(problem, level) for level in levels}
     within = structure.of_kind(Kind.FIXED, Kind.CUT)
     df, placed = np.full(len(within), np.inf), dict[int, Bools]()
@@ -143,7 +145,7 @@ def _roles(problem: Problem, level: int) -> Ints:
     """For each parameter, the last role that any of its columns has."""
     structure = problem.structure
     roles = np.full(len(structure.parameters), _BETWEEN)
-    at_level = np.append([variable.level == level for variable in structure.variables], False)
+    at_level = np.array([variable.level == level for variable in structure.variables] + [False])
     is_effect = np.append(structure.of_kind(Kind.FIXED, Kind.CUT), False)
     for section in problem.sections:
         if is_membership(section) or level not in problem.containing(section.level):
