@@ -72,6 +72,11 @@ class Integrators:
     def named(self, method: str, points: int | None) -> Integrator:
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
             return exact  # which these rules equal
+        if self.problem.structure.joint_errors:
+            raise ValueError(
+                f"integration={method!r} needs independent errors with a variance above zero. "
+                "Leave it out: this model's likelihood is exact."
+            )
         return self._quadrature.named(method, points)
 
     def posterior(self, values: Floats) -> Posterior:
