@@ -37,7 +37,7 @@ _SINGULAR_PIVOT, _LOSSY_PIVOT = 1e-3, 1e-5
 _LEAST_SD, _STEP = 1e-70, 1e-100
 
 
-class Source(NamedTuple):
+class Multiplier(NamedTuple):
     """What multiplies an effect, as in `Terms`."""
 
     parameter: int
@@ -48,7 +48,7 @@ class Source(NamedTuple):
 class Shift(NamedTuple):
     """These parameters, or their logarithms, take up these multiples of a source."""
 
-    source: Source
+    source: Multiplier
     takers: Ints
     amounts: Floats
     logs: bool = False  # a dispersion always does so by its logarithm
@@ -116,7 +116,7 @@ class Recentred:
         return values
 
 
-def _multiplier(structure: Structure, source: Source, values: Floats) -> Floats:
+def _multiplier(structure: Structure, source: Multiplier, values: Floats) -> Floats:
     """The source's parameter, times any total effect of its covariate on its variable."""
 
     def total(variable: int) -> Floats | float:
@@ -162,6 +162,11 @@ def recentre(problem: Problem) -> Recentred:
     if not any(_has_far_column(problem.structure, section) for section in problem.sections):
         return Recentred(problem)
     return _Recentring(problem).result()
+
+
+def centring_advice(column: str | None) -> str:
+    name = repr(column) if column else "that column"
+    return f"Centre {name}: subtract a typical value from it, such as its mean."
 
 
 def _shares_columns(section: Section) -> bool:
@@ -221,7 +226,7 @@ Place = tuple[int, int]  # a section, and one of its `_designs`
 
 
 @dataclass(eq=False)
-class _Effect:
+class _EffectColumn:
     """A column in each of some places."""
 
     takers: tuple[int, ...] = ()  # the parameters, or the variable, that can add a multiple of it
@@ -229,7 +234,7 @@ class _Effect:
     short: dict[Place, Floats] = field(default_factory=dict)  # few rows with the same products
     changed: bool = False
 
-    def subtract(self, other: "_Effect", amount: float) -> None:
+    def subtract(self, other: "_EffectColumn", amount: float) -> None:
         self.changed = True
         for place in other.columns:
             self.columns[place] = self.columns[place] - amount * other.columns[place]
@@ -239,11 +244,11 @@ class _Effect:
 class _Recentring:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.structure = problem, problem.structure
-        self.effects: dict[Source, _Effect] = defaultdict(_Effect)
+        self.effects: dict[Multiplier, _EffectColumn] = defaultdict(_EffectColumn)
         # By variable: all cuts falling together, as an effect on the location.
-        self.falling: dict[int, dict[tuple[int, ...], _Effect]] = defaultdict(dict)
+        self.falling: dict[int, dict[tuple[int, ...], _EffectColumn]] = defaultdict(dict)
         self.designs = [_designs(section) for section in problem.sections]
-        self.unit_scale = _Effect()  # the constant that the scales lack
+        self.unit_scale = _EffectColumn()  # the constant that the scales lack
         self.shifts: list[Shift] = []
         self.mixing = np.eye(len(self.structure.variables))
         self.free: Bools = np.count_nonzero(self.structure.restrictions.matrix, axis=0) == 0
@@ -255,7 +260,7 @@ class _Recentring:
 
     def result(self) -> Recentred:
         is_loading = self.structure.of_kind(Kind.LOADING)
-        groups: dict[int, list[Source]] = defaultdict(list)
+        groups: dict[int, list[Multiplier]] = defaultdict(list)
         for source in sorted(self.effects):
             if source.covariate < 0 <= source.parameter and not is_loading[source.parameter]:
                 groups[source.variable].append(source)
@@ -281,13 +286,13 @@ class _Recentring:
     def _read(self, section: Section, place: Place, columns: slice, design: Floats) -> None:
         short, terms = _triangle(design), section.terms
 
-        def add(effect: _Effect, column: int, weight: float) -> None:
+        def add(effect: _EffectColumn, column: int, weight: float) -> None:
             for own, matrix in (effect.columns, design), (effect.short, short):
                 new = matrix[:, column] if weight == 1 else weight * matrix[:, column]
                 own[place] = own[place] + new if place in own else new
 
         for term in np.flatnonzero((terms.column >= columns.start) & (terms.column < columns.stop)):
-            source = Source(*(int(entry[term]) for entry in terms[1:4]))
+            source = Multiplier(*(int(entry[term]) for entry in terms[1:4]))
             add(self.effects[source], terms.column[term] - columns.start, terms.weight[term])
         if place[1] == section.family.scale:
             add(self.unit_scale, -1, 1)
@@ -299,10 +304,10 @@ class _Recentring:
                 takers = terms.parameter[own & (terms.variable == variable)]
                 if len(takers) == len(cuts) and self.free[takers].all():
                     key = tuple(takers.tolist())
-                    effect = self.falling[variable].setdefault(key, _Effect(key))
+                    effect = self.falling[variable].setdefault(key, _EffectColumn(key))
                     add(effect, columns.stop + extra, -1)
 
-    def _sweep(self, sources: list[Source], earlier: list[_Effect]) -> list[Shift]:
+    def _sweep(self, sources: list[Multiplier], earlier: list[_EffectColumn]) -> list[Shift]:
         """Gram-Schmidt in order, on those effects that need it."""
         effects, shifts = earlier + [self.effects[source] for source in sources], []
         if not sources:
@@ -321,7 +326,7 @@ class _Recentring:
                 shifts.append(_shift(sources[number - len(earlier)], others, amounts))
         return shifts
 
-    def _centre_explained(self, source: Source, fixed: list[_Effect]) -> None:
+    def _centre_explained(self, source: Multiplier, fixed: list[_EffectColumn]) -> None:
         """Take a structural covariate's mean out of its product with a loading's column."""
         effect, loading = self.effects[source], self.effects.get(source._replace(covariate=-1))
         if loading is None or loading.columns.keys() != effect.columns.keys():
@@ -332,7 +337,7 @@ class _Recentring:
                 effect.subtract(loading, mean)
                 self.shifts.append(_shift(source, others, mean * amounts))
 
-    def _centre_unit_scale(self, sources: list[Source]) -> None:
+    def _centre_unit_scale(self, sources: list[Multiplier]) -> None:
         """Dividing by ``exp(mean * coefficient)`` is taken up by all that makes the location."""
         constant, structure = self.unit_scale, self.structure
         responses = [one for one in self.problem.sections if not is_membership(one)]
@@ -358,7 +363,7 @@ class _Recentring:
                 own = np.flatnonzero(takers)
                 self.shifts.append(Shift(source, own, np.full(len(own), -mean), logs=True))
 
-    def _random_blocks(self) -> list[list[Source]]:
+    def _random_blocks(self) -> list[list[Multiplier]]:
         """Random coefficients with a free joint distribution and no part in any path."""
         structure, variables = self.structure, self.structure.variables
         direct = np.eye(len(variables), dtype=bool)
@@ -368,7 +373,7 @@ class _Recentring:
         linked |= {link.source for link in structure.paths}
         blocks = defaultdict(list)
         for number, variable in enumerate(variables):
-            source, block = Source(-1, number, -1), structure.correlated[number]
+            source, block = Multiplier(-1, number, -1), structure.correlated[number]
             own = list(variable.locations) or [variable.sd]
             if source in self.effects and number not in linked and direct[block][:, block].all():
                 self.effects[source].takers = (number,) * int(self.free[own].all())
@@ -381,7 +386,7 @@ class _Recentring:
             self.mixing[:, number] -= self.mixing[:, takers] @ amounts
         for point, location in enumerate(variables[number].locations):
             own = np.array([variables[taker].locations[point] for taker in takers])
-            self.shifts.append(Shift(Source(location, -1, -1), own, amounts))
+            self.shifts.append(Shift(Multiplier(location, -1, -1), own, amounts))
 
     def _structure(self, found: Recentred) -> Structure:
         """The reference rows of class membership move with its covariates."""
@@ -404,7 +409,7 @@ class _Recentring:
             distinct: dict[bytes, tuple[int, Floats]] = {}
             done = set()
             for column, *key, weight in rows:
-                source = Source(*key)
+                source = Multiplier(*key)
                 if not columns.start <= column < columns.stop or source in done:
                     continue
                 entries = design[:, column - columns.start]
@@ -434,7 +439,7 @@ def _triangle(matrix: Floats) -> Floats:
     return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
-def _stack(effects: list[_Effect]) -> Floats:
+def _stack(effects: list[_EffectColumn]) -> Floats:
     """(rows, effects), with the products that the effects have over all their places."""
     heights = {place: len(short) for effect in effects for place, short in effect.short.items()}
     starts = dict(zip(heights, accumulate(heights.values(), initial=0), strict=False))
@@ -445,7 +450,7 @@ def _stack(effects: list[_Effect]) -> Floats:
     return stacked
 
 
-def _far_mean(effect: _Effect, base: _Effect) -> float:
+def _far_mean(effect: _EffectColumn, base: _EffectColumn) -> float:
     """The multiple of ``base`` that makes up nearly all of the effect; 0 if none does."""
     product, column = _stack([effect, base]).T
     mean = float(product @ column / (column @ column + TINY))
@@ -453,8 +458,8 @@ def _far_mean(effect: _Effect, base: _Effect) -> float:
 
 
 def _regress(
-    effect: _Effect, among: list[_Effect], least: float = 0.0
-) -> tuple[list[_Effect], Floats, float]:
+    effect: _EffectColumn, among: list[_EffectColumn], least: float = 0.0
+) -> tuple[list[_EffectColumn], Floats, float]:
     """The effects that can take up a part of this one, how much, and the share that they leave.
 
     A part under that share, or under ``least``, is not worth taking.
@@ -470,6 +475,6 @@ def _regress(
     return [others[k] for k in kept], parts * lengths[0] / lengths[1:][kept], share
 
 
-def _shift(source: Source, others: list[_Effect], amounts: Floats) -> Shift:
+def _shift(source: Multiplier, others: list[_EffectColumn], amounts: Floats) -> Shift:
     takers = np.array([taker for other in others for taker in other.takers], dtype=int)
     return Shift(source, takers, amounts.repeat([len(other.takers) for other in others]))

@@ -16,12 +16,22 @@ _NEAR, _NEAR_IN_SE, _NEAR_ALONE, _ZERO = 0.01, 0.05, 0.02, 1e-6
 _PERFECT, _SINGULAR, _INVOLVED = 1e-7, 1e-6, 1e-3
 # No climb that converged leaves more log-likelihood than this.
 _MOST_LEFT = 1e-3
+# Where the likelihood is exact, an SD is set to zero only if that costs less than this.
+_NO_LOSS = 1e-6
+# A log dispersion is on its way to an edge if its SE exceeds the first, and its next step the
+# second.
+_ADRIFT_ERROR, _ADRIFT_STEP = 10, 0.2
+# Shares that are rounding: of the largest curvature, of a constraint, and of a singular value.
+_FLAT, _KEPT, _DEPENDENT = 1e-15, 1e-12, 1e-10
+_LEAST = 1e-300  # keeps a divisor from zero
 
 
 def _find_boundary(
-    structure: Structure, values: Floats, jacobian: Floats, information: Floats, score: Floats
+    structure: Structure, values: Floats, jacobian: Floats, point: Point
 ) -> tuple[Floats, tuple[int, ...]]:
     """The values with such SDs and dispersions set to zero, and the parameters at an edge."""
+    information, score = point.information, point.score
+    assert information is not None and score is not None
     free = np.isnan(structure.restrictions.fixed)
     is_sd, is_corr, is_dispersion = (
         structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
@@ -31,7 +41,7 @@ def _find_boundary(
     scale = np.sqrt(np.maximum(np.abs(information.diagonal()), 1))
     signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
     axes /= scale[:, None]
-    curvature = np.maximum(np.abs(signed), 1e-15 * np.abs(signed).max() + 1e-300)
+    curvature = np.maximum(np.abs(signed), _FLAT * np.abs(signed).max() + _LEAST)
     along = jacobian @ axes
     se = np.sqrt(np.square(along) @ (1 / curvature))
     gap = np.where(is_corr, 1 - np.abs(values), values)
@@ -39,11 +49,16 @@ def _find_boundary(
     if (small := near & is_sd & (gap > _ZERO * np.linalg.norm(jacobian, axis=1))).any():
         # An SD is set to zero alone. With a covariate far from zero, a slope's SD may be small
         # only in that the intercept's could make up for it.
-        near[small] = gap[small] * _steps_alone(jacobian, small) <= _NEAR_ALONE
+        steps = -gap[small] * _steps_alone(jacobian, small)
+        losses = (information @ steps * steps).sum(axis=0) / 2 - score @ steps
+        most = _NO_LOSS if point.rule and point.rule.exact else np.inf
+        near[small] = (np.linalg.norm(steps, axis=0) <= _NEAR_ALONE) & (losses <= most)
     at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < _PERFECT)
     # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
     onward = along @ (score @ axes / curvature)
-    at_edge |= is_dispersion & (se > 10 * values) & (np.abs(onward) > 0.2 * values)
+    at_edge |= (
+        is_dispersion & (se > _ADRIFT_ERROR * values) & (np.abs(onward) > _ADRIFT_STEP * values)
+    )
 
     correlations = structure.correlation_matrix(values)
     # A correlation that is fixed at 1 makes one variable a copy, which is no estimate at an edge.
@@ -62,17 +77,16 @@ def _find_boundary(
     vanishing = is_dispersion & (onward < 0)
     snapped = np.where(at_edge & (is_sd | vanishing), 0.0, values)
     restrictions = structure.restrictions
-    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, 1e-12, 1e-12):
+    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, _KEPT, _KEPT):
         values = snapped
     return values, tuple(np.flatnonzero(at_edge).tolist())
 
 
 def _steps_alone(jacobian: Floats, chosen: Bools) -> Floats:
-    """The length of the step that changes each chosen parameter by 1, and no other."""
-    lengths = np.linalg.norm(jacobian, axis=1) + 1e-300
+    """(coordinates, chosen): the step that changes each by 1, and no other parameter."""
+    lengths = np.linalg.norm(jacobian, axis=1) + _LEAST
     rows = np.nan_to_num(jacobian / lengths[:, None])
-    steps = np.linalg.lstsq(rows, np.diag(1 / lengths)[:, chosen], rcond=1e-10)[0]
-    return np.linalg.norm(steps, axis=0)
+    return np.asarray(np.linalg.lstsq(rows, np.diag(1 / lengths)[:, chosen], rcond=_DEPENDENT)[0])
 
 
 def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, tuple[int, ...]]:
@@ -82,9 +96,7 @@ def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, t
     order = canonical_matrix(objective.prepared.original, values)
     jacobian = order @ objective.jacobian(point.x)
     structure = objective.prepared.problem.structure
-    values, boundary = _find_boundary(
-        structure, order @ values, jacobian, point.information, point.score
-    )
+    values, boundary = _find_boundary(structure, order @ values, jacobian, point)
     # The likelihood nears its limit as exp(power * log dispersion), so this much is left to gain.
     vanished = jacobian[structure.of_kind(Kind.DISPERSION) & (values == 0)]
     for direction in np.unique(vanished, axis=0) if len(vanished) else ():

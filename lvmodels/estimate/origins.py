@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from lvmodels.core.origins import Recentred
+from lvmodels.arrays import Floats
+from lvmodels.core.origins import Recentred, centring_advice
 from lvmodels.core.structure import Kind, arrow_table
 from lvmodels.estimate.fit import Fit
-from lvmodels.exceptions import warn
 
 # The square of a smaller value, or of its inverse, is out of range.
 _LEAST_VALUE = 1e-150
@@ -18,6 +18,7 @@ def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
     if recentred.is_plain:
         return fit
     structure, values = recentred.problem.structure, recentred.printed(fit.values)
+    _check_range(recentred, fit.values, values)
     jacobian = recentred.printed_jacobian(fit.values, fit.jacobian)
     boundary = set(fit.boundary)
     first, second, correlations = arrow_table(structure.correlations)
@@ -28,19 +29,22 @@ def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
                 (np.minimum(first, second) == number) & (values[correlations] != 0)
             )
             boundary = boundary - {variable.sd} | set(correlations[own].tolist())
-    held = (np.abs(values) > _LEAST_VALUE) & (np.abs(values) < 1 / _LEAST_VALUE) | (fit.values == 0)
-    scaled = [
-        one for one in recentred.shifts if structure.of_kind(Kind.SCALE)[one.source.parameter]
-    ]
-    if lost := [taker for one in scaled for taker in one.takers if not held[taker]]:
-        warn(
-            f"{structure.names[lost[0]]} is reported where the covariates of scale= are zero, too "
-            "far from the data for floating point to hold it. The log-likelihood and the effects "
-            "on the scale stand, but predictions do not. Subtract a typical value from those "
-            "covariates."
-        )
     fit = replace(fit, correlation_root=recentred.correlation_root(fit.values))
     return replace(fit, values=values, jacobian=jacobian, boundary=tuple(sorted(boundary)))
+
+
+def _check_range(recentred: Recentred, inner: Floats, values: Floats) -> None:
+    """An effect on the scale compounds all the way from the data to the origin."""
+    structure = recentred.problem.structure
+    held = (np.abs(values) > _LEAST_VALUE) & (np.abs(values) < 1 / _LEAST_VALUE) | (inner == 0)
+    for shift in recentred.shifts:
+        effect, lost = structure.parameters[shift.source.parameter], ~held[shift.takers]
+        if effect.kind is Kind.SCALE and lost.any():
+            raise ValueError(
+                f"{structure.names[shift.takers[lost][0]]} is its value where the column of "
+                f"{effect.name} is zero, and that is too far from the data for floating point to "
+                f"hold it. {centring_advice(effect.column)}"
+            )
 
 
 def inner_fit(recentred: Recentred, fit: Fit) -> Fit:

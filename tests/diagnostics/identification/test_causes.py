@@ -28,11 +28,7 @@ from lvmodels.diagnostics.identification import verdict
         ("a reverse-coded item", "extra is a copy of y2"),
         ("a total among its parts", "extra is an exact weighted sum of y1, y5"),
         ("constant within clusters, gaussian", "same is constant within each g"),
-        pytest.param(
-            "an exact line, gaussian",
-            "reproduces line exactly",
-            marks=pytest.mark.xfail(raises=RuntimeWarning, reason="REML overflows at sigma = 0"),
-        ),
+        ("an exact line, gaussian", "reproduces line exactly"),
         ("an exact line, gamma", "reproduces line exactly"),
         ("a two-valued indicator of profiles", "y3 takes only 2 values"),
         ("a diverging scale", r"scale\[z\] diverges"),
