@@ -18,12 +18,19 @@ from lvmodels.core.structure import Structure
 from lvmodels.families import Family, Support
 
 
+class Member(NamedTuple):
+    """For each of some units, one that it belongs to at another level, and its share there."""
+
+    unit: Ints
+    share: Floats | float = 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class Level:
     """The units of one grouping. A level comes after those that contain it.
 
     In a nested model each level has the one before as its only parent. Crossed groupings have no
-    path between them, and are both parents of a later level that holds their combinations.
+    path between them, and the last level then has a unit for each row, subject or choice set.
 
     A model with no grouping has one level, with a unit per row. A weight multiplies its unit's
     log-likelihood inside the integral above it; None is 1. Weights are never zero.
@@ -34,6 +41,10 @@ class Level:
     parents: dict[int, Ints] = field(default_factory=dict)
     frequency: Floats | None = None
     sampling: Floats | None = None
+    # Multiple membership, in the last level only: a unit's ``u`` at these levels is the sum of its
+    # distinct members' times their shares. The shares' squares sum to 1, so that ``u`` is standard
+    # normal and their scale is in the design; what they lack belongs to units outside the problem.
+    members: dict[int, list[Member]] = field(default_factory=dict)
 
     @property
     def parent(self) -> Ints:
@@ -180,11 +191,33 @@ class Problem:
     @cached_property
     def clusters(self) -> Level:
         """The independent clusters: level 0, provided that it contains every other."""
-        if not all(level.parents for level in self.levels[1:]):
+        if not self.has_clusters:
             raise ValueError(
-                "This needs independent clusters, and the model has none: its groups are crossed."
+                "This needs independent clusters, and the model has none: its groups are crossed, "
+                "and no grouping contains all the others."
             )
         return self.levels[0]
+
+    @property
+    def has_clusters(self) -> bool:
+        return all(level.parents for level in self.levels[1:])
+
+    @property
+    def largest_grouping(self) -> int:
+        """The level with the most effects, of those without multiple membership; else -1."""
+        counts = np.bincount(self.structure.dimension_levels, minlength=len(self.levels))
+        counts *= [level.size for level in self.levels]
+        counts[[k for k, own in self.levels[-1].members.items() if len(own) > 1]] = 0
+        return int(counts.argmax()) if counts.any() else -1
+
+    def members(self, units: Ints, level: int) -> list[Member]:
+        """What these units of the last level belong to at any level."""
+        if level not in self.levels[-1].members:
+            return [Member(self.ancestors(units, len(self.levels) - 1, level))]
+        return [
+            Member(unit[units], np.broadcast_to(share, len(unit))[units])
+            for unit, share in self.levels[-1].members[level]
+        ]
 
     def containing(self, level: int) -> set[int]:
         """The levels whose units hold whole units of this one, itself included."""
