@@ -46,8 +46,8 @@ _REASONS = {
 }
 
 
-class Summit(NamedTuple):
-    """A fit, with the place where its climb ended."""
+class Maximum(NamedTuple):
+    """A fit, with the optimiser's coordinates and its last point in them."""
 
     fit: Fit
     objective: Objective
@@ -84,19 +84,19 @@ class Maximiser:
         self._rule, self._wanted = self._integrators.starting(options.integration, options.points)
         self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
 
-    def climb(self, options: FitOptions, start: Floats | None = None) -> Summit:
+    def climb(self, options: FitOptions, start: Floats | None = None) -> Maximum:
         prepared, inner = self._prepared, None if start is None else self._recentred.inner(start)
         search = Search(prepared, options, self._rule, inner, self._rng, self._progress)
         best = search.before_fit()
         values, x, steps = (best.start, best.x, best.steps) if best else (search.first, None, 0)
-        summit = self._finish(options, objective_about(prepared, values), x, steps)
-        if rival := search.after_fit(summit.fit):
+        found = self._finish(options, objective_about(prepared, values), x, steps)
+        if rival := search.after_fit(found.fit):
             objective = objective_about(prepared, rival.start)
             other = self._finish(options, objective, rival.x, rival.steps)
-            summit = max(summit, other, key=lambda each: each.fit.criterion)
-        return summit._replace(fit=replace(summit.fit, start_loglikes=search.reached))
+            found = max(found, other, key=lambda each: each.fit.criterion)
+        return found._replace(fit=replace(found.fit, start_loglikes=search.reached))
 
-    def restricted(self, options: FitOptions, start: Floats | None = None) -> tuple[Summit, Fit]:
+    def restricted(self, options: FitOptions, start: Floats | None = None) -> tuple[Maximum, Fit]:
         """The maximum of the restricted likelihood, and that of the likelihood itself."""
         ml = self.climb(replace(options, maxiter=max(options.most_steps, USUAL_STEPS)))
         restricted = replace(options, terms=(*options.terms, Restricted()))
@@ -114,7 +114,7 @@ class Maximiser:
 
     def _finish(
         self, options: FitOptions, objective: Objective, x: Floats | None, steps: int = 0
-    ) -> Summit:
+    ) -> Maximum:
         criterion = Criterion(objective, options.terms)
         ascent = Ascent(criterion, self._rule, options.most_steps, self._progress, x, steps)
         if ascent.point.score is None:
@@ -139,7 +139,9 @@ class Maximiser:
         )
         if is_restricted(options.terms):
             fit = replace(fit, information=restricted_information(objective, fit.information))
-        return Summit(printed_fit(self._recentred, replace(fit, culprit=culprit)), objective, point)
+        return Maximum(
+            printed_fit(self._recentred, replace(fit, culprit=culprit)), objective, point
+        )
 
 
 def refit(

@@ -14,6 +14,7 @@ from scipy import linalg
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.linear_algebra import inverse_root
 from lvmodels.core.problem import Problem
+from lvmodels.core.roles import dispersion_units
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.estimate.criterion import Term
 from lvmodels.estimate.fit import Fit
@@ -31,6 +32,8 @@ _FLAT_OBSERVED, _FLAT_EXPECTED = 1e-10, 1e-14
 _INSIDE = 1e-4
 # With this much information the residuals are rounding: the model fits the responses exactly.
 _EXACT = 1e26
+# The expected information has the relative error 1e-16 * rows * (sd / sigma)**2, for a unit's rows.
+_LEAST_SIGMA = 1e-6
 
 
 def why_not_linear(problem: Problem) -> str:
@@ -190,6 +193,11 @@ def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) ->
         return None
     rule, x = _linear(objective, point.rule), point.x
     fixed, others, information = _split(objective, fit.information)
+    if adjusted and _has_tiny_sigma(objective, x):
+        raise ValueError(
+            f"ddf='kenward-roger' loses its accuracy here, since sigma is under {_LEAST_SIGMA:g} "
+            "of a random effect's SD. Use ddf='satterthwaite'."
+        )
     if adjusted and fit.boundary:
         inside = x + _INSIDE * others @ np.cos(np.arange(others.shape[1]))
         x = inside if np.isfinite(objective.values(inside)).all() else x
@@ -211,6 +219,14 @@ def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) ->
         bias = root.T @ found.products(chain @ spread) @ root - (slopes @ slopes).sum(axis=0)
         adjustment = 2 * fixed @ bias @ fixed.T
     return Sensitivity(fixed, others @ observed, slopes, adjustment)
+
+
+def _has_tiny_sigma(objective: Objective, x: Floats) -> bool:
+    """Beside the SDs; and beside the response, since a slope's SD has units of its own."""
+    problem, values = objective.prepared.problem, objective.values(x)
+    largest = np.abs(values[problem.structure.of_kind(Kind.SD)]).max(initial=0)
+    limits = _LEAST_SIGMA * np.minimum(dispersion_units(problem), largest)
+    return bool(((values > 0) & (values < limits)).any())
 
 
 def _pseudo_root(information: Floats, flat: float) -> Floats:

@@ -300,12 +300,17 @@ class Estimate:
         return self.parameters.labelled(np.sqrt(np.diag(self.cov_params)))
 
     @cached_property
+    def cov_values(self) -> Floats:
+        """The coordinates' covariance carried over to `values`, whether or not it means much."""
+        with np.errstate(invalid="ignore"):
+            return self.fit.jacobian @ self.covariance @ self.fit.jacobian.T
+
+    @cached_property
     def cov_params(self) -> Floats:
         """The covariance of `params`, with NaN for those that are `undetermined`."""
         estimated = self.parameters.estimated
+        covariance = self.cov_values[np.ix_(estimated, estimated)]
         lacking = self.undetermined[estimated]
-        slopes = np.where(lacking[:, None], 0, self.fit.jacobian[estimated])
-        covariance = slopes @ self.covariance @ slopes.T
         covariance[lacking] = covariance[:, lacking] = np.nan
         return covariance
 
@@ -315,9 +320,7 @@ class Estimate:
         jacobian, estimated = self.fit.jacobian, self.parameters.estimated
         none = moves_along(jacobian, self.findings.flat) | ~np.isfinite(jacobian).all(axis=1)
         none[[*self.fit.boundary, *self.findings.undetermined]] = True
-        with np.errstate(invalid="ignore"):
-            variances = ((jacobian @ self.covariance) * jacobian).sum(axis=1)
-        none[estimated] |= ~(variances[estimated] > 0)
+        none[estimated] |= ~(self.cov_values.diagonal()[estimated] > 0)
         return none
 
     # ---- The fit as a whole

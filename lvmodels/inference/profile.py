@@ -163,7 +163,7 @@ class Profiler:
         error = float(estimate.bse[estimate.parameters.names[number]])
         slope = np.zeros(len(fit.values))
         if np.isfinite(error):
-            covariance = np.nan_to_num(fit.jacobian @ estimate.covariance @ fit.jacobian[number])
+            covariance = np.nan_to_num(estimate.cov_values[number])
             slope = covariance / covariance[number]
         if estimate.reml:
             terms = (Restricted(free_effects(problem.structure)),)

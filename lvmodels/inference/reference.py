@@ -91,7 +91,8 @@ def between_within(design: Design) -> Floats:
     """For each parameter, the units of the level at which its term varies, less what they estimate.
 
     That is the rule of Pinheiro and Bates (2000, section 2.4.2), but a term with a random slope or
-    intercept belongs to that effect's level, as does its product with a covariate of that level.
+    intercept belongs to that effect's level. Its product with a covariate of that level is counted
+    where nlme counts it, but gets the level's number too: the units alone carry its information.
     Only fixed effects, cuts and structural covariates have a finite number.
     """
     problem, structure = design.problem, design.problem.structure
@@ -100,7 +101,7 @@ def between_within(design: Design) -> Floats:
         levels = sorted({*levels, len(problem.levels) - 1})
     counts = {level: _count(problem, level) for level in levels}
     within = structure.of_kind(Kind.FIXED, Kind.CUT)
-    df, placed = np.full(len(within), np.inf), dict[int, Bools]()
+    df, counted = np.full(len(within), np.inf), dict[int, Bools]()
     estimated = np.isnan(structure.restrictions.fixed)
 
     def columns(chosen: Ints) -> int:
@@ -117,13 +118,13 @@ def between_within(design: Design) -> Floats:
             if structure.variables[link.target].level == level:
                 role[link.parameter] = _BETWEEN
         for other in outer:
-            role[placed[other]] = _WITHIN
-        placed[level] = role != _WITHIN
+            role[counted[other]] = _WITHIN
+        counted[level] = role == _BETWEEN
         left = counts[level] - max((counts[other] for other in outer), default=0)
-        left -= columns(np.flatnonzero(role == _BETWEEN))
-        df[placed[level]] = np.minimum(df[placed[level]], left)
-    within &= np.isinf(df)
-    df[within] = design.nobs - max(counts.values(), default=0) - columns(np.flatnonzero(within))
+        left -= columns(np.flatnonzero(counted[level]))
+        df[role != _WITHIN] = np.minimum(df[role != _WITHIN], left)
+    uncounted = np.flatnonzero(within & ~np.any(list(counted.values()), axis=0))
+    df[within & np.isinf(df)] = design.nobs - max(counts.values(), default=0) - columns(uncounted)
     return np.maximum(df, 1)
 
 

@@ -39,12 +39,14 @@ def with_small_sds(estimate: Estimate, limits: Floats, alpha: float) -> Floats:
 
 
 @cached
-def sd_profiles(estimate: Estimate) -> dict[int, tuple[float, Floats, Floats]]:
+def sd_profiles(
+    estimate: Estimate, budget: tuple[tuple[int, int], ...] = _REFITS
+) -> dict[int, tuple[float, Floats, Floats]]:
     """For each SD in doubt: the root at zero, some SDs from the estimate up, and their roots."""
     if estimate.saved_sd_profiles is not None:
         return estimate.saved_sd_profiles
     if estimate.rotation:
-        return sd_profiles(estimate.unrotated)
+        return sd_profiles(estimate.unrotated, budget)
     fit, shown = estimate.maximum, estimate.parameters
     guesses = {
         number: root
@@ -55,7 +57,7 @@ def sd_profiles(estimate: Estimate) -> dict[int, tuple[float, Floats, Floats]]:
         return {}
     cost = estimate.design.problem.n_observations * len(guesses)
     cost *= max(1, _PER_DIMENSION * fit.integration.dimensions)
-    refits = next((count for most, count in _REFITS if cost <= most and not estimate.mcem), 0)
+    refits = next((count for most, count in budget if cost <= most and not estimate.mcem), 0)
     with threads():
         return {n: _profile(estimate, n, guess, refits) for n, guess in guesses.items()}
 

@@ -208,7 +208,7 @@ class MarginalMeans:
         Parameters
         ----------
         contrasts : dict
-            By name: a coefficient for each level, in order, or a dict of coefficients by level.
+            By name: a coefficient for each level, in order, or a dict or Series of them by level.
         adjust : {"none", "holm", "bonferroni"}
         alpha : float
 
@@ -348,7 +348,7 @@ def _departures(
 
 
 def _names(given: Any) -> list[str]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    return [] if given is None else list(given) if pd.api.types.is_list_like(given) else [given]
 
 
 def _text(value: Any) -> str:
@@ -382,7 +382,7 @@ def _table(index: pd.Index, tests: Wald, pvalues: Floats, limits: Floats) -> pd.
 def _weights(name: str, given: Any, levels: list[str]) -> Floats:
     """A contrast's coefficient for each level."""
     weights = given
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping | pd.Series):
         by_level = {_row_text(level): weight for level, weight in given.items()}
         weights = [by_level.get(level, 0) for level in levels] * (by_level.keys() <= {*levels})
     numbers = pd.to_numeric(pd.Series(np.ravel(weights)), errors="coerce").to_numpy(float)

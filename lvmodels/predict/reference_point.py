@@ -29,7 +29,7 @@ class Aliasing(TypedDict):
     departures: Floats  # (a constant and the formula's columns, those left out)
 
 
-class Reference(TypedDict):
+class ReferencePoint(TypedDict):
     """It is saved as it is, and outlasts the rows."""
 
     means: dict[str, float]  # of the numeric columns
@@ -38,9 +38,9 @@ class Reference(TypedDict):
 
 
 @cached
-def reference(estimate: Estimate) -> Reference:
+def reference(estimate: Estimate) -> ReferencePoint:
     if estimate.saved_reference:
-        return cast(Reference, estimate.saved_reference)
+        return cast(ReferencePoint, estimate.saved_reference)
     design, grid = estimate.design, CovariateGrid.of(estimate, None)
     means = {}
     for name in grid_columns(design):
@@ -57,7 +57,7 @@ def reference(estimate: Estimate) -> Reference:
                 fitted = factor.evaluate(design.dataset, design.used)
                 centre = np.average(fitted, axis=0, weights=grid.weights)
             centres[code] = np.atleast_1d(centre).astype(float)
-    return Reference(means=means, centres=centres, aliasing=_aliasing(design))
+    return ReferencePoint(means=means, centres=centres, aliasing=_aliasing(design))
 
 
 def reference_to_save(estimate: Estimate) -> dict[str, Any]:

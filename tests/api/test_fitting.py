@@ -1,6 +1,8 @@
 import io
+import itertools
 import sys
 import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -116,17 +118,18 @@ class Terminal(io.StringIO):
 
 
 @pytest.mark.parametrize(
-    "disp, wait, stream, shown",
+    "disp, step_seconds, stream, shown",
     [
-        (None, 1e6, Terminal, False),
-        (None, -1, Terminal, True),
-        (None, -1, io.StringIO, False),
-        (True, 1e6, io.StringIO, True),
-        (False, -1, Terminal, False),
+        (None, 0, Terminal, False),
+        (None, 10, Terminal, True),
+        (None, 10, io.StringIO, False),
+        (True, 0, io.StringIO, True),
+        (False, 10, Terminal, False),
     ],
 )
-def test_when_progress_is_shown(frailty, monkeypatch, disp, wait, stream, shown):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", wait)
+def test_when_progress_is_shown(frailty, monkeypatch, disp, step_seconds, stream, shown):
+    clock = itertools.count(step=step_seconds)
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock))
     monkeypatch.setattr(sys, "stderr", stream())
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     frailty.model.fit(disp=disp)
@@ -135,7 +138,6 @@ def test_when_progress_is_shown(frailty, monkeypatch, disp, wait, stream, shown)
 
 def test_progress_does_not_wait_for_a_long_step_to_end(monkeypatch):
     written = threading.Event()
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.01)
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr(sys.stderr, "flush", written.set)
     with progress.progress_bar(None, "Fitting"):
@@ -144,14 +146,15 @@ def test_progress_does_not_wait_for_a_long_step_to_end(monkeypatch):
 
 
 def test_an_interrupted_fit_leaves_the_model_and_the_process_as_they_were(logit, monkeypatch):
-    def interrupt():
-        raise KeyboardInterrupt
+    class Interrupting(Terminal):
+        def write(self, text):
+            if "log-likelihood" in text:
+                raise KeyboardInterrupt
 
     before = threadpool_info()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(progress, "_QUIET_SECONDS", -1)
-        patch.setattr(progress, "_watched", interrupt)
-        logit.model.fit()
+        patch.setattr(sys, "stderr", Interrupting())
+        logit.model.fit(disp=True)
     assert threadpool_info() == before
     assert logit.model.fit().params.equals(logit.params)
 

@@ -46,6 +46,7 @@ def test_means_pairs_and_contrasts_are_those_of_emmeans(mixed):
     check(means("a").pairwise("holm"), "holm")
     check(means("b", by="c").contrast({"trend": [-1, 0, 1]}), "trend")
     check(means("b", by="c").contrast({"trend": {"w": 1, "u": -1}}), "trend")
+    check(means("b", by="c").contrast({"trend": pd.Series({"w": 1, "v": 0, "u": -1})}), "trend")
     assert means("a", by="b").pairwise().index[1] == ("u", "r - p")
 
 

@@ -12,7 +12,6 @@ from scipy import optimize, stats
 import lvmodels as lv
 from lvmodels.inference import small_sds
 from lvmodels.inference.wald import critical_value, delta_of_values
-from lvmodels.integrate.gaussian import integrator
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "reml.json").read_text())
 FRAME = pd.DataFrame(R["frame"])
@@ -67,19 +66,21 @@ def test_between_within_is_nlmes_but_for_the_intercept():
 def test_a_random_slope_and_its_cross_level_interaction_count_as_between():
     data = FRAME.assign(high=FRAME.y > 0)
     res = model("high ~ arm * x + flat + (x | room)", data, family="binomial").fit()
-    assert res.df_denom[["arm", "x", "arm:x", "flat"]].tolist() == [21] * 3 + [len(data) - 25]
+    assert res.df_denom[["arm", "x", "arm:x", "flat"]].tolist() == [21] * 3 + [len(data) - 26]
 
 
-@pytest.mark.parametrize("condensed", [False, True])
+@pytest.mark.parametrize(
+    "rows", [len(FRAME), 1600]
+)  # many rows take sufficient statistics
 @pytest.mark.parametrize("level", [None, "room", "school"])
-def test_frequencies_are_copies(level, condensed, monkeypatch):
-    data = FRAME.assign(w=1 + (FRAME[level] if level else FRAME.index) % 3)
+def test_frequencies_are_copies(level, rows):
+    data = FRAME.iloc[np.arange(rows) % len(FRAME)].reset_index(drop=True)
+    data["w"] = 1 + (data[level] if level else data.index) % 3
     copies = data.loc[data.index.repeat(data.w)]
     copy = copies.groupby(level=0).cumcount() * 100
     renamed = {None: [], "room": ["room"], "school": ["room", "school"]}[level]
     copies = copies.assign(**{name: copies[name] + copy for name in renamed})
     expected = model(THREE_LEVELS, copies, scale="arm").fit(ddf="kenward-roger")
-    monkeypatch.setattr(integrator.closed_form, "__defaults__", (0 if condensed else 1e9, 200))
     weighted = model(THREE_LEVELS, data, scale="arm", freq_weights={level: "w"})
     assert_same(weighted.fit(ddf="kenward-roger"), expected)
 
@@ -192,10 +193,22 @@ def test_an_sd_reaches_zero_when_its_profile_does(formula, family):
         np.testing.assert_allclose(variance, found**2)
 
 
-def test_an_sd_of_zero_has_a_limit_without_any_refit(monkeypatch):
-    monkeypatch.setattr(small_sds, "_REFITS", ())
+def test_an_sd_of_zero_has_a_limit_without_any_refit():
     res, name = model(ON_THE_BOUNDARY).fit(), "sd[room:Intercept]"
-    assert res.conf_int().loc[name, 1] == pytest.approx(res.profile(name).conf_int()[1], rel=0.2)
+    ((_, sds, _),) = small_sds.sd_profiles(res._estimate, budget=()).values()
+    assert sds[-1] == pytest.approx(res.profile(name).conf_int()[1], rel=0.2)
+
+
+def test_beside_a_tiny_sigma_the_degrees_of_freedom_are_right_or_refused():
+    rng, g = np.random.default_rng(0), np.arange(72) // 6
+    x, errors = rng.normal(size=(2, 72))
+    data = pd.DataFrame({"g": g, "arm": g % 2, "x": x, "u": rng.normal(size=12)[g]})
+    stiff = model("y ~ arm + x + (1 | g)", data.assign(y=data.u + x + 1e-8 * errors))
+    np.testing.assert_allclose(stiff.fit().df_denom[["arm", "x"]], [10, 59], 1e-3)
+    with pytest.raises(ValueError, match="satterthwaite"):
+        stiff.fit(ddf="kenward-roger")
+    steep = model("y ~ arm + g + (1 | g)", data.assign(y=data.u + 1e7 * g + errors))
+    assert steep.fit(ddf="kenward-roger").df_denom["arm"] == pytest.approx(9, rel=1e-3)
 
 
 @pytest.mark.parametrize("ddf", ["satterthwaite", "kenward-roger", "between-within"])
