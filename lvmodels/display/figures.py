@@ -1,10 +1,12 @@
 """What all plots share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+Line = TypeVar("Line")
 
 
 def panels(
@@ -18,6 +20,17 @@ def panels(
     across, down = min(count, across), -(-count // across)
     figure = plt.figure(figsize=(size[0] * across, size[1] * down), layout="constrained")
     return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
+
+
+def in_panels(groups: dict[str, dict[str, Line]], most: int) -> dict[str, dict[str, Line]]:
+    """Named lines by title, with any group of more than ``most`` cut into even parts."""
+    found = {}
+    for title, lines in groups.items():
+        pairs, count = list(lines.items()), -(-len(lines) // most)
+        for part in range(count):
+            own = pairs[len(pairs) * part // count : len(pairs) * (part + 1) // count]
+            found[title if count == 1 else f"{title} ({part + 1} of {count})"] = dict(own)
+    return found
 
 
 def add_legend(ax: "Axes", handles: list[Any], labels: list[str], **options: Any) -> None:
