@@ -33,6 +33,7 @@ def fingerprints(problem: Problem, dtype: type = np.float64) -> list[Ints]:
         if section.row is not None and len(rows) > 1:
             rows = rows[section.row]
         own = absorb(rows, section.y, section.trials, section.frequency, section.sampling)
+        own = absorb(own, section.occasion)
         np.add.at(hashes[section.level], section.unit, own)
     for depth in range(len(hashes) - 1, 0, -1):
         level = problem.levels[depth]
@@ -172,6 +173,7 @@ def keep_observations(section: Section, kept: Ints) -> Section:
         trials=_take(section.trials, kept),
         frequency=_take(section.frequency, kept),
         sampling=_take(section.sampling, kept),
+        occasion=_take(section.occasion, kept),
     )
 
 

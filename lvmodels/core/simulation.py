@@ -10,6 +10,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.clusters import CopiedProblem, copy_clusters
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
+from lvmodels.core.subjects import by_section, correlate, joined
 from lvmodels.core.weights import innermost_weights
 
 MOST_OBSERVATIONS = 100_000_000
@@ -26,7 +27,7 @@ class Simulator:
     """Draws one value for each unit and observation: write frequencies out as `individuals`."""
 
     def __init__(self, problem: Problem, values: Floats) -> None:
-        self.problem = problem
+        self.problem, self._values = problem, values
         coefficients = coefficients_at(problem, values)
         if not np.isfinite(coefficients).all():
             raise ValueError(
@@ -41,7 +42,24 @@ class Simulator:
             own.y if is_membership(own) else _draw(own, matrix, dimensions[own.level], rng)
             for own, matrix in zip(self.problem.sections, self._matrices, strict=True)
         ]
+        if self.problem.structure.residual:
+            responses = self._with_correlated_errors(responses, dimensions[-1])
         return Draw(dimensions, responses)
+
+    def _with_correlated_errors(self, responses: list[Floats], u: Floats) -> list[Floats]:
+        problem, pairs = self.problem, zip(self.problem.sections, self._matrices, strict=True)
+        mean, log_sigma = np.hstack([_predictors(own, matrix, u) for own, matrix in pairs])
+        errors = (np.concatenate(responses) - mean) / np.exp(log_sigma)
+        try:
+            errors = correlate(problem, self._values, errors[:, None])[:, 0]
+        except np.linalg.LinAlgError:
+            errors[:] = np.nan
+        if not np.isfinite(errors + joined(problem, "occasion")).all():
+            raise ValueError(
+                "No data can be drawn: each row needs an occasion of residual= that the model "
+                "knows, and no subject may have one twice."
+            )
+        return by_section(problem, mean + errors * np.exp(log_sigma))
 
     def draw_problem(self, rng: np.random.Generator) -> Problem:
         """The problem with newly drawn responses."""
@@ -78,8 +96,8 @@ def with_responses(problem: Problem, responses: Sequence[Floats]) -> Problem:
 
 
 @np.errstate(all="ignore")
-def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator) -> Floats:
-    family, rows = section.family, slice(None) if section.row is None else section.row
+def _predictors(section: Section, matrix: Floats, u: Floats) -> list[Floats]:
+    rows = slice(None) if section.row is None else section.row
     eta = []
     for predictor in section.predictors:
         own = matrix[predictor.columns]
@@ -89,6 +107,12 @@ def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator)
             slope = predictor.design @ own[:, 1 + dimension]
             total += slope[rows] * u[section.unit, dimension]
         eta.append(total)
+    return eta
+
+
+@np.errstate(all="ignore")
+def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator) -> Floats:
+    family, eta = section.family, _predictors(section, matrix, u)
     if family.cumulative and (np.diff(eta[family.cuts], axis=0) < 0).any():
         raise ValueError(
             "No data can be drawn at these params: the cuts do not increase in every row. Give "

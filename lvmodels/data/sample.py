@@ -22,7 +22,7 @@ from lvmodels.data.groupings import (
 from lvmodels.data.occasions import (
     LOG_SIGMA,
     OCCASION,
-    Schedule,
+    Occasions,
     known_log_sigmas,
     learn_schedule,
     read_occasions,
@@ -44,7 +44,7 @@ class Outline(NamedTuple):
 
     responses: list[Response]
     levels: list[list[Groups]]  # from the outermost: the groupings that name each
-    schedule: Schedule | None = None
+    schedule: Occasions | None = None
 
     def level_of(self, groups: Groups) -> int | None:
         return next((k for k, names in enumerate(self.levels) if groups in names), None)

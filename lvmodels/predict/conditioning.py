@@ -15,6 +15,7 @@ from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
 from lvmodels.integrate.choice import posterior_of
 from lvmodels.integrate.posterior import Target
+from lvmodels.predict.forecasts import Forecast, forecasts
 from lvmodels.text import label_text, listing, suggestion, tidy_text
 
 _PADDING = re.compile(r"^0+(?=\d)|(?<=\d)\.0+$")
@@ -107,6 +108,10 @@ class Conditioning:
             if own.any() and not own.all():
                 found[-1][:, own] = next(means)
         return found
+
+    def forecasts(self, values: Floats, sections: list[Section]) -> list[Forecast]:
+        """What correlated errors change in the posterior of these sections' responses."""
+        return forecasts(self._problem, values, sections, np.where(self.informed, self._units, -1))
 
     def _moved(self, section: Section, informed: Bools) -> Section:
         if not informed.all():

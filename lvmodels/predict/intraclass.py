@@ -96,12 +96,27 @@ def _correlations(estimate: Estimate, design: Design) -> tuple[list[str], list[s
     names = [design.groupings[level].name or "subject" for level in levels]
     found = [_shares(part, own) for own in priors.values()]
     estimates, gradients = map(np.concatenate, zip(*found, strict=True))
+    kept = np.tile(levels != _subjects(design), len(items))
+    names = [name for name, level in zip(names, levels, strict=True) if level != _subjects(design)]
+    estimates, gradients = estimates[kept], gradients[kept]
     shares = wald(estimate, estimates, estimate.parameters.widen(gradients), PROPORTION)
     shares.errors[shares.errors == 0] = np.nan  # fixed, or at zero
     return [item for item in items for _ in names], names * len(items), shares
 
 
+def _subjects(design: Design) -> int:
+    """The level within which a correlation depends on the occasions, or -1."""
+    return len(design.problem.levels) - 1 if design.recipe.parsed.residual else -1
+
+
 def _why_no_icc(design: Design) -> str | None:
+    if (design.problem.structure.dimension_levels == _subjects(design)).all() and _subjects(
+        design
+    ) >= 0:
+        return (
+            f"Under residual={design.spec.residual!r}, no one number gives the correlation of a "
+            "subject's responses. latent_moments() gives it for each pair of that subject's rows."
+        )
     if design.spec.classes:
         return "Latent classes have no intraclass correlation. See class_probs and class_profiles."
     if not design.problem.structure.variables:

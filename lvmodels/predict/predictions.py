@@ -133,6 +133,9 @@ def _means(rows: PriorRows, conditioning: Conditioning | None) -> list[Floats]:
     for means, (output, prior) in zip(found, rows, strict=True):
         if (new := ~conditioning.informed[prior.section.unit]).any():
             means[:, new] = prior.means(output.readout)[:, new]
+    sections = [target.section for target in targets]
+    for means, ahead in zip(found, conditioning.forecasts(rows.part.values, sections), strict=True):
+        means[:, ahead.rows] = ahead.mean
     return found
 
 

@@ -91,6 +91,8 @@ def posterior_spread(
         for output, prior in rows
     ]
     moments = conditioning.averages(estimate.values, targets) if conditioning else None
+    sections = [target.section for target in targets]
+    ahead = conditioning.forecasts(estimate.values, sections) if conditioning else None
     uncertain = _through_coefficients(estimate, means, means_at)
     found: list[tuple[Wald, Wald | None]] = []
     for number, ((output, prior), own) in enumerate(zip(rows, uncertain, strict=True)):
@@ -109,6 +111,10 @@ def posterior_spread(
             continue
         (residual, whole), errors = prior.by_observation(normal_variances(estimate, prior))
         variance = np.where(known, variance, whole - residual)
+        if ahead:
+            missed, _, variance[:, missed], left = ahead[number]
+            residual[missed] *= left
+            errors[0, missed] *= left
         # A known cluster's mean is about as well estimated as the residual variance.
         share = errors[0] / np.where(residual > 0, residual, np.inf)
         of_mean = np.where(known, variance * share, errors[1])
@@ -130,6 +136,7 @@ def _through_coefficients(
     """The means with the errors that the estimates pass on; variances are taken as known."""
     shown = estimate.parameters
     own = ~shown.params_of_kind(Kind.SD, Kind.CORR, Kind.DISPERSION, Kind.SCALE)
+    own &= ~shown.params_of_kind(Kind.ERROR_CORR, Kind.DECAY)
     own &= ~np.isin(shown.estimated, estimate.fit.boundary)
     slopes = estimate.fit.jacobian[shown.estimated[own]]
     covariance = np.nan_to_num(slopes @ estimate.covariance @ slopes.T)

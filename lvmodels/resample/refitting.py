@@ -80,6 +80,8 @@ class Refitter:
         stuck[[*maximum.boundary, *estimate.findings.undetermined]] = True
         correlations = structure.of_kind(Kind.CORR)
         stuck |= correlations & (stuck & correlations).any()
+        of_errors = structure.of_kind(Kind.ERROR_CORR)
+        stuck |= of_errors & (stuck & of_errors).any()
         return cls(maximum, np.where(stuck, np.nan, maximum.values), starts or 1)
 
     def maximum(self, problem: Problem, rng: Any = None, cold: bool = False) -> Fit | str:
@@ -106,7 +108,7 @@ class Refitter:
         # The likelihood also flattens towards the edge of a range, where estimates are finite.
         positive = problem.structure.of_kind(Kind.SD, Kind.DISPERSION)
         at_edge = matrix[:, list(fit.boundary)].any(axis=1) | (
-            moved & problem.structure.of_kind(Kind.CORR)
+            moved & problem.structure.of_kind(Kind.CORR, Kind.ERROR_CORR, Kind.DECAY)
         )
         at_edge |= positive & (endless | (values < _SHRUNK * target))
         loose &= (new.units > 0) & ~at_edge
