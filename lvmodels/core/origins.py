@@ -29,6 +29,9 @@ from lvmodels.core.transforms import TINY
 # An effect is far if earlier ones leave under this share of its length, which costs the Hessian two
 # digits. Under the second share, what they leave is rounding.
 _FAR, _ROUNDING = 0.1, 4e-15
+# Random coefficients that cannot be centred are refused under these shares: in paths, whose
+# coordinates are then far from linear, and otherwise. Under the last they are simply dependent.
+_TOO_FAR_IN_PATHS, _TOO_FAR, _DEPENDENT = 5e-3, 1e-5, 1e-13
 # A loading's column lies among the fixed effects if they leave under this share of it.
 _SPANNED = 1e-10
 # Pivots of correlations: one that a singular fit leaves, and one that they hold to six digits.
@@ -233,9 +236,14 @@ class _EffectColumn:
     columns: dict[Place, Floats] = field(default_factory=dict)
     short: dict[Place, Floats] = field(default_factory=dict)  # few rows with the same products
     changed: bool = False
+    largest: float = 0.0  # the length that its rounding is a share of, once it has changed
+
+    @property
+    def length(self) -> float:
+        return float(np.linalg.norm(_stack([self])))
 
     def subtract(self, other: "_EffectColumn", amount: float) -> None:
-        self.changed = True
+        self.changed, self.largest = True, max(self.largest, self.length)
         for place in other.columns:
             self.columns[place] = self.columns[place] - amount * other.columns[place]
             self.short[place] = self.short[place] - amount * other.short[place]
@@ -250,6 +258,7 @@ class _Recentring:
         self.designs = [_designs(section) for section in problem.sections]
         self.unit_scale = _EffectColumn()  # the constant that the scales lack
         self.shifts: list[Shift] = []
+        self.linked = {variable for link in self.structure.paths for variable in link[:2]}
         self.mixing = np.eye(len(self.structure.variables))
         self.free: Bools = np.count_nonzero(self.structure.restrictions.matrix, axis=0) == 0
         for mixture in self.structure.mixtures:  # all classes keep one reference row
@@ -270,6 +279,12 @@ class _Recentring:
         for source in [one for one in self.effects if one.covariate >= 0]:
             self._centre_explained(source, fixed)
         self._centre_unit_scale(groups[-1])
+        # What a covariate explains of a random coefficient is one more fixed effect.
+        for variable, covariate, parameter in self.structure.regressions:
+            source = Multiplier(-1, variable, covariate)
+            if source in self.effects and variable not in self.linked:
+                groups[-1].append(source)
+                self.effects[source].takers = (parameter,) * int(self.free[parameter])
         for variable, sources in groups.items():
             for shift in self._sweep(sources, [*self.falling[variable].values()]):
                 # Membership's log-odds enter again, alike, times each class's indicator.
@@ -278,6 +293,7 @@ class _Recentring:
         for block in self._random_blocks():
             for source, takers, amounts, _ in self._sweep(block, []):
                 self._record_random(source.variable, takers, amounts)
+        self._check_random()
         sections = tuple(map(self._rewritten, range(len(self.designs))))
         mixing = self.mixing if np.count_nonzero(self.mixing) > len(self.mixing) else None
         found = Recentred(replace(self.problem, sections=sections), tuple(self.shifts), mixing)
@@ -285,6 +301,7 @@ class _Recentring:
 
     def _read(self, section: Section, place: Place, columns: slice, design: Floats) -> None:
         short, terms = _triangle(design), section.terms
+        restrictions = self.structure.restrictions.matrix
 
         def add(effect: _EffectColumn, column: int, weight: float) -> None:
             for own, matrix in (effect.columns, design), (effect.short, short):
@@ -302,7 +319,7 @@ class _Recentring:
             own = np.isin(terms.column, [cut.start + extra for cut in cuts])
             for variable in np.unique(terms.variable[own]).tolist():
                 takers = terms.parameter[own & (terms.variable == variable)]
-                if len(takers) == len(cuts) and self.free[takers].all():
+                if len(takers) == len(cuts) and not restrictions[:, takers].sum(axis=1).any():
                     key = tuple(takers.tolist())
                     effect = self.falling[variable].setdefault(key, _EffectColumn(key))
                     add(effect, columns.stop + extra, -1)
@@ -312,15 +329,13 @@ class _Recentring:
         effects, shifts = earlier + [self.effects[source] for source in sources], []
         if not sources:
             return []
-        stacked = _stack(effects)
-        padded = np.vstack([stacked, np.zeros((len(effects),) * 2)])
-        left = np.abs(_triangle(padded).diagonal())
-        for number in np.flatnonzero(left < _FAR * np.linalg.norm(stacked, axis=0)):
+        for number in np.flatnonzero(_shares_left(effects) < _FAR):
             if number < len(earlier):
                 continue
             effect = effects[number]
             others, amounts, share = _regress(effect, effects[:number])
-            if _ROUNDING < share < _FAR and others:
+            rounding = _ROUNDING * max(effect.largest / (effect.length + TINY), 1)
+            if rounding < share < _FAR and others:
                 for other, amount in zip(others, amounts, strict=True):
                     effect.subtract(other, amount)
                 shifts.append(_shift(sources[number - len(earlier)], others, amounts))
@@ -369,16 +384,35 @@ class _Recentring:
         direct = np.eye(len(variables), dtype=bool)
         first, second, parameters = arrow_table(structure.correlations)
         direct[first, second] = direct[second, first] = self.free[parameters]
-        linked = {link.target for link in structure.paths + structure.regressions}
-        linked |= {link.source for link in structure.paths}
         blocks = defaultdict(list)
         for number, variable in enumerate(variables):
             source, block = Multiplier(-1, number, -1), structure.correlated[number]
             own = list(variable.locations) or [variable.sd]
-            if source in self.effects and number not in linked and direct[block][:, block].all():
+            if (
+                source in self.effects
+                and number not in self.linked
+                and direct[block][:, block].all()
+            ):
                 self.effects[source].takers = (number,) * int(self.free[own].all())
                 blocks[variable.level, -1 if variable.locations else block.argmax()].append(source)
         return list(blocks.values())
+
+    def _check_random(self) -> None:
+        """Refuse what is still far. Such a model is another at each origin, or all but singular."""
+        levels = defaultdict(list)
+        for number, variable in enumerate(self.structure.variables):
+            if variable.sd >= 0 and Multiplier(-1, number, -1) in self.effects:
+                levels[variable.level].append(number)
+        for numbers in levels.values():
+            shares = _shares_left([self.effects[Multiplier(-1, one, -1)] for one in numbers])
+            least = _TOO_FAR_IN_PATHS if self.linked.intersection(numbers) else _TOO_FAR
+            for place in np.flatnonzero((shares > _DEPENDENT) & (shares < least)):
+                variable = self.structure.variables[numbers[place]]
+                raise ValueError(
+                    f"The column of {variable.name} is too far from zero to be told from those of "
+                    "the other random coefficients, given their paths or fixed correlations. "
+                    + centring_advice(self.structure.parameters[variable.sd].column)
+                )
 
     def _record_random(self, number: int, takers: Ints, amounts: Floats) -> None:
         variables = self.structure.variables
@@ -448,6 +482,13 @@ def _stack(effects: list[_EffectColumn]) -> Floats:
         for place, short in effect.short.items():
             column[starts[place] : starts[place] + len(short)] = short
     return stacked
+
+
+def _shares_left(effects: list[_EffectColumn]) -> Floats:
+    """The share of each one's length that those before it leave; 1 for a column of zeros."""
+    stacked = np.vstack([_stack(effects), np.zeros((len(effects),) * 2)])
+    left = np.abs(_triangle(stacked).diagonal())
+    return (left + TINY) / (np.linalg.norm(stacked, axis=0) + TINY)
 
 
 def _far_mean(effect: _EffectColumn, base: _EffectColumn) -> float:

@@ -1,16 +1,20 @@
 """A fit of a `Recentred` problem in the printed parameters, and the reverse."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from lvmodels.arrays import Floats
 from lvmodels.core.origins import Recentred, centring_advice
-from lvmodels.core.structure import Kind, arrow_table
+from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.estimate.fit import Fit
 
 # The square of a smaller value, or of its inverse, is out of range.
 _LEAST_VALUE = 1e-150
+# A correlation this near 1 or -1 holds few digits of its distance. The second is the least change
+# that a Cholesky factor is sure to show, and the last what that may do to the log-likelihood.
+_FEW_DIGITS, _LAST_DIGIT, _MOST_CHANGE = 1e-11, 4e-16, 0.05
 
 
 def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
@@ -45,6 +49,23 @@ def _check_range(recentred: Recentred, inner: Floats, values: Floats) -> None:
                 f"{effect.name} is zero, and that is too far from the data for floating point to "
                 f"hold it. {centring_advice(effect.column)}"
             )
+
+
+def check_digits(structure: Structure, values: Floats, loglike: Callable[[Floats], float]) -> None:
+    """Refuse printed values whose likelihood hangs on the rounding of a correlation."""
+    free = structure.of_kind(Kind.CORR) & np.isnan(structure.restrictions.fixed)
+    rounded = np.flatnonzero(free & (np.abs(1 - np.abs(values)) < _FEW_DIGITS))
+    if not len(rounded):
+        return
+    change = loglike(values * (1 - _LAST_DIGIT * free)) - loglike(values)
+    if abs(change) > _MOST_CHANGE:
+        correlation = structure.parameters[rounded[0]]
+        slope = structure.variables[max(correlation.variables)]
+        raise ValueError(
+            f"The likelihood depends on more digits of {correlation.name} than floating point "
+            f"holds, since the column of {slope.name} is so far from zero. "
+            + centring_advice(structure.parameters[slope.sd].column)
+        )
 
 
 def inner_fit(recentred: Recentred, fit: Fit) -> Fit:

@@ -21,6 +21,8 @@ from lvmodels.integrate.integrator import Integrator
 
 # Under this share, the Hessian's relative error passes 1e-6 for each row of a unit.
 _TINY_SHARE = 1e-5
+# Under this one the residuals are rounding, and there is no maximum to find.
+_EXACT_SHARE = 1e-13
 # A log SD has the information 2 for each residual, and next to none on its way to an edge.
 _LEAST_INFORMATION = 0.5
 # In standard errors: far above the score's rounding, and well within the quadratic range.
@@ -91,7 +93,7 @@ def _is_stiff(ascent: Ascent) -> bool:
         return False
     values = objective.values(point.x)
     tiny = (values < _TINY_SHARE * units) & (units > 0)
-    if not tiny.any():
+    if not tiny.any() or (values[tiny] < _EXACT_SHARE * units[tiny]).any():
         return False
     slopes = objective.jacobian(point.x)[tiny] / values[tiny, None]
     curvatures = (slopes @ point.information * slopes).sum(axis=1)

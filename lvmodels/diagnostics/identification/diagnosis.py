@@ -58,6 +58,8 @@ from lvmodels.families import Range
 
 # A scale of this many units makes the responses all but certain.
 _RUNAWAY_SCALE = 10.0
+# A rule can still integrate a scale of this many.
+_STEEPEST_SCALE = 30.0
 # Below this many, the likelihood is flat only because it is even in the scale.
 _SMALL_SCALE = 0.3
 # The standard error of rule 2, which a sound model does not reach even with a few clusters.
@@ -99,6 +101,7 @@ class Flatness(NamedTuple):
     cause: Cause
     moving: Bools
     pivots: list[int]  # fixing these removes it
+    overshoot: float = 1.0  # how many times too large the first is to be integrated
 
 
 class Diagnosis(NamedTuple):
@@ -176,7 +179,10 @@ def _remedy(
         constraints, restricted, refitted = cured
         return constraints | diagnose_fit(restricted, refitted)[0].remedy
     # A boundary may be where a ridge ends, so it is fixed along with any fault.
-    return {pivot: fit.values[pivot] for one in found for pivot in one.pivots}
+    remedy = {pivot: fit.values[pivot] for one in found for pivot in one.pivots}
+    return remedy | {
+        one.pivots[0]: remedy[one.pivots[0]] / one.overshoot for one in found if one.overshoot > 1
+    }
 
 
 def _has_limit(problem: Problem, fit: Fit, pivots: list[int]) -> bool:
@@ -311,7 +317,8 @@ class _FlatnessSearch:
             self.errors.hold(pivots[1:])
             moving[pivot] = True
             every |= moving
-            self.found.append(Flatness(cause, moving, pivots))
+            overshoot = 1 if fit.integration.accurate else max(scales[pivot] / _STEEPEST_SCALE, 1)
+            self.found.append(Flatness(cause, moving, pivots, overshoot))
 
     def _with_its_sd(self, pivot: int, candidates: Floats) -> list[int]:
         """Holding a loading does not bound its product with a free SD, so both are held."""

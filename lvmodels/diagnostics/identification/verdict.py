@@ -9,6 +9,8 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.core.parameterisation import k_params
+from lvmodels.core.problem import Problem
+from lvmodels.core.roles import dispersion_units
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design
@@ -277,9 +279,33 @@ def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
     if causes:
         message = f"there is no finite maximum, since {listed(causes, '; ')}"
         fit = replace(fit, status=Status.DIVERGED, message=message)
+    elif fit.converged and (steep := [one for one in diagnosis.found if one.overshoot > 1]):
+        culprit = steep[0].pivots[0]
+        name = (
+            "a loading"
+            if rotating(problem.structure)[culprit]
+            else problem.structure.names[culprit]
+        )
+        message = f"{name} grew too large for any rule, so there may be no finite maximum"
+        fit = replace(fit, status=Status.DIVERGED, message=message, culprit=culprit)
     words = Verdict.of(design, diagnosis, degeneracies)
+    notes = (*words.notes, *anchors, *_infinite_dispersions(problem, fit))
     lacking = tuple(np.flatnonzero(undetermined).tolist())
-    return fit, Findings(flat, lacking, words.warnings, (*words.notes, *anchors)), words
+    return fit, Findings(flat, lacking, words.warnings, notes), words
+
+
+def _infinite_dispersions(problem: Problem, fit: Fit) -> list[str]:
+    """A note on those at the upper edge, such as a gamma's shape. Others there are zero."""
+    if not fit.boundary:
+        return []
+    large = problem.structure.of_kind(Kind.DISPERSION) & (fit.values > 1)
+    large &= dispersion_units(problem) == 0
+    names = [problem.structure.names[number] for number in fit.boundary if large[number]]
+    note = (
+        f"The estimate of {listed(names)} is infinite. The printed value is only where the rise of "
+        "the likelihood became negligible; the other estimates stand."
+    )
+    return [note] if names else []
 
 
 def identification(estimate: Estimate) -> Identification:

@@ -1,7 +1,6 @@
 """What the check names as the cause, and what it offers as the remedy."""
 
 import tracemalloc
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -79,11 +78,15 @@ def test_the_remedy_is_the_customary_one_and_keeps_the_likelihood(case, starts, 
 def test_a_runaway_loading_is_held_along_with_its_free_sd(alarmed):
     model = SOUND["one factor, binomial"](np.random.default_rng([5, 10]), 10)
     results = alarmed(model.fit, "no upper limit")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The integration did not")
-        cured = model.constrain(results.identification().remedy).fit()
-    # A fit that diverges stops at a rough rule, so its own llf is no reference.
-    assert cured.llf == pytest.approx(model.loglike(results.params), abs=0.05)
+    cured = model.constrain(results.identification().remedy).fit()
+    # No Gaussian rule resolves so steep an item, so the reference is a fine, even grid.
+    values, u = model.param_table["value"].fillna(results.params), np.linspace(-8, 8, 20_001)
+    intercepts, loadings = (values.filter(like=kind).to_numpy() for kind in ("Intercept", "load"))
+    eta = intercepts[:, None] + np.outer(loadings * values["sd[f0]"], u)
+    weights = np.exp(-(u**2) / 2) / np.exp(-(u**2) / 2).sum()
+    chances = np.exp(model.endog @ eta - np.logaddexp(0, eta).sum(axis=0)) @ weights
+    assert not results.converged
+    assert cured.llf == pytest.approx(np.log(chances).sum(), abs=0.05)
 
 
 def test_a_weak_anchor_is_noted(rng):
