@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import xlogy
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import canonical_matrix
@@ -14,6 +15,8 @@ from lvmodels.estimate.objective import Objective, Point
 _NEAR, _NEAR_IN_SE, _NEAR_ALONE, _ZERO = 0.01, 0.05, 0.02, 1e-6
 # Singular, as far as the climb gets: one correlation's gap, an eigenvalue, and a part in its axis.
 _PERFECT, _SINGULAR, _INVOLVED = 1e-7, 1e-6, 1e-3
+# The barrier keeps errors' correlations this near to singular; a log rate with this SE is lost.
+_BEHIND_BARRIER, _FLAT_RATE = 1e-4, 10
 # No climb that converged leaves more log-likelihood than this.
 _MOST_LEFT = 1e-3
 # Where the likelihood is exact, an SD is set to zero only if that costs less than this.
@@ -36,7 +39,7 @@ def _find_boundary(
     is_sd, is_corr, is_dispersion = (
         structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
     )
-    if not (is_sd | is_corr | is_dispersion).any():
+    if not (is_sd | is_corr | is_dispersion).any() and structure.residual is None:
         return values, ()
     scale = np.sqrt(np.maximum(np.abs(information.diagonal()), 1))
     signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
@@ -73,8 +76,16 @@ def _find_boundary(
             for link in structure.correlations:
                 at_edge[link.parameter] |= last in link[:2] and free[link.parameter]
 
+    is_decay = structure.of_kind(Kind.DECAY) & free
+    if is_decay.any():  # its log rate runs off as a dispersion's logarithm does
+        at_edge |= is_decay & (values < 1) & (se >= -_FLAT_RATE * xlogy(values, values))
+    elif structure.residual:
+        least, shares = structure.residual.shares_of_least_margin(values)
+        own = structure.residual.parameters
+        at_edge[own] = free[own] & (shares > _INVOLVED) & (least < _BEHIND_BARRIER)
+
     # A dispersion may also be on its way to infinity, as a gamma's shape can.
-    vanishing = is_dispersion & (onward < 0)
+    vanishing = (is_dispersion | is_decay) & (onward < 0)
     snapped = np.where(at_edge & (is_sd | vanishing), 0.0, values)
     restrictions = structure.restrictions
     if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, _KEPT, _KEPT):

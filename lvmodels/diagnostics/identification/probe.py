@@ -118,6 +118,8 @@ def probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> P
         units.append(kept if level.frequency is None else kept * (1 + (level.frequency > 1)))
     observations = [
         _thinned(section.unit, rarity, _OBSERVATIONS_PER_UNIT, rng)
+        if section.occasion is None
+        else None  # each pair of occasions may have a parameter
         for section, rarity in zip(problem.sections, rarities, strict=True)
     ]
     probe = copy_clusters(problem, units, observations, weights=()).problem
