@@ -92,7 +92,7 @@ def _is_stiff(ascent: Ascent) -> bool:
     if not units.any() or point.information is None:
         return False
     values = objective.values(point.x)
-    tiny = (values < _TINY_SHARE * units) & (units > 0) (units > 0) & (values > 0)
+    tiny = (values < _TINY_SHARE * units) & (units > 0) & (values > 0)
     if not tiny.any() or (values[tiny] < _EXACT_SHARE * units[tiny]).any():
         return False
     slopes = objective.jacobian(point.x)[tiny] / values[tiny, None]
