@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.problem import Level, Predictor, Problem, Section
+from lvmodels.core.problem import Level, Member, Predictor, Problem, Section
 
 # A subsample has at least about this many of each.
 _OBSERVATIONS, _OBSERVATIONS_PER_SECTION = 20_000, 2_000
@@ -123,7 +123,8 @@ def copy_clusters(
     """The problem in which each unit and observation occurs so many times in what holds it.
 
     The times are by level from the top, and by section. Zero leaves a thing out with all that it
-    holds; None, or no entry, is once each. The copies keep the named ``weights``.
+    holds; None, or no entry, is once each. The copies keep the named ``weights``. With crossed
+    groups, only observations and `Problem.clusters` can have times.
     """
 
     def weights_of(original: Level | Section, copies: Copies) -> dict[str, Any]:
@@ -132,15 +133,26 @@ def copy_clusters(
 
     levels, units = list[Level](), list[Copies]()
     for level, times in zip_longest(problem.levels, unit_times):
-        if units:
-            copies, parent = units[-1].within(level.parent, times)
-            parents = {len(units) - 1: parent}
+        number: Ints | int = 0  # in a crossed problem: which copy of its cluster each lies in
+        if level.parents:
+            (first, holders), *others = level.parents.items()
+            copies, parent = units[first].within(holders, times)
+            if others or level.members:
+                number = units[first].number[parent]
+            parents = {k: units[k].place(own[copies.origin], number) for k, own in others}
+            parents[first] = parent
         else:
-            copies = Copies.of(
-                np.ones(problem.clusters.size, int) * (1 if times is None else times)
-            )
+            copies = Copies.of(np.ones(level.size, int) * (1 if times is None else times))
             parents = {}
-        levels.append(Level(len(copies.origin), parents, **weights_of(level, copies)))
+        members = {
+            k: [
+                Member(units[k].place(unit, number), share)
+                for unit, share in problem.members(copies.origin, k)
+            ]
+            for k in level.members
+        }
+        size = len(copies.origin)
+        levels.append(Level(size, parents, members=members, **weights_of(level, copies)))
         units.append(copies)
     sections, observations = [], []
     for section, times in zip_longest(problem.sections, observation_times):
@@ -152,6 +164,31 @@ def copy_clusters(
         observations.append(copies)
     copied = replace(problem, levels=tuple(levels), sections=tuple(sections))
     return CopiedProblem(copied, units, observations)
+
+
+def keep_innermost(problem: Problem, kept: Bools) -> Problem:
+    """A crossed problem with some units of its last level, and only the units that those have."""
+    last, chosen = len(problem.levels) - 1, np.flatnonzero(kept)
+    present = [
+        np.unique([member.unit for member in problem.members(chosen, k)]) for k in range(last + 1)
+    ]
+    levels = [
+        Level(
+            len(own),
+            {k: present[k].searchsorted(holders[own]) for k, holders in level.parents.items()},
+            members={
+                k: [
+                    Member(present[k].searchsorted(unit), share)
+                    for unit, share in problem.members(own, k)
+                ]
+                for k in level.members
+            },
+        )
+        for level, own in zip(problem.levels, present, strict=True)
+    ]
+    parts = [keep_observations(one, np.flatnonzero(kept[one.unit])) for one in problem.sections]
+    sections = [replace(one, unit=chosen.searchsorted(one.unit)) for one in parts if len(one.y)]
+    return replace(problem, levels=tuple(levels), sections=tuple(sections))
 
 
 def keep_observations(section: Section, kept: Ints) -> Section:
@@ -196,8 +233,8 @@ def _take(array: Floats | None, index: Ints) -> Floats | None:
 
 def subsample(problem: Problem) -> Problem:
     """Evenly spread clusters and, if those are large, evenly spread members of them."""
-    top = problem.clusters
-    if _share_wanted(problem) > 0.5 or any(map(_has_varying_cuts, problem.sections)):
+    top, needed = problem.levels[0], _share_wanted(problem) > 0.5
+    if needed or not problem.nested or any(map(_has_varying_cuts, problem.sections)):
         return problem
     if (share := max(_share_wanted(problem), _CLUSTERS / top.size)) < 0.5:
         kept = _spread(np.arange(top.size), share)

@@ -37,9 +37,11 @@ def prepare(original: Problem, merge_clusters: bool = True) -> Prepared:
     """The same likelihood, with the same parameters but coefficients of its own."""
     problem = original
     cluster: Ints | slice = slice(None)
-    if merge_clusters:
+    if merge_clusters and problem.nested:
         problem, cluster = collapse(problem)
-    parts = [part for section in problem.sections for part in split_items(section)]
+    parts = list(problem.sections)
+    if problem.nested:
+        parts = [part for section in parts for part in split_items(section)]
     sections, grams = zip(*map(reduce_columns, parts), strict=True)
     return Prepared(
         original, replace(problem, sections=sections), cluster, list(grams), weight_scale(original)

@@ -72,7 +72,13 @@ class Simulator:
         for number, level in enumerate(self.problem.levels):
             own = np.flatnonzero(structure.dimension_levels == number)
             shape = (level.size, len(structure.dimension_levels))
-            u = drawn[-1][level.parent] if drawn else np.zeros(shape)
+            u = np.zeros(shape)
+            for parent, holders in level.parents.items():
+                known = np.isin(structure.dimension_levels, [*self.problem.containing(parent)])
+                np.copyto(u, drawn[parent][holders], where=known)
+            for outer, members in level.members.items():
+                known = structure.dimension_levels == outer
+                u[:, known] = sum(drawn[outer][unit].T[known] * share for unit, share in members).T
             if number in discrete:
                 classes = np.zeros(level.size, dtype=int)
                 for section, matrix in zip(self.problem.sections, self._matrices, strict=True):

@@ -19,9 +19,9 @@ def unit_weights(problem: Problem, level: int) -> Floats:
 
 def innermost_weights(levels: Sequence[Level]) -> Floats:
     """`unit_weights` for the last of these levels, which start from the top."""
-    weights = np.ones(levels[0].size)
-    for units in levels:
-        weights = weights[units.parent] if units.parents else weights
+    weights = np.ones(0)
+    for before, units in enumerate(levels, -1):  # crossed levels have no weights
+        weights = weights[units.parents[before]] if before in units.parents else np.ones(units.size)
         weights = weights if units.weight is None else weights * units.weight
     return weights
 
@@ -44,5 +44,5 @@ def lifted(problem: Problem, section: Section, level: int) -> tuple[Ints, Floats
 
 def weight_scale(problem: Problem) -> float:
     """The mean top-level sampling weight, on which no tolerance or verdict may depend."""
-    top = problem.clusters
+    top = problem.levels[0]
     return 1.0 if top.sampling is None else float(np.average(top.sampling, weights=top.frequency))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.core.problem import Member
 from lvmodels.families import Family, Support, family_named
 from lvmodels.text import label_text
 
@@ -86,7 +87,14 @@ class Grouping(NamedTuple):
     name: str | None  # "school" or "a:b"; None where the units are subjects, rows or choice sets
     columns: tuple[str, ...]  # the frame's columns that hold the labels
     labels: pd.Index  # of each unit; sorted, or the user's index where the units are rows
-    units: Ints  # the unit of each of `Design.used`
+    units: Ints  # the unit of each of `Design.used`; under multiple membership, its first
+    members: tuple[Member, ...] = ()  # multiple membership: all of each row's, with their shares
+
+    @property
+    def sizes(self) -> Ints:
+        """The rows of each unit."""
+        units = [unit[np.not_equal(share, 0)] for unit, share in self.members] or [self.units]
+        return np.bincount(np.concatenate(units), minlength=len(self.labels))
 
 
 class Loading(NamedTuple):

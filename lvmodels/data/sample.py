@@ -45,6 +45,11 @@ class Outline(NamedTuple):
     responses: list[Response]
     levels: list[list[Groups]]  # from the outermost: the groupings that name each
     schedule: Occasions | None = None
+    # With crossed groups: for each level, the nearest that contain it.
+    crossed: list[list[int]] | None = None
+
+    def parents(self, level: int) -> list[int]:
+        return self.crossed[level] if self.crossed else [level - 1][:level]
 
     def level_of(self, groups: Groups) -> int | None:
         return next((k for k, names in enumerate(self.levels) if groups in names), None)

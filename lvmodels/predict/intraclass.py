@@ -31,7 +31,8 @@ _STEP, _LEAST_SIZE = 1e-5, 1e-3
 def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
     """Intraclass correlations: between two responses with equal covariates in the same unit.
 
-    Each is the share of the variance that lies at its level or above. Gaussian, binomial,
+    Each is the share of the variance at its level and at those that contain it.
+    Gaussian, binomial,
     ordinal and multinomial responses use the latent response, whose error has the variance
     ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts and gamma responses use the
     observed scale. Where variances depend on covariates they are averaged over the rows.
@@ -190,11 +191,11 @@ def _variances(prior: PriorAverage, matrices: list[Floats], problem: Problem) ->
         else:
             part = (shares * effects**2).sum(axis=1) - (shares * effects).sum(axis=1) ** 2
         by_level[:, level_of[classes.places[0] - 1]] += part
-    between = np.cumsum(by_level, axis=1)
+    holds = [np.isin(levels, [*problem.containing(level)]) for level in levels]
+    between = np.array([*holds, np.ones(len(levels))]) @ by_level  # and last, all levels
     if error is None:
         spread = np.maximum(between[:, -1], 0)
         error = family.averaged_variance([log_mean - spread / 2, *eta[1:, 0]], np.sqrt(spread))
         between = family.mean([log_mean, *eta[1:, 0]])[:, None] ** 2 * np.expm1(between)
-    return np.concatenate(
-        [between, between[:, -1:] + np.expand_dims(error + 0 * log_mean, 1)], axis=1
-    )
+    between[:, -1] += error
+    return between

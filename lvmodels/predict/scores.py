@@ -210,7 +210,7 @@ def random_effects(estimate: Estimate) -> dict[Any, pd.Series]:
     """
     if not _scored_variables(estimate):
         return {}
-    problem, top = _scored_design(estimate).problem, min(_scored_variables(estimate))
+    problem, top = _scored_design(estimate).problem, _outermost(estimate)
     means = _scores(estimate, top).mean
     parts, owners = [], []
     for level in _scored_variables(estimate):
@@ -229,10 +229,20 @@ def random_effects_cov(estimate: Estimate) -> dict[Any, pd.DataFrame]:
     """The posterior covariance of each outermost cluster's own latent variables."""
     if not _scored_variables(estimate):
         return {}
-    scores = _scores(estimate, min(_scored_variables(estimate)))
+    scores = _scores(estimate, _outermost(estimate))
     labels, names = scores.mean.axes
     covs = scores.cov.to_numpy().reshape(len(labels), len(names), -1)
     return {label: pd.DataFrame(cov, names, names) for label, cov in zip(labels, covs, strict=True)}
+
+
+def _outermost(estimate: Estimate) -> int:
+    problem, levels = estimate.design.problem, _scored_variables(estimate)
+    if not all(min(levels) in problem.containing(level) for level in levels):
+        raise ValueError(
+            "MixedLM's views list the effects by outermost cluster, and crossed groups have none. "
+            "Use latent_scores(groups) for each grouping."
+        )
+    return min(levels)
 
 
 def cov_re(estimate: Estimate) -> pd.DataFrame:
@@ -252,7 +262,7 @@ def explained_part(design: Design, level: int, coefficients: Floats) -> Floats:
     units = np.arange(design.problem.levels[level].size)
     explained = np.zeros((len(units), len(coefficients)))
     for covariate, own in zip(design.covariates, coefficients.T, strict=True):
-        if covariate.level <= level:
+        if covariate.level in design.problem.containing(level):
             holders = design.problem.ancestors(units, level, covariate.level)
             explained += np.outer(covariate.values[holders], own)
     return explained

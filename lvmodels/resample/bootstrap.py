@@ -156,7 +156,7 @@ class BootstrapResults:
 def bootstrap(
     estimate: Estimate,
     nrep: int = 200,
-    method: str = "cluster",
+    method: str | None = None,
     *,
     groups: Any = None,
     starts: int | None = None,
@@ -173,9 +173,10 @@ def bootstrap(
     ----------
     nrep : int
         The number of replicates. Intervals need 1,000 or more to be steady.
-    method : {"cluster", "parametric"}
+    method : {"cluster", "parametric"}, optional
         ``"cluster"`` draws top-level clusters with replacement, each with its sampling weight;
         one with a frequency counts as that many. ``"parametric"`` draws as `simulate` does.
+        The default is ``"cluster"``, unless crossed groups leave no independent clusters.
     groups : str or array_like, optional
         Larger clusters to resample, such as a survey's primary sampling units.
     starts : int, optional
@@ -228,9 +229,11 @@ def resampled(problem: Problem, groups: Ints | None, rng: np.random.Generator) -
     return recounted(problem, rng.multinomial(round(total), frequency / total).astype(float))
 
 
-def _resampler(estimate: Estimate, method: str, groups: Any) -> tuple[Resampler, str]:
+def _resampler(estimate: Estimate, method: str | None, groups: Any) -> tuple[Resampler, str]:
     """The function that draws a replicate's problem, and what it does."""
     design = estimate.source.with_rows()
+    if method is None:
+        method = "cluster" if design.problem.has_clusters or groups is not None else "parametric"
     check_choice("method", method, "cluster", "parametric")
     if method == "parametric":
         if groups is not None:

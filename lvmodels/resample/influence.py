@@ -104,7 +104,7 @@ def get_influence(
     """
     check_choice("method", method, "one-step", "refit")
     design, failures = estimate.source.with_rows(), dict[str, int]()
-    labels = design.groupings[0].labels
+    labels = design.groupings[0].labels[: design.problem.clusters.size]
     if method == "refit":
         job = partial(_deletion, Refitter.of(estimate), design.problem)
         found, failures = run_refits("Refitting", job, range(len(labels)), n_jobs, disp)

@@ -156,6 +156,9 @@ def replicate_params(estimate: Estimate, replicates: dict[int, Replicate], count
 
 def recounted(problem: Problem, frequency: Floats) -> Problem:
     """The problem in which the clusters have these frequencies, some of them zero."""
+    if not problem.nested:  # its integrators take no weights of clusters
+        part = copy_clusters(problem, [frequency.astype(int)]).problem
+        return replace(part, sections=tuple(section for section in part.sections if len(section.y)))
     kept = frequency > 0
     part = copy_clusters(problem, [kept]).problem
     top = replace(part.clusters, frequency=frequency[kept])

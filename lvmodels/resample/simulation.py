@@ -305,6 +305,11 @@ def _latent_columns(people: Individuals, values: Floats, draw: Draw) -> dict[str
             groups = design.groupings[level].name
             classes = u[:, structure.dimension_levels == level].argmax(axis=1) + 1
             own[f"{groups}:class" if groups else "class"] = classes
+        if members := design.groupings[level].members:
+            for name, of_units in own.items():
+                total = np.append(sum(of_units[unit] * share for unit, share in members), np.nan)
+                columns[f"latent[{name}]"] = total[people.units_of_rows(len(people.units) - 1)]
+            continue
         units = people.units_of_rows(level)
         for name, of_units in own.items():
             of_rows = of_units[units] if units.min() >= 0 else np.append(of_units, np.nan)[units]

@@ -104,6 +104,23 @@ class Pattern:
         """(dimensions, rows): each row's own ``u``."""
         return np.array([selector @ effects for selector in self.selectors])
 
+    def totals(self, dimension: int, by_row: Floats) -> Floats:
+        """(effects,): a figure for each row, summed into one dimension's effects."""
+        return self._collectors[dimension] @ by_row
+
+    @cached_property
+    def _collectors(self) -> list[sparse.csc_array]:
+        return [selector.T for selector in self.selectors]
+
+    @cached_property
+    def clusters(self) -> tuple[Ints, Ints]:
+        """The one of `Problem.clusters` that holds each row, and each effect."""
+        problem, of_effects = self.problem, np.empty(self.size, dtype=int)
+        for level in self.members:
+            units = np.arange(problem.levels[level].size)
+            of_effects[self.places(level)] = problem.ancestors(units, level, 0)
+        return problem.ancestors(self.units, len(problem.levels) - 1, 0), of_effects
+
     def matrix(self, slopes: Floats) -> sparse.csr_array:
         """``Z``: (rows, effects)."""
         pairs = list(zip(self.selectors, slopes, strict=True))

@@ -1,0 +1,336 @@
+"""The exact likelihood of Gaussian responses in crossed groups.
+
+With residuals ``r`` from the mean and weights ``W = frequency / sigma**2``::
+
+    loglike = -sum(frequency * log(sigma * sqrt(2 pi))) - log(det(H)) / 2 - F
+    F = min over u of (e' W e + u' u) / 2 = r' inv(V) r / 2,      e = r - Z u
+
+A coefficient multiplies one column, in the mean, in a dimension's slope or in ``log(sigma)``.
+"""
+
+from copy import copy
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lvmodels.arrays import Floats, Ints
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.problem import Problem
+from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
+from lvmodels.integrate.linear import FixedInformation, LinearMixed
+from lvmodels.integrate.posterior import Posterior
+from lvmodels.integrate.sparse.pattern import Pattern
+from lvmodels.integrate.sparse.posterior import SitePosterior
+from lvmodels.integrate.sparse.system import System
+
+# What a coefficient acts on, where that is no dimension.
+_MEAN, _LOG_SIGMA = -1, -2
+# In units of `Integrator.work`: Python's overhead for each coefficient of the covariance, and the
+# multiplications that sparse and dense products do in one unit.
+_OVERHEAD, _SPARSE_RATE, _DENSE_RATE = 8000, 40, 300
+
+
+def exact_crossed(problem: Problem) -> Integrator | None:
+    """The exact integrator, or None unless the responses are jointly normal."""
+    for section, live in zip(problem.sections, problem.live(), strict=True):
+        if not section.family.normal or live[section.predictors[1].columns, 1:].any():
+            return None
+    return CrossedGaussian(problem)
+
+
+class _Observations:
+    """Those of every section, one after another, with each coefficient's column."""
+
+    def __init__(self, problem: Problem) -> None:
+        sections, live = problem.sections, problem.all_live()
+        self.units = np.concatenate([section.unit for section in sections])
+        self.frequency = np.concatenate(
+            [np.ones(len(one.y)) if one.weight is None else one.weight for one in sections]
+        )
+        self.columns = np.zeros((len(live), len(self.units)))
+        self.dimensions = live.shape[1] - 1
+        # Indexed by what is acted on: the offsets, with the response taken from the mean's.
+        self._offsets = np.zeros((2, len(self.units)))
+        of_sigma, row, column = np.zeros(len(live), dtype=bool), 0, 0
+        for section in sections:
+            own = slice(row, row + len(section.y))
+            rows = slice(None) if section.row is None else section.row
+            for predictor, target in zip(section.predictors, (_MEAN, _LOG_SIGMA), strict=True):
+                self.columns[column:][predictor.columns, own] = predictor.design[rows].T
+                of_sigma[column:][predictor.columns] = target == _LOG_SIGMA
+                if predictor.offset is not None:
+                    self._offsets[target, own] = predictor.offset[rows]
+            self._offsets[_MEAN, own] -= section.y
+            row, column = own.stop, column + section.n_columns
+        self.column, place = np.nonzero(live)
+        self.target = np.where(of_sigma[self.column], _LOG_SIGMA, place - 1)
+        self.varying = np.flatnonzero(self.target != _MEAN)
+
+    def at(self, coefficients: Floats) -> tuple[Floats, Floats, Floats]:
+        """The slopes, ``log(sigma)`` and the residuals."""
+        matrix = np.zeros((self.dimensions + 2, len(self.columns)))
+        matrix[self.target, self.column] = coefficients
+        found = matrix @ self.columns
+        found[_LOG_SIGMA:] += self._offsets
+        return found[:_LOG_SIGMA], found[_LOG_SIGMA], -found[_MEAN]
+
+    def weights(self, log_sigma: Floats) -> Floats:
+        return self.frequency * np.exp(-2 * log_sigma)
+
+    def each(self, coefficients: Ints) -> list[tuple[Floats, int]]:
+        """The column of each, and what it acts on."""
+        return [(self.columns[self.column[k]], int(self.target[k])) for k in coefficients]
+
+
+class _Solution(NamedTuple):
+    """The minimum that gives ``F``."""
+
+    effects: Floats
+    own: Floats  # (dimensions, rows): each row's ``u``
+    errors: Floats  # e
+
+
+class _Covariance:
+    """``V`` at one point, and its derivatives by the coefficients on which it depends."""
+
+    def __init__(self, rows: _Observations, system: System) -> None:
+        self.rows, self.system = rows, system
+        self.varying = rows.each(rows.varying)
+
+    def solve(self, residuals: Floats) -> _Solution:
+        system = self.system
+        effects = system.effects(system.weights * residuals)
+        own = system.pattern.by_row(effects)
+        return _Solution(effects, own, residuals - np.einsum("dn,dn->n", own, system.slopes))
+
+    def precision_products(self, vectors: Floats) -> Floats:
+        """``a' inv(V) b`` for each pair of these (count, rows) vectors."""
+        system = self.system
+        weighted = vectors * system.weights
+        sums = system.matrix.T @ weighted.T
+        return weighted @ vectors.T - sums.T @ system.solve(sums)
+
+    def pulls(self, solution: _Solution, coefficients: list[tuple[Floats, int]]) -> Floats:
+        """(coefficients, rows): minus the derivative of ``W e`` at fixed ``u``, over ``W``."""
+        by_target = [*solution.own, 2 * solution.errors, 1.0]
+        pulls = np.empty((len(coefficients), len(solution.errors)))
+        for pull, (column, target) in zip(pulls, coefficients, strict=True):
+            np.multiply(column, by_target[target], out=pull)
+        return pulls
+
+    def sums(self, solution: _Solution, coefficients: list[tuple[Floats, int]]) -> Floats:
+        """(effects, coefficients): ``Z_i' W e``."""
+        pattern, weighted = self.system.pattern, self.system.weights * solution.errors
+        found = np.zeros((pattern.size, len(coefficients)))
+        for own, (column, target) in zip(found.T, coefficients, strict=True):
+            if target >= 0:
+                own[:] = pattern.totals(target, column * weighted)
+        return found
+
+    def moved(self, solution: _Solution) -> Floats:
+        """(varying, rows): ``V_i inv(V) r``."""
+        spread = self.system.matrix @ self.sums(solution, self.varying)
+        return self.pulls(solution, self.varying) + spread.T
+
+    def misfit_hessian(self, solution: _Solution, coefficients: list[tuple[Floats, int]]) -> Floats:
+        """That of ``F``."""
+        system, pulls = self.system, self.pulls(solution, coefficients)
+        weighted = pulls * system.weights
+        mixed = system.matrix.T @ weighted.T - self.sums(solution, coefficients)
+        hessian = weighted @ pulls.T
+        sigmas = np.flatnonzero([target == _LOG_SIGMA for _, target in coefficients])
+        hessian[sigmas[:, None], sigmas] /= 2
+        return hessian - mixed.T @ system.solve(mixed)
+
+    @cached_property
+    def logdet_hessian(self) -> Floats:
+        """That of ``log(det(H))``. A change in sigma acts as one in all of a row's slopes."""
+        system = self.system
+        changes = [
+            {target: column} if target >= 0 else dict(enumerate(-column * system.slopes))
+            for column, target in self.varying
+        ]
+        hessian, targets = -system.trace_products(changes), self.rows.target[self.rows.varying]
+        columns = self.rows.column[self.rows.varying]
+        for a in np.unique(targets):
+            left = self.rows.columns[columns[targets == a]] * system.weights
+            for b in np.unique(targets):
+                if min(a, b) >= 0:
+                    covariance = 2 * system.row_covariance[a, b]
+                else:
+                    covariance = 4 * (
+                        system.variance if a == b else -system.with_predictor[max(a, b)]
+                    )
+                right = self.rows.columns[columns[targets == b]] * covariance
+                hessian[np.ix_(targets == a, targets == b)] += left @ right.T
+        return hessian
+
+    def expected_information(self) -> Floats:
+        """``trace(inv(V) V_i inv(V) V_j) / 2``, by way of ``trace(inv(V) V_ij)``."""
+        system, found = self.system, -self.logdet_hessian / 2
+        spare = self.rows.frequency - system.weights * system.variance
+        for i, (column, target) in enumerate(self.varying):
+            for j, (other, same) in enumerate(self.varying[: i + 1]):
+                if target == same == _LOG_SIGMA:
+                    found[i, j] += 2 * (column * other) @ spare
+                elif target == same:
+                    selector = system.pattern.selectors[target]
+                    sides = (selector.multiply(own[:, None]).tocsr() for own in (column, other))
+                    found[i, j] += system.trace_precision(*sides)
+                found[j, i] = found[i, j]
+        return found
+
+
+class CrossedGaussian(LinearMixed):
+    """``cluster_loglike`` is empty unless ``by_cluster`` is set, which needs `Problem.clusters`."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._rows = problem, _Observations(problem)
+        self._pattern = Pattern(problem, self._rows.units)
+        self._last: dict[bytes, _Covariance] = {}  # REML asks again at the same point
+
+    @property
+    def description(self) -> str:
+        return "exact (closed form)"
+
+    @property
+    def dimensions(self) -> int:
+        return 0
+
+    @cached_property
+    def work(self) -> float:
+        pattern = self._pattern
+        each = _OVERHEAD + pattern.n_rows * (1 + len(pattern.slots)) / 2
+        each += pattern.n_rest * len(pattern.cell_unit) * len(pattern.first) / _SPARSE_RATE
+        return (each + pattern.n_rest**3 / _DENSE_RATE) * len(self._rows.varying)
+
+    def for_steps(self) -> Integrator:
+        """The average information (Gilmour, Thompson and Cullis 1995) needs no second traces."""
+        if self.work <= MODEST_WORK:
+            return self
+        rough = copy(self)
+        rough.approximate_hessian = True
+        return rough
+
+    def posterior(self, values: Floats) -> Posterior:
+        return CrossedGaussianPosterior(self.problem, values)
+
+    @np.errstate(all="ignore")
+    def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
+        rows, nothing = self._rows, np.empty(0)
+        try:
+            covariance, log_sigma, residuals = self._at(coefficients)
+        except np.linalg.LinAlgError:
+            return Evaluation(np.nan, nothing)
+        system, solution = covariance.system, covariance.solve(residuals)
+        weighted = system.weights * solution.errors
+        by_row = rows.frequency * (2 * log_sigma + np.log(2 * np.pi)) + weighted * solution.errors
+        by_effect = system.log_pivots + solution.effects**2
+        loglike, parts = float(by_row.sum() + by_effect.sum()) / -2, nothing
+        if by_cluster:
+            of_rows, of_effects = self._pattern.clusters
+            size = self.problem.clusters.size
+            parts = np.bincount(of_rows, by_row, size) + np.bincount(of_effects, by_effect, size)
+        if not order:
+            return Evaluation(loglike, parts / -2)
+
+        slopes = np.vstack(
+            [
+                weighted * solution.own - system.weights * system.with_predictor,
+                weighted * solution.errors + system.weights * system.variance - rows.frequency,
+                weighted,
+            ]
+        )
+        score, scores = (slopes @ rows.columns.T)[rows.target, rows.column], None
+        every = rows.each(np.arange(len(coefficients)))
+        if by_cluster:
+            scores = np.column_stack([np.bincount(of_rows, x * slopes[k], size) for x, k in every])
+        hessian, varying = None, np.ix_(rows.varying, rows.varying)
+        if order == 2 and self.approximate_hessian:
+            hessian = self._average_hessian(covariance, solution, coefficients, score)
+        elif order == 2:
+            hessian = -covariance.misfit_hessian(solution, every)
+            hessian[varying] -= covariance.logdet_hessian / 2
+        return Evaluation(loglike, parts / -2, score, hessian, scores)
+
+    def _average_hessian(
+        self, covariance: _Covariance, solution: _Solution, coefficients: Floats, score: Floats
+    ) -> Floats:
+        rows = self._rows
+        vectors = rows.columns[rows.column]
+        vectors[rows.varying] = covariance.moved(solution) / np.sqrt(2)
+        hessian = -covariance.precision_products(vectors)
+        # The likelihood is even in an SD, so on the way to zero its slope shows its curvature.
+        for dimension in range(rows.dimensions):
+            own = np.flatnonzero(rows.target == dimension)
+            if (slope := score[own] @ coefficients[own]) < 0:
+                hessian[own, own] += slope / (coefficients[own] @ coefficients[own])
+        return hessian
+
+    def _at(self, coefficients: Floats) -> tuple[_Covariance, Floats, Floats]:
+        slopes, log_sigma, residuals = self._rows.at(coefficients)
+        key = coefficients[self._rows.varying].tobytes()
+        if (covariance := self._last.get(key)) is None:
+            self._last.clear()
+            system = System(self._pattern, slopes, self._rows.weights(log_sigma))
+            covariance = self._last[key] = _Covariance(self._rows, system)
+        return covariance, log_sigma, residuals
+
+    def fixed_information(self, coefficients: Floats, effects: Floats) -> FixedInformation:
+        rows = self._rows
+        means = np.flatnonzero(rows.target == _MEAN)
+        design = effects[means].T @ rows.columns[rows.column[means]]
+        return _CrossedInformation(self._at(coefficients)[0], design)
+
+
+class _CrossedInformation(FixedInformation):
+    """``M`` is ``2 F`` for the columns of ``X`` in place of the residuals."""
+
+    def __init__(self, covariance: _Covariance, design: Floats) -> None:
+        self._covariance, self.varying = covariance, covariance.rows.varying
+        system = covariance.system
+        self._effects = system.effects((design * system.weights).T).T
+        self._errors = design - (system.matrix @ self._effects.T).T
+        weighted = self._errors * system.weights
+        self.value = weighted @ self._errors.T + self._effects @ self._effects.T
+        self.slopes = np.empty((len(self.varying), *self.value.shape))
+        for slope, (column, target) in zip(self.slopes, covariance.varying, strict=True):
+            if target == _LOG_SIGMA:
+                half = (weighted * column) @ self._errors.T
+            else:
+                half = (weighted * column) @ (system.pattern.selectors[target] @ self._effects.T)
+            slope[:] = -half - half.T
+
+    def _solution(self, mixture: Floats) -> _Solution:
+        effects, pattern = mixture @ self._effects, self._covariance.system.pattern
+        return _Solution(effects, pattern.by_row(effects), mixture @ self._errors)
+
+    def curvature(self, root: Floats) -> Floats:
+        covariance, total = self._covariance, np.zeros((len(self.varying),) * 2)
+        for mixture in root.T:
+            total += 2 * covariance.misfit_hessian(self._solution(mixture), covariance.varying)
+        return total
+
+    def products(self, root: Floats) -> Floats:
+        covariance, total = self._covariance, np.zeros_like(self.value)
+        solutions = [self._solution(mixture) for mixture in np.eye(len(total))]
+        for weights in root.T:
+            moved = [weights @ covariance.moved(solution) for solution in solutions]
+            total += covariance.precision_products(np.reshape(moved, self._errors.shape))
+        return total
+
+    def expected_information(self, root: Floats) -> Floats:
+        covariance = self._covariance
+        found = covariance.expected_information()
+        for mixture in root.T:
+            found -= covariance.precision_products(covariance.moved(self._solution(mixture)))
+        return found
+
+
+class CrossedGaussianPosterior(SitePosterior):
+    def sites(self) -> tuple[Floats, Floats, Floats]:
+        rows = _Observations(self.problem)
+        slopes, log_sigma, residuals = rows.at(coefficients_at(self.problem, self.values))
+        weights = rows.weights(log_sigma)
+        return slopes, weights, weights * residuals
