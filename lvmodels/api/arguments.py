@@ -184,12 +184,25 @@ def designs_by_factors(design: Design, factors: Iterable[int]) -> dict[int, Desi
             "compare_factors needs exploratory factors, but this model states its own "
             "loadings. Build a FactorModel with a number, such as factors=1."
         )
-    sizes = list(factors) if isinstance(factors, Iterable) else []
+    return {size: design.respecify(exploratory=size) for size in _sizes("factors", factors)}
+
+
+def designs_by_classes(design: Design, classes: Iterable[int]) -> dict[int, Design]:
+    if not design.spec.classes:
+        raise ValueError(
+            "compare_classes needs latent classes, and this model has none. Build a "
+            "LatentClassModel; for the number of mass points, use fit_npml()."
+        )
+    return {size: design.respecify(classes=size) for size in _sizes("classes", classes)}
+
+
+def _sizes(name: str, given: Iterable[int]) -> list[int]:
+    sizes = list(given) if isinstance(given, Iterable) else []
     if not sizes or None in sizes:
-        raise ValueError(f"factors={factors!r} must list numbers of factors, as [1, 2, 3] does.")
+        raise ValueError(f"{name}={given!r} must list numbers of {name}, as [1, 2, 3] does.")
     for size in sizes:
-        check_count("factors", size)
-    return {size: design.respecify(exploratory=int(size)) for size in sizes}
+        check_count(name, size)
+    return list(map(int, sizes))
 
 
 # ---- Values of the parameters

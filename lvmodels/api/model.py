@@ -338,6 +338,12 @@ class LatentModel(SpecifiedModel):
         fits = {size: type(self)(design).fit(**options) for size, design in designs.items()}
         return compare(fits).rename_axis("factors")
 
+    def compare_classes(self, classes: Iterable[int], **options: Any) -> pd.DataFrame:
+        """`compare_factors` for a latent class model: a row for each number of classes."""
+        designs = arguments.designs_by_classes(self._design, classes)
+        fits = {size: type(self)(design).fit(**options) for size, design in designs.items()}
+        return compare(fits).rename_axis("classes")
+
     def _conclude(
         self,
         fit: Fit,

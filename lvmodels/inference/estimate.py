@@ -190,6 +190,7 @@ class Estimate:
     saved_overview: Overview | None = None  # so that a loaded summary needs no design
     saved_reference: dict[str, Any] | None = None  # of marginal means; empty in format 1
     saved_sd_profiles: dict[int, tuple[float, Floats, Floats]] | None = None  # nor any refit
+    pooled_standardising: bool = False  # as in format 1: given the covariates, over all levels
     reference: Reference = field(default_factory=Reference)
     unrestricted: Fit | None = None  # under REML, the maximum of the likelihood itself
     unrestricted_sandwich: Floats | None = None  # its covariance, which scales likelihood ratios
