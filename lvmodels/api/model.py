@@ -23,12 +23,11 @@ from lvmodels.estimate.restricted import Sensitivity, sensitivity
 from lvmodels.exceptions import IdentificationWarning, warn
 from lvmodels.factor.rotated import rotator
 from lvmodels.inference.covariance import CovarianceRequest
-from lvmodels.inference.estimate import (
-    Estimate,
-)
+from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.reference import KENWARD_ROGER, SATTERTHWAITE
 from lvmodels.parallel import threads
 from lvmodels.report.summary import shortfalls
+from lvmodels.spec.advice import FIT_KEYWORDS, advising
 from lvmodels.spec.options import check_count, check_jobs, check_rng
 from lvmodels.spec.spec import ROWS
 
@@ -41,6 +40,7 @@ class LatentModel(SpecifiedModel):
     nested level. Build one with the ``from_formula`` of a subclass.
     """
 
+    @advising(FIT_KEYWORDS)
     def fit(
         self,
         start_params: Any = None,

@@ -233,6 +233,8 @@ def test_everything_survives_saving_without_the_data(ddf):
         ({}, {"cov_type": "robust", "ddf": "kenward-roger"}, "cov_type"),
         ({}, {"use_t": False, "ddf": "satterthwaite"}, "contradicts"),
         ({}, {"ddf": "residual"}, "residual"),
+        ({}, {"method": "lbfgs"}, "Newton"),
+        ({}, {"REML": False}, "reml="),
         ({}, {"reml": "yes"}, "True, False or None"),
     ],
 )
