@@ -74,7 +74,7 @@ def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:
 def _cluster_changes(objective: Objective, coarse: Point, fine: Point) -> Floats:
     if len(coarse.cluster_loglike) != len(fine.cluster_loglike):
         return np.zeros(0)  # a closed form may pool its clusters
-    weight = objective.prepared.problem.clusters.weight
+    weight = objective.prepared.problem.levels[0].weight
     with np.errstate(invalid="ignore"):
         change = (fine.cluster_loglike - coarse.cluster_loglike) / objective.prepared.weight_scale
     return change if weight is None or not len(change) else change * weight

@@ -88,7 +88,8 @@ class Ascent:
     def approach(self, goal: Goal = ROUGH, steps: int = 30, patience: int = 2) -> None:
         """Climb cheaply under a rule that has not been checked, but not far from where it began."""
         if self.rule.exact:
-            self.climb(self.rule, goal)
+            rough = self.rule.for_steps()
+            self.climb(rough, goal, None if rough is self.rule else steps)
             return
         limit = max(_STEEP, _STEEPER * self.objective.steepness(self.point.x))
 

@@ -38,14 +38,14 @@ class Likelihood:
         )
         rule = self._accurate_rule(objective, x) if self._refines else self._rule
         if order == 2:
-            point = objective.exact_at(rule, x, by_cluster)
+            point = objective.exact_at(rule.held_at(objective.coefficients(rule, x)), x, by_cluster)
         else:
             point = objective.at(rule, x, order, by_cluster and (order > 0 or rule.exact))
 
         def known(array: Floats | None, *shape: int) -> Floats:
             return np.full(shape, np.nan) if array is None else array
 
-        scale, clusters = prepared.weight_scale, prepared.problem.clusters.size
+        scale, clusters = prepared.weight_scale, prepared.problem.levels[0].size
         return Evaluation(
             point.loglike * scale,
             point.cluster_loglike[prepared.cluster] if len(point.cluster_loglike) else np.zeros(0),

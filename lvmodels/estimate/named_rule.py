@@ -8,6 +8,7 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.estimate.accuracy import NO_ERRORS, Errors, compare, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE_IF_SMOOTH, ROUGH, Ascent, first_point
+from lvmodels.estimate.expansion import differenced
 from lvmodels.estimate.fit import Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import DIFFERENCE_STEP, Objective, Point
@@ -66,6 +67,8 @@ def _finish_by_scores(ascent: Ascent, goal: Goal) -> None:
 def _measure(ascent: Ascent, automatic: Integrator) -> Errors:
     """The difference from automatic rules, refined as far as it takes to tell."""
     criterion, objective, named = ascent.criterion, ascent.objective, ascent.point
+    if automatic.is_expansion:
+        return compare(objective, named, differenced(ascent, automatic.finer() or automatic, named.x))
     automatic, first = first_point(criterion, automatic, named.x)
 
     def measure(rule: Integrator) -> Point:

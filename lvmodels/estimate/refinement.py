@@ -7,6 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.estimate.accuracy import NO_ERRORS, UNKNOWN_ERRORS, Errors, compare, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent
+from lvmodels.estimate.expansion import finish_expansion
 from lvmodels.estimate.fit import Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Point
@@ -34,6 +35,8 @@ _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
 def finish_accurately(ascent: Ascent) -> Errors:
     """Reach the maximum under an accurate rule; return how it differs from the rule before."""
     first = ascent.rule
+    if first.is_expansion:
+        return finish_expansion(ascent)
     if not is_cheap(first):
         _skip_ahead(ascent)
     chosen = None if ascent.rule is first else ascent.rule
@@ -62,6 +65,8 @@ def finish_accurately(ascent: Ascent) -> Errors:
 def _skip_ahead(ascent: Ascent) -> None:
     """Come near on the first rule, then go straight to the one that a sample suggests."""
     ascent.approach()
+    if ascent.rule.exact and ascent.point.rule is not ascent.rule:  # its steps were rough
+        ascent.restart(ascent.rule, ascent.onward if ascent.steps_left else ascent.point.x)
     if ascent.rule.exact or ascent.status is not Status.CONVERGED:
         return
     objective, x = ascent.objective, ascent.onward
@@ -159,7 +164,7 @@ class _Refinement:
 
 def _one_step_short(ascent: Ascent) -> Goal:
     """From where the last step can be taken without another pass over the data."""
-    clusters = ascent.objective.prepared.original.clusters.size
+    clusters = ascent.objective.prepared.original.levels[0].size
 
     def harmless(x: Floats, step: Floats) -> bool:
         # A short step can still be a long one for the few rows of a rare dummy.

@@ -42,11 +42,6 @@ class Integrators:
     """
 
     def __init__(self, problem: Problem, remember: bool) -> None:
-        if not problem.nested:
-            raise ValueError(
-                "The groups are crossed, and only nested groups can be integrated out. "
-                "Give the groups of one of them fixed effects instead."
-            )
         self.problem, self._remember = problem, remember
 
     def first(self, convergent: bool = False) -> Integrator:
@@ -70,6 +65,8 @@ class Integrators:
         return self._quadrature.automatic()
 
     def named(self, method: str, points: int | None) -> Integrator:
+        if not self.problem.nested:
+            return self._crossed(method)
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
             return exact  # which these rules equal
         if self.problem.structure.joint_errors:
@@ -86,8 +83,21 @@ class Integrators:
         rule = self._specialised()
         return rule.posterior(values) if rule else QuadraturePosterior(self.problem, values)
 
+    def _crossed(self, method: str = "auto") -> Integrator:
+        from lvmodels.integrate.sparse.gaussian import exact_crossed
+
+        if method not in ("auto", "laplace"):
+            raise ValueError(
+                f"integration={method!r} needs nested groups, and these are crossed. Leave it out."
+            )
+        if exact := exact_crossed(self.problem):
+            return exact
+        raise ValueError("The groups are crossed, which only Gaussian responses allow.")
+
     def _specialised(self, convergent: bool = False) -> Integrator | None:
         problem = self.problem
+        if not problem.nested:
+            return self._crossed()
         rule = closed_form(problem) or class_sums(problem) or shared_grid(problem, self.general)
         if rule or convergent:
             return rule

@@ -36,6 +36,7 @@ class Evaluation:
     score: Floats | None = None
     hessian: Floats | None = None
     cluster_scores: Floats | None = None  # (clusters, coefficients)
+    remainder: float = 0.0  # the likely size of the terms that an expansion leaves out
 
 
 class Integrator(ABC):
@@ -48,6 +49,8 @@ class Integrator(ABC):
     exact: bool = False
     #: Whether its Hessian only approximates the derivative of its score, which is then differenced.
     approximate_hessian: bool = False
+    #: Whether it leaves out terms that its `finer` rules leave out too.
+    is_expansion: bool = False
 
     @abstractmethod
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
@@ -76,6 +79,10 @@ class Integrator(ABC):
 
     def suited(self, coefficients: Floats, tolerance: float) -> "Integrator":
         """A cheap guess at the coarsest rule, from this one on, with so small an error in total."""
+        return self
+
+    def held_at(self, coefficients: Floats) -> "Integrator":
+        """The rule with what it adapts held as it is here, so that its score can be differenced."""
         return self
 
     def rough(self) -> "Integrator":
