@@ -68,6 +68,7 @@ def to_plain(estimate: Estimate) -> Plain:
         "rotation": rotation and _rotation_to_plain(rotation),
         "mcem": estimate.mcem and _fields(estimate.mcem, _RUN),
         "npml": estimate.npml,
+        "pooled_standardising": estimate.pooled_standardising,
         "reference_point": reference_to_save(estimate),
         "kept": estimate.kept and _fields(estimate.kept, _KEPT),
         "summary": _fields(summary, ("title", "facts", "notes")),
@@ -98,6 +99,7 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
         rotation=plain["rotation"] and _rotation_from_plain(plain["rotation"]),
         mcem=run,
         npml=plain["npml"],
+        pooled_standardising=plain.get("pooled_standardising", False),
         saved_reference=plain.get("reference_point", {}),  # format 1 has none
         kept=plain["kept"] and Kept(**plain["kept"]),
         saved_overview=Overview(**plain["summary"], tables=tables),
@@ -195,6 +197,7 @@ def _from_format_1(plain: Plain) -> Plain:
         "rotation": rotation,
         "mcem": extras.get("mcem"),
         "npml": extras.get("npml", False),
+        "pooled_standardising": True,
         "kept": kept,
     }
 
