@@ -30,9 +30,6 @@ class Occasions(NamedTuple):
     largest: int  # the most responses of one subject
 
 
-Schedule = Occasions
-
-
 def learn_schedule(term: ResidualTerm, dataset: Dataset, rows: Rows, units: Ints) -> Occasions:
     name, largest = term.occasion, int(np.bincount(units).max())
     if not 1 < largest <= _MOST_RESPONSES:

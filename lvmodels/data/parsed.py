@@ -24,6 +24,19 @@ class Weight(NamedTuple):
     column: str
 
 
+class SharedGroups(NamedTuple):
+    """A grouping with multiple membership, which is named after its first latent variable."""
+
+    name: str
+    columns: tuple[str, ...]
+    shares: tuple[str, ...]  # empty if they are equal
+
+    @property
+    def length(self) -> str:
+        """The key, among a sample's values, of the root of each row's squared shares."""
+        return f"<shares {self.name}>"
+
+
 def groups_name(groups: Groups) -> str:
     return ":".join(groups)
 
@@ -43,7 +56,19 @@ class ParsedSpec:
         def groups(text: str | None) -> Groups:
             return grouping_columns(text, dataset) if text else ()
 
-        self.latent = [{**latent, "groups": groups(latent["groups"])} for latent in spec.latent]
+        def groups_of(latent: dict[str, Any]) -> Groups:
+            if not isinstance(latent["groups"], list):
+                return groups(latent["groups"])
+            own = SharedGroups(latent["name"], tuple(latent["groups"]), tuple(latent["shares"]))
+            own = next((one for one in self.shared.values() if one[1:] == own[1:]), own)
+            self.shared[own.name,] = own
+            return (own.name,)
+
+        self.shared: dict[Groups, SharedGroups] = {}
+        self.latent = [{**latent, "groups": groups_of(latent)} for latent in spec.latent]
+        single = [groups(one["groups"]) for one in spec.latent if isinstance(one["groups"], str)]
+        for (name,) in self.shared.keys() & {*single, *(bar.groups for bar in self.bars)}:
+            raise ValueError(f"Latent {name!r} has the name of another grouping. Rename it.")
         self.choice_set = groups(spec.choice_set)
         self.residual = parse_residual(spec.residual) if isinstance(spec.residual, str) else None
         self.subjects = groups(self.residual and self.residual.groups)  # whose errors correlate

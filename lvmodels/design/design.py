@@ -32,6 +32,7 @@ from lvmodels.data.scope import Scope
 from lvmodels.data.selection import Purpose
 from lvmodels.data.weights import warn_of_discarded
 from lvmodels.design.constraints import Reason, restrict
+from lvmodels.design.crossing import check_crossed
 from lvmodels.design.latent_variables import find_cautions
 from lvmodels.design.recipe import Recipe
 from lvmodels.design.residuals import check_errors
@@ -130,6 +131,8 @@ class Design:
     ) -> "Design":
         structure, causes = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         rows = _row_fields(recipe, structure, sample)
+        if sample and recipe.outline.crossed:
+            check_crossed(rows["problem"], sample.groupings, rows["covariates"])
         check_errors(rows["problem"], rows["groupings"][-1])
         return cls(spec=spec, causes=causes, recipe=recipe, dataset=dataset, **rows)
 
@@ -236,6 +239,8 @@ class Design:
         spec, recipe = replace(self.spec, later_constraints=later), self.recipe
         structure, causes = restrict(spec, recipe.layout, recipe.unrestricted, recipe.aliased)
         problem = replace(self.problem, structure=structure)
+        if recipe.outline.crossed and len(self.used):
+            check_crossed(problem, self.groupings, self.covariates)
         check_errors(problem, self.groupings[-1])
         return replace(self, spec=spec, problem=problem, causes=causes)
 
@@ -355,7 +360,8 @@ def _row_fields(recipe: Recipe, structure: Structure, sample: Sample | None) -> 
 def _no_rows(recipe: Recipe, structure: Structure) -> dict[str, Any]:
     none = np.arange(0)
     names = [groups for groups, *_ in recipe.outline.levels]
-    levels = tuple(Level(0, {number - 1: none} if number else {}) for number in range(len(names)))
+    parents = map(recipe.outline.parents, range(len(names)))
+    levels = tuple(Level(0, dict.fromkeys(own, none)) for own in parents)
     covariates = recipe.layout.covariates.items()
     return {
         "problem": Problem(structure, levels, ()),

@@ -11,7 +11,7 @@ import numpy as np
 from lvmodels.core.structure import Structure
 from lvmodels.data.limits import check_parameters
 from lvmodels.data.parsed import ParsedSpec, groups_name
-from lvmodels.data.regressors import INTERCEPT, Regressor, regressors
+from lvmodels.data.regressors import INTERCEPT, FactorColumn, Regressor, regressors
 from lvmodels.data.sample import Outline, Sample
 from lvmodels.design.aliasing import Screen
 from lvmodels.families import Family, Support
@@ -174,6 +174,10 @@ def _factor(
                     + suggestion(item, of_item, "items")
                 )
             variable.effects += of_item[item]
+    if shared := parsed.shared.get(latent["groups"]):
+        for number, (label, own, column) in enumerate(variable.effects):
+            parts = (*column.parts, FactorColumn(shared.length))
+            variable.effects[number] = Effect(label, own, column._replace(parts=parts))
     return variable
 
 

@@ -75,6 +75,7 @@ class Recipe:
             "responses": [response.to_plain() for response in self.outline.responses],
             "levels": [[list(groups) for groups in names] for names in self.outline.levels],
             "schedule": self.outline.schedule and self.outline.schedule._asdict(),
+            "crossed": self.outline.crossed,
             "omitted": self.omitted,
             "aliased": self.aliased,
             "references": self.references,
@@ -89,6 +90,7 @@ class Recipe:
             [[tuple(groups) for groups in names] for names in plain["levels"]],
             Occasions(**plain["schedule"]) if plain.get("schedule") else None,
         )
+        outline = outline._replace(crossed=plain.get("crossed"))
         layout = ParameterTable(parsed, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))
         return cls(parsed, outline, layout, *found)

@@ -272,7 +272,9 @@ def _latent(latent: Any, wide: bool) -> list[dict[str, Any]]:
             loadings = right_side(loadings, argument)
             if wide and loadings != "1":
                 loadings = [item for item in _names(loadings, argument) if item != "0"]
-        declared.append({**vars(one), "loadings": loadings})
+        groups = one.groups if isinstance(one.groups, str | None) else list(one.groups)
+        own = {"groups": groups, "loadings": loadings, "shares": list(one.shares or ())}
+        declared.append(vars(one) | own)
     return declared
 
 

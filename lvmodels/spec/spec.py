@@ -62,6 +62,12 @@ class Spec:
         return asdict(self)
 
 
+def _count_names(names: Any) -> int:
+    """The length of a list of text; 0 for anything else."""
+    is_list = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return len(names) if is_list else 0
+
+
 def for_item(values: dict[str, Any], label: str) -> Any:
     """An argument's value for one item, or None."""
     return values.get(label, values.get(ALL))
@@ -78,9 +84,10 @@ class Latent:
     ----------
     name : str
         Its name in parameters, such as ``sd[name]``, and in ``structural``.
-    groups : str or None
+    groups : str, list of str or None
         The column that labels its clusters; ``"a:b"`` is for labels of ``b`` that repeat within
-        ``a``. On wide data None means the subjects.
+        ``a``. On wide data None means the subjects. A list is for multiple membership: its columns
+        draw on one set of labels, and may have gaps.
     loadings : str, list of str or None
         On long data, a formula with a loading for each column. On wide data, the items that load
         on it. ``"1"`` gives a random intercept. With None the variable acts only through
@@ -88,6 +95,9 @@ class Latent:
     identify : {"first", "variance", None}
         ``"first"`` fixes the first loading, if there is one, at 1; ``"variance"`` fixes the
         standard deviation at 1; None leaves the scale to ``constraints``.
+    shares : list of str, optional
+        For each column in a list of ``groups``, the column that multiplies that member's effect,
+        as it is. By default a row's members share equally and sum to 1.
 
     Examples
     --------
@@ -97,17 +107,25 @@ class Latent:
     """
 
     name: str
-    groups: str | None
+    groups: str | Sequence[str] | None
     loadings: str | Sequence[str] | None = "1"
     identify: str | None = "first"
+    shares: Sequence[str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise ValueError(f"A Latent's name must be text, such as 'ability'; got {self.name!r}.")
-        if not isinstance(self.groups, str | None):
+        several = _count_names(self.groups)
+        if not (several or isinstance(self.groups, str | None)):
             raise ValueError(
                 f"groups of Latent {self.name!r} must be the name of a column, not a "
-                f"{type(self.groups).__name__}. Add the labels to the data as a column."
+                f"{type(self.groups).__name__} of other things; multiple membership takes a list "
+                "of names. Add the labels to the data as a column."
+            )
+        if self.shares is not None and not 0 < several == _count_names(self.shares):
+            raise ValueError(
+                f"shares of Latent {self.name!r} must name one column for each in a list of "
+                "groups, as in groups=['first', 'second'], shares=['w1', 'w2']."
             )
         if not isinstance(self.loadings, str | list | tuple | None):
             raise ValueError(
