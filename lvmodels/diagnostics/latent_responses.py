@@ -7,7 +7,7 @@ covariance of the latent variables ``eta``, and ``V_k`` the part of ``V`` from l
     threshold = (E(y*) - cut) / SD(y*)    part_k(i, j) = l_i @ V_k @ l_j / (SD(y*_i) SD(y*_j))
 
 An item without cuts has one at zero. The correlation of two responses is the sum of the parts of
-the levels at which they share a unit.
+the levels at which they share a unit. The covariance of errors belongs to the innermost.
 """
 
 from typing import NamedTuple
@@ -67,6 +67,7 @@ class LatentResponses:
         self.response = np.zeros(len(self.labels), dtype=int)
         for part, own in zip(parts, items, strict=True):
             self.response[own] = part.response
+        self._occasions = _occasions(observations, items, len(self.labels))
         self._families = {part.response: part.section.family for part in parts}
 
         # A cell is an item in a group. The averages of its predictors are numbered in one run.
@@ -137,6 +138,11 @@ class LatentResponses:
             scaled @ latent.level_cov(level)[:, :correlated] @ scaled.swapaxes(-2, -1)
             for level in range(len(self.meetings))
         ]
+        if residual := structure.residual:
+            each = [residual.matrices(self._occasions, residual.coefficients(v)) for v in values]
+            shares = (np.sqrt(error_variance) / sd)[:, :correlated, :, None]
+            between = np.array(each)[:, None] - np.eye(len(self.labels))
+            parts[-1] = parts[-1] + shares * between * shares.swapaxes(-2, -1)
         return Standardised(thresholds, np.stack(parts, axis=2), sd)
 
     def correlations(self, parts: Floats, together: bool) -> Floats:
@@ -169,6 +175,21 @@ def _check_latent_responses(design: Design) -> None:
                 f"Each class has its own cuts or scale for {response.label!r}, so no one latent "
                 "response serves them all. Use class_profiles instead."
             )
+
+
+def _occasions(observations: Observations, items: list[Ints], size: int) -> Floats:
+    """Each item's occasion, if errors are correlated."""
+    occasions = np.zeros(size)
+    for part, own in zip(observations.parts, items, strict=True):
+        if (given := part.section.occasion) is not None:
+            occasions[own] = given
+            if (occasions[own] != given).any():
+                raise ValueError(
+                    f"Under residual={observations.design.spec.residual!r} two responses correlate "
+                    "by their occasions, so each item or row needs one occasion that the model "
+                    "knows. Pass a row for each occasion as exog."
+                )
+    return occasions
 
 
 def _averages(section: Section, cells: Ints, shares: Floats, numbers: Ints) -> AverageTerms:

@@ -21,6 +21,8 @@ _BROKEN_SHARE, _BROKEN_AMOUNT = 1e-6, 1e-12
 _OUTSIDE_SPAN = 1e-7
 # Weighted counts that differ by a smaller share are equal but for rounding.
 _SAME_COUNT = 1e-9
+# Besides the unstructured one, the structures of errors that can hold each.
+_HOLDERS = {"cs": ("toep",), "ar1": ("toep", "exp"), "exp": ("toep", "ar1")}
 
 
 class Nesting(Enum):
@@ -49,7 +51,10 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
     large, small = full.problem.structure, restricted.problem.structure
     if _classes(small) > 1 and not large.mixtures:
         return "latent classes or mass points"
-    if _normals(small) and not _normals(large):
+    if errors := _further_errors(full, restricted):
+        return errors
+    # Correlated errors may stand for the latent variables of their subjects.
+    if _normals(small) and not (_normals(large) or large.residual):
         return "normal latent variables"
     if full.spec.wide == restricted.spec.wide:
         groupings = {frozenset(grouping.columns) for grouping in full.groupings}
@@ -65,6 +70,21 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
         return f"values of {listing(broken)} that the other's constraints forbid"
     if same_rows(full, restricted) and (columns := _further_columns(full, restricted)):
         return f"the fixed effects {listing(columns)}"
+    return None
+
+
+def _further_errors(full: Design, restricted: Design) -> str | None:
+    """A covariance of errors that the full model's cannot match, with no latent variable's help."""
+    large, small = full.problem.structure, restricted.problem.structure
+    one, other = full.recipe.parsed.residual, restricted.recipe.parsed.residual
+    if other is None or _normals(large):
+        return None
+    correlates = any(small.restrictions.fixed[small.of_kind(Kind.ERROR_CORR, Kind.DECAY)])
+    holders = _HOLDERS.get(other.structure, ())
+    if correlates and (one is None or one.structure not in (other.structure, "us", *holders)):
+        return f"the correlations of residual={restricted.spec.residual!r}"
+    if _free(small, Kind.DISPERSION) > _free(large, Kind.DISPERSION) and not full.spec.scale:
+        return "a sigma for each occasion"
     return None
 
 
@@ -84,6 +104,8 @@ def position(larger: Estimate, smaller: Estimate) -> Nesting:
             return Nesting.ON_BOUNDARY
     limited = [np.mean([bool(r.family.limit) for r in d.responses]) for d in (full, restricted)]
     at_edge = _at_edge(small) - {*np.array(large.names)[loose]}
+    if _free(large, Kind.DECAY) and small.residual is None:
+        return Nesting.ON_BOUNDARY
     if limited[0] > limited[1] or len(at_edge) > len(_at_edge(large)):
         return Nesting.ON_BOUNDARY
     return Nesting.INSIDE
@@ -147,10 +169,10 @@ def _free(structure: Structure, kind: Kind) -> int:
 
 
 def _at_edge(structure: Structure) -> set[str]:
-    """The correlations that are fixed at 1 or -1, and the dispersions fixed at 0."""
+    """The correlations that are fixed at 1 or -1, and what is fixed at its lower limit, 0."""
     size = np.abs(structure.restrictions.fixed)
     at_edge = structure.of_kind(Kind.CORR) & (size == 1)
-    at_edge |= structure.of_kind(Kind.DISPERSION) & (size == 0)
+    at_edge |= structure.of_kind(Kind.DISPERSION, Kind.DECAY) & (size == 0)
     return {*np.array(structure.names)[at_edge]}
 
 

@@ -33,6 +33,7 @@ _BLOCKS = {
     "Locations of the mass points": (Kind.LOCATION,),
     "Class membership, as log-odds against class 1": (Kind.MEMBER,),
     "Dispersion": (Kind.DISPERSION,),
+    "Correlations of errors": (Kind.ERROR_CORR, Kind.DECAY),
     "Effects on the log of the scale": (Kind.SCALE,),
 }
 _DEGREES_OF_FREEDOM = {"satterthwaite": "Satterthwaite", "kenward-roger": "Kenward-Roger"}
@@ -140,6 +141,11 @@ def data_facts(estimate: Estimate) -> dict[str, str]:
     for title, columns in (("Offset", spec.offset), ("Exposure", spec.exposure)):
         if columns:
             facts[title] = listed(list(dict.fromkeys(columns.values())))
+    if isinstance(spec.residual, str) and (schedule := design.recipe.outline.schedule):
+        order = f", in the order {listed(list(map(str, schedule.levels)))}"
+        facts["Errors"] = spec.residual + order * bool(schedule.levels)
+    if spec.known_variance is not None:
+        facts["Known variance"] = spec.known_variance
     facts["Rows"] = _rows(design)
     facts |= _units(design)
     kinds = {"Frequency weights": spec.freq_weights, "Sampling weights": spec.sampling_weights}
@@ -366,7 +372,9 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
             f"The SDs and correlations of {listed(names)} are those of what the structural "
             "paths leave unexplained."
         )
-    if estimate.parameters.params_of_kind(Kind.SD, Kind.DISPERSION, Kind.CORR).any():
+    if estimate.parameters.params_of_kind(
+        Kind.SD, Kind.DISPERSION, Kind.CORR, Kind.ERROR_CORR
+    ).any():
         yield (
             "Intervals for SDs, dispersions and correlations are formed on a scale that keeps "
             "them in range. An SD or dispersion has no test, since zero is its limit. An SD "
