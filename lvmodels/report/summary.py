@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from lvmodels.core.structure import Kind
-from lvmodels.core.weights import unit_frequencies
+from lvmodels.core.weights import innermost_weights
 from lvmodels.data.responses import distribution_text
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.identification.verdict import on_boundary
@@ -174,11 +175,11 @@ def _rows(design: Design) -> str:
 
 
 def _units(design: Design) -> dict[str, str]:
-    facts, copies = {}, np.ones(1)  # how many units each one stands for
-    for level, grouping in zip(design.problem.levels, design.groupings, strict=True):
-        copies = unit_frequencies(level) * (copies[level.parent] if level.parents else 1)
+    facts, levels = {}, [replace(level, sampling=None) for level in design.problem.levels]
+    for depth, grouping in enumerate(design.groupings):
+        copies = innermost_weights(levels[: depth + 1])  # how many units each one stands for
         if grouping.name is not None:
-            sizes = np.bincount(grouping.units)
+            sizes = grouping.sizes
             least, most = int(sizes.min()), int(sizes.max())
             rows = _counted(most, "row") if least == most else f"{least:,} to {most:,} rows"
             facts[f"Units of {grouping.name}"] = f"{copies.sum():,.10g}, with {rows} each"
