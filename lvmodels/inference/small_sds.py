@@ -20,7 +20,7 @@ _ROOT, _ROOT_TOLERANCE = critical_value(0.05), 0.02
 _CLEAR = 4.0
 # The refits that each SD may take, up to so many observations in all their problems. A dimension
 # of numerical integration makes an observation this many times dearer.
-_REFITS, _PER_DIMENSION = ((50_000, 7), (2_000_000, 2)), 10
+_REFITS, _PER_DIMENSION = ((50_000, 8), (2_000_000, 2)), 10
 # The most that one step changes the distance from the estimate, as a factor.
 _STRIDE = 8
 
@@ -33,8 +33,8 @@ def with_small_sds(estimate: Estimate, limits: Floats, alpha: float) -> Floats:
             own = limits[places.searchsorted(number)]
             own[0] = 0
             if len(sds) > 1:
-                beyond = max(root - roots[-1], 0) * (sds[-1] - sds[0]) / roots[-1]
-                own[1] = np.interp(root, roots, sds) + beyond
+                slope = 2 * (sds[-1] - np.interp(roots[-1] / 2, roots, sds)) / roots[-1]
+                own[1] = np.interp(root, roots, sds) + slope * max(root - roots[-1], 0)
     return limits
 
 
@@ -94,15 +94,18 @@ def _profile(
     guess = _approximate_limit(estimate, profiler)
     points: list[ProfilePoint] = []
     found, value = {sd: 0.0}, min(guess, sd + profiler.unit)
+    located = False
     for _ in range(refits):
         if (point := profiler.at(value, points)).failure:
             break
         points.append(point)
         found[value] = root = profiler.root(point) / scale
-        if abs(root - _ROOT) < _ROOT_TOLERANCE:
+        if located:
             break
         sds, roots = np.transpose(sorted(found.items()))
-        if roots.max() > _ROOT:
+        if located := abs(root - _ROOT) < _ROOT_TOLERANCE:
+            value += value - sd  # for higher levels, since with few units the profile bends here
+        elif roots.max() > _ROOT:
             value = np.interp(_ROOT, roots, sds)
         else:  # roots flatten far out, so aim beyond
             value = sd + (value - sd) * min((_ROOT / max(root, 1e-3)) ** 1.3, _STRIDE)

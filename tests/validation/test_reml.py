@@ -193,6 +193,13 @@ def test_an_sd_reaches_zero_when_its_profile_does(formula, family):
         np.testing.assert_allclose(variance, found**2)
 
 
+def test_a_small_sds_limit_follows_its_profile_at_other_levels():
+    res, name = model("flat ~ x + (1 | school)").fit(), "sd[school:Intercept]"
+    for alpha in 0.2, 0.01, 0.001:
+        exact = res.profile(name).conf_int(alpha)[1]
+        assert res.conf_int(alpha).loc[name, 1] == pytest.approx(exact, rel=0.08)
+
+
 def test_an_sd_of_zero_has_a_limit_without_any_refit():
     res, name = model(ON_THE_BOUNDARY).fit(), "sd[room:Intercept]"
     ((_, sds, _),) = small_sds.sd_profiles(res._estimate, budget=()).values()
