@@ -132,6 +132,11 @@ def refuse_joint_errors(design: Design, method: str) -> None:
         )
 
 
+def refuse_crossed(design: Design, method: str) -> None:
+    if not design.problem.nested:
+        raise ValueError(f"{method} needs nested groups, and these are crossed. Use fit().")
+
+
 def npml_level(design: Design, groups: str | None) -> int:
     refuse_joint_errors(design, "fit_npml()")
     structure = design.problem.structure

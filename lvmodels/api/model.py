@@ -221,6 +221,7 @@ class LatentModel(SpecifiedModel):
         check_jobs(n_jobs)
         design = self._source.with_rows()
         arguments.refuse_joint_errors(design, "fit_mcem()")
+        arguments.refuse_crossed(design, "fit_mcem()")
         request = CovarianceRequest.check(design, cov_type, cov_kwds)
         ddf = arguments.checked_ddf(design, request, ddf, use_t=None, reml=None)
         rotate = rotator(design, rotation)
@@ -296,6 +297,7 @@ class LatentModel(SpecifiedModel):
         check_count("starts", starts)
         check_jobs(n_jobs)
         design = self._source.with_rows()
+        arguments.refuse_crossed(design, "fit_npml()")
         level = arguments.npml_level(design, groups)
         key = design.groupings[level].name or ROWS
         request = CovarianceRequest.check(design, cov_type, cov_kwds)

@@ -154,8 +154,8 @@ class SpecifiedModel(Storable, GenericLikelihoodModel):
 
     def loglikeobs(self, params: Any) -> Floats:
         """Each top-level cluster's part of `loglike`, its weight included."""
-        parts = self._evaluate(params, 0, by_cluster=True).cluster_loglike
         weight = self._design.problem.clusters.weight
+        parts = self._evaluate(params, 0, by_cluster=True).cluster_loglike
         return parts if weight is None else parts * weight
 
     def score(self, params: Any) -> Floats:
@@ -164,8 +164,8 @@ class SpecifiedModel(Storable, GenericLikelihoodModel):
 
     def score_obs(self, params: Any) -> Floats:
         """Each top-level cluster's part of `score`, its weight included."""
-        parts = np.asarray(self._evaluate(params, 1, by_cluster=True).cluster_scores)
         weight = self._design.problem.clusters.weight
+        parts = np.asarray(self._evaluate(params, 1, by_cluster=True).cluster_scores)
         return parts if weight is None else parts * weight[:, None]
 
     def hessian(self, params: Any) -> Floats:

@@ -207,7 +207,7 @@ class Estimate:
         sensitivity: Sensitivity | None = None,
     ) -> "Estimate":
         """The record of a maximum, with the covariance and the tests that were asked for."""
-        covariance = request.estimate(maximum, findings.flat, design.problem.clusters)
+        covariance = request.estimate(maximum, findings.flat, design.problem.levels[0])
         reference = Reference(ddf, float(request.df) if ddf == CLUSTERS else np.inf)
         if ddf == BETWEEN_WITHIN:
             reference = replace(reference, by_parameter=between_within(design))
