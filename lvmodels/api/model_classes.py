@@ -80,6 +80,16 @@ _ENTRIES = {
     ),
     "scale": ("str, optional", "A formula for the logarithm of the response's scale."),
     "thresholds": ("str, optional", "A formula for covariates that shift each cut separately."),
+    "residual": (
+        "str or list of pairs, optional",
+        'The covariance of Gaussian errors. On long data, text such as ``"us(visit | id)"``:\n'
+        "``us``, ``ar1``, ``cs``, ``toep`` (the last three with a final ``h`` for an SD at each\n"
+        'visit) or ``exp``. On wide data, pairs of items, such as ``[("y1", "y5")]``.',
+    ),
+    "known_variance": (
+        "str, optional",
+        "The column of each row's error variance, as in meta-analysis. There is then no ``sigma``.",
+    ),
     "mass_points": (
         "dict or int, optional",
         "``{grouping: count}`` makes that level's latent variables discrete. On wide data a plain\n"
@@ -198,6 +208,8 @@ class GLLAMM(LatentModel):
         constraints: str | Sequence[str] | None = None,
         scale: str | None = None,
         thresholds: str | None = None,
+        residual: str | None = None,
+        known_variance: Any = None,
         mass_points: Mapping[str, int] | None = None,
         membership: Mapping[str, str] | None = None,
         freq_weights: Any = None,
@@ -261,6 +273,7 @@ class FactorModel(LatentModel):
         constraints: str | Sequence[str] | None = None,
         scale: str | None = None,
         thresholds: str | None = None,
+        residual: Sequence[tuple[str, str]] | None = None,
         mass_points: int | Mapping[Any, int] | None = None,
         membership: str | Mapping[Any, str] | None = None,
         freq_weights: Any = None,

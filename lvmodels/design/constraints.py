@@ -1,5 +1,6 @@
 """The restrictions on a model's parameters: the user's constraints, and what sets each scale."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -74,6 +75,10 @@ def parse_equalities(
     for later, earlier, parameter in structure.correlations if constraints else ():
         turned = f"corr[{structure.variables[later].name},{structure.variables[earlier].name}]"
         numbers.setdefault(turned, parameter)
+    for parameter in structure.residual.parameters.tolist() if structure.residual else ():
+        numbers.setdefault(
+            re.sub(r"\[(.*),(.*)\]", r"[\2,\1]", structure.names[parameter]), parameter
+        )
 
     def explain(name: str) -> str | None:
         if name in aliased:
@@ -252,9 +257,11 @@ def _check_ranges(structure: Structure, layout: ParameterTable, reasons: tuple[s
         value, parameter = restrictions.fixed[number], structure.parameters[number]
         name, (low, high) = parameter.name, parameter.range.value
         allowed, advice = None, "Change that constraint."
-        if parameter.kind is Kind.DISPERSION and value <= 0:
+        normal = all(layout.responses[k].family.normal for k in parameter.responses)
+        if parameter.kind is Kind.DISPERSION and value <= 0 and not normal:
             allowed = "above zero"
-            advice += " For a response without error, fix it at a small value, such as 1e-4."
+        elif parameter.kind in (Kind.ERROR_CORR, Kind.DECAY) and abs(value) == 1:
+            allowed = "short of a perfect correlation"
         elif not low <= value <= high:
             allowed = f"between {low:g} and {high:g}" if np.isfinite(high) else "zero or more"
         if allowed:

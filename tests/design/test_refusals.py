@@ -76,7 +76,7 @@ def spoil(name, row, value):
         (MIXED, {"constraints": "x * sigma = 1"}, "not a linear equality"),
         (MIXED, {"constraints": "1 = 1"}, "not a linear equality"),
         (MIXED, {"constraints": "x / 0 = 1"}, "not a linear equality"),
-        (MIXED, {"constraints": "sigma = 0"}, "sigma must be above zero"),
+        (MIXED, {"constraints": "sigma = 0"}, "'sigma' cannot be 0"),
         ("y ~ (x | person)", {"constraints": "corr[person:x,person:Intercept] = 2"}, "between -1"),
         ("grade ~ x", {"family": "ordinal", "constraints": "cut[1|2] = cut[2|4]"}, "cuts cross"),
         ("y ~ x", {"latent": [F], "constraints": "loading[f,Intercept] = 2"}, "identify=None"),
