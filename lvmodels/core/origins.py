@@ -168,7 +168,7 @@ def recentre(problem: Problem) -> Recentred:
 
 
 def centring_advice(column: str | None) -> str:
-    name = repr(column) if column else "that column"
+    name = repr(column) if column else "the covariate"
     return f"Centre {name}: subtract a typical value from it, such as its mean."
 
 

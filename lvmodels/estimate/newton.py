@@ -19,6 +19,21 @@ _SMALLEST_RADIUS, _ROUNDING = 1e-9, 1e-11
 _SHARPEST = 1e10
 # So much curvature means residuals at the rounding of the responses, and no finite maximum.
 _BEYOND_ROUNDING = 1e28
+# Curvature under this share of the largest is rounding; the second stands in if there is none.
+_FLAT, _LEAST_CURVATURE = 1e-15, 1e-100
+# As multiples of a negligible gain: one that is worth a long step, and upward curvature that is
+# worth an escape. That must also be so many times the rounding.
+_CLEAR_GAIN, _CLEAR_CURVATURE, _ABOVE_ROUNDING = 100, 10, 1e3
+# A damped step may be this much longer than the radius.
+_OVERRUN = 1.05
+# Shares of its predicted gain that make a step poor or good.
+_POOR_SHARE, _GOOD_SHARE = 0.25, 0.6
+# A climb is at an edge once so many steps have left the parameter space.
+_MOST_OUTSIDE = 12
+# The least noise in a value whose nodes move, and the least share of its gain that an escape keeps.
+_LEAST_NOISE, _ESCAPE_SHARE = 0.01, 0.1
+# An update that leaves under this share of the curvature would make the next step too long.
+_LEAST_UPDATE = 0.05
 #: For a new attempt, after the radius has shrunk.
 FRESH_RADIUS = 0.5
 
@@ -45,22 +60,22 @@ def newton_step(score: Floats, information: Floats, radius: float, negligible: f
     if not failed:
         change = linalg.lapack.dpotrs(triangle, score)[0]
         length, gain = np.linalg.norm(change), float(score @ change) / 2
-        if length <= radius and (length < _LONG_STEP or gain > 100 * negligible):
+        if length <= radius and (length < _LONG_STEP or gain > _CLEAR_GAIN * negligible):
             return NewtonStep(change, gain, gain, None)
     # Scaled down, a very sharp direction does not drown the digits of the others.
     scale = np.sqrt(np.maximum(np.abs(information.diagonal()) / _SHARPEST, 1))
     signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
     axes /= scale[:, None]
-    floor = 1e-15 * max(np.abs(signed).max(), 1e-100)
+    floor = _FLAT * max(np.abs(signed).max(), _LEAST_CURVATURE)
     curvature, slope = np.maximum(np.abs(signed), floor), score @ axes
     slope[(np.abs(slope) > _LONG_STEP * curvature) & (slope**2 < 2 * negligible * curvature)] = 0
     slope[(curvature < negligible) & (np.abs(slope) < negligible)] = 0
     full_gain, damping = float(slope**2 @ (1 / curvature)) / 2, 0.0
-    while (length := np.linalg.norm(along := slope / (curvature + damping))) > 1.05 * radius:
+    while (length := np.linalg.norm(along := slope / (curvature + damping))) > _OVERRUN * radius:
         damping += (length / radius - 1) / ((along / length) ** 2 @ (1 / (curvature + damping)))
     gain = float(slope @ along - along**2 @ curvature / 2) if damping else full_gain
     escape = None
-    if signed[0] < -max(1e3 * floor, 10 * negligible):
+    if signed[0] < -max(_ABOVE_ROUNDING * floor, _CLEAR_CURVATURE * negligible):
         escape = axes[:, 0] * np.copysign(np.sqrt(-2 / signed[0]), score @ axes[:, 0])
     return NewtonStep(axes @ along, gain, full_gain, escape)
 
@@ -69,9 +84,9 @@ def next_radius(radius: float, length: float, share: float) -> float:
     """The trust radius after a step of this length made this share of its predicted gain."""
     if not share > 0:
         return length / 4
-    if share < 0.25:
+    if share < _POOR_SHARE:
         return length / 2
-    return max(radius, 2.5 * length) if share > 0.6 else radius
+    return max(radius, 2.5 * length) if share > _GOOD_SHARE else radius
 
 
 class Goal(NamedTuple):
@@ -140,7 +155,7 @@ class Climber:
                 if not self._accept(trial, step, noisy):
                     belied = _gain_by_score(self.point, trial) > step.gain / 2
                     failures += trial.score is not None and (step.gain < 1 or belied)
-                    if outside > (1 if impatient else 12):
+                    if outside > (1 if impatient else _MOST_OUTSIDE):
                         return Status.AT_EDGE
                     if self.radius < _SMALLEST_RADIUS or failures > patience:
                         self.radius = FRESH_RADIUS
@@ -157,7 +172,8 @@ class Climber:
         if trial.score is not None and gain < 0.5 * step.gain:
             # Near the top the value drowns in noise before the score does, so trust the score.
             by_score = _gain_by_score(old, trial)
-            noise = min(0.01 + step.gain**0.5, 1) if noisy else _ROUNDING * (1 + abs(old.value))
+            rounding = _ROUNDING * (1 + abs(old.value))
+            noise = min(_LEAST_NOISE + step.gain**0.5, 1) if noisy else rounding
             left = newton_step(trial.score, old.information, np.inf, self.negligible).full_gain
             if abs(gain - by_score) < noise and left < step.full_gain:
                 gain = by_score
@@ -178,7 +194,10 @@ class Climber:
             if share**2 < self.negligible:
                 break
             trial = evaluate(self.point.x + share * direction)
-            if trial.score is not None and trial.value > self.point.value + 0.1 * share**2:
+            if (
+                trial.score is not None
+                and trial.value > self.point.value + _ESCAPE_SHARE * share**2
+            ):
                 known = self.point.information if trial.information is None else trial.information
                 self.point = replace(trial, information=known)
                 return True
@@ -194,6 +213,6 @@ def _gain_by_score(old: Point, new: Point) -> float:
 def _bfgs(information: Floats, change: Floats, fall: Floats) -> Floats:
     predicted = information @ change
     expected, observed = float(change @ predicted), float(change @ fall)
-    if min(expected, observed) <= 0 or observed < 0.05 * expected:
+    if min(expected, observed) <= 0 or observed < _LEAST_UPDATE * expected:
         return information
     return information - np.outer(predicted, predicted) / expected + np.outer(fall, fall) / observed

@@ -20,6 +20,10 @@ DIFFERENCE_STEP = 1e-5
 # Among columns of length 1: Cholesky's factor keeps enough digits down to this pivot, and a
 # singular value under the next is rounding.
 _LEAST_PIVOT, _NO_CHANGE = 1e-3, 1e-11
+# A ridge for alternatives' columns, which may be dependent, and what keeps a divisor from zero.
+_RIDGE, _LEAST = 1e-12, 1e-300
+# A coordinate is linear if a move of this size leaves its derivatives as they are.
+_TRIAL_MOVE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,8 +204,7 @@ class Objective:
         for live, gram in zip(self._live, self.prepared.grams, strict=True):
             column, dimension = np.nonzero(live)
             products = gram[column[:, None], column] * (dimension[:, None] == dimension)
-            # The ridge serves alternatives' columns, which may be dependent.
-            root = np.linalg.cholesky(products + np.diag(1e-12 * np.diag(products) + 1e-300))
+            root = np.linalg.cholesky(products + np.diag(_RIDGE * np.diag(products) + _LEAST))
             rows.append(root.T @ jacobian[start : start + len(column)])
             start += len(column)
         return np.vstack(rows) / np.sqrt(len(rows))
@@ -248,7 +251,7 @@ class _Centred(Objective):
         self, prepared: Prepared, parameterisation: Parameterisation, values: Floats
     ) -> None:
         super().__init__(prepared, parameterisation, values, scaled=False)
-        here, near = (self._map().at(self.origin + shift, 1) for shift in (0, 1e-3))
+        here, near = (self._map().at(self.origin + shift, 1) for shift in (0, _TRIAL_MOVE))
         others = ~prepared.problem.structure.of_kind(Kind.FIXED, Kind.CUT)
         linear = (here.jacobian == near.jacobian).all(axis=0)
         self._fixed = np.flatnonzero(
@@ -257,7 +260,7 @@ class _Centred(Objective):
         self._at_origin = here.value
         weighted = self._in_predictor_units(np.eye(len(here.value)))
         columns = weighted @ here.jacobian[:, self._fixed]
-        length = np.maximum(np.linalg.norm(columns, axis=0), 1e-300)
+        length = np.maximum(np.linalg.norm(columns, axis=0), _LEAST)
         #: (fixed coordinates, coefficients): the least-squares fit of a change by the fixed part.
         self._taken_up = np.linalg.pinv(columns / length, _NO_CHANGE) @ weighted / length[:, None]
         self.basis = self._scaling(here.jacobian @ self.tangent(self.origin), here.jacobian)

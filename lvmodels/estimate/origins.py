@@ -12,9 +12,12 @@ from lvmodels.estimate.fit import Fit
 
 # The square of a smaller value, or of its inverse, is out of range.
 _LEAST_VALUE = 1e-150
-# A correlation this near 1 or -1 holds few digits of its distance. The second is the least change
-# that a Cholesky factor is sure to show, and the last what that may do to the log-likelihood.
-_FEW_DIGITS, _LAST_DIGIT, _MOST_CHANGE = 1e-11, 4e-16, 0.05
+# A correlation this near 1 or -1 holds few digits of its distance.
+_FEW_DIGITS = 1e-11
+# Its last digit, and the least distance that a Cholesky factor does not take for zero.
+_LAST_DIGIT, _LEAST_SHOWN = 1.2e-16, 7e-16
+# What those may do to the log-likelihood.
+_MOST_CHANGE = 0.05
 
 
 def printed_fit(recentred: Recentred, fit: Fit) -> Fit:
@@ -57,7 +60,8 @@ def check_digits(structure: Structure, values: Floats, loglike: Callable[[Floats
     rounded = np.flatnonzero(free & (np.abs(1 - np.abs(values)) < _FEW_DIGITS))
     if not len(rounded):
         return
-    change = loglike(values * (1 - _LAST_DIGIT * free)) - loglike(values)
+    nudge = _LEAST_SHOWN if (1 - np.abs(values[rounded])).min() < _LEAST_SHOWN else _LAST_DIGIT
+    change = loglike(values * (1 - nudge * free)) - loglike(values)
     if abs(change) > _MOST_CHANGE:
         correlation = structure.parameters[rounded[0]]
         slope = structure.variables[max(correlation.variables)]

@@ -1,5 +1,7 @@
 """No result depends on a covariate's origin or units, or loses digits to a tiny residual SD."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -60,6 +62,20 @@ MODELS = {
     "two levels": (lambda d: mixed("y ~ t + (t | top) + (t | g)", d), "t"),
     "two slopes": (lambda d: mixed("y ~ t + x + (x + t | g)", d), "t"),
     "singular": (lambda d: mixed("singular ~ t + (t | g)", d), "t"),
+    "explained slopes": (
+        lambda d: mixed(
+            "y ~ t + (t | g)", d.assign(z=d.g % 5), structural=["g:t ~ z", "g:Intercept ~ z"]
+        ),
+        "path[g:t,z]",
+    ),
+    "loadings": (
+        lambda d: mixed("y ~ t", d, latent=[lv.Latent("a", groups="g", loadings="1 + t")]),
+        "t",
+    ),
+    "tied cuts": (
+        lambda d: mixed("o ~ t", d, family="ordinal", constraints="cut[2|3] - cut[1|2] = 1"),
+        "t",
+    ),
     "logit slopes": (lambda d: mixed("b ~ t + (t | g)", d, family="binomial"), "t"),
     "ordinal items": (lambda d: mimic(d, "ordinal"), "path[a,t]"),
     "gaussian items": (lambda d: mimic(d, "gaussian"), "path[a,t]"),
@@ -122,6 +138,20 @@ def test_a_scale_without_a_constant_in_years(frame):
     assert far.model.loglike(far.params) == approx(far.llf, abs=2e-3)
 
 
+@pytest.mark.parametrize(
+    "formula, options",
+    [
+        ("y ~ t", {"scale": "t"}),
+        ("o ~ x", {"scale": "t", "family": "ordinal"}),
+        ("y ~ t + (t || g)", {}),
+        ("y ~ t + (t || g)", {"structural": "g:t ~ g:Intercept"}),
+    ],
+)
+def test_what_floating_point_cannot_hold_is_refused(frame, formula, options):
+    with pytest.raises(ValueError, match="Centre"):
+        mixed(formula, frame.assign(t=frame.t + 20_240_101), **options).fit()
+
+
 def test_the_intercept_is_that_at_the_origin(frame):
     near, far = (mixed("y ~ t + (t | g)", frame.assign(t=frame.t + k)).fit() for k in (0, 100))
     row = np.array([1, -100])
@@ -135,7 +165,7 @@ def test_the_intercept_is_that_at_the_origin(frame):
 
 @pytest.mark.parametrize(
     "ratio, mean, reml",
-    [(1e-6, 0, False), (1e-8, 5, False), (1e-7, 1e4, False), (1e-7, 5, True), (1e-7, 1e4, True)],
+    [(1e-6, 0, False), (1e-8, 5, False), (1e-7, 1e4, False), (1e-8, 5, True), (1e-7, 1e4, True)],
 )
 def test_tiny_sigma_leaves_a_regression_of_cluster_means(ratio, mean, reml):
     rng = np.random.default_rng(0)
@@ -154,17 +184,23 @@ def test_tiny_sigma_leaves_a_regression_of_cluster_means(ratio, mean, reml):
     assert res.bse["sd[g:Intercept]"] == approx(sd / np.sqrt(2 * count), rel=2e-3)
 
 
-@pytest.mark.parametrize("kind", ["slopes", "levels", "factors"])
-def test_tiny_sigma_gives_the_errors_of_a_small_one(frame, kind):
+@pytest.mark.parametrize(
+    "kind, reml",
+    [*product(["slopes", "levels"], [False, True]), ("factors", False)],
+)
+def test_tiny_sigma_gives_the_errors_of_a_small_one(frame, kind, reml):
     rng = np.random.default_rng(1)
     own, outer = rng.normal(size=(2, 80))[:, frame.g], rng.normal(size=20)[frame.top]
     noise, traits = rng.normal(size=(640, 6)), rng.normal(size=(640, 2)) @ [[1, 0.5], [0, 1]]
 
     def fit(sigma):
-        if kind == "factors":
+        if kind in ("factors", "exploratory"):
             scores = traits.repeat(3, axis=1) * [1, 2, 0.5, 1, 0.7, 3] + 4 + sigma * noise
+            # Factors that explain exactly equal shares would come in either order.
+            scores[:, 4] += (kind == "exploratory") * traits[:, 0]
             data, groups = pd.DataFrame(scores, columns=list("abcdef")), {"p": "abc", "q": "def"}
             groups = {name: list(items) for name, items in groups.items()}
+            groups = groups if kind == "factors" else 2
             model = lv.FactorModel.from_formula(
                 "~ 1", data, items=list(data), factors=groups, family="gaussian"
             )
@@ -172,7 +208,7 @@ def test_tiny_sigma_gives_the_errors_of_a_small_one(frame, kind):
         random = own[1] * frame.t if kind == "slopes" else outer
         terms = "(t | g)" if kind == "slopes" else "(1 | top) + (1 | g)"
         y = frame.x + own[0] + random + sigma * noise[:, 0]
-        return mixed(f"y ~ x + t + w + {terms}", frame.assign(y=y)).fit(reml=False)
+        return mixed(f"y ~ x + t + w + {terms}", frame.assign(y=y)).fit(reml=reml)
 
     small, tiny = fit(1e-4), fit(1e-8)
     shrinks = np.where(small.bse < 1e-4, 1e-4, 1)
@@ -192,6 +228,16 @@ def test_alpha_on_the_boundary_is_the_poisson(frame, formula):
     ours, theirs = (np.asarray(one.get_prediction().se_mean) for one in (res, poisson))
     assert ours == approx(theirs, rel=2e-3)
     assert res.model.fit(start_params=res.params).llf == approx(res.llf, abs=2e-4)
+
+
+def test_an_infinite_shape_is_called_so():
+    # No gamma can add to a right skew of the logarithms, so the limit is the lognormal.
+    y = 1 / np.random.default_rng(2).gamma(3, size=300)
+    res = mixed("y ~ (1 | row)", pd.DataFrame({"y": y, "row": range(300)}), family="gamma").fit()
+    assert list(res.on_boundary) == ["shape"]
+    assert "shape is infinite" in " ".join(str(res.summary()).split())
+    lognormal = -np.log(y).sum() - 150 * np.log(2 * np.pi * np.e * np.log(y).var())
+    assert res.llf == approx(lognormal, abs=0.01)
 
 
 def test_a_heywood_case_has_a_sigma_of_zero():

@@ -39,6 +39,15 @@ def test_a_likelihood_without_a_maximum_has_its_cause_named(case, words, rng, al
     assert results.identification().status == "empirically underidentified"
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("formula", ["line ~ x + (1 | g)", "lines ~ x + (1 + x | g)"])
+def test_exact_lines_under_reml_have_their_cause_named(formula, seed, alarmed):
+    data = clustered(np.random.default_rng(seed), 30, "gaussian")
+    means = data.groupby("g")[["x", "y"]].transform("mean")
+    data = data.assign(line=1 + 2 * data.x, lines=means.y + means.x * data.x)
+    assert not alarmed(lv.GLLAMM.from_formula(formula, data).fit, "reproduces line").converged
+
+
 def test_one_factor_cannot_make_a_total_so_its_maximum_is_finite(rng, alarmed):
     model = derived_item(rng, 50, "y1 + y2 + y3")
     assert alarmed(model.fit, "extra is an exact weighted sum of y1, y2, y3").converged
