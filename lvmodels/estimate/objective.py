@@ -121,7 +121,7 @@ class Objective:
         theta, first = self.theta(x), bool(order or by_cluster)
         mapped = self.mapped(integrator, theta, max(order, first))
         if not np.isfinite(mapped.value).all():
-            return Point(x, -np.inf, np.full(self.prepared.problem.clusters.size, -np.inf))
+            return Point(x, -np.inf, np.full(self.prepared.problem.levels[0].size, -np.inf))
         found = integrator.evaluate(mapped.value, order, by_cluster)
         if not _is_finite(found):
             return Point(x, -np.inf, found.cluster_loglike, rule=integrator)

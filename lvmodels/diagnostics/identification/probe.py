@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.clusters import copy_clusters
+from lvmodels.core.clusters import copy_clusters, keep_innermost
 from lvmodels.core.linear_algebra import inverse_root, solve_scaled
 from lvmodels.core.problem import Predictor, Problem, Section, Terms, is_membership
 from lvmodels.core.restrictions import Restrictions
@@ -20,6 +20,8 @@ from lvmodels.core.structure import Kind
 _PER_COLUMN = 8
 # Larger units and more trials add work, and rarely rank.
 _OBSERVATIONS_PER_UNIT, _UNITS_PER_UNIT, _MOST_TRIALS = 24, 8, 40
+# With crossed groups, the rows that join a chosen one from each of its units.
+_FELLOWS = 3
 # A predictor with more ordinary covariates than the first keeps as many mixtures as the second.
 _MANY_COLUMNS, _MIXTURES = 30, 3
 # Of a column's length, a smaller share is rounding.
@@ -110,6 +112,8 @@ def probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> P
     if any(times is not None for times in repeats):
         problem = copy_clusters(problem, [], repeats).problem
     rarities = [_leverages(section) for section in problem.sections]
+    if not problem.nested:
+        return _with_few_trials(_crossed_probe(problem, rarities, clusters, rng))
     top_rarity, *inner_rarities = _unit_rarities(problem, rarities)
     expected = np.maximum(clusters / len(top_rarity), _PER_COLUMN * top_rarity)
     units = [(expected + rng.random(len(expected))).astype(int)]
@@ -122,7 +126,26 @@ def probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> P
         else None  # each pair of occasions may have a parameter
         for section, rarity in zip(problem.sections, rarities, strict=True)
     ]
-    probe = copy_clusters(problem, units, observations, weights=()).problem
+    return _with_few_trials(copy_clusters(problem, units, observations, weights=()).problem)
+
+
+def _crossed_probe(
+    problem: Problem, rarities: list[Floats], count: int, rng: np.random.Generator
+) -> Problem:
+    """Rare rows and about so many others, each with a few that share each of its units."""
+    rows = np.arange(problem.levels[-1].size)
+    groupings = [problem.members(rows, k)[0].unit for k in range(len(problem.levels) - 1)]
+    rarity = np.max([_repeated(np.bincount(units)[units]) for units in groupings], axis=0)
+    for section, leverage in zip(problem.sections, rarities, strict=True):
+        np.maximum.at(rarity, section.unit, leverage)
+    seeds = rng.random(len(rows)) < np.maximum(count / len(rows), _PER_COLUMN * rarity)
+    kept = seeds.copy()
+    for units in groupings:
+        kept |= np.isin(units, units[seeds]) & _thinned(units, rarity, _FELLOWS, rng)
+    return copy_clusters(keep_innermost(problem, kept), [], weights=()).problem
+
+
+def _with_few_trials(probe: Problem) -> Problem:
     sections = [
         one if one.trials is None else replace(one, trials=np.minimum(one.trials, _MOST_TRIALS))
         for one in probe.sections

@@ -59,6 +59,8 @@ _POOR_RULE = 0.15
 _DOUBTFUL_PART = 1e-8, 0.03
 # A fixed SD that moves a predictor by more than this makes integrals hard; it is kept under twice.
 _STEEP = 1.5
+# Draws of a crossed design beyond one for each parameter, so that no direction is weak by chance.
+_SPARE_DRAWS = 12
 # Smaller steps serve where a long one makes cuts cross.
 _JITTERS = (1.0, 0.5, 0.2, 0.05, 0.0)
 
@@ -145,7 +147,10 @@ def _rank_somewhere(probe: Problem, rng: np.random.Generator) -> Rank:
             responses = Simulator(probe, values).draw(rng).responses
         except ValueError:
             continue
-        if found := _rank_at(with_responses(probe, responses), values):
+        if not probe.nested:
+            if found := _rank_of_draws(probe, values, rng):
+                return found
+        elif found := _rank_at(with_responses(probe, responses), values):
             return found
     raise ValueError(
         "No values were found at which the likelihood is defined. Check that the constraints let "
@@ -172,6 +177,27 @@ def _rank_at(problem: Problem, values: Floats) -> Rank | None:
         return None
     coarser = found.result if found.coarser is None else found.coarser
     spectrum = _Spectrum(found.result, coarser, _EXACT_ZERO if found.rule.exact else _ZERO)
+    return spectrum.rank(objective.jacobian(origin), values)
+
+
+def _rank_of_draws(problem: Problem, values: Floats, rng: np.random.Generator) -> Rank | None:
+    """Crossed groups make one cluster, so it is drawn many times.
+
+    Laplace's rule depends only on the predictors' means and covariances, so it keeps their rank.
+    """
+    prepared = prepare(problem)
+    objective = Objective(prepared, optimiser_parameterisation(problem, values), values)
+    origin, simulator = (
+        np.zeros(objective.parameterisation.size),
+        Simulator(prepared.problem, values),
+    )
+    scores = []
+    for _ in range(_SPARE_DRAWS + len(origin)):
+        rule = Integrators(simulator.draw_problem(rng), False).named("laplace", None)
+        if (score := objective.at(rule, origin, 1).score) is None:
+            return None
+        scores.append(score)
+    spectrum = _Spectrum(np.array(scores), np.array(scores), _EXACT_ZERO if rule.exact else _ZERO)
     return spectrum.rank(objective.jacobian(origin), values)
 
 
