@@ -1,7 +1,7 @@
 """Groupings, the order in which they nest, and choice sets."""
 
 from copy import copy
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 import pandas as pd
@@ -62,45 +62,70 @@ def check_labels(dataset: Dataset, groups: Groups, rows: Rows) -> None:
                 warn(columns.spelling_message(name, alike))
 
 
-def nesting_order(groupings: list[Grouping], latent: list[Groups]) -> list[list[Groups]]:
-    """Levels from the outermost, each with the groupings that name it.
+def nesting_order(groupings: dict[Groups, Grouping], latent: list[Groups]) -> list[list[Groups]]:
+    """Levels from the one with the fewest units, each with the groupings that name it.
 
     A grouping that only carries weights joins the level that has the same units.
     """
-    for grouping in groupings:
-        if grouping.columns in latent and len(grouping.labels) == 1:
+    for groups, grouping in groupings.items():
+        if groups in latent and len(grouping.labels) == 1:
             raise ValueError(
                 f"{grouping.name!r} has only one cluster, {label_of(grouping.labels, 0)}, so "
                 "nothing can vary between clusters. Remove its latent variables."
             )
-    ordered = sorted(groupings, key=lambda grouping: len(grouping.labels))
-    levels = [[grouping.columns] for grouping in ordered[:1]]
-    for outer, inner in pairwise(ordered):
-        parents(outer, inner)
-        if len(outer.labels) == len(inner.labels) and inner.columns not in latent:
-            levels[-1].append(inner.columns)
+    ordered = sorted(groupings, key=lambda groups: len(groupings[groups].labels))
+    levels = [[groups] for groups in ordered[:1]]
+    for before, groups in pairwise(ordered):
+        outer, inner = groupings[before], groupings[groups]
+        same = len(outer.labels) == len(inner.labels) and groups not in latent
+        if same and contains(outer, inner):
+            levels[-1].append(groups)
         else:
-            levels.append([inner.columns])
+            levels.append([groups])
     return levels
+
+
+def crossing(groupings: list[Grouping]) -> list[list[int]] | None:
+    """The nearest groupings that contain each one, and then the rows; None if all are nested."""
+    if not any(one.members for one in groupings) and all(starmap(contains, pairwise(groupings))):
+        return None
+    around = [
+        {k for k, outer in enumerate(groupings[:number]) if contains(outer, inner)}
+        for number, inner in enumerate(groupings)
+    ]
+    around.append({k for k, one in enumerate(groupings) if not one.members})
+    return [sorted(own.difference(*(around[k] for k in own))) for own in around]
+
+
+def contains(outer: Grouping, inner: Grouping) -> bool:
+    return not outer.members and _by_unit(*_memberships(outer, inner))[1] is None
+
+
+def _memberships(outer: Grouping, inner: Grouping) -> tuple[Ints, Grouping]:
+    """The outer units and the inner grouping, with a row for each of the latter's members."""
+    if not inner.members:
+        return outer.units, inner
+    units = np.concatenate([member.unit for member in inner.members])
+    return np.tile(outer.units, len(inner.members)), inner._replace(units=units)
 
 
 def parents(outer: Grouping, inner: Grouping) -> Ints:
     """The outer unit of each inner unit."""
-    parent, row = _by_unit(outer.units, inner)
+    units, inner = _memberships(outer, inner)
+    parent, row = _by_unit(units, inner)
     if row is None:
         return parent
     unit = inner.units[row]
-    both = " and ".join(label_of(outer.labels, k) for k in (parent[unit], outer.units[row]))
+    both = " and ".join(label_of(outer.labels, k) for k in (parent[unit], units[row]))
     if inner.name is None:
         raise ValueError(
             f"A choice set lies in more than one {outer.name!r}: {both}. Every alternative of a "
             "set must be in the same cluster."
         )
     raise ValueError(
-        f"The groupings {outer.name!r} and {inner.name!r} are crossed: {inner.name} "
-        f"{label_of(inner.labels, unit)} occurs in {outer.name} {both}. Only nested levels can be "
-        f"fitted. If the labels of {inner.name!r} repeat within each {outer.name!r}, write "
-        f"'{outer.name}:{inner.name}'; otherwise make one of them a fixed effect."
+        f"The model was fitted with {inner.name!r} nested in {outer.name!r}, but here they are "
+        f"crossed: {inner.name} {label_of(inner.labels, unit)} occurs in {outer.name} {both}. "
+        f"Give each {inner.name} one {outer.name}."
     )
 
 

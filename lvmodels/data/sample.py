@@ -13,12 +13,14 @@ from lvmodels.data.dataset import Dataset
 from lvmodels.data.expression import Expression
 from lvmodels.data.groupings import (
     check_labels,
+    crossing,
     find_units,
     nesting_order,
     parents,
     read_grouping,
     unit_values,
 )
+from lvmodels.data.memberships import read_members, share_lengths, standardised
 from lvmodels.data.occasions import (
     LOG_SIGMA,
     OCCASION,
@@ -37,6 +39,7 @@ from lvmodels.data.selection import Purpose, Selection, argument_for, groups_rea
 from lvmodels.data.weights import check_zeros, read_weights, refuse_ambiguous, row_frequencies
 from lvmodels.families import Support, family_named, registered
 from lvmodels.spec.spec import ALL
+from lvmodels.text import listing
 
 
 class Outline(NamedTuple):
@@ -95,15 +98,23 @@ def read_sample(
     }
     if selection.item is not None:
         arrays[ITEM] = selection.item
+    for shared in parsed.shared.values():
+        arrays[shared.length] = share_lengths(dataset, shared, rows)
     values = Values(arrays, len(selection.used))
     responses, observed = _read_responses(parsed, dataset, selection, values, purpose, learning)
 
     wanted = groups_read(parsed, purpose) if purpose.groups else []
-    named = {groups: read_grouping(dataset, groups, rows) for groups in wanted}
+    named = {
+        groups: read_members(dataset, parsed.shared[groups], rows)
+        if groups in parsed.shared
+        else read_grouping(dataset, groups, rows)
+        for groups in wanted
+    }
     if outline is None:
-        for groups in wanted:
-            check_labels(dataset, groups, rows)
-        outline = Outline(responses, _order_levels(parsed, list(named.values())))
+        for grouping in named.values():
+            for name in grouping.columns:
+                check_labels(dataset, (name,), selection.used[dataset.complete([name])[rows]])
+        outline = _outline(parsed, responses, named)
         if parsed.residual:
             units = named[parsed.subjects].units
             schedule = learn_schedule(parsed.residual, dataset, rows, units)
@@ -113,7 +124,10 @@ def read_sample(
     if learning:
         refuse_ambiguous(parsed, dataset, selection, groupings)
         check_zeros(parsed, dataset, selection)
-    placed = [(weight, outline.level_of(weight.groups)) for weight in purpose.weights]
+    placed = [
+        (weight, None if outline.crossed else outline.level_of(weight.groups))
+        for weight in purpose.weights
+    ]
     weights = read_weights(parsed, dataset, selection, placed, groupings)
     if any(own.sets is not None for own in observed):
         parents(groupings[-1], alone)
@@ -121,10 +135,18 @@ def read_sample(
             unit_values(own, alone, "The row weight", "Give its alternatives one weight.")
     levels = [
         Level(
-            len(grouping.labels), {k - 1: parents(groupings[k - 1], grouping)} if k else {}, **own
+            len(grouping.labels),
+            {outer: parents(groupings[outer], grouping) for outer in outline.parents(k)},
+            **own,
         )
         for k, (grouping, own) in enumerate(zip(groupings, weights.levels, strict=True))
     ]
+    members = {
+        k: standardised(groupings[k])
+        for k, (groups, *_) in enumerate(outline.levels)
+        if groups in parsed.shared
+    }
+    levels[-1] = replace(levels[-1], members=members)
     sample = Sample(outline, selection, values, groupings, levels, weights.rows, observed)
     if parsed.subjects in named:
         refuse_finer_units(parsed, named[parsed.subjects], groupings[-1])
@@ -162,8 +184,13 @@ def inner_weights(parsed: ParsedSpec, outline: Outline, dataset: Dataset) -> lis
     ]
 
 
-def _order_levels(parsed: ParsedSpec, groupings: list[Grouping]) -> list[list[Groups]]:
+def _outline(
+    parsed: ParsedSpec, responses: list[Response], groupings: dict[Groups, Grouping]
+) -> Outline:
     levels = nesting_order(groupings, parsed.latent_groups)
+    if crossed := crossing([groupings[groups] for groups, *_ in levels]):
+        _check_crossed(parsed, responses, [str(groupings[groups].name) for groups, *_ in levels])
+        return Outline(responses, [*levels, [()]], crossed=crossed)
     if parsed.spec.weight_scaling and not levels:
         raise ValueError(
             f"weight_scaling={parsed.spec.weight_scaling!r} scales row weights within clusters,"
@@ -174,7 +201,25 @@ def _order_levels(parsed: ParsedSpec, groupings: list[Grouping]) -> list[list[Gr
     # A level is normal or discrete, so unique factors beside mass points need their own.
     if parsed.spec.own_effects and () in parsed.mass_points:
         levels.append([()])
-    return levels
+    return Outline(responses, levels)
+
+
+def _check_crossed(parsed: ParsedSpec, responses: list[Response], names: list[str]) -> None:
+    spec = parsed.spec
+    of_units = any(weight.groups for weight in parsed.weights) or (spec.wide and parsed.weights)
+    faults = {
+        "mass points and latent classes": parsed.mass_points,
+        "residual covariances": spec.residual,
+        "weights of groups or subjects": of_units,
+        "sampling weights": spec.sampling_weights,
+        "choice sets": any(one.family.support is Support.ALTERNATIVES for one in responses),
+    }
+    for feature in filter(faults.get, faults):
+        raise ValueError(
+            f"The groups are crossed ({listing(names)}), and {feature} need nested groups. Leave "
+            "those out. If one grouping's labels repeat within another's, the groups are nested: "
+            "write them as 'outer:inner'."
+        )
 
 
 def _lone_units(dataset: Dataset, selection: Selection, observed: list[Observed]) -> Grouping:
@@ -197,8 +242,8 @@ def _groupings(outline: Outline, named: dict[Groups, Grouping], alone: Grouping)
     inner = alone
     for groups, *_ in reversed(outline.levels):
         unread = inner._replace(name=groups_name(groups) or None, columns=groups)
-        inner = named.get(groups, unread)
-        groupings.append(inner)
+        groupings.append(named.get(groups, unread))
+        inner = alone if outline.crossed else groupings[-1]
     return groupings[::-1]
 
 

@@ -12,6 +12,7 @@ from lvmodels.data.dataset import Dataset
 from lvmodels.data.formula_factors import match_levels
 from lvmodels.data.groupings import idle_choices, label_of
 from lvmodels.data.limits import check_items
+from lvmodels.data.memberships import without_members
 from lvmodels.data.parsed import Groups, ParsedSpec, Weight
 from lvmodels.data.records import NO_RESPONSE, ZERO_WEIGHT, Response
 from lvmodels.families import Family, Support
@@ -67,11 +68,17 @@ def select(
     mask.drop(purpose.excluded, "not covered by the model")
     needed = parsed.covariate_columns + ([parsed.spec.item] if parsed.spec.item else [])
     if purpose.groups:
-        needed += [name for groups in groups_read(parsed, purpose) for name in groups]
+        read = [groups for groups in groups_read(parsed, purpose) if groups not in parsed.shared]
+        needed += [name for groups in read for name in groups]
     if purpose.fitting:
         needed += [weight.column for weight in purpose.weights]
     for name in dict.fromkeys(needed):
         mask.drop(mask.gaps(name), f"missing {name}")
+    for shared in parsed.shared.values() if purpose.groups else ():
+        lacking = without_members(dataset, shared)
+        for name in (*shared.shares, *shared.columns):
+            mask.gaps(name, lacking)  # raises if gaps are not to be dropped
+        mask.drop(lacking, f"missing {shared.name}")
     weightless = _weightless(dataset, purpose.weights, mask.kept)
     if purpose.fitting:
         mask.drop(weightless, ZERO_WEIGHT)

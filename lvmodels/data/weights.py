@@ -156,7 +156,7 @@ def refuse_ambiguous(
         if parsed.spec.wide or groups or argument not in parsed.spec.bare_weights:
             continue
         values, _ = _positive(dataset, name, selection)
-        within = (g for g in groupings if g.columns in parsed.latent_groups)
+        within = (g for g in groupings if g.columns in parsed.latent_groups and not g.members)
         level = next((g.name for g in within if is_constant_within(values, g)), None)
         if level is not None and values.min() < values.max():
             raise ValueError(

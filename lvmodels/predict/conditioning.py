@@ -10,7 +10,7 @@ import pandas as pd
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.clusters import keep_clusters, keep_observations
-from lvmodels.core.problem import Level, Problem, Section, is_membership
+from lvmodels.core.problem import Level, Member, Problem, Section, is_membership
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
 from lvmodels.integrate.choice import posterior_of
@@ -63,6 +63,10 @@ class Conditioning:
 
     def __init__(self, rows: Design, observed: Design, same_frame: bool) -> None:
         problem, own = observed.problem, rows.problem
+        if not problem.nested:
+            self._problem, self._units = _beside(rows, observed, same_frame)
+            self.informed = np.full(len(self._units), bool(problem.sections))
+            return
         answered = np.zeros(problem.clusters.size + 1, dtype=bool)
         for section in problem.sections:
             if not is_membership(section):
@@ -85,7 +89,7 @@ class Conditioning:
                     sections.append(replace(keep_observations(section, new), unit=units[new]))
         problem = Problem(problem.structure, tuple(levels), tuple(sections))
         #: For each innermost unit of ``rows``, whether any response bears on it.
-        self.informed: Bools = units >= 0
+        self.informed = units >= 0
         if needed.any() and not needed.all():
             kept = needed[problem.ancestors(np.arange(levels[-1].size), len(levels) - 1, 0)]
             units = (np.cumsum(kept) - 1)[units]
@@ -117,6 +121,35 @@ class Conditioning:
         if not informed.all():
             section = keep_observations(section, np.flatnonzero(informed))
         return replace(section, unit=self._units[section.unit])
+
+
+def _beside(rows: Design, observed: Design, same_frame: bool) -> tuple[Problem, Ints]:
+    """A crossed problem that also has the innermost units of ``rows``, and their places in it.
+
+    They are members of the units that are known. Any other unit keeps its prior.
+    """
+    problem, own = observed.problem, rows.problem
+    old, new = (np.arange(each.levels[-1].size) for each in (problem, own))
+    last, members = len(problem.levels) - 1, {}
+    subjects = last in problem.structure.dimension_levels
+    places = _match(rows, observed, last, same_frame and subjects)
+    added = np.flatnonzero(places < 0)
+    places[added] = len(old) + np.arange(len(added))
+    for level in range(last):
+        known = match_labels(observed.groupings[level].labels, rows.groupings[level].labels)
+        members[level] = [
+            Member(
+                np.append(first.unit, known[second.unit].clip(0)),
+                np.append(
+                    first.share * np.ones(len(old)), second.share * (known[second.unit] >= 0)
+                ),
+            )
+            for first, second in zip(
+                problem.members(old, level), own.members(new[added], level), strict=True
+            )
+        ]
+    levels = (*problem.levels[:-1], Level(len(old) + len(added), members=members))
+    return replace(problem, levels=levels), places
 
 
 def _match(rows: Design, observed: Design, level: int, same_frame: bool) -> Ints:
@@ -160,6 +193,12 @@ class GivenValues:
         except (TypeError, ValueError) as error:
             raise ValueError(f"latent must hold numbers: {error}.") from None
         self.variables: Ints = np.array([names.index(name) for name in frame.columns])
+        for one in (variables[number] for number in self.variables):
+            if design.recipe.outline.levels[one.level][0] in design.recipe.parsed.shared:
+                raise ValueError(
+                    f"latent cannot set {one.name!r}, since a row has several of its values under "
+                    "multiple membership. Use 'marginal', 'posterior' or 'zero'."
+                )
         self._level = max(variables[number].level for number in self.variables)
         for one in (variables[number] for number in self.variables if variables[number].sd < 0):
             # A class fixes all of its level's variables at once.

@@ -49,7 +49,8 @@ class _Observations:
             [np.ones(len(one.y)) if one.weight is None else one.weight for one in sections]
         )
         self.columns = np.zeros((len(live), len(self.units)))
-        self.dimensions = live.shape[1] - 1
+        self._levels = problem.structure.dimension_levels
+        self.dimensions = len(self._levels)
         # Indexed by what is acted on: the offsets, with the response taken from the mean's.
         self._offsets = np.zeros((2, len(self.units)))
         of_sigma, row, column = np.zeros(len(live), dtype=bool), 0, 0
@@ -75,6 +76,30 @@ class _Observations:
         found[_LOG_SIGMA:] += self._offsets
         return found[:_LOG_SIGMA], found[_LOG_SIGMA], -found[_MEAN]
 
+    def mixings(self, coefficients: Floats) -> Floats | None:
+        """For each varying coefficient, its change in the slopes as a mixture of the slopes.
+
+        That needs one sigma, and as many dimensions as columns at each level: lme4's terms.
+        """
+        target, column = self.target[self.varying], self.column[self.varying]
+        found = np.zeros((len(target), self.dimensions, self.dimensions))
+        for number in np.flatnonzero(target == _LOG_SIGMA):
+            if np.ptp(constant := self.columns[column[number]]):
+                return None
+            used = np.unique(target[target >= 0])
+            found[number, used, used] = -constant[0]
+        for level in np.unique(self._levels):
+            own = np.flatnonzero(np.isin(target, np.flatnonzero(self._levels == level)))
+            columns, row = np.unique(column[own], return_inverse=True)
+            dimensions, place = np.unique(target[own], return_inverse=True)
+            matrix = np.zeros((len(columns), len(dimensions)))
+            matrix[row, place] = coefficients[self.varying[own]]
+            try:
+                found[own[:, None], dimensions, target[own, None]] = np.linalg.inv(matrix).T[row]
+            except np.linalg.LinAlgError:
+                return None
+        return found
+
     def weights(self, log_sigma: Floats) -> Floats:
         return self.frequency * np.exp(-2 * log_sigma)
 
@@ -94,8 +119,8 @@ class _Solution(NamedTuple):
 class _Covariance:
     """``V`` at one point, and its derivatives by the coefficients on which it depends."""
 
-    def __init__(self, rows: _Observations, system: System) -> None:
-        self.rows, self.system = rows, system
+    def __init__(self, rows: _Observations, system: System, coefficients: Floats) -> None:
+        self.rows, self.system, self._coefficients = rows, system, coefficients
         self.varying = rows.each(rows.varying)
 
     def solve(self, residuals: Floats) -> _Solution:
@@ -146,13 +171,16 @@ class _Covariance:
     @cached_property
     def logdet_hessian(self) -> Floats:
         """That of ``log(det(H))``. A change in sigma acts as one in all of a row's slopes."""
-        system = self.system
+        system, targets = self.system, self.rows.target[self.rows.varying]
+        mixings = self.rows.mixings(self._coefficients)
+        if mixings is not None and (traces := system.trace_mixings(mixings)):
+            with_sigma = np.minimum.outer(targets, targets) == _LOG_SIGMA
+            return np.where(with_sigma, 4, 2) * traces[0] - traces[1]
         changes = [
             {target: column} if target >= 0 else dict(enumerate(-column * system.slopes))
             for column, target in self.varying
         ]
-        hessian, targets = -system.trace_products(changes), self.rows.target[self.rows.varying]
-        columns = self.rows.column[self.rows.varying]
+        hessian, columns = -system.trace_products(changes), self.rows.column[self.rows.varying]
         for a in np.unique(targets):
             left = self.rows.columns[columns[targets == a]] * system.weights
             for b in np.unique(targets):
@@ -274,7 +302,7 @@ class CrossedGaussian(LinearMixed):
         if (covariance := self._last.get(key)) is None:
             self._last.clear()
             system = System(self._pattern, slopes, self._rows.weights(log_sigma))
-            covariance = self._last[key] = _Covariance(self._rows, system)
+            covariance = self._last[key] = _Covariance(self._rows, system, coefficients.copy())
         return covariance, log_sigma, residuals
 
     def fixed_information(self, coefficients: Floats, effects: Floats) -> FixedInformation:

@@ -160,10 +160,12 @@ class Pattern:
         return np.einsum("abc,bc->ac", np.take(blocks, self.cell_unit, axis=2), between)
 
     def as_matrix(self, between: Floats) -> Any:
-        """(first's effects, rest), dense or sparse."""
-        shape = self.n_first, self.n_rest
+        """(effects, rest) for some of the first's dimensions, dense or sparse."""
+        shape = len(between) * self.n_units, self.n_rest
         if not self.dense:
-            return sparse.csr_array((between.ravel(), *self._compressed), shape)
+            columns, edges = self._compressed
+            parts = between.ravel(), columns[: between.size], edges[: shape[0] + 1]
+            return sparse.csr_array(parts, shape)
         matrix = np.zeros((len(between), self.n_units, self.n_rest))
         matrix[:, self.cell_unit, self.cell_effect] = between
         return matrix.reshape(shape)

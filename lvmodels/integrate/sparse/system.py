@@ -8,6 +8,7 @@ In the blocks of the first grouping and the rest (Bates and others 2025, MixedMo
 ``D`` is block diagonal, ``A`` sparse and ``C`` dense. Of ``inv(H)`` only the pattern is formed.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import combinations_with_replacement
 
@@ -19,6 +20,8 @@ from lvmodels.integrate.sparse.pattern import Pattern
 
 # The entries of dense blocks that second derivatives may hold at once: 800 MB.
 _MOST_HELD = 100_000_000
+# Where the data explain less of an effect's variance, ``I - inv(H)`` keeps under ten digits.
+_LEAST_EXPLAINED = 1e-6
 
 
 class System:
@@ -171,6 +174,67 @@ class System:
             np.concatenate([first, between, rest], axis=None),
             np.concatenate([first.swapaxes(0, 1), spread, rest.T], axis=None),
         )
+
+    def trace_mixings(self, mixings: Floats) -> tuple[Floats, Floats] | None:
+        """``trace(E_i' P E_j)`` and ``trace(S_i P S_j P)``, for ``P = I - inv(H)``, ``S = E + E'``.
+
+        Each (dimensions, dimensions) ``E_i`` mixes the effects within each unit. This is None where
+        it would lose its digits or need too much memory.
+        """
+        pattern, levels = self.pattern, self.pattern.dimension_levels
+        if (len(pattern.first) * pattern.n_rest) ** 2 > _MOST_HELD:
+            return None
+        linear, products = np.zeros((2, len(mixings), len(mixings)))
+        symmetric = {}
+        for level in pattern.members:
+            own = mixings[:, levels == level][:, :, levels == level]
+            explained = np.eye(own.shape[1]) - self.unit_covariance(level).mean(axis=2)
+            used = own.any(axis=(0, 1))
+            if np.linalg.eigvalsh(explained[used][:, used]).min(initial=1) < _LEAST_EXPLAINED:
+                return None
+            size = pattern.problem.levels[level].size
+            linear += size * np.einsum("iad,ab,jbd->ij", own, explained, own)
+            symmetric[level] = (own + own.swapaxes(1, 2)).reshape(len(own), -1)
+        for one, other, sums in self._explained_products():
+            left, right = symmetric[one], symmetric[other]
+            part = left @ sums.reshape(left.shape[1], -1) @ right.T
+            products += part if one == other else part + part.T
+        return linear, products
+
+    def _explained_products(self) -> Iterator[tuple[int, int, Floats]]:
+        """For two levels, ``[a, b, c, d]``: the sum over units of ``P[aj, ck] P[bj, dk]``."""
+        pattern, covariance = self.pattern, self.rest_covariance
+        rest = {k: pattern.places(k) - pattern.n_first for k in pattern.members}
+        rest.pop(pattern.level, None)
+
+        def rows_of(matrix: Floats, level: int) -> Floats:
+            """(..., dimensions, units, columns)"""
+            own = matrix[..., rest[level][0, 0] : rest[level][-1, -1] + 1, :]
+            return own.reshape(*matrix.shape[:-2], *rest[level].shape, -1)
+
+        def squares(blocks: Floats) -> Floats:
+            """From (a, c, pairs of units)."""
+            flat = blocks.reshape(blocks.shape[0] * blocks.shape[1], -1)
+            return (flat @ flat.T).reshape(blocks.shape[:2] * 2).swapaxes(1, 2)
+
+        explained = np.eye(len(covariance)) - covariance
+        for one, other in combinations_with_replacement(rest, 2):
+            block = rows_of(rows_of(explained, one)[..., None], other)
+            yield one, other, squares(block.swapaxes(1, 2))
+        if not (count := len(pattern.first)):
+            return
+        spread = np.empty((count, count, *covariance.shape))  # C B_a' B_b
+        for a, b in np.ndindex(count, count):
+            gram = pattern.gram(self._regression[a : a + 1], self._regression[b : b + 1])
+            np.matmul(covariance, gram, out=spread[a, b])
+        for level in rest:
+            left = rows_of(spread, level).reshape(count, count, len(rest[level]), -1)
+            yield pattern.level, level, left @ rows_of(covariance, level).reshape(left.shape[2:]).T
+        within = self.unit_covariance(pattern.level)
+        sums = np.tensordot(spread, spread, ((2, 3), (3, 2))) - squares(
+            within - self._first_inverse
+        )
+        yield pattern.level, pattern.level, sums + squares(np.eye(count)[:, :, None] - within)
 
     def trace_precision(self, left: sparse.csr_array, right: sparse.csr_array) -> float:
         """``trace(left' inv(V) right)``, where ``V = inv(W) + Z Z'``."""

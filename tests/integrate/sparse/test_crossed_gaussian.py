@@ -1,0 +1,126 @@
+"""The exact crossed likelihood, against dense matrices and its own differences."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import lvmodels as lv
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.estimate.starts.values import start_values
+from lvmodels.integrate.sparse.gaussian import exact_crossed
+
+
+def frame(rows=90, first=12, second=7):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(rows, 4)), columns=["x", "z", "w1", "w2"])
+    for name, size in {"a": first, "b": second, "c": second}.items():
+        data[name] = rng.permutation(rows) % size
+    effects = rng.normal(size=first)[data.a] + rng.normal(size=second)[data.b]
+    data["y"] = data.x + effects + rng.normal(size=rows)
+    return data.assign(top=data.a // 4, count=rng.integers(1, 4, rows), c=data.c.mask(data.z > 1))
+
+
+SHARED = lv.Latent("m", groups=["b", "c"], shares=["w1", "w2"])
+MODELS = {
+    "intercepts": ("(1 | top) + (1 | a) + (1 | b)", {}),
+    "slopes": ("(x + z | a) + (x | b) + (1 | top)", {"freq_weights": {None: "count"}}),
+    "scale": ("(x | a) + (1 | b)", {"scale": "z", "offset": "w1"}),
+    "loadings": ("(1 | b)", {"latent": [lv.Latent("f", "a", loadings="x + z")]}),
+    "members": ("(x | a)", {"latent": [SHARED]}),
+    "members alone": ("z", {"latent": [SHARED]}),
+}
+
+
+def rule_and_point(name, data):
+    terms, options = MODELS[name]
+    problem = lv.GLLAMM.from_formula(f"y ~ x + {terms}", data, **options)._design.problem
+    point = coefficients_at(problem, start_values(problem))
+    return exact_crossed(problem), point + np.random.default_rng(1).uniform(0.1, 0.3, len(point))
+
+
+def differences(function, point, step=1e-5):
+    moves = step * np.eye(len(point))
+    return np.array([function(point + h) - function(point - h) for h in moves]) / (2 * step)
+
+
+@pytest.mark.parametrize("sizes", [(90, 12, 7), (200, 80, 70)], ids=["dense", "sparse"])
+@pytest.mark.parametrize("name", MODELS)
+def test_derivatives_match_differences(name, sizes):
+    rule, point = rule_and_point(name, frame(*sizes))
+    found = rule.evaluate(point, 2)
+    close = {"rel": 1e-6, "abs": 1e-5}
+    score = differences(lambda c: rule.evaluate(c, 0).loglike, point)
+    assert found.score == pytest.approx(score, **close)
+    hessian = differences(lambda c: rule.evaluate(c, 1).score, point)
+    assert found.hessian == pytest.approx(hessian, **close)
+
+    effects = np.random.default_rng(2).normal(size=(len(point), 2))
+    root = np.array([[1.0, 0.3], [-0.2, 0.7]])
+    fixed = rule.fixed_information(point, effects)
+    slopes = differences(lambda c: rule.fixed_information(c, effects).value, point)
+    assert fixed.slopes == pytest.approx(slopes[fixed.varying], **close)
+    bends = differences(lambda c: rule.fixed_information(c, effects).slopes, point)[fixed.varying]
+    assert fixed.curvature(root) == pytest.approx(np.tensordot(bends, root @ root.T), **close)
+
+
+def dense_design(data):
+    """For `(1 | a)` and the shared grouping; a gap has no member."""
+    first = pd.get_dummies(data.a).to_numpy(float)
+    labels = np.arange(7)
+    second = sum(
+        (data[group].to_numpy()[:, None] == labels) * data[share].to_numpy()[:, None]
+        for group, share in [("b", "w1"), ("c", "w2")]
+    )
+    return first, second
+
+
+def test_likelihood_scores_and_predictions_match_dense_matrices():
+    data = frame()
+    data["y"] += dense_design(data)[1] @ np.linspace(-2, 2, 7)
+    res = lv.GLLAMM.from_formula("y ~ x + (1 | a)", data, latent=[SHARED]).fit(reml=False)
+    sds = np.repeat(res.params[["sd[a:Intercept]", "sd[m]"]].to_numpy(), [12, 7])
+    z, mean = np.hstack(dense_design(data)), res.params["Intercept"] + res.params["x"] * data.x
+    cov = z * sds**2 @ z.T + res.params["sigma"] ** 2 * np.eye(len(data))
+    assert res.llf == pytest.approx(stats.multivariate_normal(mean, cov).logpdf(data.y))
+    gain = np.linalg.solve(cov, z * sds**2).T
+    effects, spread = gain @ (data.y - mean), np.diag(sds**2) - gain @ z * sds**2
+    scores = res.latent_scores("m")
+    assert scores.mean["m"].to_numpy() == pytest.approx(effects[12:])
+    assert scores.sd["m"].to_numpy() == pytest.approx(np.sqrt(spread.diagonal()[12:]))
+    assert res.fittedvalues.to_numpy() == pytest.approx((mean + z @ effects).to_numpy())
+
+    # Units that are new get their prior, beside the posterior of those that are known.
+    new = data.iloc[:6].assign(a=[0, 1, 99, 99, 2, 3], b=[50, 1, 2, 50, 3, 4])
+    known = np.hstack([new.a.to_numpy()[:, None] == np.arange(12), dense_design(new)[1]])
+    expected = (mean[:6] + known @ effects).to_numpy()
+    assert res.predict(new, latent="posterior").to_numpy() == pytest.approx(expected)
+
+    draws = [res.latent_scores(g).draw(4000, rng=0).to_numpy().reshape(4000, -1) for g in "am"]
+    assert np.corrcoef(np.hstack(draws).T) == pytest.approx(
+        spread / np.sqrt(np.outer(spread.diagonal(), spread.diagonal())), abs=0.07
+    )
+
+
+def test_frequencies_stand_for_repeated_rows():
+    data, formula = frame(), "y ~ x + (1 | a) + (1 | b)"
+    counted = lv.GLLAMM.from_formula(formula, data, freq_weights={None: "count"})
+    repeated = lv.GLLAMM.from_formula(formula, data.loc[data.index.repeat(data["count"])])
+    first, second = (model.fit(ddf="kenward-roger") for model in (counted, repeated))
+    assert first.llf_restricted == pytest.approx(second.llf_restricted)
+    pd.testing.assert_series_equal(first.bse, second.bse, rtol=1e-3)
+    pd.testing.assert_series_equal(first.df_denom, second.df_denom, rtol=1e-3)
+
+
+def test_one_member_with_a_share_of_one_is_an_ordinary_grouping():
+    """The nested integrator shares no algebra with this one."""
+    data = frame().assign(y=lambda d: d.y + d.x * np.sin(d.a))
+    nested = lv.GLLAMM.from_formula("y ~ x + z + (1 | a) + (1 | top)", data, scale="z")
+    crossed = lv.GLLAMM.from_formula(
+        "y ~ x + z + (1 | top)", data, scale="z", latent=[lv.Latent("a:Intercept", ["a"])]
+    )
+    for options in {"ddf": "kenward-roger"}, {"cov_type": "robust", "reml": False}:
+        first, second = nested.fit(**options), crossed.fit(**options)
+        assert second.llf == pytest.approx(first.llf)
+        assert dict(second.bse) == pytest.approx(dict(first.bse), rel=2e-3, nan_ok=True)
+        assert second.df_denom["x"] == pytest.approx(first.df_denom["x"], rel=2e-3)
