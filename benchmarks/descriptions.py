@@ -47,6 +47,27 @@ class Mixed:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """An unstructured covariance of ``y`` over ``visit`` in ``id``, which is its estimate."""
+
+    formula: str
+    ddf: str = "satterthwaite"
+
+    def model(self, data):
+        import lvmodels as lv
+
+        return lv.GLLAMM.from_formula(self.formula, data, residual="us(visit | id)")
+
+    def params(self, estimates, names):
+        """The restricted likelihood does not read the fixed effects, which are left as NaN."""
+        cov = np.array(estimates["cov"])
+        sd, labels = np.sqrt(np.diag(cov)), [f"v{k}" for k in range(len(cov))]
+        values = {f"sigma[{label}]": value for label, value in zip(labels, sd, strict=True)}
+        values.update(_correlations(labels, cov / np.outer(sd, sd)))
+        return pd.Series(values).reindex(names)
+
+
+@dataclass(frozen=True)
 class Items:
     """A factor model of every column. Its estimates are ``loadings`` and ``intercepts``, with
     ``corr``, ``sigma`` or ``unique`` (SDs) where the model has them."""

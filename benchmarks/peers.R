@@ -31,6 +31,16 @@ peers <- list(
     },
     estimates = peers$lme4(1)$estimates),
 
+  mmrm = function() list(
+    package = "mmrm",
+    fit = function() {
+      found <- mmrm(as.formula(paste(model$formula, "+ us(visit | id)")),
+                    transform(frame, id = factor(id), visit = factor(visit)))
+      summary(found)
+      found
+    },
+    estimates = function(found) list(cov = plain(VarCorr(found)))),
+
   clmm = function(points) list(
     package = "ordinal",
     fit = function() clmm(as.formula(model$formula), data = transform(frame, y = ordered(y)),

@@ -18,7 +18,7 @@ from pathlib import Path
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
-R_PEERS = {"lme4", "lmerTest", "clmm", "glmmTMB", "rmirt", "lavaan", "jags"}
+R_PEERS = {"mmrm", "lme4", "lmerTest", "clmm", "glmmTMB", "rmirt", "lavaan", "jags"}
 THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from descriptions import Items, Mixed, OwnEffects
+from descriptions import Items, Mixed, OwnEffects, Repeated
 from scipy.special import expit, ndtr
 
 # Minozzo and Ferrari (2012), Table 1, with the signs reversed.
@@ -11,6 +11,18 @@ SELF_EFFICACY = [
     [0.658, 0.643, 0.390], [0.666, 0.372, 0.644], [0.803, 0.417, 0.414], [0.399, 0.565, 0.660],
     [0.299, 0.329, 0.895], [0.620, 0.305, 0.723], [0.681, 0.466, 0.495],
 ]  # fmt: skip
+
+
+def trial(seed, subjects, visits=10):
+    """Two arms, with errors that grow and decay over the visits; 4% drop out after each."""
+    rng, each = np.random.default_rng(seed), np.arange(visits)
+    root = np.linalg.cholesky(0.3 + 0.7 * 0.6 ** np.abs(each[:, None] - each))
+    errors = rng.standard_normal((subjects, visits)) @ root.T * np.linspace(1, 2, visits)
+    subject, visit = np.divmod(np.arange(errors.size), visits)
+    data = pd.DataFrame({"id": subject, "visit": [f"v{k}" for k in visit], "arm": subject % 2})
+    data["base"] = rng.standard_normal(subjects)[subject]
+    data["y"] = 0.5 * data["base"] + 0.05 * visit * data["arm"] + errors.ravel()
+    return data[visit < rng.geometric(0.04, subjects)[subject]], Repeated("y ~ base + arm * visit")
 
 
 def mixed(seed, sizes, sds, *, covariates=2, nesting=(), family="binomial", link=None):

@@ -82,6 +82,7 @@ WORKLOADS = {
     "reml_three_levels": (partial(_restricted, "satterthwaite", 35, _uneven(6_000, 60), [1.0], nesting=_THREE_LEVELS), "lmerTest"),  # noqa: E501
     "reml_tiny": (partial(_restricted, "satterthwaite", 28, _tens(18), [1.0, 0.5]), "lmerTest"),
     "kenward_roger": (partial(_restricted, "kenward-roger", 36, _tens(2_000), [1.0, 0.5]), "lmerTest"),  # noqa: E501
+    "mmrm": (partial(simulate.trial, 37, 1_000), "mmrm"),
     "items_200": (partial(simulate.two_parameter, 29, 10_000, 200, 0.8), "mirt:61"),
     "bifactor": (partial(simulate.bifactor, 30), "rmirt:bfactor"),
     "cfa": (partial(simulate.linear_factors, 31, 5_000, 4), "lavaan"),

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from lvmodels.arrays import Floats
-from lvmodels.integrate.sparse.pattern import Pattern
+from lvmodels.integrate.sparse.pattern import Blocks, Pattern
 
 # The entries of dense blocks that second derivatives may hold at once: 800 MB.
 _MOST_HELD = 100_000_000
@@ -30,9 +30,13 @@ class System:
     Raises `numpy.linalg.LinAlgError` unless ``H`` is finite and positive definite.
     """
 
-    def __init__(self, pattern: Pattern, slopes: Floats, weights: Floats) -> None:
+    def __init__(
+        self, pattern: Pattern, slopes: Floats, weights: Floats, added: Blocks | None = None
+    ) -> None:
         self.pattern, self.slopes, self.weights = pattern, slopes, weights
         first, between, rest = pattern.products(dict(enumerate(slopes * (weights / 2))), slopes)
+        if added is not None:
+            first, between, rest = first + added.first, between + added.between, rest + added.rest
         lower = np.linalg.cholesky(first.T + np.eye(len(first)))
         self._first_root = np.linalg.inv(lower).T  # times its transpose, inv(D)
         self._first_inverse = np.einsum("acu,bcu->abu", self._first_root, self._first_root)
@@ -92,7 +96,7 @@ class System:
         return whole
 
     @cached_property
-    def _between_covariance(self) -> Floats:
+    def between_covariance(self) -> Floats:
         return -self.pattern.times_dense(self._regression, self.rest_covariance)
 
     def unit_covariance(self, level: int) -> Floats:
@@ -103,7 +107,7 @@ class System:
             return self.rest_covariance[places[:, None], places]
         found = self._first_inverse.copy()
         for a, b in np.ndindex(found.shape[:2]):
-            products = self._between_covariance[a] * self._regression[b]
+            products = self.between_covariance[a] * self._regression[b]
             found[a, b] -= np.bincount(pattern.cell_unit, products, pattern.n_units)
         return found
 
@@ -116,7 +120,7 @@ class System:
             own = np.take(self.unit_covariance(pattern.level), pattern.unit, axis=2)
             found[first[:, None], first] = own * pattern.first_share**2
         for slot in pattern.slots:
-            own = np.take(self._between_covariance, slot.cell, axis=1)
+            own = np.take(self.between_covariance, slot.cell, axis=1)
             found[first, slot.dimension] += own * (pattern.first_share * slot.share)
             found[slot.dimension, first] = found[first, slot.dimension]
         for one, other in combinations_with_replacement(pattern.slots, 2):
