@@ -14,7 +14,7 @@ from lvmodels.core.prepare import Prepared
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.ascent import Ascent, Progress
 from lvmodels.estimate.criterion import Criterion
-from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions
+from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions, Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import objective_about
 from lvmodels.estimate.refinement import finish_accurately
@@ -50,6 +50,7 @@ class Attempt(NamedTuple):
     end: Floats  # the same as values
     value: float  # of the criterion
     steps: int
+    runs_away: bool  # as no rule could follow it to a maximum
 
 
 class Ranking(Generic[Outcome]):
@@ -112,10 +113,12 @@ class Search:
         if self._is_told or self.reached or not self._prepared.problem.structure.variables:
             return None
         is_sound = (fit.converged or self._options.maxiter is not None) and not fit.boundary
-        if is_sound or not is_cheap(self._rule):
+        if is_sound or not is_cheap(self._rule) or self._starts.has_one_peak():
             return None
         best, scale = self._best(*self._affordable()), self._prepared.weight_scale
-        return best if best and best.value > fit.criterion / scale + SAME_MAXIMUM else None
+        if best is None or (best.runs_away and not fit.converged):
+            return None
+        return best if best.value > fit.criterion / scale + SAME_MAXIMUM else None
 
     @cached_property
     def _starts(self) -> Starts:
@@ -138,10 +141,11 @@ class Search:
         """The starts for each maximum that is found, and the most in all."""
         most = int(np.clip(_SEARCH_WORK / max(self._rule.work, 1), *_MOST_STARTS))
         structure = self._prepared.problem.structure
-        has_loadings = structure.of_kind(Kind.LOADING).any()
-        each = _FACTOR_STARTS if has_loadings else 2 + 2 * len(structure.variables)
-        if structure.exploratory is not None and self._rule.exact:
-            each = max(each, 2 * len(structure.exploratory))  # any item may be a Heywood case
+        items = [each.item for each in structure.parameters if each.kind is Kind.LOADING]
+        each = _FACTOR_STARTS if items else 2 + 2 * len(structure.variables)
+        is_loose = structure.exploratory is not None or len(items) > len(set(items))
+        if is_loose and self._rule.exact:
+            each = max(each, 2 * len(set(items)))  # any item may be a Heywood case
         return min(each, most), most
 
     def _best(self, each: int, most: int) -> Attempt | None:
@@ -177,6 +181,9 @@ class Search:
                         key = attempt.value
                         followed[key] = whole.follow(attempt, ranking.value)
                     note(followed[key])
+            # Climbs that run away all end apart, which is no sign of further maxima.
+            if ranking.best and ranking.best.runs_away:
+                break
             gaps = np.diff(np.sort(reached)) > SAME_MAXIMUM * (1 if self._rule.exact else _ROUGHER)
             if not self._prepared.problem.structure.mixtures:
                 wanted = min(each * (1 + int(gaps.sum())), most)
@@ -236,7 +243,8 @@ class Climbs:
         if is_auto and not is_finished and (finer := ascent.rule.finer()):
             point = criterion.at(finer.finer() or finer, point.x, 0)
         end = criterion.objective.values(point.x)
-        return Attempt(start, point.x, end, point.value, ascent.climber.steps)
+        runs_away = is_finished and not rule.exact and ascent.status is not Status.CONVERGED
+        return Attempt(start, point.x, end, point.value, ascent.climber.steps, runs_away)
 
     def _fresh_rule(self) -> Integrator:
         return self._integrators.starting(self._options.integration, self._options.points)[0]

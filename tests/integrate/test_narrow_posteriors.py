@@ -1,12 +1,15 @@
 """Few clusters with very many inner units, and responses that all but reveal their effects."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_problems import random_problem
-from scipy.special import expit, logit, logsumexp, roots_hermitenorm
+from scipy.special import expit, gammaln, logit, logsumexp, roots_hermitenorm
+from scipy.stats import norm
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import lvmodels as lv
@@ -127,3 +130,34 @@ def test_a_large_finite_sd_is_not_called_divergent():
     score = approx_fprime(params, loglike, centered=True)
     assert results.converged and results.llf == pytest.approx(loglike(params), abs=0.01)
     assert score @ results.cov_params().to_numpy() @ score < 0.02**2
+
+
+def test_a_few_clusters_with_huge_counts_among_zeros():
+    """The search for modes overflows, and zeros make a cliff. The check is by a fine fixed grid."""
+    rng, g = np.random.default_rng(0), np.repeat(range(300), 10)
+    y = rng.poisson(np.exp(np.minimum(30 * rng.normal(size=300) - 69, 12))[g])
+    frame = pd.DataFrame({"y": y, "g": g})
+    results = lv.GLLAMM.from_formula("y ~ 1 + (1 | g)", frame, family="poisson").fit()
+    sums, counts = np.unique(np.bincount(g, y), return_counts=True)
+    eta = np.append(np.arange(-300, -10, 0.1), np.arange(-10, 14, 5e-4))
+    given = sums[:, None] * eta - 10 * np.exp(eta) + np.log(np.gradient(eta))
+
+    def loglike(params):
+        joint = given + norm.logpdf(eta, *params)
+        return counts @ logsumexp(joint, axis=1) - gammaln(y + 1).sum()
+
+    params = results.params.to_numpy()
+    se = np.sqrt(np.diag(np.linalg.inv(-approx_hess(params, loglike, 0.05))))
+    assert results.llf == pytest.approx(loglike(params), abs=0.01)
+    assert approx_fprime(params, loglike, 0.05, centered=True) * se == pytest.approx(0, abs=0.02)
+    assert results.bse.to_numpy() == pytest.approx(se, rel=0.02)
+
+
+def test_unique_factors_of_huge_counts_give_the_linear_factor_model():
+    rng = np.random.default_rng(0)
+    eta = 20 + rng.normal(size=(150, 1)) * [1, 0.8, 0.6, 0.7] + 0.5 * rng.normal(size=(150, 4))
+    counts = pd.DataFrame(rng.poisson(np.exp(eta))).add_prefix("y")
+    build = partial(lv.FactorModel.from_formula, "~ 1", items=list(counts), factors=1)
+    found = build(counts, family="poisson", unique=True).fit()
+    linear = build(np.log(counts), family="gaussian").fit()
+    assert np.sort(found.bse) == pytest.approx(np.sort(linear.bse), rel=0.003)

@@ -21,6 +21,9 @@ _LEAST_VARIANCE, _LEAST_DISPERSION = 0.03, 0.2
 # Log SDs that differ by less are the same but for rounding.
 _SAME_SIGMA = 1e-8
 
+#: For some fits, what to add to their predictors, by number.
+Changes = dict["MarginalFit", dict[int, Floats]]
+
 
 class LikeSections(NamedTuple):
     """Sections of one family and shape, which are fitted at once.
@@ -125,7 +128,7 @@ class MarginalFit:
             weighted = np.bincount(self.row, weighted, shape[0] * shape[1])
         return weighted.reshape(shape)
 
-    def conditional(self, roots: Floats) -> Floats:
+    def conditional(self, roots: Floats, known: dict[int, Floats]) -> Floats:
         """The coefficients given the latent variables, if theirs have these covariance roots.
 
         With ``v`` the latent variance in a predictor, and the marginal fit on the left::
@@ -134,7 +137,8 @@ class MarginalFit:
             multiplicative:  log mean  ->  log mean - v / 2,   1 + c  ->  (1 + c) / exp(v)
             others:          location  ->  location * sqrt(1 + v / attenuation)
 
-        where ``c`` is what the dispersion adds to the squared coefficient of variation.
+        where ``c`` is what the dispersion adds to the squared coefficient of variation. ``known``
+        changes of the predictors replace these corrections, or for the others come before them.
         """
         family, predictors, dispersion = self.family, self._predictors, self.family.dispersion
         if not roots.any() or family.support is Support.ALTERNATIVES:
@@ -145,9 +149,12 @@ class MarginalFit:
             return np.einsum("prd,prd->pr", effects, effects)
 
         first = variance(0)
+        coefficients = self.coefficients
+        if known and not (family.normal or family.multiplicative):
+            coefficients, known = self._moved(known[0]), {}
         if family.n_cuts:  # one factor for all rows keeps the cuts in order
-            return self.coefficients * np.sqrt(1 + first.mean(1)[:, None] / family.attenuation)
-        eta = [predictor.at(self.coefficients) for predictor in predictors]
+            return coefficients * np.sqrt(1 + first.mean(1)[:, None] / family.attenuation)
+        eta = [predictor.at(coefficients) for predictor in predictors]
         if family.normal:
             share = first * np.exp(-2 * eta[1])
             one_sigma = np.ptp(eta[1], axis=1, keepdims=True) < _SAME_SIGMA
@@ -167,7 +174,21 @@ class MarginalFit:
                 number: eta[number] * (np.sqrt(1 + own / family.attenuation) - 1)
                 for number, own in enumerate([first, *map(variance, range(1, family.n_locations))])
             }
-        return self.coefficients + self.project(changes)
+        return coefficients + self.project(changes | known)
+
+    def _moved(self, change: Floats) -> Floats:
+        """The coefficients after a change of the location, whose constant part may go to cuts."""
+        if not self.family.n_cuts:
+            return self.coefficients + self.project({0: change})
+        location, first_cut = self._predictors[0], self.family.n_locations
+        centred = location.design - location.design.mean(1, keepdims=True)
+        step = np.zeros(self.columns.shape)
+        step[:, location.columns] = solve_scaled(
+            centred.swapaxes(1, 2) @ centred, (change[:, None] @ centred)[:, 0]
+        )
+        shift = (location._replace(offset=None).at(step) - change).mean(1, keepdims=True)
+        cuts = range(first_cut, first_cut + self.family.n_cuts)
+        return self.coefficients + step + self.project(dict.fromkeys(cuts, shift))
 
     def _by_part(self, predictor: Predictor) -> "_Predictors":
         shape = len(self.columns), len(predictor.design) // len(self.columns)

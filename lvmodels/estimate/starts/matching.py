@@ -13,11 +13,13 @@ from lvmodels.core.linear_algebra import solve_scaled
 from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind
-from lvmodels.estimate.starts.marginal import MarginalFit
+from lvmodels.estimate.starts.marginal import Changes, MarginalFit
 from lvmodels.estimate.starts.pairs import Pairs
 
 # The precision with which effects are held to the first guess: it keeps variances off zero.
 _PRIOR = 4.0
+# Units with more observations than this show their effects clearly, so the hold is loosened.
+_LARGE_UNIT = 100
 
 # A cost, and a function from the coefficients' Jacobian to its gradient and Gauss-Newton matrix.
 Cost = tuple[float, Callable[[Floats], tuple[Floats, Floats]]]
@@ -35,6 +37,8 @@ class Matcher:
         self._live = self._map.live
         self._column, self._place = np.nonzero(self._live)
         self._levels = structure.dimension_levels
+        units = np.array([level.size for level in roles.problem.levels])[self._levels]
+        self._prior = _PRIOR * np.minimum(1, _LARGE_UNIT * units / roles.problem.n_observations)
 
         # From a row of C to its mean and to a root of its covariance, with equally likely classes.
         self._mean = np.append(1.0, np.zeros(len(self._levels)))
@@ -65,6 +69,7 @@ class Matcher:
         mixing = pairs.design[cell][:, self._column] * self._root[self._place][:, dimension].T
         first = mixing @ self._mapped.value
         same_cell, error = cell[:, None] == cell, pairs.error_variance[cell]
+        prior = self._prior[dimension]
         by_level = [
             (at_level, self._levels[dimension] <= at_level.level, at_level.precision[cell][:, cell])
             for at_level in pairs.by_level
@@ -74,7 +79,7 @@ class Matcher:
         def cost(coefficients: Floats) -> Cost:
             effects = mixing @ coefficients
             flattening = 1 / np.sqrt(1 + np.bincount(cell, effects**2)[cell] / error)
-            value, parts = _PRIOR * (effects - first) @ (effects - first) / 2, []
+            value, parts = prior * (effects - first) @ (effects - first) / 2, []
             for at_level, shared, _ in by_level:
                 root = np.zeros((len(pairs.design), len(self._levels)))
                 root[cell, dimension] = effects * flattening * shared
@@ -96,27 +101,22 @@ class Matcher:
                     by_cell = same_cell @ (effects[:, None] * plain)
                     chain -= (effects * flattening**3 / error)[:, None] * by_cell
                 return (
-                    gradient @ chain + _PRIOR * (effects - first) @ plain,
-                    chain.T @ (matrix @ chain) + _PRIOR * (plain.T @ plain),
+                    gradient @ chain + prior * (effects - first) @ plain,
+                    chain.T @ (matrix @ chain) + (plain.T * prior) @ plain,
                 )
 
             return float(value), derivatives
 
         self._minimise(cost, self._in_covariance, 12)
 
-    def match_means(self, fits: list[MarginalFit], known: dict[MarginalFit, Floats]) -> None:
-        """Minimise ``d' information d / 2``, with ``d`` the distance from the corrected fits.
-
-        Coefficients that are ``known`` need no correction.
-        """
+    def match_means(self, fits: list[MarginalFit], known: Changes) -> None:
+        """Minimise ``d' information d / 2``, with ``d`` the distance from the corrected fits."""
         matrix = np.zeros(self._live.shape)
         matrix[self._live] = self._mapped.value
         roots = matrix @ self._root
         target, information = np.zeros(len(matrix)), np.zeros((len(matrix),) * 2)
         for fit in fits:
-            target[fit.columns] = (
-                known[fit] if fit in known else fit.conditional(roots[fit.columns])
-            )
+            target[fit.columns] = fit.conditional(roots[fit.columns], known.get(fit, {}))
             information[fit.columns[:, :, None], fit.columns[:, None]] = fit.information
         share, column = self._mean[self._place], self._column
 

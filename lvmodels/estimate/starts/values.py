@@ -19,11 +19,11 @@ from lvmodels.core.roles import Roles, cut_gaps
 from lvmodels.core.structure import Kind, Mixture, Structure, arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.starts.guess import Guess, Variation, class_directions, plain_values
-from lvmodels.estimate.starts.marginal import MarginalFit, like_sections
+from lvmodels.estimate.starts.marginal import Changes, MarginalFit, like_sections
 from lvmodels.estimate.starts.matching import Matcher
 from lvmodels.estimate.starts.pairs import Pairs, residual_pairs
 from lvmodels.estimate.starts.residual import with_error_correlations
-from lvmodels.estimate.starts.within import Profile, variance_profiles
+from lvmodels.estimate.starts.within import VarianceProfile, variance_profiles
 
 # Rounds of projection, by the end of which the margin from an edge has shrunk to 6e-5.
 _ROUNDS = 400
@@ -132,17 +132,22 @@ class Starts:
             return 1.0
         return 0.0 if self._guess is None else self._guess.rivalry()
 
+    def has_one_peak(self) -> bool:
+        """Whether the model's only latent variable has a profile, and that shows no second peak."""
+        is_alone = len(self._roles.structure.variables) == len(self._fits) == 1
+        return is_alone and [profile.in_doubt for profile in self._profiles] == [False]
+
     def others(self, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
         """Without end, and the likeliest to find another maximum first."""
         while self._pairs is None or self._roles.structure.mixtures:
             yield random_start(self._roles.problem, first, rng)
         for level, peaks, _ in self._profiles:
-            for effect, coefficients in peaks:
-                yield self._varied(Variation(rng, {level: effect}), coefficients)
+            for effect, changes in peaks:
+                yield self._varied(Variation(rng, {level: effect}), changes)
         yield from (self._varied(variation, {}) for variation in self._variations(rng))
 
     @np.errstate(all="ignore")
-    def _varied(self, variation: Variation, known: dict[MarginalFit, Floats]) -> Floats:
+    def _varied(self, variation: Variation, known: Changes) -> Floats:
         assert self._pairs is not None
         # Matching the covariances would lead every guess back to the best.
         guess = Guess(self._roles, self._pairs, variation).values
@@ -161,7 +166,7 @@ class Starts:
                     yield Variation(rng)
 
     @cached_property
-    def _profiles(self) -> list[Profile]:
+    def _profiles(self) -> list[VarianceProfile]:
         with np.errstate(all="ignore"):
             return variance_profiles(self._roles.problem, self._fits)
 
@@ -170,7 +175,7 @@ class Starts:
         self,
         guess: Floats,
         pairs: Pairs | None,
-        known: dict[MarginalFit, Floats],
+        known: Changes,
         rng: np.random.Generator | None = None,
     ) -> Floats:
         matcher = Matcher(self._roles, nearest_feasible(self._roles, guess, insist=True))

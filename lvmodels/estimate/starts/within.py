@@ -21,7 +21,7 @@ from scipy import sparse
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.linear_algebra import inverse_root
 from lvmodels.core.problem import Problem
-from lvmodels.estimate.starts.marginal import MarginalFit
+from lvmodels.estimate.starts.marginal import Changes, MarginalFit
 
 # The values of t: a factor of 2 apart, where a peak is wider than a factor of 10.
 _RATIOS = 2.0 ** np.arange(-12, 25)
@@ -36,16 +36,16 @@ _RIDGE = 1e-11
 
 class Peak(NamedTuple):
     effect: float  # the effects' root mean square, in the units of `Pairs.design`
-    coefficients: dict[MarginalFit, Floats]  # given the effects, where the profile tells them
+    changes: Changes  # what such effects do to the marginal fit
 
 
-class Profile(NamedTuple):
+class VarianceProfile(NamedTuple):
     level: int
     peaks: list[Peak]
     in_doubt: bool
 
 
-def variance_profiles(problem: Problem, fits: list[MarginalFit]) -> list[Profile]:
+def variance_profiles(problem: Problem, fits: list[MarginalFit]) -> list[VarianceProfile]:
     """One for each response and each level at which it has random coefficients."""
     terms, variables = problem.terms, problem.structure.variables
     levels = np.array([variable.level for variable in variables] + [-1])[terms.variable]
@@ -59,7 +59,7 @@ def variance_profiles(problem: Problem, fits: list[MarginalFit]) -> list[Profile
             if random.any() and len(section.y) > len(fit.columns) * problem.levels[level].size:
                 is_exact = fit.family.normal and len(variables) == 1
                 peaks, in_doubt = _profile(fit, problem.units(section, level), random, is_exact)
-                profiles.append(Profile(level, peaks, in_doubt))
+                profiles.append(VarianceProfile(level, peaks, in_doubt))
     return profiles
 
 
@@ -115,18 +115,23 @@ def _profile(
 
     def peak(place: int) -> Peak:
         sigma = np.sqrt(squares[place] / count)
-        if not fit.family.normal:
-            return Peak(_RATIOS[place] ** 0.5 * sigma * max(spread, 1), {})
         change = (x @ slopes(place)[:-1] * -spread).reshape(len(fit.columns), -1)
-        coefficients = fit.coefficients + fit.project({0: change, 1: np.log(sigma)})
-        return Peak(_RATIOS[place] ** 0.5 * sigma, {fit: coefficients})
+        effect = _RATIOS[place] ** 0.5 * sigma
+        if fit.family.normal:
+            return Peak(effect, {fit: {0: change, 1: np.log(sigma)}})
+        return Peak(effect * spread, {fit: {0: change}})
 
+    places = list(max(lows, key=len))
     if not (in_doubt or is_exact):
         # Hausman's statistic: how much worse the slopes at the peak fit within the units.
         pooled = slopes(lows[0][0])
         misfit = count * np.log(pooled @ grams[-1] @ pooled / squares[-1])
         in_doubt = misfit > _REPAID * len(sizes) + _CHANCE * used.sum()
-    return [peak(place) for place in max(lows, key=len)[::-1] if in_doubt], bool(in_doubt)
+        # The effects that the slopes within units would leave between them.
+        within = slopes(-1)
+        ratio = within @ total @ within / squares[-1] - 1
+        places.append(np.abs(np.log(_RATIOS / max(ratio, _RATIOS[0]))).argmin())
+    return [peak(place) for place in places[::-1] if in_doubt], bool(in_doubt)
 
 
 def _lows(curve: Floats) -> Ints:

@@ -8,14 +8,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints, even_parts
-from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import pick
 from lvmodels.integrate.quadrature.louis import Louis
 from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.placement import Placement, dimensions_to_shift
-from lvmodels.integrate.quadrature.schemes import POINTS, Scheme
+from lvmodels.integrate.quadrature.schemes import POINTS, POINTS_ON_A_LINE, Scheme
 from lvmodels.integrate.quadrature.sweep import Sweep
 from lvmodels.integrate.quadrature.tree import Branch
 from lvmodels.integrate.refine import refine
@@ -188,7 +188,10 @@ class Quadrature(Integrator):
         return memory.normals
 
     def finer(self) -> "Quadrature | None":
-        if self.exact or self.method != "auto" or self.size + 1 >= len(POINTS):
+        tree = self.arranged.tree
+        on_a_line = tree.dimensions == 1 and not any(branch.crowded for branch in tree.branches)
+        grades = POINTS_ON_A_LINE if on_a_line and self.work <= MODEST_WORK else POINTS
+        if self.exact or self.method != "auto" or self.size + 1 >= len(grades):
             return None
         finer = replace(self, size=self.size + 1)
         return finer if finer.affordable else None

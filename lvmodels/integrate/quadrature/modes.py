@@ -73,7 +73,8 @@ def find_modes(
     last_distance = np.full(block.size(0), np.inf)
     for step in range(_MOST_STEPS):
         value, normals, distance = _newton_step(tree, block, slopes, trial)
-        close = distance < _ROUNDING_DISTANCE
+        # A curvature that overflows also gives a short step, but far below the best value.
+        close = (distance < _ROUNDING_DISTANCE) & (value >= best_value - np.abs(best_value) - 1)
         no_worse = value >= best_value - _ROUNDING_FALL * (1 + np.abs(value))
         improved = (no_worse & np.isfinite(distance)) | close
         settled = (distance <= tolerance) | close & (distance > last_distance / 2)

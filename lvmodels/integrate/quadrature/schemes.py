@@ -16,6 +16,8 @@ from lvmodels.normal_rules import Rule
 
 #: Points for each dimension at successive grades.
 POINTS = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227, 341, 511)
+#: Further grades for one dimension, which resolve the step that an SD of 100 makes of a response.
+POINTS_ON_A_LINE = (*POINTS, 1023, 2047, 4095)
 # A unit that holds many inner units has a nearly normal posterior.
 _CROWDED_POINTS = (3, 4, 5, 6, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 227)
 # With very many, few points serve while the inner rules are refined. Neighbouring grades still
@@ -54,7 +56,7 @@ class Scheme:
         if self.method != "auto":
             return self.size
         if not branch.crowded:
-            return POINTS[self.size]
+            return POINTS_ON_A_LINE[self.size]
         return (_POPULOUS_POINTS if branch.populous else _CROWDED_POINTS)[self.size]
 
     def rule(self, branch: Branch) -> rules.Rule:
