@@ -129,7 +129,7 @@ class Search:
         problem, rule = self._prepared.problem, self._rule
         structure = problem.structure
         if structure.exploratory is not None:
-            is_small = problem.clusters.size <= _FEW_UNITS * k_params(structure)
+            is_small = problem.levels[0].size <= _FEW_UNITS * k_params(structure)
             is_several = structure.exploratory.shape[1] > 1
             return rule.work <= MODEST_WORK if is_small else is_several and is_cheap(rule)
         levels = [variable.level for variable in structure.variables]
@@ -206,6 +206,8 @@ class Climbs:
     def on_sample(self) -> "Climbs | None":
         """The same on a sample of the clusters; None if that saves little."""
         problem = self.prepared.problem
+        if not problem.nested:
+            return None
         clusters = problem.clusters.size
         size = max(
             _CLUSTERS,

@@ -36,7 +36,7 @@ class Matcher:
         self._mapped = self._map.at(self.theta, 1)
         self._live = self._map.live
         self._column, self._place = np.nonzero(self._live)
-        self._levels = structure.dimension_levels
+        self._levels, self._containing = structure.dimension_levels, roles.problem.containing
         units = np.array([level.size for level in roles.problem.levels])[self._levels]
         self._prior = _PRIOR * np.minimum(1, _LARGE_UNIT * units / roles.problem.n_observations)
 
@@ -71,7 +71,11 @@ class Matcher:
         same_cell, error = cell[:, None] == cell, pairs.error_variance[cell]
         prior = self._prior[dimension]
         by_level = [
-            (at_level, self._levels[dimension] <= at_level.level, at_level.precision[cell][:, cell])
+            (
+                at_level,
+                np.isin(self._levels, [*self._containing(at_level.level)])[dimension],
+                at_level.precision[cell][:, cell],
+            )
             for at_level in pairs.by_level
             if at_level.precision.any()
         ]

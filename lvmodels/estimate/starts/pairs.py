@@ -9,12 +9,13 @@ given cells::
     covariance = sum(s[i] * s[j]) / sum(w[i] * w[j]),    precision = sum(w[i] * w[j])
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.problem import Problem
+from lvmodels.core.problem import Level, Problem
 from lvmodels.estimate.starts.marginal import MarginalFit
 from lvmodels.families.declarations import Support
 
@@ -80,7 +81,8 @@ def residual_pairs(
     bend, error = np.concatenate(bends), np.concatenate(errors)
     bending, limit = np.outer(bend, bend), _MOST_CORRELATION * np.sqrt(np.outer(error, error))
     by_level = []
-    for level, products, precision in _products(problem, found, unit_weights, cells):
+    sum_pairs = _products if problem.nested else _crossed_products
+    for level, products, precision in sum_pairs(problem, found, unit_weights, cells):
         linear = np.divide(products, precision, out=np.zeros((cells, cells)), where=precision > 0)
         # Exact for a log link, and right to second order for others.
         curved = np.log1p(np.maximum(bending * linear, -0.7)) / bending
@@ -188,6 +190,25 @@ def _products(
         by_level.append((depth, products[0], products[1]))
         inner = sums
     return by_level
+
+
+def _crossed_products(
+    problem: Problem,
+    found: list[tuple[MarginalFit, list[_Residuals]]],
+    unit_weights: list[Floats],
+    cells: int,
+) -> list[tuple[int, Floats, Floats]]:
+    """`_products` with each grouping in turn as the only one. Few pairs share another as well."""
+    last, by_level = len(problem.levels) - 1, []
+    rows = np.arange(problem.levels[last].size)
+    for level in reversed(range(last)):
+        size, units = problem.levels[level].size, problem.members(rows, level)[0].unit
+        chain = [Level(size, {depth - 1: np.arange(size)}) for depth in range(last)]
+        alone = replace(problem, levels=(*chain, Level(len(rows), {last - 1: units})))
+        weights = [unit_weights[level]] * last + unit_weights[last:]
+        innermost, own, *_ = _products(alone, found, weights, cells)
+        by_level.append((level, *own[1:]))
+    return [innermost, *by_level]
 
 
 def _add_observations(sums: Floats, fit: MarginalFit, parts: list[_Residuals]) -> None:

@@ -104,7 +104,7 @@ class Starts:
     def __init__(self, problem: Problem) -> None:
         problem = subsample(problem)
         weights = [unit_weights(problem, level) for level in range(len(problem.levels))]
-        if (sampling := problem.clusters.sampling) is not None:
+        if (sampling := problem.levels[0].sampling) is not None:
             weights = [weight / sampling.mean() for weight in weights]
         self._roles = roles = Roles(problem)
         terms, n_columns = roles.terms, sum(section.n_columns for section in problem.sections)

@@ -51,7 +51,7 @@ def variance_profiles(problem: Problem, fits: list[MarginalFit]) -> list[Varianc
     levels = np.array([variable.level for variable in variables] + [-1])[terms.variable]
     is_coefficient = (terms.variable >= 0) & (terms.parameter < 0) & (terms.covariate < 0)
     profiles = []
-    for fit in fits:
+    for fit in fits if problem.nested else ():  # a crossed grouping's effects would be in r
         location, section = fit.active[0], fit.section
         own = fit.columns[0, location.columns]
         for level in np.unique(levels[is_coefficient]).tolist():
