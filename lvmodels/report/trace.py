@@ -110,7 +110,7 @@ def _parameter_panels(design: Design, values: Floats) -> Panels:
     for number in list(left):
         parameter = structure.parameters[number]
         add(_TITLES.get(parameter.kind, "Loadings"), parameter.name, number)
-    return panels
+    return figures.in_panels(panels, _MOST_NAMED)
 
 
 def plot_trace(estimate: Estimate) -> "Figure":
@@ -132,8 +132,7 @@ def plot_trace(estimate: Estimate) -> "Figure":
     for ax, lines in zip(axes, panels.values(), strict=False):
         for label, line in lines.items():
             ax.plot(iterations, line, color=colours[label], linewidth=1, label=label)
-        if len(lines) <= _MOST_NAMED:
-            _name_ends(ax, lines, colours)
+        _name_ends(ax, lines, colours)
 
     likelihood, drawn = axes[-2:]
     likelihood.plot(iterations, run.loglikes, color="black", linewidth=1)
