@@ -218,7 +218,9 @@ class Sampler:
         self, chunk: _Chunk, coefficients: Floats, halves: list[_Half], dtype: type
     ) -> _Sums:
         sweeps = [self._sweep(chunk, coefficients, [half], dtype, 2) for half in halves]
-        louis = [SampledDerivatives(self._entries, sweep, coefficients, chunk.weight) for sweep in sweeps]
+        louis = [
+            SampledDerivatives(self._entries, sweep, coefficients, chunk.weight) for sweep in sweeps
+        ]
         covariance = chunk.factor @ chunk.factor.swapaxes(1, 2)
         one, other = (louis[n].terms(louis[1 - n].cross @ covariance) for n in (0, 1))
         loglikes = [sweep.loglike.astype(float) for sweep in sweeps]

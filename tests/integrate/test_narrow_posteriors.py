@@ -14,10 +14,10 @@ from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import lvmodels as lv
 from lvmodels.core.coefficients import coefficients_at
-from lvmodels.integrate.quadrature import placement, tree
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import WorkSizes
 from lvmodels.integrate.quadrature.integrator import Quadrature
+from lvmodels.integrate.quadrature.tree import Sharpness
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
@@ -26,16 +26,14 @@ def test_shifts_marginal_modes_and_parts_change_nothing_under_a_fine_rule(seed, 
     problem, values = random_problem(seed)
     coefficients = coefficients_at(problem, values)
 
-    def evaluate(order, **sizes):
-        arranged = ArrangedProblem(problem, sizes=WorkSizes(**sizes))
+    def evaluate(order, sharpness, **sizes):
+        arranged = ArrangedProblem(problem, sizes=WorkSizes(**sizes), sharpness=sharpness)
         return Quadrature.uniform(arranged, "adaptive", 15).evaluate(coefficients, order, order > 1)
 
-    expected = evaluate(2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tree, "_POPULOUS", populous)
-        assert evaluate(1, chunk=1, divided=0).score == pytest.approx(expected.score, abs=1e-3)
-        patch.setattr(placement, "_NARROW", np.inf)
-        whole, divided = evaluate(2), evaluate(2, chunk=1, divided=0)
+    expected, all_shifted = evaluate(2, Sharpness()), Sharpness(populous, narrow=np.inf)
+    score = evaluate(1, Sharpness(populous), chunk=1, divided=0).score
+    assert score == pytest.approx(expected.score, abs=1e-3)
+    whole, divided = evaluate(2, all_shifted), evaluate(2, all_shifted, chunk=1, divided=0)
     for name in "cluster_loglike", "cluster_scores", "hessian":
         assert getattr(whole, name) == pytest.approx(getattr(expected, name), rel=1e-3, abs=1e-3)
         assert getattr(divided, name) == pytest.approx(getattr(whole, name), abs=1e-4)

@@ -27,6 +27,10 @@ _SAME_INFORMATION, _MOST_REUSES = 0.1, 25
 _MOST_RETREATS, _MOST_HALVINGS = 6, 60
 # Near the top of a long run, EM's step is lengthened by no more than the inverse of this.
 _CALM_FRACTION = 0.2
+# After a step that fell, by no more than the inverse of ten times this, and less after each fall.
+_WARY_FRACTION = 1e-3
+# A share that is rounding, and what stands for zero as a divisor.
+_ROUNDING, _TINY = 1e-12, 1e-100
 
 
 class LouisInformation:
@@ -42,12 +46,12 @@ class LouisInformation:
         # Far from the maximum even the complete-data information need not be positive.
         ridge = _LEAST_INFORMATION * np.eye(len(spread.complete))
         sizes, turn = np.linalg.eigh(spread.complete + ridge)
-        roots = np.sqrt(np.abs(sizes) + 1e-12 * np.abs(sizes).max(initial=0) + 1e-100)
+        roots = np.sqrt(np.abs(sizes) + _ROUNDING * np.abs(sizes).max(initial=0) + _TINY)
         whiten = turn / roots
         self.fractions, own = np.linalg.eigh(whiten.T @ (spread.observed + ridge) @ whiten)
         self._axes, self._duals = whiten @ own, (turn * roots) @ own
         noise = self._axes.T @ spread.observed_error @ self._axes
-        most = np.linalg.norm(noise, axis=0) + 1e-12
+        most = np.linalg.norm(noise, axis=0) + _ROUNDING
         # Noise that joins axes with very different fractions changes them only to second order.
         nearness = most / np.maximum(np.abs(self.fractions[:, None] - self.fractions), most)
         errors = np.hypot(np.linalg.norm(noise * nearness, axis=0), most / np.sqrt(len(most)))
@@ -168,7 +172,7 @@ class Chain:
             if found.point.value > self.last.point.value - 0.2 - 4 * noise:
                 break
             self._adjust_radius(0.0)
-            self._least_fraction = min(1.0, 10 * max(self._least_fraction, 1e-3))
+            self._least_fraction = min(1.0, 10 * max(self._least_fraction, _WARY_FRACTION))
             self._m_step()
             self.iterates[-1] = self.iterates[-1]._replace(x=self.x)
             found = self._measure(draws)

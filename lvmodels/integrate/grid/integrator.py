@@ -49,7 +49,9 @@ _MOST_FACTORS = 4
 # cluster (which leaves an error near 1e-5) and of the most informative, and at most so many times
 # sqrt(1 - correlation), the width of the ridge that a fixed correlation makes.
 _WIDEST, _TYPICAL_SDS, _NARROWEST_SDS, _RIDGE_WIDTHS = 0.6, 1.3, 2, 1.8
-# Its reach, in prior SDs. With several factors, each further node costs much more.
+# A correlation that is fixed at 1 is taken to be this far from it, so that the spacing is not zero.
+_LEAST_GAP = 1e-6
+# The first rule's reach, in prior SDs. With several factors, each further node costs much more.
 _REACH_OF_ONE, _REACH_OF_SEVERAL = 5.0, 4.4
 # Below this work a pass is mostly overhead, so more nodes come free.
 _OVERHEAD = 3000
@@ -321,7 +323,7 @@ def _first_rule(
     structure = problem.structure
     fixed = structure.restrictions.fixed[[link.parameter for link in structure.correlations]]
     strongest = np.abs(np.nan_to_num(fixed)).max(initial=0)
-    spacing = min(spacing, _RIDGE_WIDTHS * np.sqrt(max(1 - strongest, 1e-6)))
+    spacing = min(spacing, _RIDGE_WIDTHS * np.sqrt(max(1 - strongest, _LEAST_GAP)))
     rule = TrapezoidRule(float(spacing), _REACH_OF_ONE if len(factors) == 1 else _REACH_OF_SEVERAL)
     for _ in range(3):
         finer = rule.finer(len(factors))

@@ -11,7 +11,7 @@ from lvmodels.core.clusters import fingerprints, scramble
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.quadrature.blocks import Batch, Block, WorkSizes, cluster_constants, pack
 from lvmodels.integrate.quadrature.modes import NormalApproximation, find_modes
-from lvmodels.integrate.quadrature.tree import ItemSet, Tree
+from lvmodels.integrate.quadrature.tree import USUAL_SHARPNESS, ItemSet, Sharpness, Tree
 from lvmodels.parallel import map_blocks
 
 # The most information, counted in binary responses, that a cluster may have in single precision.
@@ -29,9 +29,10 @@ class ArrangedProblem:
         live: list[Bools] | None = None,
         split: str = "all",
         sizes: WorkSizes = _USUAL_SIZES,
+        sharpness: Sharpness = USUAL_SHARPNESS,
     ) -> None:
         self.problem = problem
-        self.tree = Tree(problem, problem.live() if live is None else live, split)
+        self.tree = Tree(problem, problem.live() if live is None else live, split, sharpness)
         self.blocks = pack(self.tree, sizes)
         self.constants = cluster_constants(problem)
         self._rotations: dict[int, Floats] = {}

@@ -21,15 +21,13 @@ from lvmodels.integrate.quadrature.sweep import Nodes, Sweep
 from lvmodels.integrate.quadrature.tree import Branch, Index, ItemSet, Tree
 from lvmodels.normal_rules import Rule, gauss_hermite
 
-# Under this posterior SD, Louis' formula magnifies errors a thousandfold unless it is shifted.
-_NARROW = 0.03
 _MOST_STEPS = 12
 
 
 def dimensions_to_shift(tree: Tree, normals: Sequence[NormalApproximation | None]) -> Bools:
     shifted = np.zeros(len(tree.problem.structure.dimension_levels), dtype=bool)
     for branch, normal in zip(tree.branches, normals, strict=True):
-        if normal and (branch.populous or normal.narrowest < _NARROW):
+        if normal and (branch.populous or normal.narrowest < tree.sharpness.narrow):
             shifted[branch.own] = True
     return shifted
 

@@ -21,8 +21,18 @@ Index = slice | Ints
 
 # With this many inner units each, a unit's posterior is nearly normal.
 _CROWDED = 4
-# With this many, its marginal mode can lie an SD or more from the joint mode.
-_POPULOUS = 100
+
+
+class Sharpness(NamedTuple):
+    """Where a posterior is so sharp as to need special care. Under fine rules none is needed."""
+
+    #: With this many inner units, a marginal mode can lie an SD or more from the joint mode.
+    populous: float = 100
+    #: Under this posterior SD, Louis' formula magnifies errors a thousandfold unless it is shifted.
+    narrow: float = 0.03
+
+
+USUAL_SHARPNESS = Sharpness()
 
 
 def as_slice(index: Ints) -> Index:
@@ -120,8 +130,14 @@ class Tree:
     to divide one.
     """
 
-    def __init__(self, problem: Problem, live: list[Bools], split: str = "all") -> None:
-        self.problem, self.live, self._split = problem, live, split
+    def __init__(
+        self,
+        problem: Problem,
+        live: list[Bools],
+        split: str = "all",
+        sharpness: Sharpness = USUAL_SHARPNESS,
+    ) -> None:
+        self.problem, self.live, self._split, self.sharpness = problem, live, split, sharpness
         self.active = [active_predictors(section) for section in problem.sections]
         self.branches: list[Branch] = []
         self._levels = problem.structure.dimension_levels
@@ -184,7 +200,7 @@ class Tree:
         )
         branch.crowded = fewest >= _CROWDED * self.problem.levels[level].size
         innermost = max(other.level for other in self.branches[branch.number :])
-        branch.populous = self._company(innermost, level) >= _POPULOUS
+        branch.populous = self._company(innermost, level) >= self.sharpness.populous
 
     def _company(self, level: int, outer: int) -> float:
         """Averaged over a level's units, how many of them their unit of an outer level holds."""
