@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints, even_parts
+from lvmodels.core.structure import Kind
 from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import pick
@@ -188,9 +189,7 @@ class Quadrature(Integrator):
         return memory.normals
 
     def finer(self) -> "Quadrature | None":
-        tree = self.arranged.tree
-        on_a_line = tree.dimensions == 1 and not any(branch.crowded for branch in tree.branches)
-        grades = POINTS_ON_A_LINE if on_a_line and self.work <= MODEST_WORK else POINTS
+        grades = POINTS_ON_A_LINE if self._on_a_line and self.work <= MODEST_WORK else POINTS
         if self.exact or self.method != "auto" or self.size + 1 >= len(grades):
             return None
         finer = replace(self, size=self.size + 1)
@@ -235,6 +234,12 @@ class Quadrature(Integrator):
 
     def only(self, clusters: Bools) -> "Quadrature":
         return replace(self, included=clusters)
+
+    @property
+    def _on_a_line(self) -> bool:
+        """Not with loadings: one that runs away would come to rest on its plateau, as if finite."""
+        tree, has_loadings = self.arranged.tree, self.problem.structure.of_kind(Kind.LOADING).any()
+        return tree.dimensions == 1 and not (has_loadings or any(b.crowded for b in tree.branches))
 
     @property
     def _quasi_random(self) -> bool:
