@@ -9,6 +9,8 @@ from lvmodels.families.declarations import Range, Role, Support
 from lvmodels.families.gamma import Gamma
 from lvmodels.families.gaussian import Gaussian
 from lvmodels.families.ordinal import Ordinal
+from lvmodels.families.partial_credit import PartialCredit
+from lvmodels.families.proportions import Beta, BetaBinomial
 from lvmodels.families.registry import family_class, family_named, register, registered, unregister
 
 register(Gaussian)
@@ -16,11 +18,16 @@ register(Binomial)
 register(Poisson)
 register(NegativeBinomial)
 register(Gamma)
+register(Beta)
+register(BetaBinomial)
 register(Ordinal)
+register(PartialCredit)
 register(Multinomial)
 register(Choice)
 
 __all__ = [
+    "Beta",
+    "BetaBinomial",
     "Binomial",
     "Choice",
     "Derivatives",
@@ -32,6 +39,7 @@ __all__ = [
     "Multinomial",
     "NegativeBinomial",
     "Ordinal",
+    "PartialCredit",
     "Poisson",
     "Range",
     "Role",

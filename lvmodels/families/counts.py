@@ -113,7 +113,7 @@ class NegativeBinomial(CountFamily):
     """Predictors: the log mean and log alpha. The variance is ``mean + alpha * mean**2``."""
 
     name, aliases = "negbin", ("negativebinomial",)
-    predictors = (LOCATION, dispersion("alpha"))
+    predictors = (LOCATION, dispersion("alpha", scale_weight=1.0))
     dispersion_note = "variance mean + alpha * mean^2"
     limit, log_concave = Poisson(), True
 

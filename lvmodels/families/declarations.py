@@ -52,5 +52,9 @@ def dispersion(name: str, scale_weight: float | None = None) -> LinearPredictor:
     return LinearPredictor(name, Role.DISPERSION, "scale", scale_weight)
 
 
+def cut_predictors(categories: int) -> list[LinearPredictor]:
+    return [LinearPredictor(f"cut {k}", Role.CUT, "thresholds") for k in range(categories - 1)]
+
+
 LOCATION = LinearPredictor("location")
 LOG_SCALE = LinearPredictor("scale", Role.SCALE, "scale")

@@ -23,8 +23,8 @@ from lvmodels.families.declarations import (
     LOCATION,
     LOG_SCALE,
     LinearPredictor,
-    Role,
     Support,
+    cut_predictors,
 )
 from lvmodels.families.links import CdfLink, Interval
 
@@ -50,10 +50,7 @@ class Ordinal(Thresholded, Categorical):
 
     @property
     def predictors(self) -> tuple[LinearPredictor, ...]:
-        cuts = [
-            LinearPredictor(f"cut {k}", Role.CUT, "thresholds") for k in range(self.categories - 1)
-        ]
-        return (LOCATION, *cuts, *[LOG_SCALE] * self.scaled)
+        return (LOCATION, *cut_predictors(self.categories), *[LOG_SCALE] * self.scaled)
 
     def with_scale(self) -> Self:
         return replace(self, scaled=True)

@@ -4,6 +4,7 @@ A *series* is a list: a function's value, then its successive derivatives.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from scipy.special import digamma, expit, gammaln, ndtr
@@ -16,6 +17,9 @@ LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Stirling's series in 1/x, 1/x^3, ...; from `_STIRLING_FROM` on it is exact to rounding.
 _STIRLING = np.array([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156])
 _STIRLING_FROM = 12
+# Beyond this log x the formula's error is zero or straight, to rounding. Between the knots, Taylor
+# series of these degrees leave less than rounding in it, and 1e-4 or 1e-7 in a derivative.
+_TABLE_REACH, _KNOTS_PER_UNIT, _SINGLE_DEGREE, _DOUBLE_DEGREE = 40, 256, 2, 5
 
 
 def logistic(z: Floats, order: int, relative: bool = False) -> list[Floats]:
@@ -107,6 +111,41 @@ def stirling_error(log_x: Floats, order: int) -> list[Floats]:
             for term, values in zip(series, function(log_x[part], order), strict=False):
                 term[part] = values
     return series
+
+
+def tabulated_stirling_error(log_x: Floats, order: int) -> list[Floats]:
+    """`stirling_error` in the dtype of ``log_x``, and many times faster."""
+    degree = max(order, _SINGLE_DEGREE if log_x.dtype == np.float32 else _DOUBLE_DEGREE)
+    steps = log_x * _KNOTS_PER_UNIT
+    last = _TABLE_REACH * _KNOTS_PER_UNIT
+    knot = np.rint(np.clip(steps, -last, last))
+    steps -= knot
+    knot += last
+    # `take` gives C order, so the axes go to it in the order in which they lie in memory.
+    axes = np.argsort(knot.strides)[::-1]
+    place, back = knot.transpose(axes).astype(np.intp), np.argsort(axes)
+    table = _stirling_table(log_x.dtype)[: degree + 1]
+    terms = [row.take(place, mode="clip").transpose(back) for row in table]
+    # Horner's rule, repeated, moves the series from the knot to log x.
+    for lowest in range(min(order + 1, degree)):
+        for n in range(degree - 1, lowest - 1, -1):
+            terms[n] += steps * terms[n + 1]
+    for n in range(1, order + 1):
+        terms[n] *= math.factorial(n) * _KNOTS_PER_UNIT**n
+    return terms[: order + 1]
+
+
+@cache
+def _stirling_table(dtype: np.dtype) -> Floats:
+    """(powers, knots): Taylor coefficients, for distances that are counted in knots."""
+    last = _TABLE_REACH * _KNOTS_PER_UNIT
+    series = stirling_error(np.arange(-last, last + 1) / _KNOTS_PER_UNIT, 3)
+    rows = [term / _KNOTS_PER_UNIT**n for n, term in enumerate(series)]
+    while len(rows) <= _DOUBLE_DEGREE:
+        rows.append(np.gradient(rows[-1]))
+    table = np.array([row / math.factorial(n) for n, row in enumerate(rows)], dtype=dtype)
+    table[2:, 0] = table[:, -1] = 0
+    return table
 
 
 def _stirling_series(log_x: Floats, order: int) -> list[Floats]:

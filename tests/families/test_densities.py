@@ -23,6 +23,9 @@ FAMILIES = [
     fam.Poisson(),
     fam.NegativeBinomial(),
     fam.Gamma(),
+    fam.Beta(),
+    fam.PartialCredit(2),
+    fam.PartialCredit(5),
     fam.Multinomial(2),
     fam.Multinomial(4),
     fam.Choice(3),
@@ -32,6 +35,7 @@ FAMILIES = [
 ]
 CASES = [(family, None) for family in FAMILIES]
 CASES += [(family, most) for family in FAMILIES if family.name == "binomial" for most in (7, 900)]
+CASES += [(fam.BetaBinomial(), most) for most in (7, 900)]
 MEMBERSHIP = [(fam.Membership(3), None), (fam.Membership(1), None)]
 
 responses = pytest.mark.parametrize(("family", "most"), CASES, ids=repr)
@@ -76,6 +80,13 @@ def scipy_log_density(family, y, trials, eta):
         case "binomial":
             count = 1 if trials is None else trials
             return stats.binom.logpmf(y, count, ERRORS[family.link].cdf(eta[0] / scale))
+        case "beta":
+            return stats.beta.logpdf(y, *special.expit([eta[0], -eta[0]]) * np.exp(eta[1]))
+        case "betabinomial":
+            shapes = special.expit([eta[0], -eta[0]]) * np.exp(eta[1])
+            return stats.betabinom.logpmf(y, trials, *shapes)
+        case "partial_credit":
+            logs = special.log_softmax(np.cumsum(eta[0] - eta, axis=0), axis=0)
         case "membership":
             return eta[0] - np.log1p(np.exp(eta[1:]).sum(axis=0))
         case "ordinal":
@@ -172,13 +183,13 @@ def test_start_is_near_the_constants_that_made_the_data(family, most):
     truth = np.array([x[0, 0] for x in sample(family, most, 3)[2]])
     if getattr(family, "scaled", False):
         truth[-1] = 0
-    if family.name in ("ordinal", "choice"):
-        truth[: 1 if family.name == "ordinal" else None] = 0
+    if family.name in ("ordinal", "partial_credit", "choice"):
+        truth[: 1 if family.n_cuts else None] = 0
     trials = None if most is None else np.full(20_000, float(most))
     y = family.draw([np.full(20_000, x) for x in truth], trials, np.random.default_rng(0))
     assert_allclose(family.start(y, trials, None), truth, atol=0.15)
     assert_allclose(family.start(y, trials, np.full(len(y), 9.0)), family.start(y, trials, None))
-    constant = np.full(5, 1.0 if family.name == "gamma" else 0.0)
+    constant = np.full(5, 0.5 if family.name in ("gamma", "beta") else 0.0)
     assert np.isfinite(family.start(constant, None, None)).all()
 
 

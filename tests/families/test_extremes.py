@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from lvmodels import families as fam
+from lvmodels.families.special import stirling_error, tabulated_stirling_error
 
 FAR = np.array([-800.0, -720, -90, -50, -13, -9.5, -6, 0.25, 4.5, 6, 6.625, 13, 50, 90, 720, 800])
 SHORT = Context(prec=30)
@@ -150,3 +151,48 @@ def test_counts_in_the_millions():
         assert_allclose(family.log_density(counts, trials, eta), expected, atol=1e-6)
         single = family.derivatives(np.float32(counts), trials, list(np.float32(eta)), 1).value
         assert_allclose(single + family.constant(counts, trials), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(np.float64, 1e-7), (np.float32, 2e-4)])
+def test_the_table_of_stirling_s_error_is_the_function(dtype, tolerance):
+    log_x = np.append(np.random.default_rng(0).uniform(-45, 45, 5000), FAR).astype(dtype)
+    exact = stirling_error(log_x.astype(float), 3)
+    found = tabulated_stirling_error(log_x, 3)
+    assert_allclose(found, exact, rtol=tolerance, atol=tolerance)
+    assert_allclose(found[0], exact[0], *[100 * np.finfo(dtype).eps] * 2)
+
+
+@pytest.mark.parametrize("y", [1e-30, 0.25, 1 - 2.0**-20])
+@pytest.mark.parametrize("log_phi", [-800.0, -50.0, -3.0, 2.5, 6.0])
+def test_beta_tails(y, log_phi):
+    logs = np.array([*special.log_expit([FAR, -FAR]), 0 * FAR]) + log_phi
+    a, b, _ = shapes = np.exp(logs)
+    gammas = special.gammaln(1 + shapes) - logs
+    expected = (a - 1) * np.log(y) + (b - 1) * np.log1p(-y) + gammas[2] - gammas[0] - gammas[1]
+    check_at_each(fam.Beta(), y, None, [FAR, log_phi], expected)
+
+
+def test_beta_with_a_huge_precision_is_normal():
+    phi, z = 1e10, np.linspace(-3, 3, 7)
+    found = fam.Beta().log_density(np.full(1, 0.5), None, [2 * z / np.sqrt(phi), np.log([phi])])
+    assert_allclose(found, stats.norm.logpdf(z) + np.log(2 * np.sqrt(phi)), atol=1e-5)
+
+
+@pytest.mark.parametrize("y", [0, 2, 6])
+@pytest.mark.parametrize("log_phi", [-800.0, -50.0, -3.0, 2.5, 18.0, 50.0, 800.0])
+def test_beta_binomial_tails(y, log_phi):
+    def rising(x, count):
+        return prod((x + k for k in range(count)), start=Decimal(1))
+
+    with localcontext(prec=60):
+        phi, odds = Decimal(log_phi).exp(), [Decimal(z).exp() for z in FAR[::3]]
+        tops = [rising(phi * r / (1 + r), y) * rising(phi / (1 + r), 6 - y) for r in odds]
+        expected = [float((comb(6, y) * top / rising(phi, 6)).ln()) for top in tops]
+    check_at_each(fam.BetaBinomial(), y, 6, [FAR[::3], log_phi], expected)
+
+
+@pytest.mark.parametrize("y", [0, 1, 2])
+@pytest.mark.parametrize("cut", [-800.0, 0.5, 800.0])
+def test_partial_credit_tails(y, cut):
+    expected = special.log_softmax([0 * FAR, FAR - 1, 2 * FAR - 1 - cut], axis=0)[y]
+    check_at_each(fam.PartialCredit(3), y, None, [FAR, 1.0, cut], expected)

@@ -1,4 +1,4 @@
-"""Families that the package does not have, defined here alone and used through the public API."""
+"""A family that is defined here alone, beside one of the package's, through the public API."""
 
 import pickle
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from statsmodels.othermod.betareg import BetaModel
 from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import lvmodels as lv
-from lvmodels.families import Family, GeneralizedLinear, Role, Support, register, unregister
-from lvmodels.families.calculus import add_to, aligned, as_derivatives, compose, doubled, keys
-from lvmodels.families.declarations import LOCATION, LinearPredictor, dispersion
+from lvmodels.families import Beta, Family, Role, Support, register, unregister
+from lvmodels.families.calculus import aligned, as_derivatives, compose, doubled, keys
+from lvmodels.families.declarations import LOCATION, LinearPredictor
 
 
 def softplus_series(z):
@@ -24,39 +24,6 @@ def softplus_series(z):
     p = special.expit(z)
     bend = p * (1 - p)
     return [np.logaddexp(0, z), p, bend, bend * (1 - 2 * p), bend * (1 - 6 * bend)]
-
-
-@dataclass(frozen=True)
-class Beta(GeneralizedLinear):
-    name, support, links = "beta", Support.UNIT_INTERVAL, ("logit",)
-    predictors = (LOCATION, dispersion("phi", scale_weight=1.0))
-    dispersion_note = "precision phi"
-
-    def constant(self, y, trials):
-        return -np.log(y * (1 - y))
-
-    @np.errstate(all="ignore")
-    def derivatives(self, y, trials, eta, order, wrt=None):
-        y, eta = aligned(y, trials, eta)
-        dtype, (y, logit, log_phi) = y.dtype, doubled(y, *eta)
-        phi, table = np.exp(log_phi) + 0 * logit, {}
-        mean = softplus_series(logit)[1:]
-        rest = [special.expit(-logit), *(-term for term in mean[1:])]
-        # The sum over x = a, b and a + b of  sign * (x log base - lgamma(x)).
-        for share, base, sign in (mean, y, 1), (rest, 1 - y, 1), ([1, 0, 0, 0], 1, -1):
-            x = {key: phi * share[key.count(0)] for key in [(), *keys((0, 1), order)]}
-            outer = [x[()] * np.log(base) - special.gammaln(x[()])]
-            outer += [np.log(base) * (n == 0) - special.polygamma(n, x[()]) for n in range(order)]
-            add_to(table, compose([sign * term for term in outer], x, (0, 1)))
-        return as_derivatives(table, dtype)
-
-    def variance(self, eta, trials=None):
-        mean = self.mean(eta)
-        return mean * (1 - mean) / (1 + np.exp(eta[1]))
-
-    def draw(self, eta, trials, rng):
-        mean, phi = self.mean(eta), np.exp(eta[1])
-        return rng.beta(mean * phi, (1 - mean) * phi).clip(1e-12, 1 - 1e-12)
 
 
 @dataclass(frozen=True)
@@ -107,9 +74,9 @@ class Inflated(Family):
 
 @pytest.fixture(scope="module", autouse=True)
 def registered():
-    register(Beta), register(Inflated)
+    register(Inflated)
     yield
-    unregister(Beta), unregister(Inflated)
+    unregister(Inflated)
 
 
 Z = np.linspace(-7, 7, 281)
