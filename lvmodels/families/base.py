@@ -14,6 +14,7 @@ from lvmodels.families.calculus import Derivatives
 from lvmodels.families.declarations import LinearPredictor, Range, Role, Support
 from lvmodels.families.links import Link, link_named
 from lvmodels.families.readouts import Linear, Numerical, Readout, inverse_link
+from lvmodels.families.special import normal_quantile_within
 
 # A variance that underflows is raised to this, so that a residual stays finite.
 LEAST_VARIANCE = 1e-150
@@ -251,6 +252,10 @@ class Family(Density):
         """Whether there is a latent response, and its error is normal."""
         return self.normal
 
+    def effective_variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """The inverse of the information about `mean`: `variance`, if the score is linear in y."""
+        return self.variance(eta, trials)
+
     def averaged_variance(self, eta: Sequence[Floats], sd: Floats) -> Floats:
         """The mean of `variance` when the location is normal about ``eta[0]`` with this SD."""
         z, weight = trapezoid(_STEP, _REACH + _STEEPEST_POWER * float(np.max(sd, initial=0)))
@@ -321,6 +326,14 @@ class Family(Density):
         if kind == "pearson":
             return ((y - mean) / np.sqrt(variance))[None]
         return self._anscombe(y, mean, variance, eta)[None]
+
+    def quantile_residuals(
+        self, eta: Sequence[Floats], y: Floats, trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        """Shaped as `residuals`: the normal quantile of a random point in the step of `cdf`."""
+        upper = self.cdf(y, trials, eta)
+        lower = upper if self.continuous else self.cdf(y - 1, trials, eta)
+        return normal_quantile_within(lower, upper, rng)[None]
 
     def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
         """``(A(y) - A(mean)) / variance**(1/6)``, where A integrates ``variance**(-1/3)``."""

@@ -27,6 +27,7 @@ from lvmodels.families.declarations import (
     Support,
 )
 from lvmodels.families.readouts import Numerical, Readout, Softmax
+from lvmodels.families.special import normal_quantile_within
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,13 @@ class Unordered(Categorical):
         p = self._probability_readout().at(eta)
         chosen = np.arange(len(p)).reshape(-1, *[1] * (p.ndim - 1)) == y
         return binomial_residuals(kind, 1.0 * chosen, 1.0, p, 1 - p)
+
+    def quantile_residuals(
+        self, eta: Sequence[Floats], y: Floats, trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        p = self._probability_readout().at(eta)
+        chosen = np.equal.outer(np.arange(len(p)), y)
+        return normal_quantile_within(np.where(chosen, 1 - p, 0), np.where(chosen, 1, 1 - p), rng)
 
     def _probability_readout(self) -> Readout:
         count = self.outcomes() or 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betainc, expit, logit
+from scipy.special import betainc, expit, logit, polygamma
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
@@ -101,13 +101,11 @@ class Beta(BetaFamily):
         dtype, log_phi = y.dtype, collapsed(log_phi)
         if largest(log_phi) > np.log(LARGE):
             location, log_phi = doubled(location, log_phi)
-        mean, variables = _Mean(location), wanted(wrt, 2)
+        mean = _Mean(location)
         # By Stirling's formula the density is exp(-phi * divergence) sqrt(phi p q), but for that
         # formula's errors. No term is then much larger than their sum.
-        table = mean.through_shapes(
-            *(special.tabulated_stirling_error(log_phi + own, order) for own in mean.logs),
-            variables,
-        )
+        first, second = (special.tabulated_stirling_error(log_phi + x, order) for x in mean.logs)
+        table = mean.through_shapes(first, second, wanted(wrt, 2))
         own_errors = special.tabulated_stirling_error(log_phi, order)
         phi, skew = np.exp(log_phi), mean.q - mean.p
         above = log_y.astype(location.dtype) - mean.logs[0]
@@ -134,6 +132,9 @@ class Beta(BetaFamily):
         mean = np.average(y, weights=weight)
         share = np.average((y - mean) ** 2, weights=weight) / (mean * (1 - mean))
         return np.array([logit(mean), -logit(share) if 0 < share < 1 else 0.0])
+
+    def effective_variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        return np.exp(-2 * eta[1]) / polygamma(1, _shapes(eta)).sum(axis=0)
 
     def typical_responses(
         self, y: Floats, trials: Floats | None, rng: np.random.Generator

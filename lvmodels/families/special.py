@@ -7,7 +7,7 @@ import math
 from functools import cache
 
 import numpy as np
-from scipy.special import digamma, expit, gammaln, ndtr
+from scipy.special import digamma, expit, gammaln, ndtr, ndtri
 
 from lvmodels.arrays import Floats
 from lvmodels.families.calculus import exp_limit, largest, smallest
@@ -54,6 +54,12 @@ def normal_density(z: Floats) -> Floats:
     exponent *= -0.5
     exponent -= LOG_ROOT_TWO_PI
     return np.exp(exponent)
+
+
+def normal_quantile_within(lower: Floats, upper: Floats, rng: np.random.Generator) -> Floats:
+    """At a random probability between the two. Rounding near 1 limits it to 8.2, in both tails."""
+    least = np.finfo(float).epsneg
+    return ndtri(np.clip(lower + (upper - lower) * rng.random(upper.shape), least, 1 - least))
 
 
 def normal_tail_start(z: Floats) -> float:

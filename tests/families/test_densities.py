@@ -260,3 +260,11 @@ def test_the_distribution_function_accumulates_the_density(family, most):
     assert_allclose(change, np.exp(scipy_log_density(family, y, trials, eta)), 1e-6, 1e-10)
     assert_allclose(family.cdf(0 * y - 100, trials, eta), 0, atol=1e-12)
     assert_allclose(family.cdf(0 * y + 1000, trials, eta), 1)
+
+
+@responses
+def test_quantile_residuals_of_draws_are_standard_normal(family, most):
+    rng = np.random.default_rng(0)
+    _, trials, eta = sample(family, most, 5, rows=1000, nodes=1)
+    found = family.quantile_residuals(eta, family.draw(eta, trials, rng), trials, rng)
+    assert all(stats.kstest(own.ravel(), "norm").pvalue > 1e-4 for own in found)
