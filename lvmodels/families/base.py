@@ -83,6 +83,8 @@ class Family(Density):
     aliases: ClassVar[tuple[str, ...]] = ()  # in lower case; statsmodels' class name among them
     #: What the summary says of the dispersion.
     dispersion_note: ClassVar[str] = ""
+    #: What the summary says of the cuts.
+    cuts_note: ClassVar[str] = ""
     #: The cuts divide one latent response, so that they must increase.
     cumulative: ClassVar[bool] = False
 

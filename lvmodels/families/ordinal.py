@@ -42,7 +42,7 @@ class Ordinal(Thresholded, Categorical):
     """
 
     name, support = "ordinal", Support.ORDERED
-    cumulative = True
+    cumulative, cuts_note = True, "P(y <= k) = F(cut - predictor)"
 
     link: str = "logit"
     categories: int = 2

@@ -19,7 +19,7 @@ class PartialCredit(Categorical):
     """``log P(k) / P(k - 1) = location - cut_k``. The cuts may come in any order."""
 
     name, support, links = "partial_credit", Support.ORDERED, ("logit",)
-    dispersion_note = "adjacent categories"
+    cuts_note = "log P(k + 1) / P(k) = predictor - cut"
     log_concave = True
 
     categories: int = 2
