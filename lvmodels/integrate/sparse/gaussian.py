@@ -257,8 +257,7 @@ class CrossedGaussian(LinearMixed):
         by_effect = system.log_pivots + solution.effects**2
         loglike, parts = float(by_row.sum() + by_effect.sum()) / -2, nothing
         if by_cluster:
-            of_rows, of_effects = self._pattern.clusters
-            size = self.problem.clusters.size
+            size, (of_rows, of_effects) = self.problem.clusters.size, self._pattern.clusters
             parts = np.bincount(of_rows, by_row, size) + np.bincount(of_effects, by_effect, size)
         if not order:
             return Evaluation(loglike, parts / -2)

@@ -16,11 +16,14 @@ from scipy import sparse
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.posterior import distinct
+from lvmodels.parallel import map_blocks
 
 # Where more than this share of all cells occur, dense products are faster.
 _DENSE_FILL = 0.08
 # Columns of the dense block in one product with a sparse matrix: few enough for the cache.
 _COLUMNS = 64
+# Rows of the dense block in one thread's share of a product.
+_BAND = 300
 
 
 class Slot(NamedTuple):
@@ -38,6 +41,20 @@ class Blocks(NamedTuple):
     first: Floats  # (first's dimensions, the same, its units)
     between: Floats  # (first's dimensions, cells)
     rest: Floats  # dense
+
+
+def product(left: Any, right: Any) -> Floats:
+    """``left @ right`` as a dense matrix, a band of rows at a time."""
+    found = np.empty((left.shape[0], right.shape[1]))
+
+    def fill(start: int) -> None:
+        if sparse.issparse(right):
+            (left[start : start + _BAND] @ right).toarray(out=found[start : start + _BAND])
+        else:
+            np.matmul(left[start : start + _BAND], right, out=found[start : start + _BAND])
+
+    list(map_blocks(fill, range(0, len(found), _BAND)))
+    return found
 
 
 class Pattern:
@@ -173,18 +190,22 @@ class Pattern:
     def gram(self, left: Floats, right: Floats) -> Floats:
         """``L'R`` for two sets of values on the cells: (rest, rest)."""
         first, second = self.as_matrix(left).T, self.as_matrix(right)
-        return first @ second if self.dense else (first.tocsr() @ second).toarray()
+        return product(first if self.dense else first.tocsr(), second)
 
     def times_dense(self, between: Floats, dense: Floats) -> Floats:
         """Values on the cells times a (rest, rest) matrix, on the cells only."""
         matrix, shape = self.as_matrix(between), (len(between), self.n_units)
         if self.dense:
-            product = (matrix @ dense).reshape(*shape, self.n_rest)
-            return product[:, self.cell_unit, self.cell_effect]
+            whole = product(matrix, dense).reshape(*shape, self.n_rest)
+            return whole[:, self.cell_unit, self.cell_effect]
         found = np.empty_like(between)
-        for start, cells, units, columns in self._strips:
+
+        def fill(places: tuple[int, Ints, Ints, Ints]) -> None:
+            start, cells, units, columns = places
             strip = np.ascontiguousarray(dense[:, start : start + _COLUMNS])
             found[:, cells] = (matrix @ strip).reshape(*shape, strip.shape[1])[:, units, columns]
+
+        list(map_blocks(fill, self._strips))
         return found
 
     @cached_property

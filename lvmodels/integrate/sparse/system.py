@@ -16,7 +16,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from lvmodels.arrays import Floats
-from lvmodels.integrate.sparse.pattern import Blocks, Pattern
+from lvmodels.integrate.sparse.pattern import Blocks, Pattern, product
 
 # The entries of dense blocks that second derivatives may hold at once: 800 MB.
 _MOST_HELD = 100_000_000
@@ -169,7 +169,7 @@ class System:
         first, between, rest = pattern.products(change, weighted)
         moved = pattern.times_blocks(first, regression)
         half = pattern.gram(between - moved / 2, regression)
-        rest = self.rest_covariance @ (rest - half - half.T)
+        rest = product(self.rest_covariance, rest - half - half.T)
         first = np.einsum("abu,bcu->acu", self._first_inverse, first)
         between -= moved
         spread = pattern.times_dense(between, self.rest_covariance)
@@ -230,7 +230,7 @@ class System:
         spread = np.empty((count, count, *covariance.shape))  # C B_a' B_b
         for a, b in np.ndindex(count, count):
             gram = pattern.gram(self._regression[a : a + 1], self._regression[b : b + 1])
-            np.matmul(covariance, gram, out=spread[a, b])
+            spread[a, b] = product(covariance, gram)
         for level in rest:
             left = rows_of(spread, level).reshape(count, count, len(rest[level]), -1)
             yield pattern.level, level, left @ rows_of(covariance, level).reshape(left.shape[2:]).T
