@@ -1,11 +1,13 @@
 """Finding design columns that are linear combinations of earlier ones, and leaving them out."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.origins import centring_advice
 from lvmodels.data.columns import EVERY_ROW, Rows, representatives
 from lvmodels.data.limits import check_parameters
 from lvmodels.data.regressors import Product, Regressor, Values, factors_of
@@ -15,6 +17,10 @@ from lvmodels.data.sample import Sample
 # of units and centring; the bound on its size is the rounding in computing that.
 _OF_SPREAD = 1e-7
 _OF_SIZE = 1e-13
+# A covariate is far from zero if its SD is under this share of its size.
+_FAR = 0.01
+# A power or product that could add under this share of its size may be lost in rounding.
+_LOST = 1e-11
 _BLOCK_CELLS = 2_000_000
 
 
@@ -93,14 +99,31 @@ def _independent_on(
     values: Values, products: Sequence[Product], rows: Ints, against: Ints | None
 ) -> Bools:
     columns = _reduced(values, products, rows, against)[:, 1:]
-    # The spread of an interaction grows with its factors' distance from the origin.
-    single = np.array([len(parts) < 2 for parts in products])
-    least = _OF_SPREAD * single * np.linalg.norm(columns[1:], axis=0)
-    least += _OF_SIZE * np.linalg.norm(columns, axis=0)
+    spreads, sizes = np.linalg.norm(columns[1:], axis=0), np.linalg.norm(columns, axis=0)
+    # The spread of an interaction or a power grows with the distance from the origin.
+    single = np.array([len(parts) < 2 for parts in products]) & (spreads > _FAR * sizes)
+    least = _OF_SPREAD * single * spreads + _OF_SIZE * sizes
     diagonal = np.abs(_triangle(columns).diagonal())
     if len(diagonal) == len(products) and (diagonal > least).all():
         return np.ones(len(products), dtype=bool)
     return _sweep(columns, least)
+
+
+def _check_not_lost(values: Values, column: Regressor, rows: Rows) -> None:
+    """A column that adds nothing only because of rounding must not be dropped as aliased."""
+    share = 1.0
+    for part in (part for part in column.parts if part.coding is None):
+        own = values.matrix([(part,)], rows)
+        if own.size and np.ptp(own) and (near := own.std() / np.abs(own).max()) < _FAR:
+            # Any other function of a covariate is all but linear, and adds what a square does.
+            powers = map(int, re.findall(r"\*\*\s*([1-9]\d*)", part.factor))
+            degree = max(powers, default=1 if part.factor.isidentifier() else 2)
+            share *= (near / degree) ** degree
+    if share < _LOST:
+        raise ValueError(
+            f"The column {column.name!r} is so far from zero that floating point cannot tell it "
+            f"from a combination of earlier columns. {centring_advice(None)}"
+        )
 
 
 def _triangle(matrix: Floats) -> Floats:
@@ -170,6 +193,8 @@ class Screen:
             against = _first_alternatives(self._sample, responses) if within_sets else None
             kept = self._independent(self._sample, products, rows, against)
             for (name, regressor), stays in zip(candidates, kept[len(absorbed) :], strict=True):
+                if not stays:
+                    _check_not_lost(self._sample.values, regressor, rows)
                 self.omitted += [] if stays else [name]
                 self.aliased += [] if stays or not regressor.parts else [name]
             if self._directions and not kept.all():
