@@ -68,7 +68,9 @@ def _measure(ascent: Ascent, automatic: Integrator) -> Errors:
     """The difference from automatic rules, refined as far as it takes to tell."""
     criterion, objective, named = ascent.criterion, ascent.objective, ascent.point
     if automatic.is_expansion:
-        return compare(objective, named, differenced(ascent, automatic.finer() or automatic, named.x))
+        return compare(
+            objective, named, differenced(ascent, automatic.finer() or automatic, named.x)
+        )
     automatic, first = first_point(criterion, automatic, named.x)
 
     def measure(rule: Integrator) -> Point:

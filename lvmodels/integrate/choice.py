@@ -85,6 +85,7 @@ class Integrators:
 
     def _crossed(self, method: str = "auto") -> Integrator:
         from lvmodels.integrate.sparse.gaussian import exact_crossed
+        from lvmodels.integrate.sparse.propagation import CrossedLaplace, Propagation
 
         if method not in ("auto", "laplace"):
             raise ValueError(
@@ -92,7 +93,7 @@ class Integrators:
             )
         if exact := exact_crossed(self.problem):
             return exact
-        raise ValueError("The groups are crossed, which only Gaussian responses allow.")
+        return (Propagation if method == "auto" else CrossedLaplace)(self.problem, self._remember)
 
     def _specialised(self, convergent: bool = False) -> Integrator | None:
         problem = self.problem
