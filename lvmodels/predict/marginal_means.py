@@ -44,7 +44,8 @@ def marginal_means(
     """The mean prediction at each level of a factor, with the other covariates balanced.
 
     Other categorical columns are averaged over. Numeric columns, offsets and exposures are at their
-    means. Each item or category has its own means.
+    means. Each item or category has its own means. So ``C(age > 65)`` is taken at the mean age, as
+    in emmeans. To average over its classes, as `wald_test_terms` does, give ``at`` an age in each.
 
     Parameters
     ----------

@@ -69,9 +69,7 @@ def test_a_random_slope_and_its_cross_level_interaction_count_as_between():
     assert res.df_denom[["arm", "x", "arm:x", "flat"]].tolist() == [21] * 3 + [len(data) - 26]
 
 
-@pytest.mark.parametrize(
-    "rows", [len(FRAME), 1600]
-)  # many rows take sufficient statistics
+@pytest.mark.parametrize("rows", [len(FRAME), 1600])  # many rows take sufficient statistics
 @pytest.mark.parametrize("level", [None, "room", "school"])
 def test_frequencies_are_copies(level, rows):
     data = FRAME.iloc[np.arange(rows) % len(FRAME)].reset_index(drop=True)
