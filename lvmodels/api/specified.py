@@ -16,6 +16,7 @@ from lvmodels.design.design import Design
 from lvmodels.diagnostics import moment_matching
 from lvmodels.diagnostics.identification.verdict import model_identification
 from lvmodels.estimate.likelihood import Likelihood
+from lvmodels.estimate.origins import check_digits
 from lvmodels.inference.estimate import (
     LazyDesign,
     ShownParameters,
@@ -198,8 +199,10 @@ class SpecifiedModel(Storable, GenericLikelihoodModel):
         oblique = order and arguments.is_oblique(self._design, params)
         model = self._oblique if oblique else self
         values = model._values(params)
+        likelihood, structure = model._likelihood, model._design.problem.structure
         with threads():
-            return model._likelihood.at(values, order, by_cluster=by_cluster)
+            check_digits(structure, values, lambda near: likelihood.at(near, 0).loglike)
+            return likelihood.at(values, order, by_cluster=by_cluster)
 
     @cached_property
     def _likelihood(self) -> Likelihood:
