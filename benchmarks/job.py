@@ -68,7 +68,9 @@ def losses(data, description, reports):
         return restricted_losses(model, results, description, reports)
     names, dimensions = list(results.params.index), results.integration.dimensions
     rule = "adaptive", REFERENCE_POINTS.get(dimensions)
-    likelihood = Likelihood(model._design.problem, *(rule if rule[1] else ("qmc", REFERENCE_DRAWS)))
+    rule = rule if rule[1] else ("qmc", REFERENCE_DRAWS)
+    problem = model._design.problem
+    likelihood = Likelihood(problem, *(rule if problem.nested else ()))  # crossed: none is finer
     with threads():
         top = likelihood.at(model._values(results.params), 1)
         cov = results.cov_params().fillna(0).to_numpy()

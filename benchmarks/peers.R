@@ -14,7 +14,7 @@ peers <- list(
     package = "lme4",
     fit = function() {
       formula <- as.formula(model$formula)
-      found <- if (model$family == "gaussian") lmer(formula, frame, REML = FALSE)
+      found <- if (model$family == "gaussian") lmer(formula, frame, REML = !is.null(model$ddf))
                else glmer(formula, frame, model$family, nAGQ = as.integer(points))
       vcov(found)
       found

@@ -12,7 +12,7 @@ def glmm(data, description, points):
     # Its optional tests are left out, as we compute none.
     options = {"link": description.link, "nagq": int(points), "anova_test": "Wald"}
     if family == "gaussian":
-        options = {"reml": False, "satterthwaite": False}
+        options = dict.fromkeys(["reml", "satterthwaite"], bool(description.ddf))
     if description.options:
         options["weights"] = data["w"].to_numpy(float)
 

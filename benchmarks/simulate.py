@@ -136,3 +136,33 @@ def own_effects(seed):
     eta = rng.multivariate_normal(rng.normal(0, 0.7, 10), np.outer(sd, sd) * 0.6**lag, 1_000)
     description = OwnEffects(10, 5)
     return pd.DataFrame(rng.binomial(5, expit(eta)), columns=description.items), description
+
+
+def crossed(seed, rows, sizes, family):
+    """Each row has a person and an item at random, whose effects have the SDs 1.2 and 0.8."""
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame(rng.normal(size=(rows, 2)), columns=["x", "z"])
+    predictor = 0.5 * data["x"] - 0.5
+    for name, size, sd in zip(["person", "item"], sizes, [1.2, 0.8], strict=True):
+        data[name] = rng.integers(size, size=rows)
+        predictor += rng.normal(0, sd, size)[data[name]]
+    if family == "gaussian":
+        data["y"], ddf = rng.normal(predictor), "satterthwaite"
+    else:
+        data["y"], ddf = (rng.logistic(predictor) > 0).astype(int), None
+    return data, Mixed(["x", "z"], {"person": [], "item": []}, family, ddf=ddf)
+
+
+def subjects_by_items(seed, subjects=80, items=64):
+    """A 2 x 2 experiment in which all four effects vary by subject and by item."""
+    rng = np.random.default_rng(seed)
+    subject, item = np.indices((subjects, items)).reshape(2, -1)
+    condition = (subject + item) % 4
+    p, q = condition % 2 - 0.5, condition // 2 - 0.5
+    data = pd.DataFrame({"p": p, "q": q, "pq": p * q})
+    effects = rng.normal([0, 0.3, 0.1, 0.2], [0.7, 0.4, 0.4, 0.5], (subjects, 4))[subject]
+    effects += rng.normal(0, [0.5, 0.3, 0.3, 0.4], (items, 4))[item]
+    y = rng.normal(effects[:, 0] + (effects[:, 1:] * data).sum(axis=1))
+    slopes = {"subject": [*data], "item": [*data]}
+    description = Mixed([*data], slopes, "gaussian", ddf="satterthwaite")
+    return data.assign(y=y, subject=subject, item=item), description

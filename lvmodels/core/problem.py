@@ -194,7 +194,8 @@ class Problem:
         if not self.has_clusters:
             raise ValueError(
                 "This needs independent clusters, and the model has none: its groups are crossed, "
-                "and no grouping contains all the others."
+                "and no grouping contains all the others. If one does, such as a site, add it to "
+                "the model, as in (1 | site). Otherwise use bootstrap(), which then simulates."
             )
         return self.levels[0]
 
@@ -224,7 +225,9 @@ class Problem:
         return {level}.union(*map(self.containing, self.levels[level].parents))
 
     def units(self, section: Section, level: int) -> Ints:
-        """Each observation's unit at a level."""
+        """Each observation's unit at a level; under multiple membership, its first."""
+        if level in self.levels[-1].members:
+            return self.members(section.unit, level)[0].unit
         return self.ancestors(section.unit, section.level, level)
 
     def ancestors(self, units: Ints, level: int, outer: int) -> Ints:
