@@ -67,7 +67,8 @@ class Gamma(GeneralizedLinear):
             y, log_mean, log_shape = doubled(y, log_mean, log_shape)
         shape = np.exp(log_shape)
         kernel = np.log(y) - log_mean
-        if y.dtype == np.float32:  # the shape's rounding must cancel, or it adds up over the rows
+        if y.dtype == np.float32:
+            # The shape's rounding must cancel, or it adds up over the rows.
             curvature = shape * np.exp(kernel)
         else:  # the product may be finite when a factor is not
             curvature = np.exp(kernel + log_shape)
