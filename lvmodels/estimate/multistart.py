@@ -113,7 +113,11 @@ class Search:
         if self._is_told or self.reached or not self._prepared.problem.structure.variables:
             return None
         is_sound = (fit.converged or self._options.maxiter is not None) and not fit.boundary
-        if is_sound or not is_cheap(self._rule) or self._starts.has_one_peak():
+        if is_sound or not is_cheap(self._rule):
+            return None
+        # A lone variance that runs away has nowhere else to go.
+        is_lone = len(self._prepared.problem.structure.variables) == 1
+        if (fit.converged or is_lone) and self._starts.has_one_peak():
             return None
         best, scale = self._best(*self._affordable()), self._prepared.weight_scale
         if best is None or (best.runs_away and not fit.converged):

@@ -138,6 +138,15 @@ def test_a_search_tries_the_slopes_within_clusters(family):
     assert first[place] > 0 > next(starts.others(first, rng))[place]
 
 
+def test_a_random_slope_on_its_boundary_needs_no_search():
+    data = opposed_slopes(between_slope=0).assign(y=lambda d: d.eta + d.z, t=[-1, 0, 1] * 100)
+    data["y"] -= data.t * (data.y * data.t).groupby(data.g).transform("sum") / 2
+    model = mixed("y ~ x + (t | g)", data)
+    res = model.fit()
+    assert len(res.on_boundary) and "Starts" not in str(res.summary())
+    assert res.params.to_numpy() == pytest.approx(model.fit(starts=12).params, abs=1e-3)
+
+
 def test_a_boundary_with_one_peak_needs_no_search():
     data = opposed_slopes().assign(y=lambda d: d.z - d.groupby("g").z.transform("mean"))
     res = mixed("y ~ 1 + (1 | g)", data).fit(reml=False)

@@ -35,6 +35,8 @@ _LEAST_SPREAD = 0.3
 _ROWS = 2000
 # Random effects so large that slopes come from within units, and so small that they are pooled.
 _OTHER_EFFECTS = (4.0, 0.1)
+# With more random coefficients, a profile of their common size says too little of other maxima.
+_MOST_PROFILED = 2
 
 
 def nearest_feasible(
@@ -133,9 +135,13 @@ class Starts:
         return 0.0 if self._guess is None else self._guess.rivalry()
 
     def has_one_peak(self) -> bool:
-        """Whether the model's only latent variable has a profile, and that shows no second peak."""
-        is_alone = len(self._roles.structure.variables) == len(self._fits) == 1
-        return is_alone and [profile.in_doubt for profile in self._profiles] == [False]
+        """Whether profiles cover the whole latent part, and show no sign of a second peak."""
+        structure = self._roles.structure
+        levels = {variable.level for variable in structure.variables}
+        is_plain = len(self._fits) == 1 and not structure.of_kind(Kind.LOADING).any()
+        if not is_plain or structure.residual or len(structure.variables) > _MOST_PROFILED:
+            return False
+        return [profile.in_doubt for profile in self._profiles] == [False] * len(levels)
 
     def others(self, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
         """Without end, and the likeliest to find another maximum first."""
