@@ -121,7 +121,7 @@ def _profile(
             return Peak(effect, {fit: {0: change, 1: np.log(sigma)}})
         return Peak(effect * spread, {fit: {0: change}})
 
-    places = list(max(lows, key=len))
+    places = max(lows, key=len).tolist()
     if not (in_doubt or is_exact):
         # Hausman's statistic: how much worse the slopes at the peak fit within the units.
         pooled = slopes(lows[0][0])
