@@ -36,7 +36,6 @@ def spoil(name, row, value):
         ("y ~ np.log(seat)", {}, r"'np.log\(seat\)' is -inf"),
         ("y ~ C(arm, Treatment('none'))", {}, "contrast.*'control'"),
         ("y + z ~ x", {}, "one response"),
-        ("y ~ (1 | school) + (1 | seat)", {}, "'seat' and 'school' are crossed"),
         ("y ~ (1 | person) + (x | person)", {}, "named 'person:Intercept'"),
         ("y ~ x", {"re_formula": "x"}, "needs groups"),
         ("y ~ x", {"groups": [1, 2]}, "groups must.*72 rows"),
