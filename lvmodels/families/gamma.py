@@ -67,11 +67,9 @@ class Gamma(GeneralizedLinear):
             y, log_mean, log_shape = doubled(y, log_mean, log_shape)
         shape = np.exp(log_shape)
         kernel = np.log(y) - log_mean
-        if y.dtype == np.float32:
-            # The shape's rounding must cancel, or it adds up over the rows.
-            curvature = shape * np.exp(kernel)
-        else:  # the product may be finite when a factor is not
-            curvature = np.exp(kernel + log_shape)
+        # In single precision the shape's rounding must cancel, or it adds up over the rows. In
+        # double, the product may be finite when a factor is not.
+        curvature = shape * np.exp(kernel) if y.dtype == np.float32 else np.exp(kernel + log_shape)
         slope = shape * np.expm1(kernel) if peaked else curvature - shape
         kernel *= shape
         kernel -= slope
