@@ -12,7 +12,7 @@ from lvmodels import storage
 from lvmodels.api import saving
 from lvmodels.api.delegation import attribute, method, unavailable
 from lvmodels.core.structure import Kind
-from lvmodels.diagnostics import comparison, goodness, moment_matching
+from lvmodels.diagnostics import comparison, goodness, moment_matching, response_checks
 from lvmodels.diagnostics.identification import verdict
 from lvmodels.estimate.fit import Integration
 from lvmodels.factor import item_response, plots, rotated
@@ -230,6 +230,8 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     resid_pearson = attribute(predictions.resid_pearson)
     resid_deviance = attribute(predictions.resid_deviance)
     resid_anscombe = attribute(predictions.resid_anscombe)
+    check_responses = method(response_checks.check_responses)
+    plot_diagnostics = method(response_checks.plot_diagnostics)
     get_margeff = method(margins.get_margeff)
     marginal_means = method(means.marginal_means)
     plot_prediction = method(curves.plot_prediction)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.core.simulation import fresh_seed
 from lvmodels.data.dataset import as_frame
 from lvmodels.design.design import Design
 from lvmodels.families import Support
@@ -17,6 +18,7 @@ from lvmodels.inference.wald import DeltaMethod, Wald, estimate_table
 from lvmodels.integrate.posterior import Target
 from lvmodels.parallel import threads
 from lvmodels.predict.conditioning import Conditioning
+from lvmodels.predict.drawn import one_draw
 from lvmodels.predict.prior import PriorAverage
 from lvmodels.predict.rows import (
     Output,
@@ -27,7 +29,7 @@ from lvmodels.predict.rows import (
     rows_to_predict,
 )
 from lvmodels.predict.spread import normal_variances, posterior_spread, widened
-from lvmodels.spec.options import check_choice
+from lvmodels.spec.options import check_choice, check_rng
 
 # Below these sizes, posterior averages are held to an absolute error.
 _MEAN_FLOOR, _RESIDUAL_FLOOR = 0.02, 1.0
@@ -291,22 +293,31 @@ def _with_errors(estimate: Estimate, output: Output, prior: PriorAverage) -> Wal
 # ---- Residuals
 
 
-def get_residuals(estimate: Estimate, kind: str = "response", latent: Any = "posterior") -> Any:
+def get_residuals(
+    estimate: Estimate, kind: str = "response", latent: Any = "posterior", *, rng: Any = None
+) -> Any:
     """Residuals of the fitted responses, laid out as `fittedvalues`.
 
     Parameters
     ----------
-    kind : {"response", "pearson", "deviance", "anscombe"}
+    kind : {"response", "pearson", "deviance", "anscombe", "quantile"}
         All but the first are divided by the dispersion, so that their variance is near 1.
-        Each unordered category is taken as a binary response.
+        Each unordered category is taken as a binary response. Quantile residuals are randomised,
+        and under the model they are independent and standard normal.
     latent : {"posterior", "zero", "marginal"} or DataFrame
-        As for `predict`. The residual itself is averaged over the posterior, as in gllapred.
-        ``"marginal"`` serves only ``kind="response"``.
+        As for `predict`. The residual itself is averaged over the posterior, as in gllapred;
+        a quantile residual is taken at one draw from it. ``"marginal"`` serves only
+        ``kind="response"``.
+    rng : int or numpy.random.Generator, optional
+        For quantile residuals.
     """
-    check_choice("kind", kind, "response", "pearson", "deviance", "anscombe")
+    check_choice("kind", kind, "response", "pearson", "deviance", "anscombe", "quantile")
+    check_rng(rng)
     design, posterior = estimate.fitted_design(), is_posterior(latent)
     with threads():
         rows = PriorRows(estimate, None, "mean", "marginal" if posterior else latent, design)
+        if kind == "quantile":
+            return rows.table.labelled(_quantile_residuals(estimate, rows, posterior, rng))
         means = _fitted_means(estimate) if posterior else rows.means()
         raw = [
             output.readout.observed(prior.section.y, prior.section.trials) - mean
@@ -317,7 +328,8 @@ def get_residuals(estimate: Estimate, kind: str = "response", latent: Any = "pos
         if posterior:
             found = _posterior_residuals(estimate, rows, kind)
         else:
-            found = [_residuals_at_point(rows, prior, kind) for prior in rows.priors]
+            points = [(prior.section, _point(rows, prior, kind)) for prior in rows.priors]
+            found = [own.family.residuals(kind, eta, own.y, own.trials) for own, eta in points]
     for output, own, difference in zip(rows.table.outputs, found, raw, strict=True):
         # The sign of an ordered response's deviance depends on its categories' scores.
         if kind == "deviance" and output.response.family.support is Support.ORDERED:
@@ -362,12 +374,23 @@ def _posterior_residuals(estimate: Estimate, rows: PriorRows, kind: str) -> list
     return Conditioning(design, design, True).averages(estimate.values, targets)
 
 
-def _residuals_at_point(rows: PriorRows, prior: PriorAverage, kind: str) -> Floats:
+def _quantile_residuals(
+    estimate: Estimate, rows: PriorRows, posterior: bool, seed: Any
+) -> Iterator[Floats]:
+    rng = np.random.default_rng(fresh_seed(seed))
+    drawn = one_draw(rows.table.design.problem, estimate.values, rng) if posterior else None
+    for output, prior in rows:
+        eta = drawn[output.section] if drawn else _point(rows, prior, "quantile")
+        section = prior.section
+        yield section.family.quantile_residuals(eta, section.y, section.trials, rng)
+
+
+def _point(rows: PriorRows, prior: PriorAverage, kind: str) -> list[Floats]:
+    """Each observation's predictors, where no latent variable is left to average over."""
     eta = prior.predictors(slice(None), rows.part.matrices)
     if rows.part.random and eta[:, 1 + rows.part.known :].any():
         raise ValueError(
             f"kind={kind!r} needs latent='posterior', latent='zero' or a value for every "
             "latent variable. Other choices of latent have only kind='response'."
         )
-    section, eta = prior.section, prior.by_observation(eta[:, 0])
-    return section.family.residuals(kind, list(eta), section.y, section.trials)
+    return list(prior.by_observation(eta[:, 0]))
