@@ -113,7 +113,8 @@ def read_sample(
     if outline is None:
         for grouping in named.values():
             for name in grouping.columns:
-                check_labels(dataset, (name,), selection.used[dataset.complete([name])[rows]])
+                own = selection.used[dataset.complete([name])[rows]] if grouping.members else rows
+                check_labels(dataset, (name,), own)
         outline = _outline(parsed, responses, named)
         if parsed.residual:
             units = named[parsed.subjects].units

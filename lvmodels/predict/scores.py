@@ -337,6 +337,8 @@ def _fitted_weights(estimate: Estimate, level: int) -> Floats:
     weights = unit_weights(fitted.problem, level)
     if scored is fitted:
         return weights
+    if fitted.groupings[level].members:
+        return 1.0 * scored.groupings[level].labels.isin(fitted.groupings[level].labels)
     units = scored.groupings[level].units[np.searchsorted(scored.used, fitted.used)]
     spread = np.zeros(scored.problem.levels[level].size)
     spread[units] = weights[fitted.groupings[level].units]

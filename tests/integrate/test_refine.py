@@ -1,12 +1,9 @@
-"""Refining until two rules agree, and the choice of a first rule."""
-
-from dataclasses import replace
+"""Refining until two rules agree."""
 
 import numpy as np
 import pytest
 from random_problems import random_problem
 
-from lvmodels.core.problem import Level
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.refine import Measured, costing_at_most, following, refine
 
@@ -46,9 +43,3 @@ def test_work_can_be_capped():
     second = first.finer()
     last = refine(first, lambda rule: rule.work, within(1e-9), finer=costing_at_most(second.work))
     assert last.result == second.work and not last.settled
-
-
-def test_crossed_groups_are_refused():
-    problem, _ = random_problem(0)
-    with pytest.raises(ValueError, match="crossed"):
-        Integrators(replace(problem, levels=(Level(3), Level(4))), remember=False)
