@@ -149,7 +149,7 @@ def _roles(problem: Problem, level: int) -> Ints:
     at_level = np.array([variable.level == level for variable in structure.variables] + [False])
     is_effect = np.append(structure.of_kind(Kind.FIXED, Kind.CUT), False)
     for section in problem.sections:
-        if is_membership(section) or level not in problem.containing(section.level):
+        if is_membership(section) or level > section.level:
             continue
         terms, units = section.terms, problem.units(section, level)
         random = terms.column[at_level[terms.variable] & (terms.parameter < 0)]
