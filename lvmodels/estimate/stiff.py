@@ -15,6 +15,7 @@ from lvmodels.core.roles import dispersion_units
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.ascent import NEGLIGIBLE_IF_SMOOTH, Ascent
 from lvmodels.estimate.criterion import Criterion, Term
+from lvmodels.estimate.fit import USUAL_STEPS
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Objective
 from lvmodels.integrate.integrator import Integrator
@@ -65,7 +66,9 @@ class _ByDifferences(Term):
 
 def sharpened(ascent: Ascent) -> Ascent:
     """The same ascent unless it is stiff; then one at the maximum, with accurate information."""
-    if not (ascent.rule.exact and ascent.steps_left and _is_stiff(ascent)):
+    # A Hessian that is all rounding can spend the usual steps; a lower limit is the user's.
+    may_step = ascent.steps_left or ascent.climber.steps >= USUAL_STEPS
+    if not (ascent.rule.exact and may_step and _is_stiff(ascent)):
         return ascent
     terms = ascent.criterion.terms
     for _ in range(_ROUNDS):

@@ -186,7 +186,7 @@ def test_tiny_sigma_leaves_a_regression_of_cluster_means(ratio, mean, reml):
 
 @pytest.mark.parametrize(
     "kind, reml",
-    [*product(["slopes", "levels"], [False, True]), ("factors", False)],
+    [*product(["slopes", "levels"], [False, True]), ("factors", False), ("exploratory", False)],
 )
 def test_tiny_sigma_gives_the_errors_of_a_small_one(frame, kind, reml):
     rng = np.random.default_rng(1)
