@@ -114,6 +114,15 @@ def test_slopes_on_seconds_predict_though_their_correlation_rounds_to_one(frame)
     near, far = (mixed("y ~ t + (t | g)", frame.assign(t=frame.t + k)).fit() for k in (0, 1.7e9))
     assert not list(far.on_boundary)
     assert far.fittedvalues.to_numpy() == approx(near.fittedvalues.to_numpy(), abs=1e-4)
+    with pytest.raises(ValueError, match="more digits of corr"):
+        far.model.loglike(far.params)
+
+
+def test_a_quartic_in_years(frame):
+    formula = "y ~ t + I(t**2) + I(t**3) + I(t**4)"
+    far = mixed(formula, frame.assign(t=frame.t + 2000)).fit()
+    expected = np.polyval(np.polyfit(frame.t, frame.y, 4), frame.t)
+    assert far.fittedvalues.to_numpy() == approx(expected, abs=1e-3)
 
 
 def test_squares_and_scale_in_years(frame):
@@ -144,6 +153,7 @@ def test_a_scale_without_a_constant_in_years(frame):
         ("y ~ t", {"scale": "t"}),
         ("o ~ x", {"scale": "t", "family": "ordinal"}),
         ("y ~ t + (t || g)", {}),
+        ("y ~ t + I(t**2)", {}),
         ("y ~ t + (t || g)", {"structural": "g:t ~ g:Intercept"}),
     ],
 )

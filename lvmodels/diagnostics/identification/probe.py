@@ -24,6 +24,8 @@ _OBSERVATIONS_PER_UNIT, _UNITS_PER_UNIT, _MOST_TRIALS = 24, 8, 40
 _FELLOWS = 3
 # A predictor with more ordinary covariates than the first keeps as many mixtures as the second.
 _MANY_COLUMNS, _MIXTURES = 30, 3
+# Of more sections than this that are alike, about `_MANY_COLUMNS` are tried first.
+_MANY_SECTIONS = 100
 # Of a column's length, a smaller share is rounding.
 _NO_SHARE = 1e-6
 
@@ -35,10 +37,7 @@ def narrowed(problem: Problem, rng: np.random.Generator) -> tuple[Problem, Bools
     parameters: all in proportion, or so as to cancel another column. Random mixtures of the
     covariates keep the first possible, and the other columns' projections on them the second.
     """
-    structure, old = problem.structure, problem.structure.restrictions
-    count = len(structure.parameters)
-    ordinary = structure.of_kind(Kind.FIXED) & ~old.matrix.any(axis=0)
-    ordinary &= np.bincount(problem.terms.parameter + 1, minlength=count + 1)[1:] == 1
+    ordinary, count = _ordinary(problem), len(problem.structure.parameters)
     stands_for, sections = np.eye(count, dtype=bool), []
     for section in problem.sections:
         shares_columns = sum(p.design.shape[1] for p in section.predictors) > section.n_columns
@@ -48,14 +47,48 @@ def narrowed(problem: Problem, rng: np.random.Generator) -> tuple[Problem, Bools
             for place in range(len(section.predictors)):
                 section = _narrowed_predictor(section, place, ordinary, stands_for, rng)
         sections.append(section)
-    spare = np.flatnonzero(~stands_for.any(axis=0))
+    return _without(problem, sections, ~stands_for.any(axis=0)), stands_for
+
+
+def some_sections(problem: Problem) -> Problem | None:
+    """The problem without most of the sections that add only ordinary coefficients, if many do.
+
+    A factor with thousands of levels has a section for each. Full rank here is full rank there.
+    """
+    if len(problem.sections) <= _MANY_SECTIONS:
+        return None
+    count = len(problem.structure.parameters)
+    own = [np.unique(one.terms.parameter[one.terms.parameter >= 0]) for one in problem.sections]
+    shared = np.bincount(np.concatenate(own), minlength=count) > 1
+    plain = _ordinary(problem) & ~np.isin(
+        np.arange(count), problem.terms.parameter[problem.terms.variable >= 0]
+    )
+    alike = [k for k, used in enumerate(own) if plain[used].any() and (plain | shared)[used].all()]
+    if len(alike) <= _MANY_SECTIONS:
+        return None
+    dropped = set(alike) - set(alike[:: len(alike) // _MANY_COLUMNS])
+    spare = plain & np.isin(np.arange(count), np.concatenate([own[k] for k in dropped]))
+    kept = [one for k, one in enumerate(problem.sections) if k not in dropped]
+    return _without(problem, kept, spare)
+
+
+def _ordinary(problem: Problem) -> Bools:
+    """The unconstrained coefficients of one column."""
+    structure = problem.structure
+    uses = np.bincount(problem.terms.parameter + 1, minlength=len(structure.parameters) + 1)[1:]
+    return structure.of_kind(Kind.FIXED) & ~structure.restrictions.matrix.any(axis=0) & (uses == 1)
+
+
+def _without(problem: Problem, sections: list[Section], unused: Bools) -> Problem:
+    """The problem of these sections, with the parameters that they do not use fixed."""
+    old, spare = problem.structure.restrictions, np.flatnonzero(unused)
     restrictions = Restrictions(
-        np.vstack([old.matrix, np.equal.outer(spare, np.arange(count))]),
+        np.vstack([old.matrix, np.equal.outer(spare, np.arange(len(unused)))]),
         np.append(old.constants, np.zeros(len(spare))),
         np.append(old.pivots, spare),
     )
-    structure = replace(structure, restrictions=restrictions)
-    return replace(problem, structure=structure, sections=tuple(sections)), stands_for
+    structure = replace(problem.structure, restrictions=restrictions)
+    return replace(problem, structure=structure, sections=tuple(sections))
 
 
 def _narrowed_predictor(

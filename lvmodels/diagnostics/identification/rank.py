@@ -27,7 +27,7 @@ from lvmodels.core.roles import Roles, column_sizes
 from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.core.structure import Kind, arrow_table
 from lvmodels.core.weights import unit_weights, weight_scale
-from lvmodels.diagnostics.identification.probe import narrowed, probe_design
+from lvmodels.diagnostics.identification.probe import narrowed, probe_design, some_sections
 from lvmodels.diagnostics.identification.separation import bounded_parameters
 from lvmodels.diagnostics.identification.uncertainty import WIDE, eigenvalues_exceed, unit_rows
 from lvmodels.estimate.fit import Fit
@@ -110,6 +110,14 @@ def _clusters(problem: Problem) -> float:
 
 def generic_rank(problem: Problem) -> Rank:
     """The same every time."""
+    if problem.nested and (part := some_sections(problem)):
+        rank = _narrowed_rank(part)
+        if not rank.deficiency and rank.information.min() > _LEAST_SHARE:
+            return rank
+    return _narrowed_rank(problem)
+
+
+def _narrowed_rank(problem: Problem) -> Rank:
     narrow, stands_for = narrowed(recentre(problem).problem, np.random.default_rng(0))
     rank = _confirmed_rank(narrow)
     # A parameter moves with any that stands for it. Of those, the one that stands for fewest leads.

@@ -384,6 +384,6 @@ def _printed_eigenvalues(information: Floats, jacobian: Floats, flat: Floats) ->
     moved, sizes, _ = np.linalg.svd(jacobian @ flat, full_matrices=False)
     moved = moved[:, sizes > _NO_MOVEMENT * np.linalg.norm(moved.T @ jacobian, axis=1)]
     spreads = np.linalg.svd(root - moved @ (moved.T @ root), compute_uv=False)
-    with np.errstate(divide="ignore"):
+    with np.errstate(divide="ignore", over="ignore"):
         eigenvalues = spreads[: len(jacobian) - moved.shape[1]][::-1] ** -2.0
     return np.append(eigenvalues, np.zeros(moved.shape[1]))

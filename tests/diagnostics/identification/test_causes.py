@@ -98,6 +98,18 @@ def test_a_runaway_loading_is_held_along_with_its_free_sd(alarmed):
     assert cured.llf == pytest.approx(np.log(chances).sum(), abs=0.05)
 
 
+@pytest.mark.parametrize("structural, lost", [(None, 0), ("f ~ 1", 1)])
+def test_a_few_sections_stand_for_many(rng, structural, lost):
+    data, _ = answers(rng, 30, "binomial", [110])
+    trait = lv.Latent("f", groups="id")
+    options = {"items": list(data), "factors": {}, "family": "binomial", "latent": [trait]}
+    model = lv.FactorModel.from_formula(
+        "~ 1", data.assign(id=range(30)), structural=structural, **options
+    )
+    report = model.identification()
+    assert report.k_params - report.rank == lost
+
+
 def test_a_weak_anchor_is_noted(rng):
     data, factors = answers(rng, 400, "gaussian", [5])
 
