@@ -13,6 +13,7 @@ from lvmodels.api.results import LatentResults, MCEMResults
 from lvmodels.diagnostics.comparison import compare
 from lvmodels.diagnostics.equivalence import equivalence
 from lvmodels.exceptions import IdentificationWarning
+from lvmodels.factor.parallel_analysis import parallel_analysis
 from lvmodels.spec.spec import Latent
 
 __version__ = "0.1.0"
@@ -31,4 +32,5 @@ __all__ = [
     "compare",
     "datasets",
     "equivalence",
+    "parallel_analysis",
 ]

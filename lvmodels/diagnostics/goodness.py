@@ -1,30 +1,32 @@
 """Tests of a model against the saturated one, for categorical and for Gaussian responses."""
 
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc, chndtr, chndtrinc
 
 from lvmodels.core.problem import Level, Problem, Section
+from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
+from lvmodels.diagnostics.covariance_fit import CovarianceFit
 from lvmodels.diagnostics.design_effects import Sandwich, effect_by_difference
+from lvmodels.diagnostics.fit_indices import FitTest, root_mean_square, tests_report, upper_tail
 from lvmodels.diagnostics.identification.verdict import identified_rank
-from lvmodels.diagnostics.latent_responses import LatentResponses
 from lvmodels.diagnostics.observations import Observations
-from lvmodels.display.tables import Report, Table, number
+from lvmodels.display.tables import Report
 from lvmodels.estimate.fit import Fit
 from lvmodels.estimate.likelihood import Likelihood
+from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate, cached
-from lvmodels.inference.wald import critical_value
 from lvmodels.integrate.integrator import Evaluation
 from lvmodels.parallel import threads
+from lvmodels.text import label_text
 
 if TYPE_CHECKING:
     from lvmodels.diagnostics.limited_information import LimitedInformation
+    from lvmodels.diagnostics.pair_fit import PairFit
     from lvmodels.diagnostics.patterns import PatternList, Patterns
 
 # With fewer clusters for each cell, the chi-square distribution is a poor guide to G2.
@@ -47,7 +49,8 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     GoodnessOfFit
         ``g2``, ``pearson``, ``df``, ``pvalue`` and the ``table`` of observed and expected
         counts; for ``sparse`` tables, the limited-information ``m2`` with ``m2_df``,
-        ``m2_pvalue`` and ``rmsea``. Printing it shows the tests.
+        ``m2_pvalue``, ``rmsea``, ``cfi``, ``tli``, ``srmr`` and ``residuals``. Printing it
+        shows the tests.
     CovarianceFit
         For Gaussian items: the chi-square ``g2``, ``df``, ``pvalue``, ``rmsea``, ``cfi``,
         ``tli``, ``srmr`` and ``residuals``.
@@ -95,6 +98,11 @@ def replicated_g2(estimate: Estimate) -> float:
 
 def why_no_patterns(problem: Problem) -> str | None:
     """Why a problem has no table of patterns, if it has none."""
+    if not problem.nested:
+        return (
+            "Patterns are counted over clusters of nested groups, and these groups are crossed. "
+            "Use compare_lr_test against a larger model, or inspect the residuals."
+        )
     for section in problem.sections:
         if not section.family.categorical:
             return (
@@ -142,68 +150,7 @@ def _g2(patterns: "Patterns", fit: Fit) -> float:
     return max(0.0, 2 * (patterns.saturated - loglike))
 
 
-class _FitTest(ABC):
-    """What the two kinds of test share: the RMSEA and the report."""
-
-    _sandwich: Sandwich | None
-
-    @property
-    def rmsea(self) -> float:
-        """The root mean square error of approximation; from `m2` for categorical responses."""
-        statistic, df, _ = self._rmsea_basis
-        return self._rmsea_at(statistic - df)
-
-    def rmsea_conf_int(self, alpha: float = 0.1) -> tuple[float, float]:
-        """An interval for `rmsea`; 90% is the custom."""
-        critical_value(alpha)  # refuses an impossible alpha
-        statistic, df, _ = self._rmsea_basis
-        low, high = (
-            chndtrinc(statistic, df, tail) if chndtr(statistic, df, 0) > tail else 0
-            for tail in (1 - alpha / 2, alpha / 2)
-        )
-        return self._rmsea_at(low), self._rmsea_at(high)
-
-    @abstractmethod
-    def summary(self) -> Report: ...
-
-    def __repr__(self) -> str:
-        return self.summary().as_text()
-
-    @property
-    @abstractmethod
-    def _rmsea_basis(self) -> tuple[float, int, float]:
-        """A chi-square statistic, its degrees of freedom and the effective sample size."""
-
-    def _rmsea_at(self, noncentrality: float) -> float:
-        _, df, size = self._rmsea_basis
-        return float(np.sqrt(max(noncentrality, 0) / (df * size))) if min(df, size) > 0 else np.nan
-
-    def _scaling_notes(self, statistics: str, scaling: float) -> list[str]:
-        if self._sandwich is None:
-            return []
-        return [
-            f"{statistics} divided by a design effect of {scaling:.3f}, from the sandwich over "
-            f"{self._sandwich.description}."
-        ]
-
-    def _rmsea_note(self) -> str:
-        low, high = self.rmsea_conf_int()
-        return f"RMSEA {self.rmsea:.3f} (90% interval {low:.3f} to {high:.3f})."
-
-
-def _upper_tail(statistic: float, df: float) -> float:
-    return float(chdtrc(float(df), statistic)) if df > 0 else np.nan
-
-
-def _report(tests: dict[str, tuple[float, float]], notes: list[str]) -> Report:
-    rows = [
-        [name, number(round(statistic, 3), 3), f"{df:.6g}", number(_upper_tail(statistic, df))]
-        for name, (statistic, df) in tests.items()
-    ]
-    return Report([Table("Goodness of fit", rows, ["statistic", "df", "p-value"])], notes)
-
-
-class GoodnessOfFit(_FitTest):
+class GoodnessOfFit(FitTest):
     """Observed against expected response patterns. See `LatentResults.gof`."""
 
     def __init__(
@@ -254,12 +201,12 @@ class GoodnessOfFit(_FitTest):
     @property
     def pvalue(self) -> float:
         """The p-value of `g2`; NaN without degrees of freedom. It is unreliable if `sparse`."""
-        return _upper_tail(self.g2, self.df)
+        return upper_tail(self.g2, self.df)
 
     @property
     def pearson_pvalue(self) -> float:
         """The p-value of `pearson`."""
-        return _upper_tail(self.pearson, self.df)
+        return upper_tail(self.pearson, self.df)
 
     @property
     def sparse(self) -> bool:
@@ -292,7 +239,32 @@ class GoodnessOfFit(_FitTest):
     @property
     def m2_pvalue(self) -> float:
         """The p-value of `m2`; NaN without degrees of freedom."""
-        return _upper_tail(self.m2, self.m2_df)
+        return upper_tail(self.m2, self.m2_df)
+
+    @cached_property
+    def residuals(self) -> pd.DataFrame:
+        """Observed less implied correlations of the items' codes, among those who answered both.
+
+        An unordered item has an indicator for each category after the first.
+        """
+        observations, labels = self._observations, []
+        responses = {
+            item: observations.design.responses[part.response]
+            for part in observations.parts
+            for item in np.unique(observations.items(part))
+        }
+        for item, score in self._pairs.keys:
+            label, response = observations.labels[item], responses[item]
+            if response.family.support is Support.UNORDERED:
+                label += f"[{label_text(response.categories[1 + score])}]"
+            labels.append(label)
+        return pd.DataFrame(self._pairs.residuals, labels, labels, copy=True)
+
+    @property
+    def srmr(self) -> float:
+        """The root mean square of `residuals` below the diagonal."""
+        residuals = self._pairs.residuals
+        return root_mean_square(residuals[np.tril_indices(len(residuals), -1)])
 
     @property
     def notes(self) -> list[str]:
@@ -317,19 +289,20 @@ class GoodnessOfFit(_FitTest):
         return notes
 
     def summary(self) -> Report:
-        """The tests with their notes."""
+        """The tests with their notes; M2 comes first if the table is `sparse`."""
         tests, notes = {"G2": (self.g2, self.df), "Pearson": (self.pearson, self.df)}, self.notes
         try:
-            tests["M2"] = self.m2, self.m2_df
-            notes += self._limited_notes()
+            limited, its_notes = {"M2": (self.m2, self.m2_df)}, self._limited_notes()
         except ValueError as error:
-            notes.append(str(error))
-        return _report(tests, notes)
+            return tests_report(tests, [*notes, str(error)])
+        if self.sparse and self.m2_df:
+            return tests_report(limited | tests, its_notes + notes)
+        return tests_report(tests | limited, notes + its_notes)
 
     def _limited_notes(self) -> list[str]:
         if not self.m2_df:
             return ["The parameters can reproduce all margins, so M2 tests nothing."]
-        notes = [*self._scaling_notes("M2 is", self._limited.scaling), self._rmsea_note()]
+        notes = [*self._scaling_notes("M2 is", self._limited.scaling), *self._index_notes()]
         if self._limited.pooled:
             notes.append("M2 sums its margins over subjects with different covariates.")
         if self._limited.error > self._limited.tolerance:
@@ -341,6 +314,18 @@ class GoodnessOfFit(_FitTest):
         from lvmodels.diagnostics.limited_information import limited_information
 
         return limited_information(self._observations, self._fit.values, self._rank, self._sandwich)
+
+    @cached_property
+    def _pairs(self) -> "PairFit":
+        from lvmodels.diagnostics.pair_fit import pair_fit
+
+        weight = unit_weights(self._observations.problem, 0)
+        return pair_fit(list(self._limited.pairs), weight, self._sandwich)
+
+    @property
+    def _misfits(self) -> tuple[tuple[float, int], tuple[float, int]]:
+        pairs, misfit = self._pairs, self._limited.scaling * (self.m2 - self.m2_df)
+        return (misfit, self.m2_df), (pairs.baseline - pairs.baseline_mean, pairs.baseline_df)
 
     @property
     def _rmsea_basis(self) -> tuple[float, int, float]:
@@ -394,101 +379,3 @@ class GoodnessOfFit(_FitTest):
 
 def _whole(count: float) -> float:
     return int(count) if count < 2**53 else count
-
-
-class CovarianceFit(_FitTest):
-    """Implied against observed means and covariances. See `LatentResults.gof`.
-
-    Attributes
-    ----------
-    g2 : float
-        The chi-square statistic: twice the shortfall in log-likelihood from the saturated model,
-        in which each item has its own regression on every covariate and covariances are free.
-    df : int
-        The saturated model's parameters less the identified ones of this model.
-    scaling : float
-        The design effect by which ``g2`` has been divided; 1 without a sandwich.
-    residuals : DataFrame
-        The saturated model's covariances less this model's, divided by the saturated model's SDs.
-        Both are conditional on the covariates.
-    """
-
-    def __init__(
-        self, design: Design, fit: Fit, rank: int, sandwich: Sandwich | None = None
-    ) -> None:
-        from lvmodels.diagnostics.saturated_normal import GaussianItems
-
-        answers = GaussianItems(design)
-        saturated, baseline = answers.saturated(), answers.independent()
-        self.df, self._sandwich = saturated.k_params - rank, sandwich
-        self._baseline_df = saturated.k_params - baseline.k_params
-        self.scaling = baseline_scaling = 1.0
-        if sandwich is not None:
-            every, count = saturated.summed_effects(sandwich), saturated.k_params
-            self.scaling = effect_by_difference(every, sandwich.model_effects, self.df, count)
-            baseline_scaling = effect_by_difference(
-                every, baseline.summed_effects(sandwich), self._baseline_df, count
-            )
-        self.g2 = max(0.0, 2 * (saturated.loglike - fit.loglike)) / self.scaling
-        # By how much the unscaled statistics exceed their means in a true model.
-        self._misfit = self.scaling * (self.g2 - self.df)
-        self._baseline_misfit = (
-            2 * (saturated.loglike - baseline.loglike) - baseline_scaling * self._baseline_df
-        )
-        self._size, self._incomplete = float(answers.weight.sum()), not answers.seen.all()
-
-        responses = LatentResponses(Observations(design))
-        _, (parts,), ((sd,),) = responses.at(fit.values)
-        implied = responses.correlations(parts, together=True)[0] * np.outer(sd, sd)
-        unit = np.sqrt(np.diag(saturated.cov))
-        self.residuals = pd.DataFrame(
-            (saturated.cov - implied) / np.outer(unit, unit), responses.labels, responses.labels
-        )
-
-    @property
-    def pvalue(self) -> float:
-        """Of `g2`; NaN without degrees of freedom."""
-        return _upper_tail(self.g2, self.df)
-
-    @property
-    def cfi(self) -> float:
-        """The comparative fit index, against items unrelated to each other and to covariates."""
-        misfit = max(self._misfit, 0)
-        return 1 - misfit / max(self._baseline_misfit, misfit) if misfit else 1.0
-
-    @property
-    def tli(self) -> float:
-        """The Tucker-Lewis index, against the same baseline; NaN without degrees of freedom."""
-        if min(self.df, self._baseline_df) <= 0:
-            return np.nan
-        return 1 - (self._misfit / self.df) / (self._baseline_misfit / self._baseline_df)
-
-    @property
-    def srmr(self) -> float:
-        """The root mean square of `residuals`, on and below the diagonal."""
-        below = self.residuals.to_numpy()[np.tril_indices(len(self.residuals))]
-        return float(np.sqrt(np.nanmean(below**2)))
-
-    @property
-    def notes(self) -> list[str]:
-        """What to bear in mind when reading `pvalue`."""
-        if self.df <= 0:
-            return [
-                "The model has a parameter for every mean and covariance, so nothing is tested."
-            ]
-        missing = ", and the missing answers to be missing at random" * self._incomplete
-        taken = "normal" if self._sandwich is None else "of any distribution"
-        scaled = self._scaling_notes("The chi-square is", self.scaling)
-        return [*scaled, f"The test takes the items to be {taken}{missing}."]
-
-    def summary(self) -> Report:
-        """The test, the indices of fit and the notes."""
-        indices = [
-            self._rmsea_note(),
-            f"CFI {self.cfi:.3f}, TLI {self.tli:.3f}, SRMR {self.srmr:.3f}.",
-        ]
-        return _report({"Chi-square": (self.g2, self.df)}, indices * (self.df > 0) + self.notes)
-
-    @property
-    def _rmsea_basis(self) -> tuple[float, int, float]:
-        return self.g2, self.df, self._size / self.scaling

@@ -164,6 +164,11 @@ class LatentResponses:
 
 
 def _check_latent_responses(design: Design) -> None:
+    if not design.problem.nested:
+        raise ValueError(
+            "Latent moments are those of a cluster's responses, and these groups are crossed. "
+            "See icc() and variances instead."
+        )
     for response in design.responses:
         if response.family.error_variance() is None:
             raise ValueError(

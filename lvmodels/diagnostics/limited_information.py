@@ -28,6 +28,7 @@ from lvmodels.diagnostics.margin_moments import (
     margin_moments,
 )
 from lvmodels.diagnostics.observations import Observations
+from lvmodels.diagnostics.pair_fit import PairScores
 from lvmodels.estimate.objective import Objective
 from lvmodels.families import Support
 from lvmodels.integrate.refine import following, refine
@@ -57,13 +58,14 @@ class LimitedInformation(NamedTuple):
     pooled: bool  # whether margins are summed over covariates, for want of large groups
     error: float = np.inf  # how far the last refinement of the rule moved the statistic
     scaling: float = 1.0  # the mean design effect of what it tests
+    pairs: tuple[PairScores, ...] = ()  # of each block of subjects
 
     @property
     def tolerance(self) -> float:
         return _ERROR_SHARE * float(np.sqrt(2 * max(self.df, self.statistic, 1)))
 
 
-class _Subjects(NamedTuple):
+class MarginSubjects(NamedTuple):
     """Subjects whose margins are summed."""
 
     items: list[MarginItem]
@@ -92,12 +94,11 @@ def limited_information(
             "several rows that no categorical covariate tells apart. If a column does, pass it as "
             "item=."
         )
-    blocks, pooled = _blocks(observations, _coefficients(problem, values))
-    blocks = [block._replace(items=_with_own(block.items, _classes(problem))) for block in blocks]
+    blocks, pooled = margin_blocks(observations, values)
     moments: list[MarginMoments] = []  # under the latest rule
 
     def measure(grade: int) -> LimitedInformation | None:
-        rules = [_rule(problem, block, grade) for block in blocks]
+        rules = [margin_rule(problem, block, grade) for block in blocks]
         # The first two rules are both needed, and the second has about four times the nodes.
         if sum(map(_work, blocks, rules)) > _MOST_WORK / (1 if grade else 4):
             if grade > 1:
@@ -118,7 +119,8 @@ def limited_information(
     exact = not problem.structure.normal_dimensions.any()
     found = refine(0, measure, excess, finer=following(range(1 if exact else len(_DRAWS))))
     assert found is not None
-    result = found.result._replace(error=0.0 if exact else found.excess * found.result.tolerance)
+    error = 0.0 if exact else found.excess * found.result.tolerance
+    result = found.result._replace(error=error, pairs=tuple(map(_pair_scores, blocks, moments)))
     if sandwich is None or not result.df:
         return result
     # The statistic's mean is its sum over the deviations that make up the residuals' covariance.
@@ -130,7 +132,31 @@ def limited_information(
     return result._replace(scaling=float(of_totals.sum() - of_means.sum()) / result.df)
 
 
-def _own_residuals(block: _Subjects, moments: MarginMoments) -> Floats:
+def margin_blocks(observations: Observations, values: Floats) -> tuple[list[MarginSubjects], bool]:
+    """Sets of subjects that share no margin, and whether covariates are pooled."""
+    blocks, pooled = _blocks(observations, _coefficients(observations.problem, values))
+    classes = _classes(observations.problem)
+    return [block._replace(items=_with_own(block.items, classes)) for block in blocks], pooled
+
+
+def _pair_scores(block: MarginSubjects, moments: MarginMoments) -> PairScores:
+    layout, subjects = MarginLayout(block.items), len(block.group)
+    scores, column = layout.scores, layout.item_of[layout.scores]
+    items = np.array([one.number for one in block.columns])[column]
+    answered = _places(block.columns, subjects)[column] >= 0
+    products = layout.product[np.ix_(scores, scores)]
+    return PairScores(
+        np.column_stack([items, scores - layout.starts[column]]),
+        column,
+        answered,
+        _answers(block.items, block.columns, subjects)[scores],
+        moments.by_group[scores][:, block.group] * answered,
+        np.diag(moments.covariance)[scores],
+        moments.mean[products] * (products >= 0),
+    )
+
+
+def _own_residuals(block: MarginSubjects, moments: MarginMoments) -> Floats:
     """(subjects, margins): what each adds to the residual margins."""
     layout, subjects = MarginLayout(block.items), len(block.group)
     counted = layout.margins((_places(block.columns, subjects) >= 0)[layout.item_of])
@@ -178,11 +204,12 @@ class _ItemColumn(NamedTuple):
     trials: Floats | None
     y: Floats
     kinds: Ints  # equal for equal covariates and trials
+    number: int = -1  # in `Observations.labels`
 
     def take(self, kept: Ints) -> "_ItemColumn":
         trials = None if self.trials is None else self.trials[kept]
         subjects, rows, y, kinds = (a[kept] for a in (self.subjects, self.rows, self.y, self.kinds))
-        return _ItemColumn(self.coefficients, subjects, rows, trials, y, kinds)
+        return _ItemColumn(self.coefficients, subjects, rows, trials, y, kinds, self.number)
 
     def item(self, places: Ints) -> MarginItem:
         """In groups that are these observations; -1 is a group without one."""
@@ -212,13 +239,17 @@ def _split(column: _ItemColumn, keys: Ints) -> list[_ItemColumn]:
 
 def _blocks(
     observations: Observations, coefficients: list[SectionCoefficients]
-) -> tuple[list[_Subjects], bool]:
+) -> tuple[list[MarginSubjects], bool]:
     problem = observations.problem
     top, weight = problem.clusters, unit_weights(problem, 0)
     columns = [
-        column
+        column._replace(number=number)
         for part in observations.parts
-        for column in _split(_column(coefficients[part.number]), observations.items(part))
+        for number, column in zip(
+            np.unique(observations.items(part)),
+            _split(_column(coefficients[part.number]), observations.items(part)),
+            strict=True,
+        )
     ]
     membership = next((_column(one) for one in coefficients if is_membership(one.section)), None)
     mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
@@ -268,18 +299,20 @@ def _groups(
 
 def _pooled(
     columns: list[_ItemColumn], membership: _ItemColumn | None, weight: Floats
-) -> _Subjects:
+) -> MarginSubjects:
     every = columns if membership is None else [*columns, membership]
     first, sizes, group = _groups([column.kinds for column in every], every, weight)
     places = _places(columns, len(weight))[:, first]
     items = [column.item(own) for column, own in zip(columns, places, strict=True)]
     mixing = None if membership is None else membership.item(first)
-    return _Subjects(items, mixing, sizes, _observed(items, columns, weight), None, columns, group)
+    return MarginSubjects(
+        items, mixing, sizes, _observed(items, columns, weight), None, columns, group
+    )
 
 
 def _separate(
     columns: list[_ItemColumn], membership: _ItemColumn | None, weight: Floats
-) -> _Subjects:
+) -> MarginSubjects:
     items = [column.item(np.arange(1)) for column in columns]
     observed, layout = _observed(items, columns, weight), MarginLayout(items)
     first, sizes, _ = _groups([np.zeros(1, np.uint64)] * len(columns), columns, weight)
@@ -290,7 +323,7 @@ def _separate(
         overlap += counted @ counted.T
     mixing = None if membership is None else membership.item(columns[0].subjects[:1])
     group = np.zeros(len(weight), dtype=int)
-    return _Subjects(items, mixing, np.ones(1), observed, overlap, columns, group)
+    return MarginSubjects(items, mixing, np.ones(1), observed, overlap, columns, group)
 
 
 def _observed(items: list[MarginItem], columns: list[_ItemColumn], weight: Floats) -> Floats:
@@ -334,7 +367,7 @@ def _with_own(items: list[MarginItem], classes: int) -> list[MarginItem]:
     ]
 
 
-def _rule(problem: Problem, block: _Subjects, grade: int) -> Rule:
+def margin_rule(problem: Problem, block: MarginSubjects, grade: int) -> Rule:
     classes, size = _classes(problem), len(problem.structure.dimension_levels)
     common = np.any([_dimensions(item) for item in block.items], axis=0)
     common[[item.own for item in block.items if item.own >= 0]] = False
@@ -351,7 +384,7 @@ def _rule(problem: Problem, block: _Subjects, grade: int) -> Rule:
     return Rule(z, np.tile(normal.log_weight, max(classes, 1)))
 
 
-def _work(block: _Subjects, rule: Rule) -> float:
+def _work(block: MarginSubjects, rule: Rule) -> float:
     # Evaluating a family costs some hundreds of the multiplications in a product of matrices.
     families = sum(item.features.size * (31 if item.own >= 0 else 1) for item in block.items)
     return len(block.sizes) * len(rule.log_weight) * (len(block.observed) ** 2 / 2 + 500 * families)
@@ -362,7 +395,7 @@ def _slices(count: int, each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _moments(block: _Subjects, rule: Rule, own_rule: Rule) -> MarginMoments:
+def _moments(block: MarginSubjects, rule: Rule, own_rule: Rule) -> MarginMoments:
     def of(item: MarginItem, some: slice) -> MarginItem:
         trials = None if item.trials is None else item.trials[some]
         return item._replace(rows=item.rows[some], trials=trials)

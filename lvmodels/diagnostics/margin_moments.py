@@ -86,12 +86,12 @@ def margin_moments(
     if membership is not None:
         node_class = rule.z[-len(membership.features) :].argmax(axis=0)
         centre = Rule(np.zeros((len(rule.z), 1)), np.zeros(1))
-        shares, share_slopes, share_jacobian = _item_at(membership, centre, own_rule)
+        shares, share_slopes, share_jacobian = item_at(membership, centre, own_rule)
         prior_slopes = share_slopes[node_class, :, :, 0].transpose(1, 2, 0) * prior
         prior = prior * shares[node_class, :, 0].T
     weight = (prior * sizes[:, None]).ravel()
 
-    found = [_item_at(item, rule, own_rule) for item in items]
+    found = [item_at(item, rule, own_rule) for item in items]
     chances = [probabilities.reshape(len(probabilities), -1) for probabilities, _, _ in found]
     means = np.concatenate([item.features @ p for item, p in zip(items, chances, strict=True)])
     given = layout.margins(means).reshape(layout.size, groups, -1)
@@ -131,7 +131,7 @@ def margin_moments(
     return MarginMoments(by_group @ sizes, covariance, jacobian, by_group)
 
 
-def _item_at(item: MarginItem, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:
+def item_at(item: MarginItem, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:
     """Probabilities (outcomes, groups, nodes), their slopes (outcomes, coefficients, groups,
     nodes), and those coefficients' Jacobian. Groups that lack the item have zeros."""
     section, matrix, live, jacobian = item.coefficients

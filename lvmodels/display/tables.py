@@ -209,11 +209,21 @@ class Table(SimpleTable):
 
 
 class Report(Summary):
-    """A statsmodels summary of `Table` blocks followed by notes."""
+    """A statsmodels summary of `Table` blocks followed by notes.
 
-    def __init__(self, tables: Iterable[Table], notes: Iterable[str] = ()) -> None:
+    After the first block come those whose titles are in ``order``, and then the others that are
+    not ``hidden``.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        notes: Iterable[str] = (),
+        order: Sequence[str] = (),
+        hidden: Iterable[str] = (),
+    ) -> None:
         super().__init__()
-        self.tables = list(tables)
+        self.tables, self._order, self._hidden = list(tables), list(order), set(hidden)
         self.add_extra_txt(map(_one_line, notes))
 
     @property
@@ -222,7 +232,10 @@ class Report(Summary):
 
     @property
     def _blocks(self) -> list[Table]:
-        return [block for table in self.tables for block in Table.of(table).blocks()]
+        blocks = [block for table in self.tables for block in Table.of(table).blocks()]
+        shown = [block for block in blocks[1:] if block.title not in self._hidden]
+        shown.sort(key=lambda block: [*self._order, block.title].index(block.title))
+        return blocks[:1] + shown
 
     def __repr__(self) -> str:
         return self.as_text()

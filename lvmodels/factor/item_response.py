@@ -1,18 +1,20 @@
 """Items in the terms of item response theory: parameters, curves and information."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.factor.items import Item, ItemModel, Items, items_of
-from lvmodels.factor.loadings import table_errors
+from lvmodels.factor.loadings import item_model, wald_of
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.normal_rules import gauss_hermite
+from lvmodels.predict.weighted_likelihood import fisher_information
+from lvmodels.text import listing
 
-_UNIQUE_NODES = 41  # enough for a curve that is only drawn
-# With more outcomes than this, information comes from a response's mean and variance.
-_MOST_OUTCOMES = 100
+_UNIQUE_NODES = 41  # a curve's error is then too small to see
 
 
 def irt_params(estimate: Estimate) -> pd.DataFrame:
@@ -21,7 +23,8 @@ def irt_params(estimate: Estimate) -> pd.DataFrame:
     With :math:`\theta` the factor standardised over the sample, a binary item has
     :math:`P(y = 1) = F(a(\theta - b))`, and an ordinal one
     :math:`P(y > k) = 1 - F(a(b_k - \theta))`, where :math:`F` is the inverse of the link (no
-    factor of 1.7 is applied). Under ``structural``, the mean and variance include what covariates
+    factor of 1.7 is applied). A partial credit item has :math:`\log P(k + 1) / P(k) =
+    a(\theta - b_k)`. Under ``structural``, the mean and variance include what covariates
     explain. Covariates of the items themselves are at their means.
     An item that loads on several
     factors has Reckase's multidimensional difficulty, which divides by the length of :math:`a`.
@@ -43,9 +46,9 @@ def irt_params(estimate: Estimate) -> pd.DataFrame:
     """
     items = items_of(estimate)
     names, (table,) = _irt_table(items, estimate.values[None])
-    errors = table_errors(estimate, lambda values: _irt_table(items, values)[1])
+    errors = wald_of(estimate, lambda values: _irt_table(items, values)[1]).errors
     columns = names + [f"{name}_se" for name in names]
-    return pd.DataFrame(np.hstack([table, errors]), items.labels, columns)
+    return pd.DataFrame(np.hstack([table, errors.reshape(table.shape)]), items.labels, columns)
 
 
 def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
@@ -74,6 +77,43 @@ def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
                 for name in names:
                     columns[name][:, row] *= np.exp(-eta[item.family.scale])
     return list(columns), np.stack(list(columns.values()), axis=2)
+
+
+def information(estimate: Estimate, theta: Any, factor: str | None = None) -> pd.DataFrame:
+    """The Fisher information that each item gives about a factor, and their ``total``.
+
+    Parameters
+    ----------
+    theta : float or list of float
+        Values of the factor, standardised as in `irt_params`. Any other factor is at its mean.
+    factor : str, optional
+        It is needed if there are several.
+
+    Returns
+    -------
+    DataFrame
+        Values of ``theta`` by the items that load on the factor.
+    """
+    items, model = items_of(estimate), item_model(estimate)
+    names = items.factor_names
+    if factor not in names and (factor is not None or len(names) > 1):
+        raise ValueError(f"factor={factor!r} must name one of the factors: {listing(names)}.")
+    if estimate.design.problem.structure.joint_errors:
+        raise ValueError(
+            "Items with correlated errors, or with no error, have no information of their own to "
+            "add up. Use reliability(), or latent_scores().sd."
+        )
+    points = pd.to_numeric(np.atleast_1d(theta).ravel(), errors="coerce")
+    if np.ndim(theta) > 1 or not np.isfinite(points).all():
+        raise ValueError(f"theta={theta!r} must be a number or a list of them, such as [-1, 0, 1].")
+    number = names.index(factor or names[0])
+    columns = {
+        items.name(item): ItemCurves(items, model, item, number, points).information()
+        for item in items.items
+        if items.loads[item.rows, number].any()
+    }
+    table = pd.DataFrame(columns, index=pd.Index(points, name="theta"))
+    return pd.concat([table, table.sum(axis=1).rename("total")], axis=1)
 
 
 class ItemCurves:
@@ -110,20 +150,6 @@ class ItemCurves:
         return self._family.probabilities(self._eta, self._trials) @ self._weights
 
     def information(self) -> Floats:
-        """Fisher's information about the factor.
-
-        The form with a mean and a variance is exact unless the item has a unique factor; it is
-        then the information in a linear score, which is a lower bound.
-        """
-        family, eta, trials = self._family, self._eta, self._trials
-        if (family.outcomes(trials) or np.inf) <= _MOST_OUTCOMES:
-            slopes = np.tensordot(self._slopes, family.probability_slopes(eta, trials), 1)
-            return _ratio((slopes @ self._weights) ** 2, self.probabilities()).sum(axis=0)
-        slope = np.tensordot(self._slopes, family.mean_slopes(eta, trials), 1) @ self._weights
-        means = family.mean(eta, trials)
-        spread = family.variance(eta, trials) + (means - (means @ self._weights)[:, None]) ** 2
-        return _ratio(slope**2, spread @ self._weights)
-
-
-def _ratio(top: Floats, bottom: Floats) -> Floats:
-    return np.divide(top, bottom, out=np.zeros_like(top), where=bottom > 0)
+        """Fisher's information about the factor."""
+        slopes = self._slopes[:, None, None]
+        return fisher_information(self._family, self._eta, slopes, self._trials, self._weights)

@@ -1,7 +1,9 @@
 """What a factor model says about each item: its variance, and where that comes from.
 
 An item's latent response is ``constant + loadings @ eta + error``, at the item's average
-covariates. Functions of ``values`` take a stack and are analytic, as in `inference.moments`.
+covariates. Its variance is taken level by level, with what covariates explain, and the error
+belongs to the subjects' level. Functions of ``values`` take a stack and are analytic, as in
+`inference.moments`.
 """
 
 from collections import defaultdict
@@ -13,10 +15,11 @@ from scipy import sparse
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section
-from lvmodels.core.weights import observation_weights, unit_weights
+from lvmodels.core.weights import observation_weights
 from lvmodels.data.records import Response
 from lvmodels.design.design import Design
-from lvmodels.families import Family
+from lvmodels.factor.covariates import DirectEffects, structural_moments
+from lvmodels.families import Family, Support
 from lvmodels.inference.estimate import Estimate, cached
 from lvmodels.inference.moments import (
     NEAR_ZERO,
@@ -39,7 +42,7 @@ def factors_of(design: Design) -> Ints:
         raise NoItems(
             "This model has no loadings. They belong to the factors of a FactorModel and to "
             "lv.Latent. For random effects, see variances and cov_re; for latent classes, "
-            "class_profiles and class_profiles.plot()."
+            "class_profiles and plot_class_profiles()."
         )
     return factors
 
@@ -76,16 +79,39 @@ class ItemModel(NamedTuple):
     """The items at some values. Every array has a leading axis for the stack."""
 
     constants: Floats  # (predictors,) with the factors and random effects at their means
-    slopes: Floats  # (rows, factors): loadings on the factors scaled to unit variance
-    steps: Floats  # the same, with the variance that structural covariates explain counted too
-    common: Floats  # (rows,): the variance that the factors give
+    loadings: Floats  # (rows, variables): on the factors, and then on any random effects
+    given: Floats  # (variables, variables): their covariance given the covariates, over all levels
+    covs: Floats  # (levels, variables, variables): with what covariates explain
+    totals: Floats  # (levels, rows): the variance of the latent response
+    steps: Floats  # (rows, factors): loadings on the factors, each scaled by its SD over all levels
     own: Floats  # (rows,): the variance of the item's unique factor
     unique: Floats  # (rows,): that, or else the variance of the latent response's error
-    total: Floats  # (rows,): the variance that standardises
+    levels: Ints  # (factors,), with no stack: the level of each
+
+    @property
+    def slopes(self) -> Floats:
+        """(rows, factors): loadings on the factors, each scaled by its SD at its own level."""
+        factors = np.arange(len(self.levels))
+        sds = sds_and_corr(self.covs)[0][:, self.levels, factors]
+        return self.loadings[..., factors] * sds[:, None]
 
     @property
     def std_loadings(self) -> Floats:
-        return self.slopes / np.sqrt(self.total)[..., None]
+        return self.slopes / np.sqrt(self.totals[:, self.levels]).swapaxes(1, 2)
+
+    @property
+    def shares(self) -> Floats:
+        """(levels, rows): the part of each total that the factors give."""
+        loadings = self.loadings[:, None]
+        by_variable = loadings * (loadings @ self.covs)
+        return by_variable[..., : len(self.levels)].sum(axis=-1) / self.totals
+
+    def pooled(self) -> "ItemModel":
+        """The model given the covariates, with all levels as one."""
+        total = (self.loadings @ self.given * self.loadings).sum(axis=-1) + self.unique + NEAR_ZERO
+        return self._replace(
+            covs=self.given[:, None], totals=total[:, None], levels=np.zeros_like(self.levels)
+        )
 
 
 class Items:
@@ -103,52 +129,75 @@ class Items:
         for row, (_, item, _) in enumerate(layout["rows"]):
             self.items[item].rows.append(row)
 
-        # Factors come first, and then random effects, which add to an item's variance.
         roles = np.array([*design.roles, ""])
-        self._shared = np.append(factors_of(design), np.flatnonzero(roles == "effect"))
+        #: The factors, and then random effects, which add to an item's variance.
+        self.variables = np.append(factors_of(design), np.flatnonzero(roles == "effect"))
+        self.levels = np.array([structure.variables[k].level for k in factors_of(design)])
+        self._n_levels = len(design.problem.levels)
+        self.error_level: int = layout.get("error_level", self._n_levels - 1)
         predictor, variable, parameter = layout["entries"][:, :3].T.astype(int)
         no_covariate, count = np.full(len(predictor), -1), self.items[-1].predictors.stop
         terms = AverageTerms(predictor, parameter, variable, no_covariate, layout["entries"][:, 3])
         self._predictors = AveragePredictors(
-            structure, terms, count, self.row_predictors, self._shared
+            structure, terms, count, self.row_predictors, self.variables
         )
 
-        self._covariates = layout.get("covariates")  # their means above their covariances
+        self._covariates = layout.get("covariates", np.zeros((1, 0)))  # means above covariances
+        #: (levels, covariates, covariates): the structural covariates' covariance.
+        self.spreads = np.array(layout.get("spreads", [self._covariates[1:]] * self._n_levels))
+        self._direct = layout.get("direct", [])
+        #: Format 1 did not keep the moments of the formula's covariates.
+        self.knows_covariates = "direct" in layout or not DirectEffects(design).parameters
 
         row = places(self.row_predictors, count)[predictor]
+        column = places(factors_of(design), len(roles))[variable]
+        #: (rows, factors): where the model has a loading.
+        self.loads = np.zeros((len(self.labels), len(self.levels)), dtype=bool)
+        self.loads[row[(row >= 0) & (column >= 0)], column[(row >= 0) & (column >= 0)]] = True
         own = (row >= 0) & (roles[variable] == "unique")
         self._own_sds = np.full(len(self.labels), -1)
         self._own_sds[row[own]] = [structure.variables[number].sd for number in variable[own]]
+        self.with_own = self._own_sds >= 0
         #: The rows whose standardisation counts the error of a latent response.
-        self.with_error = self._own_sds < 0
+        self.with_error = ~self.with_own
         for item in self.items:
             self.with_error[item.rows] &= item.family.error_variance() is not None
 
-    def at(self, values: Floats) -> ItemModel:
-        """A row's variance is ``loadings @ Cov(eta) @ loadings + unique``."""
-        constants, loadings = self._predictors.at(values)
-        latent = LatentDistribution(self._structure, values, self._shared)
-        cov = overall = latent.cov
-        if self._covariates is not None:
-            effects, count = latent.slopes, latent.slopes.shape[-1]
-            means, spread = self._covariates[0, :count], self._covariates[1 : 1 + count, :count]
-            constants[:, self.row_predictors] += loadings @ effects @ means
-            overall = cov + effects @ spread @ effects.swapaxes(1, 2)
+    def name(self, item: Item) -> str:
+        by_category = item.family.support is Support.UNORDERED
+        return item.response.label if by_category else self.labels[item.rows[0]]
 
-        own = values[:, self._own_sds] ** 2 * (self._own_sds >= 0)
+    def at(self, values: Floats) -> ItemModel:
+        """A row's variance at a level is ``loadings @ Cov(eta) @ loadings``, what the formula's
+        covariates add, and at the subjects' level ``unique``."""
+        constants, loadings = self._predictors.at(values)
+        latent = LatentDistribution(self._structure, values, self.variables)
+        effects, count = latent.slopes, latent.slopes.shape[-1]
+        means, spread = self._covariates[0, :count], self._covariates[1 : 1 + count, :count]
+        constants[:, self.row_predictors] += loadings @ effects @ means
+        overall = latent.cov + effects @ spread @ effects.swapaxes(1, 2)
+        steps = (loadings * sds_and_corr(overall)[0][:, None])[..., : len(self.levels)]
+
+        own = values[:, self._own_sds] ** 2 * self.with_own
         unique = own.copy()
         for item in self.items:
             if self.with_error[item.rows[0]]:
                 eta = list(constants[:, item.predictors].T)
                 unique[:, item.rows[0]] = item.family.error_variance(eta)
-        by_variable, factors = loadings * (loadings @ cov), slice(len(self.factor_names))
-        common = by_variable[..., factors].sum(axis=2)
-        total = by_variable.sum(axis=2) + unique + NEAR_ZERO
-        slopes, steps = (
-            (loadings * sds_and_corr(own_cov)[0][:, None])[..., factors]
-            for own_cov in (cov, overall)
+
+        levels = range(self._n_levels)
+        slopes = np.stack([latent.level_slopes(level) for level in levels], axis=1)
+        covs = np.stack([latent.level_cov(level) for level in levels], axis=1)
+        covs = covs + slopes @ self.spreads[:, :count, :count] @ slopes.swapaxes(2, 3)
+        totals = (loadings[:, None] @ covs * loadings[:, None]).sum(axis=-1) + NEAR_ZERO
+        totals[:, self.error_level] += unique
+        for row, level, parameters, moments in self._direct:
+            direct, indirect = values[:, parameters], (loadings[:, [row]] @ slopes[:, level])[:, 0]
+            both = np.hstack([direct, 2 * indirect])
+            totals[:, level, row] += (direct @ moments[:, : both.shape[1]] * both).sum(axis=1)
+        return ItemModel(
+            constants, loadings, latent.cov, covs, totals, steps, own, unique, self.levels
         )
-        return ItemModel(constants, slopes, steps, common, own, unique, total)
 
 
 class _ItemRows(NamedTuple):
@@ -158,6 +207,8 @@ class _ItemRows(NamedTuple):
     summing: Any  # sparse (1, design rows): their weights
     weight: float
     trials: float  # the weighted sum
+    rows: Ints  # each one's position in the frame
+    weights: Floats
 
 
 @cached
@@ -177,16 +228,22 @@ def _layout(estimate: Estimate) -> dict[str, Any]:
     found = defaultdict(list)
     for section, source in zip(problem.sections, design.sources, strict=True):
         is_loading = np.isin(section.terms.variable, factors) & (section.terms.covariate < 0)
-        for loadings, part in _split_by_loadings(problem, section, is_loading):
+        for loadings, part in _split_by_loadings(problem, section, source.rows, is_loading):
             found[source.response, loadings].append(part)
 
     labels = {loading.parameter: loading.label for own in design.loadings for loading in own}
     items: list[list[Any]] = []  # response, first predictor, number of predictors, trials
     rows: list[list[Any]] = []  # label, item, predictor: each predictor that has loadings
+    # Crossed rows have a level of their own, which holds no latent variable.
+    innermost = max(problem.structure.variables[factor].level for factor in factors)
+    error_level = len(problem.levels) - 1 if design.spec.wide or problem.nested else innermost
+    effects, direct = DirectEffects(design), []
     averages, start = [], 0
     for (response, loadings), parts in sorted(found.items()):
         for predictor in sorted({place for _, place in loadings}):
             own = dict.fromkeys(labels[number] for number, at in loadings if at == predictor)
+            observed = [(part.section, part.rows, part.weights) for part in parts]
+            direct += [[len(rows), *one] for one in effects.on(observed, predictor, error_level)]
             rows.append([" + ".join(own), len(items), start + predictor])
         weight, count = sum(part.weight for part in parts), len(parts[0].section.predictors)
         trials = max(1, round(sum(part.trials for part in parts) / weight))
@@ -200,24 +257,16 @@ def _layout(estimate: Estimate) -> dict[str, Any]:
     terms = AverageTerms.joined(averages)
     entries = np.column_stack([terms.predictor, terms.variable, terms.parameter, terms.weight])
     layout = {"items": items, "rows": rows, "entries": entries[terms.covariate < 0]}
-    return layout | {"covariates": _covariate_moments(design)} if design.covariates else layout
-
-
-def _covariate_moments(design: Design) -> Floats:
-    """The structural covariates' means, above their covariances, over the innermost units that
-    have a factor or a covariate."""
-    problem, variables = design.problem, design.problem.structure.variables
-    level = max(
-        one.level for one in (*design.covariates, *(variables[k] for k in factors_of(design)))
-    )
-    weights = unit_weights(problem, level)
-    units = np.arange(len(weights))
-    table = [one.values[problem.ancestors(units, level, one.level)] for one in design.covariates]
-    return np.vstack([np.average(table, 1, weights), np.cov(table, bias=True, aweights=weights)])
+    layout |= {"direct": direct, "error_level": error_level}
+    if design.covariates:
+        moments = [structural_moments(design, level) for level in range(len(problem.levels))]
+        whole = max(innermost, *(one.level for one in design.covariates)) if problem.nested else -1
+        layout |= {"covariates": moments[whole], "spreads": [own[1:] for own in moments]}
+    return layout
 
 
 def _split_by_loadings(
-    problem: Problem, section: Section, is_loading: Bools
+    problem: Problem, section: Section, positions: Ints, is_loading: Bools
 ) -> Iterator[tuple[tuple[tuple[int, int], ...], _ItemRows]]:
     """Each set of loadings, as (parameter, predictor), and the observations that take it."""
     if not is_loading.any():
@@ -239,5 +288,7 @@ def _split_by_loadings(
     for kept in np.flatnonzero(totals * present[first].any(axis=1)):
         taken = present[first[kept]]
         loadings = sorted(zip(parameter[taken].tolist(), predictor[taken].tolist(), strict=True))
-        part = _ItemRows(section, summing[kept : kept + 1], totals[kept], trials[kept])
+        own = group[row] == kept
+        sums = summing[kept : kept + 1], totals[kept], trials[kept]
+        part = _ItemRows(section, *sums, positions[own], weights[own])
         yield tuple(loadings), part

@@ -1,22 +1,19 @@
 """Loadings, and what they say about items and factors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.core.differentiation import gradients
-from lvmodels.display.labels import listed
-from lvmodels.display.tables import Table
-from lvmodels.factor.items import ItemModel, Items, factor_names, factors_of, items_of
-from lvmodels.factor.rotated import rotation_method
-from lvmodels.inference.estimate import Estimate, Overview, cached
-from lvmodels.inference.moments import LatentDistribution, sds_and_corr
-from lvmodels.inference.wald import standard_errors
+from lvmodels.factor.items import ItemModel, factor_names, factors_of, items_of
+from lvmodels.inference.estimate import Estimate, cached
+from lvmodels.inference.moments import sds_and_corr
+from lvmodels.inference.wald import REAL, Bounds, Wald, wald
 
 # What the model fixes, such as a standardised loading of 1, moves only by this share of itself.
-_ROUNDING = 1e-12
+ROUNDING = 1e-12
 
 
 def loadings(estimate: Estimate) -> pd.DataFrame:
@@ -40,7 +37,8 @@ def std_loadings(estimate: Estimate) -> pd.DataFrame:
     The latent response is the linear predictor plus an error, of variance :math:`\sigma^2`
     (Gaussian), 1 (probit), :math:`\pi^2/3` (logit) or :math:`\pi^2/6` (cloglog). An item with
     a unique factor, or with no such error (counts, gamma, multinomial), is standardised by the
-    SD of its linear predictor. All variances are conditional on the covariates.
+    SD of its linear predictor. Variances count what covariates explain, and are those at the
+    factor's own level, as in lavaan's ``std.all``.
     """
     items = items_of(estimate)
     table = item_model(estimate).std_loadings[0]
@@ -56,82 +54,58 @@ def std_loadings_se(estimate: Estimate) -> pd.DataFrame:
 def unique_variances(estimate: Estimate) -> pd.Series:
     """The variance of each item's unique factor, or else of its latent response's error.
 
-    It is on the scale of `loadings`. The standardised one is ``1 - communalities``.
+    It is on the scale of `loadings`. The standardised one is ``1 - rsquared``.
     """
     return pd.Series(item_model(estimate).unique[0], items_of(estimate).labels, copy=True)
 
 
 def communalities(estimate: Estimate) -> pd.Series:
-    """The factors' share of the variance by which `std_loadings` standardises each item."""
-    model = item_model(estimate)
-    return pd.Series((model.common / model.total)[0], items_of(estimate).labels)
+    """The factors' share of each item's variance, at the innermost level where it has one."""
+    items, model = items_of(estimate), item_model(estimate)
+    levels = (items.loads * model.levels).max(axis=1)
+    return pd.Series(model.shares[0, levels, np.arange(len(levels))], items.labels)
 
 
 def factor_corr(estimate: Estimate) -> pd.DataFrame:
-    """The correlations of the factors given the covariates, with those that paths induce."""
-    design, names = estimate.design, factor_names(estimate.design)
-    latent = LatentDistribution(design.problem.structure, estimate.values, factors_of(design))
-    return pd.DataFrame(sds_and_corr(latent.cov)[1], index=names, columns=names)
+    """The correlations of the factors, level by level, with those that covariates and paths
+    induce."""
+    model, names = item_model(estimate), factor_names(estimate.design)
+    count, levels = len(names), model.levels
+    corr = sds_and_corr(model.covs[0])[1][levels, np.arange(count), :count]
+    return pd.DataFrame(np.where(levels[:, None] == levels, corr, 0), index=names, columns=names)
 
 
-def factor_overview(estimate: Estimate) -> Overview:
-    """The summary's lines on the rotation, and for wide data its standardised loadings."""
-    overview, design, method = Overview(), estimate.design, rotation_method(estimate)
-    if estimate.rotation is not None:
-        overview.facts["Rotation"] = str(method)
-        overview.notes += estimate.rotation.notes
-    if design.spec.wide and "factor" in design.roles:
-        items, table = items_of(estimate), std_loadings(estimate)
-        # An item with no variance of its own has a communality of 1, and so has a lone loading.
-        shared = (
-            (communalities(estimate) < 1 - _ROUNDING)
-            | items.with_error
-            | ("unique" in design.roles)
-        )
-        shown = shared | (np.count_nonzero(table, axis=1) != 1)
-        if shared.any():
-            beside = {
-                "communality": communalities(estimate),
-                "unique var.": unique_variances(estimate),
-            }
-            table = pd.concat([table, pd.DataFrame(beside)], axis=1)
-        rotated = "" if method is None or method.name == "none" else f", rotated by {method.name}"
-        if shown.any():
-            overview.tables.append(
-                Table.from_frame(f"Standardised loadings{rotated}", table[shown])
-            )
-            overview.notes.append(_standardisation(items, design.roles))
-    return overview
+def explained_variance(estimate: Estimate) -> pd.DataFrame:
+    """Each factor's ``sum_of_squares`` of `std_loadings`, and its ``share``: that over the number
+    of items. The shares of correlated factors do not add up to the common variance."""
+    table = std_loadings(estimate)
+    squares = (table**2).sum()
+    return pd.DataFrame({"sum_of_squares": squares, "share": squares / len(table)})
 
 
 @cached
 def item_model(estimate: Estimate) -> ItemModel:
     """The items at the estimates, as a stack of one."""
-    return items_of(estimate).at(estimate.values[None])
+    return _shown_model(estimate, estimate.values[None])
 
 
-def table_errors(estimate: Estimate, function: Callable[[Floats], Floats]) -> Floats:
-    """Standard errors of an analytic function of a stack of values; NaN for what cannot move."""
-    table = function(estimate.values[None])[0]
+def _shown_model(estimate: Estimate, values: Floats) -> ItemModel:
+    model = items_of(estimate).at(values)
+    return model.pooled() if estimate.pooled_standardising else model
+
+
+def wald_of(
+    estimate: Estimate, function: Callable[[Floats], Floats], bounds: Bounds = REAL
+) -> Wald:
+    """Of an analytic function of a stack of values, flattened. What cannot move has no error."""
+    figures = function(estimate.values[None]).ravel()
     slopes = np.nan_to_num(gradients(function, estimate.values, estimate.parameters.estimated))
-    errors = standard_errors(estimate, slopes.reshape(table.size, -1)).reshape(table.shape)
-    return np.where(errors > _ROUNDING * np.abs(table), errors, np.nan)
+    found = wald(estimate, figures, slopes.reshape(len(figures), -1), bounds)
+    found.errors[~(found.errors > ROUNDING * np.abs(figures))] = np.nan
+    return found
 
 
 @cached
 def _std_loading_errors(estimate: Estimate) -> Floats:
-    return table_errors(estimate, lambda values: items_of(estimate).at(values).std_loadings)
-
-
-def _standardisation(items: Items, roles: Sequence[str]) -> str:
-    with_error = "the SD of the latent response, its error included"
-    without = "the SD of the linear predictor" + ", unique factor included" * ("unique" in roles)
-    if items.with_error.all() or not items.with_error.any():
-        divisor = with_error if items.with_error.all() else without
-    else:
-        others = listed(np.array(items.labels)[~items.with_error].tolist())
-        divisor = f"{with_error}, or for {others} by {without}"
-    return (
-        f"Standardised loadings are for factors of unit variance and divide by {divisor}. Unique "
-        "variances are on the scale of the unstandardised loadings."
-    )
+    errors = wald_of(estimate, lambda values: _shown_model(estimate, values).std_loadings).errors
+    return errors.reshape(items_of(estimate).loads.shape)

@@ -9,7 +9,7 @@ from lvmodels.arrays import Floats
 from lvmodels.display import figures
 from lvmodels.display.labels import listed
 from lvmodels.factor.item_response import ItemCurves
-from lvmodels.factor.items import Item, Items, items_of
+from lvmodels.factor.items import items_of
 from lvmodels.factor.loadings import item_model, loadings, std_loadings
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
@@ -20,14 +20,23 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _THETA = np.linspace(-4, 4, 161)
-_MOST_NAMED = 20  # lines in a legend
+# Lines differ in colour, then in dashes, and then in markers.
+_COLOURS, _DASHES, _MARKERS = 10, ("-", "--", ":", "-."), ("", "o", "s", "^", "x")
+_MOST_TOGETHER = 20  # more items are drawn in panels of one dash
+_LEGEND_LINES, _LEGEND_INCHES = 14, 1.0  # of each column
 
 
 def plot_loadings(
-    estimate: Estimate, *, standardized: bool = True, ax: "Axes | None" = None
+    estimate: Estimate, *, standardized: bool = True, sort: bool = False, ax: "Axes | None" = None
 ) -> "Figure":
-    """A heat map of `std_loadings`, or of `loadings`, with the figures written in."""
+    """A heat map of `std_loadings`, or of `loadings`, with the figures written in.
+
+    With ``sort``, items are grouped by the factor on which they load most, the strongest first.
+    """
     table = std_loadings(estimate) if standardized else loadings(estimate)
+    if sort:
+        sizes = table.abs().to_numpy()
+        table = table.iloc[np.lexsort([-sizes.max(axis=1), sizes.argmax(axis=1)])]
     title = "Standardised loading" if standardized else "Loading"
     rows, columns = table.shape
     figure, (ax,) = figures.panels(ax, 1, (2.8 + 0.8 * columns, min(1.2 + 0.27 * rows, 40)))
@@ -68,11 +77,12 @@ def plot_items(
         By default, those that load on the factor; for exploratory factors, those whose
         largest loading is on it. A single ordinal item is drawn by category.
     factor : str, optional
-        By default each has a panel, or the first is drawn if ``ax`` is given.
+        By default each has a panel, or several if it has over 20 items. The first is drawn if
+        ``ax`` is given.
     ax : matplotlib.axes.Axes, optional
     """
     strongest = bool(estimate.design.spec.exploratory)
-    figure, panels = _panels(estimate, items, factor, ax, strongest)
+    figure, panels = _panels(estimate, items, factor, ax, strongest, split=ax is None)
     for panel, chosen in panels.items():
         lines: dict[str, Floats] = {}
         quantities = set()
@@ -104,7 +114,7 @@ def plot_information(
 
     The arguments are those of `plot_items`; by default every item that loads is counted.
     """
-    figure, panels = _panels(estimate, items, factor, ax, strongest=False)
+    figure, panels = _panels(estimate, items, factor, ax, strongest=False, split=False)
     for panel, chosen in panels.items():
         lines = {name: curves.information() for name, curves in chosen.items()}
         total = np.sum(list(lines.values()), axis=0) if len(lines) > 1 else None
@@ -114,40 +124,44 @@ def plot_information(
 
 
 def _panels(
-    estimate: Estimate, names: Any, factor: str | None, ax: "Axes | None", strongest: bool
+    estimate: Estimate,
+    names: Any,
+    factor: str | None,
+    ax: "Axes | None",
+    strongest: bool,
+    split: bool,
 ) -> tuple["Figure", dict["Axes", dict[str, ItemCurves]]]:
     """A panel for each factor that is drawn, and the items that it shows."""
     items, model = items_of(estimate), item_model(estimate)
-    by_name = {_name(items, item): item for item in items.items}
+    by_name = {items.name(item): item for item in items.items}
     names = [names] if isinstance(names, str) else names
     _check("items", [] if names is None else names, list(by_name))
     _check("factor", [] if factor is None else [factor], items.factor_names)
     asked = by_name if names is None else names
     sizes = {name: np.abs(model.slopes[0, by_name[name].rows]).max(axis=0) for name in asked}
-    panels = {}
+    panels: list[tuple[int, list[str]]] = []
     for number, own in enumerate(items.factor_names):
         loading = [name for name, size in sizes.items() if size[number]]
         if loading and factor in (None, own):
             leading = [name for name in loading if sizes[name].argmax() == number]
-            panels[number] = (strongest and names is None and leading) or loading
+            chosen = (strongest and names is None and leading) or loading
+            most = _COLOURS if split and len(chosen) > _MOST_TOGETHER else len(chosen)
+            parts = figures.in_panels({own: dict.fromkeys(chosen)}, most)
+            panels += [(number, list(part)) for part in parts.values()]
     if not panels:
         raise ValueError(
             f"None of the items {list(asked)} loads on {factor or 'any factor'}. Choose items "
             "and a factor that std_loadings joins."
         )
-    figure, axes = figures.panels(ax, len(panels), (5.6, 3.8))
+    further_columns = max(len(chosen) for _, chosen in panels) // _LEGEND_LINES
+    figure, axes = figures.panels(ax, len(panels), (5.6 + _LEGEND_INCHES * further_columns, 3.8))
     shown = {}
-    for panel, (number, chosen) in zip(axes, panels.items(), strict=False):
+    for panel, (number, chosen) in zip(axes, panels, strict=False):
         panel.set_xlabel(f"{items.factor_names[number]} (standard deviations)", parse_math=False)
         shown[panel] = {
             name: ItemCurves(items, model, by_name[name], number, _THETA) for name in chosen
         }
     return figure, shown
-
-
-def _name(items: Items, item: Item) -> str:
-    by_category = item.family.support is Support.UNORDERED
-    return item.response.label if by_category else items.labels[item.rows[0]]
 
 
 def _check(argument: str, given: Sequence[str], known: list[str]) -> None:
@@ -157,13 +171,14 @@ def _check(argument: str, given: Sequence[str], known: list[str]) -> None:
 
 
 def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | None = None) -> None:
-    crowded = len(lines) > _MOST_NAMED
     handles = []
     for number, (name, line) in enumerate(lines.items()):
-        style: dict[str, Any] = {"color": "C0", "alpha": 0.4, "linewidth": 0.8}
-        style = style if crowded else {"linestyle": "-" if number < 10 else "--"}
-        handles += ax.plot(_THETA, line, label=name, **style)
-    handles = [] if crowded else handles
+        marker, dash = divmod(number // _COLOURS, len(_DASHES))
+        style: dict[str, Any] = {
+            "linestyle": _DASHES[dash],
+            "marker": _MARKERS[marker % len(_MARKERS)],
+        }
+        handles += ax.plot(_THETA, line, label=name, markevery=20, markersize=3, **style)
     if total is not None:
         handles = ax.plot(_THETA, total, color="black", linewidth=2, label="total") + handles
     ax.set_xlim(_THETA[0], _THETA[-1])
@@ -175,6 +190,6 @@ def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | N
             [str(handle.get_label()) for handle in handles],
             loc="upper left",
             bbox_to_anchor=(1, 1),
-            ncols=1 + (len(handles) > 14),
+            ncols=-(-len(handles) // _LEGEND_LINES),
             fontsize="small",
         )

@@ -45,9 +45,9 @@ def rotate(
 
     The loadings become :math:`\Lambda M` and the factors :math:`M^{-1}\eta`, where :math:`M`
     is `rotation_matrix`. Scores, paths, correlations and standard errors follow; the
-    likelihood and fitted values do not change. The criterion is applied to `std_loadings`.
-    Factors come in order of explained variance, each with loadings that sum to a positive
-    number, unless a target says otherwise.
+    likelihood and fitted values do not change. The criterion is applied to the loadings
+    standardised given any covariates. Factors come in order of explained variance, each with
+    loadings that sum to a positive number, unless a target says otherwise.
 
     Parameters
     ----------
@@ -215,7 +215,7 @@ class _Rotator:
 
     def standardised(self, values: Floats) -> Floats:
         """(stack, counted items, factors): the loadings that a rotation acts on."""
-        sds = np.sqrt(self._items.at(values).total)[:, self._rows, None]
+        sds = np.sqrt(self._items.at(values).pooled().totals)[:, 0, self._rows, None]
         return (values[:, self.factors.loadings] / sds)[:, self.counted]
 
     def _common_correlations(self, values: Floats) -> Floats:

@@ -64,9 +64,11 @@ class LatentDistribution:
     @cached_property
     def slopes(self) -> Floats:
         """(..., variables, structural covariates): ``T Gamma``, the total effects of ``w``."""
-        links = self._structure.regressions
-        count = max((link.source for link in links), default=-1) + 1
-        return self._effects @ self._matrix(links, np.arange(count), count)
+        return self._effects @ self._regressions
+
+    def level_slopes(self, level: int) -> Floats:
+        """The part of `slopes` that enters through the variables of one level."""
+        return self._effects @ (self._regressions * self._at(level)[:, None])
 
     @cached_property
     def cov(self) -> Floats:
@@ -75,13 +77,21 @@ class LatentDistribution:
 
     def level_cov(self, level: int) -> Floats:
         """The part of `cov` that comes from the disturbances of one level. The parts add up."""
-        own = np.array([variable.level == level for variable in self._variables], dtype=bool)
-        return self._through_paths(self._disturbances[1] * own)
+        return self._through_paths(self._disturbances[1] * self._at(level))
 
     @property
     def disturbance_cov(self) -> Floats:
         """(..., variables, variables): ``Cov(zeta)``."""
         return self._disturbances[1][..., self._chosen, self._chosen]
+
+    def _at(self, level: int) -> Bools:
+        return np.array([variable.level == level for variable in self._variables], dtype=bool)
+
+    @cached_property
+    def _regressions(self) -> Floats:
+        links = self._structure.regressions
+        count = max((link.source for link in links), default=-1) + 1
+        return self._matrix(links, np.arange(count), count)
 
     def _through_paths(self, cov: Floats) -> Floats:
         if not self._structure.paths:

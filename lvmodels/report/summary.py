@@ -16,27 +16,30 @@ from lvmodels.diagnostics.identification.verdict import on_boundary
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, Status
-from lvmodels.factor.loadings import factor_overview
+from lvmodels.factor.overview import STANDARDISED, factor_overview
 from lvmodels.inference.estimate import Estimate, Overview, cached
 from lvmodels.inference.wald import wald_of_params
 from lvmodels.predict.classes import describe_classes
 from lvmodels.report.trace import run_overview
+from lvmodels.spec.options import check_choice
 
 if TYPE_CHECKING:
     from lvmodels.display.frames import FrameReport
 
 _BLOCKS = {
-    "Fixed effects": (Kind.FIXED,),
-    "Cuts, with P(y <= k) = F(cut - predictor)": (Kind.CUT,),
-    "Loadings": (Kind.LOADING,),
-    "Structural paths, as path[outcome,predictor]": (Kind.PATH,),
-    "Latent standard deviations and correlations": (Kind.SD, Kind.CORR),
-    "Locations of the mass points": (Kind.LOCATION,),
-    "Class membership, as log-odds against class 1": (Kind.MEMBER,),
-    "Dispersion": (Kind.DISPERSION,),
-    "Correlations of errors": (Kind.ERROR_CORR, Kind.DECAY),
-    "Effects on the log of the scale": (Kind.SCALE,),
+    "fixed": ("Fixed effects", (Kind.FIXED,)),
+    "cuts": ("Cuts", (Kind.CUT,)),
+    "loadings": ("Loadings", (Kind.LOADING,)),
+    "paths": ("Structural paths, as path[outcome,predictor]", (Kind.PATH,)),
+    "latent": ("Latent standard deviations and correlations", (Kind.SD, Kind.CORR)),
+    "locations": ("Locations of the mass points", (Kind.LOCATION,)),
+    "membership": ("Class membership, as log-odds against class 1", (Kind.MEMBER,)),
+    "dispersion": ("Dispersion", (Kind.DISPERSION,)),
+    "errors": ("Correlations of errors", (Kind.ERROR_CORR, Kind.DECAY)),
+    "scale": ("Effects on the log of the scale", (Kind.SCALE,)),
 }
+# A factor model's intercepts and cuts are many, and the least of its findings.
+_FACTORS_FIRST = ("standardized", "loadings", "paths", "latent", "errors", "dispersion")
 _DEGREES_OF_FREEDOM = {"satterthwaite": "Satterthwaite", "kenward-roger": "Kenward-Roger"}
 
 
@@ -46,6 +49,8 @@ def summary(
     xname: Sequence[str] | None = None,
     title: str | None = None,
     alpha: float = 0.05,
+    *,
+    blocks: str | Sequence[str] | None = None,
 ) -> Report:
     """The data, the fit and each kind of parameter, in tables.
 
@@ -58,6 +63,10 @@ def summary(
     title : str, optional
     alpha : float
         The intervals cover with probability ``1 - alpha``.
+    blocks : str or list of str, optional
+        What to show below the header, in order: ``"standardized"``, ``"loadings"``, ``"paths"``,
+        ``"latent"``, ``"errors"``, ``"dispersion"``, ``"fixed"``, ``"cuts"``, ``"scale"``,
+        ``"classes"``, ``"locations"`` and ``"membership"``. By default, all that the model has.
 
     Returns
     -------
@@ -67,7 +76,19 @@ def summary(
     """
     parts = overview(estimate)
     header = Table(title or parts.title, _header(parts, yname))
-    return Report([header, _parameter_table(estimate, xname, alpha), *parts.tables], parts.notes)
+    tables = [header, _parameter_table(estimate, xname, alpha), *parts.tables]
+    titles = {name: [title] for name, (title, _) in _BLOCKS.items()}
+    titles |= {"standardized": [], "classes": []}
+    if estimate.parameters.of_kind(Kind.CUT).any():
+        titles["cuts"] = [_cuts_title(estimate)]
+    for table in parts.tables:
+        name = "standardized" if table.title.startswith(STANDARDISED) else "classes"
+        titles[name].append(table.title)
+    first = _FACTORS_FIRST if estimate.model_name.endswith("FactorModel") else ()
+    asked = [*first, *titles] if blocks is None else np.atleast_1d(blocks).tolist()
+    order = [title for name in asked for title in titles[check_choice("blocks", name, *titles)]]
+    hidden = {title for own in titles.values() for title in own} - {*order}
+    return Report(tables, parts.notes, order, hidden)
 
 
 def summary2(
@@ -238,6 +259,12 @@ def shortfalls(estimate: Estimate) -> list[str]:
             f"{rule.llf_error:.1g}, and standard errors by {errors}. Try more draws, or fit(), "
             "which takes none."
         ]
+    if not estimate.design.problem.nested:
+        return [
+            f"The integration did not reach its usual accuracy: {_integration_error(fit)}. The "
+            "crossed groups have too few rows a unit for SDs this large. Leave out a random slope "
+            "or a grouping, or allow for the error."
+        ]
     return [
         f"The integration did not reach its usual accuracy: {_integration_error(fit)}. Try "
         "integration='adaptive' or 'qmc' with more points, or fewer latent variables."
@@ -336,11 +363,17 @@ def _parameter_table(estimate: Estimate, xname: Sequence[str] | None, alpha: flo
         ]
     ordered: list[list[str]] = []
     sections = {}
-    for title, kinds in _BLOCKS.items():
+    for title, kinds in _BLOCKS.values():
         if chosen := [rows[parameter] for parameter in np.flatnonzero(listing.of_kind(*kinds))]:
-            sections[len(ordered)] = title
+            sections[len(ordered)] = _cuts_title(estimate) if Kind.CUT in kinds else title
             ordered += chosen
     return Table("Parameters", ordered, list(figures.columns), sections)
+
+
+def _cuts_title(estimate: Estimate) -> str:
+    families = [response.family for response in estimate.design.responses]
+    notes = dict.fromkeys(family.cuts_note for family in families if family.n_cuts)
+    return f"Cuts, with {' or '.join(notes)}"
 
 
 def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:

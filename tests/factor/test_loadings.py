@@ -69,19 +69,6 @@ def test_each_family_has_its_own_error(bfi):
     assert "for N1 by the SD of the linear predictor" in " ".join(str(res.summary()).split())
 
 
-def test_a_factor_of_clusters_adds_to_an_items_variance(bfi):
-    res = lv.FactorModel.from_formula(
-        "N1 + N2 + N3 ~ 1",
-        bfi,
-        factors=1,
-        family="gaussian",
-        latent=[lv.Latent("cohort", groups="age", loadings="N1 + N2 + N3")],
-    ).fit()
-    slopes = res.loadings * [1, res.params["sd[cohort]"]]
-    sds = np.sqrt((slopes**2).sum(axis=1) + res.unique_variances)
-    assert same(res.std_loadings, slopes.div(sds, axis=0), 1e-12)
-
-
 def test_mass_points_are_standardised_by_their_spread(bfi):
     res = lv.FactorModel.from_formula(
         "N1 + N2 + N3 ~ 1", bfi, factors=1, family="gaussian", mass_points=3
