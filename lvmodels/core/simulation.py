@@ -78,7 +78,8 @@ class Simulator:
                 np.copyto(u, drawn[parent][holders], where=known)
             for outer, members in level.members.items():
                 known = structure.dimension_levels == outer
-                u[:, known] = sum(drawn[outer][unit].T[known] * share for unit, share in members).T
+                for unit, share in members:
+                    u[:, known] += (drawn[outer][unit].T[known] * share).T
             if number in discrete:
                 classes = np.zeros(level.size, dtype=int)
                 for section, matrix in zip(self.problem.sections, self._matrices, strict=True):

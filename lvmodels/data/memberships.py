@@ -18,7 +18,7 @@ from lvmodels.data.records import Grouping
 def without_members(dataset: Dataset, shared: SharedGroups) -> Bools:
     """Rows with no label at all, or with a label that lacks its share."""
     present = np.array([dataset.complete([name]) for name in shared.columns])
-    lacking = ~present.any(axis=0)
+    lacking = np.count_nonzero(present, axis=0) == 0
     for own, name in zip(present, shared.shares, strict=False):
         lacking |= own & ~dataset.complete([name])
     return lacking
@@ -86,4 +86,4 @@ def standardised(grouping: Grouping) -> list[Member]:
 
 
 def _lengths(members: tuple[Member, ...]) -> Floats:
-    return np.linalg.norm([share for _, share in members], axis=0)
+    return np.linalg.norm(np.array([share for _, share in members]), axis=0)

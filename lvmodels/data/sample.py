@@ -138,7 +138,8 @@ def read_sample(
         Level(
             len(grouping.labels),
             {outer: parents(groupings[outer], grouping) for outer in outline.parents(k)},
-            **own,
+            own.get("frequency"),
+            own.get("sampling"),
         )
         for k, (grouping, own) in enumerate(zip(groupings, weights.levels, strict=True))
     ]

@@ -97,7 +97,7 @@ def test_variances_that_only_add_up_are_named():
     data = table().assign(twin=lambda d: d.b + 10)
     with pytest.warns(IdentificationWarning, match=r"sd\[twin:Intercept\]"):
         lv.GLLAMM.from_formula(TWO_WAY + " + (1 | twin)", data).fit()
-    assert lv.GLLAMM.from_formula(TWO_WAY, data).identification().identified
+    assert lv.GLLAMM.from_formula(TWO_WAY, data).identification().status == "identified"
 
 
 def test_members_pool_their_labels_and_survive_saving(tmp_path):

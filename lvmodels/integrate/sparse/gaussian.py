@@ -246,16 +246,17 @@ class CrossedGaussian(LinearMixed):
 
     @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
-        rows, nothing = self._rows, np.empty(0)
+        rows = self._rows
+        parts: Floats = np.empty(0)
         try:
             covariance, log_sigma, residuals = self._at(coefficients)
         except np.linalg.LinAlgError:
-            return Evaluation(np.nan, nothing)
+            return Evaluation(np.nan, parts)
         system, solution = covariance.system, covariance.solve(residuals)
         weighted = system.weights * solution.errors
         by_row = rows.frequency * (2 * log_sigma + np.log(2 * np.pi)) + weighted * solution.errors
         by_effect = system.log_pivots + solution.effects**2
-        loglike, parts = float(by_row.sum() + by_effect.sum()) / -2, nothing
+        loglike = float(by_row.sum() + by_effect.sum()) / -2
         if by_cluster:
             size, (of_rows, of_effects) = self.problem.clusters.size, self._pattern.clusters
             parts = np.bincount(of_rows, by_row, size) + np.bincount(of_effects, by_effect, size)

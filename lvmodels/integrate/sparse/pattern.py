@@ -156,7 +156,7 @@ class Pattern:
         rest = np.zeros((size, size))
         on_first = right[self.first] * self.first_share
         on_rest = [right[slot.dimension] * slot.share for slot in self.slots]
-        for place, dimension in enumerate(self.first):
+        for place, dimension in enumerate(self.first.tolist()):
             if dimension in left:
                 own = left[dimension] * self.first_share
                 for other, slope in enumerate(on_first):
@@ -168,8 +168,8 @@ class Pattern:
                 own, start = left[slot.dimension] * slot.share, slot.effect * size
                 for place, slope in enumerate(on_first):
                     between[place] += np.bincount(slot.cell, own * slope, cells)
-                for other, slope in zip(self.slots, on_rest, strict=True):
-                    np.add.at(rest.reshape(-1), start + other.effect, own * slope)
+                for partner, slope in zip(self.slots, on_rest, strict=True):
+                    np.add.at(rest.reshape(-1), start + partner.effect, own * slope)
         return Blocks(first + first.swapaxes(0, 1), between, rest + rest.T)
 
     def times_blocks(self, blocks: Floats, between: Floats) -> Floats:

@@ -186,7 +186,8 @@ class System:
         it would lose its digits or need too much memory.
         """
         pattern, levels = self.pattern, self.pattern.dimension_levels
-        if (len(pattern.first) * pattern.n_rest) ** 2 > _MOST_HELD:
+        # It holds a dense block for each pair of the first's dimensions; the other way holds four.
+        if (len(pattern.first) ** 2 - 4) * pattern.n_rest**2 > _MOST_HELD:
             return None
         linear, products = np.zeros((2, len(mixings), len(mixings)))
         symmetric = {}
@@ -221,10 +222,15 @@ class System:
             flat = blocks.reshape(blocks.shape[0] * blocks.shape[1], -1)
             return (flat @ flat.T).reshape(blocks.shape[:2] * 2).swapaxes(1, 2)
 
-        explained = np.eye(len(covariance)) - covariance
+        def explained(one: int, other: int) -> Floats:
+            block = -rows_of(rows_of(covariance, one)[..., None], other)[..., 0]
+            if one == other:
+                dimensions, units = np.indices(rest[one].shape)
+                block[dimensions, units, dimensions, units] += 1
+            return block.swapaxes(1, 2)
+
         for one, other in combinations_with_replacement(rest, 2):
-            block = rows_of(rows_of(explained, one)[..., None], other)
-            yield one, other, squares(block.swapaxes(1, 2))
+            yield one, other, squares(explained(one, other))
         if not (count := len(pattern.first)):
             return
         spread = np.empty((count, count, *covariance.shape))  # C B_a' B_b
