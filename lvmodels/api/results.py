@@ -12,10 +12,10 @@ from lvmodels import storage
 from lvmodels.api import saving
 from lvmodels.api.delegation import attribute, method, unavailable
 from lvmodels.core.structure import Kind
-from lvmodels.diagnostics import comparison, goodness, moment_matching, response_checks
+from lvmodels.diagnostics import comparison, goodness, item_fit, moment_matching, response_checks
 from lvmodels.diagnostics.identification import verdict
 from lvmodels.estimate.fit import Integration
-from lvmodels.factor import item_response, plots, rotated
+from lvmodels.factor import item_response, plots, reliability, rotated, standardised
 from lvmodels.factor import loadings as factors
 from lvmodels.inference import derived, hypotheses
 from lvmodels.inference import profile as profiles
@@ -24,6 +24,7 @@ from lvmodels.inference.reference import NORMAL
 from lvmodels.inference.wald import summary_frame, wald_of_params
 from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores, terms
 from lvmodels.predict import marginal_means as means
+from lvmodels.report import class_plot
 from lvmodels.report import summary as summaries
 from lvmodels.report import trace as traces
 from lvmodels.resample import bootstrap as bootstraps
@@ -247,6 +248,8 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     class_probs = attribute(classes.class_probs)
     class_posteriors = attribute(classes.class_posteriors)
     class_profiles = attribute(classes.class_profiles)
+    entropy = attribute(classes.entropy)
+    plot_class_profiles = method(class_plot.plot_class_profiles)
 
     # ---- Factors
 
@@ -256,9 +259,14 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     unique_variances = attribute(factors.unique_variances)
     communalities = attribute(factors.communalities)
     factor_corr = attribute(factors.factor_corr)
+    explained_variance = attribute(factors.explained_variance)
+    standardized = method(standardised.standardized)
+    rsquared = attribute(standardised.rsquared)
+    reliability = method(reliability.reliability)
     rotate = method(rotated.rotate)
     rotation_matrix = attribute(rotated.rotation_matrix)
     irt_params = method(item_response.irt_params)
+    information = method(item_response.information)
     plot_loadings = method(plots.plot_loadings)
     plot_items = method(plots.plot_items)
     plot_information = method(plots.plot_information)
@@ -268,6 +276,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     identification = method(verdict.identification)
     on_boundary = attribute(verdict.on_boundary)
     gof = method(goodness.gof)
+    item_fit = method(item_fit.item_fit)
     latent_moments = method(moment_matching.latent_moments)
 
     # ---- Resampling

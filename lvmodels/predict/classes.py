@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from scipy.special import entr
 
 from lvmodels.arrays import Floats
 from lvmodels.core.canonical import class_shares
@@ -11,7 +12,7 @@ from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.differentiation import differences
 from lvmodels.core.problem import Problem, coefficient_matrices, predictor_slopes
 from lvmodels.core.structure import Mixture
-from lvmodels.core.weights import observation_weights
+from lvmodels.core.weights import observation_weights, unit_weights
 from lvmodels.design.design import Design
 from lvmodels.display.tables import Table
 from lvmodels.families import Support
@@ -57,7 +58,22 @@ def class_posteriors(estimate: Estimate) -> pd.DataFrame:
 
     Rows carry the user's labels, and columns the classes of `class_probs`.
     """
-    mixture, design = _mixtures(estimate)[-1], estimate.design.for_data()
+    return _posteriors(estimate, estimate.design.for_data())
+
+
+def entropy(estimate: Estimate) -> float:
+    """The relative entropy: 1 less the mean entropy of `class_posteriors` over its most, log(K).
+
+    It is 1 if every cluster's class is certain, and NaN if there is one class.
+    """
+    mixture, design = _mixtures(estimate)[-1], estimate.fitted_design()
+    each = entr(_posteriors(estimate, design).to_numpy().clip(0, 1)).sum(axis=1)
+    mean = np.average(each, weights=unit_weights(design.problem, mixture.level))
+    return float(1 - mean / np.log(mixture.classes)) if mixture.classes > 1 else np.nan
+
+
+def _posteriors(estimate: Estimate, design: Design) -> pd.DataFrame:
+    mixture = _mixtures(estimate)[-1]
     with threads():
         means = posterior_of(design.problem, estimate.values).moments()[mixture.level].mean
     return pd.DataFrame(

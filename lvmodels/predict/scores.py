@@ -23,6 +23,7 @@ from lvmodels.integrate.choice import posterior_of
 from lvmodels.integrate.posterior import Moments
 from lvmodels.parallel import threads
 from lvmodels.predict.classes import choose_level, fitted_shares, shares_in
+from lvmodels.predict.weighted_likelihood import weighted_likelihood
 from lvmodels.spec.options import check_choice
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class LatentScores:
     _prior_variance: Floats  # (variables,): about those means
     _weights: Floats  # (units,)
     _sample: Callable[[int, np.random.Generator], Floats]
+    _shrunken: bool = True  # False for weighted likelihood, whose errors add to the scores' spread
 
     @cached_property
     def sd(self) -> pd.DataFrame:
@@ -69,16 +71,26 @@ class LatentScores:
     def standardized(self) -> pd.DataFrame:
         """Each score's distance from its prior mean, in SDs of that score over repeated samples.
 
-        The divisor is the root of the prior less the posterior variance. Values beyond 3 or so
-        mark unusual units. A unit whose data do not narrow its prior gets NaN.
+        The divisor is the root of the prior less the posterior variance, or for ``"wle"`` plus the
+        error's. Values beyond 3 or so mark unusual units. One whose data do not narrow its prior
+        gets NaN.
         """
-        sampling = self._prior_variance - self._variance
+        sampling = self._prior_variance + (-1 if self._shrunken else 1) * self._variance
         sampling = np.where(sampling > _LEAST_NARROWING * self._prior_variance, sampling, np.nan)
         return self._like_mean((self.mean.to_numpy() - self._expected) / np.sqrt(sampling))
 
     @cached_property
     def reliability(self) -> pd.Series:
-        """1 less the mean posterior variance as a share of each variable's variance."""
+        """1 less the mean posterior variance as a share of each variable's variance.
+
+        For ``"wle"``, 1 less the mean squared error as a share of the scores' variance.
+        """
+        if not self._shrunken:
+            known = self.mean.notna().all(axis=1).to_numpy()
+            weights, scores = self._weights[known], self.mean.to_numpy()[known]
+            squares = np.square(scores - np.average(scores, 0, weights))
+            unexplained = weights @ self._variance[known] / (weights @ squares)
+            return pd.Series(1 - unexplained, index=self.mean.columns)
         share = self._weights / self._weights.sum()
         total = self._prior_variance + share @ np.square(self._expected - share @ self._expected)
         unexplained = share @ self._variance / np.where(total > 0, total, np.nan)
@@ -174,9 +186,11 @@ def latent_scores(
     data : DataFrame, optional
         Rows to score in place of the fitted ones, responses included. Each unit is scored on
         these rows alone, and one without a response gets the prior.
-    method : {"mean", "mode"}
+    method : {"mean", "mode", "wle"}
         The posterior mean and covariance; or the mode, joint over a cluster's levels as in
         lme4, with the inverse curvature. The mode of a discrete level is its likeliest class.
+        ``"wle"`` is Warm's weighted likelihood estimate for a single factor, with the inverse
+        information. It uses no prior, and is NaN without a response.
 
     Returns
     -------
@@ -193,7 +207,7 @@ def latent_scores(
     0  -0.4
     15  1.8
     """
-    check_choice("method", method, "mean", "mode")
+    check_choice("method", method, "mean", "mode", "wle")
     levels = list(_scored_variables(estimate))
     if not levels:
         raise ValueError("The model has no latent variables, so it has no scores.")
@@ -276,7 +290,9 @@ def _scores(estimate: Estimate, level: int, data: Any = None, method: str = "mea
     unwanted = np.isin(design.roles, ["unique"])
     unwanted[variables] = False
     with threads():
-        if method == "mode" and not structure.mixtures:
+        if method == "wle":
+            moments = weighted_likelihood(problem, values)
+        elif method == "mode" and not structure.mixtures:
             moments = posterior.modes()[level]
         elif unwanted.any():
             moments = posterior.moments(unwanted @ structure.own_dimensions)[level]
@@ -302,6 +318,7 @@ def _scores(estimate: Estimate, level: int, data: Any = None, method: str = "mea
         np.diag(prior.cov),
         _fitted_weights(estimate, level) if data is None else np.ones(len(scores)),
         sample,
+        method != "wle",
     )
 
 
