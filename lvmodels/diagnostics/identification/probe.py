@@ -47,7 +47,7 @@ def narrowed(problem: Problem, rng: np.random.Generator) -> tuple[Problem, Bools
             for place in range(len(section.predictors)):
                 section = _narrowed_predictor(section, place, ordinary, stands_for, rng)
         sections.append(section)
-    return _without(problem, sections, ~stands_for.any(axis=0)), stands_for
+    return _without(problem, sections, stands_for.sum(axis=0) == 0), stands_for
 
 
 def some_sections(problem: Problem) -> Problem | None:
