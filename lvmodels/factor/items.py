@@ -142,12 +142,15 @@ class Items:
             structure, terms, count, self.row_predictors, self.variables
         )
 
-        self._covariates = layout.get("covariates", np.zeros((1, 0)))  # means above covariances
+        none = np.zeros((1 + len(design.covariates), len(design.covariates)))
+        self._covariates = layout.get("covariates", none)  # their means above their covariances
         #: (levels, covariates, covariates): the structural covariates' covariance.
         self.spreads = np.array(layout.get("spreads", [self._covariates[1:]] * self._n_levels))
         self._direct = layout.get("direct", [])
-        #: Format 1 did not keep the moments of the formula's covariates.
-        self.knows_covariates = "direct" in layout or not DirectEffects(design).parameters
+        #: Format 1 did not keep the covariates' moments when it removed the rows.
+        self.knows_covariates = "direct" in layout or not (
+            design.covariates or DirectEffects(design).parameters
+        )
 
         row = places(self.row_predictors, count)[predictor]
         column = places(factors_of(design), len(roles))[variable]

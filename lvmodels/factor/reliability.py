@@ -12,7 +12,6 @@ from scipy.special import factorial
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
-from lvmodels.display.labels import listed
 from lvmodels.exceptions import warn
 from lvmodels.factor.items import Item, ItemModel, Items, items_of
 from lvmodels.factor.loadings import item_model
@@ -90,7 +89,7 @@ def _scales(estimate: Estimate) -> dict[int, Ints]:
     if len(against):
         warn(
             "Omega is that of the plain sum, in which these items count against the others: "
-            f"{listed([items.labels[row] for row in against])}. Reverse them and fit again."
+            f"{', '.join(items.labels[row] for row in against)}. Reverse them and fit again."
         )
     return scales
 

@@ -118,7 +118,7 @@ def _items(estimate: Estimate) -> Items:
     items = items_of(estimate)
     if not items.knows_covariates:
         raise NoItems(
-            "This needs the variances of the formula's covariates, which lvmodels 0.1 did not keep "
+            "This needs the variances of the covariates, which lvmodels 0.1 did not keep "
             "when it removed the data. Fit the model again."
         )
     return items

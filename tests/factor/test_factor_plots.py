@@ -1,5 +1,7 @@
 """What the plots of loadings, items and information draw."""
 
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -75,3 +77,16 @@ def test_unknown_names_are_refused(binary):
         binary.plot_items(["C9"])
     with pytest.raises(ValueError, match="'F2'.*F1"):
         binary.plot_information(factor="F2")
+
+
+def test_a_trace_of_many_items_names_every_line(gappy):
+    answers = gappy.filter(regex=r"^[A-Z]\d$")[:200] > 3
+    model = lv.FactorModel.from_formula(
+        "~ 1", answers, items=list(answers), factors=1, family="binomial"
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # so short a run need not converge
+        figure = model.fit_mcem(iterations=5, draws=20, rng=0).plot_trace()
+    panels = [ax for ax in figure.axes if ax.get_title().startswith("Loadings on F1")]
+    assert sorted(text.get_text() for ax in panels for text in ax.texts) == sorted(answers)
+    plt.close(figure)

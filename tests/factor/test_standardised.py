@@ -72,6 +72,18 @@ def test_format_1_keeps_its_conditional_figures(mimic):
     assert mimic.std_loadings.loc["A3", "A"] != pytest.approx(expected)
 
 
+def test_format_1_without_rows_has_no_moments_of_covariates(mimic):
+    bare = pickle.loads(pickle.dumps(mimic))
+    bare.remove_data()
+    whole, plain = (one._to_plain() | {"pooled_standardising": True} for one in (mimic, bare))
+    layout = {key: plain["kept"]["items"][key] for key in ("items", "rows", "entries")}
+    plain["kept"]["items"] = layout
+    whole, bare = (lv.LatentResults._from_plain(state, 2) for state in (whole, plain))
+    pd.testing.assert_frame_equal(bare.std_loadings, whole.std_loadings)
+    with pytest.raises(ValueError, match="Fit the model again"):
+        bare.standardized()
+
+
 def test_levels_are_standardised_apart():
     rng = np.random.default_rng(0)
     school = np.repeat(np.arange(80), rng.integers(3, 12, 80))
