@@ -39,8 +39,9 @@ _ENTRIES = {
     "classes": ("int", "The number of latent classes."),
     "family": (
         "str, statsmodels family, or dict by item",
-        '``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"negbin"``, ``"gamma"``, ``"ordinal"``,\n'
-        '``"multinomial"`` or, on long data, ``"choice"``.',
+        '``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"negbin"``, ``"gamma"``, ``"beta"``,\n'
+        '``"betabinomial"``, ``"ordinal"``, ``"partial_credit"``, ``"multinomial"`` or, on long\n'
+        'data, ``"choice"``.',
     ),
     "link": (
         "str or dict by item, optional",
@@ -78,7 +79,7 @@ _ENTRIES = {
         "str or list of str, optional",
         'Linear equalities in the names of ``param_table``, such as ``"sd[a] = sd[b]"``.',
     ),
-    "scale": ("str, optional", "A formula for the logarithm of the response's scale."),
+    "scale": ("str, optional", "A formula for the logarithm of the scale, alpha or phi."),
     "thresholds": ("str, optional", "A formula for covariates that shift each cut separately."),
     "residual": (
         "str or list of pairs, optional",

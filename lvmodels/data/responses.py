@@ -21,10 +21,16 @@ from lvmodels.spec.spec import Spec, for_item
 from lvmodels.text import label_text, listing, plain_label
 
 _YES_OR_NO = (Support.SUCCESSES, Support.ALTERNATIVES)
-# The ends, which a response may not reach, and how to say so.
+# The ends, which a response may not reach, how to say so, and the remedy.
 _OPEN_RANGES = {
-    Support.POSITIVE: (0, np.inf, "be above zero"),
-    Support.UNIT_INTERVAL: (0, 1, "lie strictly between 0 and 1"),
+    Support.POSITIVE: (0, np.inf, "be above zero", "Leave out those rows, or use another family."),
+    Support.UNIT_INTERVAL: (
+        0,
+        1,
+        "lie strictly between 0 and 1",
+        "Divide percentages by 100. Fit shares of counts with family='betabinomial' and trials=. "
+        "Move a rounded 0 or 1 inside by half of the rounding step.",
+    ),
 }
 _HIGH_CODE = re.compile(r"[7-9]|([5-9])\1+|9+\d|8+9")
 
@@ -210,12 +216,11 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
         column = match_levels(column, labels, response.label, rows)
     y, support = columns.numbers(column, response.label), response.family.support
     if support in _OPEN_RANGES:
-        low, high, rule = _OPEN_RANGES[support]
+        low, high, rule, remedy = _OPEN_RANGES[support]
         if y.min() <= low or y.max() >= high:
             raise ValueError(
                 f"The {response.family} response {describe(response)} must {rule}, but has the "
-                f"value {y.min() if y.min() <= low else y.max():g}. Leave out those rows, or use "
-                "another family."
+                f"value {y.min() if y.min() <= low else y.max():g}. {remedy}"
             )
     if not response.family.continuous:
         advice = "For proportions, give the count of successes and trials=."

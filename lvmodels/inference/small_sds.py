@@ -22,7 +22,7 @@ _CLEAR = 4.0
 # of numerical integration makes an observation this many times dearer.
 _REFITS, _PER_DIMENSION = ((50_000, 8), (2_000_000, 2)), 10
 # The most that one step changes the distance from the estimate, as a factor.
-_STRIDE = 8
+_LARGEST_FACTOR = 8
 
 
 def with_small_sds(estimate: Estimate, limits: Floats, alpha: float) -> Floats:
@@ -108,7 +108,7 @@ def _profile(
         elif roots.max() > _ROOT:
             value = np.interp(_ROOT, roots, sds)
         else:  # roots flatten far out, so aim beyond
-            value = sd + (value - sd) * min((_ROOT / max(root, 1e-3)) ** 1.3, _STRIDE)
+            value = sd + (value - sd) * min((_ROOT / max(root, 1e-3)) ** 1.3, _LARGEST_FACTOR)
     if not max(found.values()):
         found = {sd: 0.0, guess: _ROOT}
     sds, roots = np.transpose(sorted(found.items()))
