@@ -25,8 +25,9 @@ _DEAR_GOAL, _CHEAP_GOAL = Goal(NEGLIGIBLE, 0.004, 0.05), Goal(1e-6)
 _NODES_SHARE = 0.2
 # The nodes are checked again, up to this many times, after a climb of this length.
 _MOST_CHECKS, _NEAR_THE_CHECK = 5, 0.3
-# For each unit of the terms left out: the shift in standard errors, and their relative change.
-_SHIFT_EACH, _SE_EACH = 0.5, 0.25
+# The terms left out are taken to change by their own size over this distance, in units of the
+# predictors. A standard error counts as at most the next, since they do not grow along a ridge.
+_SPAN, _WIDEST_SE = 0.5, 0.35
 
 
 def finish_expansion(ascent: Ascent) -> Errors:
@@ -82,12 +83,13 @@ def _choose_nodes(ascent: Ascent) -> Errors:
 
 
 def _with_remainder(ascent: Ascent, errors: Errors) -> Errors:
-    found = ascent.point.evaluation
-    if found is None:
-        return UNKNOWN_ERRORS
+    found, information = ascent.point.evaluation, ascent.point.information
+    assert found is not None and information is not None
     left_out = found.remainder / ascent.objective.prepared.weight_scale
+    least = np.linalg.eigvalsh(information).min(initial=np.inf)
+    per_se = float(max(least, _WIDEST_SE**-2) ** -0.5 / _SPAN)
     return Errors(
         errors.loglike + left_out,
-        errors.shift + _SHIFT_EACH * left_out,
-        errors.se + _SE_EACH * left_out,
+        errors.shift + left_out * per_se,
+        errors.se + left_out * per_se**2,
     )
