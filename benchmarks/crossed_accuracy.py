@@ -106,10 +106,12 @@ def measure(seed, cache):
         if path:
             path.write_text(json.dumps(exact))
     params, bse, told = pd.Series(exact["params"]), pd.Series(exact["bse"]), results.integration
+    # Near zero an SD's standard error changes greatly with the least shift, and means little.
+    near_zero = params.index.str.startswith("sd") & (params.abs() < bse)
     true = [
         abs(results.llf - exact["llf"]),
         ((results.params - params) / bse).abs().max(),
-        (results.bse / bse - 1).abs().max(),
+        (results.bse / bse - 1)[bse.index[~near_zero]].abs().max(),
     ]
     reported = [told.llf_error, told.estimate_shift, told.se_change]
     pairs = "   ".join(f"{one:.3f} {other:.3f}" for one, other in zip(true, reported, strict=True))

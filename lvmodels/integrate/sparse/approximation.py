@@ -29,7 +29,10 @@ class Slots:
 
     def __init__(self, pattern: Pattern) -> None:
         self.pattern, self._n_first = pattern, len(pattern.first)
-        listed = [(k, pattern.starts[k] + pattern.unit, pattern.first_share) for k in pattern.first]
+        listed = [
+            (k, pattern.starts[k] + pattern.unit, pattern.first_share)
+            for k in pattern.first.tolist()
+        ]
         listed += [(s.dimension, pattern.n_first + s.effect, s.share) for s in pattern.slots]
         self.dimension = np.array([dimension for dimension, _, _ in listed])
         self.effect = np.array([effect for _, effect, _ in listed])

@@ -188,16 +188,14 @@ class UnitIntegrals:
             by_loading, by_noise = 0 * z, -precision * (z * (by_sum + through)).sum(axis=0)
 
         # Only a grouping without multiple membership joins others, so that no row is repeated.
-        by_variance, pull = np.bincount(row, by_variance, size), np.zeros_like(normal.slopes)
+        by_row, pull = np.bincount(row, by_variance, size), np.zeros_like(normal.slopes)
         pull[np.ix_(joined, row)] = np.einsum("akn,an->kn", plan.combination, by_shared)
-        half = (pull + by_variance * normal.slopes)[:, None] * normal.slopes
+        half = (pull + by_row * normal.slopes)[:, None] * normal.slopes
         first = plan.combination[:, :, self._starts]
         half[np.ix_(joined, joined, row[self._starts])] += np.einsum(
             "aju,abu,bku->jku", first, by_spread, first
         )
-        by_slope = np.einsum(
-            "jkn,kn->jn", normal.covariance, pull + 2 * by_variance * normal.slopes
-        )
+        by_slope = np.einsum("jkn,kn->jn", normal.covariance, pull + 2 * by_row * normal.slopes)
         by_slope[self._own, row] += by_z * self._innermost
         return by_slope, (half + half.swapaxes(0, 1)) / 2
 

@@ -32,7 +32,7 @@ _AT_MODE = 1e-9
 # The sites' mean mismatch: for first steps, for a fit, and where nothing may depend on the start.
 _ROUGH_MISMATCH, _FIT_MISMATCH, _NO_MISMATCH = 1e-4, 1e-7, 1e-13
 # Each rule has this many times the points of the one before along each axis, up to the next.
-_FINER, _FINEST = 1.5, 6.0
+_FINER, _FINEST = 1.5, 3.5
 # What the corrections leave out, as a share of `Correction.unexplained`.
 _LEFT_OUT = 0.25
 # Densities for each row: in a sweep over the sites, and in a grouping's first correction.
@@ -110,21 +110,35 @@ class SiteIntegrator(Integrator):
             weight = weight if problem.clusters.weight is None else problem.clusters.weight
         owner = np.zeros(len(normal.effects), dtype=int)
         owner[self._slots.effect] = cluster
-        each = np.bincount(cluster, rows.constant + normal.log_prior + terms.by_row, count)
-        each -= np.bincount(owner, normal.system.log_pivots, count) / 2
+        logdet = np.bincount(owner, normal.system.log_pivots, count)
+        by_row = rows.constant + normal.log_prior + terms.by_row
+        each: Floats = np.bincount(cluster, by_row, count) - logdet / 2
         scores = np.zeros((count, size))
         if gradient is not None:
             for number, place, entry, span, design in rows.columns():
                 slope = gradient.slopes[entry - 1] if entry else gradient.fixed[place]
                 scores[:, number] += np.bincount(cluster[span], design * slope[span], count)
+        score, hessian = weight @ scores, None
+        if order > 1:
+            hessian = np.diag(self._bending(coefficients, score))
+            hessian -= self._average_information(normal, size) * weight.mean()
         return Evaluation(
             float(weight @ each),
             each[kept],
-            weight @ scores if order else None,
-            -self._average_information(normal, size) * weight.mean() if order > 1 else None,
+            score if order else None,
+            hessian,
             scores if by_cluster and problem.has_clusters else None,
             terms.remainder * weight.mean(),
         )
+
+    def _bending(self, coefficients: Floats, score: Floats) -> Floats:
+        """What the average information misses as an SD goes to zero: its score over the SD."""
+        entries, squares = np.zeros(len(score), dtype=int), np.zeros(len(score))
+        for number, _, entry, _, design in self._rows.columns():
+            entries[number], squares[number] = entry, design @ design if entry else 0
+        outward = np.bincount(entries, score * coefficients)
+        scale = np.bincount(entries, squares * coefficients**2)
+        return squares * np.where(scale > 0, np.minimum(outward, 0) / scale, 0)[entries]
 
     def _average_information(self, normal: Approximation, size: int) -> Floats:
         """That of the linear model which the sites make (Gilmour, Thompson and Cullis 1995)."""
@@ -260,7 +274,7 @@ class Propagation(SiteIntegrator):
             return self
         return held
 
-    def finer(self) -> Integrator | None:
+    def finer(self) -> "Propagation | None":
         finer = copy(self)
         finer._fineness *= _FINER
         return finer if finer._fineness <= _FINEST else None

@@ -1,6 +1,6 @@
 """The observations of all sections as one list of rows: their predictors and log-densities."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Rows:
         #: Where a Gaussian site is the density itself.
         self.normal = np.repeat([section.family.normal for section in sections], counts)
 
-    def _joined(self, parts: list[Floats | float | None] | list[Floats | float]) -> Floats:
+    def _joined(self, parts: Sequence[Floats | float | None]) -> Floats:
         joined = np.ones(self.size)
         for span, part in zip(self._spans, parts, strict=True):
             joined[span] = 1 if part is None else part
