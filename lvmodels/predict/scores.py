@@ -208,6 +208,11 @@ def latent_scores(
     15  1.8
     """
     check_choice("method", method, "mean", "mode", "wle")
+    if method == "wle" and not estimate.design.problem.nested:
+        raise ValueError(
+            "method='wle' scores each unit on its own rows, which crossed groups share. Use "
+            "method='mean'."
+        )
     levels = list(_scored_variables(estimate))
     if not levels:
         raise ValueError("The model has no latent variables, so it has no scores.")

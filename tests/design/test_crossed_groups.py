@@ -64,6 +64,8 @@ def test_without_clusters_the_bootstrap_simulates_and_the_rest_is_refused():
         lambda: res.bootstrap(3, method="cluster"),
         lambda: model.score_obs(res.params),
         lambda: res.random_effects,
+        lambda: res.latent_scores("a", method="wle"),
+        res.latent_moments,
         res.get_influence,
         model.fit_mcem,
         model.fit_npml,
