@@ -19,7 +19,7 @@ from lvmodels.diagnostics.identification.verdict import checked
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import Fit, FitOptions
 from lvmodels.estimate.fitting import Maximiser
-from lvmodels.estimate.restricted import Sensitivity, sensitivity
+from lvmodels.estimate.restricted import VarianceSensitivity, sensitivity
 from lvmodels.exceptions import IdentificationWarning, warn
 from lvmodels.factor.rotated import rotator
 from lvmodels.inference.covariance import CovarianceRequest
@@ -351,7 +351,7 @@ class LatentModel(SpecifiedModel):
         fit: Fit,
         request: CovarianceRequest,
         ddf: str,
-        changes: Sensitivity | None = None,
+        changes: VarianceSensitivity | None = None,
         **fields: Any,
     ) -> Estimate:
         """The record of a maximum, with these further fields, once its faults are warned of."""

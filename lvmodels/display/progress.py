@@ -38,13 +38,13 @@ def progress_bar(
 
     def advance(state: str) -> None:
         nonlocal steps, latest
+        if disp or disp is None and time.monotonic() - began > _QUIET_SECONDS and _watched():
+            show()
         with lock:
             steps, latest = steps + 1, state
             if bar is not None:
                 bar.set_postfix_str(state, refresh=steps == 1)
                 bar.update()
-        if disp or disp is None and time.monotonic() - began > _QUIET_SECONDS and _watched():
-            show()
 
     # One step over a large sample can outlast the quiet time.
     timer = threading.Timer(_QUIET_SECONDS, show)

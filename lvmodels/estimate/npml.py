@@ -40,7 +40,7 @@ class MassPoints(NamedTuple):
     masses: Floats
 
 
-class _Solution(NamedTuple):
+class _Candidate(NamedTuple):
     fit: Fit
     support: MassPoints
 
@@ -100,7 +100,7 @@ class _PointSearch:
             2 + np.log(self.total_weight / weight_scale) / np.log(4)
         )
 
-    def fit(self, size: int, start: Floats | None = None, starts: int = 1) -> _Solution:
+    def fit(self, size: int, start: Floats | None = None, starts: int = 1) -> _Candidate:
         problem, mixture = self.problem_with(size), self._mixture(size)
         fit = maximise(
             problem,
@@ -111,11 +111,11 @@ class _PointSearch:
             progress=self.progress,
         )
         locations = fit.values[class_parameters(Roles(problem), mixture)]
-        return _Solution(
+        return _Candidate(
             fit, MassPoints(locations, softmax(np.append(0, fit.values[mixture.member])))
         )
 
-    def add_point(self, solution: _Solution) -> _Solution | None:
+    def add_point(self, solution: _Candidate) -> _Candidate | None:
         """A better fit with another point, if the directional derivative leads to one."""
         size, (locations, masses) = solution.size + 1, solution.support
         likelihood = self._likelihood(size)
@@ -135,7 +135,7 @@ class _PointSearch:
                 return larger
         return None
 
-    def prune(self, solution: _Solution) -> _Solution:
+    def prune(self, solution: _Candidate) -> _Candidate:
         """The fit without points that have merged or lost their mass."""
         if solution.size == 1:
             return solution
@@ -160,7 +160,7 @@ class _PointSearch:
         needed = smaller.fit.loglike < solution.fit.loglike - self.least_gain
         return solution if needed else self.prune(smaller)
 
-    def _promising_places(self, solution: _Solution) -> Iterator[Floats]:
+    def _promising_places(self, solution: _Candidate) -> Iterator[Floats]:
         """An early place where the derivative is positive; then distinct ones, steepest first.
 
         Half of each pass is spent around the points, at any distance, and half around the best
@@ -186,7 +186,7 @@ class _PointSearch:
             nearest = min((own @ gram * own).sum(1).min(), 1)
             slopes[(gaps @ gram * gaps).sum(1) <= nearest] = 0
 
-    def _slopes(self, solution: _Solution, probes: Floats) -> Floats:
+    def _slopes(self, solution: _Candidate, probes: Floats) -> Floats:
         """For each unit, the derivative of the log-likelihood by the mass moved to each probe."""
         locations, masses = solution.support
         masses = np.append(masses, np.full(len(probes), _PROBE_MASS))
@@ -197,7 +197,7 @@ class _PointSearch:
         by_log_odds = score[self._mixture(len(masses)).member[-len(probes) :, 0]]
         return np.nan_to_num(by_log_odds) / (_PROBE_MASS * self.total_weight)
 
-    def _values(self, solution: _Solution, support: MassPoints) -> Floats:
+    def _values(self, solution: _Candidate, support: MassPoints) -> Floats:
         """The solution's other parameters with these points."""
         size = len(support.masses)
         problem, mixture = self.problem_with(size), self._mixture(size)
@@ -210,7 +210,7 @@ class _PointSearch:
         values[mixture.member[:, 0]] = log_masses[1:] - log_masses[0]
         return values
 
-    def _gram(self, solution: _Solution) -> Floats:
+    def _gram(self, solution: _Candidate) -> Floats:
         roles = Roles(self.problem_with(solution.size))
         own = class_parameters(roles, self._mixture(solution.size))
         return class_gram(roles, own[0], solution.fit.values)

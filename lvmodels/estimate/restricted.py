@@ -178,7 +178,7 @@ def restricted_information(objective: Objective, information: Floats) -> Floats:
     return fixed @ (fixed.T @ information @ fixed) @ fixed.T + others @ profiled @ others.T
 
 
-class Sensitivity(NamedTuple):
+class VarianceSensitivity(NamedTuple):
     """How ``inv(M)`` changes with the variances, in units in which both have unit covariance."""
 
     fixed: Floats  # (coordinates, effects): a root of inv(M)
@@ -187,7 +187,9 @@ class Sensitivity(NamedTuple):
     adjustment: Floats | float  # what Kenward and Roger add to the coordinates' covariance
 
 
-def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) -> Sensitivity | None:
+def sensitivity(
+    objective: Objective, point: Point, fit: Fit, adjusted: bool
+) -> VarianceSensitivity | None:
     """For Satterthwaite's method, or if ``adjusted`` for Kenward and Roger's; None if exact."""
     if not np.abs(fit.information).max(initial=0) < _EXACT:
         return None
@@ -218,7 +220,7 @@ def sensitivity(objective: Objective, point: Point, fit: Fit, adjusted: bool) ->
     if adjusted:
         bias = root.T @ found.products(chain @ spread) @ root - (slopes @ slopes).sum(axis=0)
         adjustment = 2 * fixed @ bias @ fixed.T
-    return Sensitivity(fixed, others @ observed, slopes, adjustment)
+    return VarianceSensitivity(fixed, others @ observed, slopes, adjustment)
 
 
 def _has_tiny_sigma(objective: Objective, x: Floats) -> bool:

@@ -15,7 +15,7 @@ from lvmodels.core.structure import Arrow, Kind, Parameter
 from lvmodels.design.design import Design
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit
-from lvmodels.estimate.restricted import Sensitivity
+from lvmodels.estimate.restricted import VarianceSensitivity
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.reference import BETWEEN_WITHIN, CLUSTERS, NORMAL, Reference, between_within
 
@@ -204,7 +204,7 @@ class Estimate:
         request: CovarianceRequest,
         findings: Findings,
         ddf: str = NORMAL,
-        sensitivity: Sensitivity | None = None,
+        sensitivity: VarianceSensitivity | None = None,
     ) -> "Estimate":
         """The record of a maximum, with the covariance and the tests that were asked for."""
         covariance = request.estimate(maximum, findings.flat, design.problem.levels[0])
