@@ -49,7 +49,7 @@ class SitePosterior(Posterior):
         rows[pattern.units] = np.arange(pattern.n_rows)
         cov = system.row_covariance[:, :, rows]
         for dimension, level in enumerate(pattern.dimension_levels):
-            known = np.square([share for _, share in pattern.members[level]]).sum(axis=0)
+            known = (np.array([share for _, share in pattern.members[level]]) ** 2).sum(axis=0)
             if np.ndim(known):  # members outside the problem keep their prior
                 cov[dimension, dimension] += np.maximum(1 - known[rows], 0)
         return Moments(pattern.by_row(effects).T[rows], cov.T)
