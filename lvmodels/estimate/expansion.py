@@ -29,7 +29,8 @@ _NODES_SHARE = 0.2
 _MOST_CHECKS, _NEAR_THE_CHECK = 5, 0.3
 # The terms left out are taken to change by their own size over this distance, in units of the
 # predictors. A standard error counts as at most the next, since they do not grow along a ridge.
-_SPAN, _WIDEST_SE = 0.5, 0.35
+# Both are set by benchmarks/crossed_accuracy.py.
+_SPAN, _WIDEST_SE = 0.45, 0.35
 # From this likely shift on, the value is differenced too: by this share of a standard error, but no
 # further than the next in the predictors. That is far above the noise of a change of nodes.
 _WORTH_DIFFERENCING, _SHARE_OF_SE, _LONGEST_DIFFERENCE = 0.03, 0.2, 0.1
