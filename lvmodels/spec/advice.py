@@ -45,6 +45,10 @@ FIT_KEYWORDS = {
 }
 
 
+class ForeignKeyword(TypeError, ValueError):
+    """A TypeError, as for any unknown keyword, and a ValueError, as for any bad input."""
+
+
 def advising(keywords: Mapping[str, str]) -> Callable[[Method], Method]:
     """Make a method answer those of these keywords that it lacks with their advice."""
 
@@ -55,7 +59,9 @@ def advising(keywords: Mapping[str, str]) -> Callable[[Method], Method]:
         def checked(*arguments: Any, **named: Any) -> Any:
             for name in named:
                 if name in foreign:
-                    raise ValueError(f"{method.__qualname__} takes no {name}=. {keywords[name]}")
+                    raise ForeignKeyword(
+                        f"{method.__qualname__} takes no {name}=. {keywords[name]}"
+                    )
             return method(*arguments, **named)
 
         return cast(Method, checked)

@@ -24,7 +24,7 @@ def frame():
     data["y"] = rng.poisson(np.exp(0.1 * data.x + rng.normal(0, 0.7, 15)[group]))
     factors = rng.multivariate_normal([0, 0], [[1, 0.4], [0.4, 1]], 120).repeat(3, axis=1)
     items = pd.DataFrame(1.3 * factors + rng.normal(size=(120, 6))).round(2).add_prefix("i")
-    return data.join(items)
+    return data.join(items).assign(visit=np.tile(np.arange(8), 15))
 
 
 def fits(data):
@@ -40,6 +40,8 @@ def fits(data):
     yield "mcem", counts.fit_mcem(iterations=20, draws=100, rng=0), False
     yield "npml-without-data", counts.fit_npml(), True
     yield "unconverged", counts.fit({"x": 0.5}, integration="adaptive", points=5, maxiter=1), False
+    serial = lv.GLLAMM.from_formula("i0 ~ arm + (1 | g)", data, residual="ar1(visit | g)")
+    yield "serial-without-data", serial.fit(ddf="kenward-roger"), True
 
 
 if __name__ == "__main__":
