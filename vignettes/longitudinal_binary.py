@@ -76,7 +76,7 @@ print(effects.loc["treatment[T.treatment]"].round(2))
 # %% [markdown]
 # There is no gap at the start, as randomisation promises. In months 2 and 3 the treatment raises
 # the share in good status by about 30 points (95% interval 15 to 44), and in month 4 by 18 (1 to
-# 35).
+# 36).
 #
 # ## The population, the median patient and one patient
 #

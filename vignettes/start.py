@@ -65,8 +65,8 @@ odds_ratios = res.exp_params().drop("Intercept")
 print(pd.concat([odds_ratios, res.icc()], keys=["odds ratio", "ICC"]).round(2).to_string())
 
 # %% [markdown]
-# Treatment multiplies a patient's odds of being well by about 8.5, with a 95% interval from 2.9
-# to 25. Patients differ a great deal besides: their intercepts hold 56% of the variance that the
+# Treatment multiplies a patient's odds of being well by about 8.5, with a 95% interval from 2.8
+# to 26. Patients differ a great deal besides: their intercepts hold 56% of the variance that the
 # covariates leave in the latent response. `res.summary().as_latex()`, `as_html()` and `as_csv()`
 # export the whole summary.
 #
