@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 _QUIET_SECONDS = 2.0
 
@@ -25,9 +26,15 @@ def progress_bar(
         nonlocal bar
         from tqdm import tqdm
 
+        class Bar(tqdm):
+            def refresh(self, *_: Any, **__: Any) -> None:
+                # Ctrl-C while tqdm 4.66 draws leaves its lock held, and the process cannot exit.
+                with self.get_lock():
+                    super().refresh(nolock=True)
+
         with lock:
             if bar is None:
-                bar = tqdm(
+                bar = Bar(
                     desc=title,
                     total=total,
                     initial=steps,

@@ -10,6 +10,7 @@ import pytest
 from statsmodels.tools.numdiff import approx_fprime
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_info
+from tqdm import tqdm
 
 import lvmodels as lv
 from lvmodels.display import progress
@@ -156,6 +157,10 @@ def test_an_interrupted_fit_leaves_the_model_and_the_process_as_they_were(logit,
         patch.setattr(sys, "stderr", Interrupting())
         logit.model.fit(disp=True)
     assert threadpool_info() == before
+    other_thread = threading.Thread(target=tqdm.write, args=("",), daemon=True)
+    other_thread.start()
+    other_thread.join(5)
+    assert not other_thread.is_alive()  # tqdm's lock was released
     assert logit.model.fit().params.equals(logit.params)
 
 
