@@ -31,3 +31,8 @@ def inverse_root(gram: Floats) -> Floats:
     length[length == 0] = 1
     spectrum, axes = np.linalg.eigh(gram / np.outer(length, length))
     return axes / np.sqrt(np.where(spectrum > _NULL, spectrum, 1)) @ axes.T / length[:, None]
+
+
+def qr_triangle(matrix: Floats) -> Floats:
+    """The upper triangle that has the same cross-products as the columns."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))

@@ -21,6 +21,7 @@ from scipy.linalg import lapack
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import semidefinite_cholesky
+from lvmodels.core.linear_algebra import qr_triangle
 from lvmodels.core.problem import Predictor, Problem, Section, Terms, is_membership
 from lvmodels.core.roles import Roles, allows_negation
 from lvmodels.core.structure import Kind, Structure, arrow_table
@@ -98,7 +99,7 @@ class Recentred:
             block = np.ix_(members, members)
             if inner_root.diagonal()[members].min() > _SINGULAR_PIVOT and sds[members].all():
                 rows = self.mixing[block] * sds[members] @ inner_root[block]
-                lower = _triangle(rows.T / np.linalg.norm(rows, axis=1)).T
+                lower = qr_triangle(rows.T / np.linalg.norm(rows, axis=1)).T
                 root[block] = lower * np.sign(lower.diagonal())
                 needed |= root[block].diagonal().min() < _LOSSY_PIVOT
         return root if needed and np.isfinite(root).all() else None
@@ -300,7 +301,7 @@ class _Recentring:
         return replace(found, problem=replace(found.problem, structure=self._structure(found)))
 
     def _read(self, section: Section, place: Place, columns: slice, design: Floats) -> None:
-        short, terms = _triangle(design), section.terms
+        short, terms = qr_triangle(design), section.terms
         restrictions = self.structure.restrictions.matrix
 
         def add(effect: _EffectColumn, column: int, weight: float) -> None:
@@ -469,10 +470,6 @@ class _Recentring:
         )
 
 
-def _triangle(matrix: Floats) -> Floats:
-    return np.asarray(np.linalg.qr(matrix, mode="r"))
-
-
 def _stack(effects: list[_EffectColumn]) -> Floats:
     """(rows, effects), with the products that the effects have over all their places."""
     heights = {place: len(short) for effect in effects for place, short in effect.short.items()}
@@ -487,7 +484,7 @@ def _stack(effects: list[_EffectColumn]) -> Floats:
 def _shares_left(effects: list[_EffectColumn]) -> Floats:
     """The share of each one's length that those before it leave; 1 for a column of zeros."""
     stacked = np.vstack([_stack(effects), np.zeros((len(effects),) * 2)])
-    left = np.abs(_triangle(stacked).diagonal())
+    left = np.abs(qr_triangle(stacked).diagonal())
     return (left + TINY) / (np.linalg.norm(stacked, axis=0) + TINY)
 
 

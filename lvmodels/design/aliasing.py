@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.linear_algebra import qr_triangle
 from lvmodels.core.origins import centring_advice
 from lvmodels.data.columns import EVERY_ROW, Rows, representatives
 from lvmodels.data.limits import check_parameters
@@ -91,7 +92,7 @@ def _reduced(
         if against is not None:
             paired = against[chosen] >= 0
             block[paired, 1:] -= values.matrix(products, against[chosen][paired])
-        triangle = _triangle(np.vstack([triangle, block]) if start else block)
+        triangle = qr_triangle(np.vstack([triangle, block]) if start else block)
     return triangle
 
 
@@ -103,7 +104,7 @@ def _independent_on(
     # The spread of an interaction or a power grows with the distance from the origin.
     single = np.array([len(parts) < 2 for parts in products]) & (spreads > _FAR * sizes)
     least = _OF_SPREAD * single * spreads + _OF_SIZE * sizes
-    diagonal = np.abs(_triangle(columns).diagonal())
+    diagonal = np.abs(qr_triangle(columns).diagonal())
     if len(diagonal) == len(products) and (diagonal > least).all():
         return np.ones(len(products), dtype=bool)
     return _sweep(columns, least)
@@ -124,10 +125,6 @@ def _check_not_lost(values: Values, column: Regressor, rows: Rows) -> None:
             f"The column {column.name!r} is so far from zero that floating point cannot tell it "
             f"from a combination of earlier columns. {centring_advice(None)}"
         )
-
-
-def _triangle(matrix: Floats) -> Floats:
-    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _sweep(columns: Floats, least: Floats) -> Bools:

@@ -42,6 +42,14 @@ class LinearMixed(Integrator):
 
     exact = True
 
+    @property
+    def description(self) -> str:
+        return "exact (closed form)"
+
+    @property
+    def dimensions(self) -> int:
+        return 0
+
     @abstractmethod
     def fixed_information(self, coefficients: Floats, effects: Floats) -> FixedInformation:
         """At coefficients where the likelihood is finite.

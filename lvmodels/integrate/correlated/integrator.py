@@ -31,14 +31,6 @@ class CorrelatedErrors(LinearMixed):
     def coefficient_map(self) -> type[CoefficientMap]:
         return ResidualCoefficientMap
 
-    @property
-    def description(self) -> str:
-        return "exact (closed form)"
-
-    @property
-    def dimensions(self) -> int:
-        return 0
-
     @cached_property
     def work(self) -> float:
         layout = self._layout

@@ -70,14 +70,6 @@ class ClosedForm(LinearMixed):
             self._indices.append(index[:, components[: self._bare[section.level].own.stop]])
             self._count += int(np.count_nonzero(mask))
 
-    @property
-    def description(self) -> str:
-        return "exact (closed form)"
-
-    @property
-    def dimensions(self) -> int:
-        return 0
-
     @cached_property
     def work(self) -> float:
         return sum(float(cluster_sizes(forest, hessian=True).sum()) for forest in self._condensed)

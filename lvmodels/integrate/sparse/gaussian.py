@@ -218,14 +218,6 @@ class CrossedGaussian(LinearMixed):
         self._pattern = Pattern(problem, self._rows.units)
         self._last: dict[bytes, _Covariance] = {}  # REML asks again at the same point
 
-    @property
-    def description(self) -> str:
-        return "exact (closed form)"
-
-    @property
-    def dimensions(self) -> int:
-        return 0
-
     @cached_property
     def work(self) -> float:
         pattern = self._pattern
