@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from statsmodels.iolib.smpickle import save_pickle
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Storable:
