@@ -8,7 +8,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.linear_algebra import qr_triangle
-from lvmodels.core.origins import centring_advice
+from lvmodels.core.recentring import centring_advice
 from lvmodels.data.columns import EVERY_ROW, Rows, representatives
 from lvmodels.data.limits import check_parameters
 from lvmodels.data.regressors import Product, Regressor, Values, factors_of

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.core.origins import recentre
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
+from lvmodels.core.recentring import recentre
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.accuracy import Errors, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent, Progress

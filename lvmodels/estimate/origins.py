@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.core.origins import Recentred, centring_advice
+from lvmodels.core.origins import Recentred
+from lvmodels.core.recentring import centring_advice
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.estimate.fit import Fit
 

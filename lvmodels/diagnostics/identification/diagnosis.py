@@ -27,8 +27,8 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
-from lvmodels.core.origins import recentre
 from lvmodels.core.problem import Problem
+from lvmodels.core.recentring import recentre
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.weights import weight_scale

@@ -15,7 +15,6 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.linear_algebra import solve_scaled
-from lvmodels.core.origins import recentre
 from lvmodels.core.parameterisation import (
     k_params,
     optimiser_parameterisation,
@@ -23,6 +22,7 @@ from lvmodels.core.parameterisation import (
 )
 from lvmodels.core.prepare import Prepared, prepare
 from lvmodels.core.problem import Problem
+from lvmodels.core.recentring import recentre
 from lvmodels.core.roles import Roles, column_sizes
 from lvmodels.core.simulation import Simulator, with_responses
 from lvmodels.core.structure import Kind, arrow_table
