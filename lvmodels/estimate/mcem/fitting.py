@@ -9,10 +9,10 @@ import numpy as np
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.canonical import canonical_matrix
-from lvmodels.core.origins import recentre
 from lvmodels.core.parameterisation import optimiser_parameterisation
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Level, Problem, multiply_weights
+from lvmodels.core.recentring import recentre
 from lvmodels.estimate.accuracy import Errors
 from lvmodels.estimate.criterion import Criterion, Term
 from lvmodels.estimate.fit import Fit, FitOptions, Status
