@@ -176,6 +176,16 @@ class GridPredictions:
         with np.errstate(invalid="ignore"):
             return total / count[:, :, None]
 
+    def observed(self) -> Floats:
+        """(quantities, fitted rows): the responses on their scale; NaN where there is none."""
+        design = self._estimate.fitted_design()
+        found = np.full((len(self._place), len(design.index)), np.nan)
+        for output in PredictionTable(design, self.which).outputs:
+            section = design.problem.sections[output.section]
+            places = [self._place[output.response.label, column] for column in output.columns]
+            found[np.c_[places], output.rows] = output.readout.observed(section.y, section.trials)
+        return found[:, design.used]
+
     def wald(self, averages: Floats) -> Wald:
         """Of some `averages`, or of linear combinations of them: (functions, 1 + params)."""
         gradients = self._estimate.parameters.widen(averages[:, 1:])

@@ -1,6 +1,7 @@
 """Predicted curves with bands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.parallel import threads
 from lvmodels.predict.covariate_grid import CovariateGrid, GridPredictions
+from lvmodels.predict.observed import Exposure, nearest, observed_points
 from lvmodels.predict.rows import mean_intervals
 from lvmodels.text import label_text, listing, suggestion
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _POINTS, MOST_CURVES, MOST_PANELS = 41, 10, 24
 # A numeric covariate with no more values than these is shown as categories.
@@ -39,6 +42,7 @@ def plot_prediction(
     latent: Any = "marginal",
     items: Any = None,
     exog: Any = None,
+    observed: bool | str = False,
     alpha: float = 0.05,
     ax: "Axes | None" = None,
 ) -> "Figure":
@@ -57,6 +61,9 @@ def plot_prediction(
         As for `get_margeff`.
     items : str or list, optional
         By default each item gets a panel; with ``ax``, the first is drawn.
+    observed : bool or "rows"
+        True adds the fitted responses' means, as rings, at each value of ``x`` or in ten bins.
+        ``"rows"`` adds each response as a dot. Counts are brought to the curves' exposure.
     alpha : float
     ax : matplotlib Axes, optional
     """
@@ -67,17 +74,35 @@ def plot_prediction(
             "A choice's probability depends on every alternative in its set, so it has no one "
             "curve. Build the sets to compare and use get_prediction()."
         )
+    if observed not in (False, True, "rows"):
+        raise ValueError(f"observed={observed!r} is not known. Use False, True or 'rows'.")
+    if observed and which == "linear" and not all(r.family.normal for r in predictions.responses):
+        raise ValueError("Responses are not on the scale of which='linear'. Use which='mean'.")
     covariates, by = predictions.covariates, None if by == spec.item else by
     x = _along(grid.frame, covariates, x, by)
     points, discrete = _values(grid.frame[x], covariates[x], _FEW_POINTS)
     if not discrete:
         points = list(np.linspace(grid.frame[x].min(), grid.frame[x].max(), _POINTS))
-    groups = [None] if by is None else _values(grid.frame[by], covariates[by], _FEW_CURVES)[0]
+    groups, by_category = (
+        _values(grid.frame[by], covariates[by], _FEW_CURVES) if by else ([0], True)
+    )
     if len(groups) > MOST_CURVES:
         raise ValueError(
             f"by={by!r} has {len(groups)} levels, and the limit is {MOST_CURVES} curves. "
             "Use get_prediction() to draw your own."
         )
+
+    exposures = [Exposure.of(estimate.design, one, grid) for one in predictions.responses]
+    exposures = [None if one and one.column in (x, by) else one for one in exposures]
+    dots = []
+    if observed:
+        rows = CovariateGrid.of(estimate, None)
+        rows = replace(rows, cell=nearest(rows.frame[by], groups, by_category)) if by else rows
+        place = nearest(rows.frame[x], points, True) if discrete else rows.frame[x].to_numpy(float)
+        dots = [
+            observed_points(rows, responses, place, exposure, means=observed != "rows")
+            for responses, exposure in zip(predictions.observed(), exposures, strict=True)
+        ]
 
     others = {*covariates, spec.item, *spec.offset.values(), *spec.exposure.values()} - {x, by}
     grid = grid.condensed([name for name in grid.frame.columns if name in others], _MOST_ROWS)
@@ -89,7 +114,9 @@ def plot_prediction(
         means = predictions.wald(averages[:, number])
         limits = mean_intervals(response.family.readout(which, response.scores), means, alpha)
         curves.append(np.column_stack([means.estimates, limits]).reshape(len(groups), -1, 3))
-    return _Curves(predictions, np.array(curves), x, points, discrete, by, groups).draw(items, ax)
+    along = x, points, discrete, by, groups
+    drawing = _Curves(predictions, np.array(curves), *along, exposures, dots, observed != "rows")
+    return drawing.draw(items, ax)
 
 
 def _along(
@@ -134,6 +161,9 @@ class _Curves:
     discrete: bool
     by: str | None
     groups: list[Any]
+    exposures: list[Exposure | None]  # of each quantity
+    observed: list[pd.DataFrame]  # its `observed_points`, if they are shown
+    as_means: bool
 
     def draw(self, items: Any, ax: "Axes | None") -> "Figure":
         """A panel for each item, and for each of its categories too if there are groups."""
@@ -164,11 +194,24 @@ class _Curves:
                 curves, names, legend = self.means[keys, 0], list(map(self._category, keys)), title
             else:
                 names = [f"{g:.4g}" if isinstance(g, float) else str(g) for g in self.groups]
-                curves, legend = self.means[keys[0]], self.by if panel is axes[0] else None
-            draw_curves(panel, curves, self.x, self.points, names, legend, self.discrete)
+                curves, legend = self.means[keys[0]], self.by if panel is axes[-1] else None
+            lines = draw_curves(panel, curves, self.x, self.points, names, legend, self.discrete)
+            if self.observed:
+                self._draw_observed(panel, lines, keys)
             which, response = self.predictions.which, self.predictions.responses[keys[0]]
-            panel.set_ylabel(quantity_text(which, response, title), parse_math=False)
+            text, exposure = quantity_text(which, response, title), self.exposures[keys[0]]
+            panel.set_ylabel(f"{text}, at {exposure}" if exposure else text, parse_math=False)
         return figure
+
+    def _draw_observed(self, ax: "Axes", lines: list["Line2D"], keys: list[int]) -> None:
+        for line, (key, group) in zip(lines, product(keys, range(len(self.groups))), strict=True):
+            dots, colour = self.observed[key], line.get_color()
+            own = dots[dots.index == group]
+            dodge = np.asarray(line.get_xdata())[0] if self.discrete else 0
+            if self.as_means:
+                ax.scatter(own.place + dodge, own.value, 60, edgecolors=colour, facecolors="none")
+            else:
+                ax.scatter(own.place + dodge, own.value, 9, color=colour, alpha=0.3, linewidths=0)
 
     def _category(self, key: int) -> str:
         labels = self.predictions.labels
@@ -192,7 +235,7 @@ def draw_curves(
     names: list[str],
     legend: str | None,
     discrete: bool,
-) -> None:
+) -> list["Line2D"]:
     """(curves, points, 3) means with their limits, as bands or as points with bars."""
     handles = []
     for number, (mean, lower, upper) in enumerate(curves.swapaxes(1, 2)):
@@ -208,7 +251,11 @@ def draw_curves(
         labels = list(map(label_text, points))
         crowded = len(labels) * max(map(len, labels)) > _MOST_LETTERS
         ax.set_xticks(range(len(points)), labels, rotation=90 * crowded, parse_math=False)
-        ax.set_xlim(-0.5, len(points) - 0.5 + 0.5 * (legend is not None))
+        ax.set_xlim(-0.5, len(points) - 0.5)
     ax.set_xlabel(x, parse_math=False)
     if legend is not None:
-        add_legend(ax, handles, names, title=legend)
+        # Beside the axes, if the figure will make room there.
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        has_layout = ax.figure.figure.get_layout_engine() is not None
+        add_legend(ax, handles, names, title=legend, **(beside if has_layout else {}))
+    return handles

@@ -253,7 +253,7 @@ class MarginalMeans:
             curve, curves = pd.factorize(own[colours[0]] if colours else np.zeros(len(rows)))
             table = np.full((len(curves), len(points), 3), np.nan)
             table[curve, point] = figures[rows]
-            legend = colours[0] if colours and panel is axes[0] else None
+            legend = colours[0] if colours and panel is axes[-1] else None
             texts = list(map(_text, points)), list(map(_text, curves))
             draw_curves(panel, table, along, *texts, legend, discrete=True)
             responses = {self._predictions.responses[k] for k in self._quantity[rows]}

@@ -1,6 +1,8 @@
 """What plot_prediction draws."""
 
+import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from prediction_cases import fitted
@@ -38,3 +40,32 @@ def test_each_category_of_an_item_gets_a_curve():
     fitted("classes")[0].plot_prediction(which="prob", items="grade", ax=ax)
     assert len(ax.lines) == 3
     assert sum(line.get_ydata() for line in ax.lines) == pytest.approx(1)
+
+
+def test_observed_means_stand_beside_their_own_curve():
+    res, data = fitted("logit")
+    ax = axes()
+    res.plot_prediction("x", by="arm", observed=True, ax=ax)
+    bins = pd.qcut(data["x"], 10)
+    means = data[data["arm"] == "b"].groupby(bins, observed=True)[["x", "binary"]].mean()
+    assert np.asarray(ax.collections[4].get_offsets()) == pytest.approx(means.to_numpy())
+
+
+def test_counts_are_shown_at_the_exposure_that_the_axis_names():
+    res, data = fitted("negbin")
+    averaged, held = axes(), axes()
+    res.plot_prediction("x", ax=averaged)
+    res.plot_prediction("x", at={"t": 2}, observed="rows", ax=held)
+    assert averaged.get_ylabel() == f"mean of counts, at t averaging {data['t'].mean():.3g}"
+    assert held.get_ylabel() == "mean of counts, at t = 2"
+    shown = np.asarray(held.collections[1].get_offsets())
+    assert shown[:, 1] == pytest.approx(2 * data["counts"] / data["t"])
+
+
+def test_the_legend_of_a_new_figure_is_off_the_axes():
+    figure = fitted("logit")[0].plot_prediction("x", by="arm")
+    figure.draw_without_rendering()
+    (ax,) = figure.axes
+    legend = ax.get_legend().get_window_extent()
+    assert ax.bbox.x1 <= legend.x0 and legend.x1 <= figure.bbox.x1
+    plt.close(figure)
