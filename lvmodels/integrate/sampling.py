@@ -24,10 +24,10 @@ gradient of the log joint density by ``u``, has posterior mean zero. The Hessian
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import lgamma, log
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from scipy import special
@@ -44,6 +44,7 @@ from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.sweep import Nodes, Sweep, complete_hessian
 from lvmodels.integrate.quadrature.tree import ItemSet, Tree
+from lvmodels.integrate.unique.integrator import reduction_of
 from lvmodels.parallel import map_blocks
 
 #: For each cluster in one E-step.
@@ -102,6 +103,7 @@ class Spread(NamedTuple):
     observed: Floats  # Louis' information: that, less the variance of the complete-data score
     observed_error: Floats  # a random matrix, distributed like the Monte Carlo error of `observed`
     score_variance: Floats  # the Monte Carlo covariance of the score
+    plain_variance: Floats  # the same for an E-step without a spread, which does not recentre
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -132,15 +134,23 @@ class _Sums(NamedTuple):
 
 
 class Sampler:
-    """E-steps for a problem whose dimensions are all normal and all at its top level."""
+    """E-steps for a problem whose dimensions are all normal and all at its top level.
 
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
-        self.arranged = ArrangedProblem(problem, common_patterns(problem), split="levels")
-        self.problem, self._rng = problem, rng
+    Unless it is to ``draw_all``, it leaves unique factors to a `Reduction`, and takes that one's
+    coefficients. What is integrated exactly adds no noise, and no missing information.
+    """
+
+    def __init__(self, problem: Problem, rng: np.random.Generator, draw_all: bool = True) -> None:
+        self.problem, self._rng, live = problem, rng, problem.live()
+        reduction = None if draw_all else reduction_of(problem)
+        self.reduction = None if reduction is None or reduction.correlated else reduction
+        if self.reduction:
+            problem, live = self.reduction.problem, self.reduction.live
+        self.arranged = ArrangedProblem(problem, common_patterns(problem, live), split="levels")
         self.dimensions = self.arranged.tree.dimensions
         self.clusters = problem.clusters.size
         self.weight = unit_weights(problem, 0)
-        self._entries = Entries(self.arranged.tree)
+        self._entries = Entries(self.arranged.tree, live)
         self._normals: list[list[NormalApproximation]] | None = None
         self._chunks: dict[int, list[_Chunk]] = {}
         self._dtype: type = np.float32 if self.arranged.suits_single_precision else np.float64
@@ -178,7 +188,7 @@ class Sampler:
             return sums
 
         size, chunks = len(coefficients), self._chunks_for(draws)
-        totals, moments = np.zeros(3 + size), np.zeros((4, size, size) if spread else 0)
+        totals, moments = np.zeros(3 + size), np.zeros((5, size, size) if spread else 0)
         cluster_scores = np.empty((self.clusters, size)) if by_cluster else None
         with np.errstate(all="ignore"):
             for chunk, sums in zip(chunks, map_blocks(run, chunks), strict=True):
@@ -232,6 +242,7 @@ class Sampler:
         draws = sum(half.draws for half in halves)
         figures = _loglike_figures(chunk, pooled, lead, np.add(*effective) / draws)
         weighted_gap = gap.T * chunk.weight
+        plain_gap = (one.plain_scores - other.plain_scores).T * (chunk.weight / 2)
         observed = [terms.complete - terms.missing for terms in (one, other)]
         spread = Spread(
             (one.complete + other.complete) / 2,
@@ -239,6 +250,7 @@ class Sampler:
             (observed[0] + observed[1]) / 2 - 2 * weighted_gap @ gap,
             (observed[0] - observed[1]) / 2,
             weighted_gap @ weighted_gap.T,
+            plain_gap @ plain_gap.T,
         )
         totals = np.concatenate([figures, chunk.weight @ cluster_scores])
         return _Sums(totals, np.array(spread), cluster_scores)
@@ -294,9 +306,16 @@ class ImportanceSampling(Integrator):
         self.problem, self._sampler, self._draws = sampler.problem, sampler, draws
 
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Expectation:
+        if reduction := self._sampler.reduction:
+            coefficients, back = reduction.apply(coefficients)
         if order == 2:
             self._sampler.centre(coefficients)
-        return self._sampler.expect(coefficients, self._draws, order == 2, by_cluster)
+        found = self._sampler.expect(coefficients, self._draws, order == 2, by_cluster)
+        if not reduction:
+            return found
+        kept = np.ix_(reduction.kept, reduction.kept)
+        spread = found.spread and Spread(*(matrix[kept] for matrix in found.spread))
+        return replace(cast(Expectation, back(found)), spread=spread)
 
     @property
     def description(self) -> str:
@@ -321,9 +340,8 @@ def _loglike_figures(chunk: _Chunk, loglike: Floats, lead: Floats, effective: Fl
     return np.array([(loglike + variance / 2) @ weight, variance @ weight**2, effective @ weight])
 
 
-def common_patterns(problem: Problem) -> list[Bools]:
-    """`Problem.live`, widened so that sections of the same family and shape agree."""
-    live = problem.live()
+def common_patterns(problem: Problem, live: list[Bools]) -> list[Bools]:
+    """``live``, widened so that sections of the same family and shape agree."""
     keys = [(s.family, mask.shape) for s, mask in zip(problem.sections, live, strict=True)]
     union: dict[object, Bools] = {}
     for key, mask in zip(keys, live, strict=True):
@@ -337,9 +355,9 @@ class Entries:
     Columns are numbered through the sections, and a component is a place in ``[1, *u]``.
     """
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, by_section: list[Bools]) -> None:
         self._tree = tree
-        live, widened = np.concatenate(tree.problem.live()), np.concatenate(tree.live)
+        live, widened = np.concatenate(by_section), np.concatenate(tree.live)
         self._is_coefficient = live[widened]
         self.size = int(np.count_nonzero(live))
         #: (columns, components): the coefficients, in their order.
@@ -366,6 +384,7 @@ class RecentredTerms(NamedTuple):
     """By coefficient. The matrices are sums over clusters, with their weights."""
 
     cluster_scores: Floats  # (clusters, coefficients)
+    plain_scores: Floats  # the same without the recentring
     complete: Floats  # the expected complete-data information
     missing: Floats  # the variance of the complete-data score
 
@@ -412,11 +431,12 @@ class SampledDerivatives:
         curvature = loadings.T @ self._bending[:, self._number[:, 0]] - np.eye(loadings.shape[1])
         bent = (self.cross + sensitivity @ (curvature / 2)) * self._weight[:, None, None]
         half = np.tensordot(bent, sensitivity, ([0, 2], [0, 2]))
-        scores, missing = self._score_moments(sensitivity)
-        return RecentredTerms(scores, -(self._hessian[:-1, :-1] + half + half.T), missing)
+        scores, gradient, missing = self._score_moments(sensitivity)
+        plain = scores - (sensitivity @ gradient)[:, :, 0]
+        return RecentredTerms(scores, plain, -(self._hessian[:-1, :-1] + half + half.T), missing)
 
-    def _score_moments(self, sensitivity: Floats) -> tuple[Floats, Floats]:
-        """Each cluster's mean score, and the sum of its variances."""
+    def _score_moments(self, sensitivity: Floats) -> tuple[Floats, Floats, Floats]:
+        """Each cluster's mean score and mean ``h``, and the sum of the scores' variances."""
         cast, root_weight = self._sweep.arrays.cast, np.sqrt(self._weight)[:, None]
         by_column, root = self._by_column.swapaxes(1, 2), np.sqrt(self._posterior.T)
         scale = root * cast(root_weight)
@@ -430,7 +450,8 @@ class SampledDerivatives:
             score += by_column[column] * u[component] if component else by_column[column]
         means = (scores.swapaxes(0, 1) @ root[:, :, None])[:, :, 0].astype(float)
         flat = scores.reshape(len(scores), -1)
-        return means / root_weight, flat @ flat.T - means.T @ means
+        mean_gradient = gradient.swapaxes(0, 1) @ (root / root_weight)[:, :, None]
+        return means / root_weight, mean_gradient, flat @ flat.T - means.T @ means
 
     def _add_scores(self, batch: Batch, found: Derivatives) -> None:
         for number, first in found.first.items():

@@ -142,9 +142,9 @@ class Chain:
             return EStep(point)
         if found.spread is not None:
             assert not (chain is None or point.information is None or bare.information is None)
-            complete, _, error, variance = (chain.T @ m @ chain / scale for m in found.spread)
+            complete, _, error, *variances = (chain.T @ m @ chain / scale for m in found.spread)
             complete += point.information - bare.information  # nothing of a term is missing
-            spread = Spread(complete, point.information, error, variance / scale)
+            spread = Spread(complete, point.information, error, *(v / scale for v in variances))
             information = LouisInformation(spread)
         return EStep(point, found.loglike_variance**0.5 / scale, found.effective_share, information)
 
@@ -159,7 +159,8 @@ class Chain:
             self.information = self.last.information
         self._least_fraction = max(self._least_fraction, _CALM_FRACTION * calm)
         self._m_step()
-        variance = self.information.spread.score_variance
+        spread = self.information.spread
+        variance = spread.score_variance if self.last.information else spread.plain_variance
         self.iterates.append(Iterate(self.x, self.last.point.loglike, draws, variance))
         self._least_fraction /= 3
 

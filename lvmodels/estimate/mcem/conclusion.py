@@ -35,6 +35,8 @@ _WEAK_FRACTION, _DOUBTFUL_FRACTION = 0.01, 0.1
 _FEWEST_DEGREES_OF_FREEDOM = 100
 # So many iterates make so many batches, each long enough to outlast their correlation.
 _LONG_STRETCH, _BATCHES = 60, 10
+# Over repeated runs, the noise of the scores misses up to about this share of the variance.
+_SCATTER_SHARE = 0.3
 # An SD this small is tried at zero, and stays there if that loses this little log-likelihood.
 _NEAR, _NEAR_IN_SE, _MOST_LOSS = 0.1, 0.5, 0.02
 # The same where the loss is known without noise.
@@ -93,10 +95,9 @@ class Conclusion:
     def monte_carlo_covariance(self) -> Floats:
         """The covariance of the estimate over runs with other draws.
 
-        A long run shows it in the overlapping batch means of its second half. In a short one, what
-        the noise of the score implies for an average of Newton's steps misses the extra noise of
-        cheap E-steps, and the iterates' own scatter misses their correlation. Over repeated runs
-        each proves about half of the truth, so they are added.
+        A long run shows it in the overlapping batch means of its second half. In a short one it is
+        what the noise of each score implies for an average of Newton's steps. The few iterates'
+        own scatter is too erratic to replace that, but a share of it covers what that misses.
         """
         weight, count = self._chain.sampler.weight, len(self.window)
         stretch = self.iterates[-max(count, len(self.iterates) // 2) :]
@@ -115,7 +116,7 @@ class Conclusion:
         implied = inverse @ np.mean(variances, axis=0) @ inverse
         deviations = self._average.deviations
         scatter = deviations.T @ deviations / (count - 1) if count > 1 else implied
-        return (implied + scatter) / count
+        return (implied + _SCATTER_SHARE * scatter) / count
 
     @property
     def monte_carlo_shift(self) -> float:

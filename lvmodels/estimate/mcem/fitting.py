@@ -84,7 +84,9 @@ def maximise_by_mcem(
     recentred = recentre(rooted.problem)
     prepared, start = prepare(recentred.problem), None if start is None else recentred.inner(start)
     problem, scale = prepared.problem, prepared.weight_scale
-    sampler, rule = Sampler(problem, rng), Integrators(problem, remember=True).first()
+    # A given number of draws follows Minozzo and Ferrari, who draw the unique factors too.
+    sampler = Sampler(problem, rng, draw_all=schedule.draws is not None)
+    rule = Integrators(problem, remember=True).first()
     search = Search(prepared, FitOptions(starts=starts, terms=terms), rule, start, starts and rng)
     if starts is None and (rule.exact or rule.work <= MODEST_WORK):
         # Among several maxima, the noise of a run would choose. So it starts at the highest.

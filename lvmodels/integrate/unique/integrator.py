@@ -84,6 +84,9 @@ class Reduction:
         self._source = np.concatenate(
             [s[m] for s, m in zip(sources, self.live, strict=True)]
         ).astype(int)
+        #: Each old coefficient's place among the new. The likelihood does not depend on how much is
+        #: split off, so that is held fixed.
+        self.kept = np.argsort(self._source)[: self.size]
 
         self._densities: list[tuple[Smoothed, Ints]] = []
         for family in dict.fromkeys(sections[effect.section].family for effect in self.effects):
@@ -121,8 +124,7 @@ class Reduction:
         if self._tabulated != new.tobytes():
             self._tabulate(new)
             self._tabulated = new.tobytes()
-        # The likelihood does not depend on how much is split off, so that is held fixed.
-        kept = np.argsort(self._source)[: self.size]
+        kept = self.kept
 
         def back(found: Evaluation) -> Evaluation:
             score = None if found.score is None else found.score[kept]
@@ -218,7 +220,15 @@ class ReducedQuadrature(Integrator):
 
 
 def reduced_quadrature(problem: Problem, remember: bool) -> ReducedQuadrature | None:
-    """The first rule for a prepared problem, if it has a reduction that saves work."""
+    """The first rule for a prepared problem, if it has a reduction."""
+    if not (reduced := reduction_of(problem)):
+        return None
+    rules = QuadratureRules(reduced.problem, remember, reduced.live)
+    return ReducedQuadrature(reduced, rules.automatic)
+
+
+def reduction_of(problem: Problem) -> Reduction | None:
+    """None unless one saves work."""
     live = problem.live()
     uses = np.array([mask[:, 1:].any(axis=0) for mask in live])
     if problem.structure.mixtures or uses.any(axis=0).sum() < 2:
@@ -234,10 +244,7 @@ def reduced_quadrature(problem: Problem, remember: bool) -> ReducedQuadrature | 
     reduced = Reduction(problem, found, correlated)
     observations = sum(len(problem.sections[effect.section].y) for effect in found)
     saved = observations * _OWN_POINTS * _COMMON_POINTS ** min(common, 3)
-    if reduced.work >= saved + _OVERHEAD_SAVED:
-        return None
-    rules = QuadratureRules(reduced.problem, remember, reduced.live)
-    return ReducedQuadrature(reduced, rules.automatic)
+    return reduced if reduced.work < saved + _OVERHEAD_SAVED else None
 
 
 def _own_effect(problem: Problem, number: int, live: Bools) -> _Effect | None:
