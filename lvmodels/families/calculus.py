@@ -97,6 +97,12 @@ def as_derivatives(table: Table, dtype: np.dtype) -> Derivatives:
     return found
 
 
+def as_table(found: Derivatives) -> Table:
+    table: Table = {(): found.value} | {(place,): term for place, term in found.first.items()}
+    table.update([*found.second.items(), *found.third.items()])
+    return table
+
+
 def add_to(table: Table, other: Table) -> None:
     """Add in place where the entry exists, and otherwise take over the other's array."""
     for key, term in other.items():

@@ -1,5 +1,6 @@
 """Poisson and overdispersed counts."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from lvmodels.families.calculus import (
     compose,
     doubled,
     in_one_variable,
+    keys,
     largest,
     smallest,
     wanted,
@@ -33,6 +35,8 @@ from lvmodels.families.declarations import (
 _LEAST_LOG_ALPHA = -600.0
 # From this count on, rounding in ``y * log_mean`` can show in a posterior as narrow as Poisson's.
 _VAST = 1e7
+# Below exp(this), log(1 + x) is x to the last digit, in single and in double precision.
+_TINY_SINGLE, _TINY_DOUBLE = -17.0, -37.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,18 @@ class CountFamily(GeneralizedLinear):
         self, y: Floats, trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
         return rng.negative_binomial(3, 0.5, len(y)).astype(float)
+
+    @abstractmethod
+    def excess(self, eta: Sequence[Floats]) -> Floats | float:
+        """The variance is ``mean + excess * mean**2``."""
+
+    @abstractmethod
+    def log_hazard(self, eta: Sequence[Floats], order: int) -> Table:
+        """The table of ``log(-log P(0))``, which keeps the digits of a small ``P(y > 0)``."""
+
+    def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        mean = self.mean(eta)
+        return mean * (1 + self.excess(eta) * mean)
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,12 @@ class Poisson(CountFamily):
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
         return np.log([average_count(y, weight)])
+
+    def excess(self, eta: Sequence[Floats]) -> Floats | float:
+        return 0.0
+
+    def log_hazard(self, eta: Sequence[Floats], order: int) -> Table:
+        return {(): eta[0], (0,): np.array(1, eta[0].dtype)}
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return self.mean(eta)
@@ -176,9 +198,27 @@ class NegativeBinomial(CountFamily):
         least = 0.1 / max(mean, 1.0)
         return np.log([mean, max((variance - mean) / mean**2, least)])
 
-    def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
-        mean = self.mean(eta)
-        return mean * (1 + np.exp(eta[1]) * mean)
+    def excess(self, eta: Sequence[Floats]) -> Floats | float:
+        return np.exp(eta[1])
+
+    def log_hazard(self, eta: Sequence[Floats], order: int) -> Table:
+        # It is the log mean plus log(softplus(z)) - z, where z = log(alpha * mean).
+        z = eta[0] + eta[1]
+        np.maximum(z, _TINY_SINGLE if z.dtype == np.float32 else _TINY_DOUBLE, out=z)
+        log_total, *shares = special.logistic(z, order, relative=True)
+        table: Table = {(): np.log(log_total)}
+        table[()] -= z
+        table[()] += eta[0]
+        if order:
+            p, q = shares
+            table[0,] = slope = p / log_total
+            table[1,] = slope - 1
+        if order > 1:
+            higher = [slope * (q - slope)]
+            if order > 2:
+                higher.append(higher[0] * (q - 2 * slope) - slope * p * q)
+            table |= {key: higher[len(key) - 2] for key in keys((0, 1), order) if len(key) > 1}
+        return table
 
     def averaged_variance(self, eta: Sequence[Floats], sd: Floats) -> Floats:
         return np.exp(eta[0] + sd**2 / 2) + np.exp(2 * (eta[0] + sd**2) + eta[1])

@@ -324,7 +324,7 @@ class CLogLog(CdfLink):
     def binomial(self, z: Floats, y: Floats, trials: Floats | None, order: int) -> list[Floats]:
         failures = (1 if trials is None else trials) - y
         hazard = np.exp(z)
-        series = self._log_cdf(z, hazard, order)
+        series = self.log_cdf(z, hazard, order)
         if largest(z) > exp_limit(z):
             hazard = np.where(failures > 0, hazard, 0)
         hazard *= failures
@@ -341,7 +341,7 @@ class CLogLog(CdfLink):
         inner[0,] = np.array(-1, dtype=z.dtype)
         if by_cuts and order:
             inner[2,] += 1
-        series = self._log_cdf(z, np.exp(z), order)
+        series = self.log_cdf(z, np.exp(z), order)
         for term in series:
             term *= cuts.has_upper
         table = compose(series, inner, variables)
@@ -351,7 +351,8 @@ class CLogLog(CdfLink):
                 (np.add if key.count(0) % 2 else np.subtract)(term, hazard, out=term)
         return table
 
-    def _log_cdf(self, z: Floats, hazard: Floats, order: int) -> list[Floats]:
+    def log_cdf(self, z: Floats, hazard: Floats, order: int) -> list[Floats]:
+        """The series of log F, given ``hazard = exp(z)``."""
         certain = hazard > exp_limit(z) if largest(hazard) > exp_limit(z) else None
         if certain is not None:
             hazard = np.minimum(hazard, exp_limit(z))

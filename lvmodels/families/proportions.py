@@ -8,7 +8,7 @@ from scipy.special import betainc, expit, logit, polygamma
 
 from lvmodels.arrays import Floats
 from lvmodels.families import special
-from lvmodels.families.base import GeneralizedLinear
+from lvmodels.families.base import Family, GeneralizedLinear
 from lvmodels.families.binomial import Binomial
 from lvmodels.families.calculus import (
     LARGE,
@@ -32,8 +32,6 @@ _BINOMIAL = Binomial()
 _MOST_LOG_SHAPE = 600.0
 # Far above this the beta-binomial's likelihood is too flat in log phi to steer by; it is per trial.
 _MOST_START = 10.0
-# The best logit lies within this of zero, or gains only rounding; the halvings leave 1e-10 of it.
-_FARTHEST_LOGIT, _HALVINGS = 40.0, 40
 _ELEMENTS = 100_000  # of outcomes times rows at a time
 
 
@@ -58,11 +56,8 @@ class BetaFamily(GeneralizedLinear):
         return np.clip(rng.beta(*_shapes(eta)), np.finfo(float).tiny, np.nextafter(1, 0))
 
     def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
-        """The density has one peak, though not where the mean is ``y``: bisection finds it."""
-        best = np.zeros(1)
-        for step in _FARTHEST_LOGIT / 2.0 ** np.arange(1, _HALVINGS):
-            best = best + step * np.sign(self._log_density(y, trials, [best, eta[1]], 1)[1])
-        return self.log_density(y, trials, [best, eta[1]])
+        """The density has one peak, though not where the mean is ``y``."""
+        return Family.saturated(self, y, trials, eta)
 
     def residuals(
         self, kind: str, eta: Sequence[Floats], y: Floats, trials: Floats | None

@@ -61,6 +61,17 @@ def _limits(link: Link, mean: Floats, reach: Floats) -> Floats:
     return link.inverse(linear + reach / link.slope(linear))
 
 
+def limits_within(low: float, high: float, mean: Floats, reach: Floats) -> Floats:
+    """`Readout.limits` for a mean between these ends, which may be infinite."""
+    if np.isinf(high):
+        if np.isinf(low):
+            return _limits(Identity(), mean, reach)
+        return low + _limits(Log(), mean - low, reach)
+    if np.isinf(low):
+        return high - _limits(Log(), high - mean, -reach)
+    return low + (high - low) * _limits(Logit(), (mean - low) / (high - low), reach / (high - low))
+
+
 def inverse_link(link: Link) -> Readout:
     """The mean of a generalized linear model."""
     if isinstance(link, CdfLink):
@@ -77,6 +88,7 @@ class Numerical(Readout):
     count: int = 1
     link: Link = Logit()  # the scale of its intervals
     scores: Floats | None = None  # of ordered categories, if it is their mean
+    ends: tuple[float, float] | None = None  # its range, if that is not the link's
 
     @property
     def outputs(self) -> int:
@@ -94,14 +106,10 @@ class Numerical(Readout):
         return self.scores[y.astype(int)][None]
 
     def limits(self, mean: Floats, reach: Floats) -> Floats:
-        if self.scores is None:
+        ends = self.ends if self.scores is None else (self.scores.min(), self.scores.max())
+        if ends is None:
             return _limits(self.link, mean, reach)
-        return _limits_among(self.scores, mean, reach)
-
-
-def _limits_among(scores: Floats, mean: Floats, reach: Floats) -> Floats:
-    low, span = scores.min(), np.ptp(scores)
-    return low + span * _limits(Logit(), (mean - low) / span, reach / span)
+        return limits_within(ends[0], ends[1], mean, reach)
 
 
 @dataclass(frozen=True)
@@ -189,7 +197,7 @@ class Cumulative(Readout):
 
     def limits(self, mean: Floats, reach: Floats) -> Floats:
         if self.cuts or self.outputs > 1:
-            return _limits_among(self.scores, mean, reach)
+            return limits_within(self.scores.min(), self.scores.max(), mean, reach)
         return _limits(self.link, mean, reach)
 
     def _margins(self, eta: Sequence[Floats]) -> Floats:

@@ -68,8 +68,8 @@ def reference_to_save(estimate: Estimate) -> dict[str, Any]:
 def grid_columns(design: Design) -> list[str]:
     """The columns that a prediction depends on, but for the item."""
     spec = design.spec
-    names = [*covariate_columns(design), *spec.offset.values(), *spec.exposure.values()]
-    return [name for name in dict.fromkeys(names) if isinstance(name, str) and name != spec.item]
+    names = [*covariate_columns(design), *spec.given_columns]
+    return [name for name in dict.fromkeys(names) if name != spec.item]
 
 
 def formula_products(design: Design, formula: str) -> list[Product]:
@@ -93,6 +93,7 @@ def _aliasing(design: Design) -> list[Aliasing]:
         return []
     parsed, parameters = design.recipe.parsed, design.problem.structure.parameters
     others = [design.spec.scale, design.spec.thresholds, *parsed.membership.values()]
+    others += [formula for formula, _ in parsed.auxiliary.values()]
     others += [equation.covariates for equation in parsed.equations]
     fixed = [parameters[number] for numbers in design.terms.values() for number in numbers]
     every, any_column = tuple(range(len(design.responses))), {one.column for one in parameters}
