@@ -59,6 +59,7 @@ class Parameter:
     latent_class: int | None = None  # the class or mass point, from 0
     column: str | None = None  # the formula's column that it multiplies, if any
     intercept: bool = False  # that column is the constant
+    predictor: str = ""  # the auxiliary predictor whose coefficient it is, such as "inflate"
 
     @property
     def range(self) -> Range:

@@ -9,6 +9,7 @@ from lvmodels.data.expression import Expression
 from lvmodels.data.formula_factors import FormulaFactor
 from lvmodels.data.regressors import factor_codes
 from lvmodels.data.scope import Scope
+from lvmodels.families import Role
 from lvmodels.spec.formula import grouping_columns, parse_structural, separate_bars
 from lvmodels.spec.residual import parse_residual
 from lvmodels.spec.spec import Spec
@@ -52,6 +53,9 @@ class ParsedSpec:
                 f"Wide data take no lme4-style terms, as in {spec.predictors!r}. For clusters of "
                 "subjects, use latent=[lv.Latent(name, groups=column)]."
             )
+        #: The fixed part and the random terms of each auxiliary predictor, by name and formula.
+        self.auxiliary = {key: separate_bars(key[1]) for key in spec.sources(Role.AUXILIARY)}
+        self._all_bars = self.bars + [bar for _, own in self.auxiliary.values() for bar in own]
 
         def groups(text: str | None) -> Groups:
             return grouping_columns(text, dataset) if text else ()
@@ -67,7 +71,7 @@ class ParsedSpec:
         self.shared: dict[Groups, SharedGroups] = {}
         self.latent = [{**latent, "groups": groups_of(latent)} for latent in spec.latent]
         single = [groups(one["groups"]) for one in spec.latent if isinstance(one["groups"], str)]
-        for (name,) in self.shared.keys() & {*single, *(bar.groups for bar in self.bars)}:
+        for (name,) in self.shared.keys() & {*single, *(bar.groups for bar in self._all_bars)}:
             raise ValueError(f"Latent {name!r} has the name of another grouping. Rename it.")
         self.choice_set = groups(spec.choice_set)
         self.residual = parse_residual(spec.residual) if isinstance(spec.residual, str) else None
@@ -77,7 +81,8 @@ class ParsedSpec:
             for argument in ("freq_weights", "sampling_weights")
             for key, column in getattr(spec, argument).items()
         ]
-        declared = [bar.groups for bar in self.bars] + [latent["groups"] for latent in self.latent]
+        declared = [bar.groups for bar in self._all_bars]
+        declared += [latent["groups"] for latent in self.latent]
         self.latent_groups: list[Groups] = [key for key in dict.fromkeys(declared) if key]
         self.mass_points = {groups(key): count for key, count in spec.mass_points.items()}
         if spec.classes:
@@ -92,7 +97,8 @@ class ParsedSpec:
 
     def formulas(self) -> list[str]:
         formulas = [self.fixed, self.spec.scale, self.spec.thresholds, *self.membership.values()]
-        formulas += [bar.effects for bar in self.bars]
+        formulas += [fixed for fixed, _ in self.auxiliary.values()]
+        formulas += [bar.effects for bar in self._all_bars]
         formulas += [equation.covariates for equation in self.equations]
         if not self.spec.wide:
             formulas += [latent["loadings"] for latent in self.latent]
@@ -106,6 +112,8 @@ class ParsedSpec:
         if name in self.exploratory_names or any(name == one["name"] for one in self.latent):
             return True
         starts = (re.escape(groups_name(bar.groups)) for bar in self.bars)
+        if any(name.startswith(f"{own}:") for own, _ in self.auxiliary):
+            return True
         return any(re.match(rf"(.*\]:)?{start}:", name) for start in starts)
 
     def _check_discrete_levels(self) -> None:

@@ -10,6 +10,8 @@ import pandas as pd
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Member
 from lvmodels.families import Family, Support, family_named
+from lvmodels.spec.arguments import wrapped
+from lvmodels.spec.spec import Spec
 from lvmodels.text import label_text
 
 ZERO_WEIGHT = "zero weight"
@@ -46,8 +48,8 @@ class Response:
         }
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Response":
-        family = family_named(plain["family"], plain["link"])
+    def from_plain(cls, plain: dict[str, Any], spec: Spec) -> "Response":
+        family = wrapped(family_named(plain["family"], plain["link"]), spec, plain["label"])
         counted = tuple(plain.get("count_labels", ()))
         bare = cls(plain["label"], family, (), plain["column"], plain["failures"], counted)
         return bare.with_categories(tuple(plain["categories"]))

@@ -23,7 +23,12 @@ from lvmodels.text import label_text, listing, plain_label
 _YES_OR_NO = (Support.SUCCESSES, Support.ALTERNATIVES)
 # The ends, which a response may not reach, how to say so, and the remedy.
 _OPEN_RANGES = {
-    Support.POSITIVE: (0, np.inf, "be above zero", "Leave out those rows, or use another family."),
+    Support.POSITIVE: (
+        0,
+        np.inf,
+        "be above zero",
+        "Leave out those rows, or use another family. Model zeros with hurdle='1'.",
+    ),
     Support.UNIT_INTERVAL: (
         0,
         1,
@@ -222,6 +227,8 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
                 f"The {response.family} response {describe(response)} must {rule}, but has the "
                 f"value {y.min() if y.min() <= low else y.max():g}. {remedy}"
             )
+    if support is Support.NOT_NEGATIVE:
+        _refuse_negative(y, f"The {response.family} response {describe(response)}")
     if not response.family.continuous:
         advice = "For proportions, give the count of successes and trials=."
         check_counts(
@@ -234,12 +241,16 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
     return y.astype(float, copy=False)
 
 
-def check_counts(values: Floats, subject: str, advice: str = "") -> None:
+def _refuse_negative(values: Floats, subject: str) -> None:
     if values.min() < 0:
         raise ValueError(
             f"{subject} cannot be negative, but has the value {values.min():g}. If that stands "
             "for a missing value, set it to NaN."
         )
+
+
+def check_counts(values: Floats, subject: str, advice: str = "") -> None:
+    _refuse_negative(values, subject)
     if values.dtype.kind == "f" and (fractional := values != np.rint(values)).any():
         raise ValueError(
             f"{subject} must hold whole numbers, but has the value "

@@ -1,5 +1,6 @@
 """The chosen rows as numbers: covariates, units, weights and responses."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -34,10 +35,19 @@ from lvmodels.data.occasions import (
 from lvmodels.data.parsed import Groups, ParsedSpec, Weight, groups_name
 from lvmodels.data.records import Grouping, Response
 from lvmodels.data.regressors import ITEM, Values
-from lvmodels.data.responses import check_counts, encode, with_categories
-from lvmodels.data.selection import Purpose, Selection, argument_for, groups_read, select, takes
+from lvmodels.data.responses import check_counts, describe, encode, with_categories
+from lvmodels.data.selection import (
+    Purpose,
+    Selection,
+    argument_for,
+    given_for,
+    groups_read,
+    select,
+    takes,
+)
 from lvmodels.data.weights import check_zeros, read_weights, refuse_ambiguous, row_frequencies
 from lvmodels.families import Support, family_named, registered
+from lvmodels.families.declarations import NO_LIMIT
 from lvmodels.spec.spec import ALL
 from lvmodels.text import listing
 
@@ -66,6 +76,7 @@ class Observed(NamedTuple):
     trials: Floats | None
     offset: str | None  # its key in `Sample.values`
     sets: Ints | None  # the choice set of each row
+    given: tuple[str, ...] = ()  # the keys of its given predictors in `Sample.values`
 
 
 @dataclass(frozen=True)
@@ -267,25 +278,37 @@ def _read_responses(
     observed = []
     for number, (response, rows) in enumerate(zip(responses, selection.observed, strict=True)):
         in_table, size, sets = selection.in_table(rows), len(values.rows[rows]), None
+        family, keys = response.family, reader.given(response, rows)
+        given = [values.arrays[key][rows] for key in keys]
+        subject = f"The {family} response {describe(response)}"
         if purpose.responses and size:
             y = encode(response, answers[number], trials[number], in_table)
+            family.check(y, given, subject, learning)
+            y = family.recorded(y, given)
         else:
+            family.check(None, given, subject, learning)
             y = np.zeros(size)
-        if response.family.support is Support.ALTERNATIVES:
+        if family.support is Support.ALTERNATIVES:
             sets, _ = find_units(dataset, parsed.choice_set, in_table)
         counted = trials[number]
         if counted is not None and (counted == 1).all():
             counted = None
-        observed.append(Observed(rows, y, counted, reader.offset(response, rows), sets))
+        observed.append(Observed(rows, y, counted, reader.offset(response, rows), sets, keys))
     return responses, observed
 
 
 def _check_arguments(parsed: ParsedSpec, responses: list[Response]) -> None:
-    """Refuse trials and exposures that no response would use."""
-    for argument in ("trials", "exposure"):
-        for key in getattr(parsed.spec, argument):
+    """Refuse trials, exposures and wrappers that no response would use."""
+    spec = parsed.spec
+    by_item: dict[str, Iterable[str]] = {
+        "trials": spec.trials,
+        "exposure": spec.exposure,
+        **spec.wrappers,
+    }
+    for argument, keys in by_item.items():
+        for key in keys:
             meant = [response for response in responses if key in (ALL, response.label)]
-            if meant and all(argument_for(parsed, argument, one) is None for one in meant):
+            if meant and not any(takes(one.family.unwrapped, argument) for one in meant):
                 *others, last = (n for n in registered() if takes(family_named(n), argument))
                 users = f"{', '.join(others)} and {last}" if others else last
                 raise ValueError(
@@ -362,8 +385,10 @@ class _Reader:
             self._constants[given, size] = np.full(size, float(given))
         return None if given is None else self._constants[given, size]
 
-    def _column(self, name: str, rows: Rows) -> Floats:
+    def _column(self, name: str, rows: Rows, most: float | None = None) -> Floats:
         column = columns.take(self._dataset[name], self._selection.in_table(rows))
+        if most and not isinstance(column, columns.Coded):
+            column = np.clip(column.astype(float), -most, most)
         return columns.numbers(column, name).astype(float, copy=False)
 
     def _known_sum(self, names: list[str | None], rows: Rows) -> Floats:
@@ -374,6 +399,17 @@ class _Reader:
             known = self._dataset.complete(present)[self._selection.used[positions]]
             total[known] = sum(self._column(name, positions[known]) for name in present)
         return total
+
+    def given(self, response: Response, rows: Rows) -> tuple[str, ...]:
+        """Add a response's given predictors to the values, and give their keys."""
+        keys = []
+        for source in given_for(self._parsed, response):
+            keys.append(f"<given {source!r}>")
+            values = self._values.arrays.setdefault(keys[-1], np.zeros(len(self._values.rows)))
+            values[rows] = (
+                self._column(source, rows, NO_LIMIT) if isinstance(source, str) else source
+            )
+        return tuple(keys)
 
     def offset(self, response: Response, rows: Rows) -> str | None:
         """Add a response's offset and log exposure to the values, and give their key."""

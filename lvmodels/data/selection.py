@@ -15,7 +15,7 @@ from lvmodels.data.limits import check_items
 from lvmodels.data.memberships import without_members
 from lvmodels.data.parsed import Groups, ParsedSpec, Weight
 from lvmodels.data.records import NO_RESPONSE, ZERO_WEIGHT, Response
-from lvmodels.families import Family, Support
+from lvmodels.families import Family, Role, Support, wrappers
 from lvmodels.spec.arguments import family_of
 from lvmodels.spec.spec import ALL, for_item
 from lvmodels.text import label_text, suggestion, unquote
@@ -54,8 +54,16 @@ def argument_for(parsed: ParsedSpec, argument: str, response: Response) -> str |
     return value if takes(response.family, argument) else None
 
 
+def given_for(parsed: ParsedSpec, response: Response) -> list[str | float]:
+    """The column or the number behind each of a response's given predictors."""
+    given = [one for one in response.family.predictors if one.role is Role.GIVEN]
+    return [parsed.spec.source(response.label, predictor) for predictor in given]
+
+
 def takes(family: Family, argument: str) -> bool:
-    """Whether trials, an offset or an exposure mean anything to a family."""
+    """Whether trials, an offset, an exposure or a wrapper mean anything to a family."""
+    if wrapper := wrappers().get(argument):
+        return wrapper.takes(family)
     meaningful = {"trials": family.support is Support.SUCCESSES, "exposure": family.multiplicative}
     return meaningful.get(argument, True)
 
@@ -161,6 +169,7 @@ def _needs(
 ) -> dict[str, bool]:
     """The columns that an observation needs, and whether each is part of its answer."""
     needs = {argument_for(parsed, argument, response): False for argument in ("offset", "exposure")}
+    needs |= dict.fromkeys(given_for(parsed, response), False)
     if response.family.support is Support.ALTERNATIVES:
         needs |= dict.fromkeys(parsed.choice_set, False)
     if purpose.responses:
@@ -275,8 +284,10 @@ def _long_items(
 
 
 def _check_item_keys(parsed: ParsedSpec, labels: list[str]) -> None:
-    for argument in ("family", "link", "trials", "offset", "exposure"):
-        for key in getattr(parsed.spec, argument):
+    plain = ("family", "link", "trials", "offset", "exposure")
+    by_item = {argument: getattr(parsed.spec, argument) for argument in plain}
+    for argument, values in (by_item | parsed.spec.wrappers).items():
+        for key in values:
             if key != ALL and key not in labels:
                 advice = suggestion(key, labels, "items")
                 if not parsed.spec.wide and parsed.spec.item is None:

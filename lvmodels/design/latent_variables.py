@@ -15,6 +15,7 @@ from lvmodels.data.regressors import INTERCEPT, FactorColumn, Regressor, regress
 from lvmodels.data.sample import Outline, Sample
 from lvmodels.design.aliasing import Screen
 from lvmodels.families import Family, Support
+from lvmodels.spec.formula import BarTerm
 from lvmodels.text import label_text, listing, suggestion, unquote
 
 
@@ -23,6 +24,12 @@ class Mean(NamedTuple):
 
     prefix: str  # "y1", "status[2]"; empty for the one that long data's responses share
     responses: tuple[int, ...]
+    auxiliary: bool = False  # it is the predictor named ``prefix`` of its one response
+
+    @property
+    def key(self) -> Hashable:
+        """As in `ParameterTable`."""
+        return (*self.responses, self.prefix) if self.auxiliary else self.prefix
 
     def name(self, *parts: str) -> str:
         return ":".join(part for part in (self.prefix, *parts) if part)
@@ -72,7 +79,7 @@ def find_means(prefixes: list[list[str]]) -> list[Mean]:
 def declare(
     parsed: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
 ) -> list[Declared]:
-    variables = _bar_variables(parsed, outline, means, screen)
+    variables = _bar_variables(parsed, outline, parsed.bars, [(mean,) for mean in means], screen)
     subjects = outline.level_of(())
     if parsed.spec.exploratory:
         assert subjects is not None
@@ -82,6 +89,14 @@ def declare(
         variables += [Declared(name, subjects, "factor", effects, None, identify) for name in names]
     variables += [_factor(parsed, outline, means, screen, latent) for latent in parsed.latent]
     variables += _own_effects(parsed, outline, means)
+    for (name, formula), (_, bars) in parsed.auxiliary.items():
+        shared = tuple(
+            Mean(name, (number,), auxiliary=True)
+            for number, response in enumerate(outline.responses)
+            for predictor in response.family.predictors
+            if predictor.name == name and parsed.spec.source(response.label, predictor) == formula
+        )
+        variables += _bar_variables(parsed, outline, bars if shared else [], [shared], screen)
     for groups, count in parsed.mass_points.items():
         level = outline.level_of(groups)
         assert level is not None
@@ -104,10 +119,16 @@ def declare(
 
 
 def _bar_variables(
-    parsed: ParsedSpec, outline: Outline, means: list[Mean], screen: Screen
+    parsed: ParsedSpec,
+    outline: Outline,
+    bars: list[BarTerm],
+    sharing: list[tuple[Mean, ...]],
+    screen: Screen,
 ) -> list[Declared]:
+    """A variable for each column of each term, and each set of means that share their effects."""
     variables = []
-    for number, bar in enumerate(parsed.bars):
+    for bar in bars:
+        term = object()  # its variables correlate with no other term's
         level, name = outline.level_of(bar.groups), groups_name(bar.groups)
         assert level is not None
         columns = regressors(bar.effects, parsed.factors)
@@ -119,14 +140,14 @@ def _bar_variables(
                 label,
                 level,
                 "effect",
-                [Effect(column.name, (mean,), column)],
-                (number, None if bar.correlated else column.name),
+                [Effect(column.name, means, column)],
+                (term, None if bar.correlated else column.name),
             )
-            for mean in means
+            for means in sharing
             for block in blocks
             for label, column in screen.keep(
-                [(mean.name(name, column.name), column) for column in block],
-                mean.responses,
+                [(means[0].name(name, column.name), column) for column in block],
+                [number for mean in means for number in mean.responses],
                 within_sets=True,
             )
         ]
@@ -200,7 +221,7 @@ def _own_effects(parsed: ParsedSpec, outline: Outline, means: list[Mean]) -> lis
 
 
 def _takes_own_effect(family: Family) -> bool:
-    return not family.normal and family.support is not Support.UNORDERED
+    return not family.unwrapped.normal and family.support is not Support.UNORDERED
 
 
 def number_of(name: str, variables: list[Declared], argument: str) -> int:

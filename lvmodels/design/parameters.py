@@ -277,7 +277,7 @@ class ParameterTable:
                     variables=(number,),
                 )
             for mean in means:
-                self._enter(mean.prefix, parameter, column.parts, number)
+                self._enter(mean.key, parameter, column.parts, number)
             alone = len(means) == 1 and len(means[0].responses) == 1
             loadings.append(Loading(label, parameter, means[0].responses[0] if alone else -1))
         return tuple(loadings)
@@ -310,7 +310,7 @@ class ParameterTable:
                 for source in sources:
                     product = effect.regressor.parts + columns[source].parts
                     for mean in effect.means:
-                        self._enter(mean.prefix, loading.parameter, product, number, source)
+                        self._enter(mean.key, loading.parameter, product, number, source)
 
     def _own_name(self, number: int, predictor: LinearPredictor) -> str:
         return predictor.name + (f"[{self.responses[number].label}]" if self._by_item else "")
@@ -353,15 +353,13 @@ class ParameterTable:
     def _add_auxiliaries(self) -> None:
         spec = self._parsed.spec
         for number, predictor in self._predictors(Role.AUXILIARY):
-            argument = predictor.formula
-            formula = (
-                self._parsed.fixed
-                if argument == "formula"
-                else argument and getattr(spec, argument)
-            )
-            owner = self._of_response(number)
+            formula = self._parsed.fixed if predictor.formula else "1"
+            if predictor.formula in spec.wrappers:
+                source = spec.source(self.responses[number].label, predictor)
+                formula, _ = self._parsed.auxiliary[predictor.name, source]
+            owner = self._of_response(number) | {"predictor": predictor.name}
             stem = f"{predictor.name}[{owner['item']}{',' * self._by_item}"
-            named = [(f"{stem}{column.name}]", column) for column in self._columns(formula or "1")]
+            named = [(f"{stem}{column.name}]", column) for column in self._columns(formula)]
             for name, column in self._screen.keep(named, [number]):
                 parameter = self._add(name, Kind.FIXED, column, **owner)
                 self._enter(

@@ -86,7 +86,7 @@ class Recipe:
     def from_plain(cls, parsed: ParsedSpec, plain: dict[str, Any]) -> "Recipe":
         parsed.recall(plain["plan"])
         outline = Outline(
-            [Response.from_plain(one) for one in plain["responses"]],
+            [Response.from_plain(one, parsed.spec) for one in plain["responses"]],
             [[tuple(groups) for groups in names] for names in plain["levels"]],
             Occasions(**plain["schedule"]) if plain.get("schedule") else None,
         )

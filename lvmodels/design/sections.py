@@ -15,7 +15,7 @@ from lvmodels.data.records import Source
 from lvmodels.data.regressors import factors_of
 from lvmodels.data.sample import Observed, Sample
 from lvmodels.design.parameters import ParameterTable
-from lvmodels.families import Family, Membership
+from lvmodels.families import Family, Membership, Role
 
 _SIGMA_KEY = "<kinds of sigma>"
 _NO_ENTRIES = np.empty((0, 5))
@@ -42,6 +42,7 @@ class SectionBuilder:
         columns = [layout.entries.get(key, _NO_ENTRIES)[:, 0] for key in used]
         products = [layout.products[k] for k in np.unique(np.concatenate(columns)).astype(int)]
         self._factors = factors_of(products) | {own.offset for own in sample.observed if own.offset}
+        self._factors |= {key for own in sample.observed for key in own.given}
         self._log_sigma = self._values.arrays.get(LOG_SIGMA)
         if self._log_sigma is not None:  # rows are told apart by values, which cannot be NaN
             self._values.arrays[_SIGMA_KEY] = np.nan_to_num(self._log_sigma, nan=np.inf)
@@ -99,7 +100,9 @@ class SectionBuilder:
         family = self._layout.responses[number].family
         offsets = [offset if place < family.n_locations else None for place in range(len(keys))]
         if self._log_sigma is not None:
-            offsets[-1] = self._log_sigma[at]
+            offsets[family.places(Role.DISPERSION)[0]] = self._log_sigma[at]
+        for place, key in zip(family.places(Role.GIVEN), observed.given, strict=True):
+            offsets[place] = self._values.arrays[key][at]
         predictors = tuple(map(Predictor, _starts(columns), designs, offsets))
         section = self._section(family, predictors, terms, observed.y, rows, row, observed.trials)
         if self._sample.occasions is not None:

@@ -4,6 +4,7 @@ from lvmodels.families.base import Family, GeneralizedLinear
 from lvmodels.families.binomial import Binomial
 from lvmodels.families.calculus import Derivatives
 from lvmodels.families.categorical import Choice, Membership, Multinomial
+from lvmodels.families.censored import Censored
 from lvmodels.families.counts import NegativeBinomial, Poisson
 from lvmodels.families.declarations import Range, Role, Support
 from lvmodels.families.gamma import Gamma
@@ -11,7 +12,17 @@ from lvmodels.families.gaussian import Gaussian
 from lvmodels.families.ordinal import Ordinal
 from lvmodels.families.partial_credit import PartialCredit
 from lvmodels.families.proportions import Beta, BetaBinomial
-from lvmodels.families.registry import family_class, family_named, register, registered, unregister
+from lvmodels.families.registry import (
+    family_class,
+    family_named,
+    register,
+    registered,
+    unregister,
+    wrappers,
+)
+from lvmodels.families.truncated import Truncated
+from lvmodels.families.wrapper import Wrapper
+from lvmodels.families.zeros import Hurdle, Inflated
 
 register(Gaussian)
 register(Binomial)
@@ -24,6 +35,10 @@ register(Ordinal)
 register(PartialCredit)
 register(Multinomial)
 register(Choice)
+register(Inflated)
+register(Hurdle)
+register(Truncated)
+register(Censored)
 
 __all__ = [
     "Beta",
@@ -49,4 +64,10 @@ __all__ = [
     "register",
     "registered",
     "unregister",
+    "wrappers",
+    "Censored",
+    "Hurdle",
+    "Inflated",
+    "Truncated",
+    "Wrapper",
 ]

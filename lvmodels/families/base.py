@@ -23,6 +23,8 @@ _FAR = 1e4
 # The trapezoid rule on exp(k z) against a normal is exact to rounding at this step and reach, if
 # the reach grows by k. Variance functions rise no faster than the cube of the mean.
 _STEP, _REACH, _STEEPEST_POWER = 0.5, 8.0, 3
+# The best location lies within this of zero, or gains only rounding; the halvings leave 1e-10.
+_FARTHEST_PEAK, _HALVINGS = 40.0, 40
 
 
 class Density(ABC):
@@ -100,6 +102,11 @@ class Family(Density):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def unwrapped(self) -> "Family":
+        """The family without any inflation, censoring or other `Wrapper`."""
+        return self
+
     # ---- The predictors
 
     @property
@@ -153,7 +160,12 @@ class Family(Density):
 
     @property
     def continuous(self) -> bool:
-        return self.support in (Support.REAL, Support.POSITIVE, Support.UNIT_INTERVAL)
+        return self.support in (
+            Support.REAL,
+            Support.POSITIVE,
+            Support.NOT_NEGATIVE,
+            Support.UNIT_INTERVAL,
+        )
 
     @property
     def categorical(self) -> bool:
@@ -183,6 +195,16 @@ class Family(Density):
     def attenuation(self) -> float:
         """Averaging over a normal of variance v flattens effects by about sqrt(1 + v / this)."""
         return self.link_function.attenuation
+
+    def check(self, y: Floats | None, given: Sequence[Floats], subject: str, fitting: bool) -> None:
+        """Refuse what the support allows but the family cannot take, or if ``fitting`` learn from.
+
+        ``given`` holds the given predictors, and ``subject`` names the response in a message.
+        """
+
+    def recorded(self, y: Floats, given: Sequence[Floats]) -> Floats:
+        """The responses as the family sees them."""
+        return y
 
     def monotone_contrasts(self, y: Floats, trials: Floats | None) -> list[tuple[Floats, Bools]]:
         """Weights on the predictors, each with the observations that it binds.
@@ -230,9 +252,15 @@ class Family(Density):
     ) -> Floats:
         """A random ``y`` for each element."""
 
-    @abstractmethod
     def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
-        """The largest `log_density` that any mean could give, with the dispersion as in ``eta``."""
+        """The largest `log_density` that any mean could give, with the dispersion as in ``eta``.
+
+        The default bisects, for a density with one peak in a logit or a logarithm.
+        """
+        best = np.zeros(1)
+        for step in _FARTHEST_PEAK / 2.0 ** np.arange(1, _HALVINGS):
+            best = best + step * np.sign(self._log_density(y, trials, [best, *eta[1:]], 1)[1])
+        return self.log_density(y, trials, [best, *eta[1:]])
 
     def outcomes(self, trials: Floats | None = None) -> int | None:
         """How many values ``y`` can take (with the most trials), or None if there is no limit."""
@@ -272,6 +300,10 @@ class Family(Density):
         y, *eta = np.broadcast_arrays(y, *eta)
         probabilities = self.probabilities(eta, trials)
         return np.sum(probabilities * np.less_equal.outer(np.arange(len(probabilities)), y), 0)
+
+    def below(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
+        """The probability of a response of less than ``y``."""
+        return self.cdf(y if self.continuous else y - 1, trials, eta)
 
     def log_density(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
         """The log-density with all its constants."""
@@ -333,16 +365,13 @@ class Family(Density):
         self, eta: Sequence[Floats], y: Floats, trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
         """Shaped as `residuals`: the normal quantile of a random point in the step of `cdf`."""
-        upper = self.cdf(y, trials, eta)
-        lower = upper if self.continuous else self.cdf(y - 1, trials, eta)
+        lower, upper = self.below(y, trials, eta), self.cdf(y, trials, eta)
         return normal_quantile_within(lower, upper, rng)[None]
 
     def _anscombe(self, y: Floats, mean: Floats, variance: Floats, eta: Sequence[Floats]) -> Floats:
         """``(A(y) - A(mean)) / variance**(1/6)``, where A integrates ``variance**(-1/3)``."""
-        article = "An" if self.name[0] in "aeiou" else "A"
-        raise ValueError(
-            f"{article} {self.name} response has no Anscombe residual. Use kind='pearson'."
-        )
+        article = "An" if str(self)[0] in "aeiou" else "A"
+        raise ValueError(f"{article} {self} response has no Anscombe residual. Use kind='pearson'.")
 
     def _each_outcome(self, eta: Sequence[Floats], trials: Floats | None, order: int) -> Floats:
         count = self.outcomes(trials)

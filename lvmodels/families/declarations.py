@@ -10,6 +10,7 @@ class Support(StrEnum):
 
     REAL = "real"
     POSITIVE = "positive"
+    NOT_NEGATIVE = "not negative"  # positive amounts, and exact zeros
     UNIT_INTERVAL = "unit interval"  # without its ends
     COUNTS = "counts"
     SUCCESSES = "successes"  # out of ``trials``; two labels become 0 and 1
@@ -36,6 +37,7 @@ class Role(StrEnum):
     DISPERSION = "dispersion"  # the log of a positive parameter, perhaps shifted by ``scale``
     SCALE = "scale"  # the log scale of a latent response's error: ``scale`` without a constant
     AUXILIARY = "auxiliary"  # a regression of its own, with a constant, such as a zero's log-odds
+    GIVEN = "given"  # a number or a column, without parameters, such as a limit of censoring
 
 
 class LinearPredictor(NamedTuple):
@@ -56,5 +58,7 @@ def cut_predictors(categories: int) -> list[LinearPredictor]:
     return [LinearPredictor(f"cut {k}", Role.CUT, "thresholds") for k in range(categories - 1)]
 
 
+#: Stands for an infinite given value, and is finite in single precision.
+NO_LIMIT = 1e30
 LOCATION = LinearPredictor("location")
 LOG_SCALE = LinearPredictor("scale", Role.SCALE, "scale")

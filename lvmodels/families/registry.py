@@ -1,18 +1,26 @@
-"""The families that a model can name."""
+"""The families that a model can name, and the wrappers that its arguments ask for."""
 
 import re
 from typing import TypeVar
 
 from lvmodels.families.base import Family
+from lvmodels.families.wrapper import Wrapper
 from lvmodels.text import suggestion
 
 F = TypeVar("F", bound=type[Family])
 
 _BY_NAME: dict[str, type[Family]] = {}  # aliases too
+_BY_ARGUMENT: dict[str, type[Wrapper]] = {}
 
 # What to use for other programs' names, which are in lower case and without punctuation.
 _ELSEWHERE = {
     "nbinom2 nbinom nb nb2 nbinomial negbinomial negativebinomial": "family='negbin'",
+    "zip zeroinflatedpoisson": "family='poisson' with inflation='1'",
+    "zinb zeroinflatednegativebinomialp": "family='negbin' with inflation='1'",
+    "truncatedpoisson": "family='poisson' with truncated=True, or with hurdle='1'",
+    "truncatednbinom2": "family='negbin' with truncated=True, or with hurdle='1'",
+    "zigamma": "family='gamma' with hurdle='1'",
+    "tobit": "family='gaussian' with censored=(0, None)",
     "nbinom1 nb1 quasipoisson": "family='negbin' for overdispersed counts; its variance is "
     "quadratic in the mean, not linear",
     "nominal categorical mlogit mnlogit multinom": "family='multinomial'",
@@ -34,7 +42,13 @@ _ELSEWHERE = {
 
 
 def register(family: F) -> F:
-    """Make a family's class available under its name and aliases. It serves as a decorator."""
+    """Make a family's class available under its names, or a wrapper's under its argument.
+
+    It serves as a decorator.
+    """
+    if issubclass(family, Wrapper):
+        _BY_ARGUMENT[family.argument] = family
+        return family
     names = (family.name, *family.aliases)
     for name in names:
         if _BY_NAME.get(name, family).__qualname__ != family.__qualname__:
@@ -54,6 +68,11 @@ def unregister(family: type[Family]) -> None:
 def registered() -> dict[str, type[Family]]:
     """Each family under its own name."""
     return {family.name: family for family in _BY_NAME.values()}
+
+
+def wrappers() -> dict[str, type[Wrapper]]:
+    """Each wrapper under its argument."""
+    return dict(_BY_ARGUMENT)
 
 
 def family_class(name: str) -> type[Family]:

@@ -166,7 +166,7 @@ class Individuals:
     def _covariates(self) -> set[Any]:
         """The columns whose values the responses depend on."""
         spec = self._plan.spec
-        named = [*spec.trials.values(), *spec.offset.values(), *spec.exposure.values(), spec.item]
+        named = [*spec.trials.values(), *spec.given_columns, spec.item]
         return {*self._plan.covariate_columns, *named}
 
     def _answers(self, responses: Sequence[Floats]) -> dict[str, pd.Series]:

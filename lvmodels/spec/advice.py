@@ -25,6 +25,7 @@ MODEL_KEYWORDS = {
     "groups": "For clusters of subjects, use latent=[lv.Latent(name, groups=column)].",
     "cov_struct": "For correlated errors use residual=, as in 'ar1(visit | id)', or add (1 | id).",
     "correlation": "Use residual=, as in 'ar1(visit | id)' or 'exp(time | id)'.",
+    **dict.fromkeys(["ziformula", "exog_infl"], "Use inflation=, as in inflation='1' or 'x'."),
     "distr": "Use family='ordinal' with link='logit' or 'probit'.",
     **dict.fromkeys(["exog_re", "exog_vc", "random"], _RANDOM_TERMS),
     **dict.fromkeys(["reml", "cov_type", "cov_kwds", "start_params"], "Pass it to fit()."),

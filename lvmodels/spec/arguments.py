@@ -7,7 +7,17 @@ from math import isfinite
 from numbers import Integral, Real
 from typing import Any
 
-from lvmodels.families import Family, Support, family_class, family_named, registered
+import numpy as np
+
+from lvmodels.families import (
+    Family,
+    Role,
+    Support,
+    family_class,
+    family_named,
+    registered,
+    wrappers,
+)
 from lvmodels.spec.formula import right_side, separate_bars, sides
 from lvmodels.spec.options import check_choice
 from lvmodels.spec.residual import read_residual
@@ -33,7 +43,27 @@ def plain_name(choice: Any) -> str:
 
 
 def family_of(spec: Spec, label: str) -> Family:
-    """One item's family. A single link for mixed families serves those that have it."""
+    return wrapped(_plain_family(spec, label), spec, label)
+
+
+def wrapped(family: Family, spec: Spec, label: str) -> Family:
+    """An item's family inside its wrapper. An argument for all items serves those it can."""
+    asked = [
+        (wrappers()[argument], sources)
+        for argument, by_item in spec.wrappers.items()
+        if (sources := for_item(by_item, label)) is not None
+    ]
+    found = [wrapper.around(family, sources) for wrapper, sources in asked if wrapper.takes(family)]
+    if len(found) > 1:
+        raise ValueError(
+            f"{found[0].argument}= and {found[1].argument}= cannot both apply to the {family} "
+            f"response {label!r}. Keep one of them."
+        )
+    return found[0] if found else family
+
+
+def _plain_family(spec: Spec, label: str) -> Family:
+    """A single link for mixed families serves those that have it."""
     name = for_item(spec.family, label)
     if name is None:
         raise ValueError(f"family has no entry for the item {label!r}. Give every item a family.")
@@ -81,6 +111,8 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         thresholds=_optional_formula(get("thresholds"), "thresholds"),
         residual=read_residual(get("residual"), wide),
         known_variance=_optional_column(get("known_variance"), "known_variance", name_of),
+        wrappers=_wrappers(given, wide, name_of),
+        truncated=_truncated(get("truncated", False)),
         latent=confirmatory + _latent(get("latent"), wide),
         exploratory=exploratory,
         exploratory_identify=_exploratory_identify(get("identify", "auto"), exploratory),
@@ -106,8 +138,10 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
             f"scale={spec.scale!r} has nothing to model. Leave one of them out."
         )
     if spec.weight_scaling == "auto":
-        scaled = ROWS in spec.sampling_weights and bool(
-            separate_bars(spec.predictors)[1] or any(latent["groups"] for latent in spec.latent)
+        formulas = [spec.predictors, *(formula for _, formula in spec.sources(Role.AUXILIARY))]
+        scaled = ROWS in spec.sampling_weights and (
+            any(separate_bars(formula)[1] for formula in formulas)
+            or any(latent["groups"] for latent in spec.latent)
         )
         return replace(spec, weight_scaling="size" if scaled else None, scaled_unasked=scaled)
     if spec.weight_scaling and ROWS not in spec.sampling_weights:
@@ -197,6 +231,29 @@ def _amounts(value: Any, argument: str, name_of: NameOf) -> dict[str, str | floa
         if argument == "trials" and (number < 1 or not number.is_integer()):
             raise ValueError(f"trials={number:g} must be a whole number from 1 up, or a column.")
     return amounts
+
+
+def _wrappers(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for argument, wrapper in wrappers().items():
+        if wide and argument == "truncated":  # of whole rows, which no one family describes
+            continue
+        for key, value in _by_item(given.get(argument)).items():
+            if value is False or value is np.False_:
+                continue
+            sources = found.setdefault(argument, {})[key] = wrapper.read(value)
+            for name, role, *_ in (one for one in wrapper.adds if one.name in sources):
+                if role is Role.AUXILIARY:
+                    sources[name] = right_side(sources[name], argument)
+                elif role is Role.GIVEN:
+                    sources[name] = _amounts(sources[name], argument, name_of)[ALL]
+    return found
+
+
+def _truncated(value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_ | None):
+        raise ValueError(f"truncated={value!r} must be True or False: only zeros are left out.")
+    return bool(value)
 
 
 def _optional_column(value: Any, argument: str, name_of: NameOf) -> str | None:

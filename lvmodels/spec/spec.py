@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from lvmodels.families import Role, wrappers
+from lvmodels.families.declarations import LinearPredictor
+
 # For arguments by item, the key of the value that serves every item; for arguments by grouping,
 # the key of rows (long data) or subjects (wide data).
 ALL = ROWS = ""
@@ -31,6 +34,9 @@ class Spec:
     thresholds: str | None = None
     residual: str | list[list[str]] | None = None  # long: a structure; wide: pairs of items
     known_variance: str | None = None
+    # By a wrapper's argument, then by item: the source of each predictor that it adds.
+    wrappers: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    truncated: bool = False  # a row of only zeros could not be in the data
 
     # Confirmatory factors, then `Latent`s: name, groups, loadings and identify of each.
     latent: list[dict[str, Any]] = field(default_factory=list)
@@ -56,6 +62,28 @@ class Spec:
     @property
     def formula(self) -> str:
         return f"{' + '.join(self.responses)} ~ {self.predictors}"
+
+    def source(self, label: str, predictor: LinearPredictor) -> Any:
+        """The formula, number or column behind a predictor that a wrapper adds to an item."""
+        return for_item(self.wrappers[str(predictor.formula)], label)[predictor.name]
+
+    def sources(self, role: Role) -> list[tuple[str, Any]]:
+        """The name and the source of each predictor of this role that wrappers add, once each."""
+        found = [
+            (predictor.name, own[predictor.name])
+            for argument, by_item in self.wrappers.items()
+            for own in by_item.values()
+            for predictor in wrappers()[argument].adds
+            if predictor.role is role and predictor.name in own
+        ]
+        return list(dict.fromkeys(found))
+
+    @property
+    def given_columns(self) -> list[str]:
+        """The columns that enter predictors as they are: offsets, exposures and limits."""
+        named = [*self.offset.values(), *self.exposure.values()]
+        named += [source for _, source in self.sources(Role.GIVEN)]
+        return [name for name in named if isinstance(name, str)]
 
     def to_plain(self) -> dict[str, Any]:
         """The fields by name; ``Spec(**plain)`` restores them."""
