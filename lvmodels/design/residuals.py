@@ -26,7 +26,7 @@ _SMALL_VALUE = "For a response with next to no error, fix it at a small value, s
 
 
 def residual_correlation(
-    parsed: ParsedSpec, outline: Outline, add: Add
+    parsed: ParsedSpec, outline: Outline, add: Add, stand_ins: Sequence[str]
 ) -> ResidualCorrelation | None:
     spec, term, schedule = parsed.spec, parsed.residual, outline.schedule
     if spec.known_variance is not None:
@@ -38,6 +38,8 @@ def residual_correlation(
     if term is None or schedule is None:
         labels = [response.label for response in outline.responses]
         pairs = [_item_pair(pair, outline.responses) for pair in spec.residual]
+        if not (pairs := [pair for pair in pairs if labels[pair[0]] not in stand_ins]):
+            return None
         _refuse_other_families("residual", outline.responses)
         return _table(labels, pairs, add)
     _refuse_other_families("residual", outline.responses)
@@ -97,9 +99,10 @@ def _refuse_other_families(argument: str, responses: list[Response]) -> None:
 def check_errors(problem: Problem, subjects: Grouping) -> None:
     """Refuse what has no joint normal density within a subject."""
     structure, zero = problem.structure, problem.structure.absent_errors
-    if not problem.sections or not structure.joint_errors:
+    asked = [k for k in np.flatnonzero(zero) if structure.parameters[k].printed is None]
+    if not problem.sections or not (asked or structure.residual):
         return
-    fixing = f"{listing([structure.names[k] for k in np.flatnonzero(zero)])} cannot be 0"
+    fixing = f"{listing([structure.names[k] for k in asked])} cannot be 0"
     if structure.mixtures or not all(section.family.normal for section in problem.sections):
         raise ValueError(
             f"{fixing}: that needs Gaussian responses and normal latent variables throughout. "
@@ -112,7 +115,7 @@ def check_errors(problem: Problem, subjects: Grouping) -> None:
             "have only a joint density. Weight whole subjects, as in "
             f"freq_weights={{{subjects.name!r}: column}} or sampling_weights likewise."
         )
-    if zero.any() and (subject := _singular_subject(problem)) is not None:
+    if asked and (subject := _singular_subject(problem)) is not None:
         raise ValueError(
             f"{fixing}: the latent variables of {subjects.name or 'row'} "
             f"{label_of(subjects.labels, subject)} are too few to give each of its responses a "

@@ -16,7 +16,7 @@ from scipy import sparse
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section
 from lvmodels.core.weights import observation_weights
-from lvmodels.data.records import Response
+from lvmodels.data.records import Loading, Response
 from lvmodels.design.design import Design
 from lvmodels.factor.covariates import DirectEffects, structural_moments
 from lvmodels.families import Family, Support
@@ -35,16 +35,28 @@ class NoItems(AttributeError, ValueError):
     """The model has nothing of the kind asked for; ``hasattr`` answers False."""
 
 
+def _of_role(design: Design, *roles: str) -> Ints:
+    return np.flatnonzero([role in roles for role in design.roles])
+
+
+def _indicators(design: Design) -> list[Loading]:
+    """The factors' loadings, without their paths to observed outcomes."""
+    return [one for k in _of_role(design, "factor") for one in design.loadings[k] if not one.path]
+
+
+def has_loadings(design: Design) -> bool:
+    return bool(_indicators(design))
+
+
 def factors_of(design: Design) -> Ints:
     """The latent variables that are factors."""
-    factors = np.flatnonzero([role == "factor" for role in design.roles])
-    if not any(design.loadings[factor] for factor in factors):
+    if not has_loadings(design):
         raise NoItems(
             "This model has no loadings. They belong to the factors of a FactorModel and to "
             "lv.Latent. For random effects, see variances and cov_re; for latent classes, "
             "class_profiles and plot_class_profiles()."
         )
-    return factors
+    return _of_role(design, "factor")
 
 
 def factor_names(design: Design) -> list[str]:
@@ -53,7 +65,17 @@ def factor_names(design: Design) -> list[str]:
 
 @cached
 def items_of(estimate: Estimate) -> "Items":
+    factors_of(estimate.design)
     return Items(estimate.design, _layout(estimate.unrotated))
+
+
+@cached
+def observed_of(estimate: Estimate) -> "Items | None":
+    """As `items_of`, for the items that ``structural`` names, whether or not they load."""
+    if not estimate.design.spec.observed:
+        return None
+    layout = _layout(estimate.unrotated)
+    return Items(estimate.design, layout | layout["observed"])
 
 
 def kept_items(estimate: Estimate) -> dict[str, Any] | None:
@@ -79,7 +101,8 @@ class ItemModel(NamedTuple):
     """The items at some values. Every array has a leading axis for the stack."""
 
     constants: Floats  # (predictors,) with the factors and random effects at their means
-    loadings: Floats  # (rows, variables): on the factors, and then on any random effects
+    loadings: Floats  # (rows, variables): on the factors, and then on any other variables
+    pattern: Floats  # (rows, factors): those on the factors, and those of the item's stand-in
     given: Floats  # (variables, variables): their covariance given the covariates, over all levels
     covs: Floats  # (levels, variables, variables): with what covariates explain
     totals: Floats  # (levels, rows): the variance of the latent response
@@ -93,7 +116,7 @@ class ItemModel(NamedTuple):
         """(rows, factors): loadings on the factors, each scaled by its SD at its own level."""
         factors = np.arange(len(self.levels))
         sds = sds_and_corr(self.covs)[0][:, self.levels, factors]
-        return self.loadings[..., factors] * sds[:, None]
+        return self.pattern * sds[:, None]
 
     @property
     def std_loadings(self) -> Floats:
@@ -102,9 +125,8 @@ class ItemModel(NamedTuple):
     @property
     def shares(self) -> Floats:
         """(levels, rows): the part of each total that the factors give."""
-        loadings = self.loadings[:, None]
-        by_variable = loadings * (loadings @ self.covs)
-        return by_variable[..., : len(self.levels)].sum(axis=-1) / self.totals
+        with_factors = self.loadings[:, None] @ self.covs[..., : len(self.levels)]
+        return (self.pattern[:, None] * with_factors).sum(axis=-1) / self.totals
 
     def pooled(self) -> "ItemModel":
         """The model given the covariates, with all levels as one."""
@@ -119,7 +141,8 @@ class Items:
 
     def __init__(self, design: Design, layout: dict[str, Any]) -> None:
         self._structure = structure = design.problem.structure
-        self.factor_names = factor_names(design)
+        factors = _of_role(design, "factor")
+        self.factor_names = [structure.variables[factor].name for factor in factors]
         self.labels = [label for label, _, _ in layout["rows"]]
         self.row_predictors = np.array([predictor for _, _, predictor in layout["rows"]])
         self.items = []
@@ -130,9 +153,9 @@ class Items:
             self.items[item].rows.append(row)
 
         roles = np.array([*design.roles, ""])
-        #: The factors, and then random effects, which add to an item's variance.
-        self.variables = np.append(factors_of(design), np.flatnonzero(roles == "effect"))
-        self.levels = np.array([structure.variables[k].level for k in factors_of(design)])
+        #: The factors, and then random effects and stand-ins, which add to an item's variance.
+        self.variables = np.append(factors, _of_role(design, "effect", "observed"))
+        self.levels = np.array([structure.variables[k].level for k in factors], dtype=int)
         self._n_levels = len(design.problem.levels)
         self.error_level: int = layout.get("error_level", self._n_levels - 1)
         predictor, variable, parameter = layout["entries"][:, :3].T.astype(int)
@@ -146,17 +169,28 @@ class Items:
         self._covariates = layout.get("covariates", none)  # their means above their covariances
         #: (levels, covariates, covariates): the structural covariates' covariance.
         self.spreads = np.array(layout.get("spreads", [self._covariates[1:]] * self._n_levels))
-        self._direct = layout.get("direct", [])
+        #: For some rows and levels: the formula's coefficients, and their covariates' moments.
+        self.direct = layout.get("direct", [])
         #: Format 1 did not keep the covariates' moments when it removed the rows.
         self.knows_covariates = "direct" in layout or not (
             design.covariates or DirectEffects(design).parameters
         )
 
         row = places(self.row_predictors, count)[predictor]
-        column = places(factors_of(design), len(roles))[variable]
+        column = places(factors, len(roles))[variable]
         #: (rows, factors): where the model has a loading.
         self.loads = np.zeros((len(self.labels), len(self.levels)), dtype=bool)
         self.loads[row[(row >= 0) & (column >= 0)], column[(row >= 0) & (column >= 0)]] = True
+        stand_ins, loaded = design.recipe.layout.stand_ins, []
+        own_rows = [stand_ins.get(layout["items"][item][0], -1) for _, item, _ in layout["rows"]]
+        #: The rows that equal a stand-in, and the SDs of their errors.
+        self._exact = np.flatnonzero(np.array(own_rows) >= 0)
+        self._exact_sds = [structure.variables[own_rows[number]].sd for number in self._exact]
+        for target, source, number in structure.paths:
+            if target in own_rows and source in factors:
+                loaded.append((own_rows.index(target), factors.tolist().index(source), number))
+        self._through_stand_ins = np.array(loaded, dtype=int).reshape(-1, 3).T
+        self.loads[*self._through_stand_ins[:2]] = True
         own = (row >= 0) & (roles[variable] == "unique")
         self._own_sds = np.full(len(self.labels), -1)
         self._own_sds[row[own]] = [structure.variables[number].sd for number in variable[own]]
@@ -179,7 +213,12 @@ class Items:
         means, spread = self._covariates[0, :count], self._covariates[1 : 1 + count, :count]
         constants[:, self.row_predictors] += loadings @ effects @ means
         overall = latent.cov + effects @ spread @ effects.swapaxes(1, 2)
-        steps = (loadings * sds_and_corr(overall)[0][:, None])[..., : len(self.levels)]
+        pattern, (rows, factors, paths) = (
+            loadings[..., : len(self.levels)].copy(),
+            self._through_stand_ins,
+        )
+        pattern[:, rows, factors] = values[:, paths]
+        steps = pattern * sds_and_corr(overall)[0][:, None, : len(self.levels)]
 
         own = values[:, self._own_sds] ** 2 * self.with_own
         unique = own.copy()
@@ -194,12 +233,13 @@ class Items:
         covs = covs + slopes @ self.spreads[:, :count, :count] @ slopes.swapaxes(2, 3)
         totals = (loadings[:, None] @ covs * loadings[:, None]).sum(axis=-1) + NEAR_ZERO
         totals[:, self.error_level] += unique
-        for row, level, parameters, moments in self._direct:
+        for row, level, parameters, moments in self.direct:
             direct, indirect = values[:, parameters], (loadings[:, [row]] @ slopes[:, level])[:, 0]
             both = np.hstack([direct, 2 * indirect])
             totals[:, level, row] += (direct @ moments[:, : both.shape[1]] * both).sum(axis=1)
+        unique[:, self._exact] = values[:, self._exact_sds] ** 2
         return ItemModel(
-            constants, loadings, latent.cov, covs, totals, steps, own, unique, self.levels
+            constants, loadings, pattern, latent.cov, covs, totals, steps, own, unique, self.levels
         )
 
 
@@ -223,28 +263,52 @@ def _layout(estimate: Estimate) -> dict[str, Any]:
     variable, parameter and weight of one of the `AverageTerms`.
     """
     design = estimate.design
-    factors, problem = factors_of(design), design.problem
+    problem, observed = design.problem, design.spec.observed
+    factors = _of_role(design, "factor") if observed else factors_of(design)
     if design.spec.choice_set:
         raise NoItems("Choice sets have no items to standardise or plot. See loadings.")
     if estimate.kept and estimate.kept.items:
         return estimate.kept.items
-    found = defaultdict(list)
-    for section, source in zip(problem.sections, design.sources, strict=True):
-        is_loading = np.isin(section.terms.variable, factors) & (section.terms.covariate < 0)
-        for loadings, part in _split_by_loadings(problem, section, source.rows, is_loading):
-            found[source.response, loadings].append(part)
+    labels = {loading.parameter: loading.label for loading in _indicators(design)}
+    loaded = {loading.response for loading in _indicators(design)}
+    found, named = defaultdict(list), {}
+    for section, (response, rows) in zip(problem.sections, design.sources, strict=True):
+        terms, stands_in = section.terms, response in design.recipe.layout.stand_ins
+        is_loading = np.isin(terms.parameter, list(labels)) & (terms.covariate < 0)
+        for loadings, part in _split_by_loadings(problem, section, rows, is_loading):
+            own = tuple((number, at, labels[number]) for number, at in loadings)
+            found[response, own].append(part)
+        if stands_in or (response >= 0 and design.responses[response].label in observed):
+            means = design.recipe.layout.keys[response][: section.family.n_locations]
+            key = response, tuple((-1, at, str(label)) for at, label in enumerate(means))
+            named[key] = [_all_rows(problem, section, rows)]
+            if stands_in and response in loaded:
+                found[key] = named[key]
 
-    labels = {loading.parameter: loading.label for own in design.loadings for loading in own}
+    # Crossed rows have a level of their own, which holds no latent variable.
+    last = len(problem.levels) - 1
+    innermost = max((problem.structure.variables[k].level for k in factors), default=last)
+    error_level = last if design.spec.wide or problem.nested else innermost
+    layout: dict[str, Any] = {"error_level": error_level}
+    layout |= _rows(design, found, error_level) if found else {}
+    if named:
+        layout["observed"] = _rows(design, named, error_level)
+    if design.covariates:
+        moments = [structural_moments(design, level) for level in range(len(problem.levels))]
+        whole = max(innermost, *(one.level for one in design.covariates)) if problem.nested else -1
+        layout |= {"covariates": moments[whole], "spreads": [own[1:] for own in moments]}
+    return layout
+
+
+def _rows(design: Design, found: dict[Any, list[_ItemRows]], error_level: int) -> dict[str, Any]:
+    """A key of ``found`` is a response, and each loading's parameter, predictor and label."""
     items: list[list[Any]] = []  # response, first predictor, number of predictors, trials
     rows: list[list[Any]] = []  # label, item, predictor: each predictor that has loadings
-    # Crossed rows have a level of their own, which holds no latent variable.
-    innermost = max(problem.structure.variables[factor].level for factor in factors)
-    error_level = len(problem.levels) - 1 if design.spec.wide or problem.nested else innermost
     effects, direct = DirectEffects(design), []
     averages, start = [], 0
     for (response, loadings), parts in sorted(found.items()):
-        for predictor in sorted({place for _, place in loadings}):
-            own = dict.fromkeys(labels[number] for number, at in loadings if at == predictor)
+        for predictor in sorted({at for _, at, _ in loadings}):
+            own = dict.fromkeys(label for _, at, label in loadings if at == predictor)
             observed = [(part.section, part.rows, part.weights) for part in parts]
             direct += [[len(rows), *one] for one in effects.on(observed, predictor, error_level)]
             rows.append([" + ".join(own), len(items), start + predictor])
@@ -259,13 +323,15 @@ def _layout(estimate: Estimate) -> dict[str, Any]:
             row[0] = f"{design.responses[items[row[1]][0]].label}: {row[0]}"
     terms = AverageTerms.joined(averages)
     entries = np.column_stack([terms.predictor, terms.variable, terms.parameter, terms.weight])
-    layout = {"items": items, "rows": rows, "entries": entries[terms.covariate < 0]}
-    layout |= {"direct": direct, "error_level": error_level}
-    if design.covariates:
-        moments = [structural_moments(design, level) for level in range(len(problem.levels))]
-        whole = max(innermost, *(one.level for one in design.covariates)) if problem.nested else -1
-        layout |= {"covariates": moments[whole], "spreads": [own[1:] for own in moments]}
-    return layout
+    return {"items": items, "rows": rows, "entries": entries[terms.covariate < 0], "direct": direct}
+
+
+def _all_rows(problem: Problem, section: Section, positions: Ints) -> _ItemRows:
+    weights = observation_weights(problem, section)
+    row = np.arange(len(weights)) if section.row is None else section.row
+    summing = np.bincount(row, weights, len(section.predictors[0].design))[None]
+    trials = weights.sum() if section.trials is None else float(weights @ section.trials)
+    return _ItemRows(section, summing, weights.sum(), trials, positions, weights)
 
 
 def _split_by_loadings(

@@ -23,11 +23,13 @@ def loadings(estimate: Estimate) -> pd.DataFrame:
     """
     design, values = estimate.design, np.append(estimate.values, 1)
     by_factor = [design.loadings[factor] for factor in factors_of(design)]
-    every = sorted((one for own in by_factor for one in own), key=lambda one: one.response)
+    every = [one for own in by_factor for one in own if not one.path]
+    every.sort(key=lambda one: one.response)
     rows = {label: row for row, label in enumerate(dict.fromkeys(one.label for one in every))}
     table = np.zeros((len(rows), len(by_factor)))
     for column, own in zip(table.T, by_factor, strict=True):
-        column[[rows[one.label] for one in own]] = values[[one.parameter for one in own]]
+        shown = [one for one in own if one.label in rows]
+        column[[rows[one.label] for one in shown]] = values[[one.parameter for one in shown]]
     return pd.DataFrame(table, index=list(rows), columns=factor_names(design))
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Table
-from lvmodels.factor.items import Items, items_of
+from lvmodels.factor.items import Items, has_loadings, items_of
 from lvmodels.factor.loadings import (
     ROUNDING,
     communalities,
@@ -29,16 +29,15 @@ def factor_overview(estimate: Estimate) -> Overview:
     if estimate.rotation is not None:
         overview.facts["Rotation"] = str(method)
         overview.notes += estimate.rotation.notes
-    if not design.spec.wide or "factor" not in design.roles:
+    if not design.spec.wide or not ("factor" in design.roles or design.spec.observed):
         return overview
-    items, paths = items_of(estimate), Paths(estimate)
-    if len(table := _loadings_table(estimate)):
+    paths = Paths(estimate)
+    if has_loadings(design) and len(table := _loadings_table(estimate)):
         rotated = "" if method is None or method.name == "none" else f", rotated by {method.name}"
         overview.tables.append(Table.from_frame(f"{STANDARDISED} loadings{rotated}", table))
-        overview.notes.append(_standardisation(items, design.roles))
+        overview.notes.append(_standardisation(items_of(estimate), design.roles))
     if paths.names and not estimate.pooled_standardising:
-        found = wald_of(estimate, lambda values: paths.standardised(items.at(values), values))
-        table = found.table(paths.names)[["estimate", "std err"]]
+        table = wald_of(estimate, paths.standardised).table(paths.names)[["estimate", "std err"]]
         overview.tables.append(Table.from_frame(f"{STANDARDISED} paths", table))
     return overview
 
@@ -46,7 +45,7 @@ def factor_overview(estimate: Estimate) -> Overview:
 def _loadings_table(estimate: Estimate) -> pd.DataFrame:
     """Blank where there is no loading."""
     items, table = items_of(estimate), std_loadings(estimate)
-    table = table.where(item_model(estimate).loadings[0, :, : table.shape[1]] != 0)
+    table = table.where(item_model(estimate).pattern[0] != 0)
     beside = {"communality": communalities(estimate), "unique var.": unique_variances(estimate)}
     # An item with no variance of its own has a communality of 1, and so has a lone loading.
     shared = (beside["communality"] < 1 - ROUNDING) | items.with_error | items.with_own

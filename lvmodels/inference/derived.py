@@ -79,7 +79,7 @@ def residual_sds(estimate: Estimate) -> list[int]:
     return [
         number
         for number, one in enumerate(design.problem.structure.parameters)
-        if one.kind is Kind.DISPERSION and design.responses[one.responses[0]].family.normal
+        if one.printed_kind is Kind.DISPERSION and design.responses[one.responses[0]].family.normal
     ]
 
 
@@ -175,10 +175,11 @@ def variances(estimate: Estimate) -> pd.DataFrame:
     """
     structure, values = estimate.design.problem.structure, estimate.fit.values
     products: dict[str, list[int]] = {}  # the parameters whose product each row is
-    for variable in structure.variables:
-        if variable.sd >= 0:
-            products[f"var[{variable.name}]"] = [variable.sd, variable.sd]
-    for link in structure.correlations:
+    latent = np.append(structure.printed_as(Kind.SD, Kind.CORR), False)
+    variables = [variable for variable in structure.variables if latent[variable.sd]]
+    for variable in variables:
+        products[f"var[{variable.name}]"] = [variable.sd, variable.sd]
+    for link in (link for link in structure.correlations if latent[link.parameter]):
         first, second = structure.variables[link.source], structure.variables[link.target]
         products[f"cov[{first.name},{second.name}]"] = [second.sd, first.sd, link.parameter]
     for number in residual_sds(estimate):
@@ -197,7 +198,7 @@ def variances(estimate: Estimate) -> pd.DataFrame:
     found.errors[found.errors == 0] = np.nan  # fixed, or at zero
     table = found.table(list(products))
     limits = estimate.parameters.widen(wald_of_params(estimate).intervals().T).T
-    for variable in structure.variables:
+    for variable in variables:
         if variable.sd in estimate.parameters.estimated:
             table.loc[f"var[{variable.name}]", ["ci_lower", "ci_upper"]] = limits[variable.sd] ** 2
     return table

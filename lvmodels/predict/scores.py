@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_NOT_SHOWN = ["unique", "class", "observed"]  # roles of variables that are seldom of interest
+
 _MOST_DRAWN = 500_000_000  # numbers, which take 4 GB
 _MOST_LABELLED, _MOST_PLOTTED = 40, 2_000  # units, beyond which labels or bars overprint
 # Data that remove less than this share of a unit's prior variance say nothing but rounding.
@@ -270,7 +272,7 @@ def cov_re(estimate: Estimate) -> pd.DataFrame:
     For a variable that ``structural`` explains, it is that of the disturbance.
     """
     structure = estimate.design.problem.structure
-    variables = np.flatnonzero(~np.isin(estimate.design.roles, ["unique", "class"]))
+    variables = np.flatnonzero(~np.isin(estimate.design.roles, _NOT_SHOWN))
     prior = LatentDistribution(structure, estimate.values, variables, fitted_shares(estimate))
     names = [structure.variables[variable].name for variable in variables]
     return pd.DataFrame(prior.disturbance_cov, index=names, columns=names)
@@ -346,7 +348,7 @@ def _scored_variables(estimate: Estimate) -> dict[int, Ints]:
     """By level. Unique factors and class indicators count only where there is nothing else."""
     design = estimate.design
     levels = np.array([variable.level for variable in design.problem.structure.variables])
-    main, scored = ~np.isin(design.roles, ["unique", "class"]), {}
+    main, scored = ~np.isin(design.roles, _NOT_SHOWN), {}
     for level in np.unique(levels):
         here = levels == level
         scored[int(level)] = np.flatnonzero(here & main if (here & main).any() else here)

@@ -24,10 +24,10 @@ class BarTerm(NamedTuple):
 
 
 class Equation(NamedTuple):
-    """One latent variable's regression."""
+    """The regression of one latent variable or item."""
 
     target: str
-    sources: tuple[str, ...]  # latent variables
+    sources: tuple[str, ...]  # latent variables and items
     covariates: str  # a formula
     has_mean: bool  # the user wrote 1
 
@@ -149,22 +149,34 @@ def _bar_terms(parts: list[str], text: str) -> list[BarTerm]:
     return terms
 
 
-def parse_structural(formulas: list[str], is_latent: Callable[[str], bool]) -> list[Equation]:
-    """One equation for each latent variable on the left of any formula."""
+def _terms_by_target(formulas: list[str]) -> dict[str, list[str]]:
     pieces: dict[str, list[str]] = {}
     for formula in formulas:
         targets, right = sides(formula)
         if not targets:
             raise ValueError(
-                f"structural={formula!r} needs a latent variable on the left, as in 'f ~ age'."
+                f"structural={formula!r} needs a variable on the left, as in 'f ~ age'."
             )
         for target in targets:
             pieces.setdefault(unquote(target), []).extend(
                 split(re.sub(r"-\s*1\s*(?=$|\+)", "+ 0", right), "+")
             )
+    return pieces
+
+
+def structural_names(formulas: list[str]) -> tuple[list[str], list[str]]:
+    """The names on the left of any of these formulas, and the terms on the right."""
+    pieces = _terms_by_target(formulas)
+    return list(pieces), [unquote(term) for terms in pieces.values() for term in terms]
+
+
+def parse_structural(
+    formulas: list[str], is_latent: Callable[[str], bool], items: Container[str] = ()
+) -> list[Equation]:
+    """One equation for each variable on the left of any formula."""
     equations = []
-    for target, terms in pieces.items():
-        sources = dict.fromkeys(unquote(term) for term in terms if is_latent(unquote(term)))
+    for target, terms in _terms_by_target(formulas).items():
+        sources = dict.fromkeys(n for n in map(unquote, terms) if is_latent(n) or n in items)
         covariates = " + ".join(term for term in terms if term and unquote(term) not in sources)
         written = parse_terms(f"0 + {covariates}") if covariates else ()
         for factor in (factor for term in written for factor in term.factors):
