@@ -24,7 +24,10 @@ _ENTRIES = {
         "data its left side lists the items, and each item has its own coefficients.",
     ),
     "data": ("DataFrame", "It is not changed; the model keeps a copy of the columns it uses."),
-    "items": ("list of str, optional", 'The items, with a formula such as ``"~ 1"``.'),
+    "items": (
+        "list of str, optional",
+        'The items, with a formula such as ``"~ 1"``. By default, those that ``factors`` lists.',
+    ),
     "factors": (
         "int or dict",
         'A number of exploratory factors, or ``{"name": "item + item"}`` for confirmatory ones.\n'
@@ -32,8 +35,8 @@ _ENTRIES = {
     ),
     "identify": (
         '{"auto", "first", "variance", None} or dict by factor',
-        '``"auto"`` fixes a factor\'s SD at 1 unless ``constraints`` set its scale. The others\n'
-        "are as in `Latent`.",
+        '``"auto"`` fixes a factor\'s SD at 1, or its first loading if it is regressed on\n'
+        "another, unless ``constraints`` set its scale. The others are as in `Latent`.",
     ),
     "unique": ("bool", "Whether each item has a normal unique factor in its linear predictor."),
     "classes": ("int", "The number of latent classes."),
@@ -73,7 +76,7 @@ _ENTRIES = {
     "structural": (
         "str or list of str, optional",
         'Regressions of latent variables, such as ``"textual ~ visual + age"``. There is an\n'
-        "intercept only where ``1`` is written.",
+        "intercept only where ``1`` is written. In a factor model a column may stand on the left.",
     ),
     "constraints": (
         "str or list of str, optional",
@@ -309,7 +312,7 @@ class FactorModel(LatentModel):
         eval_env: Any = 0,
     ) -> Self:
         """Build the model from a formula and a row per subject."""
-        if factors is None and not latent:
+        if factors is None and not latent and not structural:
             raise ValueError("Give factors: a number, or a dict such as {'name': 'y1 + y2 + y3'}.")
         if unique not in (True, False):
             raise ValueError(f"unique={unique!r} must be True or False.")

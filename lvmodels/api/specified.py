@@ -88,7 +88,7 @@ class SpecifiedModel(Storable, GenericLikelihoodModel):
         status = np.where(restrictions.matrix.any(axis=0), "tied", "free")
         return pd.DataFrame(
             {
-                "kind": [parameter.kind.value for parameter in structure.parameters],
+                "kind": [parameter.printed_kind.value for parameter in structure.parameters],
                 "status": np.where(np.isnan(restrictions.fixed), status, "fixed"),
                 "value": restrictions.fixed,
                 "reason": self._design.reasons,

@@ -33,6 +33,7 @@ class Kind(StrEnum):
     SCALE = "scale"
     LOCATION = "location"
     MEMBER = "member"
+    ABSENT = "absent"  # only printed: the error of an item that equals its stand-in
 
 
 _RANGES = {
@@ -60,6 +61,12 @@ class Parameter:
     column: str | None = None  # the formula's column that it multiplies, if any
     intercept: bool = False  # that column is the constant
     predictor: str = ""  # the auxiliary predictor whose coefficient it is, such as "inflate"
+    printed: Kind | None = None  # an item's parameters in ``structural`` act as another kind
+
+    @property
+    def printed_kind(self) -> Kind:
+        """What it is to the user."""
+        return self.printed or self.kind
 
     @property
     def range(self) -> Range:
@@ -129,6 +136,9 @@ class Structure:
 
     def of_kind(self, *kinds: Kind) -> Bools:
         return np.array([parameter.kind in kinds for parameter in self.parameters], dtype=bool)
+
+    def printed_as(self, *kinds: Kind) -> Bools:
+        return np.array([one.printed_kind in kinds for one in self.parameters], dtype=bool)
 
     def of_range(self, *ranges: Range) -> Bools:
         return np.array([parameter.range in ranges for parameter in self.parameters], dtype=bool)

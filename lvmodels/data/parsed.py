@@ -89,7 +89,13 @@ class ParsedSpec:
             self.mass_points[()] = spec.classes
         self.membership = {groups(key): formula for key, formula in spec.membership.items()}
         self._check_discrete_levels()
-        self.equations = parse_structural(spec.structural, self._is_latent)
+        self.equations = parse_structural(spec.structural, self._is_latent, spec.observed)
+        for name in (name for name in spec.outcomes if name not in dataset):
+            known = [one["name"] for one in self.latent] + self.exploratory_names
+            raise ValueError(
+                f"structural names {name!r}, which is not a latent variable or a column. "
+                + suggestion(name, known, "latent variables")
+            )
 
         self.responses = [Expression(code, dataset, scope) for code in spec.responses]
         codes = [code for formula in self.formulas() for code in factor_codes(formula)]

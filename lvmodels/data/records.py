@@ -103,6 +103,7 @@ class Loading(NamedTuple):
     label: str  # wide: the item, or "item[category]"; long: the column of the loadings formula
     parameter: int  # -1 is the constant 1, as for lme4-style terms and an item's own effect
     response: int  # the response that loads, or -1 if it is not tied to one
+    path: bool = False  # it comes from ``structural``, and is printed as a path
 
 
 class Covariate(NamedTuple):

@@ -43,10 +43,10 @@ def restrict(
         for texts in (spec.constraints, spec.later_constraints)
     )
     _refuse_rotated(first + later, structure)
-    rows = _requested_anchors(layout, structure) + first
+    rows = _absent_errors(structure) + _requested_anchors(layout, structure) + first
     # Scales are settled before later constraints, which then restrict this model and do not
     # merely rescale it. An automatic anchor gives way only to one that contradicts it.
-    automatic = _automatic_anchors(layout, structure, _solve(rows, structure))
+    automatic = _automatic_anchors(spec, layout, structure, _solve(rows, structure))
     rows += later
     while True:
         try:
@@ -144,6 +144,14 @@ def _anchor(parameter: int, structure: Structure, reason: str) -> _Row:
     return _Row(Equality({parameter: 1.0}, 1.0, f"{structure.names[parameter]} = 1"), reason, True)
 
 
+def _absent_errors(structure: Structure) -> list[_Row]:
+    return [
+        _Row(Equality({number: 1.0}, 0.0, f"{parameter.name} = 0"), "", True)
+        for number, parameter in enumerate(structure.parameters)
+        if parameter.printed is Kind.ABSENT
+    ]
+
+
 def _requested_anchors(layout: ParameterTable, structure: Structure) -> list[_Row]:
     rows = []
     for declared, variable, loadings in zip(
@@ -163,7 +171,7 @@ def _requested_anchors(layout: ParameterTable, structure: Structure) -> list[_Ro
 
 
 def _automatic_anchors(
-    layout: ParameterTable, structure: Structure, restrictions: Restrictions
+    spec: Spec, layout: ParameterTable, structure: Structure, restrictions: Restrictions
 ) -> list[_Row]:
     """An anchor for each factor that the restrictions still leave free to be rescaled."""
     factors = [k for k, declared in enumerate(layout.declared) if declared.role == "factor"]
@@ -178,6 +186,10 @@ def _automatic_anchors(
     forbidden = restrictions.matrix @ moves
     sizes = np.abs(restrictions.matrix) @ np.abs(moves).sum(1)
     stretches = _null_space(forbidden[sizes > 0] / sizes[sizes > 0, None])
+    # With a unit disturbance, a strong path would be a ratio to something small and uncertain.
+    explained = {link.target for link in structure.paths if link.source in factors}
+    if spec.exploratory > 1 or not spec.anchors_explained:
+        explained = set()
     rows = []
     for place, number in enumerate(factors):
         identify = layout.declared[number].identify
@@ -187,7 +199,7 @@ def _automatic_anchors(
         candidates = [loading.parameter for loading in layout.loadings[number]]
         candidates += [link.parameter for link in structure.paths if link.source == number]
         if identify == "auto" and variable.sd >= 0:
-            candidates = [variable.sd]
+            candidates = [*candidates * (number in explained), variable.sd]
         for parameter in [one for one in candidates if np.isnan(restrictions.fixed[one])][:1]:
             word = "auto" if identify == "auto" else "first"
             rows.append(_anchor(parameter, structure, f"identify={word!r}"))

@@ -80,7 +80,8 @@ class Design:
         For each of ``problem.structure.variables``.
     roles : tuple of str
         For each variable: "effect" (lme4-style), "factor" (a factor or a Latent), "unique" or
-        "correlated" (an item's own effect), or "class" (a class indicator).
+        "correlated" (an item's own effect), "class" (a class indicator), or "observed" (an item's
+        stand-in; see `design.observed`).
     covariates : tuple of Covariate
         The structural covariates.
     causes : tuple of Reason

@@ -41,6 +41,7 @@ class Effect(NamedTuple):
     label: str
     means: tuple[Mean, ...]
     regressor: Regressor = INTERCEPT
+    path: bool = False  # it comes from ``structural``
 
 
 @dataclass
@@ -81,14 +82,16 @@ def declare(
 ) -> list[Declared]:
     variables = _bar_variables(parsed, outline, parsed.bars, [(mean,) for mean in means], screen)
     subjects = outline.level_of(())
+    listed = len(outline.responses) - len(parsed.spec.outcomes)
+    indicators = [mean for mean in means if mean.responses[0] < listed]
     if parsed.spec.exploratory:
         assert subjects is not None
-        effects = [Effect(mean.prefix, (mean,)) for mean in means]
+        effects = [Effect(mean.prefix, (mean,)) for mean in indicators]
         identify = parsed.spec.exploratory_identify
         names = parsed.exploratory_names
         variables += [Declared(name, subjects, "factor", effects, None, identify) for name in names]
     variables += [_factor(parsed, outline, means, screen, latent) for latent in parsed.latent]
-    variables += _own_effects(parsed, outline, means)
+    variables += _own_effects(parsed, outline, indicators)
     for (name, formula), (_, bars) in parsed.auxiliary.items():
         shared = tuple(
             Mean(name, (number,), auxiliary=True)
@@ -196,7 +199,7 @@ def _factor(
                 )
             variable.effects += of_item[item]
     if shared := parsed.shared.get(latent["groups"]):
-        for number, (label, own, column) in enumerate(variable.effects):
+        for number, (label, own, column, _) in enumerate(variable.effects):
             parts = (*column.parts, FactorColumn(shared.length))
             variable.effects[number] = Effect(label, own, column._replace(parts=parts))
     return variable
@@ -236,17 +239,23 @@ def number_of(name: str, variables: list[Declared], argument: str) -> int:
 
 def find_paths(parsed: ParsedSpec, variables: list[Declared]) -> list[tuple[int, int]]:
     """The (target, source) of each regression of one latent variable on another."""
+    stand_ins = [variable.name for variable in variables if variable.role == "observed"]
+    causes = {equation.target: list(equation.sources) for equation in parsed.equations}
+    for variable in (variable for variable in variables if variable.role == "factor"):
+        for effect in (effect for effect in variable.effects if effect.label in stand_ins):
+            causes.setdefault(effect.label, []).append(variable.name)
     paths = [
         (number_of(equation.target, variables, "structural"), number_of(s, variables, "structural"))
         for equation in parsed.equations
+        if equation.target in stand_ins or equation.target not in parsed.spec.observed
         for s in equation.sources
     ]
     try:
-        TopologicalSorter({one.target: one.sources for one in parsed.equations}).prepare()
+        TopologicalSorter(causes).prepare()
     except CycleError as error:
         raise ValueError(
             f"structural has a cycle: {' -> '.join(error.args[1])}. Remove one of these paths; a "
-            "latent variable cannot depend on itself."
+            "variable cannot depend on itself."
         ) from None
     for target, source in paths:
         if variables[source].level > variables[target].level:
@@ -318,6 +327,7 @@ def check_exploratory(parsed: ParsedSpec, sample: Sample) -> None:
     if factors < 2:
         return
     counts = list(map(len, response_prefixes(parsed, sample.outline)))
+    counts = counts[: len(counts) - len(parsed.spec.outcomes)]
     items = sum(counts)
     # Covariances between the items, and the variances that no other parameter takes up.
     moments = items * (items - 1) // 2
@@ -341,7 +351,7 @@ def check_exploratory(parsed: ParsedSpec, sample: Sample) -> None:
     if not uniform or any(source in names for one in parsed.equations for source in one.sources):
         raise ValueError(
             "Rotation mixes exploratory factors, so structural must treat them all alike, as in "
-            f"'{' + '.join(names)} ~ x', and they can explain no other latent variable."
+            f"'{' + '.join(names)} ~ x', and they can explain no other variable."
         )
 
 

@@ -25,6 +25,7 @@ from lvmodels.design.latent_variables import (
     number_of,
     response_prefixes,
 )
+from lvmodels.design.observed import Equations
 from lvmodels.design.residuals import residual_correlation
 from lvmodels.families import Family, family_named, registered
 from lvmodels.families.declarations import LinearPredictor, Role
@@ -58,6 +59,10 @@ class ParameterTable:
         prefixes = response_prefixes(parsed, outline)
         means = find_means(prefixes)
         self.declared = declare(parsed, outline, means, screen)
+        self._equations = Equations(parsed, outline, means, self.declared)
+        self.stand_ins = self._equations.stand_ins  # by response: the variable
+        self._paths: list[Arrow] = []
+        self._regressions: list[Arrow] = []
         self._classes: dict[int, list[int]] = {}  # by level: the indicator variables
         for number, variable in enumerate(self.declared):
             if variable.role == "class":
@@ -68,20 +73,19 @@ class ParameterTable:
         self._add_cuts(shifts)
         self.loadings = tuple(map(self._add_loadings, range(len(self.declared))))
         pairs = find_paths(parsed, self.declared)
-        paths = [self._link("path", Kind.PATH, *pair) for pair in pairs]
-        regressions = self._add_regressions()
-        sds = [
-            -1
-            if one.level in self._classes
-            else self._add(f"sd[{one.name}]", Kind.SD, variables=(number,))
-            for number, one in enumerate(self.declared)
-        ]
+        self._paths += [self._link("path", Kind.PATH, *pair) for pair in pairs]
+        self._add_regressions()
+        sds = list(map(self._add_sd, range(len(self.declared))))
         correlations = [
             Arrow(second, first, self._link("corr", Kind.CORR, first, second).parameter)
             for first, second in find_correlations(parsed, self.declared, pairs, set(self._classes))
         ]
         self._add_dispersions()
-        residual = residual_correlation(parsed, outline, self._add_error_correlation)
+        stand_ins = [self.declared[number].name for number in self.stand_ins.values()]
+        residual = residual_correlation(parsed, outline, self._add_error_correlation, stand_ins)
+        correlations += [
+            self._add_stand_in_correlation(pair) for pair in self._equations.correlated
+        ]
         self._add_scale()
         self._add_auxiliaries()
         variables = [
@@ -94,8 +98,8 @@ class ParameterTable:
             Restrictions.solve(np.empty((0, len(self.parameters))), np.empty(0)),
             tuple(variables),
             tuple(correlations),
-            tuple(paths),
-            tuple(regressions),
+            tuple(self._paths),
+            tuple(self._regressions),
             exploratory=self._exploratory(),
             residual=residual,
         )
@@ -106,7 +110,7 @@ class ParameterTable:
         ]
         self.products = list(self._products)
         self.entries = {key: np.array(own, dtype=float) for key, own in self._entries.items()}
-        del self._parsed, self._screen
+        del self._parsed, self._screen, self._equations
 
     def mixtures(self, references: list[Floats]) -> tuple[Mixture, ...]:
         levels = zip(self.membership.items(), references, strict=True)
@@ -231,7 +235,7 @@ class ParameterTable:
                 for k in ordinal
                 for column in shifts[k]
             ]
-            named = [(mean.name(column.name), column) for column in self.fixed_columns]
+            named = self._equations.named_columns(mean, self.fixed_columns)
             kept.append(
                 self._screen.keep(named, mean.responses, in_cuts, within_sets=True, copies=copies)
             )
@@ -240,11 +244,19 @@ class ParameterTable:
                 owner: dict[str, Any] = {"responses": mean.responses, "item": mean.prefix}
                 owner |= self._of_class(variable)
                 for name, column in own:
-                    parameter = self._add(prefix + name, Kind.FIXED, column, **owner)
-                    self.terms.setdefault(column.term, []).append(parameter)
-                    self._enter(mean.prefix, parameter, column.parts, variable)
-        present = {column.name for own in kept for _, column in own}
-        self.fixed_columns = [column for column in self.fixed_columns if column.name in present]
+                    printed = Kind.FIXED if name == mean.name(column.name) else Kind.PATH
+                    if (target := self.stand_ins.get(mean.responses[0])) is not None:
+                        parameter = self._regress(name, target, column, printed=printed, **owner)
+                    else:
+                        parameter = self._add(
+                            prefix + name, Kind.FIXED, column, printed=printed, **owner
+                        )
+                        self._enter(mean.prefix, parameter, column.parts, variable)
+                    if printed is Kind.FIXED:
+                        self.terms.setdefault(column.term, []).append(parameter)
+        present = {column.name: column for own in kept for _, column in own}
+        written = [column for column in self.fixed_columns if present.pop(column.name, None)]
+        self.fixed_columns = [*written, *present.values()]
 
     def _add_cuts(self, shifts: dict[int, list[Regressor]]) -> None:
         for number, columns in shifts.items():
@@ -265,39 +277,61 @@ class ParameterTable:
 
     def _add_loadings(self, number: int) -> tuple[Loading, ...]:
         variable, loadings = self.declared[number], []
-        for label, means, column in variable.effects:
-            parameter = -1
-            if variable.role == "factor":
-                parameter = self._add(
-                    f"loading[{variable.name},{label}]",
-                    Kind.LOADING,
-                    column,
-                    responses=tuple(dict.fromkeys(k for mean in means for k in mean.responses)),
-                    item=means[0].prefix if len(means) == 1 else "",
-                    variables=(number,),
-                )
-            for mean in means:
+        for label, means, column, path in variable.effects:
+            responses = tuple(dict.fromkeys(k for mean in means for k in mean.responses))
+            name = f"path[{label},{variable.name}]" if path else f"loading[{variable.name},{label}]"
+            owner: dict[str, Any] = {
+                "responses": responses,
+                "item": means[0].prefix if len(means) == 1 else "",
+                "printed": Kind.PATH if path else Kind.LOADING,
+            }
+            parameter, target = -1, self.stand_ins.get(responses[0], number)
+            if target != number:
+                parameter = self._add(name, Kind.PATH, variables=(target, number), **owner)
+                self._paths.append(Arrow(target, number, parameter))
+            elif variable.role == "factor" or path:
+                parameter = self._add(name, Kind.LOADING, column, variables=(number,), **owner)
+            for mean in means if target == number else ():
                 self._enter(mean.key, parameter, column.parts, number)
-            alone = len(means) == 1 and len(means[0].responses) == 1
-            loadings.append(Loading(label, parameter, means[0].responses[0] if alone else -1))
+            alone = len(means) == 1 and len(responses) == 1
+            loadings.append(Loading(label, parameter, responses[0] if alone else -1, path))
         return tuple(loadings)
 
-    def _add_regressions(self) -> list[Arrow]:
-        links = []
+    def _add_sd(self, number: int) -> int:
+        variable = self.declared[number]
+        if variable.level in self._classes:
+            return -1
+        if variable.role != "observed":
+            return self._add(f"sd[{variable.name}]", Kind.SD, variables=(number,))
+        owner = self._of_response(variable.effects[0].means[0].responses[0])
+        owner |= {"variables": (number,), "printed": Kind.DISPERSION}
+        return self._add(f"sigma[{variable.name}]", Kind.SD, **owner)
+
+    def _add_stand_in_correlation(self, pair: list[str]) -> Arrow:
+        first, second = sorted(number_of(name, self.declared, "residual") for name in pair)
+        owner = {"variables": (first, second), "printed": Kind.ERROR_CORR}
+        name = f"corr[{pair[0]},{pair[1]}]"
+        return Arrow(second, first, self._add_error_correlation(name, Kind.CORR, pair, **owner))
+
+    def _add_regressions(self) -> None:
         for equation in self._parsed.equations:
+            if equation.target in self._parsed.spec.observed:
+                continue  # its covariates are among the item's fixed effects
             target = number_of(equation.target, self.declared, "structural")
             columns = self._columns(equation.covariates)
             # An intercept that the user did not write sets the contrasts, and is then left out.
             implied = not equation.has_mean and any(not column.parts for column in columns)
             named = [(f"path[{equation.target},{column.name}]", column) for column in columns]
             for name, column in self._screen.keep(named, absorbed=[((), {})] if implied else []):
-                level = self.declared[target].level
-                level = min(level, self.covariates.get(column.name, (column, level))[1])
-                self.covariates[column.name] = (column, level)
-                source = list(self.covariates).index(column.name)
-                parameter = self._add(name, Kind.PATH, column, variables=(target,))
-                links.append(Arrow(target, source, parameter))
-        return links
+                self._regress(name, target, column)
+
+    def _regress(self, name: str, target: int, column: Regressor, **owner: Any) -> int:
+        level = self.declared[target].level
+        level = min(level, self.covariates.get(column.name, (column, level))[1])
+        self.covariates[column.name] = (column, level)
+        parameter = self._add(name, Kind.PATH, column, variables=(target,), **owner)
+        self._regressions.append(Arrow(target, list(self.covariates).index(column.name), parameter))
+        return parameter
 
     def _add_explained_parts(self) -> None:
         """A column for each loading's column times each covariate that reaches its variable."""
@@ -307,6 +341,8 @@ class ParameterTable:
             reach = structure.reach[number]
             sources = sorted({link.source for link in structure.regressions if reach[link.target]})
             for effect, loading in zip(variable.effects, self.loadings[number], strict=True):
+                if self.stand_ins.get(loading.response, number) != number:
+                    continue  # it reaches the item through the stand-in
                 for source in sources:
                     product = effect.regressor.parts + columns[source].parts
                     for mean in effect.means:
@@ -341,14 +377,16 @@ class ParameterTable:
                 owner = self._of_response(number)
                 if product:
                     owner["item"] = product[0].suffix
+                if number in self.stand_ins:
+                    name, owner["printed"] = f"error[{owner['item']}]", Kind.ABSENT
                 parameter = self._add(name, Kind.DISPERSION, **owner)
                 self._enter((number, predictor.name), parameter, product)
 
-    def _add_error_correlation(self, name: str, kind: Kind, pair: list[str]) -> int:
+    def _add_error_correlation(self, name: str, kind: Kind, pair: list[str], **owner: Any) -> int:
         sigmas = [self._numbers.get(f"sigma[{label}]", -1) for label in pair]
         if pair and min(sigmas) >= 0:
             self.error_covariances[",".join(pair)] = [*sigmas, len(self.parameters)]
-        return self._add(name, kind)
+        return self._add(name, kind, **owner)
 
     def _add_auxiliaries(self) -> None:
         spec = self._parsed.spec

@@ -161,18 +161,19 @@ def _classes(structure: Structure) -> int:
 
 def _normals(structure: Structure) -> list[int]:
     fixed, variables = structure.restrictions.fixed, enumerate(structure.variables)
-    return [number for number, one in variables if one.sd >= 0 and fixed[one.sd] != 0]
+    own = np.append(structure.printed_as(Kind.SD) & (fixed != 0), False)  # no item's stand-in
+    return [number for number, one in variables if own[one.sd]]
 
 
 def _free(structure: Structure, kind: Kind) -> int:
-    return int(structure.of_kind(kind)[structure.restrictions.free].sum())
+    return int(structure.printed_as(kind)[structure.restrictions.free].sum())
 
 
 def _at_edge(structure: Structure) -> set[str]:
     """The correlations that are fixed at 1 or -1, and what is fixed at its lower limit, 0."""
     size = np.abs(structure.restrictions.fixed)
     at_edge = structure.of_kind(Kind.CORR) & (size == 1)
-    at_edge |= structure.of_kind(Kind.DISPERSION, Kind.DECAY) & (size == 0)
+    at_edge |= structure.printed_as(Kind.DISPERSION, Kind.DECAY) & (size == 0)
     return {*np.array(structure.names)[at_edge]}
 
 

@@ -69,7 +69,7 @@ class ShownParameters:
         extra = len(structure.names) - len(design.reasons)  # correlations of rotated factors
         return cls(
             structure.names,
-            [parameter.kind.value for parameter in structure.parameters],
+            [parameter.printed_kind.value for parameter in structure.parameters],
             [*design.reasons, *[""] * extra],
             np.flatnonzero(np.isnan(structure.restrictions.fixed)),
             design.terms,

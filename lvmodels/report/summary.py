@@ -394,13 +394,14 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
     # The correlations of rotated factors come last, and have no cause.
     causes = zip(structure.names, is_fixed, estimate.design.causes, strict=False)
     for name, fixed, (reason, by_user) in causes:
-        if fixed:
+        if fixed and reason:
             restricted[True, "constraints" if by_user else reason].append(name)
         elif reason:
             restricted[False, reason].append(name)
     for (fixed, reason), names in restricted.items():
         yield f"Fixed by {reason}: {listed(names)}." if fixed else f"Tied by {reason}."
     explained = {link.target for link in structure.paths + structure.regressions}
+    explained -= {k for k, role in enumerate(estimate.design.roles) if role == "observed"}
     if names := [structure.variables[variable].name for variable in sorted(explained)]:
         yield (
             f"The SDs and correlations of {listed(names)} are those of what the structural "

@@ -296,7 +296,7 @@ def _latent_columns(people: Individuals, values: Floats, draw: Draw) -> dict[str
         shown = [
             number
             for number, variable in enumerate(structure.variables)
-            if variable.level == level and variable.indicator < 0
+            if variable.level == level and design.roles[number] not in ("class", "observed")
         ]
         explained = explained_part(design, level, maps.covariates[shown])
         eta = u @ maps.total[shown].T + explained[people.units[level].origin]

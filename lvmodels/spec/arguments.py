@@ -18,7 +18,7 @@ from lvmodels.families import (
     registered,
     wrappers,
 )
-from lvmodels.spec.formula import right_side, separate_bars, sides
+from lvmodels.spec.formula import right_side, separate_bars, sides, structural_names
 from lvmodels.spec.options import check_choice
 from lvmodels.spec.residual import read_residual
 from lvmodels.spec.spec import ALL, ROWS, Latent, Spec, for_item
@@ -91,10 +91,21 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
     """An argument that a model class does not have is absent from ``given``."""
     get = given.get
     responses, predictors = sides(given["formula"])
-    if wide:
-        responses = _items(responses, get("items"))
     family, link = _families(given["family"], get("link"))
     confirmatory, exploratory = _factors(get("factors"), get("identify", "auto"))
+    latent = confirmatory + _latent(get("latent"), wide)
+    structural = _texts(get("structural"), "structural", "'textual ~ visual + age'")
+    observed: list[str] = []
+    outcomes: list[str] = []
+    if wide:
+        left, right = structural_names(structural if "factors" in given else [])
+        names = [one["name"] for one in latent] + [f"F{k + 1}" for k in range(exploratory)]
+        left, right = ([name for name in side if name not in names] for side in (left, right))
+        responses = _items(responses, get("items"), latent, bool(left) and not exploratory)
+        listed = list(map(unquote, responses))
+        outcomes = [name for name in left if name not in listed]
+        observed = [name for name in listed if name in left + right] + outcomes
+        responses += map(quote, outcomes)
     missing = check_choice("missing", get("missing"), "drop", "raise", "none")
     spec = Spec(
         wide=wide,
@@ -113,13 +124,16 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         known_variance=_optional_column(get("known_variance"), "known_variance", name_of),
         wrappers=_wrappers(given, wide, name_of),
         truncated=_truncated(get("truncated", False)),
-        latent=confirmatory + _latent(get("latent"), wide),
+        latent=latent,
         exploratory=exploratory,
         exploratory_identify=_exploratory_identify(get("identify", "auto"), exploratory),
         own_effects=get("own_effects"),
         classes=_count(given["classes"], "classes") if "classes" in given else 0,
         correlated=_correlated(get("correlated", True)),
-        structural=_texts(get("structural"), "structural", "'textual ~ visual + age'"),
+        structural=structural,
+        observed=observed,
+        outcomes=outcomes,
+        anchors_explained=True,
         mass_points=_by_level(get("mass_points"), "mass_points", wide, _count),
         membership=_by_level(get("membership"), "membership", wide, right_side),
         constraints=constraint_list(get("constraints")),
@@ -178,13 +192,16 @@ def _check_responses(spec: Spec) -> None:
         )
 
 
-def _items(left: list[str], items: Any) -> list[str]:
+def _items(left: list[str], items: Any, latent: list[dict[str, Any]], optional: bool) -> list[str]:
     if items is not None:
         if left:
             raise ValueError("The items are given twice. With items=, use a formula such as '~ 1'.")
         names = _names(items, "items")
         left = [quote(name) for name in names]
-    if not left:
+    elif not left:
+        lists = [one["loadings"] for one in latent if isinstance(one["loadings"], list)]
+        left = [quote(name) for name in dict.fromkeys(name for own in lists for name in own)]
+    if not left and not optional:
         raise ValueError("List the items on the left of the formula, or pass items=[...].")
     repeated = [name for name, count in Counter(map(unquote, left)).items() if count > 1]
     if repeated:

@@ -46,6 +46,10 @@ class Spec:
     classes: int = 0  # the number of latent classes, each with its own coefficients
     correlated: bool | list[list[str]] = True
     structural: list[str] = field(default_factory=list)
+    observed: list[str] = field(default_factory=list)  # the items that `structural` names
+    outcomes: list[str] = field(default_factory=list)  # those that are items only by being named
+    # Whether "auto" fixes the first loading of a factor that is regressed on another.
+    anchors_explained: bool = False
     mass_points: dict[str, int] = field(default_factory=dict)
     membership: dict[str, str] = field(default_factory=dict)
 
