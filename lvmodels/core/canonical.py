@@ -17,7 +17,7 @@ from lvmodels.core.problem import (
     predictor_slopes,
 )
 from lvmodels.core.restrictions import Restrictions
-from lvmodels.core.roles import Roles, allows_negation
+from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind, Mixture, arrow_table
 from lvmodels.core.weights import unit_weights
 
@@ -120,11 +120,14 @@ def _signs(roles: Roles, values: Floats) -> Floats:
     if (touched.sum(0) > 1).any():
         count, labels = connected_components(touched @ touched.T)
         groups = [list(np.flatnonzero(labels == label)) for label in range(count)] + groups
+    if structure.groups:  # so may the copies of a variable whose parameters are shared
+        count = len(structure.groups.plain.variables)
+        groups = [list(order[order % count == k]) for k in order[order < count]] + groups
     for group in groups:
-        if roles.only_loaded[group].all() and (signs * values) @ deciding[group].any(0) < 0:
-            negated = roles.signed[group].sum(0) == 1
-            if allows_negation(restrictions, negated):
-                signs[negated] *= -1
+        backwards = (signs * values) @ deciding[group].any(0) < 0
+        if backwards and roles.only_loaded[group].all():
+            negated = roles.negation(group)
+            signs *= 1 if negated is None else np.where(negated, -1, 1)
     return signs
 
 

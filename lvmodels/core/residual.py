@@ -32,6 +32,12 @@ class ResidualCorrelation:
     table: Ints | None = None  # (occasions, occasions): places in ``parameters``, or -1
     largest: int = 2  # the most responses of one subject
 
+    @property
+    def occasions(self) -> int:
+        """Of the table."""
+        assert self.table is not None
+        return len(self.table)
+
     @np.errstate(all="ignore")
     def matrices(self, occasions: Floats, coefficients: Floats) -> Floats:
         """(..., n, n) from (..., n) occasions."""
@@ -91,8 +97,9 @@ class ResidualCorrelation:
     @cached_property
     def _margins(self) -> tuple[Floats, Floats]:
         if self.table is not None:
-            slopes = self.table == np.arange(len(self.parameters))[:, None, None]
-            return np.eye(len(self.table)), 1.0 * slopes
+            paired = (self.table >= 0).any(axis=0)
+            slopes = self.table[paired][:, paired] == np.arange(len(self.parameters))[:, None, None]
+            return np.eye(paired.sum()), 1.0 * slopes
         constant = np.diag([1, _SLACK if self.form is Form.DECAY else 1.0])
         return constant, np.diag([-1.0, self.largest - 1 if self.form is Form.EQUAL else 1])[None]
 

@@ -50,6 +50,16 @@ class Restrictions:
             pivots.append(involved[-1])
         return cls(rows[kept, :-1], rows[kept, -1], np.array(pivots, dtype=int))
 
+    def among(self, chosen: Ints) -> "Restrictions":
+        """The equations that involve only these parameters, over those alone."""
+        matrix = self.matrix[:, chosen]
+        kept = np.count_nonzero(matrix, axis=1) == self._lengths
+        return Restrictions.solve(matrix[kept], self.constants[kept])
+
+    @cached_property
+    def _lengths(self) -> Ints:
+        return np.count_nonzero(self.matrix, axis=1)
+
     @cached_property
     def free(self) -> Ints:
         """The parameters that determine all others."""
@@ -74,6 +84,6 @@ class Restrictions:
     def fixed(self) -> Floats:
         """Each parameter's value if the equations fix it, else NaN."""
         fixed = np.full(self.matrix.shape[1], np.nan)
-        alone = np.count_nonzero(self.matrix, axis=1) == 1
+        alone = self._lengths == 1
         fixed[self.pivots[alone]] = self.constants[alone]
         return fixed

@@ -1,0 +1,139 @@
+"""Each group of a model with ``by`` as an ordinary estimate, so that features need not know."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Ints
+from lvmodels.core.groups import GroupPart, split
+from lvmodels.core.problem import Problem
+from lvmodels.core.weights import innermost_weights
+from lvmodels.data.regressors import factor_codes
+from lvmodels.design.design import Design
+from lvmodels.inference.estimate import Estimate, LazyDesign, ShownParameters, cached
+
+Arguments = ParamSpec("Arguments")
+Table = TypeVar("Table", bound=pd.DataFrame | pd.Series)
+
+
+@cached
+def by_group(estimate: Estimate) -> dict[Any, Estimate]:
+    """A view of each group, by its level; none without ``by``.
+
+    A view has the group's rows, and its parameters under their plain names. The optimiser's
+    coordinates stay those of the whole fit, and with them the covariance, ``llf`` and
+    ``k_params``. So a view serves to describe its group, and not to be refitted.
+    """
+    design, fit, kept = estimate.design, estimate.maximum, estimate.kept
+    groups, parsed = design.problem.structure.groups, design.recipe.parsed
+    if groups is None or parsed.by is None:
+        return {}
+    parts, views = {part.group: part for part in parts_of(estimate)}, {}
+    for group, level in enumerate(parsed.factors[parsed.by].levels or ()):
+        numbers, own = groups.numbers[group], _design_of(design, group, parts.get(group))
+        reference = estimate.reference
+        if len(reference.by_parameter):
+            reference = replace(reference, by_parameter=reference.by_parameter[numbers])
+        views[level] = replace(
+            estimate,
+            source=LazyDesign(own),
+            nobs=own.nobs,
+            maximum=replace(
+                fit,
+                values=fit.values[numbers],
+                jacobian=fit.jacobian[numbers],
+                boundary=_among(numbers, fit.boundary),
+                correlation_root=None,
+            ),
+            parameters=ShownParameters.of(own),
+            findings=replace(
+                estimate.findings, undetermined=_among(numbers, estimate.findings.undetermined)
+            ),
+            reference=reference,
+            kept=kept and replace(kept, items=kept.items and kept.items["groups"][group]),
+            saved_overview=None,
+            saved_sd_profiles={},
+        )
+    return views
+
+
+@cached
+def parts_of(estimate: Estimate) -> list[GroupPart]:
+    """Where each group's rows and parameters lie in the whole; none once the rows are removed."""
+    problem = estimate.design.problem
+    return split(problem) if problem.structure.groups else []
+
+
+def stacked(
+    function: Callable[Concatenate[Estimate, Arguments], Table], named: bool = False
+) -> Callable[Concatenate[Estimate, Arguments], Table]:
+    """The function, with the groups' tables one below another under an outer level of the index.
+
+    If the rows are ``named`` as parameters, they end in ``@level`` instead.
+    """
+
+    @wraps(function)
+    def each(estimate: Estimate, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Table:
+        if not (views := by_group(estimate)):
+            return function(estimate, *args, **kwargs)
+        tables: dict[Any, Any] = {k: function(view, *args, **kwargs) for k, view in views.items()}
+        if not named:
+            return cast(Table, pd.concat(tables, names=[estimate.design.spec.by]))
+        labelled = zip(group_labels(estimate), tables.values(), strict=True)
+        return pd.concat([own.add_suffix(f"@{label}", axis=0) for label, own in labelled])
+
+    return each
+
+
+def group_labels(estimate: Estimate) -> tuple[str, ...]:
+    """The levels as parameters' names spell them."""
+    groups = estimate.design.problem.structure.groups
+    return groups.labels if groups else ()
+
+
+def _among(numbers: Ints, chosen: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(np.flatnonzero(np.isin(numbers, chosen)).tolist())
+
+
+def _design_of(design: Design, group: int, part: GroupPart | None) -> Design:
+    structure, parsed = design.problem.structure, copy(design.recipe.parsed)
+    assert structure.groups is not None and design.recipe.layout.plain is not None
+    codes = {code for formula in parsed.formulas() for code in factor_codes(formula)}
+    parsed.factors = {
+        code: one for code, one in parsed.factors.items() if code != parsed.by or code in codes
+    }
+    parsed.by = None
+    parsed.spec = replace(design.spec, by=None, equal=[], free=[])
+    bare = replace(
+        design,
+        spec=parsed.spec,
+        problem=Problem(structure.of_groups[group], design.problem.levels, ()),
+        causes=tuple(design.causes[number] for number in structure.groups.numbers[group]),
+        recipe=replace(design.recipe, parsed=parsed, layout=design.recipe.layout.plain),
+    )
+    if part is None:
+        return bare
+    problem, units = part.problem, part.units
+    rows = np.flatnonzero(np.isin(design.groupings[-1].units, units[-1]))
+    nobs = innermost_weights([replace(one, sampling=None) for one in problem.levels]).sum()
+    return replace(
+        bare,
+        problem=problem,
+        used=design.used[rows],
+        dropped={},
+        missing_cells=len(rows) * len(design.responses) - problem.n_observations,
+        nobs=int(nobs) if nobs == int(nobs) else float(nobs),
+        sources=tuple(design.sources[number] for number in part.sections),
+        groupings=tuple(
+            one._replace(labels=one.labels[own], units=own.searchsorted(one.units[rows]))
+            for one, own in zip(design.groupings, units, strict=True)
+        ),
+        covariates=tuple(
+            one._replace(values=one.values[units[one.level]]) for one in design.covariates
+        ),
+    )
