@@ -69,6 +69,17 @@ _ENTRIES = {
         "list of Latent, optional",
         "Latent variables with loadings. On wide data, factors for clusters of subjects.",
     ),
+    "by": ("str, optional", "The column of groups that each get parameters, named ``name@level``."),
+    "equal": (
+        "list of str, optional",
+        'What the groups share: ``"loadings"``, ``"intercepts"`` (with cuts and the\n'
+        'formula\'s other coefficients), ``"residuals"``, ``"variances"``, ``"correlations"``\n'
+        'or ``"paths"``.',
+    ),
+    "free": (
+        "list of str, optional",
+        "Parameters or whole items that are exempt from ``equal``; with ``@level``, in one group.",
+    ),
     "correlated": (
         "bool or list of pairs",
         "False frees no correlation between latent variables; a list frees exactly those pairs.",
@@ -292,6 +303,9 @@ class FactorModel(LatentModel):
         offset: Any = None,
         exposure: Any = None,
         latent: Sequence[Latent] | None = None,
+        by: Any = None,
+        equal: str | Sequence[str] | None = None,
+        free: str | Sequence[str] | None = None,
         correlated: bool | Sequence[tuple[str, str]] = True,
         structural: str | Sequence[str] | None = None,
         constraints: str | Sequence[str] | None = None,
@@ -363,6 +377,9 @@ class BinomialFactorModel(FactorModel):
         identify: str | Mapping[str, Any] | None = "auto",
         offset: Any = None,
         latent: Sequence[Latent] | None = None,
+        by: Any = None,
+        equal: str | Sequence[str] | None = None,
+        free: str | Sequence[str] | None = None,
         correlated: bool | Sequence[tuple[str, str]] = True,
         structural: str | Sequence[str] | None = None,
         constraints: str | Sequence[str] | None = None,

@@ -20,6 +20,7 @@ from lvmodels.factor import loadings as factors
 from lvmodels.inference import derived, hypotheses
 from lvmodels.inference import profile as profiles
 from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.groups import stacked
 from lvmodels.inference.reference import NORMAL
 from lvmodels.inference.wald import summary_frame, wald_of_params
 from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores, terms
@@ -127,7 +128,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
         return self.cov_params() / self.scale
 
     scale = attribute(derived.scale)
-    variances = attribute(derived.variances)
+    variances = attribute(stacked(derived.variances, named=True))
     exp_params = method(derived.exp_params)
     delta_method = method(derived.delta_method)
     summary_frame = method(summary_frame)
@@ -243,7 +244,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     latent_scores = method(scores.latent_scores)
     random_effects = attribute(scores.random_effects)
     random_effects_cov = attribute(scores.random_effects_cov)
-    cov_re = attribute(scores.cov_re)
+    cov_re = attribute(stacked(scores.cov_re))
     mass_points = method(classes.mass_points)
     class_probs = attribute(classes.class_probs)
     class_posteriors = attribute(classes.class_posteriors)
@@ -253,16 +254,16 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
 
     # ---- Factors
 
-    loadings = attribute(factors.loadings)
-    std_loadings = attribute(factors.std_loadings)
-    std_loadings_se = attribute(factors.std_loadings_se)
-    unique_variances = attribute(factors.unique_variances)
-    communalities = attribute(factors.communalities)
-    factor_corr = attribute(factors.factor_corr)
-    explained_variance = attribute(factors.explained_variance)
-    standardized = method(standardised.standardized)
-    rsquared = attribute(standardised.rsquared)
-    reliability = method(reliability.reliability)
+    loadings = attribute(stacked(factors.loadings))
+    std_loadings = attribute(stacked(factors.std_loadings))
+    std_loadings_se = attribute(stacked(factors.std_loadings_se))
+    unique_variances = attribute(stacked(factors.unique_variances))
+    communalities = attribute(stacked(factors.communalities))
+    factor_corr = attribute(stacked(factors.factor_corr))
+    explained_variance = attribute(stacked(factors.explained_variance))
+    standardized = method(stacked(standardised.standardized, named=True))
+    rsquared = attribute(stacked(standardised.rsquared))
+    reliability = method(stacked(reliability.reliability))
     rotate = method(rotated.rotate)
     rotation_matrix = attribute(rotated.rotation_matrix)
     irt_params = method(item_response.irt_params)

@@ -40,6 +40,9 @@ class LatentMap(NamedTuple):
 
 
 def latent_map(structure: Structure, values: Floats) -> LatentMap:
+    if structure.groups:
+        each = map(latent_map, structure.of_groups, values[structure.groups.numbers])
+        return LatentMap(*map(np.vstack, zip(*each, strict=True)))
     table = _LatentTable(no_transform(structure), on_factors=False)
     working = Jet.constant(as_working(structure, values))
     own, total = working.value[table.direct], working.value[table.direct]
@@ -66,7 +69,8 @@ class _Piece(NamedTuple):
     function: Callable[[Jet], Jet]
     entries: Ints
     coordinates: Ints  # those it depends on
-    seed: Floats  # the working parameters' slope by them
+    seed: Floats  # its argument's slope by them
+    places: Ints | slice  # of its argument, among the working parameters
 
 
 class CoefficientMap:
@@ -75,11 +79,11 @@ class CoefficientMap:
     def __init__(
         self, problem: Problem, parameterisation: Parameterisation, on_factors: bool = False
     ) -> None:
-        self.parameterisation = parameterisation
+        self.parameterisation, self.on_factors = parameterisation, on_factors
         self.pieces: list[_Piece] = []
         self.n_operands = len(parameterisation.origin)
         structure, terms = problem.structure, problem.terms
-        multipliers, sources = self._multipliers(problem), self._sources(on_factors)
+        multipliers, sources = self._multipliers(problem), self._sources()
 
         self.live = live = problem.all_live(on_factors)
         dimensions = live.shape[1] - 1
@@ -97,8 +101,8 @@ class CoefficientMap:
         self.second = np.full(len(term), len(parameterisation.origin) + ONE)
         latent = terms.variable[term] >= 0
         self.second[latent] = sources[terms.variable[term[latent]], source[latent]]
-        if on_factors:
-            self._append_correlations()
+        for part in parameterisation.parts if on_factors else ():
+            self._append_correlations(*part)
 
     @cached_property
     def dense(self) -> bool:
@@ -124,13 +128,18 @@ class CoefficientMap:
             return np.bincount(rows * shape[1] + columns, entries, height * shape[1]).reshape(shape)
         return sparse.csr_array((entries, (rows, columns)), shape=shape)
 
-    def _add(self, function: Callable[[Jet], Jet], size: int, inputs: Ints) -> Ints:
+    def _add(
+        self,
+        function: Callable[[Jet], Jet],
+        size: int,
+        inputs: Ints,
+        places: Ints | slice = slice(None),
+    ) -> Ints:
         entries = self.n_operands + np.arange(size)
         if size:
-            coordinates = np.flatnonzero(self.parameterisation.basis[np.unique(inputs)].any(0))
-            self.pieces.append(
-                _Piece(function, entries, coordinates, self.parameterisation.basis.T[coordinates])
-            )
+            basis = self.parameterisation.basis[places]
+            coordinates = np.flatnonzero(basis[np.unique(inputs)].any(0))
+            self.pieces.append(_Piece(function, entries, coordinates, basis.T[coordinates], places))
             self.n_operands += size
         return entries
 
@@ -156,23 +165,25 @@ class CoefficientMap:
             )
         return multipliers
 
-    def _sources(self, on_factors: bool) -> Ints:
+    def _sources(self) -> Ints:
         """The operand for each entry of the latent variables' table."""
-        table = _LatentTable(self.parameterisation.transform, on_factors)
-        sources = table.direct % len(self.parameterisation.origin)
-        shape = len(table.derived), len(table.columns)
-        entries = self._add(lambda s: table.totals(s).ravel(), shape[0] * shape[1], table.inputs)
+        return np.vstack([self._own_sources(*part) for part in self.parameterisation.parts])
+
+    def _own_sources(self, transform: Transform, places: Ints) -> Ints:
+        table = _LatentTable(transform, self.on_factors)
+        sources, shape = places[table.direct], (len(table.derived), len(table.columns))
+        size = shape[0] * shape[1]
+        entries = self._add(lambda s: table.totals(s).ravel(), size, table.inputs, places)
         sources[table.derived[:, None], table.columns] = entries.reshape(shape)
         return sources
 
-    def _append_correlations(self) -> None:
-        transform = self.parameterisation.transform
+    def _append_correlations(self, transform: Transform, places: Ints) -> None:
         blocks, correlations = transform.blocks, transform.pairs[2]
         within = np.nonzero(blocks.lower != ZERO)
         inputs = np.append(blocks.lower, blocks.sds)
-        operands = np.arange(len(transform.logs))
+        operands = places.copy()
         operands[blocks.lower[within]] = self._add(
-            lambda working: blocks.moments(working)[1][within], len(within[0]), inputs
+            lambda working: blocks.moments(working)[1][within], len(within[0]), inputs, places
         )
         self._append(operands[correlations])
 
@@ -220,7 +231,7 @@ class Coefficients:
     def __init__(self, mapping: CoefficientMap, working: Floats, order: int) -> None:
         self._map = mapping
         self._jets = [
-            piece.function(Jet(working, piece.seed if order else piece.seed[:0]))
+            piece.function(Jet(working[piece.places], piece.seed if order else piece.seed[:0]))
             for piece in mapping.pieces
         ]
         operands = np.concatenate([working, *(jet.value for jet in self._jets)])
@@ -233,8 +244,13 @@ class Coefficients:
     @cached_property
     def jacobian(self) -> Floats:
         """(coefficients, coordinates)"""
+        return self._dense(self.compact_jacobian)
+
+    @cached_property
+    def compact_jacobian(self) -> Any:
+        """The same, as a sparse matrix if it is large."""
         with np.errstate(all="ignore"):
-            return self._dense(self._by_operand @ self._slope)
+            return self._by_operand @ self._slope
 
     def curvature(self, score: Floats) -> Floats:
         """The sum of each coefficient's Hessian times its entry of ``score``."""
@@ -265,12 +281,13 @@ class Coefficients:
         mapping = self._map
         if not mapping.pieces:
             return mapping.working_slope
-        slopes = [mapping.working_slope]
+        first, size = mapping.parameterisation.basis.shape
+        slope = np.zeros((mapping.n_operands - first, size))
         for piece, jet in zip(mapping.pieces, self._jets, strict=True):
-            slope = np.zeros((len(piece.entries), mapping.parameterisation.size))
-            slope[:, piece.coordinates] = jet.slope.T
-            slopes.append(slope if mapping.dense else sparse.csr_array(slope))
-        return np.concatenate(slopes) if mapping.dense else sparse.vstack(slopes, format="csr")
+            slope[piece.entries[:, None] - first, piece.coordinates] = jet.slope.T
+        if mapping.dense:
+            return np.concatenate([mapping.working_slope, slope])
+        return sparse.vstack([mapping.working_slope, sparse.csr_array(slope)], format="csr")
 
     def _dense(self, matrix: Any) -> Floats:
         return matrix if self._map.dense else matrix.toarray()

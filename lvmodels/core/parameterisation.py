@@ -15,7 +15,8 @@ import numpy as np
 from scipy.linalg import qr
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.differentiation import Jet
+from lvmodels.core.differentiation import Jet, join
+from lvmodels.core.groups import transforms_by_group
 from lvmodels.core.problem import Problem
 from lvmodels.core.residual import ResidualCorrelation
 from lvmodels.core.roles import Roles, allows_negation, cut_gaps, paths_into
@@ -76,6 +77,10 @@ class Parameterisation:
     def size(self) -> int:
         return len(self.coordinates)
 
+    @cached_property
+    def parts(self) -> list[tuple[Transform, Ints]]:
+        return transforms_by_group(self.transform)
+
     def working(self, theta: Floats) -> Floats:
         working = self.origin + self.basis @ theta
         if self._residual and not self._residual.in_range(working):
@@ -98,7 +103,10 @@ class Parameterisation:
                 ).value
             if self.orientation is not None:
                 self.orientation.apply(working)
-            return self.transform.to_working(working)[self.coordinates]
+            printed = working.copy()
+            for transform, places in self.parts:
+                working[places] = transform.to_working(printed[places])
+            return working[self.coordinates]
 
     def values(self, theta: Floats) -> Floats:
         """Every parameter as printed; NaN if ``theta`` is not feasible."""
@@ -117,16 +125,20 @@ class Parameterisation:
 
         None if every ``theta`` is feasible.
         """
-        blocks = self.transform.blocks
-        patterned = self.basis[blocks.lower[blocks.patterned[:, 0]].ravel()].any()
+        every = [(transform.blocks, places) for transform, places in self.parts]
+        patterned = [
+            (blocks, places)
+            for blocks, places in every
+            if self.basis[places[blocks.lower[blocks.patterned[:, 0]].ravel()]].any()
+        ]
         residual = self._residual
         if not (patterned or len(self.positive) or residual):
             return None
         with np.errstate(all="ignore"):
             working = Jet(self.working(theta), self.basis.T)
             total = working[self.positive].log().sum()
-            if patterned:
-                factor = blocks.patterned_factor(working)
+            for blocks, places in patterned:
+                factor = blocks.patterned_factor(working[places])
                 rows = np.flatnonzero(np.diag(factor.value) != 0)
                 total = total + factor[rows, rows].log().sum() * 2
             hessian = np.zeros((self.size, self.size)) + total.curvature(np.ones(1))
@@ -145,7 +157,7 @@ class Parameterisation:
     def _printed(self, theta: Floats, slope: Floats) -> Jet:
         fixed = self.structure.restrictions.fixed
         with np.errstate(all="ignore"):
-            printed = self.transform.to_printed(Jet(self.working(theta), slope))
+            printed = self._transformed(Jet(self.working(theta), slope))
             if self.rescalings:
                 times, over = self._scales
                 printed = printed * printed[times] * printed[over] ** -1
@@ -158,6 +170,13 @@ class Parameterisation:
         correlations = self.transform.pairs[2]
         printed.value[correlations] = printed.value[correlations].clip(-1, 1)
         return printed
+
+    def _transformed(self, working: Jet) -> Jet:
+        if self.structure.groups is None:
+            return self.transform.to_printed(working)
+        every = np.concatenate([places for _, places in self.parts])
+        printed = join([transform.to_printed(working[places]) for transform, places in self.parts])
+        return printed[np.unique(every, return_index=True)[1]]
 
     def _with_positive_sds(self, printed: Jet) -> Jet:
         """The same covariances: a negative SD changes sign, along with its correlations."""
@@ -245,7 +264,7 @@ class _Space:
         self.coordinates = restrictions.free
         self.basis = np.zeros((len(self.origin), len(self.coordinates)))
         self.basis[: len(structure.parameters)] = restrictions.basis
-        self.unconstrained: Bools = np.count_nonzero(restrictions.matrix, axis=0) == 0
+        self.unconstrained: Bools = ~(restrictions.matrix.any(axis=0) | structure.shared)
 
     def proportional_groups(self, among: Bools) -> list[tuple[int, Ints]]:
         """Coordinates that only move positive multiples of themselves, and those multiples."""
@@ -306,8 +325,9 @@ def _unbound_sds(structure: Structure, space: _Space, is_sd: Bools) -> tuple[Boo
     first, second, correlations = arrow_table(structure.correlations)
     for column, group in space.proportional_groups(is_sd):
         flipped = (sds[:, None] == group).any(1)
-        negated[correlations] = flipped[first] != flipped[second]
-        if allows_negation(structure.restrictions, negated):
+        negated[correlations] = wanted = flipped[first] != flipped[second]
+        agreed = (negated[correlations] == wanted).all()  # by the groups that share a correlation
+        if agreed and allows_negation(structure.restrictions, negated):
             signed[group] = True
         else:
             space.basis[group, column], squares[group] = np.sqrt(space.basis[group, column]), True
@@ -348,6 +368,7 @@ def _rescalings(roles: Roles, values: Floats, unconstrained: Bools) -> tuple[Res
         if (
             restrictions.constants[rows].any()
             and rows.sum() < own.sum()
+            and not (roles.signed[number] & structure.shared).any()
             and not restrictions.matrix[rows][:, ~own].any()
             and (unconstrained | (restrictions.fixed == 0))[links].all()
         ):

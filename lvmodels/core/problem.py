@@ -107,6 +107,7 @@ class Section:
     frequency: Floats | None = None
     sampling: Floats | None = None
     occasion: Floats | None = None  # (observations,): what `Structure.residual` reads
+    group: int = 0  # in `Structure.groups`
 
     def column_peaks(self) -> Floats:
         """Each column's largest entry, in units of a large change in its predictor."""

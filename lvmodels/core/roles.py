@@ -101,7 +101,7 @@ class Roles:
     def only_loaded(self) -> Bools:
         """Variables that reach the predictors only through loadings of their own, if at all."""
         terms = self.terms
-        other = np.append(self.loading_of, -1)[terms.parameter] != terms.variable
+        other = ~np.append(self.structure.of_kind(Kind.LOADING), False)[terms.parameter]
         only = np.ones(len(self.structure.variables) + 1, dtype=bool)
         only[terms.variable[other]] = False
         return only[:-1]
@@ -121,9 +121,33 @@ class Roles:
     @cached_property
     def signed(self) -> Bools:
         """(variables, parameters): the parameters that change sign with a latent variable."""
+        return _signed(self.structure)
+
+    def negation(self, variables: list[int]) -> Bools | None:
+        """What changes sign with these variables; None if the restrictions or groups forbid it."""
         structure = self.structure
-        signed = np.zeros((len(structure.variables), len(structure.parameters)), dtype=bool)
-        kinds = structure.of_kind(Kind.LOADING, Kind.PATH, Kind.CORR, Kind.LOCATION)
-        for number in np.flatnonzero(kinds):
-            signed[structure.parameters[number].variables, number] = True
+        if structure.groups is None:
+            negated = self.signed[variables].sum(0) == 1
+        else:
+            numbers, negated = structure.groups.numbers, np.zeros(len(structure.parameters), bool)
+            turned = np.isin(np.arange(len(structure.variables)), variables)
+            wanted = 1 * turned.reshape(len(numbers), -1) @ _signed(structure.groups.plain) == 1
+            negated[numbers] = wanted
+            if (negated[numbers] != wanted).any():
+                return None
+        return negated if allows_negation(structure.restrictions, negated) else None
+
+
+def _signed(structure: Structure) -> Bools:
+    signed = np.zeros((len(structure.variables), len(structure.parameters)), dtype=bool)
+    if groups := structure.groups:
+        plain = _signed(groups.plain)
+        for rows, numbers in zip(
+            np.split(signed, len(groups.numbers)), groups.numbers, strict=True
+        ):
+            rows[:, numbers] = plain
         return signed
+    kinds = structure.of_kind(Kind.LOADING, Kind.PATH, Kind.CORR, Kind.LOCATION)
+    for number in np.flatnonzero(kinds):
+        signed[structure.parameters[number].variables, number] = True
+    return signed

@@ -5,7 +5,8 @@ dimensions ``u``: a standard normal for each variable of a normal level (through
 factor, in declared order), and a class indicator for each class of a discrete level.
 """
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -109,6 +110,17 @@ class Mixture:
         return len(self.member) + 1
 
 
+class Groups(NamedTuple):
+    """Several groups, each with a copy of the ``plain`` model's latent variables, in turn.
+
+    Their variables stand on the same dimensions; see `lvmodels.core.groups`.
+    """
+
+    labels: tuple[str, ...]
+    numbers: Ints  # (groups, plain parameters): the parameter that plays each part in each group
+    plain: "Structure"
+
+
 @dataclass(frozen=True, eq=False)
 class Structure:
     """Every printed parameter, fixed ones included, and the part each plays.
@@ -129,10 +141,55 @@ class Structure:
     # them too near 1 to determine it. It serves only for correlations that it reproduces.
     correlation_root: Floats | None = None
     residual: ResidualCorrelation | None = None  # without one, errors are independent
+    groups: Groups | None = None
 
     @cached_property
     def names(self) -> list[str]:
         return [parameter.name for parameter in self.parameters]
+
+    @cached_property
+    def aliases(self) -> dict[str, int]:
+        """The parameter that each name means. A correlation may name its two in either order."""
+        numbers = {name: number for number, name in enumerate(self.names)}
+        if self.groups:
+            for label, row in zip(self.groups.labels, self.groups.numbers.tolist(), strict=True):
+                for name, number in self.groups.plain.aliases.items():
+                    numbers.setdefault(f"{name}@{label}", row[number])
+            return numbers
+        for later, earlier, parameter in self.correlations:
+            turned = f"corr[{self.variables[later].name},{self.variables[earlier].name}]"
+            numbers.setdefault(turned, parameter)
+        for parameter in self.residual.parameters.tolist() if self.residual else ():
+            turned = re.sub(r"\[(.*),(.*)\]", r"[\2,\1]", self.names[parameter])
+            numbers.setdefault(turned, parameter)
+        return numbers
+
+    @cached_property
+    def shared(self) -> Bools:
+        """The parameters that serve several groups."""
+        if self.groups is None:
+            return np.zeros(len(self.parameters), dtype=bool)
+        return np.bincount(self.groups.numbers.ravel()) > 1
+
+    @cached_property
+    def of_groups(self) -> list["Structure"]:
+        """Each group's own structure, with the restrictions that involve no other group."""
+        assert self.groups is not None
+        plain, root, structures = self.groups.plain, self.correlation_root, []
+        count = len(plain.variables)
+        levels = zip(plain.variables, self.variables, strict=False)
+        variables = tuple(own._replace(level=one.level) for own, one in levels)
+        for group, numbers in enumerate(self.groups.numbers):
+            own = slice(group * count, (group + 1) * count)
+            structures.append(
+                replace(
+                    plain,
+                    restrictions=self.restrictions.among(numbers),
+                    variables=variables,
+                    correlation_root=None if root is None else root[own, own],
+                )
+            )
+        return structures
 
     def of_kind(self, *kinds: Kind) -> Bools:
         return np.array([parameter.kind in kinds for parameter in self.parameters], dtype=bool)
@@ -156,6 +213,8 @@ class Structure:
     @cached_property
     def dimension_levels(self) -> Ints:
         """The level of each dimension: normal variables in order, then each mixture's classes."""
+        if self.groups:
+            return self.of_groups[0].dimension_levels
         normal = [variable.level for variable in self.variables if variable.sd >= 0]
         classes = [mixture.level for mixture in self.mixtures for _ in range(mixture.classes)]
         return np.array(normal + classes, dtype=int)
@@ -168,6 +227,8 @@ class Structure:
     @cached_property
     def own_dimensions(self) -> Bools:
         """(variables, dimensions): a variable's own normal, or the classes where it is not zero."""
+        if self.groups:
+            return np.tile(self.groups.plain.own_dimensions, (len(self.groups.labels), 1))
         own = np.zeros((len(self.variables), len(self.dimension_levels)), dtype=bool)
         normal = 0
         for row, variable in zip(own, self.variables, strict=True):
@@ -218,7 +279,7 @@ class Structure:
 def _closure(direct: Bools) -> Bools:
     reached = direct | np.eye(len(direct), dtype=bool)
     for _ in range(len(direct).bit_length()):
-        reached = reached @ reached
+        reached = 1.0 * reached @ reached > 0  # products of booleans are slow
     return reached
 
 

@@ -13,7 +13,7 @@ from lvmodels.families import Role
 from lvmodels.spec.formula import grouping_columns, parse_structural, separate_bars
 from lvmodels.spec.residual import parse_residual
 from lvmodels.spec.spec import Spec
-from lvmodels.text import suggestion
+from lvmodels.text import quote, suggestion
 
 # The columns that label a level's units. Empty: the subjects of wide data, or rows of long data.
 Groups = tuple[str, ...]
@@ -99,6 +99,11 @@ class ParsedSpec:
 
         self.responses = [Expression(code, dataset, scope) for code in spec.responses]
         codes = [code for formula in self.formulas() for code in factor_codes(formula)]
+        #: The factor whose levels are the groups.
+        self.by = None if spec.by is None else f"C({quote(spec.by)})"
+        if spec.by is not None and spec.by not in dataset:
+            raise dataset.absent(spec.by)
+        codes += [self.by] if self.by else []
         self.factors = {code: FormulaFactor(code, dataset, scope) for code in dict.fromkeys(codes)}
 
     def formulas(self) -> list[str]:

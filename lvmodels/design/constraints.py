@@ -1,6 +1,6 @@
 """The restrictions on a model's parameters: the user's constraints, and what sets each scale."""
 
-import re
+from collections import defaultdict
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from lvmodels.text import listing
 # Constraints' weights and the moves that they judge are of order 1, so this much is rounding.
 _ROUNDING = 1e-8
 _SQUARED_ROUNDING = 1e-13  # the same for the eigenvalues of their products
+_ORIGIN = "the choice of an origin for the groups' means"
 
 
 class Reason(NamedTuple):
@@ -47,6 +48,10 @@ def restrict(
     # Scales are settled before later constraints, which then restrict this model and do not
     # merely rescale it. An automatic anchor gives way only to one that contradicts it.
     automatic = _automatic_anchors(spec, layout, structure, _solve(rows, structure))
+    automatic += [
+        _Row(Equality({mean: 1.0}, 0.0, f"{structure.names[mean]} = 0"), _ORIGIN, True)
+        for mean in layout.origins
+    ]
     rows += later
     while True:
         try:
@@ -71,14 +76,9 @@ def restrict(
 def parse_equalities(
     constraints: list[str], structure: Structure, aliased: list[str]
 ) -> list[Equality]:
-    numbers = {name: number for number, name in enumerate(structure.names)}
-    for later, earlier, parameter in structure.correlations if constraints else ():
-        turned = f"corr[{structure.variables[later].name},{structure.variables[earlier].name}]"
-        numbers.setdefault(turned, parameter)
-    for parameter in structure.residual.parameters.tolist() if structure.residual else ():
-        numbers.setdefault(
-            re.sub(r"\[(.*),(.*)\]", r"[\2,\1]", structure.names[parameter]), parameter
-        )
+    """With several groups, a name without ``@`` stands for that parameter in each group."""
+    if not constraints:
+        return []
 
     def explain(name: str) -> str | None:
         if name in aliased:
@@ -88,7 +88,17 @@ def parse_equalities(
             )
         return None
 
-    return parse_constraints(constraints, numbers, explain)
+    if structure.groups is None:
+        return parse_constraints(constraints, structure.aliases, explain)
+    count, equalities = len(structure.parameters), []
+    bare = {name: count + number for name, number in structure.groups.plain.aliases.items()}
+    for one in parse_constraints(constraints, bare | structure.aliases, explain):
+        for row in structure.groups.numbers[: None if max(one.weights, default=0) >= count else 1]:
+            weights = defaultdict[int, float](float)
+            for number, weight in one.weights.items():
+                weights[number if number < count else int(row[number - count])] += weight
+            equalities.append(one._replace(weights=dict(weights)))
+    return equalities
 
 
 def _implied_by_zero_sd(structure: Structure, restrictions: Restrictions) -> list[_Row]:
@@ -204,7 +214,9 @@ def _automatic_anchors(
             word = "auto" if identify == "auto" else "first"
             rows.append(_anchor(parameter, structure, f"identify={word!r}"))
             move = moves[parameter] / np.abs(moves[parameter]).max()
-            stretches = stretches @ _null_space(move[None] @ stretches)
+            along = move @ stretches
+            if (length := along @ along) >= _SQUARED_ROUNDING:
+                stretches = stretches - np.outer(stretches @ along, along / length)
     return rows
 
 
@@ -220,6 +232,10 @@ def _powers(layout: ParameterTable, structure: Structure) -> Floats:
         powers[link.parameter, link.target] = 1
     for link in structure.paths:
         powers[link.parameter, link.source] = -1
+    for number, declared in enumerate(layout.declared):
+        if declared.scale_of is not None:
+            own = np.flatnonzero(powers[:, number])
+            powers[own, declared.scale_of], powers[own, number] = powers[own, number], 0
     return powers
 
 

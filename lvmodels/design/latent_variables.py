@@ -55,6 +55,7 @@ class Declared:
     block: Hashable = None  # variables of one block are correlated by default
     identify: str | None = None
     indicator: int = -1
+    scale_of: int | None = None  # an earlier group's variable, whose loadings it shares
 
 
 def response_prefixes(parsed: ParsedSpec, outline: Outline) -> list[list[str]]:

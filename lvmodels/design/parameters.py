@@ -13,7 +13,7 @@ from lvmodels.data.limits import check_parameters
 from lvmodels.data.occasions import OCCASION
 from lvmodels.data.parsed import ParsedSpec, groups_name
 from lvmodels.data.records import Loading
-from lvmodels.data.regressors import ITEM, FactorColumn, Product, Regressor, regressors
+from lvmodels.data.regressors import INTERCEPT, ITEM, FactorColumn, Product, Regressor, regressors
 from lvmodels.data.sample import Outline
 from lvmodels.design.aliasing import Absorbed, Screen
 from lvmodels.design.latent_variables import (
@@ -55,6 +55,9 @@ class ParameterTable:
         self.cuts: list[list[int]] = []  # sets of parameters that must rise
         self.covariates: dict[str, tuple[Regressor, int]] = {}  # with the level of each
         self.membership: dict[int, tuple[list[Regressor], Ints]] = {}  # by level
+        # With several groups: the table of one, and the `group_means` that are 0.
+        self.plain: ParameterTable | None = None
+        self.origins: list[int] = []
 
         prefixes = response_prefixes(parsed, outline)
         means = find_means(prefixes)
@@ -75,6 +78,7 @@ class ParameterTable:
         pairs = find_paths(parsed, self.declared)
         self._paths += [self._link("path", Kind.PATH, *pair) for pair in pairs]
         self._add_regressions()
+        self.group_means = self._add_group_means()
         sds = list(map(self._add_sd, range(len(self.declared))))
         correlations = [
             Arrow(second, first, self._link("corr", Kind.CORR, first, second).parameter)
@@ -324,6 +328,16 @@ class ParameterTable:
             named = [(f"path[{equation.target},{column.name}]", column) for column in columns]
             for name, column in self._screen.keep(named, absorbed=[((), {})] if implied else []):
                 self._regress(name, target, column)
+
+    def _add_group_means(self) -> list[int]:
+        """Groups that share their intercepts differ in the means of their factors."""
+        names = {
+            number: f"path[{one.name},{INTERCEPT.name}]"
+            for number, one in enumerate(self.declared)
+            if one.role == "factor" and one.effects and "intercepts" in self._parsed.spec.equal
+        }
+        added = [(name, number) for number, name in names.items() if name not in self._numbers]
+        return [self._regress(name, number, INTERCEPT) for name, number in added]
 
     def _regress(self, name: str, target: int, column: Regressor, **owner: Any) -> int:
         level = self.declared[target].level

@@ -20,6 +20,7 @@ from lvmodels.data.sample import Outline, Sample, read_sample
 from lvmodels.data.selection import Purpose
 from lvmodels.design.aliasing import Screen
 from lvmodels.design.constraints import kept_by_constraints
+from lvmodels.design.groups import with_groups
 from lvmodels.design.latent_variables import check_exploratory, one_trial_items
 from lvmodels.design.parameters import ParameterTable
 
@@ -45,7 +46,9 @@ class Recipe:
             whole = ParameterTable(
                 parsed, sample.outline, Screen(None, _less(omitted, screen.flat))
             )
-            stay = kept_by_constraints(parsed.spec.constraints, whole.unrestricted, screen.flat)
+            stay = kept_by_constraints(
+                parsed.spec.constraints, with_groups(parsed, whole).unrestricted, screen.flat
+            )
             omitted, aliased = _less(omitted, stay), _less(aliased, stay)
             layout = ParameterTable(parsed, sample.outline, Screen(None, omitted))
         references = [
@@ -53,7 +56,7 @@ class Recipe:
             for level, (columns, _) in layout.membership.items()
         ]
         found = (omitted, aliased, references, one_trial_items(sample))
-        return cls(parsed, sample.outline, layout, *found), sample
+        return cls(parsed, sample.outline, with_groups(parsed, layout), *found), sample
 
     @property
     def unrestricted(self) -> Structure:
@@ -93,7 +96,7 @@ class Recipe:
         outline = outline._replace(crossed=plain.get("crossed"))
         layout = ParameterTable(parsed, outline, Screen(None, plain["omitted"]))
         found = (plain[key] for key in ("omitted", "aliased", "references", "one_trial"))
-        return cls(parsed, outline, layout, *found)
+        return cls(parsed, outline, with_groups(parsed, layout), *found)
 
 
 def _less(names: list[str], others: Container[str]) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -136,7 +137,9 @@ class SectionBuilder:
         trials: Floats | None = None,
     ) -> Section:
         sample = self._sample
-        weights = {field: values[rows] for field, values in sample.row_weights.items()}
+        weights: dict[str, Any] = {
+            field: values[rows] for field, values in sample.row_weights.items()
+        }
         unit, level = sample.groupings[-1].units[rows], len(sample.levels) - 1
         return Section(family, predictors, terms, y, unit, level, row, trials, **weights)
 

@@ -18,7 +18,7 @@ from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions, Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import objective_about
 from lvmodels.estimate.refinement import finish_accurately
-from lvmodels.estimate.starts.values import Starts, complete_start
+from lvmodels.estimate.starts.values import Starts, complete_start, starts_of
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import CHEAP_WORK, FREE_WORK, MODEST_WORK, Integrator, is_cheap
 from lvmodels.parallel import map_jobs
@@ -126,7 +126,7 @@ class Search:
 
     @cached_property
     def _starts(self) -> Starts:
-        return Starts(self._prepared.problem)
+        return starts_of(self._prepared.problem)
 
     def _is_prone(self) -> bool:
         """Whether the design alone invites several maxima, at a size where starts are cheap."""

@@ -3,9 +3,10 @@
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import CoefficientMap, Coefficients
@@ -125,6 +126,8 @@ class Objective:
         found = integrator.evaluate(mapped.value, order, by_cluster)
         if not _is_finite(found):
             return Point(x, -np.inf, found.cluster_loglike, rule=integrator)
+        if sparse.issparse(found.hessian) or sparse.issparse(found.cluster_scores):
+            return self._by_sparse_products(integrator, x, found, mapped)
         scale, score, information, scores = self.prepared.weight_scale, None, None, None
         with np.errstate(all="ignore"):
             chain = mapped.jacobian @ self.tangent(theta) if first else self.basis
@@ -145,6 +148,28 @@ class Objective:
         if not integrator.approximate_hessian:
             return self.at(integrator, x, 2, by_cluster)
         return self._by_differences(integrator, x, by_cluster, DIFFERENCE_STEP, central=False)
+
+    @np.errstate(all="ignore")
+    def _by_sparse_products(
+        self, rule: Integrator, x: Floats, found: Evaluation, mapped: Coefficients
+    ) -> Point:
+        """`at` for the blocks of several groups, which meet the dense basis only at the end."""
+        theta, scale = self.theta(x), self.prepared.weight_scale
+        jacobian, tangent = sparse.csr_array(mapped.compact_jacobian), self.tangent(theta)
+        point = Point(x, found.loglike / scale, found.cluster_loglike, rule=rule, evaluation=found)
+        if found.cluster_scores is not None:
+            point = replace(point, cluster_scores=found.cluster_scores @ jacobian @ tangent)
+        if found.score is not None:
+            point = replace(point, score=found.score @ jacobian @ tangent / scale)
+        if found.score is not None and found.hessian is not None:
+            hessian, bent = jacobian.T @ found.hessian @ jacobian, mapped.curvature(found.score)
+            if tangent is self.basis:
+                hessian = tangent.T @ ((hessian + sparse.csr_array(bent)) @ tangent)
+            else:
+                bent += self.bending(theta, found.score @ jacobian)
+                hessian = tangent.T @ (hessian @ tangent) + self.basis.T @ bent @ self.basis
+            point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
+        return point
 
     def _by_differences(
         self, rule: Integrator, x: Floats, by_cluster: bool, lengths: Floats | float, central: bool
@@ -230,13 +255,16 @@ class Objective:
 
 
 def _is_finite(found: Evaluation) -> bool:
-    parts = found.loglike, found.score, found.hessian
+    hessian: Any = found.hessian
+    parts = found.loglike, found.score, hessian.data if sparse.issparse(hessian) else hessian
     return all(part is None or np.isfinite(part).all() for part in parts)
 
 
 def objective_about(prepared: Prepared, values: Floats) -> Objective:
     """The objective to climb from these values."""
-    kind = _Centred if prepared.problem.structure.regressions else Objective
+    structure = prepared.problem.structure
+    slopes = [one for one in structure.regressions if not structure.parameters[one[2]].intercept]
+    kind = _Centred if slopes else Objective
     return kind(prepared, optimiser_parameterisation(prepared.original, values), values)
 
 

@@ -3,6 +3,7 @@
 Quadrature is imported on first use, since many models never need it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from lvmodels.core.problem import Problem
 from lvmodels.integrate.gaussian.integrator import closed_form
 from lvmodels.integrate.grid.classes import class_sums
 from lvmodels.integrate.grid.integrator import shared_grid
+from lvmodels.integrate.groups import GroupedProblem, PosteriorByGroup, SumOverGroups
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator
 from lvmodels.integrate.posterior import (
     Moments,
@@ -49,6 +51,8 @@ class Integrators:
 
         If ``convergent``, it has no error that finer rules would share, however small.
         """
+        if self.problem.structure.groups:
+            return self._summed(lambda own: own.first(convergent))
         return self._specialised(convergent) or self.general()
 
     def starting(self, method: str, points: int | None) -> tuple[Integrator, Integrator]:
@@ -62,9 +66,13 @@ class Integrators:
 
     def general(self) -> Integrator:
         """Automatic quadrature, which suits every nested problem."""
+        if self.problem.structure.groups:
+            return self._summed(Integrators.general)
         return self._quadrature.automatic()
 
     def named(self, method: str, points: int | None) -> Integrator:
+        if self.problem.structure.groups:
+            return self._summed(lambda own: own.named(method, points))
         if not self.problem.nested:
             return self._crossed(method)
         if method in ("adaptive", "laplace") and (exact := closed_form(self.problem)):
@@ -82,6 +90,15 @@ class Integrators:
 
         rule = self._specialised()
         return rule.posterior(values) if rule else QuadraturePosterior(self.problem, values)
+
+    def _summed(self, choose: Callable[["Integrators"], Integrator]) -> Integrator:
+        grouped, each = self._by_group
+        return SumOverGroups(grouped, map(choose, each))
+
+    @cached_property
+    def _by_group(self) -> tuple[GroupedProblem, list["Integrators"]]:
+        grouped = GroupedProblem(self.problem)
+        return grouped, [Integrators(part.problem, self._remember) for part in grouped.parts]
 
     def _crossed(self, method: str = "auto") -> Integrator:
         from lvmodels.integrate.sparse.gaussian import exact_crossed
@@ -115,6 +132,8 @@ class Integrators:
 
 def posterior_of(problem: Problem, values: Floats) -> Posterior:
     """The posterior at these printed values, for a problem that has not been prepared."""
+    if problem.structure.groups:
+        return PosteriorByGroup(problem, values, _UnpreparedPosterior)
     return _UnpreparedPosterior(problem, values)
 
 

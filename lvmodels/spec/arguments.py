@@ -84,6 +84,7 @@ def _plain_family(spec: Spec, label: str) -> Family:
 # (a column's name or its values, the argument, a name to give values) -> the column's name
 NameOf = Callable[[Any, str, str], str]
 
+EQUAL = ("loadings", "intercepts", "residuals", "variances", "correlations", "paths")
 _WEIGHTS = ("freq_weights", "sampling_weights")
 
 
@@ -136,6 +137,9 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         anchors_explained=True,
         mass_points=_by_level(get("mass_points"), "mass_points", wide, _count),
         membership=_by_level(get("membership"), "membership", wide, right_side),
+        by=_optional_column(get("by"), "by", name_of),
+        equal=[check_choice("equal", word, *EQUAL) for word in _words(get("equal"), "equal")],
+        free=_words(get("free"), "free"),
         constraints=constraint_list(get("constraints")),
         freq_weights=_weights(get("freq_weights"), "freq_weights", name_of),
         sampling_weights=_weights(get("sampling_weights"), "sampling_weights", name_of),
@@ -146,6 +150,7 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         missing="raise" if missing == "none" else missing,
     )
     _check_responses(spec)
+    _check_groups(spec)
     if spec.known_variance is not None and spec.scale is not None:
         raise ValueError(
             f"known_variance={spec.known_variance!r} gives each row's error variance, so "
@@ -164,6 +169,32 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
             "are none. Give them with sampling_weights={None: column}."
         )
     return spec
+
+
+def _words(value: Any, argument: str) -> list[str]:
+    listed = value is not None and not isinstance(value, str) and hasattr(value, "__iter__")
+    example = "'loadings'" if argument == "equal" else "'x3:Intercept'"
+    return _texts(list(value) if listed else value, argument, example)
+
+
+def _check_groups(spec: Spec) -> None:
+    if spec.by is None:
+        for argument in filter(vars(spec).get, ("equal", "free")):
+            raise ValueError(
+                f"{argument}={getattr(spec, argument)!r} says what groups share, and there are "
+                "none. Name their column with by=."
+            )
+    elif spec.exploratory > 1:
+        raise ValueError(
+            f"by={spec.by!r} cannot compare factors={spec.exploratory} exploratory factors, which "
+            "would be rotated apart in each group. Name the factors and their items with "
+            "factors={...}."
+        )
+    elif spec.mass_points:
+        raise ValueError(
+            f"by={spec.by!r} needs normal factors, and mass_points makes them discrete. Leave out "
+            "by, and let the groups differ in their classes with membership=."
+        )
 
 
 def _check_responses(spec: Spec) -> None:

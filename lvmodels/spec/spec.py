@@ -53,6 +53,10 @@ class Spec:
     mass_points: dict[str, int] = field(default_factory=dict)
     membership: dict[str, str] = field(default_factory=dict)
 
+    by: str | None = None  # the column of the groups that each have their own parameters
+    equal: list[str] = field(default_factory=list)  # the kinds of parameter that they share
+    free: list[str] = field(default_factory=list)  # the parameters or items that are exempt
+
     constraints: list[str] = field(default_factory=list)
     later_constraints: list[str] = field(default_factory=list)  # added by `constrain`
 

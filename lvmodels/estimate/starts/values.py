@@ -193,9 +193,17 @@ class Starts:
         return nearest_feasible(self._roles, values)
 
 
+def starts_of(problem: Problem) -> Starts:
+    if problem.structure.groups is None:
+        return Starts(problem)
+    from lvmodels.estimate.starts.groups import GroupStarts
+
+    return GroupStarts(problem)
+
+
 def start_values(problem: Problem) -> Floats:
     """Values near the maximum that satisfy the constraints."""
-    return Starts(problem).best()
+    return starts_of(problem).best()
 
 
 def complete_start(problem: Problem, values: Floats) -> Floats:
