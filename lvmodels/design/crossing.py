@@ -7,23 +7,17 @@ import numpy as np
 from lvmodels.core.problem import Problem
 from lvmodels.data.records import Covariate, Grouping
 
-#: Their dense block takes 1.2 GB, and a fit holds a few.
+#: Their dense block takes 1.2 GB.
 MAX_CROSSED_EFFECTS = 12_000
+# Each unconnected part has a block of its own. Together they may take as much as so many of those.
+_MOST_BLOCKS = 4
 
 
 def check_crossed(
     problem: Problem, groupings: Sequence[Grouping], covariates: Sequence[Covariate]
 ) -> None:
-    structure, levels = problem.structure, problem.structure.dimension_levels
-    outside = [level for level in levels if level != problem.largest_grouping]
-    if (count := sum(problem.levels[level].size for level in outside)) > MAX_CROSSED_EFFECTS:
-        names = ", ".join(repr(groupings[level].name or "subjects") for level in np.unique(outside))
-        raise ValueError(
-            f"With crossed groups the limit is {MAX_CROSSED_EFFECTS:,} effects outside the largest "
-            f"grouping, and this model has {count:,}, in {names}. Use fewer random slopes or "
-            "groupings, or fewer of their units. If labels repeat within another grouping, the "
-            "groups are nested: write them as 'outer:inner'."
-        )
+    structure = problem.structure
+    _check_size(problem, groupings)
     if structure.joint_errors:
         raise ValueError(
             "The groups are crossed, so errors must be independent, with a sigma above zero. "
@@ -40,3 +34,27 @@ def check_crossed(
                 "latent variable must belong to its own grouping or to one that contains it, and "
                 "neither may have multiple membership. Put covariates in the formula instead."
             )
+
+
+def _check_size(problem: Problem, groupings: Sequence[Grouping]) -> None:
+    from lvmodels.integrate.sparse.ordering import Ordering
+
+    order = Ordering(problem, np.arange(problem.levels[-1].size))
+    if order.n_rest <= MAX_CROSSED_EFFECTS:
+        return
+    sizes = order.part_sizes
+    names = ", ".join(repr(groupings[level].name or "subjects") for level in order.rest)
+    if sizes.max() > MAX_CROSSED_EFFECTS:
+        raise ValueError(
+            f"With crossed groups the limit is {MAX_CROSSED_EFFECTS:,} effects outside the largest "
+            f"grouping and those that contain it, and this model connects {sizes.max():,}, in "
+            f"{names}. Use fewer random slopes or groupings, or fewer of their units. If labels "
+            "repeat within another grouping, the groups are nested: write them as 'outer:inner'."
+        )
+    if sizes @ sizes > _MOST_BLOCKS * MAX_CROSSED_EFFECTS**2:
+        raise ValueError(
+            f"The crossed groups fall into {np.count_nonzero(sizes):,} unconnected parts, whose "
+            f"effects in {names} need {8e-9 * (sizes @ sizes):.1f} GB, and the limit is "
+            f"{8e-9 * _MOST_BLOCKS * MAX_CROSSED_EFFECTS**2:.1f} GB. Use fewer random slopes or "
+            "groupings, or fewer of the parts."
+        )

@@ -90,7 +90,7 @@ def test_what_needs_nested_groups_is_refused(options):
 
 def test_too_many_effects_are_refused_before_any_fit():
     rows = np.arange(26_000)
-    data = pd.DataFrame({"y": np.sin(rows), "a": rows // 2, "b": rows % 12_500})
+    data = pd.DataFrame({"y": np.sin(rows), "a": rows // 2, "b": (rows + 1) // 2 % 12_500})
     with pytest.raises(ValueError, match=r"12,000 effects.*12,500, in 'b'"):
         lv.GLLAMM.from_formula(TWO_WAY, data)
 

@@ -23,12 +23,12 @@ from lvmodels.integrate.posterior import Posterior
 from lvmodels.integrate.sparse.pattern import Pattern
 from lvmodels.integrate.sparse.posterior import SitePosterior
 from lvmodels.integrate.sparse.system import System
+from lvmodels.integrate.sparse.traces import trace_mixings, trace_precision, trace_products
 
 # What a coefficient acts on, where that is no dimension.
 _MEAN, _LOG_SIGMA = -1, -2
-# In units of `Integrator.work`: Python's overhead for each coefficient of the covariance, and the
-# multiplications that sparse and dense products do in one unit.
-_OVERHEAD, _SPARSE_RATE, _DENSE_RATE = 8000, 40, 300
+# In units of `Integrator.work`: Python's overhead for each coefficient of the covariance.
+_OVERHEAD = 8000
 
 
 def exact_crossed(problem: Problem) -> Integrator | None:
@@ -133,7 +133,7 @@ class _Covariance:
         """``a' inv(V) b`` for each pair of these (count, rows) vectors."""
         system = self.system
         weighted = vectors * system.weights
-        sums = system.matrix.T @ weighted.T
+        sums = system.transposed @ weighted.T
         return weighted @ vectors.T - sums.T @ system.solve(sums)
 
     def pulls(self, solution: _Solution, coefficients: list[tuple[Floats, int]]) -> Floats:
@@ -162,7 +162,7 @@ class _Covariance:
         """That of ``F``."""
         system, pulls = self.system, self.pulls(solution, coefficients)
         weighted = pulls * system.weights
-        mixed = system.matrix.T @ weighted.T - self.sums(solution, coefficients)
+        mixed = system.transposed @ weighted.T - self.sums(solution, coefficients)
         hessian = weighted @ pulls.T
         sigmas = np.flatnonzero([target == _LOG_SIGMA for _, target in coefficients])
         hessian[sigmas[:, None], sigmas] /= 2
@@ -173,14 +173,14 @@ class _Covariance:
         """That of ``log(det(H))``. A change in sigma acts as one in all of a row's slopes."""
         system, targets = self.system, self.rows.target[self.rows.varying]
         mixings = self.rows.mixings(self._coefficients)
-        if mixings is not None and (traces := system.trace_mixings(mixings)):
+        if mixings is not None and (traces := trace_mixings(system, mixings)):
             with_sigma = np.minimum.outer(targets, targets) == _LOG_SIGMA
             return np.where(with_sigma, 4, 2) * traces[0] - traces[1]
         changes = [
             {target: column} if target >= 0 else dict(enumerate(-column * system.slopes))
             for column, target in self.varying
         ]
-        hessian, columns = -system.trace_products(changes), self.rows.column[self.rows.varying]
+        hessian, columns = -trace_products(system, changes), self.rows.column[self.rows.varying]
         for a in np.unique(targets):
             left = self.rows.columns[columns[targets == a]] * system.weights
             for b in np.unique(targets):
@@ -205,7 +205,7 @@ class _Covariance:
                 elif target == same:
                     selector = system.pattern.selectors[target]
                     sides = (selector.multiply(own[:, None]).tocsr() for own in (column, other))
-                    found[i, j] += system.trace_precision(*sides)
+                    found[i, j] += trace_precision(system, *sides)
                 found[j, i] = found[i, j]
         return found
 
@@ -220,10 +220,7 @@ class CrossedGaussian(LinearMixed):
 
     @cached_property
     def work(self) -> float:
-        pattern = self._pattern
-        each = _OVERHEAD + pattern.n_rows * (1 + len(pattern.slots)) / 2
-        each += pattern.n_rest * len(pattern.cell_unit) * len(pattern.first) / _SPARSE_RATE
-        return (each + pattern.n_rest**3 / _DENSE_RATE) * len(self._rows.varying)
+        return (_OVERHEAD + self._pattern.work) * len(self._rows.varying)
 
     def for_steps(self) -> Integrator:
         """The average information (Gilmour, Thompson and Cullis 1995) needs no second traces."""

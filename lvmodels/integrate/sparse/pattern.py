@@ -1,60 +1,59 @@
-"""Which effects each row involves, and the products of sparse matrices on that pattern.
+"""Which effects each row involves, and where the entries of ``Z'WZ`` therefore lie.
 
-The effects make one vector, level by level and within that dimension by dimension. The *first*
-grouping is the one with the most effects. No row has two of its units, so its block of ``Z'WZ`` is
-block diagonal. A *cell* is one of its units and an effect of the *rest* that share a row.
+The effects make one vector, in their `Ordering`. ``Z`` is given by ``slopes``, (dimensions, rows):
+what multiplies each row's own ``u``.
 
-``Z`` is given by ``slopes``, (dimensions, rows): what multiplies each row's own ``u``.
+A symmetric matrix *on the pattern* is one flat array. Each of the first dimensions is a *stage* of
+the elimination, and has an entry by unit with itself and with each later stage. Then come the
+stages' cells, which are their entries with the rest, and last the entries within the rest.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import combinations_with_replacement, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Problem
-from lvmodels.integrate.posterior import distinct
-from lvmodels.parallel import map_blocks
+from lvmodels.integrate.sparse.coupling import DENSE_RATE, Coupling
+from lvmodels.integrate.sparse.ordering import Ordering
 
-# Where more than this share of all cells occur, dense products are faster.
-_DENSE_FILL = 0.08
-# Columns of the dense block in one product with a sparse matrix: few enough for the cache.
-_COLUMNS = 64
-# Rows of the dense block in one thread's share of a product.
-_BAND = 300
+# The side of a dense block's tiles: enough of them for threads, and large enough for BLAS.
+_TILES, _TILE_SIDES = 8, (128, 256)
 
 
 class Slot(NamedTuple):
-    """One effect of the rest for each row. Multiple membership gives a dimension several."""
+    """One effect for each row. Multiple membership gives a dimension several, side by side."""
 
     dimension: int
-    effect: Ints  # (rows,), counted from the first of the rest
+    effect: Ints  # (rows,)
     share: Floats | float
-    cell: Ints  # (rows,)
 
 
-class Blocks(NamedTuple):
-    """A symmetric matrix on the pattern."""
+class Block(NamedTuple):
+    """A dense block of the rest. All blocks lie one after another in one flat array."""
 
-    first: Floats  # (first's dimensions, the same, its units)
-    between: Floats  # (first's dimensions, cells)
-    rest: Floats  # dense
+    effects: slice  # among all
+    storage: slice
+    tiles: list[slice]  # which split no unit
+
+    @property
+    def size(self) -> int:
+        return self.effects.stop - self.effects.start
 
 
-def product(left: Any, right: Any) -> Floats:
-    """``left @ right`` as a dense matrix, a band of rows at a time."""
-    found = np.empty((left.shape[0], right.shape[1]))
+class Tier(NamedTuple):
+    """One of the first groupings."""
 
-    def fill(start: int) -> None:
-        if sparse.issparse(right):
-            (left[start : start + _BAND] @ right).toarray(out=found[start : start + _BAND])
-        else:
-            np.matmul(left[start : start + _BAND], right, out=found[start : start + _BAND])
-
-    list(map_blocks(fill, range(0, len(found), _BAND)))
-    return found
+    level: int
+    size: int
+    stages: range
+    cell_unit: Ints
+    cells: slice  # on the pattern: (stages, cells)
+    couplings: list[Coupling]  # with each block
 
 
 class Pattern:
@@ -66,34 +65,136 @@ class Pattern:
         self.members = {
             level: problem.members(units, level) for level in np.unique(levels).tolist()
         }
-        #: The first grouping's level; -1 if every grouping has multiple membership.
-        self.level = problem.largest_grouping
-        self.first = np.flatnonzero(levels == self.level)  # its dimensions
-        self.n_units, self.unit = 1, np.zeros(len(units), dtype=int)
-        self.first_share: Floats | float = 1.0
-        if len(self.first):
-            ((self.unit, self.first_share),) = self.members[self.level]
-            self.n_units = problem.levels[self.level].size
-        order = np.argsort(np.where(levels == self.level, -1, levels), kind="stable")
-        sizes = np.array([problem.levels[level].size for level in levels[order]], dtype=int)
-        #: Where each dimension's effects start.
-        self.starts = (np.cumsum(sizes) - sizes)[np.argsort(order)]
-        self.size, self.n_first = int(sizes.sum()), len(self.first) * self.n_units
-        self.n_rest = self.size - self.n_first
-
-        slots = [
-            (int(dimension), self.starts[dimension] - self.n_first + unit, share)
-            for dimension in order[len(self.first) :]
-            for unit, share in self.members[levels[dimension]]
+        self.ordering = order = Ordering(problem, units)
+        self.n_first, self.n_rest = order.n_first, order.n_rest
+        self.size, self._places = self.n_first + self.n_rest, order.places()
+        self.slots = [
+            Slot(dimension, places[unit], share)
+            for level in order.first + order.rest
+            for dimension, places in zip(
+                np.flatnonzero(levels == level).tolist(), self._places[level], strict=True
+            )
+            for unit, share in self.members[level]
         ]
-        keys = np.array([self.unit.astype(int) * self.n_rest + effect for _, effect, _ in slots])
-        cells, examples = distinct(keys.ravel()) if slots else (np.arange(0), np.arange(0))
-        own = cells.reshape(len(slots), len(units))
-        self.slots = [Slot(*slot, cell) for slot, cell in zip(slots, own, strict=True)]
-        self.cell_unit, self.cell_effect = np.divmod(
-            keys.ravel()[examples].astype(int), max(self.n_rest, 1)
-        )
-        self.dense = len(examples) >= _DENSE_FILL * self.n_units * self.n_rest
+        self.n_stages = sum(len(self._places[level]) for level in order.first)
+        self.n_entries = 0
+        #: For slots ``j <= k``, each row's entry.
+        self.entries: dict[tuple[int, int], Ints] = {}
+        #: For a stage, its entries with itself and each later one; its cells are at `n_stages`.
+        self.spans: list[dict[int, slice]] = [{} for _ in range(self.n_stages)]
+        #: For an inner and an outer level, the latter's unit for each unit, and cell for each cell.
+        self.holders: dict[tuple[int, int], tuple[Ints, Ints]] = {}
+        self._lay_out_blocks()
+        self.tiers: list[Tier] = []
+        self._lay_out_first()
+        self._lay_out_rest()
+
+    def _reserve(self, count: int) -> slice:
+        self.n_entries += count
+        return slice(self.n_entries - count, self.n_entries)
+
+    def _lay_out_blocks(self) -> None:
+        unit_starts = np.append(np.sort(self.ordering.unit_starts), self.n_rest)
+        self.blocks: list[Block] = []
+        self._row_starts, self.n_stored = np.empty(self.n_rest, dtype=int), 0
+        for start, stop in pairwise(self.ordering.block_edges().tolist()):
+            size = stop - start
+            count = max(1, size // np.clip(size // _TILES, *_TILE_SIDES))
+            cuts = unit_starts.searchsorted(start + np.arange(count + 1) * size // count)
+            tiles = [slice(*own) for own in pairwise((unit_starts[cuts] - start).tolist())]
+            storage = slice(self.n_stored, self.n_stored + size**2)
+            effects = slice(self.n_first + start, self.n_first + stop)
+            self.blocks.append(Block(effects, storage, tiles))
+            self._row_starts[start:stop] = storage.start + np.arange(size) * size - effects.start
+            self.n_stored = storage.stop
+
+    def _lay_out_first(self) -> None:
+        problem, count, slots = self.problem, self.n_stages, self.slots
+        effects = np.array([slot.effect for slot in slots[count:]], dtype=int)
+        sizes = [block.size for block in self.blocks]
+        block_of = np.repeat(np.arange(len(sizes)), sizes)
+        row_cells: list[Ints] = []
+        for level in self.ordering.first:
+            ((unit, _),), (width, size) = self.members[level], self._places[level].shape
+            # Cells run by block, unit and effect.
+            keys = (
+                block_of[effects - self.n_first] * size + unit if effects.size else 0
+            ) * self.size
+            cells, inverse = np.unique((keys + effects).ravel(), return_inverse=True)
+            row_cells.append(inverse.reshape(len(effects), self.n_rows))
+            cell_block, cell_unit, cell_effect = np.unravel_index(
+                cells, (max(len(sizes), 1), size, self.size)
+            )
+            for tier, inner_cells in zip(self.tiers, row_cells, strict=False):
+                holders = np.empty(len(tier.cell_unit), dtype=int)
+                holders[inner_cells] = row_cells[-1]
+                parents = problem.ancestors(np.arange(tier.size), tier.level, level)
+                self.holders[tier.level, level] = parents, holders
+            first = self.tiers[-1].stages.stop if self.tiers else 0
+            stages, start = range(first, first + width), self.n_entries
+            for a in stages:
+                self.spans[a][count] = span = self._reserve(len(cells))
+                self.entries |= {(a, k): span.start + x for k, x in enumerate(row_cells[-1], count)}
+            runs = pairwise(cell_block.searchsorted(np.arange(len(sizes) + 1)))
+            couplings = [
+                Coupling(
+                    slice(low, high),
+                    cell_unit[low:high],
+                    cell_effect[low:high] - block.effects.start,
+                    block.size,
+                    self._places[level],
+                )
+                for (low, high), block in zip(runs, self.blocks, strict=True)
+            ]
+            on_cells = slice(start, self.n_entries)
+            self.tiers.append(Tier(level, size, stages, cell_unit.copy(), on_cells, couplings))
+            for a in stages:
+                for b in range(a, count):
+                    self.spans[a][b] = span = self._reserve(size)
+                    self.entries[a, b] = span.start + unit
+
+    def _lay_out_rest(self) -> None:
+        pairs = list(combinations_with_replacement(range(self.n_stages, len(self.slots)), 2))
+        places = [self.stored_at(self.slots[j].effect, self.slots[k].effect) for j, k in pairs]
+        #: Where the entries within the rest are stored in the blocks.
+        self.stored, inverse = np.unique(np.array(places, dtype=int).ravel(), return_inverse=True)
+        self.rest = self._reserve(len(self.stored))
+        inverse = inverse.reshape(len(pairs), self.n_rows) + self.rest.start
+        self.entries |= zip(pairs, inverse, strict=True)
+
+    def stored_at(self, one: Ints, other: Ints) -> Ints:
+        """The place of two effects of one block, in its upper triangle."""
+        return self._row_starts[np.minimum(one, other) - self.n_first] + np.maximum(one, other)
+
+    @cached_property
+    def work(self) -> float:
+        """That of a factorisation and an inverse on the pattern, as in `Integrator.work`."""
+        dense = sum(block.size**3 for block in self.blocks) / 2 / DENSE_RATE
+        products = sum(coupling.work for tier in self.tiers for coupling in tier.couplings)
+        return dense + products + self.n_rows * len(self.entries) / 4
+
+    # ---- Matrices on the pattern
+
+    def summed(self, by_row: Iterable[tuple[int, int, Floats]]) -> Floats:
+        """From slots ``j <= k``, each pair with its entry in every row's own matrix."""
+        found = np.zeros(self.n_entries)
+        for j, k, values in by_row:
+            np.add.at(found, self.entries[j, k], values)
+        return found
+
+    def products(self, left: dict[int, Floats], right: Floats) -> Floats:
+        """``L'R + R'L`` for two sets of slopes. ``left`` lists the dimensions that it has."""
+        on_right = [right[slot.dimension] * slot.share for slot in self.slots]
+        found = np.zeros(self.n_entries)
+        for j, slot in enumerate(self.slots):
+            if slot.dimension in left:
+                own = left[slot.dimension] * slot.share
+                for k, slope in enumerate(on_right):
+                    entry = self.entries[min(j, k), max(j, k)]
+                    np.add.at(found, entry, own * slope * 2 if j == k else own * slope)
+        return found
+
+    # ---- Effects and rows
 
     def of_level(self, effects: Floats, level: int) -> Floats:
         """(..., the level's dimensions, its units), from (..., effects)."""
@@ -101,18 +202,17 @@ class Pattern:
 
     def places(self, level: int) -> Ints:
         """(the level's dimensions, its units): their places among the effects."""
-        starts = self.starts[self.dimension_levels == level]
-        return starts[:, None] + np.arange(self.problem.levels[level].size)
+        return self._places.get(level, np.empty((0, self.problem.levels[level].size), dtype=int))
 
     @cached_property
     def selectors(self) -> list[sparse.csr_array]:
         """For each dimension, (rows, effects): what makes each row's own ``u``."""
         found = []
-        for start, level in zip(self.starts, self.dimension_levels, strict=True):
-            members = self.members[level]
-            effects = np.column_stack([start + unit for unit, _ in members])
-            shares = np.column_stack([np.broadcast_to(own, self.n_rows) for _, own in members])
-            edges = np.arange(self.n_rows + 1) * len(members)
+        for dimension in range(len(self.dimension_levels)):
+            own = [slot for slot in self.slots if slot.dimension == dimension]
+            effects = np.column_stack([slot.effect for slot in own])
+            shares = np.column_stack([np.broadcast_to(slot.share, self.n_rows) for slot in own])
+            edges = np.arange(self.n_rows + 1) * len(own)
             shape = self.n_rows, self.size
             found.append(sparse.csr_array((shares.ravel(), effects.ravel(), edges), shape))
         return found
@@ -140,85 +240,12 @@ class Pattern:
 
     def matrix(self, slopes: Floats) -> sparse.csr_array:
         """``Z``: (rows, effects)."""
-        pairs = list(zip(self.selectors, slopes, strict=True))
-        values = np.hstack([own.data.reshape(self.n_rows, -1) * z[:, None] for own, z in pairs])
-        edges = np.arange(self.n_rows + 1) * values.shape[1]
-        return sparse.csr_array((values.ravel(), self._effects, edges), (self.n_rows, self.size))
-
-    @cached_property
-    def _effects(self) -> Ints:
-        return np.hstack([own.indices.reshape(self.n_rows, -1) for own in self.selectors]).ravel()
-
-    def products(self, left: dict[int, Floats], right: Floats) -> Blocks:
-        """``L'R + R'L`` for two sets of slopes. ``left`` lists the dimensions that it has."""
-        count, cells, size = len(self.first), len(self.cell_unit), self.n_rest
-        first, between = np.zeros((count, count, self.n_units)), np.zeros((count, cells))
-        rest = np.zeros((size, size))
-        on_first = right[self.first] * self.first_share
-        on_rest = [right[slot.dimension] * slot.share for slot in self.slots]
-        for place, dimension in enumerate(self.first.tolist()):
-            if dimension in left:
-                own = left[dimension] * self.first_share
-                for other, slope in enumerate(on_first):
-                    first[place, other] = np.bincount(self.unit, own * slope, self.n_units)
-                for slot, slope in zip(self.slots, on_rest, strict=True):
-                    between[place] += np.bincount(slot.cell, own * slope, cells)
-        for slot in self.slots:
-            if slot.dimension in left:
-                own, start = left[slot.dimension] * slot.share, slot.effect * size
-                for place, slope in enumerate(on_first):
-                    between[place] += np.bincount(slot.cell, own * slope, cells)
-                for partner, slope in zip(self.slots, on_rest, strict=True):
-                    np.add.at(rest.reshape(-1), start + partner.effect, own * slope)
-        return Blocks(first + first.swapaxes(0, 1), between, rest + rest.T)
-
-    def times_blocks(self, blocks: Floats, between: Floats) -> Floats:
-        """A block-diagonal matrix of the first grouping, times values on the cells."""
-        return np.einsum("abc,bc->ac", np.take(blocks, self.cell_unit, axis=2), between)
-
-    def as_matrix(self, between: Floats) -> Any:
-        """(effects, rest) for some of the first's dimensions, dense or sparse."""
-        shape = len(between) * self.n_units, self.n_rest
-        if not self.dense:
-            columns, edges = self._compressed
-            parts = between.ravel(), columns[: between.size], edges[: shape[0] + 1]
-            return sparse.csr_array(parts, shape)
-        matrix = np.zeros((len(between), self.n_units, self.n_rest))
-        matrix[:, self.cell_unit, self.cell_effect] = between
-        return matrix.reshape(shape)
-
-    def gram(self, left: Floats, right: Floats) -> Floats:
-        """``L'R`` for two sets of values on the cells: (rest, rest)."""
-        first, second = self.as_matrix(left).T, self.as_matrix(right)
-        return product(first if self.dense else first.tocsr(), second)
-
-    def times_dense(self, between: Floats, dense: Floats) -> Floats:
-        """Values on the cells times a (rest, rest) matrix, on the cells only."""
-        matrix, shape = self.as_matrix(between), (len(between), self.n_units)
-        if self.dense:
-            whole = product(matrix, dense).reshape(*shape, self.n_rest)
-            return whole[:, self.cell_unit, self.cell_effect]
-        found = np.empty_like(between)
-
-        def fill(places: tuple[int, Ints, Ints, Ints]) -> None:
-            start, cells, units, columns = places
-            strip = np.ascontiguousarray(dense[:, start : start + _COLUMNS])
-            found[:, cells] = (matrix @ strip).reshape(*shape, strip.shape[1])[:, units, columns]
-
-        list(map_blocks(fill, self._strips))
-        return found
+        values = np.empty((self.n_rows, len(self.slots)))
+        for column, slot in zip(values.T, self.slots, strict=True):
+            np.multiply(slopes[slot.dimension], slot.share, out=column)
+        return sparse.csr_array((values.ravel(), *self._compressed), (self.n_rows, self.size))
 
     @cached_property
     def _compressed(self) -> tuple[Ints, Ints]:
-        counts = np.tile(np.bincount(self.cell_unit, minlength=self.n_units), len(self.first))
-        columns = np.tile(self.cell_effect, len(self.first))
-        return columns.astype(np.int32), np.append(0, np.cumsum(counts)).astype(np.int32)
-
-    @cached_property
-    def _strips(self) -> list[tuple[int, Ints, Ints, Ints]]:
-        strip, column = np.divmod(self.cell_effect, _COLUMNS)
-        order = np.argsort(strip.astype(np.int16), kind="stable")
-        return [
-            (number * _COLUMNS, cells, self.cell_unit[cells], column[cells])
-            for number, cells in enumerate(np.split(order, np.cumsum(np.bincount(strip))[:-1]))
-        ]
+        effects = np.column_stack([slot.effect for slot in self.slots]).ravel()
+        return effects, np.arange(self.n_rows + 1) * len(self.slots)

@@ -1,5 +1,7 @@
 """The exact crossed likelihood, against dense matrices and its own differences."""
 
+from itertools import chain
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from scipy import stats
 import lvmodels as lv
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.estimate.starts.values import start_values
+from lvmodels.integrate.sparse import coupling, ordering, pattern, traces
 from lvmodels.integrate.sparse.gaussian import exact_crossed
 
 
@@ -18,6 +21,7 @@ def frame(rows=90, first=12, second=7):
         data[name] = rng.permutation(rows) % size
     effects = rng.normal(size=first)[data.a] + rng.normal(size=second)[data.b]
     data["y"] = data.x + effects + rng.normal(size=rows)
+    data["pair"] = data.a // 2
     return data.assign(top=data.a // 4, count=rng.integers(1, 4, rows), c=data.c.mask(data.z > 1))
 
 
@@ -29,6 +33,9 @@ MODELS = {
     "loadings": ("(1 | b)", {"latent": [lv.Latent("f", "a", loadings="x + z")]}),
     "members": ("(x | a)", {"latent": [SHARED]}),
     "members alone": ("z", {"latent": [SHARED]}),
+    "chain": ("(x | a) + (z | pair) + (1 | top) + (x | b)", {}),
+    "sites": ("(x | a) + (1 | top) + (x | top:b)", {}),
+    "sites apart": ("(1 | a) + (x | top:b)", {"scale": "z"}),
 }
 
 
@@ -62,6 +69,35 @@ def test_derivatives_match_differences(name, sizes):
     assert fixed.slopes == pytest.approx(slopes[fixed.varying], **close)
     bends = differences(lambda c: rule.fixed_information(c, effects).slopes, point)[fixed.varying]
     assert fixed.curvature(root) == pytest.approx(np.tensordot(bends, root @ root.T), **close)
+
+
+@pytest.mark.parametrize("dense_products", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_ways_of_large_problems_agree_with_one_small_block(name, dense_products, monkeypatch):
+    """Folded groupings, separate parts, tiles, pairs of cells, and a few rows held at a time."""
+
+    def figures():
+        rule, point = rule_and_point(name, frame(200, 24, 11))
+        found = rule.evaluate(point, 2)
+        fixed = rule.fixed_information(point, np.ones((len(point), 1)))
+        posterior = rule.posterior(start_values(rule.problem)).moments()
+        own = found.loglike, found.score, found.hessian, fixed.expected_information(np.eye(1))
+        return rule._pattern, np.concatenate([*own, *chain(*posterior)], axis=None)
+
+    plain, expected = figures()
+    monkeypatch.setattr(ordering, "_SMALL_BLOCK", 2)
+    monkeypatch.setattr(pattern, "_TILE_SIDES", (3, 3))
+    monkeypatch.setattr(coupling, "_BAND", 4)
+    if not dense_products:
+        for constant, value in {"_DENSE_FILL": 9, "_FEW_CELLS": 0, "_LEAST_PAIRS": 1}.items():
+            monkeypatch.setattr(coupling, constant, value)
+        for constant, value in {"_HELD": 200, "_HELD_PER_ENTRY": 0.01, "_DENSE_GAIN": 0}.items():
+            monkeypatch.setattr(traces, constant, value)
+    large, found = figures()
+    assert found == pytest.approx(expected, rel=1e-8, abs=1e-8)
+    assert len(plain.blocks) == 1
+    assert len(large.tiers) == {"chain": 3, "sites": 2}.get(name, len(large.tiers))
+    assert len(large.blocks) == (6 if "sites" in name else 1)
 
 
 def dense_design(data):
