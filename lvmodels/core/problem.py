@@ -204,14 +204,6 @@ class Problem:
     def has_clusters(self) -> bool:
         return all(level.parents for level in self.levels[1:])
 
-    @property
-    def largest_grouping(self) -> int:
-        """The level with the most effects, of those without multiple membership; else -1."""
-        counts = np.bincount(self.structure.dimension_levels, minlength=len(self.levels))
-        counts *= [level.size for level in self.levels]
-        counts[[k for k, own in self.levels[-1].members.items() if len(own) > 1]] = 0
-        return int(counts.argmax()) if counts.any() else -1
-
     def members(self, units: Ints, level: int) -> list[Member]:
         """What these units of the last level belong to at any level."""
         if level not in self.levels[-1].members:

@@ -5,13 +5,12 @@ of its first predictor. Its *slots* are the effects that it involves.
 """
 
 from functools import cached_property
-from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
 from lvmodels.arrays import Floats
-from lvmodels.integrate.sparse.pattern import Blocks, Pattern
+from lvmodels.integrate.sparse.pattern import Pattern
 from lvmodels.integrate.sparse.rows import RowPredictors
 from lvmodels.integrate.sparse.system import System
 
@@ -25,47 +24,13 @@ class Sites(NamedTuple):
 
 
 class Slots:
-    """The first grouping's dimensions, and then the pattern's slots."""
+    """The pattern's slots, as arrays."""
 
     def __init__(self, pattern: Pattern) -> None:
-        self.pattern, self._n_first = pattern, len(pattern.first)
-        listed = [
-            (k, pattern.starts[k] + pattern.unit, pattern.first_share)
-            for k in pattern.first.tolist()
-        ]
-        listed += [(s.dimension, pattern.n_first + s.effect, s.share) for s in pattern.slots]
+        self.pattern, listed = pattern, pattern.slots
         self.dimension = np.array([dimension for dimension, _, _ in listed])
         self.effect = np.array([effect for _, effect, _ in listed])
         self.share = np.array([np.broadcast_to(share, pattern.n_rows) for _, _, share in listed])
-
-    def covariance(self, system: System) -> Floats:
-        """(slots, slots, rows)"""
-        pattern, count = self.pattern, self._n_first
-        found = np.empty((len(self.effect), *self.effect.shape))
-        if count:
-            found[:count, :count] = system.unit_covariance(pattern.level).take(pattern.unit, axis=2)
-        for k, slot in enumerate(pattern.slots, count):
-            found[k, :count] = found[:count, k] = system.between_covariance.take(slot.cell, axis=1)
-        for (j, one), (k, other) in combinations_with_replacement(
-            enumerate(pattern.slots, count), 2
-        ):
-            place = one.effect * pattern.n_rest + other.effect
-            found[j, k] = found[k, j] = system.rest_covariance.take(place)
-        return found
-
-    def summed(self, by_row: Floats) -> Blocks:
-        """The sum of the rows' symmetric (slots, slots, rows) matrices."""
-        pattern, count = self.pattern, self._n_first
-        first = np.zeros((count, count, pattern.n_units))
-        between, rest = np.zeros((count, len(pattern.cell_unit))), np.zeros(pattern.n_rest**2)
-        for j, k in np.ndindex(count, count):
-            first[j, k] = np.bincount(pattern.unit, by_row[j, k], pattern.n_units)
-        for k, slot in enumerate(pattern.slots, count):
-            for j in range(count):
-                between[j] += np.bincount(slot.cell, by_row[j, k], between.shape[1])
-            for j, other in enumerate(pattern.slots, count):
-                np.add.at(rest, slot.effect * pattern.n_rest + other.effect, by_row[j, k])
-        return Blocks(first, between, rest.reshape(pattern.n_rest, pattern.n_rest))
 
 
 class Sensitivity(NamedTuple):
@@ -92,7 +57,7 @@ class Approximation:
 
     @cached_property
     def covariance(self) -> Floats:
-        return self.slots.covariance(self.system)
+        return self.system.slot_covariance
 
     @cached_property
     def with_predictor(self) -> Floats:
@@ -119,9 +84,9 @@ class Approximation:
         fixed[0] += self.residual - precision * shift
         spread = self.with_predictor
         if term.covariance is not None:
-            added = slots.summed(_NUDGE * term.covariance)
+            added = _NUDGE * term.covariance
             nudged = System(slots.pattern, self.predictors.slopes, precision, added)
-            change = np.einsum("jkn,kn->jn", slots.covariance(nudged), self.slopes) - spread
+            change = np.einsum("jkn,kn->jn", nudged.slot_covariance, self.slopes) - spread
             spread = spread - change * (2 / _NUDGE)
         by_slot = fixed[0] * self.effects[slots.effect] + self.residual * moved[slots.effect]
         by_slot += term.slopes - precision * spread
