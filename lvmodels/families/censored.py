@@ -21,6 +21,7 @@ from lvmodels.families.calculus import (
 from lvmodels.families.declarations import NO_LIMIT, LinearPredictor, Role
 from lvmodels.families.readouts import Readout, limits_within
 from lvmodels.families.wrapper import Wrapper
+from lvmodels.text import label_text
 
 _LOWER, _UPPER = (LinearPredictor(name, Role.GIVEN, "censored") for name in ("lower", "upper"))
 # A censored response says as little as a binary one, but beside others that may say very much.
@@ -79,6 +80,21 @@ class Censored(Wrapper):
     def recorded(self, y: Floats, given: Sequence[Floats]) -> Floats:
         return np.clip(y, *self._limits(given))
 
+    def censoring(self, y: Floats, given: Sequence[Floats]) -> Floats | float:
+        lower, upper = self._limits(given)
+        return np.subtract(y >= upper, y <= lower, dtype=y.dtype)
+
+    @property
+    def has_atoms(self) -> bool:
+        return True
+
+    def describe(self, sources: Mapping[str, Any]) -> str:
+        return ", ".join(f"{side} limit {label_text(limit)}" for side, limit in sources.items())
+
+    def predictor_units(self, y: Floats) -> tuple[float, ...]:
+        units = self.inner.predictor_units(y)
+        return units + units[:1] * len(self.own)
+
     def _limits(self, eta: Sequence[Floats]) -> tuple[Any, Any]:
         """The lower and the upper, from a list that ends with the given predictors."""
         given = dict(zip(self.own, eta[-len(self.own) :], strict=True))
@@ -97,8 +113,7 @@ class Censored(Wrapper):
         wrt: Sequence[int] | None = None,
     ) -> Derivatives:
         y, eta = aligned(y, trials, eta)
-        (lower, upper), log_sigma = self._limits(eta), eta[1]
-        side = np.subtract(y >= upper, y <= lower, dtype=y.dtype)
+        side, log_sigma = self.censoring(y, eta), eta[1]
         shrink = np.exp(-log_sigma)
         z = eta[0] - y
         z *= shrink
@@ -107,7 +122,7 @@ class Censored(Wrapper):
         value -= log_sigma
         series = [value, -z, np.full_like(z, -1), np.zeros_like(z)][: order + 1]
         # A censored response has the probability Phi(side * z), which has no constant.
-        censored = np.broadcast_to(side != 0, z.shape)
+        censored = np.broadcast_to(np.not_equal(side, 0), z.shape)
         sign = np.broadcast_to(side, z.shape)[censored]
         tail = special.log_normal_cdf(z[censored] * sign, order)
         tail[0] += special.LOG_ROOT_TWO_PI
@@ -168,8 +183,17 @@ class Censored(Wrapper):
         return self.recorded(self.inner.draw(np.broadcast_arrays(*eta), trials, rng), eta)
 
     def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
-        lower, upper = self._limits(eta)
-        return self.inner.saturated(y, trials, self.of_inner(eta)) * ((y > lower) & (y < upper))
+        return self.inner.saturated(y, trials, self.of_inner(eta)) * (self.censoring(y, eta) == 0)
+
+    def residuals(
+        self, kind: str, eta: Sequence[Floats], y: Floats, trials: Floats | None
+    ) -> Floats:
+        """A deviance residual has the sign of the latent response's."""
+        if kind != "deviance":
+            return super().residuals(kind, eta, y, trials)
+        side = self.censoring(y, eta)
+        sign = np.where(side == 0, np.sign(y - eta[0]), side)
+        return (sign * np.sqrt(self.deviance(y, trials, eta)))[None]
 
     def error_variance(self, eta: Sequence[Floats] | None = None) -> Floats | float | None:
         return self.inner.error_variance(eta)

@@ -58,6 +58,14 @@ class Wrapper(Family):
     def predictors(self) -> tuple[LinearPredictor, ...]:
         return self.inner.predictors + self.own
 
+    @property
+    def simpler(self) -> set[Family]:
+        return super().simpler | {replace(self, inner=one) for one in self.inner.simpler}
+
+    def describe(self, sources: Mapping[str, Any]) -> str:
+        """What the summary says of it."""
+        return ""
+
     def with_scale(self) -> Self:
         return replace(self, inner=self.inner.with_scale())
 

@@ -1,12 +1,13 @@
 """Zeros with a regression of their own: inflation and hurdles."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit, log_expit, logit
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.families import special
@@ -42,6 +43,10 @@ class ExtraZeros(Wrapper):
     @abstractmethod
     def rest(self) -> Family: ...
 
+    def check(self, y: Floats | None, given: Sequence[Floats], subject: str, fitting: bool) -> None:
+        if fitting and y is not None and not y.any():
+            raise ValueError(f"{subject} has only zeros. It needs other values too; leave it out.")
+
     def mean(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return expit(-eta[-1]) * self.rest.mean(eta[:-1], trials)
 
@@ -73,8 +78,18 @@ class ExtraZeros(Wrapper):
         return self.rest.typical_responses(y, trials, rng) * rng.integers(2, size=len(y))
 
     def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
-        most = 1 if trials is None else trials
-        return self.rest.saturated(np.where(y > 0, y, most), trials, eta[:-1]) * (y > 0)
+        """The share of zeros is held, as a dispersion is, but for a zero."""
+        best = self.rest.saturated(np.where(y > 0, y, 1), trials, eta[:-1]) + log_expit(-eta[-1])
+        return np.where(y > 0, best, 0)
+
+    def residuals(
+        self, kind: str, eta: Sequence[Floats], y: Floats, trials: Floats | None
+    ) -> Floats:
+        """A response above zero has the deviance residual of the rest."""
+        if kind != "deviance":
+            return super().residuals(kind, eta, y, trials)
+        sign = np.where(y > 0, np.sign(y - self.rest.mean(eta[:-1], trials)), -1)
+        return (sign * np.sqrt(self.deviance(y, trials, eta)))[None]
 
     def _zero_contrasts(self, y: Floats) -> list[tuple[Floats, Bools]]:
         odds = np.eye(self.n_predictors)[-1]
@@ -103,9 +118,12 @@ class Inflated(ExtraZeros):
     def limit(self) -> Family:
         return self.inner
 
-    def check(self, y: Floats | None, given: Sequence[Floats], subject: str, fitting: bool) -> None:
-        if fitting and y is not None and not y.any():
-            raise ValueError(f"{subject} has only zeros. It needs other values too; leave it out.")
+    @property
+    def optional(self) -> int:
+        return self.n_predictors - 1
+
+    def describe(self, sources: Mapping[str, Any]) -> str:
+        return "inflate is the log-odds of a structural zero"
 
     @np.errstate(all="ignore")
     def derivatives(
@@ -202,9 +220,11 @@ class Hurdle(ExtraZeros):
             raise ValueError(
                 f"{subject} has no zeros, so hurdle= has nothing to model. Leave it out.{other}"
             )
-        if not y.any():
-            raise ValueError(f"{subject} has only zeros. It needs other values too; leave it out.")
+        super().check(y, given, subject, fitting)
         self.rest.check(y[y > 0], given, subject, fitting)
+
+    def describe(self, sources: Mapping[str, Any]) -> str:
+        return "hurdle is the log-odds of a zero"
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return self.rest.constant(y + (y == 0), trials) * (y > 0)

@@ -3,7 +3,8 @@
 With ``v`` the variance of a predictor down to that level and ``V`` down to the last, it is
 ``v / (V + error variance)`` for a latent response. Under a log link with the mean ``m`` it is
 ``m**2 (exp(v) - 1) / (m**2 (exp(V) - 1) + E[Var(y | effects)])``. Numerator and denominator are
-each averaged over the rows.
+each averaged over the rows. Extra or missing zeros leave no closed form, so there the variance of
+``E[y | effects down to that level]`` and that of ``y`` come from quadrature.
 """
 
 from typing import Any, cast
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.core.differentiation import differences
 from lvmodels.core.problem import Problem
 from lvmodels.core.weights import observation_weights
@@ -21,11 +22,15 @@ from lvmodels.families import Family, Support
 from lvmodels.families.links import CdfLink
 from lvmodels.inference.estimate import Estimate, KeptIcc
 from lvmodels.inference.wald import PROPORTION, Wald, wald
+from lvmodels.normal_rules import gauss_hermite
 from lvmodels.predict.prior import LatentPart, PriorAverage
 from lvmodels.text import label_text
 
 # Central differences step by this share of an entry, or of `_LEAST_SIZE` for one near zero.
 _STEP, _LEAST_SIZE = 1e-5, 1e-3
+# Gauss-Hermite points, by the number of directions: good to 1e-3 while log means have SDs up to 2.
+_POINTS = (1, 31, 21, 15, 13)
+_ELEMENTS = 200_000  # of nodes times rows at a time
 
 
 def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
@@ -34,8 +39,8 @@ def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFra
     Each is the share of the variance at its level and at those that contain it.
     Gaussian, binomial,
     ordinal and multinomial responses use the latent response, whose error has the variance
-    ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts and gamma responses use the
-    observed scale. Where variances depend on covariates they are averaged over the rows.
+    ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts, and gamma and inflated
+    responses, use the observed scale. Variances that depend on covariates are averaged over rows.
 
     Parameters
     ----------
@@ -131,7 +136,11 @@ def _why_no_icc(design: Design) -> str | None:
 
 
 def _has_icc(family: Family) -> bool:
-    return family.multiplicative or _error_variance(family) is not None
+    return family.multiplicative or _error_variance(family) is not None or _by_quadrature(family)
+
+
+def _by_quadrature(family: Family) -> bool:
+    return family.unwrapped is not family and family.error_variance() is None
 
 
 def _error_variance(family: Family, eta: list[Floats] | None = None) -> Floats | float | None:
@@ -176,6 +185,8 @@ def _variances(prior: PriorAverage, matrices: list[Floats], problem: Problem) ->
     """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
     family, every = prior.section.family, slice(None)
     eta = prior.predictors(every, matrices)
+    if _by_quadrature(family):
+        return _observed_variances(prior, eta, matrices, problem)[None]
     located, error = eta[: family.n_locations], _error_variance(family, list(eta[:, 0]))
     levels, level_of = np.unique(problem.structure.dimension_levels, return_inverse=True)
     by_level = np.zeros((len(located), len(levels), eta.shape[2]))
@@ -199,3 +210,57 @@ def _variances(prior: PriorAverage, matrices: list[Floats], problem: Problem) ->
         between = family.mean([log_mean, *eta[1:, 0]])[:, None] ** 2 * np.expm1(between)
     between[:, -1] += error
     return between
+
+
+def _observed_variances(
+    prior: PriorAverage, eta: Floats, matrices: list[Floats], problem: Problem
+) -> Floats:
+    """One response's `_variances`, from its (predictors, places, cases)."""
+    section, dimension_levels = prior.section, problem.structure.dimension_levels
+    # Rows of one case may differ in their trials.
+    case = np.arange(prior.cases) if section.trials is None else prior.case_of_observations
+    shares = [
+        np.broadcast_to(prior.shares(one, slice(None), matrices), (len(one.places), prior.cases))
+        for one in prior.classes
+    ]
+    latent = int(eta[:, prior.normal].any(axis=(1, 2)).sum())
+
+    def nodes(places: Ints, rows: Ints, points: int) -> tuple[Floats, Floats]:
+        """What these places add to the (predictors, nodes, rows), and the nodes' weights."""
+        slopes = eta[:, np.intersect1d(places, prior.normal)][:, :, rows].T
+        if slopes.shape[1] > latent:
+            slopes = (
+                np.linalg.svd(slopes, full_matrices=False)[0].swapaxes(1, 2)[:, :latent] @ slopes
+            )
+        z, log_weight = gauss_hermite(slopes.shape[1], points)
+        shifts, weights = np.einsum("rdp,dn->pnr", slopes, z), np.exp(log_weight)[:, None]
+        for classes, own in zip(prior.classes, shares, strict=True):
+            if classes.places[0] in places:
+                shifts = shifts[:, :, None] + eta[:, None, classes.places][..., rows]
+                shifts = shifts.reshape(len(eta), -1, len(rows))
+                weights = (weights[:, None] * own[:, rows]).reshape(-1, len(rows))
+        return shifts, weights
+
+    found = []
+    for level in np.unique(dimension_levels):
+        held = np.isin(dimension_levels, [*problem.containing(level)])
+        sides = 1 + np.flatnonzero(held), 1 + np.flatnonzero(~held)
+        directions = sum(min(len(np.intersect1d(own, prior.normal)), latent) for own in sides)
+        points, blocks = _POINTS[directions], []
+        for own in np.array_split(
+            np.arange(len(case)), 1 + len(case) * points**directions // _ELEMENTS
+        ):
+            (outer, above), (inner, within) = (nodes(side, case[own], points) for side in sides)
+            at = list(eta[:, None, :1, case[own]] + outer[:, :, None] + inner[:, None])
+            trials = None if section.trials is None else section.trials[own]
+            means = section.family.mean(at, trials)
+            means -= (above * (within * means).sum(axis=1)).sum(axis=0)
+            total = (within * (section.family.variance(at, trials) + means**2)).sum(axis=1)
+            blocks.append((above * [(within * means).sum(axis=1) ** 2, total]).sum(axis=1))
+        between, whole = np.hstack(blocks)
+        found.append(between)
+    if section.trials is None:
+        return np.array([*found, whole])
+    weights = observation_weights(problem, section)
+    sums = [np.bincount(case, own * weights, prior.cases) for own in (*found, whole)]
+    return np.nan_to_num(sums / np.bincount(case, weights, prior.cases))

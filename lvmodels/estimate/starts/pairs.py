@@ -95,7 +95,8 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
     family, own, second = fit.family, fit.active[number], fit.derivatives.second
     ones = np.ones(len(fit.weight))
     score = fit.derivatives.first[number] * ones
-    if family.multiplicative:  # the observed information grows with the residual
+    # The observed information grows with the residual.
+    if family.multiplicative and family.unwrapped is family:
         second = {(0, 0): -(family.mean(fit.eta) ** 2) / family.variance(fit.eta)}
     information = -second[number, number] * ones
     latent = own.design[:, :, fit.latent[own.columns]]
@@ -120,7 +121,7 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
 
     if family.multiplicative and family.dispersion is None:
         # With no dispersion to absorb it, one wild count would rule.
-        root = np.sqrt(information)
+        root = np.sqrt(np.abs(information) + _TINY)
         usual = by_cell(np.abs(score) / root) / np.maximum(by_cell(ones), _TINY)
         score = np.fmin(score, _WILD_COUNT + _WILD_RESIDUAL * usual[cell] * root)
     bend = np.full(len(total), float(family.multiplicative))
@@ -130,8 +131,8 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
         low, high = np.log(family.mean_slopes(eta)[0])
         bend = np.nan_to_num((high - low) / 0.2)
     # No latent part varies more than the residuals do, so where they are small they are the unit.
-    spread = np.sqrt(by_cell(score**2 / np.maximum(information, _TINY)) / total)
-    unit = np.where(spread > 0, spread if family.normal else np.minimum(spread, 1), 1)
+    spread = np.sqrt(by_cell(score**2 / np.maximum(np.abs(information), _TINY)) / total)
+    unit = np.where(spread > 0, spread if family.unwrapped.normal else np.minimum(spread, 1), 1)
     return _Residuals(
         cell,
         score * unit[cell],

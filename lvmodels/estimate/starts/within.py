@@ -22,6 +22,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.linear_algebra import inverse_root
 from lvmodels.core.problem import Problem
 from lvmodels.estimate.starts.marginal import Changes, MarginalFit
+from lvmodels.families import Role
 
 # The values of t: a factor of 2 apart, where a peak is wider than a factor of 10.
 _RATIOS = 2.0 ** np.arange(-12, 25)
@@ -67,7 +68,9 @@ def _working_residuals(fit: MarginalFit) -> tuple[Floats, Floats]:
     """Residuals on the scale of the predictor, and their weights."""
     y, ones = fit.section.y, np.ones(len(fit.weight))
     if fit.family.multiplicative:  # large effects would leave a few wild residuals to rule
-        return np.log(y + 0.5 * (y.min() <= 0)) - fit.eta[0], ones
+        # Zeros that have a regression of their own say little of the location.
+        weight = (y > 0) / np.mean(y > 0) if fit.family.places(Role.AUXILIARY) else ones
+        return np.log(y + 0.5 * (y.min() <= 0)) - fit.eta[0], weight
     information = np.abs(fit.derivatives.second[0, 0]) * ones + 1e-300
     return fit.derivatives.first[0] / information, information / information.mean()
 

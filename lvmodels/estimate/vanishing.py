@@ -1,0 +1,102 @@
+"""Shares, such as that of structural zeros, that are estimated as zero.
+
+Their log-odds then run to minus infinity, in every row or in some. Near there the log-likelihood
+is ``limit + A s - B s**2 / 2`` in a factor ``s`` on the odds, which is 1 at the estimates.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import null_space
+
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.problem import Problem, coefficient_matrices, predictor_slopes
+
+# Log-odds below the first, even so many SDs up, are small enough for that expansion. Below the
+# third a row's share may be on its way to zero, and above minus that to one.
+_SMALL, _SDS, _EXTREME = -3.0, 3, -7.0
+# The log-odds that are reported for a share of zero, which changes no printed digit.
+_NONE = -30.0
+# The limit may lie this far below the fit, which is less than a climb can tell.
+_NO_LOSS = 1e-5
+_DECIMALS = 9  # a smaller part of a direction is rounding
+
+
+class Share(NamedTuple):
+    """The log-odds of one response's share, or of several that constraints tie."""
+
+    basis: Floats  # (parameters, directions): how its coefficients can move on their own
+    design: Floats  # (rows, directions)
+    centre: Floats  # (rows,)
+    spread: Floats  # (rows,): the SD of its latent part
+    variables: Ints  # the latent variables in it
+
+
+def shares(problem: Problem, values: Floats) -> Iterator[Share]:
+    sections = [one for one in problem.sections if one.family.optional is not None]
+    if not sections:
+        return
+    structure = problem.structure
+    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
+    basis = structure.restrictions.basis
+    basis = basis[:, ~basis[[not one.predictor for one in structure.parameters]].any(axis=0)]
+    groups: list[tuple[Any, list[Any]]] = []  # the directions used, and each section's part
+    for section, matrix in zip(problem.sections, matrices, strict=True):
+        if (place := section.family.optional) is None:
+            continue
+        predictor, terms = section.predictors[place], section.terms
+        own = (terms.column >= predictor.start) & (terms.column < predictor.columns.stop)
+        fixed = own & (terms.variable < 0)
+        mixing = np.zeros((section.n_columns, basis.shape[1]))
+        np.add.at(mixing, terms.column[fixed], (terms.weight * basis[terms.parameter].T).T[fixed])
+        eta, used = predictor_slopes(section, matrix)[place], mixing.any(axis=0)
+        design = predictor.design @ mixing[predictor.columns]
+        parts = [(design, eta[0], np.linalg.norm(eta[1:], axis=0), terms.variable[own & ~fixed])]
+        for other, more in [group for group in groups if (group[0] & used).any()]:
+            used, parts = used | other, parts + more
+        groups = [group for group in groups if not (group[0] & used).any()] + [(used, parts)]
+    for used, parts in groups:
+        design, centre, spread, variables = map(np.concatenate, zip(*parts, strict=True))
+        yield Share(basis[:, used], design[:, used], centre, spread, variables)
+
+
+def at_limits(
+    problem: Problem, values: Floats, jacobian: Floats, score: Floats, information: Floats
+) -> tuple[Floats, list[int], float]:
+    """The values with each share removed that is best at zero, its parameters, and the gain."""
+    structure, gone, gain = problem.structure, np.zeros(len(values), dtype=bool), 0.0
+    absent, present = set[int](), set[int]()
+    for share in list(shares(problem, values)):
+        wanted = np.column_stack([np.ones(len(share.centre)), _NONE - share.centre])
+        steps = np.linalg.lstsq(share.design, wanted, rcond=None)[0]
+        rise, to_limit = (share.basis @ steps).T
+        vanishes = (share.centre + _SDS * share.spread).max() < _SMALL
+        if vanishes := vanishes and np.allclose(share.design @ steps[:, 0], 1):
+            direction = np.linalg.lstsq(np.nan_to_num(jacobian), rise, rcond=None)[0]
+            further = -1.5 * (direction @ score) - direction @ information @ direction / 2
+            vanishes = further > -_NO_LOSS
+        (absent if vanishes else present).update(share.variables.tolist())
+        if vanishes:
+            own = np.count_nonzero(share.basis, axis=1) > 0
+            values = np.where(own, np.round(values + to_limit, _DECIMALS) + 0.0, values)
+            gone, gain = gone | own, gain + further
+    untied = ~structure.restrictions.matrix.any(axis=0)
+    for sd in (structure.variables[number].sd for number in absent - present):
+        if sd >= 0 and untied[sd]:
+            values[sd], gone[sd] = 0, True
+    return values, np.flatnonzero(gone).tolist(), gain
+
+
+def vanishing(problem: Problem, values: Floats) -> Bools:
+    """The coefficients that can lower the share of rows where it is all but zero, and no other.
+
+    A share that is all but one elsewhere is separated instead.
+    """
+    found = np.zeros(len(values), dtype=bool)
+    for share in shares(problem, values):
+        if share.basis.size and share.centre.min() < _EXTREME < -share.centre.max():
+            others = share.design[share.centre >= _EXTREME]
+            found |= np.round(share.basis @ null_space(others.T @ others), _DECIMALS).any(axis=1)
+    return found
