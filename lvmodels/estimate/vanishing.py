@@ -82,7 +82,7 @@ def at_limits(
             own = np.count_nonzero(share.basis, axis=1) > 0
             values = np.where(own, np.round(values + to_limit, _DECIMALS) + 0.0, values)
             gone, gain = gone | own, gain + further
-    untied = ~structure.restrictions.matrix.any(axis=0)
+    untied = np.count_nonzero(structure.restrictions.matrix, axis=0) == 0
     for sd in (structure.variables[number].sd for number in absent - present):
         if sd >= 0 and untied[sd]:
             values[sd], gone[sd] = 0, True
