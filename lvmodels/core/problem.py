@@ -15,7 +15,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.structure import Structure
-from lvmodels.families import Family, Support
+from lvmodels.families import Family, Role, Support
 
 
 class Member(NamedTuple):
@@ -116,6 +116,12 @@ class Section:
             own = [np.abs(column).max(initial=0) / unit for column in predictor.design.T]
             peaks[predictor.columns] = np.maximum(peaks[predictor.columns], own)
         return peaks
+
+    @property
+    def given(self) -> list[Floats]:
+        """Each observation's value of each given predictor."""
+        offsets = [self.predictors[place].offset for place in self.family.places(Role.GIVEN)]
+        return [np.asarray(own)[slice(None) if self.row is None else self.row] for own in offsets]
 
     @property
     def n_columns(self) -> int:

@@ -29,7 +29,7 @@ def dispersion_units(problem: Problem) -> Floats:
     """For each parameter that is a normal response's SD, the response's own SD; otherwise 0."""
     units = np.zeros(len(problem.structure.parameters) + 1)
     for section in problem.sections:
-        if section.family.normal and len(section.y):
+        if section.family.unwrapped.normal and len(section.y):
             own = section.terms.parameter[section.terms.column >= section.predictors[1].start]
             units[own] = np.fmax(units[own], section.family.predictor_units(section.y)[0])
     return units[:-1] * problem.structure.of_kind(Kind.DISPERSION)

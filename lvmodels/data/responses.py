@@ -16,7 +16,7 @@ from lvmodels.data.limits import MAX_CATEGORIES
 from lvmodels.data.records import Response
 from lvmodels.display.labels import listed
 from lvmodels.exceptions import warn
-from lvmodels.families import Support
+from lvmodels.families import Support, Wrapper
 from lvmodels.spec.spec import Spec, for_item
 from lvmodels.text import label_text, listing, plain_label
 
@@ -67,7 +67,10 @@ def distribution_text(response: Response, spec: Spec) -> str:
             parts.append(f"events out of {trials if isinstance(trials, str) else int(trials)}")
         case Support.SUCCESSES:
             parts.append(f"the event is {event}")
-    return ", ".join(filter(None, [*parts, family.dispersion_note]))
+    parts.append(family.dispersion_note)
+    if isinstance(family, Wrapper):
+        parts.append(family.describe(for_item(spec.wrappers[family.argument], response.label)))
+    return ", ".join(filter(None, parts))
 
 
 def with_categories(

@@ -7,6 +7,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import unit_weights
+from lvmodels.data.regressors import factor_codes
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.identification.uncertainty import unit_rows
 from lvmodels.diagnostics.identification.verdict import identified_rank
@@ -40,13 +41,13 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
     ``values`` are the restricted model's estimates.
     """
     families = [response.family for response in full.responses]
-    families += [family.limit for family in families if family.limit]
-    allowed = {(type(family), family.link) for family in families}
+    families += [one for family in families for one in family.simpler]
+    allowed = {(str(family), family.link) for family in families}
     binary_links = {family.link for family in families if family.support is Support.SUCCESSES}
     for response in restricted.responses:
         family = response.family
         binary = len(response.categories) == 2 and family.link in binary_links
-        if (type(family), family.link) not in allowed and not binary:
+        if (str(family), family.link) not in allowed and not binary:
             return f"a {family} response with the {family.link} link"
     large, small = full.problem.structure, restricted.problem.structure
     if _classes(small) > 1 and not large.mixtures:
@@ -64,6 +65,8 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
             known = frozenset(grouping.columns) in groupings or len(grouping.labels) in sizes
             if not known and (variable.sd < 0 or small.restrictions.fixed[variable.sd] != 0):
                 return f"a latent variable for {grouping.name!r}"
+    if lacking := _auxiliary_covariates(restricted) - _auxiliary_covariates(full):
+        return listing(f"{column} in {name}" for name, column in sorted(lacking))
     if large.regressions or large.mixtures:
         return None  # covariates may then act through the latent variables
     if large.names == small.names and (broken := _broken_constraints(large, values)):
@@ -71,6 +74,17 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
     if same_rows(full, restricted) and (columns := _further_columns(full, restricted)):
         return f"the fixed effects {listing(columns)}"
     return None
+
+
+def _auxiliary_covariates(design: Design) -> set[tuple[str, str]]:
+    """Each auxiliary predictor's name, with each column that its fixed part reads."""
+    parsed = design.recipe.parsed
+    return {
+        (name, column)
+        for (name, _), (fixed, _) in parsed.auxiliary.items()
+        for code in factor_codes(fixed)
+        for column in parsed.factors[code].expression.columns
+    }
 
 
 def _further_errors(full: Design, restricted: Design) -> str | None:
@@ -102,7 +116,7 @@ def position(larger: Estimate, smaller: Estimate) -> Nesting:
             return Nesting.FEWER_FACTORS
         if _loses_a_variance(full, small, loose):
             return Nesting.ON_BOUNDARY
-    limited = [np.mean([bool(r.family.limit) for r in d.responses]) for d in (full, restricted)]
+    limited = [np.mean([len(r.family.simpler) for r in d.responses]) for d in (full, restricted)]
     at_edge = _at_edge(small) - {*np.array(large.names)[loose]}
     if _free(large, Kind.DECAY) and small.residual is None:
         return Nesting.ON_BOUNDARY

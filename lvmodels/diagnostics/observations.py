@@ -174,9 +174,11 @@ def _repeats(items: Ints, clusters: Ints) -> bool:
 
 def difference(first: Design, second: Design, recoded: bool) -> str | None:
     """How the data differ, if they do. Of a design without rows, only the number is known."""
-    kinds = [sorted({one.family.continuous for one in d.responses}) for d in (first, second)]
-    if kinds[0] != kinds[1]:
+    families = [[one.family for one in design.responses] for design in (first, second)]
+    if {one.continuous for one in families[0]} != {one.continuous for one in families[1]}:
         return "one takes as continuous a response that the other takes as discrete"
+    if {one.has_atoms for one in families[0]} != {one.has_atoms for one in families[1]}:
+        return "one gives its zeros or censored values a probability, and the other a density"
     if not (len(first.used) and len(second.used)):
         if first.spec.wide == second.spec.wide and first.nobs != second.nobs:
             return f"they have {first.nobs:,} and {second.nobs:,} observations"

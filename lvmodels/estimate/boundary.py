@@ -9,6 +9,7 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.estimate.objective import Objective, Point
+from lvmodels.estimate.vanishing import at_limits
 
 # An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs. An
 # SD must also be this close when it moves alone, unless it is zero but for the last.
@@ -107,7 +108,15 @@ def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, t
     order = canonical_matrix(objective.prepared.original, values)
     jacobian = order @ objective.jacobian(point.x)
     structure = objective.prepared.problem.structure
-    values, boundary = _find_boundary(structure, order @ values, jacobian, point)
+    values, gone, gain = at_limits(
+        objective.prepared.problem, order @ values, jacobian, point.score, point.information
+    )
+    values, boundary = _find_boundary(structure, values, jacobian, point)
+    boundary, point = (
+        tuple(sorted({*boundary, *gone})),
+        replace(point, loglike=point.loglike + gain),
+    )
+    assert point.score is not None and point.information is not None
     # The likelihood nears its limit as exp(power * log dispersion), so this much is left to gain.
     vanished = jacobian[structure.of_kind(Kind.DISPERSION) & (values == 0)]
     for direction in np.unique(vanished, axis=0) if len(vanished) else ():

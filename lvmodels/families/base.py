@@ -10,7 +10,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.families.averaging import trapezoid
-from lvmodels.families.calculus import Derivatives
+from lvmodels.families.calculus import Derivatives, collapsed
 from lvmodels.families.declarations import LinearPredictor, Range, Role, Support
 from lvmodels.families.links import Link, link_named
 from lvmodels.families.readouts import Linear, Numerical, Readout, inverse_link
@@ -149,6 +149,11 @@ class Family(Density):
         """Which predictor is the log scale of a latent response that has no dispersion."""
         return next(iter(self.places(Role.SCALE)), None)
 
+    @property
+    def optional(self) -> int | None:
+        """Which predictor is the log-odds of a share that the family can do without."""
+        return None
+
     def places(self, role: Role) -> list[int]:
         return [place for place, one in enumerate(self.predictors) if one.role is role]
 
@@ -166,6 +171,11 @@ class Family(Density):
             Support.NOT_NEGATIVE,
             Support.UNIT_INTERVAL,
         )
+
+    @property
+    def has_atoms(self) -> bool:
+        """Whether some values have a probability, and not only a density."""
+        return not self.continuous or self.support is Support.NOT_NEGATIVE
 
     @property
     def categorical(self) -> bool:
@@ -192,6 +202,11 @@ class Family(Density):
         return None
 
     @property
+    def simpler(self) -> set["Family"]:
+        """All that it becomes at the ends of one range or several."""
+        return {self.limit, *self.limit.simpler} if self.limit else set()
+
+    @property
     def attenuation(self) -> float:
         """Averaging over a normal of variance v flattens effects by about sqrt(1 + v / this)."""
         return self.link_function.attenuation
@@ -205,6 +220,10 @@ class Family(Density):
     def recorded(self, y: Floats, given: Sequence[Floats]) -> Floats:
         """The responses as the family sees them."""
         return y
+
+    def censoring(self, y: Floats, given: Sequence[Floats]) -> Floats | float:
+        """1 where the response is known only to be at least ``y``, and -1 at most ``y``."""
+        return 0.0
 
     def monotone_contrasts(self, y: Floats, trials: Floats | None) -> list[tuple[Floats, Bools]]:
         """Weights on the predictors, each with the observations that it binds.
@@ -257,9 +276,9 @@ class Family(Density):
 
         The default bisects, for a density with one peak in a logit or a logarithm.
         """
-        best = np.zeros(1)
+        best, others = np.zeros(1), [collapsed(np.asarray(one)) for one in eta[1:]]
         for step in _FARTHEST_PEAK / 2.0 ** np.arange(1, _HALVINGS):
-            best = best + step * np.sign(self._log_density(y, trials, [best, *eta[1:]], 1)[1])
+            best = best + step * np.sign(self._log_density(y, trials, [best, *others], 1)[1])
         return self.log_density(y, trials, [best, *eta[1:]])
 
     def outcomes(self, trials: Floats | None = None) -> int | None:

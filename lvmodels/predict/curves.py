@@ -104,7 +104,7 @@ def plot_prediction(
             for responses, exposure in zip(predictions.observed(), exposures, strict=True)
         ]
 
-    others = {*covariates, spec.item, *spec.offset.values(), *spec.exposure.values()} - {x, by}
+    others = {*covariates, spec.item, *spec.given_columns} - {x, by}
     grid = grid.condensed([name for name in grid.frame.columns if name in others], _MOST_ROWS)
     grid = (grid if by is None else grid.crossed(by, groups)).crossed(x, points)
     with threads():

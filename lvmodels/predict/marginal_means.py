@@ -353,7 +353,9 @@ def _names(given: Any) -> list[str]:
 
 
 def _text(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) and value % 1 else label_text(value)
+    return (
+        f"{value:.6g}" if isinstance(value, float) and not value.is_integer() else label_text(value)
+    )
 
 
 def _row_text(label: Any) -> str:

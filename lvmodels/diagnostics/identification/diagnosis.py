@@ -54,6 +54,7 @@ from lvmodels.diagnostics.identification.uncertainty import (
 )
 from lvmodels.estimate.fit import Fit
 from lvmodels.estimate.origins import inner_fit
+from lvmodels.estimate.vanishing import vanishing
 from lvmodels.families import Range
 
 # A scale of this many units makes the responses all but certain.
@@ -92,7 +93,7 @@ class Cause(Enum):
     NO_LIMIT = auto()  # the likelihood levels off as a scale grows
     DIVERGENCE = auto()  # it rises for ever as an effect of ``scale`` grows
     RIDGE = auto()  # it is flat in another way, for these data
-    BOUNDARY = auto()  # a probability or a rate of zero in a class: no fault
+    BOUNDARY = auto()  # a probability or a rate of zero in a class, or no inflation: no fault
 
 
 class Flatness(NamedTuple):
@@ -151,10 +152,11 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
         uninformed = rank.uninformed(problem)
         if rank.deficiency:
             null = search.add_rank(rank)
+    at_zero = vanishing(problem, fit.values)
     if check_separation:
-        search.add_separation(diverging_directions(problem, fit.values, errors))
+        search.add_separation(diverging_directions(problem, fit.values, errors, at_zero))
     search.add_divergence(diverging)
-    search.add_class_boundaries()
+    search.add_boundaries(at_zero)
     for flatness in search.found:
         undetermined |= flatness.moving
     # A likelihood that is only nearly flat keeps its large standard errors.
@@ -271,9 +273,9 @@ class _FlatnessSearch:
             moving[effect] = True
             self.found.append(Flatness(Cause.DIVERGENCE, moving, [effect]))
 
-    def add_class_boundaries(self) -> None:
-        """Class-specific parameters that have run off to a probability or a rate of zero."""
-        extreme = _extreme_in_a_class(self._roles, self._values)
+    def add_boundaries(self, at_zero: Bools) -> None:
+        """Those parameters, and classes' own, that have run off to a share or a rate of zero."""
+        extreme = _extreme_in_a_class(self._roles, self._values) | at_zero
         moving, pivots = np.zeros_like(extreme), []
         while (errors := self.errors.in_units() * extreme).max() > WIDE:
             pivots.append(int(errors.argmax()))

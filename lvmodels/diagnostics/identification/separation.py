@@ -58,7 +58,7 @@ def bounded_parameters(problem: Problem) -> Bools:
 
 
 def _is_separable(section: Section) -> bool:
-    return not (section.family.continuous or is_membership(section))
+    return section.family.has_atoms and not is_membership(section)
 
 
 def _linear_parameters(structure: Structure) -> Bools:
@@ -103,15 +103,15 @@ def _predictors_are_precise(problem: Problem, errors: Floats) -> bool:
     return True
 
 
-def diverging_directions(problem: Problem, values: Floats, errors: Floats) -> Floats:
+def diverging_directions(problem: Problem, values: Floats, errors: Floats, held: Bools) -> Floats:
     """(parameters, directions): the changes that affect only perfectly predicted responses.
 
-    ``errors`` are the standard errors at a maximum, or infinite.
+    ``errors`` are the standard errors at a maximum, or infinite. The ``held`` stay as they are.
     """
     structure, terms = problem.structure, problem.terms
     basis = structure.restrictions.basis
     linear = _linear_parameters(structure)
-    linear &= Roles(problem).owner < 0
+    linear &= (Roles(problem).owner < 0) & ~held
     if linear.sum() > _MANY_PARAMETERS:
         peaks = np.concatenate([section.column_peaks() for section in problem.sections])
         precise = (terms.variable < 0) & (terms.parameter >= 0)
@@ -158,7 +158,9 @@ def _bounds(section: Section, mixing: Floats) -> Iterator[Sparse]:
         own = mixing[predictor.columns]
         used = own.any(axis=1)
         effects.append(sparse.csr_array(predictor.design[:, used]) @ sparse.csr_array(own[used]))
+    side = section.family.censoring(section.y, section.given)
     for weights, bound in section.family.monotone_contrasts(section.y, section.trials):
+        bound = bound & (weights[0] * side >= 0)
         if section.row is not None:
             bound = np.bincount(section.row[bound], minlength=effects[0].shape[0]) > 0
         rows = np.flatnonzero(bound)

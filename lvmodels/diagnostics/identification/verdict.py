@@ -95,7 +95,7 @@ class Verdict(NamedTuple):
         if not self.at_edge:
             return ()
         return (
-            f"Some classes have a probability or a rate estimated at its limit, so the size of "
+            f"A probability or a rate is estimated at its limit, so the size of "
             f"{listed(self.at_edge)} is arbitrary. This is common, and no fault of the model.",
         )
 
@@ -340,10 +340,12 @@ def identification(estimate: Estimate) -> Identification:
 def on_boundary(estimate: Estimate) -> list[str]:
     """The parameters estimated at the edge of their range.
 
-    Such are an SD of zero, and the log-odds of a probability of 0 or 1 in a latent class.
+    Such are an SD of zero, and the log-odds of no inflation, or of a certainty in a latent class.
     """
     names = [estimate.parameters.names[number] for number in estimate.fit.boundary]
-    return names + (verdict(estimate).at_edge if estimate.findings.notes else [])
+    return list(
+        dict.fromkeys(names + (verdict(estimate).at_edge if estimate.findings.notes else []))
+    )
 
 
 @cached
