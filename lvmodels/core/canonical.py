@@ -1,5 +1,6 @@
 """A discrete level's classes, and one fixed choice among signs and orders of classes."""
 
+from collections.abc import Callable, Iterator
 from itertools import combinations
 
 import numpy as np
@@ -7,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 from scipy.special import softmax
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import (
     Problem,
@@ -20,6 +21,9 @@ from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.roles import Roles
 from lvmodels.core.structure import Kind, Mixture, arrow_table
 from lvmodels.core.weights import unit_weights
+
+# Log priors that differ by less than this are the same but for the error in `Prior.smooth`.
+_SAME_PRIOR = 1e-6
 
 
 def class_probabilities(
@@ -61,19 +65,42 @@ def class_parameters(roles: Roles, mixture: Mixture) -> Ints:
 def canonical_matrix(problem: Problem, values: Floats) -> Floats:
     """``A`` such that ``A @ values`` is the same model in its fixed form.
 
-    Where the constraints allow, each latent variable's loadings (or else its paths to others) have
-    a positive sum, and classes go from largest to smallest.
+    Where the constraints and the priors allow, each latent variable's loadings (or else its paths
+    to others) have a positive sum, and classes go from largest to smallest.
     """
-    roles = Roles(problem)
-    matrix = np.diag(_signs(roles, values))
+    roles, priors = Roles(problem), problem.structure.priors
+
+    def keeps_prior(changed: Floats) -> bool:
+        return not priors or priors.preference(changed) > priors.preference(values) - _SAME_PRIOR
+
+    matrix = np.diag(_signs(roles, values, keeps_prior))
     for mixture in problem.structure.mixtures:
         shares = class_shares(problem, values, mixture)
         for pair in map(list, combinations(range(mixture.classes), 2)):
             if shares[pair[0]] < shares[pair[1]]:
                 swap = _swap(roles, mixture, pair)
-                if _preserves(problem.structure.restrictions, swap):
+                is_allowed = _preserves(problem.structure.restrictions, swap)
+                if is_allowed and keeps_prior(swap @ matrix @ values):
                     matrix, shares[pair] = swap @ matrix, shares[pair[::-1]]
     return matrix
+
+
+def favoured(problem: Problem, values: Floats) -> Floats:
+    """The same model with signs and classes as its priors prefer; ``values`` itself if it is so."""
+    structure, roles = problem.structure, Roles(problem)
+    if structure.priors is None:
+        return values
+    moves = [np.diag(1.0 - 2 * negated) for _, negated in _reflections(roles)]
+    for mixture in structure.mixtures:
+        swaps = (_swap(roles, mixture, [*pair]) for pair in combinations(range(mixture.classes), 2))
+        moves += [swap for swap in swaps if _preserves(structure.restrictions, swap)]
+    while moves:
+        candidates = [values, *(move @ values for move in moves)]
+        stay, *others = map(structure.priors.preference, candidates)
+        if not max(others) > stay + _SAME_PRIOR:
+            break
+        values = candidates[1 + int(np.argmax(others))]
+    return values
 
 
 def aligning_matrix(problem: Problem, values: Floats, target: Floats, errors: Floats) -> Floats:
@@ -101,11 +128,20 @@ def aligning_matrix(problem: Problem, values: Floats, target: Floats, errors: Fl
     return matrix
 
 
-def _signs(roles: Roles, values: Floats) -> Floats:
-    structure, restrictions = roles.structure, roles.structure.restrictions
+def _signs(roles: Roles, values: Floats, allows: Callable[[Floats], bool] | None = None) -> Floats:
     signs = np.ones(len(values))
+    for deciding, negated in _reflections(roles):
+        turned = np.where(negated, -signs, signs)
+        if (signs * values) @ deciding < 0 and (allows is None or allows(turned * values)):
+            signs = turned
+    return signs
+
+
+def _reflections(roles: Roles) -> Iterator[tuple[Bools, Bools]]:
+    """Each change of sign that the constraints allow: what decides it, and what it negates."""
+    structure, restrictions = roles.structure, roles.structure.restrictions
     if not (roles.loading_of >= 0).any() and not structure.paths:
-        return signs
+        return
     # The parameters whose sum decides a variable's sign: its loadings, or else its paths.
     deciding = roles.loading_of == np.arange(len(structure.variables))[:, None]
     loaded = deciding.any(1)
@@ -124,11 +160,8 @@ def _signs(roles: Roles, values: Floats) -> Floats:
         count = len(structure.groups.plain.variables)
         groups = [list(order[order % count == k]) for k in order[order < count]] + groups
     for group in groups:
-        backwards = (signs * values) @ deciding[group].any(0) < 0
-        if backwards and roles.only_loaded[group].all():
-            negated = roles.negation(group)
-            signs *= 1 if negated is None else np.where(negated, -1, 1)
-    return signs
+        if roles.only_loaded[group].all() and (negated := roles.negation(group)) is not None:
+            yield deciding[group].any(0), negated
 
 
 def _swap(roles: Roles, mixture: Mixture, pair: list[int]) -> Floats:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
-from lvmodels.core.differentiation import semidefinite_cholesky
+from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.differentiation import Jet, differences, semidefinite_cholesky
 from lvmodels.core.linear_algebra import qr_triangle
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import Kind, Structure, arrow_table
@@ -26,6 +26,8 @@ from lvmodels.core.structure import Kind, Structure, arrow_table
 _SINGULAR_PIVOT, _LOSSY_PIVOT = 1e-3, 1e-5
 # What stands in for an SD of zero, and a complex step that is small even beside that.
 _LEAST_SD, _STEP = 1e-70, 1e-100
+# For differences of the first derivatives, as a share of a value.
+_DIFFERENCE = 1e-5
 
 
 class Multiplier(NamedTuple):
@@ -58,6 +60,14 @@ class Recentred:
         """Whether inner values are the printed ones."""
         return not self.shifts and self.mixing is None
 
+    @property
+    def changes(self) -> Bools:
+        """The parameters whose inner values may differ from the printed ones."""
+        changes = self.problem.structure.of_kind(Kind.SD, Kind.CORR) & (self.mixing is not None)
+        for shift in self.shifts:
+            changes[shift.takers] = True
+        return changes
+
     def inner(self, values: Floats) -> Floats:
         """From printed values, in the last axis. NaN spreads only to what depends on it."""
         return self._convert(values, 1)
@@ -73,6 +83,22 @@ class Recentred:
     @np.errstate(all="ignore")
     def printed_jacobian(self, inner: Floats, jacobian: Floats) -> Floats:
         return self._convert(inner + 1j * _STEP * jacobian.T, -1).imag.T / _STEP
+
+    def printed_jet(self, inner: Jet) -> Jet:
+        """`printed`, with two derivatives. It is linear in the fixed effects and cuts."""
+        structure, values, slope = self.problem.structure, inner.value, inner.slope
+        curved = np.flatnonzero(~structure.of_kind(Kind.FIXED, Kind.CUT) & slope.any(axis=0))
+        steps = _DIFFERENCE * np.where(structure.of_kind(Kind.CORR), 1, np.abs(values))[curved]
+
+        def curvature(weights: Floats) -> Floats:
+            def gradient(at: Floats) -> Floats:
+                return weights @ self.printed_jacobian(at, np.eye(len(at)))
+
+            bends = differences(gradient, values, curved, steps) @ slope[:, curved].T
+            own, cross = slope[:, curved] @ bends[curved], slope @ bends
+            return cross + cross.T - (own + own.T) / 2 + inner.curvature(gradient(values))
+
+        return Jet(self.printed(values), self.printed_jacobian(values, slope.T).T, curvature)
 
     def correlation_root(self, inner: Floats) -> Floats | None:
         """For `Structure.correlation_root`; None if the printed correlations suffice."""

@@ -297,7 +297,10 @@ class _Recentring:
                     mixture, reference=found.printed(units)[:, member] @ mixture.reference
                 )
             mixtures.append(mixture)
-        return replace(self.structure, mixtures=tuple(mixtures), correlation_root=None)
+        priors = self.structure.priors and self.structure.priors.behind(found)
+        return replace(
+            self.structure, mixtures=tuple(mixtures), correlation_root=None, priors=priors
+        )
 
     def _rewritten(self, number: int) -> Section:
         """The section with a column for each changed effect, and without those that it leaves."""

@@ -64,6 +64,7 @@ def profile(
     """Maximise the likelihood again at each of some values of one parameter.
 
     A REML fit profiles the restricted likelihood, always with the fit's own fixed-effect columns.
+    A fit with priors profiles the log-likelihood plus the log prior.
 
     Parameters
     ----------
@@ -181,6 +182,13 @@ class Profiler:
         return self.problem.structure.parameters[self.number]
 
     @property
+    def ends(self) -> tuple[float, ...]:
+        """Of the parameter's range, or of the part that its prior allows."""
+        priors = self.problem.structure.priors
+        prior = priors and priors.by_parameter.get(self.number)
+        return tuple(prior.ends) if prior else self.parameter.range.value
+
+    @property
     def unit(self) -> float:
         """A change that moves the linear predictors by about 1."""
         unit = float(np.linalg.norm(self.fit.jacobian[self.number]))
@@ -203,9 +211,11 @@ class Profiler:
         self, sign: int, root: float, known: list[ProfilePoint], refine: bool
     ) -> _HalfProfile:
         """Go on from the ``known`` points of one side until the profile passes ``root``."""
-        points, edge = list(known), self.parameter.range.value[sign > 0]
+        points, edge = list(known), self.ends[sign > 0]
         # A dispersion only approaches zero, and a correlation of errors its limits.
         is_open = self.parameter.kind in (Kind.DISPERSION, Kind.ERROR_CORR, Kind.DECAY)
+        priors = self.problem.structure.priors
+        is_open |= bool(priors and priors.excludes(self.number, edge))
         barrier, failures = edge, 0
         for _ in range(_MOST_STEPS):
             good = self._good(points)

@@ -64,9 +64,11 @@ def sd_profiles(
 
 def _approximate_root(estimate: Estimate, number: int) -> float:
     """At zero, as in a balanced one-way layout with as many units and the same standard error."""
-    if number in estimate.fit.boundary:
-        return 0.0
     problem = estimate.design.problem
+    if number in estimate.fit.boundary:
+        return np.inf if estimate.values[number] else 0.0  # a prior's edge may be anywhere
+    if problem.structure.priors and problem.structure.priors.excludes(number, 0.0):
+        return np.inf
     level = next(one.level for one in problem.structure.variables if one.sd == number)
     df: float = max(problem.levels[level].size - 1, 1)
     if problem.levels[level].weight is not None or estimate.request.by_cluster:

@@ -143,6 +143,8 @@ def bootstrap_lr_test(
     """
     estimate.refuse_sampling_weights("A likelihood-ratio test", "wald_test")
     _, null = check_same_data({"this fit": estimate, "restricted": restricted})
+    for one in estimate, null:
+        one.refuse_priors("A likelihood-ratio test")
     smaller, larger = (Individuals(one.source.with_rows()) for one in (null, estimate))
     places = _matching_places(smaller, larger)
     if null.k_params >= estimate.k_params:
