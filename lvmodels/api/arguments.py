@@ -11,6 +11,7 @@ from lvmodels.arrays import Floats
 from lvmodels.core.problem import Problem, is_membership
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.design import Design
+from lvmodels.design.priors import free_matches
 from lvmodels.estimate.restricted import why_not_linear
 from lvmodels.factor.exploratory import Exploratory
 from lvmodels.families import Range
@@ -90,7 +91,7 @@ def checked_ddf(
 def _why_not_linear(design: Design) -> str:
     if design.spec.wide:
         return "it is a model of wide data, not a GLLAMM"
-    return why_not_linear(design.problem)
+    return "it has priors" if design.problem.structure.priors else why_not_linear(design.problem)
 
 
 def _check_flag(argument: str, value: Any) -> None:
@@ -165,6 +166,19 @@ def npml_level(design: Design, groups: str | None) -> int:
             )
     _check_bounded(design.problem, level)
     return level
+
+
+def check_npml_priors(normal: Design, discrete: Design) -> None:
+    """``discrete`` has mass points in place of one level's normal distribution."""
+    structure = discrete.problem.structure
+    before, after = (free_matches(one.spec, one.problem.structure) for one in (normal, discrete))
+    of_points = structure.of_kind(Kind.LOCATION, Kind.MEMBER)
+    for key, numbers in after.items():
+        if of_points[numbers].any() or (before[key] and not numbers):
+            raise ValueError(
+                "fit_npml() replaces the level's distribution by mass points that it moves and "
+                f"renumbers, so the prior on {key!r} cannot stay. Remove it, or use fit()."
+            )
 
 
 def _check_bounded(problem: Problem, level: int) -> None:

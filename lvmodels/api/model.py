@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from lvmodels.diagnostics.identification.verdict import checked
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import Fit, FitOptions
 from lvmodels.estimate.fitting import Maximiser
+from lvmodels.estimate.posterior_mode import posterior_mode
 from lvmodels.estimate.restricted import VarianceSensitivity, sensitivity
 from lvmodels.exceptions import IdentificationWarning, warn
 from lvmodels.factor.rotated import rotator
@@ -67,8 +68,8 @@ class LatentModel(SpecifiedModel):
             Starting values on the printed scale. A Series or dict may name only some parameters.
         reml : bool, optional
             Restricted maximum likelihood. It is the default for a linear mixed model: a `GLLAMM`
-            with Gaussian responses and no free loadings, structural terms, mass points or sampling
-            weights. ``llf``, ``aic`` and comparisons always refer to maximum likelihood.
+            with Gaussian responses and no free loadings, structural terms, mass points, priors or
+            sampling weights. ``llf``, ``aic`` and comparisons always refer to maximum likelihood.
         ddf : {"satterthwaite", "kenward-roger", "between-within", "normal"}, optional
             The degrees of freedom of tests and intervals. The default is Satterthwaite's for a
             linear mixed model, between-within for any other `GLLAMM` with latent variables, the
@@ -227,7 +228,8 @@ class LatentModel(SpecifiedModel):
         rotate = rotator(design, rotation)
         steps = iterations and iterations * (starts or 1)
         with progress_bar(disp, "Monte Carlo EM", steps) as advance, threads(n_jobs):
-            fit, run = maximise_by_mcem(
+            climb = partial(
+                maximise_by_mcem,
                 design.problem,
                 schedule,
                 np.random.default_rng(check_rng(rng)),
@@ -236,6 +238,7 @@ class LatentModel(SpecifiedModel):
                 by_cluster=request.by_cluster,
                 progress=lambda llf, count: advance(f"log-likelihood {llf:.1f}, {count:,} draws"),
             )
+            fit, run = posterior_mode(design.problem, climb, noisy=True)
             return MCEMResults(self, rotate(self._conclude(fit, request, ddf, mcem=run)))
 
     def fit_npml(
@@ -307,6 +310,8 @@ class LatentModel(SpecifiedModel):
         def design_with(points: int) -> Design:
             return design.respecify(mass_points=design.spec.mass_points | {key: points})
 
+        if design.spec.priors:
+            arguments.check_npml_priors(design, design_with(2))
         with progress_bar(disp, "Adding mass points") as advance, threads(n_jobs):
             points, fit = fit_npml(
                 lambda points: design_with(points).problem,

@@ -158,6 +158,11 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
         return self._estimate.llf_restricted
 
     @property
+    def log_prior(self) -> float:
+        """The sum of the priors' ``logpdf`` at the estimates; 0 without priors."""
+        return self._estimate.log_prior
+
+    @property
     def k_params(self) -> int:
         """The number of free parameters."""
         return self._estimate.k_params

@@ -8,7 +8,7 @@ from typing import Any
 from lvmodels.diagnostics.identification.verdict import fitted_weight_scale, verdict
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit, FitOptions, Integration, Status
-from lvmodels.estimate.restricted import Restricted, is_restricted
+from lvmodels.estimate.restricted import Restricted
 from lvmodels.factor.items import kept_items
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.derived import ratio_parameters
@@ -87,7 +87,7 @@ def from_plain(plain: Plain, source: LazyDesign, model_name: str, nobs: float) -
         source=source,
         model_name=model_name,
         nobs=nobs,
-        maximum=_fit_from_plain(plain["fit"]),
+        maximum=_fit_from_plain(plain["fit"], reml=bool(plain["unrestricted"])),
         unrestricted=plain["unrestricted"] and _fit_from_plain(plain["unrestricted"]),
         unrestricted_sandwich=plain.get("unrestricted_sandwich"),
         reference=Reference(**plain["reference"]),
@@ -134,20 +134,18 @@ def _fit_to_plain(fit: Fit) -> Plain:
     return _fields(fit, _FIT) | {
         "status": fit.status.name,
         "correlation_root": fit.correlation_root,
-        "restricted": fit.term_values if is_restricted(fit.options.terms) else (),
+        "restricted": fit.term_values,  # REML's term or the log prior, which exclude each other
         "options": _fields(fit.options, _OPTIONS),
         "integration": _fields(fit.integration, _INTEGRATION),
     }
 
 
-def _fit_from_plain(plain: Plain) -> Fit:
+def _fit_from_plain(plain: Plain, reml: bool = False) -> Fit:
     return Fit(
         **{name: plain[name] for name in _FIT},
         correlation_root=plain.get("correlation_root"),
         status=Status[plain["status"]],
-        options=FitOptions(
-            **plain["options"], terms=(Restricted(),) if plain["restricted"] else ()
-        ),
+        options=FitOptions(**plain["options"], terms=(Restricted(),) if reml else ()),
         term_values=tuple(plain["restricted"]),
         integration=Integration(**plain["integration"]),
         cluster_scores=None,

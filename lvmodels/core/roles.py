@@ -25,6 +25,17 @@ def column_sizes(section: Section) -> Floats:
     return sizes
 
 
+def spans(problem: Problem) -> Floats:
+    """For each parameter, the widest range of a column that it multiplies."""
+    widest = np.zeros(len(problem.structure.parameters) + 1)
+    for section in problem.sections:
+        columns, terms = np.zeros(section.n_columns), section.terms
+        for predictor in section.predictors:
+            columns[predictor.columns] = np.ptp(predictor.design, axis=0)
+        np.maximum.at(widest, terms.parameter, columns[terms.column])
+    return widest[:-1]
+
+
 def dispersion_units(problem: Problem) -> Floats:
     """For each parameter that is a normal response's SD, the response's own SD; otherwise 0."""
     units = np.zeros(len(problem.structure.parameters) + 1)
@@ -64,6 +75,16 @@ def allows_negation(restrictions: Restrictions, negated: Bools) -> bool:
     """Whether the constraints still hold whenever these parameters change sign together."""
     rows = restrictions.matrix[:, negated].any(1)
     return not (restrictions.constants[rows].any() or restrictions.matrix[rows][:, ~negated].any())
+
+
+def rotating(structure: Structure) -> Bools:
+    """The parameters that rotation mixes, and that therefore take no constraints."""
+    mixed = np.zeros(len(structure.parameters), dtype=bool)
+    if structure.exploratory is not None and (factors := structure.exploratory.shape[1]) > 1:
+        mixed[structure.exploratory] = True
+        for link in structure.paths + structure.regressions:
+            mixed[link.parameter] |= link.target < factors
+    return mixed
 
 
 def paths_into(structure: Structure, factors: list[int]) -> Ints:

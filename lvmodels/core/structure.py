@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.priors import Priors
 from lvmodels.core.residual import ResidualCorrelation
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.families.declarations import Range
@@ -142,6 +143,7 @@ class Structure:
     correlation_root: Floats | None = None
     residual: ResidualCorrelation | None = None  # without one, errors are independent
     groups: Groups | None = None
+    priors: Priors | None = None
 
     @cached_property
     def names(self) -> list[str]:

@@ -12,6 +12,7 @@ from lvmodels.core.restrictions import Contradiction, Restrictions
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.aliasing import Direction
 from lvmodels.design.parameters import ParameterTable
+from lvmodels.design.priors import with_priors
 from lvmodels.spec.constraints import Equality, equality_matrix, parse_constraints
 from lvmodels.spec.spec import Spec
 from lvmodels.text import listing
@@ -70,7 +71,7 @@ def restrict(
     structure = replace(structure, restrictions=restrictions)
     reasons = _reasons(automatic + rows, restrictions)
     _check_ranges(structure, layout, tuple(reason.text for reason in reasons))
-    return structure, reasons
+    return with_priors(spec, structure), reasons
 
 
 def parse_equalities(

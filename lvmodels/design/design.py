@@ -35,6 +35,7 @@ from lvmodels.design.constraints import Reason, restrict
 from lvmodels.design.crossing import check_crossed
 from lvmodels.design.groups import by_group, check_groups
 from lvmodels.design.latent_variables import find_cautions
+from lvmodels.design.priors import check_keys
 from lvmodels.design.recipe import Recipe
 from lvmodels.design.residuals import check_errors
 from lvmodels.design.sections import SectionBuilder
@@ -117,6 +118,7 @@ class Design:
         for formula in parsed.formulas():
             refuse_idle_powers(formula)
         design = cls._from_recipe(spec, dataset, *Recipe.learn(parsed, dataset))
+        check_keys(spec, design.problem.structure, design.reasons)
         warn_of_codes(design.responses, dataset)
         if spec.scaled_unasked:
             warn_of_discarded(parsed, dataset, design.used, design.groupings)

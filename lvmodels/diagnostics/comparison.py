@@ -104,7 +104,7 @@ def compare_lr_test(estimate: Estimate, restricted: Any) -> tuple[float, float, 
     Raises
     ------
     ValueError
-        For fits to different data, and for models that are plainly not nested.
+        For fits to different data or with priors, and for models that are plainly not nested.
 
     Warns
     -----
@@ -124,6 +124,8 @@ def compare_lr_test(estimate: Estimate, restricted: Any) -> tuple[float, float, 
     (2, True)
     """
     _, smaller = check_same_data({"this model": estimate, "restricted": restricted}, recoded=True)
+    for one in estimate, smaller:
+        one.refuse_priors("A likelihood-ratio test")
     if not estimate.request.scales_tests:
         estimate.refuse_sampling_weights("An unscaled likelihood ratio", "a fit with a sandwich")
     ranks = identified_rank(estimate), identified_rank(smaller)

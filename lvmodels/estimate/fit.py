@@ -103,13 +103,18 @@ class Fit:
     integration: Integration
     options: FitOptions
     start_loglikes: tuple[float, ...] = ()  # the criterion reached from each start, if several
-    term_values: tuple[float, ...] = ()  # of `FitOptions.terms`
+    term_values: tuple[float, ...] = ()  # of `FitOptions.terms`, and then of any priors
     culprit: int | None = None  # the parameter that ran away, if it diverged
     correlation_root: Floats | None = None  # as in `Structure`
 
     @property
     def converged(self) -> bool:
         return self.status is Status.CONVERGED
+
+    @property
+    def vanished(self) -> list[int]:
+        """The parameters on the boundary that are zero. A prior may put an edge elsewhere."""
+        return [number for number in self.boundary if not self.values[number]]
 
     @property
     def criterion(self) -> float:

@@ -13,7 +13,7 @@ from lvmodels.core.structure import Kind
 from lvmodels.estimate.accuracy import Errors, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent, Progress
 from lvmodels.estimate.boundary import settle
-from lvmodels.estimate.criterion import Criterion
+from lvmodels.estimate.criterion import Criterion, Term
 from lvmodels.estimate.fit import (
     USUAL_STEPS,
     Fit,
@@ -26,6 +26,7 @@ from lvmodels.estimate.named_rule import finish_named
 from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.origins import printed_fit
+from lvmodels.estimate.posterior_mode import LogPrior, posterior_mode
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
 from lvmodels.estimate.stiff import sharpened
@@ -78,13 +79,31 @@ class Maximiser:
         by_cluster: bool = False,
         progress: Progress | None = None,
     ) -> None:
-        self._recentred = recentre(problem)
+        self._problem, self._recentred = problem, recentre(problem)
         self._prepared = prepare(self._recentred.problem)
         self._integrators = Integrators(self._prepared.problem, remember=True)
         self._rule, self._wanted = self._integrators.starting(options.integration, options.points)
         self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
 
     def climb(self, options: FitOptions, start: Floats | None = None) -> Maximum:
+        """The problem's priors count, unless the options already have their term."""
+        if any(isinstance(term, LogPrior) for term in options.terms):
+            return self._search(options, start)
+
+        def search(
+            terms: tuple[Term, ...] = (),
+            start: Floats | None = start,
+            starts: int | None = options.starts,
+        ) -> tuple[Fit, Maximum]:
+            found = self._search(
+                replace(options, terms=options.terms + terms, starts=starts), start
+            )
+            return found.fit, found
+
+        fit, found = posterior_mode(self._problem, search)
+        return found._replace(fit=fit)
+
+    def _search(self, options: FitOptions, start: Floats | None) -> Maximum:
         prepared, inner = self._prepared, None if start is None else self._recentred.inner(start)
         search = Search(prepared, options, self._rule, inner, self._rng, self._progress)
         best = search.before_fit()

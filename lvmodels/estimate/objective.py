@@ -9,6 +9,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.canonical import favoured
 from lvmodels.core.coefficients import CoefficientMap, Coefficients
 from lvmodels.core.parameterisation import Parameterisation, optimiser_parameterisation
 from lvmodels.core.prepare import Prepared
@@ -261,8 +262,8 @@ def _is_finite(found: Evaluation) -> bool:
 
 
 def objective_about(prepared: Prepared, values: Floats) -> Objective:
-    """The objective to climb from these values."""
-    structure = prepared.problem.structure
+    """The objective to climb from these values, with the signs and classes that priors prefer."""
+    values, structure = favoured(prepared.original, values), prepared.problem.structure
     slopes = [one for one in structure.regressions if not structure.parameters[one[2]].intercept]
     kind = _Centred if slopes else Objective
     return kind(prepared, optimiser_parameterisation(prepared.original, values), values)

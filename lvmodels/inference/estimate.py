@@ -274,6 +274,13 @@ class Estimate:
                 f"Use {instead}."
             )
 
+    def refuse_priors(self, what: str) -> None:
+        if self.model_design.problem.structure.priors:
+            raise ValueError(
+                f"{what} needs the maximum of the likelihood, and a fit with priors is a posterior "
+                "mode. Use wald_test or profile, or fit without priors."
+            )
+
     # ---- The parameters
 
     @property
@@ -342,6 +349,11 @@ class Estimate:
     @property
     def llf_restricted(self) -> float:
         return float(self.maximum.criterion) if self.reml else np.nan
+
+    @property
+    def log_prior(self) -> float:
+        priors = self.model_design.problem.structure.priors
+        return priors.log_density(self.maximum.values) if priors else 0.0
 
     @property
     def ddf(self) -> str:

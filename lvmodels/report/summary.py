@@ -12,6 +12,8 @@ from lvmodels.core.structure import Kind
 from lvmodels.core.weights import innermost_weights
 from lvmodels.data.responses import distribution_text
 from lvmodels.design.design import Design
+from lvmodels.design.priors import free_matches
+from lvmodels.diagnostics.identification.offers import against_edges, against_running
 from lvmodels.diagnostics.identification.verdict import on_boundary
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
@@ -22,6 +24,7 @@ from lvmodels.inference.wald import wald_of_params
 from lvmodels.predict.classes import describe_classes
 from lvmodels.report.trace import run_overview
 from lvmodels.spec.options import check_choice
+from lvmodels.spec.priors import prior_text
 
 if TYPE_CHECKING:
     from lvmodels.display.frames import FrameReport
@@ -128,6 +131,8 @@ def overview(estimate: Estimate) -> Overview:
         return estimate.saved_overview
     pseudo = "pseudo-" * bool(estimate.design.spec.sampling_weights)
     title = f"{estimate.model_name}: {'restricted ' * estimate.reml}maximum {pseudo}likelihood"
+    if estimate.design.problem.structure.priors:
+        title = f"{estimate.model_name}: posterior mode"
     method = run_overview(estimate) if estimate.mcem else _integration_overview(estimate.maximum)
     whole = Overview(
         f"{title} by Monte Carlo EM" if estimate.mcem else title,
@@ -230,6 +235,8 @@ def _fit_facts(estimate: Estimate, pseudo: str) -> dict[str, str]:
     if starts := len(fit.start_loglikes):
         facts["Starts"] = f"{_times_found(fit)} of {starts} reached the best maximum"
     facts["Standard errors"] = estimate.request.description
+    if (priors := estimate.design.problem.structure.priors) and not estimate.request.by_cluster:
+        facts["Standard errors"] += " plus the priors' curvature"
     if estimate.reml and not estimate.request.by_cluster:
         adjusted = ", with Kenward and Roger's adjustment" * (estimate.ddf == "kenward-roger")
         facts["Standard errors"] = f"generalised least squares for the fixed effects{adjusted}"
@@ -238,6 +245,11 @@ def _fit_facts(estimate: Estimate, pseudo: str) -> dict[str, str]:
     if estimate.reml:
         facts["Criterion"] = f"REML, with restricted log-likelihood {estimate.llf_restricted:.3f}"
     facts[f"Log {pseudo}likelihood" if pseudo else "Log-likelihood"] = f"{estimate.llf:.3f}"
+    if priors:
+        entries = free_matches(estimate.design.spec, estimate.design.problem.structure).items()
+        plain = estimate.design.spec.priors
+        facts["Priors"] = "; ".join(f"{k} ~ {prior_text(**plain[k])}" for k, own in entries if own)
+        facts["Log prior"] = f"{estimate.log_prior:.3f}"
     facts["Free parameters"] = f"{estimate.k_params:,}"
     return facts if pseudo else facts | {"AIC": f"{estimate.aic:.3f}", "BIC": f"{estimate.bic:.3f}"}
 
@@ -277,10 +289,13 @@ def _remedy_for_failure(estimate: Estimate) -> str:
     if estimate.maximum.status is Status.DIVERGED:
         if estimate.maximum.culprit is None and estimate.findings.warnings:
             return "The note on identification gives a remedy."
+        culprit, prior = estimate.maximum.culprit, ""
+        if not (culprit is None or estimate.kept):
+            prior = against_running(estimate.model_design, [culprit])
         return (
             "Look for items that repeat each other, or clusters whose responses never differ. "
             "Leave such an item out, use fewer latent variables, or fix the parameter."
-        )
+        ) + f" A weak prior keeps it finite: {prior}." * bool(prior)
     longer = "a larger maxiter, " * (estimate.maximum.status is Status.OUT_OF_STEPS)
     return f"Try {longer}other start_params or a simpler model."
 
@@ -316,6 +331,11 @@ def _notes_on_fit(estimate: Estimate) -> Iterator[str]:
         yield (
             "The log-likelihood, AIC and BIC are those of the maximum-likelihood fit, so they "
             "compare models with any fixed effects."
+        )
+    if design.problem.structure.priors:
+        yield (
+            "The estimates are the posterior mode. The log-likelihood, AIC and BIC are taken "
+            "there, not at the maximum, and give no likelihood-ratio test."
         )
     if design.spec.sampling_weights:
         yield (
@@ -379,11 +399,17 @@ def _cuts_title(estimate: Estimate) -> str:
 def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
     structure = estimate.design.problem.structure
     if at_edge := on_boundary(estimate):
-        yield (
-            f"On the boundary: {listed(at_edge)}. The likelihood is highest at the "
-            "edge of the range, where a standard error has no meaning; profile() shows which "
-            "values the data allow."
+        peak = "The likelihood is highest at the edge of the range"
+        if structure.priors:
+            peak = "The posterior is highest at an edge, or at a prior's kink"
+        fit = estimate.maximum
+        prior = (
+            "" if estimate.kept else against_edges(estimate.model_design, fit.values, fit.boundary)
         )
+        yield (
+            f"On the boundary: {listed(at_edge)}. {peak}, where a standard error has no meaning; "
+            "profile() shows which values the data allow."
+        ) + f" A weak prior keeps estimates inside: {prior}." * bool(prior)
     lacking = [
         name for name, error in estimate.bse.items() if np.isnan(error) and name not in at_edge
     ]

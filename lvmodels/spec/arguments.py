@@ -20,6 +20,7 @@ from lvmodels.families import (
 )
 from lvmodels.spec.formula import right_side, separate_bars, sides, structural_names
 from lvmodels.spec.options import check_choice
+from lvmodels.spec.priors import read_priors
 from lvmodels.spec.residual import read_residual
 from lvmodels.spec.spec import ALL, ROWS, Latent, Spec, for_item
 from lvmodels.text import label_text, listing, quote, split, unquote
@@ -141,6 +142,7 @@ def read_arguments(given: Mapping[str, Any], wide: bool, name_of: NameOf) -> Spe
         equal=[check_choice("equal", word, *EQUAL) for word in _words(get("equal"), "equal")],
         free=_words(get("free"), "free"),
         constraints=constraint_list(get("constraints")),
+        priors=read_priors(get("priors")),
         freq_weights=_weights(get("freq_weights"), "freq_weights", name_of),
         sampling_weights=_weights(get("sampling_weights"), "sampling_weights", name_of),
         bare_weights=[name for name in _WEIGHTS if not isinstance(get(name), Mapping | None)],

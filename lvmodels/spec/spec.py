@@ -59,6 +59,7 @@ class Spec:
 
     constraints: list[str] = field(default_factory=list)
     later_constraints: list[str] = field(default_factory=list)  # added by `constrain`
+    priors: dict[str, dict[str, Any]] = field(default_factory=dict)  # as from `read_priors`
 
     freq_weights: dict[str, str] = field(default_factory=dict)
     sampling_weights: dict[str, str] = field(default_factory=dict)

@@ -29,16 +29,16 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
 from lvmodels.core.problem import Problem
 from lvmodels.core.recentring import recentre
-from lvmodels.core.roles import Roles
+from lvmodels.core.roles import Roles, rotating, spans
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.weights import weight_scale
 from lvmodels.diagnostics.identification.rank import Rank, generic_rank, may_lack_rank
 from lvmodels.diagnostics.identification.remedies import (
+    constrained,
     customary_constraints,
     customary_fit,
     falls_by,
     preferences,
-    rotating,
 )
 from lvmodels.diagnostics.identification.separation import (
     bounded_parameters,
@@ -131,7 +131,8 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     get no standard error.
     """
     # Curvature is judged with covariates centred; constraints are on the parameters as printed.
-    printed, recentred = (problem, fit), recentre(problem)
+    printed = (_with_priors_held(problem, fit), fit)
+    recentred = recentre(printed[0])
     problem, fit = recentred.problem, inner_fit(recentred, fit)
     scale = weight_scale(problem)
     information, undetermined = fit.information / scale, _undefined(problem, fit)
@@ -171,6 +172,19 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     return diagnosis, axes[:, sizes > _SAME_DIRECTION], undetermined
 
 
+def _with_priors_held(problem: Problem, fit: Fit) -> Problem:
+    """What a prior determines is no fault, so it counts as fixed. A flat one determines nothing."""
+    structure = problem.structure
+    if structure.priors is None or not fit.converged:
+        return problem
+    held = structure.priors.informative(fit.values) + [
+        number for number in fit.boundary if number in structure.priors.by_parameter
+    ]
+    free = np.isnan(structure.restrictions.fixed)
+    free[fit.vanished] &= ~structure.of_range(Range.POSITIVE)[fit.vanished]  # as without a prior
+    return constrained(problem, {number: fit.values[number] for number in held if free[number]})
+
+
 def _remedy(
     problem: Problem, fit: Fit, found: list[Flatness], rank: Rank | None
 ) -> dict[int, float]:
@@ -205,13 +219,7 @@ def _diverging_scales(problem: Problem, fit: Fit) -> list[int]:
     effects = structure.of_kind(Kind.SCALE) & np.isnan(structure.restrictions.fixed)
     if not effects.any():
         return []
-    spans = np.zeros(len(effects) + 1)
-    for section in problem.sections:
-        columns, terms = np.zeros(section.n_columns), section.terms
-        for predictor in section.predictors:
-            columns[predictor.columns] = np.ptp(predictor.design, axis=0)
-        np.maximum.at(spans, terms.parameter, columns[terms.column])
-    sizes = np.abs(fit.values) * spans[:-1] * effects
+    sizes = np.abs(fit.values) * spans(problem) * effects
     return [
         effect
         for effect in np.argsort(-sizes)[:_MOST_TRIED].tolist()
@@ -364,7 +372,7 @@ def _undefined(problem: Problem, fit: Fit) -> Bools:
     """The correlations, loadings and paths of a variable that does not vary."""
     structure = problem.structure
     undefined = np.zeros(len(fit.values), dtype=bool)
-    absent = np.array([v.sd in fit.boundary for v in structure.variables] + [False])
+    absent = np.array([v.sd in fit.vanished for v in structure.variables] + [False])
     if absent.any():
         first, second, correlations = arrow_table(structure.correlations)
         undefined[correlations] = absent[first] | absent[second]

@@ -9,7 +9,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.problem import Problem
 from lvmodels.core.restrictions import Restrictions
-from lvmodels.core.roles import Roles
+from lvmodels.core.roles import Roles, rotating
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.diagnostics.identification.rank import Rank, generic_rank
 from lvmodels.diagnostics.identification.uncertainty import choose_pivots
@@ -24,16 +24,6 @@ _LAST_RESORT = 1e-3
 _NO_MOVEMENT = 1e-3
 # Each costs about as much as the fit.
 _MOST_REFITS = 3
-
-
-def rotating(structure: Structure) -> Bools:
-    """The parameters that rotation mixes, and that therefore take no constraints."""
-    mixed = np.zeros(len(structure.parameters), dtype=bool)
-    if structure.exploratory is not None and (factors := structure.exploratory.shape[1]) > 1:
-        mixed[structure.exploratory] = True
-        for link in structure.paths + structure.regressions:
-            mixed[link.parameter] |= link.target < factors
-    return mixed
 
 
 def preferences(structure: Structure) -> Floats:

@@ -10,7 +10,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.core.parameterisation import k_params
 from lvmodels.core.problem import Problem
-from lvmodels.core.roles import dispersion_units
+from lvmodels.core.roles import dispersion_units, rotating
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design
@@ -22,7 +22,7 @@ from lvmodels.diagnostics.identification.diagnosis import (
     diagnose_fit,
     diagnose_model,
 )
-from lvmodels.diagnostics.identification.remedies import rotating
+from lvmodels.diagnostics.identification.offers import against_running
 from lvmodels.diagnostics.identification.unbounded import Degeneracy, find_degeneracies
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table
@@ -70,6 +70,8 @@ class Verdict(NamedTuple):
         moving = {number for one in diagnosis.found for number in np.flatnonzero(one.moving)}
         pivots, mixed = diagnosis.remedy, rotating(structure)
         remedy = [f"{names[p]} = {value:.5g}" for p, value in pivots.items() if not mixed[p]]
+        running = [number for one in faults for number in _running(structure, one)]
+        prior = against_running(design, running) if running else ""
         return cls(
             UNDERIDENTIFIED if rank < count else EMPIRICAL if faults or cautions else IDENTIFIED,
             rank,
@@ -77,7 +79,7 @@ class Verdict(NamedTuple):
             [names[number] for number in sorted(flat)],
             [*cautions, *(_sentence(structure, fault, rank, count) for fault in faults)],
             remedy,
-            _advice(remedy, len(remedy) < len(pivots), bool(faults and structure.mixtures)),
+            _advice(remedy, prior, len(remedy) < len(pivots), bool(faults and structure.mixtures)),
             [names[number] for number in sorted(moving - flat)],
         )
 
@@ -133,11 +135,22 @@ def _sentence(structure: Structure, fault: Flatness, rank: int, count: int) -> s
     ).strip()
 
 
-def _advice(remedy: list[str], incomplete: bool, has_classes: bool) -> str:
+def _running(structure: Structure, fault: Flatness) -> list[int]:
+    """The parameters that a prior would have to hold back. An intercept is the last resort."""
+    if fault.cause is not Cause.SEPARATION:
+        return [] if fault.cause is Cause.RANK else fault.pivots
+    moving = np.flatnonzero(fault.moving).tolist()
+    slopes = [number for number in moving if not structure.parameters[number].intercept]
+    return slopes if len(slopes) >= len(fault.pivots) else moving
+
+
+def _advice(remedy: list[str], prior: str, incomplete: bool, has_classes: bool) -> str:
     advice = []
     if remedy:
         shown = repr(remedy) if len(remedy) <= _MOST_SHOWN else "identification().remedy"
         advice.append(f"One remedy is model.constrain({shown}).")
+    if prior:
+        advice.append(f"{'Another' if remedy else 'One remedy'} is a weak prior: {prior}.")
     if incomplete:
         advice.append(
             "Exploratory loadings take no constraints: use fewer factors, or leave out the items "
@@ -259,7 +272,9 @@ def checked(design: Design, fit: Fit) -> tuple[Fit, Findings]:
 def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
     problem, none = design.problem, Diagnosis(0, [], {})
     try:
-        degeneracies = find_degeneracies(design, fit)
+        degeneracies = [
+            one for one in find_degeneracies(design, fit) if not _held(problem, fit, one)
+        ]
         if any(one.reached for one in degeneracies):
             diagnosis, flat = none, fit.information[:, :0]
             undetermined = np.isnan(problem.structure.restrictions.fixed)
@@ -292,6 +307,14 @@ def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
     notes = (*words.notes, *anchors, *_infinite_dispersions(problem, fit))
     lacking = tuple(np.flatnonzero(undetermined).tolist())
     return fit, Findings(flat, lacking, words.warnings, notes), words
+
+
+def _held(problem: Problem, fit: Fit, found: Degeneracy) -> bool:
+    """Whether priors keep these dispersions from zero."""
+    priors = problem.structure.priors
+    own = set(np.flatnonzero(found.dispersions).tolist()) - set(fit.boundary)
+    is_sound = fit.converged and found.unbounded and not found.reached
+    return bool(priors and is_sound and own & priors.by_parameter.keys())
 
 
 def _infinite_dispersions(problem: Problem, fit: Fit) -> list[str]:
