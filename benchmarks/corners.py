@@ -8,10 +8,12 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 
 import numpy as np
 import simulate
+from scipy.special import expit
 from timing import median_seconds
 
 import lvmodels as lv
@@ -62,6 +64,32 @@ def small():
     timed("influenza, 1,000 bootstrap replicates", lambda: results.bootstrap(1000, rng=0))
 
 
+def further_families():
+    """Proportions and wrapped families, on the rows of `families`."""
+    rng = np.random.default_rng(0)
+    sizes = np.full(20_000, 10)
+    data, description = simulate.mixed(40, sizes, [1.0], family="gaussian")
+    mean = expit(0.8 * data["x1"] - 0.5 * data["x2"] + rng.normal(size=len(sizes))[data["g"]])
+    share = rng.beta(8 * mean, 8 * (1 - mean)).clip(1e-9, 1 - 1e-9)
+    yield "beta", (data.assign(y=share), replace(description, family="beta"))
+    counted = replace(description, family="betabinomial", options={"trials": 10})
+    yield "betabinomial", (data.assign(y=rng.binomial(10, share)), counted)
+    yield "censored", (data, replace(description, options={"censored": (-1, None)}))
+    kept = rng.logistic(size=len(data)) > 0.5 * data["x2"] - 1
+    for family, arguments in {
+        "poisson": ["inflation", "hurdle", "truncated"],
+        "negbin": ["inflation", "hurdle", "truncated"],
+        "gamma": ["hurdle"],
+    }.items():
+        data, description = simulate.mixed(40, sizes, [1.0], family=family)
+        for argument in arguments:
+            y, value = data["y"] * kept, "x2"
+            if argument == "truncated":
+                y, value = data["y"].clip(lower=1), True
+            options = {argument: value}
+            yield f"{family}, {argument}", (data.assign(y=y), replace(description, options=options))
+
+
 def families():
     """200,000 rows with a random intercept; the ratio is to the logit fit."""
     logit = None
@@ -73,6 +101,8 @@ def families():
         made = simulate.mixed(40, np.full(20_000, 10), [1.0], family=family, link=link)
         seconds, _ = timed_fit(f"{family} {link or ''}", *made, logit)
         logit = logit or seconds
+    for label, (data, description) in further_families():
+        timed_fit(label, data, description, logit)
     offers, _ = simulate.mixed(41, np.full(5_000, 40), [1.0])
     offers["set"] = offers.index // 4
     taste = np.random.default_rng(0).normal(size=5_000)[offers["g"]]
