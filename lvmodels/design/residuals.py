@@ -90,8 +90,8 @@ def _refuse_other_families(argument: str, responses: list[Response]) -> None:
     for response in responses:
         if not response.family.normal:
             raise ValueError(
-                f"{argument}= needs every response to be Gaussian, but {response.label!r} is "
-                f"{response.family.name}. Leave it out, and model dependence with a latent "
+                f"{argument}= needs every response to be plain Gaussian, but {response.label!r} is "
+                f"{response.family}. Leave it out, and model dependence with a latent "
                 "variable that the responses share."
             )
 

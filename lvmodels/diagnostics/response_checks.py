@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _DRAWS = 500
+_WITH_ZEROS = (Support.COUNTS, Support.SUCCESSES, Support.ORDERED, Support.NOT_NEGATIVE)
 _TIED = 1e-9  # sums that differ by a smaller share are equal but for rounding
 _MOST_POINTS = 3000  # more would only blacken a panel
 # Quartiles are drawn for up to so many bins, which need so many residuals each to be steady.
@@ -49,7 +50,7 @@ def check_responses(
     -------
     DataFrame
         The columns are ``observed``, ``expected`` and ``pvalue``. The row ``zeros`` counts the
-        discrete responses that are 0 or in their lowest category, if there are such responses.
+        responses that are 0 or in their lowest category, if the model gives that a probability.
         ``dispersion`` is the mean squared Pearson residual. With several responses, rows such as
         ``zeros[y1]`` follow for each.
 
@@ -77,7 +78,7 @@ def check_responses(
         counts, squares[label] = np.concatenate(batches[label], axis=2)
         squares[label][0] /= _share_left(estimate, sections)
         sizes[label] = sum(observation_weights(problem, section).sum() for section in sections)
-        if sections[0].family.support in (Support.COUNTS, Support.SUCCESSES, Support.ORDERED):
+        if sections[0].family.support in _WITH_ZEROS:
             zeros[label] = counts
     rows = {"zeros": np.sum(list(zeros.values()), axis=0)} if zeros else {}
     rows["dispersion"] = np.sum(list(squares.values()), axis=0) / sum(sizes.values())

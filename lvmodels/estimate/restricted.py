@@ -44,7 +44,7 @@ def why_not_linear(problem: Problem) -> str:
         return "it has mass points or classes"
     for section in problem.sections:
         if not section.family.normal:
-            return f"it has a {section.family.name} response, and all must be Gaussian"
+            return f"it has a {section.family} response, and all must be plain Gaussian"
     if structure.paths or structure.regressions:
         return "it has structural terms"
     if (structure.of_kind(Kind.LOADING) & free).any():

@@ -66,6 +66,7 @@ def ratio_parameters(estimate: Estimate) -> Ints:
     structure = design.problem.structure
     gives = [response.family.link_function.gives_ratios for response in design.responses]
     own = structure.of_kind(Kind.MEMBER) | all(gives)
+    own |= [bool(one.predictor) for one in structure.parameters]  # log-odds under any link
     # In long data only the rows tell which responses a column reaches.
     for section, source in zip(design.problem.sections, design.sources, strict=True):
         if source.response >= 0 and gives[source.response]:
@@ -79,7 +80,8 @@ def residual_sds(estimate: Estimate) -> list[int]:
     return [
         number
         for number, one in enumerate(design.problem.structure.parameters)
-        if one.printed_kind is Kind.DISPERSION and design.responses[one.responses[0]].family.normal
+        if one.printed_kind is Kind.DISPERSION
+        and design.responses[one.responses[0]].family.unwrapped.normal
     ]
 
 
@@ -95,7 +97,10 @@ def k_constant(estimate: Estimate) -> int:
     parameters = estimate.design.problem.structure.parameters
     return int(
         any(
-            one.kind is Kind.FIXED and one.intercept and not one.item and one.latent_class is None
+            one.kind is Kind.FIXED
+            and one.intercept
+            and not (one.item or one.predictor)
+            and one.latent_class is None
             for one in (parameters[number] for number in estimate.parameters.estimated)
         )
     )

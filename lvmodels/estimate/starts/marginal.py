@@ -150,12 +150,13 @@ class MarginalFit:
 
         first = variance(0)
         coefficients = self.coefficients
-        if known and not (family.normal or family.multiplicative):
+        normal = family.unwrapped.normal
+        if known and not (normal or family.multiplicative):
             coefficients, known = self._moved(known[0]), {}
         if family.n_cuts:  # one factor for all rows keeps the cuts in order
             return coefficients * np.sqrt(1 + first.mean(1)[:, None] / family.attenuation)
         eta = [predictor.at(coefficients) for predictor in predictors]
-        if family.normal:
+        if normal:
             share = first * np.exp(-2 * eta[1])
             one_sigma = np.ptp(eta[1], axis=1, keepdims=True) < _SAME_SIGMA
             share = np.where(one_sigma, share.mean(1, keepdims=True), share)
@@ -252,8 +253,8 @@ class MarginalFit:
             score[:, self.active[number].columns] += self.active[number].sums(self.by_row(slope))
         for (first, second), bend in self.derivatives.second.items():
             one, other = self.active[first], self.active[second]
-            # A dispersion is nearly orthogonal to the mean, and is safest taken alone.
-            if self.family.dispersion is not None:
+            # A dispersion or a share bends either way, and is safest taken alone.
+            if self.family.dispersion is not None or self.family.optional is not None:
                 if first != second:
                     continue
                 bend = -np.abs(bend)

@@ -192,7 +192,7 @@ class TaylorExpansion:
             }
             by_eta = [rows.third_along(k, variances) for k in range(len(rows.slopes))]
             if whole:
-                by_eta = [term + rows.found.first[k] for k, term in enumerate(by_eta)]
+                by_eta = [term + rows.found.first.get(k, 0) for k, term in enumerate(by_eta)]
             for a, direction in rows.directions.items():
                 weighted = rows.weighted(by_eta[a])[:, 0]
                 pulls[number][:, where] += np.einsum("gxnu,gnu->xu", direction, weighted)
