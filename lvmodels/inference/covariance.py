@@ -10,9 +10,12 @@ from scipy import sparse
 from scipy.linalg import null_space
 
 from lvmodels.arrays import Floats, Ints
-from lvmodels.core.problem import Level
+from lvmodels.core.clusters import within_clusters
+from lvmodels.core.problem import Level, Problem
 from lvmodels.core.weights import unit_frequencies
 from lvmodels.data.columns import numbers, take, to_pandas
+from lvmodels.data.groupings import contains
+from lvmodels.data.records import Grouping
 from lvmodels.design.design import Design
 from lvmodels.display.labels import listed, unit_text
 from lvmodels.estimate.fit import Fit
@@ -34,6 +37,9 @@ class CovarianceRequest:
     sampled: Floats | None = None  # clusters in each stratum, those with no fitted row included
     population: Floats | None = None  # clusters that each stratum's were drawn from
     columns: tuple[str, ...] = ()  # of the user's frame, that name all these
+    # Where no crossed grouping contains the others, the clusters stand for the top-level units.
+    # This has the one of each unit of the last level. It serves the fit, and is not saved.
+    enclosing: Ints | None = None
 
     @classmethod
     def check(
@@ -72,12 +78,17 @@ class CovarianceRequest:
         """Whether likelihood ratios are divided by a design effect."""
         return bool(np.isfinite(self.df))
 
+    def clustered(self, problem: Problem) -> Problem:
+        """The same likelihood, with the top-level units whose scores are needed."""
+        return problem if self.enclosing is None else within_clusters(problem, self.enclosing)
+
     def estimate(self, fit: Fit, flat: Floats, top: Level) -> Floats:
         """The covariance with the ``flat`` directions held fixed."""
         bread = inverse_information(fit.information, flat)
         if not self.by_cluster:
             return bread
         assert fit.cluster_scores is not None
+        top = top if self.enclosing is None else Level(len(fit.cluster_scores))
         return bread @ self.meat(fit.cluster_scores, top) @ bread
 
     def meat(self, scores: Floats, top: Level) -> Floats:
@@ -133,7 +144,6 @@ class _Sample:
 
     def __init__(self, design: Design, cov_kwds: Mapping[str, Any]) -> None:
         self._given = {key: value for key, value in cov_kwds.items() if value is not None}
-        self._top, self._frequency = design.groupings[0], unit_frequencies(design.problem.clusters)
         self._dataset, self._used = design.dataset, design.used
         parts = [part for key in self._given for part in self._parts(key)]
         self._columns = tuple(part for part in parts if isinstance(part, str))
@@ -143,6 +153,29 @@ class _Sample:
         if self._stratified:
             self._dataset, chosen = design.dataset.whole()
             self._used = chosen[design.used]
+        self._enclosing: Ints | None = None
+        if "groups" in self._given and not design.problem.has_clusters:
+            self._top = self._around(design)
+            self._frequency = np.ones(len(self._top.labels))
+            self._enclosing = np.empty(design.problem.levels[-1].size, dtype=int)
+            self._enclosing[design.groupings[-1].units] = self._top.units
+        else:
+            self._top = design.groupings[0]
+            self._frequency = unit_frequencies(design.problem.clusters)
+
+    def _around(self, design: Design) -> Grouping:
+        """The clusters as a grouping that contains all the crossed ones."""
+        units, present = pd.factorize(self._codes("strata", "groups")[0][self._used])
+        top = Grouping(self._name("groups"), (), pd.RangeIndex(len(present)), units)
+        for grouping in design.groupings:
+            if not contains(top, grouping):
+                raise ValueError(
+                    f"The groups are crossed, and the clusters in {top.name} split the units of "
+                    f"{grouping.name or 'the choice sets'}. Each unit of every grouping must lie "
+                    "within one cluster. If no column does that, leave out cov_type, or use "
+                    "bootstrap(method='parametric')."
+                )
+        return top
 
     def request(self, cov_type: str) -> CovarianceRequest:
         given, copies = self._given, self._frequency
@@ -170,7 +203,7 @@ class _Sample:
                 "or leave them out."
             )
         design = clusters, strata, sampled, population
-        return CovarianceRequest(cov_type, units, df, *design, self._columns)
+        return CovarianceRequest(cov_type, units, df, *design, self._columns, self._enclosing)
 
     def _strata(self, clusters: Ints | None) -> tuple[Ints, Floats, Floats | None]:
         """Each cluster's stratum, and the clusters in each one's sample and population."""

@@ -252,7 +252,8 @@ def _resampler(estimate: Estimate, method: str | None, groups: Any) -> tuple[Res
         )
     kind = ("robust", None) if groups is None else ("cluster", {"groups": groups})
     request = CovarianceRequest.check(design, *kind)
-    return partial(resampled, design.problem, request.clusters), f"resampled from {request.units}"
+    problem = request.clustered(design.problem)
+    return partial(resampled, problem, request.clusters), f"resampled from {request.units}"
 
 
 def _replicate(refitter: Refitter, draw: Resampler, seed: Any) -> Replicate | str:

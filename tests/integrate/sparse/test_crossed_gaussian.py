@@ -1,5 +1,6 @@
 """The exact crossed likelihood, against dense matrices and its own differences."""
 
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import stats
 
 import lvmodels as lv
 from lvmodels.core.coefficients import coefficients_at
+from lvmodels.design import crossing
 from lvmodels.estimate.starts.values import start_values
 from lvmodels.integrate.sparse import coupling, ordering, pattern, traces
 from lvmodels.integrate.sparse.gaussian import exact_crossed
@@ -160,3 +162,54 @@ def test_one_member_with_a_share_of_one_is_an_ordinary_grouping():
         assert second.llf == pytest.approx(first.llf)
         assert dict(second.bse) == pytest.approx(dict(first.bse), rel=2e-3, nan_ok=True)
         assert second.df_denom["x"] == pytest.approx(first.df_denom["x"], rel=2e-3)
+
+
+def sites(count, subjects=8, items=5):
+    """Each site has its own subjects and items, and its own slope, which the model leaves out."""
+    rng = np.random.default_rng(3)
+    site, subject, item = np.indices((count, subjects, items)).reshape(3, -1)
+    data = pd.DataFrame({"site": site, "x": rng.normal(size=len(site))})
+    data["a"], data["b"] = site * subjects + subject, site * items + item
+    effects = rng.normal(size=count * subjects)[data.a] + rng.normal(size=count * items)[data.b]
+    return data.assign(y=rng.normal(effects + data.x * rng.normal(size=count)[site]))
+
+
+def test_clusters_outside_the_model_give_the_sandwich_of_their_own_likelihoods():
+    data = sites(7).sample(frac=0.9, random_state=0)
+    model = lv.GLLAMM.from_formula("y ~ x + (1 | a) + (1 | b)", data)
+    plain = model.fit(reml=False)
+    res = model.fit(reml=False, cov_type="cluster", cov_kwds={"groups": "site"})
+    names = ["Intercept", "x", "sd[a:Intercept]", "sd[b:Intercept]", "sigma"]
+
+    def of_site(own, values):
+        a, b = (np.equal.outer(*[own[k].to_numpy()] * 2) for k in "ab")
+        cov = np.tensordot(values[2:] ** 2, [a, b, np.eye(len(own))], 1)
+        return stats.multivariate_normal(values[0] + values[1] * own.x, cov).logpdf(own.y)
+
+    point = plain.params[names].to_numpy()
+    scores = [differences(partial(of_site, own), point) for _, own in data.groupby("site")]
+    half = np.array(scores) @ plain.cov_params().loc[names, names].to_numpy()
+    assert res.bse[names].to_numpy() == pytest.approx(np.sqrt((half**2).sum(0) * 7 / 6), rel=1e-3)
+    assert res.df_denom["x"] == 6
+    resampled = res.bootstrap(4, groups="site", rng=0)
+    assert "7 clusters of site" in str(resampled.summary())
+    with pytest.raises(ValueError, match="crossed.*split the units of b"):
+        model.fit(cov_type="cluster", cov_kwds={"groups": "a"})
+
+
+def test_nested_groupings_and_unconnected_parts_do_not_count_against_the_limit(monkeypatch):
+    monkeypatch.setattr(crossing, "MAX_CROSSED_EFFECTS", 150)
+    data = sites(40).assign(rater=lambda d: d.index % 3)
+    res = lv.GLLAMM.from_formula("y ~ 1 + (1 | a) + (1 | b)", data).fit()
+    # A balanced design's REML estimates are those of the analysis of variance, but for the mean.
+    cells = data.y.to_numpy().reshape(40, 8, 5)
+    left = cells - cells.mean(1, keepdims=True)
+    left -= left.mean(2, keepdims=True)
+    assert res.params["sigma"] == pytest.approx(np.sqrt((left**2).sum() / (40 * 7 * 4)), rel=1e-3)
+    lv.GLLAMM.from_formula(
+        "y ~ 1 + (1 | a) + (1 | room) + (1 | rater)", data.assign(room=data.a // 2)
+    )
+    with pytest.raises(ValueError, match="connects 203, in 'rater', 'b'"):
+        lv.GLLAMM.from_formula("y ~ 1 + (1 | a) + (1 | b) + (1 | rater)", data)
+    with pytest.raises(ValueError, match="5 unconnected parts"):
+        lv.GLLAMM.from_formula("y ~ 1 + (1 | a) + (1 | b)", sites(5, 141, 140))
