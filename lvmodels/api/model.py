@@ -126,13 +126,13 @@ class LatentModel(SpecifiedModel):
         options = FitOptions(integration, points, starts, maxiter)
         with progress_bar(disp, "Fitting") as advance, threads(n_jobs):
             maximiser = Maximiser(
-                design.problem,
+                request.clustered(design.problem),
                 options,
                 rng=check_rng(rng),
                 by_cluster=request.by_cluster,
                 progress=lambda loglike, rule: advance(f"log-likelihood {loglike:.3f}, {rule}"),
             )
-            (fit, objective, point), ml = (
+            (fit, objective, point, _), ml = (
                 maximiser.restricted(options, start)
                 if reml
                 else (maximiser.climb(options, start), None)
@@ -364,7 +364,7 @@ class LatentModel(SpecifiedModel):
         findings, name = with_absorbed(self._design, fit, findings), type(self).__name__
         estimate = Estimate.of(self._design, name, fit, request, findings, ddf, changes)
         if request.by_cluster and (ml := fields.get("unrestricted")):
-            top = self._design.problem.clusters
+            top = self._design.problem.levels[0]
             fields["unrestricted_sandwich"] = request.estimate(ml, findings.flat, top)
         estimate = replace(estimate, **fields)
         for message in shortfalls(estimate):

@@ -166,6 +166,22 @@ def copy_clusters(
     return CopiedProblem(copied, units, observations)
 
 
+def within_clusters(problem: Problem, cluster: Ints) -> Problem:
+    """A crossed problem under a new top level, given the cluster of each unit of its last level."""
+    levels, innermost = [Level(int(cluster.max()) + 1)], np.arange(len(cluster))
+    for number, level in enumerate(problem.levels):
+        parents = {k + 1: holders for k, holders in level.parents.items()}
+        if not parents:
+            parents[0] = np.zeros(level.size, dtype=int)
+            for unit, _ in problem.members(innermost, number):
+                parents[0][unit] = cluster
+        members = {k + 1: own for k, own in level.members.items()}
+        levels.append(replace(level, parents=parents, members=members))
+    variables = tuple(own._replace(level=own.level + 1) for own in problem.structure.variables)
+    sections = tuple(replace(section, level=section.level + 1) for section in problem.sections)
+    return Problem(replace(problem.structure, variables=variables), tuple(levels), sections)
+
+
 def keep_innermost(problem: Problem, kept: Bools) -> Problem:
     """A crossed problem with some units of its last level, and only the units that those have."""
     last, chosen = len(problem.levels) - 1, np.flatnonzero(kept)

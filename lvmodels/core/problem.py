@@ -202,7 +202,8 @@ class Problem:
             raise ValueError(
                 "This needs independent clusters, and the model has none: its groups are crossed, "
                 "and no grouping contains all the others. If one does, such as a site, add it to "
-                "the model, as in (1 | site). Otherwise use bootstrap(), which then simulates."
+                "the model, as in (1 | site), or name it: in cov_kwds with cov_type='cluster', or "
+                "in bootstrap(groups=). Otherwise use bootstrap(), which then simulates."
             )
         return self.levels[0]
 

@@ -34,7 +34,7 @@ def first_point(criterion: Criterion, rule: Integrator, x: Floats) -> tuple[Inte
 
 
 class Ascent:
-    """A climb from ``x``, by default the objective's origin.
+    """A climb from ``x``, by default the objective's origin. It may be evaluated already.
 
     ``rule`` is the one it has reached, and ``criterion`` includes any barrier that is still up.
     """
@@ -45,7 +45,7 @@ class Ascent:
         rule: Integrator,
         most_steps: int,
         progress: Progress | None = None,
-        x: Floats | None = None,
+        x: Floats | Point | None = None,
         steps: int = 0,
     ) -> None:
         self.objective = criterion.objective
@@ -53,7 +53,7 @@ class Ascent:
         self._most_steps, self._progress, self._barrier = most_steps, progress, 0.0
         self.status = Status.OUT_OF_STEPS
         x = np.zeros(self.objective.parameterisation.size) if x is None else x
-        self.rule, point = first_point(criterion, rule, x)
+        self.rule, point = (rule, x) if isinstance(x, Point) else first_point(criterion, rule, x)
         negligible = NEGLIGIBLE_IF_SMOOTH if rule.exact else NEGLIGIBLE
         self.climber = Climber(point, negligible, steps=steps)
 

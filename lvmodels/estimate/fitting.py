@@ -53,6 +53,7 @@ class Maximum(NamedTuple):
     fit: Fit
     objective: Objective
     point: Point
+    seen: Point | None = None  # the last that the climb evaluated, if another can go on from it
 
 
 def maximise(
@@ -124,7 +125,8 @@ class Maximiser:
         if in_doubt or start is not None or options.maxiter is not None:
             reml = self.climb(restricted, start)
         else:
-            reml = self._finish(restricted, ml.objective, ml.point.x)
+            seen = ml.seen and Criterion(ml.objective, restricted.terms[-1:]).add_terms(ml.seen)
+            reml = self._finish(restricted, ml.objective, seen or ml.point.x)
         if in_doubt or start is not None:
             again = self._finish(ml.fit.options, reml.objective, reml.point.x)
             if again.fit.loglike > ml.fit.loglike + NEGLIGIBLE:
@@ -132,7 +134,7 @@ class Maximiser:
         return reml, ml.fit
 
     def _finish(
-        self, options: FitOptions, objective: Objective, x: Floats | None, steps: int = 0
+        self, options: FitOptions, objective: Objective, x: Floats | Point | None, steps: int = 0
     ) -> Maximum:
         criterion = Criterion(objective, options.terms)
         ascent = Ascent(criterion, self._rule, options.most_steps, self._progress, x, steps)
@@ -158,9 +160,9 @@ class Maximiser:
         )
         if is_restricted(options.terms):
             fit = replace(fit, information=restricted_information(objective, fit.information))
-        return Maximum(
-            printed_fit(self._recentred, replace(fit, culprit=culprit)), objective, point
-        )
+        fit = printed_fit(self._recentred, replace(fit, culprit=culprit))
+        is_plain = rule.exact and ascent.criterion is criterion
+        return Maximum(fit, objective, point, ascent.point if is_plain else None)
 
 
 def refit(

@@ -6,7 +6,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.estimate.accuracy import NO_ERRORS, UNKNOWN_ERRORS, Errors, compare, promised
-from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent
+from lvmodels.estimate.ascent import NEGLIGIBLE, ROUGH, Ascent
 from lvmodels.estimate.expansion import finish_expansion
 from lvmodels.estimate.fit import Status
 from lvmodels.estimate.newton import Goal
@@ -30,6 +30,8 @@ _STEEPEST, _DEAREST = 120.0, 50
 # A step this short, which moves no one row's predictor by more than the next, changes no standard
 # error by 0.5%. Its gain is known well enough if it is under the last, for each cluster.
 _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
+# Steps by an approximate Hessian come so near that one exact Hessian is usually the last.
+_BEFORE_EXACT = Goal(0.02, _SHORT_STEP)
 
 
 def finish_accurately(ascent: Ascent) -> Errors:
@@ -64,7 +66,7 @@ def finish_accurately(ascent: Ascent) -> Errors:
 
 def _skip_ahead(ascent: Ascent) -> None:
     """Come near on the first rule, then go straight to the one that a sample suggests."""
-    ascent.approach()
+    ascent.approach(_BEFORE_EXACT if ascent.rule.exact else ROUGH)
     if ascent.rule.exact and ascent.point.rule is not ascent.rule:  # its steps were rough
         ascent.restart(ascent.rule, ascent.onward if ascent.steps_left else ascent.point.x)
     if ascent.rule.exact or ascent.status is not Status.CONVERGED:
