@@ -5,6 +5,7 @@ Values on the cells are (dimensions, cells), and make a (dimensions * units, blo
 """
 
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,10 @@ from lvmodels.parallel import map_blocks
 _DENSE_FILL, _FEW_CELLS = 0.08, 20_000
 # Rows of the dense block in one thread's share of a product.
 _BAND = 192
-# Pairs of cells: the least in one thread's share, and the most that are kept (50 MB).
+# Pairs of cells: the least in one thread's share, and the most that are kept (64 MB).
 _LEAST_PAIRS, _MOST_KEPT = 250_000, 4_000_000
+# Entries of the block that take as long to pass over as one pair.
+_ENTRIES_PER_PAIR = 8
 # The multiplications of a dense product, and the pairs, in a unit of `Integrator.work`.
 DENSE_RATE, _PAIR_RATE = 800, 3
 
@@ -27,10 +30,11 @@ DENSE_RATE, _PAIR_RATE = 800, 3
 class _Pairs(NamedTuple):
     """Some cells, each with the later cells of its unit, as the rows of a sparse matrix."""
 
+    rows: slice  # of the block, which hold these cells' effects and no others
     cells: Ints
     partners: Ints
     edges: Ints
-    places: Ints  # of each pair's two effects, in the flattened block
+    places: Ints  # of each pair's two effects, in those rows when flattened
 
 
 class Coupling:
@@ -59,21 +63,44 @@ class Coupling:
         """Dense or sparse."""
         shape = len(values) * self._n_units, self._size
         if not self._is_dense:
-            return sparse.csr_array((values.ravel(), *self._compressed), shape)
+            columns = np.tile(self._column.astype(np.int32), len(values))
+            edges = np.append(0, np.cumsum(np.tile(np.diff(self._edges), len(values))))
+            return sparse.csr_array((values.ravel(), columns, edges.astype(np.int32)), shape)
         matrix = np.zeros((len(values), self._n_units * self._size))
         matrix[:, self._flat] = values
         return matrix.reshape(shape)
 
-    def subtract_gram(
-        self, out: Floats, left: Any, right: Any, start: int = 0, upper: bool = False
+    def subtract_gram(self, block: Floats, left: Floats, right: Floats) -> None:
+        """Takes ``left' right`` off the block's upper triangle, and perhaps off more."""
+        if self._is_dense or self._n_pairs > _MOST_KEPT:
+            self.subtract_rows(block, left, right, 0, upper=True)
+            return
+
+        def subtract(number: int) -> None:
+            rows, cells, partners, edges, places = self._pairs(number)
+            out = block[rows].ravel()
+            for one, other in zip(left, right, strict=True):
+                pairs = sparse.csc_array(
+                    (other.take(partners), places, edges), (len(out), len(cells))
+                )
+                out -= pairs @ one[cells]
+
+        in_threads(subtract, range(len(self._shares)))
+        block.flat[:: self._size + 1] -= np.bincount(
+            self._column, (left * right).sum(0), self._size
+        )
+
+    def subtract_rows(
+        self, out: Floats, left: Floats, right: Floats, start: int, upper: bool = False
     ) -> None:
         """Takes the rows of ``left' right`` from ``start`` on off ``out``, or their upper part."""
-        left = left.T if self._is_dense else left.T.tocsr()
+        one, other = self.matrix(left).T, self.matrix(right)
+        one = one if self._is_dense else one.tocsr()
 
         def subtract(row: int) -> None:
             own, skipped = out[row : row + _BAND], row if upper else 0
-            band = left[start + row : start + row + len(own)]
-            product = band @ (right[:, skipped:] if skipped else right)
+            band = one[start + row : start + row + len(own)]
+            product = band @ (other[:, skipped:] if skipped else other)
             own[:, skipped:] -= product if self._is_dense else product.toarray()
 
         in_threads(subtract, range(0, len(out), _BAND))
@@ -86,12 +113,12 @@ class Coupling:
                 [*map_blocks(lambda t: factor.times_inverse(matrix, t), factor.tiles)]
             )
             return whole.reshape(len(values), -1).take(self._flat, axis=1)
-        inverse, columns = factor.block.ravel(), np.ascontiguousarray(values.T)
+        columns = np.ascontiguousarray(values.T)
 
         def both_ways(number: int) -> Floats:
-            cells, partners, edges, places = self._pairs(number)
+            rows, cells, partners, edges, places = self._pairs(number)
             shape = len(cells), len(columns)
-            pairs = sparse.csr_array((inverse.take(places), partners, edges), shape)
+            pairs = sparse.csr_array((factor.block[rows].take(places), partners, edges), shape)
             found = pairs.T @ columns[cells]
             found[cells] += pairs @ columns
             return found
@@ -106,29 +133,26 @@ class Coupling:
         return self._row * self._size + self._column
 
     @cached_property
-    def _compressed(self) -> tuple[Ints, Ints]:
-        dimensions = len(self.effects) // self._n_units
-        edges = np.append(0, np.cumsum(np.tile(np.diff(self._edges), dimensions)))
-        return np.tile(self._column, dimensions).astype(np.int32), edges.astype(np.int32)
-
-    @cached_property
     def _shares(self) -> list[tuple[Ints, Ints]]:
-        """Cells that read neighbouring rows of the block, and how many partners each has."""
+        """The cells in some rows of the block, and how many partners each has."""
         order = stable_order(self._column)
-        counts = self._edges[self._row[order] + 1] - order - 1
-        runs = even_parts(counts + 1, self._n_pairs // max(_LEAST_PAIRS, len(order)) + 1)
-        return [(order[run], counts[run]) for run in runs]
+        counts, columns = self._edges[self._row[order] + 1] - order - 1, self._column[order]
+        # A row's load is its pairs and a little for its length, which keeps a share's rows few.
+        load = np.bincount(columns, counts) + self._size / _ENTRIES_PER_PAIR
+        runs = even_parts(load, load.sum() // max(_LEAST_PAIRS, len(order)) + 1)
+        edges = np.unique([*columns.searchsorted([run[0] for run in runs]), len(order)])
+        return [(order[start:stop], counts[start:stop]) for start, stop in pairwise(edges)]
 
     def _pairs(self, number: int) -> _Pairs:
         if number in self._kept:
             return self._kept[number]
         cells, counts = self._shares[number]
-        edges = np.append(0, np.cumsum(counts))
+        edges, row = np.append(0, np.cumsum(counts)), self._column[cells]
         partners = np.repeat(cells + 1 - edges[:-1], counts)
         partners += np.arange(len(partners))
         places = self._column.take(partners)
-        places += np.repeat(self._column[cells] * self._size, counts)
-        pairs = _Pairs(cells, partners.astype(np.int32), edges.astype(np.int32), places)
+        places += np.repeat((row - row[0]) * self._size, counts)
+        pairs = _Pairs(slice(row[0], row[-1] + 1), cells, partners, edges, places)
         if self._n_pairs <= _MOST_KEPT:
             self._kept[number] = pairs
         return pairs

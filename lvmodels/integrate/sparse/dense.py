@@ -30,20 +30,27 @@ class Cholesky:
         self.block, self.tiles = block, tiles
         self._corners: list[Floats] = []  # the tiles on the diagonal of L
         self._inverses: list[Floats] = []  # of those
+        self._fill_corner(tiles[0])
         for number, tile in enumerate(tiles):
-            before = block[tile, : tile.start]
-            corner, failed = lapack.dpotrf((block[tile, tile] - before @ before.T).T, lower=True)
-            if failed:
-                raise np.linalg.LinAlgError("The matrix is not positive definite.")
-            self._corners.append(corner)
-            self._inverses.append(lapack.dtrtri(corner, lower=True)[0])
-            in_threads(partial(self._fill_factor, tile), tiles[number + 1 :])
+            in_threads(
+                partial(self._fill_factor, tile, self._inverses[number]), tiles[number + 1 :]
+            )
         self.diagonal = np.concatenate([corner.diagonal() for corner in self._corners])
 
-    def _fill_factor(self, tile: slice, below: slice) -> None:
+    def _fill_corner(self, tile: slice) -> None:
+        before = self.block[tile, : tile.start]
+        corner, failed = lapack.dpotrf((self.block[tile, tile] - before @ before.T).T, lower=True)
+        if failed:
+            raise np.linalg.LinAlgError("The matrix is not positive definite.")
+        self._corners.append(corner)
+        self._inverses.append(lapack.dtrtri(corner, lower=True)[0])
+
+    def _fill_factor(self, tile: slice, inverse: Floats, below: slice) -> None:
         block, done = self.block, slice(tile.start)
         left = block[tile, below] - block[tile, done] @ block[below, done].T
-        np.matmul(left.T, self._inverses[-1].T, out=block[below, tile])
+        np.matmul(left.T, inverse.T, out=block[below, tile])
+        if below.start == tile.stop:  # while other threads finish the column
+            self._fill_corner(below)
 
     def forward(self, right: Floats) -> None:
         """Multiplies (size, columns) by ``inv(L)``, in place."""
@@ -58,22 +65,28 @@ class Cholesky:
             right[: tile.start] -= (own.T @ self.block[tile, : tile.start]).T
 
     def invert(self) -> None:
-        """Puts the inverse ``C`` in the tiles on and above the diagonal, from the last row up."""
-        for number, tile in reversed(list(enumerate(self.tiles))):
-            inverse, later = self._inverses[number], self.tiles[number + 1 :]
-            regression = -inverse.T @ self.block[tile.stop :, tile].T
-            parts = map_blocks(partial(self._fill_inverse, tile, regression), later)
-            self.block[tile, tile] = sum(parts, inverse.T @ inverse)
+        """Puts the inverse ``C = U U'`` in the tiles on and above the diagonal, by way of ``U``."""
+        numbers = range(len(self.tiles))
+        in_threads(self._fill_root, numbers)
+        # A row of tiles reads only those from its own on, so in this order it can be overwritten.
+        for tile, row in zip(self.tiles, map_blocks(self._inverse_row, numbers), strict=True):
+            self.block[tile, tile.start :] = row
 
-    def _fill_inverse(self, tile: slice, regression: Floats, other: slice) -> Floats:
-        """Returns this tile's term of the one on the diagonal."""
-        self.block[tile, other] = found = self.times_inverse(regression, other)
-        return found @ regression[:, other.start - tile.stop : other.stop - tile.stop].T
+    def _fill_root(self, number: int) -> None:
+        """A row of tiles of ``U = inv(L')``."""
+        block, tile = self.block, self.tiles[number]
+        block[tile, tile] = self._inverses[number].T
+        for later, inverse in [*zip(self.tiles, self._inverses, strict=True)][number + 1 :]:
+            done = slice(tile.start, later.start)
+            np.matmul(block[tile, done] @ block[later, done].T, -inverse.T, out=block[tile, later])
+
+    def _inverse_row(self, number: int) -> Floats:
+        block, tile, tiles = self.block, self.tiles[number], self.tiles[number:]
+        return np.hstack([block[tile, k.start :] @ block[k, k.start :].T for k in tiles])
 
     def times_inverse(self, left: Floats, tile: slice) -> Floats:
-        """``left @ C[:, tile]`` once inverted. A narrow ``left`` meets the last rows of ``C``."""
-        block, skipped = self.block, len(self.block) - left.shape[1]
-        found = left[:, : tile.stop - skipped] @ block[skipped : tile.stop, tile]
-        if tile.stop < len(block):
-            found += left[:, tile.stop - skipped :] @ block[tile, tile.stop :].T
+        """``left @ C[:, tile]``, once inverted."""
+        found = left[:, : tile.stop] @ self.block[: tile.stop, tile]
+        if tile.stop < len(self.block):
+            found += left[:, tile.stop :] @ self.block[tile, tile.stop :].T
         return found

@@ -68,40 +68,57 @@ class _Observations:
         self.target = np.where(of_sigma[self.column], _LOG_SIGMA, place - 1)
         self.varying = np.flatnonzero(self.target != _MEAN)
 
-    def at(self, coefficients: Floats) -> tuple[Floats, Floats, Floats]:
-        """The slopes, ``log(sigma)`` and the residuals."""
+    def _combined(self, coefficients: Floats, targets: slice) -> Floats:
         matrix = np.zeros((self.dimensions + 2, len(self.columns)))
         matrix[self.target, self.column] = coefficients
-        found = matrix @ self.columns
-        found[_LOG_SIGMA:] += self._offsets
-        return found[:_LOG_SIGMA], found[_LOG_SIGMA], -found[_MEAN]
+        return matrix[targets] @ self.columns
+
+    def at(self, coefficients: Floats) -> tuple[Floats, Floats]:
+        """``log(sigma)`` and the residuals."""
+        log_sigma, mean = self._combined(coefficients, slice(_LOG_SIGMA, None)) + self._offsets
+        return log_sigma, -mean
+
+    def slopes_and_weights(self, coefficients: Floats) -> tuple[Floats, Floats]:
+        found = self._combined(coefficients, slice(_MEAN))
+        log_sigma = found[self.dimensions] + self._offsets[_LOG_SIGMA]
+        return found[: self.dimensions], self.frequency * np.exp(-2 * log_sigma)
 
     def mixings(self, coefficients: Floats) -> Floats | None:
         """For each varying coefficient, its change in the slopes as a mixture of the slopes.
 
         That needs one sigma, and as many dimensions as columns at each level: lme4's terms.
         """
+        if self._mixing_plan is None:
+            return None
+        of_sigma, row, place, columns = self._mixing_plan
+        matrix, found = np.eye(self.dimensions), of_sigma.copy()
+        own = np.flatnonzero(self.target[self.varying] >= 0)
+        matrix[columns] = 0
+        matrix[row, place] = coefficients[self.varying[own]]
+        try:
+            found[own, :, place] = np.linalg.inv(matrix).T[row]
+        except np.linalg.LinAlgError:
+            return None
+        return found
+
+    @cached_property
+    def _mixing_plan(self) -> tuple[Floats, Ints, Ints, Ints] | None:
+        """Sigma's mixings; and the slopes' coefficients in a square matrix, with the rows used."""
         target, column = self.target[self.varying], self.column[self.varying]
         found = np.zeros((len(target), self.dimensions, self.dimensions))
+        used, row = np.unique(target[target >= 0]), np.zeros(len(target), dtype=int)
         for number in np.flatnonzero(target == _LOG_SIGMA):
             if np.ptp(constant := self.columns[column[number]]):
                 return None
-            used = np.unique(target[target >= 0])
             found[number, used, used] = -constant[0]
         for level in np.unique(self._levels):
-            own = np.flatnonzero(np.isin(target, np.flatnonzero(self._levels == level)))
-            columns, row = np.unique(column[own], return_inverse=True)
-            dimensions, place = np.unique(target[own], return_inverse=True)
-            matrix = np.zeros((len(columns), len(dimensions)))
-            matrix[row, place] = coefficients[self.varying[own]]
-            try:
-                found[own[:, None], dimensions, target[own, None]] = np.linalg.inv(matrix).T[row]
-            except np.linalg.LinAlgError:
+            dimensions = used[self._levels[used] == level]
+            own = np.isin(target, dimensions)
+            columns, number = np.unique(column[own], return_inverse=True)
+            if len(columns) != len(dimensions):
                 return None
-        return found
-
-    def weights(self, log_sigma: Floats) -> Floats:
-        return self.frequency * np.exp(-2 * log_sigma)
+            row[own] = dimensions[number]
+        return found, row[target >= 0], target[target >= 0], used
 
     def each(self, coefficients: Ints) -> list[tuple[Floats, int]]:
         """The column of each, and what it acts on."""
@@ -133,8 +150,8 @@ class _Covariance:
         """``a' inv(V) b`` for each pair of these (count, rows) vectors."""
         system = self.system
         weighted = vectors * system.weights
-        sums = system.transposed @ weighted.T
-        return weighted @ vectors.T - sums.T @ system.solve(sums)
+        sums = system.whiten(system.transposed @ weighted.T)
+        return weighted @ vectors.T - sums.T @ sums
 
     def pulls(self, solution: _Solution, coefficients: list[tuple[Floats, int]]) -> Floats:
         """(coefficients, rows): minus the derivative of ``W e`` at fixed ``u``, over ``W``."""
@@ -162,36 +179,37 @@ class _Covariance:
         """That of ``F``."""
         system, pulls = self.system, self.pulls(solution, coefficients)
         weighted = pulls * system.weights
-        mixed = system.transposed @ weighted.T - self.sums(solution, coefficients)
+        mixed = system.whiten(system.transposed @ weighted.T - self.sums(solution, coefficients))
         hessian = weighted @ pulls.T
         sigmas = np.flatnonzero([target == _LOG_SIGMA for _, target in coefficients])
         hessian[sigmas[:, None], sigmas] /= 2
-        return hessian - mixed.T @ system.solve(mixed)
+        return hessian - mixed.T @ mixed
+
+    @cached_property
+    def _mixed_traces(self) -> tuple[Floats, Floats] | None:
+        mixings = self.rows.mixings(self._coefficients)
+        return None if mixings is None else trace_mixings(self.system, mixings)
 
     @cached_property
     def logdet_hessian(self) -> Floats:
         """That of ``log(det(H))``. A change in sigma acts as one in all of a row's slopes."""
         system, targets = self.system, self.rows.target[self.rows.varying]
-        mixings = self.rows.mixings(self._coefficients)
-        if mixings is not None and (traces := trace_mixings(system, mixings)):
+        if traces := self._mixed_traces:
             with_sigma = np.minimum.outer(targets, targets) == _LOG_SIGMA
             return np.where(with_sigma, 4, 2) * traces[0] - traces[1]
         changes = [
             {target: column} if target >= 0 else dict(enumerate(-column * system.slopes))
             for column, target in self.varying
         ]
-        hessian, columns = -trace_products(system, changes), self.rows.column[self.rows.varying]
-        for a in np.unique(targets):
-            left = self.rows.columns[columns[targets == a]] * system.weights
-            for b in np.unique(targets):
-                if min(a, b) >= 0:
-                    covariance = 2 * system.row_covariance[a, b]
-                else:
-                    covariance = 4 * (
-                        system.variance if a == b else -system.with_predictor[max(a, b)]
-                    )
-                right = self.rows.columns[columns[targets == b]] * covariance
-                hessian[np.ix_(targets == a, targets == b)] += left @ right.T
+        hessian, of_sigma = -trace_products(system, changes), -4 * system.with_predictor
+        columns = self.rows.columns[self.rows.column[self.rows.varying]]
+        for target in set(targets.tolist()):
+            if target >= 0:
+                own = [*2 * system.row_covariance[target], of_sigma[target]]
+            else:
+                own = [*of_sigma, 4 * system.variance]
+            right = np.array(own)[np.maximum(targets, -1)] * columns
+            hessian[targets == target] += (columns[targets == target] * system.weights) @ right.T
         return hessian
 
     def expected_information(self) -> Floats:
@@ -202,6 +220,8 @@ class _Covariance:
             for j, (other, same) in enumerate(self.varying[: i + 1]):
                 if target == same == _LOG_SIGMA:
                     found[i, j] += 2 * (column * other) @ spare
+                elif target == same and self._mixed_traces:
+                    found[i, j] += self._mixed_traces[0][i, j]
                 elif target == same:
                     selector = system.pattern.selectors[target]
                     sides = (selector.multiply(own[:, None]).tocsr() for own in (column, other))
@@ -216,7 +236,9 @@ class CrossedGaussian(LinearMixed):
     def __init__(self, problem: Problem) -> None:
         self.problem, self._rows = problem, _Observations(problem)
         self._pattern = Pattern(problem, self._rows.units)
-        self._last: dict[bytes, _Covariance] = {}  # REML asks again at the same point
+        # REML asks again at the same point. Copies for steps share these.
+        self._last: dict[bytes, _Covariance] = {}
+        self._informations: dict[bytes, FixedInformation] = {}
 
     @cached_property
     def work(self) -> float:
@@ -238,9 +260,10 @@ class CrossedGaussian(LinearMixed):
         rows = self._rows
         parts: Floats = np.empty(0)
         try:
-            covariance, log_sigma, residuals = self._at(coefficients)
+            covariance = self._at(coefficients)
         except np.linalg.LinAlgError:
             return Evaluation(np.nan, parts)
+        log_sigma, residuals = rows.at(coefficients)
         system, solution = covariance.system, covariance.solve(residuals)
         weighted = system.weights * solution.errors
         by_row = rows.frequency * (2 * log_sigma + np.log(2 * np.pi)) + weighted * solution.errors
@@ -285,20 +308,22 @@ class CrossedGaussian(LinearMixed):
                 hessian[own, own] += slope / (coefficients[own] @ coefficients[own])
         return hessian
 
-    def _at(self, coefficients: Floats) -> tuple[_Covariance, Floats, Floats]:
-        slopes, log_sigma, residuals = self._rows.at(coefficients)
+    def _at(self, coefficients: Floats) -> _Covariance:
         key = coefficients[self._rows.varying].tobytes()
         if (covariance := self._last.get(key)) is None:
-            self._last.clear()
-            system = System(self._pattern, slopes, self._rows.weights(log_sigma))
+            self._last.clear()  # before the next dense block is made
+            self._informations.clear()
+            system = System(self._pattern, *self._rows.slopes_and_weights(coefficients))
             covariance = self._last[key] = _Covariance(self._rows, system, coefficients.copy())
-        return covariance, log_sigma, residuals
+        return covariance
 
     def fixed_information(self, coefficients: Floats, effects: Floats) -> FixedInformation:
-        rows = self._rows
+        rows, covariance = self._rows, self._at(coefficients)
         means = np.flatnonzero(rows.target == _MEAN)
-        design = effects[means].T @ rows.columns[rows.column[means]]
-        return _CrossedInformation(self._at(coefficients)[0], design)
+        if (key := effects[means].tobytes()) not in self._informations:
+            design = effects[means].T @ rows.columns[rows.column[means]]
+            self._informations[key] = _CrossedInformation(covariance, design)
+        return self._informations[key]
 
 
 class _CrossedInformation(FixedInformation):
@@ -347,7 +372,6 @@ class _CrossedInformation(FixedInformation):
 
 class CrossedGaussianPosterior(SitePosterior):
     def sites(self) -> tuple[Floats, Floats, Floats]:
-        rows = _Observations(self.problem)
-        slopes, log_sigma, residuals = rows.at(coefficients_at(self.problem, self.values))
-        weights = rows.weights(log_sigma)
-        return slopes, weights, weights * residuals
+        rows, coefficients = _Observations(self.problem), coefficients_at(self.problem, self.values)
+        slopes, weights = rows.slopes_and_weights(coefficients)
+        return slopes, weights, weights * rows.at(coefficients)[1]

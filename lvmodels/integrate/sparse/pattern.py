@@ -22,7 +22,7 @@ from lvmodels.integrate.sparse.coupling import DENSE_RATE, Coupling
 from lvmodels.integrate.sparse.ordering import Ordering
 
 # The side of a dense block's tiles: enough of them for threads, and large enough for BLAS.
-_TILES, _TILE_SIDES = 8, (128, 256)
+_TILES, _TILE_SIDES = 12, (96, 256)
 
 
 class Slot(NamedTuple):

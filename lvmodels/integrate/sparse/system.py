@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.integrate.sparse.coupling import Coupling
 from lvmodels.integrate.sparse.dense import Cholesky
 from lvmodels.integrate.sparse.pattern import Pattern
@@ -38,17 +38,12 @@ class System:
         self.stages = Stages(pattern, matrix)
         self._stored = np.zeros(pattern.n_stored)
         self._stored[pattern.stored] = matrix[pattern.rest]
-        #: For each block: its factor, and its couplings with their ``l`` as a matrix.
-        self.factors: list[Cholesky] = []
-        self.regressions: list[list[tuple[Coupling, Any]]] = []
+        self.factors: list[Cholesky] = []  # of each block
         for number, block in enumerate(pattern.blocks):
             dense = self._stored[block.storage].reshape(block.size, block.size)
             dense.flat[:: block.size + 1] += 1
-            ratios = self.on_cells(self.stages.factor, number)
-            self.regressions.append([(coupling, coupling.matrix(x)) for coupling, x in ratios])
-            halves = self.on_cells(matrix, number)
-            for (coupling, half), (_, right) in zip(halves, self.regressions[-1], strict=True):
-                coupling.subtract_gram(dense, coupling.matrix(2 * half), right, upper=True)
+            for coupling, half, ratios in self.on_cells(number, matrix, self.stages.factor):
+                coupling.subtract_gram(dense, 2 * half, ratios)
             self.factors.append(Cholesky(dense, block.tiles))
         pivots = [self.stages.pivots, *(factor.diagonal**2 for factor in self.factors)]
         #: For each effect, its part of the log-determinant.
@@ -57,12 +52,26 @@ class System:
         if not np.isfinite(self.logdet):
             raise np.linalg.LinAlgError("The precision of the effects is not finite.")
 
-    def on_cells(self, matrix: Floats, block: int) -> Iterator[tuple[Coupling, Floats]]:
-        """A block's couplings, each with a view of the matrix on its (..., stages, cells)."""
+    def on_cells(
+        self, block: int, one: Floats, other: Floats
+    ) -> Iterator[tuple[Coupling, Floats, Floats]]:
+        """A block's couplings, each with views of two matrices on its (..., stages, cells)."""
         for tier in self.pattern.tiers:
-            shape = *matrix.shape[:-1], len(tier.stages), len(tier.cell_unit)
-            coupling = tier.couplings[block]
-            yield coupling, matrix[..., tier.cells].reshape(shape)[..., coupling.cells]
+            coupling, shape = tier.couplings[block], (len(tier.stages), len(tier.cell_unit))
+            left, right = (x[..., tier.cells].reshape(*x.shape[:-1], *shape) for x in (one, other))
+            yield coupling, left[..., coupling.cells], right[..., coupling.cells]
+
+    @cached_property
+    def _regressions(self) -> list[list[tuple[Ints, Any]]]:
+        """For each block, its couplings' effects, and their ``l`` as a matrix."""
+        factor = self.stages.factor
+        return [
+            [
+                (one.effects, one.matrix(own))
+                for one, own, _ in self.on_cells(number, factor, factor)
+            ]
+            for number in range(len(self.factors))
+        ]
 
     @cached_property
     def matrix(self) -> sparse.csr_array:
@@ -87,8 +96,8 @@ class System:
         self.stages.forward(found)
         for number, block in enumerate(self.pattern.blocks if found.size else ()):
             rest = found[block.effects]
-            for coupling, regression in self.regressions[number]:
-                rest -= regression.T @ found[coupling.effects]
+            for effects, regression in self._regressions[number]:
+                rest -= regression.T @ found[effects]
             self.factors[number].forward(rest)
         found[: self.pattern.n_first] /= self._roots
         return found.reshape(right.shape)
@@ -100,8 +109,8 @@ class System:
         for number, block in enumerate(self.pattern.blocks if found.size else ()):
             rest = found[block.effects]
             self.factors[number].backward(rest)
-            for coupling, regression in self.regressions[number]:
-                found[coupling.effects] -= regression @ rest
+            for effects, regression in self._regressions[number]:
+                found[effects] -= regression @ rest
         self.stages.backward(found)
         return found.reshape(normals.shape)
 
@@ -131,8 +140,7 @@ class System:
         """The matrix's cells times the blocks, once those are `inverses`; zero off the cells."""
         found = np.zeros(matrix.shape)
         for number, factor in enumerate(self.factors):
-            both = zip(self.on_cells(matrix, number), self.on_cells(found, number), strict=True)
-            for (coupling, values), (_, out) in both:
+            for coupling, values, out in self.on_cells(number, matrix, found):
                 if values.size:
                     stacked = values.reshape(-1, values.shape[-1])
                     out[:] = coupling.times_inverse(stacked, factor).reshape(out.shape)

@@ -124,27 +124,26 @@ class _BlockTraces:
     def _rows(self, tiles: list[slice]) -> list[tuple[slice, Floats]]:
         """Each of these tiles, with its (changes, rows, block) of ``S``."""
         start, stop, system = tiles[0].start, tiles[-1].stop, self._system
-        rows, is_whole = (
-            np.zeros((len(self._matrices), stop - start, self._size)),
-            stop - start == self._size,
-        )
-        halves = system.on_cells(self._matrices, self._number)
-        for (coupling, values), (_, ratios) in zip(
-            halves, system.regressions[self._number], strict=True
-        ):
-            for out, own in zip(rows, values, strict=True):
-                if own.any():
-                    half = coupling.matrix(own)
-                    coupling.subtract_gram(out, half, ratios, start)
-                    if not is_whole:
-                        coupling.subtract_gram(out, ratios, half, start)
+        rows = np.zeros((len(self._matrices), stop - start, self._size))
+        is_whole, factor = stop - start == self._size, system.stages.factor
+        for coupling, halves, ratios in system.on_cells(self._number, self._matrices, factor):
+            for out, half in zip(rows, halves, strict=True):
+                used = half.any(axis=1)  # a change seldom reaches the stages before its own
+                left, right = (
+                    np.vstack([half[used], ratios[used]]),
+                    np.vstack([ratios[used], half[used]]),
+                )
+                if is_whole:
+                    coupling.subtract_gram(out, left, right)
+                else:
+                    coupling.subtract_rows(out, left, right, start)
 
-        def add_transpose(pair: tuple[slice, slice]) -> None:
-            one, other = pair
-            both = rows[:, one, other] + rows[:, other, one].swapaxes(1, 2)
-            rows[:, one, other], rows[:, other, one] = both, both.swapaxes(1, 2)
+        def mirror(tile: slice) -> None:
+            corner = np.triu(rows[:, tile, tile])
+            rows[:, tile, tile] = corner + np.triu(corner, 1).swapaxes(1, 2)
+            rows[:, tile.stop :, tile] = rows[:, tile, tile.stop :].swapaxes(1, 2)
 
-        in_threads(add_transpose, [*combinations_with_replacement(tiles, 2)] * is_whole)
+        in_threads(mirror, tiles * is_whole)
         upper, lower = self._entries
         for row, column, wanted in (upper, lower, True), (lower, upper, upper != lower):
             inside = np.flatnonzero((start <= row) & (row < stop) & wanted)
