@@ -114,10 +114,10 @@ class _Observations:
         for level in np.unique(self._levels):
             dimensions = used[self._levels[used] == level]
             own = np.isin(target, dimensions)
-            columns, number = np.unique(column[own], return_inverse=True)
+            columns, place = np.unique(column[own], return_inverse=True)
             if len(columns) != len(dimensions):
                 return None
-            row[own] = dimensions[number]
+            row[own] = dimensions[place]
         return found, row[target >= 0], target[target >= 0], used
 
     def each(self, coefficients: Ints) -> list[tuple[Floats, int]]:
