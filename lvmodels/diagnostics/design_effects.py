@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import orth
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.core.weights import weight_scale
 from lvmodels.diagnostics.identification.uncertainty import unit_rows
 from lvmodels.diagnostics.identification.verdict import identified_rank
 from lvmodels.inference.covariance import inverse_information
 from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.groups import by_group, parts_of
 
 # Restrictions with a smaller singular value, as a share of the largest, repeat others.
 _REDUNDANT = 1e-8
@@ -36,6 +37,12 @@ class Sandwich:
     def deviations(self, scores: Any) -> tuple[Any, Any]:
         return self._request.deviations(scores, self.top)
 
+    def placed(self, scores: Floats, clusters: Ints) -> Floats:
+        """The scores of some top-level clusters, such as a group's, with zeros for the others."""
+        every = np.zeros((self.top.size, scores.shape[1]))
+        every[clusters] = scores
+        return every
+
     def meat(self, scores: Floats) -> Floats:
         return self._request.meat(scores, self.top)
 
@@ -43,6 +50,21 @@ class Sandwich:
         """The trace of `meat`. The scores may be sparse."""
         totals, means = self.deviations(scores)
         return float((totals * totals).sum() - (means * means).sum())
+
+
+def views_with_clusters(estimate: Estimate) -> list[tuple[Estimate, Ints]]:
+    """Each group's view and its top-level clusters. A model without groups is its own view."""
+    clusters = [part.units[0] for part in parts_of(estimate)]
+    every = np.arange(estimate.design.problem.clusters.size)
+    return list(zip(by_group(estimate).values(), clusters, strict=True)) or [(estimate, every)]
+
+
+def sandwich_of(estimate: Estimate, what: str) -> Sandwich | None:
+    """That by which a fit's tests are scaled, if any. Sampling weights need one."""
+    if estimate.request.scales_tests:
+        return Sandwich(estimate)
+    estimate.refuse_sampling_weights(what, "a fit with a sandwich")
+    return None
 
 
 def summed_effects(estimate: Estimate) -> float:

@@ -9,9 +9,9 @@ import pandas as pd
 
 from lvmodels.core.problem import Level, Problem, Section
 from lvmodels.core.weights import unit_weights
-from lvmodels.design.design import Design
+from lvmodels.design.design import Design, covariate_columns
 from lvmodels.diagnostics.covariance_fit import CovarianceFit
-from lvmodels.diagnostics.design_effects import Sandwich, effect_by_difference
+from lvmodels.diagnostics.design_effects import Sandwich, effect_by_difference, sandwich_of
 from lvmodels.diagnostics.fit_indices import FitTest, root_mean_square, tests_report, upper_tail
 from lvmodels.diagnostics.identification.verdict import identified_rank
 from lvmodels.diagnostics.observations import Observations
@@ -39,7 +39,8 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
 
     For categorical responses that gives each pattern its own probability. A pattern is a
     top-level cluster's responses, counted within strata of equal covariates, trials and
-    answered items. For Gaussian items in wide data it has free regressions and covariances.
+    answered items. For Gaussian items in wide data it has free regressions and covariances,
+    in each group and at each level.
 
     Under a sandwich covariance, as with sampling weights, each statistic is divided by its mean
     design effect: Yuan and Bentler's for Gaussian items, and Rao and Scott's for patterns.
@@ -58,7 +59,7 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     Raises
     ------
     ValueError
-        For count, gamma and multilevel Gaussian responses, and for Gaussian items among others.
+        For count and gamma responses, Gaussian ones in long data, and Gaussian items among others.
 
     Examples
     --------
@@ -69,20 +70,26 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     >>> fit.df, fit.m2_df, fit.table.shape
     (7, 2, (16, 7))
     """
-    design, fit, sandwich = estimate.source.with_rows(), estimate.ml, None
-    if estimate.request.scales_tests:
+    design, fit = estimate.source.with_rows(), estimate.ml
+    sandwich = sandwich_of(estimate, "An unscaled test of fit")
+    for name in {response.column for response in design.responses} & {*covariate_columns(design)}:
+        raise ValueError(
+            f"The item {name!r} is also part of a covariate, so a saturated model would regress it "
+            "on itself. Use compare_lr_test against a larger model."
+        )
+    if all(response.family.normal for response in design.responses):
+        if reason := _why_no_covariances(design):
+            raise ValueError(reason)
+        return CovarianceFit(estimate.unrotated, identified_rank(estimate), sandwich)
+    if sandwich:
         # The statistics are those of a table of weighted counts that add up to the sample's size.
-        sandwich, (top, *inner) = Sandwich(estimate), design.problem.levels
+        top, *inner = design.problem.levels
         top = replace(top, frequency=sandwich.top.weight, sampling=None)
         design = replace(design, problem=replace(design.problem, levels=(top, *inner)))
         fit = replace(fit, loglike=fit.loglike / sandwich.weight_scale)
-    else:
-        estimate.refuse_sampling_weights("An unscaled test of fit", "a fit with a sandwich")
-    gaussian = all(response.family.normal for response in design.responses)
-    if reason := _why_no_covariances(design) if gaussian else why_no_patterns(design.problem):
+    if reason := why_no_patterns(design.problem):
         raise ValueError(reason)
-    test = CovarianceFit if gaussian else GoodnessOfFit
-    return test(design, fit, identified_rank(estimate), sandwich)
+    return GoodnessOfFit(design, fit, identified_rank(estimate), sandwich)
 
 
 def replicated_g2(estimate: Estimate) -> float:
@@ -123,10 +130,10 @@ def why_no_patterns(problem: Problem) -> str | None:
 def _why_no_covariances(design: Design) -> str | None:
     """Why a model of Gaussian responses is not nested in one multivariate normal, if it is not."""
     problem, instead = design.problem, "Use compare_lr_test against a larger model."
-    if not design.spec.wide or len(problem.levels) > 1:
+    if not design.spec.wide or not problem.nested:
         return (
-            "The test of Gaussian responses needs a FactorModel of one level, with a row for each "
-            f"subject. {instead}"
+            "The test of Gaussian responses needs a FactorModel, with a row for each subject and "
+            f"no crossed groups. {instead}"
         )
     if problem.structure.mixtures or design.spec.scale:
         cause = "scale= gives subjects different variances"
@@ -245,26 +252,36 @@ class GoodnessOfFit(FitTest):
     def residuals(self) -> pd.DataFrame:
         """Observed less implied correlations of the items' codes, among those who answered both.
 
-        An unordered item has an indicator for each category after the first.
+        An unordered item has an indicator for each category after the first. With groups, the
+        index has an outer level.
         """
-        observations, labels = self._observations, []
+        observations = self._observations
         responses = {
             item: observations.design.responses[part.response]
             for part in observations.parts
             for item in np.unique(observations.items(part))
         }
-        for item, score in self._pairs.keys:
-            label, response = observations.labels[item], responses[item]
-            if response.family.support is Support.UNORDERED:
-                label += f"[{label_text(response.categories[1 + score])}]"
-            labels.append(label)
-        return pd.DataFrame(self._pairs.residuals, labels, labels, copy=True)
+
+        def label(item: int, score: int) -> str:
+            response = responses[item]
+            if response.family.support is not Support.UNORDERED:
+                return observations.labels[item]
+            return f"{observations.labels[item]}[{label_text(response.categories[1 + score])}]"
+
+        tables = []
+        for pairs in self._pairs:
+            labels = [label(*key) for key in pairs.keys]
+            tables.append(pd.DataFrame(pairs.residuals, labels, labels, copy=True))
+        if (by := (parsed := observations.design.recipe.parsed).by) is None:
+            return tables[0]
+        return pd.concat(tables, keys=parsed.factors[by].levels, names=[parsed.spec.by])
 
     @property
     def srmr(self) -> float:
-        """The root mean square of `residuals` below the diagonal."""
-        residuals = self._pairs.residuals
-        return root_mean_square(residuals[np.tril_indices(len(residuals), -1)])
+        """The root mean square of `residuals` below the diagonal; over groups, its mean by size."""
+        below = [one.residuals[np.tril_indices(len(one.keys), -1)] for one in self._pairs]
+        sizes = [one.size for one in self._pairs]
+        return float(np.average(list(map(root_mean_square, below)), weights=sizes))
 
     @property
     def notes(self) -> list[str]:
@@ -316,16 +333,22 @@ class GoodnessOfFit(FitTest):
         return limited_information(self._observations, self._fit.values, self._rank, self._sandwich)
 
     @cached_property
-    def _pairs(self) -> "PairFit":
+    def _pairs(self) -> list["PairFit"]:
+        """Of each group."""
         from lvmodels.diagnostics.pair_fit import pair_fit
 
         weight = unit_weights(self._observations.problem, 0)
-        return pair_fit(list(self._limited.pairs), weight, self._sandwich)
+        blocks = self._limited.pairs
+        return [
+            pair_fit([block for block in blocks if block.group == group], weight, self._sandwich)
+            for group in sorted({block.group for block in blocks})
+        ]
 
     @property
     def _misfits(self) -> tuple[tuple[float, int], tuple[float, int]]:
-        pairs, misfit = self._pairs, self._limited.scaling * (self.m2 - self.m2_df)
-        return (misfit, self.m2_df), (pairs.baseline - pairs.baseline_mean, pairs.baseline_df)
+        misfit = self._limited.scaling * (self.m2 - self.m2_df)
+        baseline = sum(pairs.baseline - pairs.baseline_mean for pairs in self._pairs)
+        return (misfit, self.m2_df), (baseline, sum(pairs.baseline_df for pairs in self._pairs))
 
     @property
     def _rmsea_basis(self) -> tuple[float, int, float]:

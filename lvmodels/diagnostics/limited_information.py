@@ -6,6 +6,7 @@ Cai and Monroe (2014). A margin counts the subjects who answered its items.
 """
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -153,6 +154,7 @@ def _pair_scores(block: MarginSubjects, moments: MarginMoments) -> PairScores:
         moments.by_group[scores][:, block.group] * answered,
         np.diag(moments.covariance)[scores],
         moments.mean[products] * (products >= 0),
+        _group(block.columns[0]),
     )
 
 
@@ -258,10 +260,15 @@ def _blocks(
         if (key != key[0]).any():
             counts = np.bincount(np.unique(key, return_inverse=True)[1], weight[column.subjects])
             if counts.min() < _SEPARATE_SIZE or len(counts) > _MOST_GROUPS:
-                return [_pooled(columns, membership, weight)], True
+                by_group = groupby(sorted(columns, key=_group), _group)
+                return [_pooled(list(own), membership, weight) for _, own in by_group], True
     columns = [one for pair in zip(columns, keys, strict=True) for one in _split(*pair)]
     groups = _connected(columns, top.size)
     return [_separate([columns[k] for k in group], membership, weight) for group in groups], False
+
+
+def _group(column: _ItemColumn) -> int:
+    return column.coefficients.section.group
 
 
 def _connected(columns: list[_ItemColumn], subjects: int) -> Iterator[Ints]:

@@ -22,6 +22,7 @@ class PairScores(NamedTuple):
     expected: Floats  # (scores, subjects)
     variance: Floats  # (scores,): the model's about those expectations, summed over subjects
     products: Floats  # (scores, scores): the expected totals, for scores of different items
+    group: int  # of ``by``
 
 
 class PairFit(NamedTuple):
@@ -30,6 +31,7 @@ class PairFit(NamedTuple):
     baseline: float  # M2 if the items are independent
     baseline_df: int
     baseline_mean: float  # its expectation if they are: ``baseline_df``, times any design effect
+    size: float  # the weight of the subjects
 
 
 def pair_fit(blocks: list[PairScores], weight: Floats, sandwich: Sandwich | None) -> PairFit:
@@ -47,7 +49,8 @@ def pair_fit(blocks: list[PairScores], weight: Floats, sandwich: Sandwich | None
     residuals = np.where(keys[:, :1] == keys[:, 0], np.nan, observed - implied)
     np.fill_diagonal(residuals, 0)
     statistic, df, mean = np.sum([_independent(one, weight, sandwich) for one in blocks], axis=0)
-    return PairFit(keys, residuals, statistic, int(df), mean)
+    size = sum(float(block.answered.any(axis=0) @ weight) for block in blocks)
+    return PairFit(keys, residuals, statistic, int(df), mean, size)
 
 
 def _sums(block: PairScores, weight: Floats) -> Floats:

@@ -30,10 +30,15 @@ class NormalFit(NamedTuple):
     # The scores by subject and the observed information, in any one set of coordinates.
     derivatives: Callable[[], tuple[Floats, Floats]]
 
-    def summed_effects(self, sandwich: Sandwich) -> float:
-        """The sum of the design effects of the parameters."""
+    def summed_effects(self, sandwich: Sandwich, clusters: Ints) -> float:
+        """The sum of the design effects of the parameters, for these of the sandwich's clusters."""
         scores, information = self.derivatives()
-        return float((pinvh(information, rtol=_COLLINEAR) * sandwich.meat(scores)).sum())
+        return float(
+            (
+                pinvh(information, rtol=_COLLINEAR)
+                * sandwich.meat(sandwich.placed(scores, clusters))
+            ).sum()
+        )
 
 
 class _Gaps(NamedTuple):
@@ -44,22 +49,27 @@ class _Gaps(NamedTuple):
     pattern: Ints  # of each row
 
 
-class GaussianItems:
-    """Subjects by items, less offsets and NaN where missing, with every covariate of the model."""
+def answers_and_covariates(design: Design) -> tuple[Floats, Floats]:
+    """For each used row: its answers, less offsets and NaN where missing; and its `Design.exog`,
+    followed by its structural covariates."""
+    y = np.full((len(design.used), len(design.responses)), np.nan)
+    for section, (response, rows) in zip(design.problem.sections, design.sources, strict=True):
+        offset, row = section.predictors[0].offset, section.row
+        shift = 0 if offset is None else offset if row is None else offset[row]
+        y[np.searchsorted(design.used, rows), response] = section.y - shift
+    structural = [covariate.values[design.groupings[0].units] for covariate in design.covariates]
+    return y, np.column_stack([design.exog.to_numpy(), *structural])
 
-    def __init__(self, design: Design) -> None:
-        problem, count = design.problem, design.problem.clusters.size
-        weight = problem.clusters.weight
+
+class GaussianItems:
+    """Subjects' answers, with every covariate of the model."""
+
+    def __init__(self, design: Design, weight_scale: float) -> None:
+        count, weight = design.problem.clusters.size, design.problem.clusters.weight
         order = design.groupings[0].units
         self._row_of_subject = np.argsort(order)
-        self.weight = np.ones(count) if weight is None else weight[order]
-        y, covariates = np.full((count, len(design.responses)), np.nan), design.exog.to_numpy()
-        for section, (response, rows) in zip(problem.sections, design.sources, strict=True):
-            offset, row = section.predictors[0].offset, section.row
-            shift = 0 if offset is None else offset if row is None else offset[row]
-            y[np.searchsorted(design.used, rows), response] = section.y - shift
-        structural = [covariate.values[order] for covariate in design.covariates]
-        x = np.column_stack([covariates, *structural])
+        self.weight = np.ones(count) if weight is None else weight[order] / weight_scale
+        y, x = answers_and_covariates(design)
         x = x[:, np.ptp(x, axis=0) > 0]
         x = x - x.mean(axis=0)
         x = np.column_stack([np.ones(count), x / x.std(axis=0)])

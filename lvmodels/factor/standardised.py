@@ -73,7 +73,8 @@ def rsquared(estimate: Estimate) -> pd.Series:
     structure, total = design.problem.structure, np.einsum("lvv->v", model.covs[0])
     latent = LatentDistribution(structure, estimate.values, items.variables)
     left = np.diag(latent.disturbance_cov) / np.where(total > 0, total, np.nan)
-    targets = {link.target for link in structure.paths + structure.regressions}
+    links = structure.paths + structure.regressions
+    targets = {link.target for link in links if not structure.parameters[link.parameter].intercept}
     explained = [
         (structure.variables[variable].name, 1 - share)
         for variable, share in zip(items.variables, left, strict=True)
@@ -102,6 +103,9 @@ class Paths:
         levels = [structure.variables[variable].level for variable in place]
         levels += [items.error_level] * len(row)
         variances = list(np.diagonal(items.spreads, axis1=1, axis2=2).T)  # by level
+        for _, source, parameter in structure.regressions:
+            if structure.parameters[parameter].intercept:  # a mean, in units of the SD
+                variances[source] = np.ones(len(items.spreads))
         links = [
             (link.parameter, place[link.target], place[link.source])
             for link in structure.paths

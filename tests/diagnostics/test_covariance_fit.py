@@ -92,5 +92,5 @@ def test_refusals_give_their_reason(options, reason):
 
 
 def test_long_data_are_refused():
-    with pytest.raises(ValueError, match="FactorModel of one level"):
+    with pytest.raises(ValueError, match="needs a FactorModel"):
         lv.GLLAMM.from_formula("x1 ~ sex + (1 | age)", pupils()).fit().gof()
