@@ -80,6 +80,7 @@ def gof(estimate: Estimate) -> "GoodnessOfFit | CovarianceFit":
     if all(response.family.normal for response in design.responses):
         if reason := _why_no_covariances(design):
             raise ValueError(reason)
+        estimate.refuse_priors("The chi-square test")
         return CovarianceFit(estimate.unrotated, identified_rank(estimate), sandwich)
     if sandwich:
         # The statistics are those of a table of weighted counts that add up to the sample's size.

@@ -60,6 +60,7 @@ def modification_indices(estimate: Estimate) -> pd.DataFrame:
     from lvmodels.diagnostics.omissions import evidence_by_group
 
     estimate = estimate.unrotated
+    estimate.refuse_priors("A score test")
     sandwich = sandwich_of(estimate, "An unscaled score test")
     with threads():
         evidence = evidence_by_group(estimate)
