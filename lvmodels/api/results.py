@@ -12,7 +12,14 @@ from lvmodels import storage
 from lvmodels.api import saving
 from lvmodels.api.delegation import attribute, method, unavailable
 from lvmodels.core.structure import Kind
-from lvmodels.diagnostics import comparison, goodness, item_fit, moment_matching, response_checks
+from lvmodels.diagnostics import (
+    comparison,
+    goodness,
+    item_fit,
+    modification,
+    moment_matching,
+    response_checks,
+)
 from lvmodels.diagnostics.identification import verdict
 from lvmodels.estimate.fit import Integration
 from lvmodels.factor import item_response, plots, reliability, rotated, standardised
@@ -282,6 +289,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     identification = method(verdict.identification)
     on_boundary = attribute(verdict.on_boundary)
     gof = method(goodness.gof)
+    modification_indices = method(modification.modification_indices)
     item_fit = method(item_fit.item_fit)
     latent_moments = method(moment_matching.latent_moments)
 
