@@ -80,8 +80,9 @@ def canonical_matrix(problem: Problem, values: Floats) -> Floats:
             if shares[pair[0]] < shares[pair[1]]:
                 swap = _swap(roles, mixture, pair)
                 is_allowed = _preserves(problem.structure.restrictions, swap)
-                if is_allowed and keeps_prior(swap @ matrix @ values):
-                    matrix, shares[pair] = swap @ matrix, shares[pair[::-1]]
+                if is_allowed and keeps_prior(swap @ (matrix @ values)):
+                    moved = (swap != np.eye(len(swap))).any(axis=1)
+                    matrix[moved], shares[pair] = swap[moved] @ matrix, shares[pair[::-1]]
     return matrix
 
 

@@ -1,6 +1,6 @@
 """Trying several starts where the likelihood has many maxima."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -12,11 +12,13 @@ from lvmodels.core.clusters import sample_clusters
 from lvmodels.core.parameterisation import k_params
 from lvmodels.core.prepare import Prepared
 from lvmodels.core.structure import Kind
+from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.ascent import Ascent, Progress
+from lvmodels.estimate.class_em import class_em
 from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions, Status
 from lvmodels.estimate.newton import Goal
-from lvmodels.estimate.objective import objective_about
+from lvmodels.estimate.objective import Point, objective_about
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.starts.values import Starts, complete_start, starts_of
 from lvmodels.integrate.choice import Integrators
@@ -26,7 +28,14 @@ from lvmodels.parallel import map_jobs
 Outcome = TypeVar("Outcome")
 
 # Near enough to tell maxima apart.
-_GOAL = Goal(SAME_MAXIMUM / 100)
+_NEAR_ENOUGH = SAME_MAXIMUM / 100
+# A climb's end is in sight once a full step gains less than this; or where only values can be
+# compared, than the next.
+_IN_SIGHT, _IN_SIGHT_BY_VALUE = 2.0, 0.2
+# The gain that is then left, over the step's: 1 at an ordinary top, more as an SD heads for zero.
+_GAIN_LEFT = (0.85, 3.0)
+# A squared distance, in standard errors, that leaves no room for another maximum.
+_SAME_PLACE = 1.0
 # Under a rule that is not exact, climbs to one maximum may end this many times further apart.
 _ROUGHER = 5
 # A sample that screens the starts has at least this many of each.
@@ -35,6 +44,8 @@ _CLUSTERS, _CLUSTERS_PER_PARAMETER, _OBSERVATIONS = 1000, 30, 10_000
 _PATIENCE, _RECENT_STEPS = 20, 4
 # The usual and the most starts for classes, and the starts for each maximum of a factor model.
 _CLASS_STARTS, _FACTOR_STARTS = (20, 60), 8
+# A second maximum this near the best suggests more, so starts that cost little go on to the most.
+_CROWDED = 2.0
 # Other models get as many starts as have this much work in one pass of each, within these limits.
 _SEARCH_WORK, _MOST_STARTS = 8e6, (3, 40)
 # The `Starts.doubt` that calls for a search, by the most work in a pass: a rival factor of under
@@ -44,6 +55,13 @@ _LEAST_DOUBT = {CHEAP_WORK: 0.18, MODEST_WORK: 0.3, np.inf: 0.6}
 _FEW_UNITS = 5
 
 
+class Top(NamedTuple):
+    """A maximum under the first rule."""
+
+    value: float
+    by_cluster: Floats
+
+
 class Attempt(NamedTuple):
     start: Floats  # values
     x: Floats  # where it ended, in the coordinates about that start
@@ -51,6 +69,7 @@ class Attempt(NamedTuple):
     value: float  # of the criterion
     steps: int
     runs_away: bool  # as no rule could follow it to a maximum
+    top: Top | None = None
 
 
 class Ranking(Generic[Outcome]):
@@ -91,7 +110,10 @@ class Search:
     def starts(self) -> Iterator[Floats]:
         """The first values, and then others without end."""
         yield self.first
-        yield from self._starts.others(self.first, np.random.default_rng(self._rng))
+        rng, rule = np.random.default_rng(self._rng), self._rule
+        while em := self._climbs.em:
+            yield em.random_start(rng)
+        yield from self._starts.others(self.first, rng, near=not (rule.exact or is_cheap(rule)))
 
     def before_fit(self) -> Attempt | None:
         """The best of several starts, or None if the first is enough."""
@@ -128,6 +150,10 @@ class Search:
     def _starts(self) -> Starts:
         return starts_of(self._prepared.problem)
 
+    @cached_property
+    def _climbs(self) -> "Climbs":
+        return Climbs(self._prepared, self._options, self._rule)
+
     def _is_prone(self) -> bool:
         """Whether the design alone invites several maxima, at a size where starts are cheap."""
         problem, rule = self._prepared.problem, self._rule
@@ -158,14 +184,16 @@ class Search:
         Classes have countless maxima, so they stop once the best has been reached twice. On large
         data the starts first climb on a sample. Those that end together there go on as one.
         """
-        whole, starts = Climbs(self._prepared, self._options, self._rule), self.starts()
+        whole, starts = self._climbs, self.starts()
         sample, scale = whole.on_sample(), self._prepared.weight_scale
         ranking, reached = Ranking[Attempt](SAME_MAXIMUM / 10), list[float]()
+        known: dict[int, Attempt] = {}
 
         def note(attempt: Attempt | None) -> None:
             if attempt is None:
                 return
             reached.append(attempt.value)
+            known.setdefault(round(attempt.value / SAME_MAXIMUM), attempt)
             ranking.add(attempt, attempt.value)
             if self._progress:
                 self._progress(max(reached) * scale, f"best of {len(reached)} starts")
@@ -176,7 +204,13 @@ class Search:
         while tried < wanted:
             batch, tried = list(islice(starts, wanted - tried)), wanted
             if sample is None:
-                map_jobs(partial(whole.attempt, rival=ranking.value), batch, done=note)
+                rival = ranking.value
+                while batch:
+                    # Parts double, so that later climbs know the ends of many and can run at once.
+                    size = max(len(reached), 1)
+                    climb = partial(whole.attempt, rival=rival, known=list(known.values()))
+                    map_jobs(climb, batch[:size], done=note)
+                    del batch[:size]
             else:
                 screened = filter(None, map_jobs(sample.attempt, batch))
                 for attempt in sorted(screened, key=lambda each: -each.value):
@@ -188,10 +222,12 @@ class Search:
             # Climbs that run away all end apart, which is no sign of further maxima.
             if ranking.best and ranking.best.runs_away:
                 break
-            gaps = np.diff(np.sort(reached)) > SAME_MAXIMUM * (1 if self._rule.exact else _ROUGHER)
+            ordered = np.sort(reached)
+            gaps = np.diff(ordered) > SAME_MAXIMUM * (1 if self._rule.exact else _ROUGHER)
+            is_crowded = (gaps & (ordered[:-1] > ranking.value - _CROWDED)).any()
             if not self._prepared.problem.structure.mixtures:
                 wanted = min(each * (1 + int(gaps.sum())), most)
-            elif not len(gaps) or gaps[-1]:
+            elif not len(gaps) or gaps[-1] or (whole.em and is_crowded):
                 wanted = min(tried + each // 2, most)
         self.reached = tuple(value * scale for value in reached)
         return ranking.best
@@ -206,6 +242,7 @@ class Climbs:
         self.prepared, self._options = prepared, options
         self._integrators = Integrators(prepared.problem, remember=True)
         self._first = rule or self._fresh_rule()
+        self.em = None if options.terms or options.maxiter is not None else class_em(prepared)
 
     def on_sample(self) -> "Climbs | None":
         """The same on a sample of the clusters; None if that saves little."""
@@ -227,30 +264,64 @@ class Climbs:
         """Go on from where a sample's climb ended, or from its start if these data forbid that."""
         return self.attempt(attempt.end, rival) or self.attempt(attempt.start, rival)
 
-    def attempt(self, start: Floats, rival: float = -np.inf) -> Attempt | None:
-        """It stops short once its gains are too slow to bring it up to ``rival``."""
+    def attempt(
+        self, start: Floats, rival: float = -np.inf, known: Sequence[Attempt] = ()
+    ) -> Attempt | None:
+        """It stops short once it is too slow to reach ``rival``, or bound for a ``known`` end."""
+        highest = max([rival, *(other.value for other in known)])
+        if self.em and (found := self.em.climb(start, highest)):
+            origin = np.zeros(k_params(self.prepared.problem.structure))
+            return Attempt(found.values, origin, found.values, found.value, 0, False)
         # Other rules remember their last modes, and a start must not depend on those before it.
         rule = self._first if self._first.exact else self._fresh_rule()
         criterion = Criterion(objective_about(self.prepared, start), self._options.terms)
         ascent = Ascent(criterion, rule, self._options.most_steps)
         if ascent.point.score is None:
             return None
-        is_auto = self._options.integration == "auto"
-        # In more dimensions, a loading that runs away would lead to very dear rules.
-        is_finished = is_auto and rule.dimensions == 1 and rule.work <= FREE_WORK
+        joined: list[Attempt] = []
+
+        def joins(_: Floats, step: Floats) -> bool:
+            joined[:] = [other for other in known if self._leads_to(other, ascent.point, step)]
+            return bool(joined)
+
+        goal = Goal(_NEAR_ENOUGH, np.inf, _IN_SIGHT, joins)
         if rule.exact:
-            ascent.climb(rule, _GOAL, strayed=_lagging(ascent, rival))
-        elif is_finished:
-            finish_accurately(ascent)
+            ascent.climb(rule, goal, strayed=_lagging(ascent, rival))
         else:
-            ascent.approach(_GOAL)
-        point = ascent.point
-        # A coarse rule flatters the starts that ended where it is poor.
-        if is_auto and not is_finished and (finer := ascent.rule.finer()):
+            ascent.approach(goal)
+        if joined and ascent.status is Status.CONVERGED:
+            return joined[0]
+        point, is_auto = ascent.point, self._options.integration == "auto"
+        top = Top(point.value, point.cluster_loglike) if ascent.status is Status.CONVERGED else None
+        # In more dimensions, a loading that runs away would lead to very dear rules.
+        is_finished = is_auto and not rule.exact and rule.dimensions == 1 and rule.work <= FREE_WORK
+        if is_finished:
+            finish_accurately(ascent)
+            point = ascent.point
+        elif is_auto and (finer := ascent.rule.finer()):
+            # A coarse rule flatters the starts that ended where it is poor.
             point = criterion.at(finer.finer() or finer, point.x, 0)
         end = criterion.objective.values(point.x)
-        runs_away = is_finished and not rule.exact and ascent.status is not Status.CONVERGED
-        return Attempt(start, point.x, end, point.value, ascent.climber.steps, runs_away)
+        runs_away = is_finished and ascent.status is not Status.CONVERGED
+        return Attempt(start, point.x, end, point.value, ascent.climber.steps, runs_away, top)
+
+    def _leads_to(self, other: Attempt, point: Point, step: Floats) -> bool:
+        """Whether Newton's full step from this point heads for the top that the other reached.
+
+        Clusters' log-likelihoods do not depend on rotations, signs or labels, and their squared
+        differences add up to the squared distance in standard errors.
+        """
+        if other.top is None or point.score is None:
+            return False
+        gain, error = float(point.score @ step) / 2, abs(other.value - other.top.value)
+        least, most = (share * gain for share in _GAIN_LEFT)
+        if not least - error <= other.top.value - point.value <= most + error:
+            return False
+        weights = unit_weights(self.prepared.problem, 0) / self.prepared.weight_scale
+        if not len(weights) == len(point.cluster_loglike) == len(other.top.by_cluster):
+            return gain < _IN_SIGHT_BY_VALUE  # a closed form may pool its clusters
+        distance = weights @ (point.cluster_loglike - other.top.by_cluster) ** 2
+        return bool(distance < _SAME_PLACE + most)
 
     def _fresh_rule(self) -> Integrator:
         return self._integrators.starting(self._options.integration, self._options.points)[0]

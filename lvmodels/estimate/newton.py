@@ -115,6 +115,7 @@ class Climber:
     negligible: float
     radius: float = 1.0
     steps: int = 0
+    _no_escape: Point | None = None  # where that was last tried in vain
 
     def step(self) -> NewtonStep:
         assert self.point.score is not None and self.point.information is not None
@@ -189,6 +190,8 @@ class Climber:
 
     def _escape(self, evaluate: Callable[[Floats], Point], direction: Floats) -> bool:
         """Leave a saddle, such as a column of zeros in a Cholesky factor, if that gains."""
+        if self._no_escape is self.point:
+            return False
         longest = min(1.0, 0.5 / float(np.linalg.norm(direction)))
         for share in longest, longest / 4, longest / 16:
             if share**2 < self.negligible:
@@ -201,6 +204,7 @@ class Climber:
                 known = self.point.information if trial.information is None else trial.information
                 self.point = replace(trial, information=known)
                 return True
+        self._no_escape = self.point
         return False
 
 

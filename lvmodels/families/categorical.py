@@ -156,8 +156,10 @@ class Multinomial(Unordered):
         return as_derivatives(log_softmax(y - 1, eta, True, order, wanted(wrt, len(eta))), y.dtype)
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
-        shares = category_shares(y, weight, self.categories)
-        return np.log(shares[1:] / shares[0])
+        return self.predictors_for(category_shares(y, weight, self.categories))
+
+    def predictors_for(self, probabilities: Floats) -> Floats:
+        return np.log(probabilities[1:] / probabilities[0])
 
     def outcomes(self, trials: Floats | None = None) -> int:
         return self.categories

@@ -93,9 +93,12 @@ class Ordinal(Thresholded, Categorical):
         return as_derivatives(table, y.dtype)
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
-        cumulative = np.cumsum(category_shares(y, weight, self.categories))[:-1]
-        cuts = self.error(cumulative)
-        return np.concatenate([[0.0], cuts, [0.0] * self.scaled])
+        return self.predictors_for(category_shares(y, weight, self.categories))
+
+    def predictors_for(self, probabilities: Floats) -> Floats:
+        cuts = self.error(np.cumsum(probabilities[:-1], axis=0))
+        zero = np.zeros_like(cuts[:1])
+        return np.concatenate([zero, cuts, *[zero] * self.scaled])
 
     def outcomes(self, trials: Floats | None = None) -> int:
         return self.categories

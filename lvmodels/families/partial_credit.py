@@ -59,7 +59,10 @@ class PartialCredit(Categorical):
         return as_derivatives(table, y.dtype)
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
-        return np.append(0.0, -np.diff(np.log(category_shares(y, weight, self.categories))))
+        return self.predictors_for(category_shares(y, weight, self.categories))
+
+    def predictors_for(self, probabilities: Floats) -> Floats:
+        return np.insert(-np.diff(np.log(probabilities), axis=0), 0, 0.0, axis=0)
 
     def outcomes(self, trials: Floats | None = None) -> int:
         return self.categories

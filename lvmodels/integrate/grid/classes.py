@@ -25,6 +25,8 @@ from lvmodels.parallel import map_blocks
 _BLOCK_ENTRIES = 200_000
 # With more cells than this, tables pay only if each serves several observations.
 _FEW_CELLS = 200
+# So many entries of the tables' designs cost about as much as one density of the general rule.
+_ENTRIES_PER_DENSITY = 5
 
 
 class Normaliser(NamedTuple):
@@ -105,7 +107,9 @@ def class_sums(problem: Problem) -> "ClassSums | None":
     priors = [number for number, section in enumerate(problem.sections) if is_membership(section)]
     items = [number for number in range(len(live)) if number not in priors]
     coded = code_sections([problem.sections[n] for n in items], [live[n] for n in items], room)
-    if len(priors) != 1 or not coded or _design_entries(coded) > MOST_TABLE_ENTRIES / 100:
+    densities = observations * structure.mixtures[0].classes
+    most = np.clip(_ENTRIES_PER_DENSITY * densities, MOST_TABLE_ENTRIES / 100, MOST_TABLE_ENTRIES)
+    if len(priors) != 1 or not coded or _design_entries(coded) > most:
         return None
     return ClassSums(problem, gather_factor(coded, clusters), priors[0])
 
