@@ -338,6 +338,10 @@ class Family(Density):
         """(outcomes, ...): the probability of each category, or of each number of successes."""
         return np.exp(self._each_outcome(eta, trials, 0)[0])
 
+    def predictors_for(self, probabilities: Floats) -> Floats | None:
+        """The inverse of `probabilities` for one trial, if the family can give any at all."""
+        return None
+
     def probability_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         """(predictors, outcomes, ...): the derivatives of `probabilities`."""
         logs = self._each_outcome(eta, trials, 1)

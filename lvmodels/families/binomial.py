@@ -130,7 +130,11 @@ class Binomial(Thresholded):
         )
         half = 0.5 / len(y)
         share = (np.average(y, weights=weight) + half) / (total + 2 * half)
-        return np.array([self.link_function(share), 0.0][: self.n_predictors])
+        return self.predictors_for(np.array([1 - share, share]))
+
+    def predictors_for(self, probabilities: Floats) -> Floats:
+        location = self.link_function(probabilities[1])
+        return np.array([location, np.zeros_like(location)][: self.n_predictors])
 
     def mean(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return _count(trials) * self.link_function.inverse(self._standardised(eta))

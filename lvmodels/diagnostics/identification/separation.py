@@ -119,6 +119,8 @@ def diverging_directions(problem: Problem, values: Floats, errors: Floats, held:
         direct = np.isin(np.arange(len(linear)), terms.parameter[precise])
         linear &= ~direct | np.isin(np.arange(len(linear)), terms.parameter[~precise])
     basis = sparse.csc_array(basis[:, ~basis[~linear].any(0)])
+    if not basis.shape[1]:
+        return basis.toarray()
     rows = sparse.vstack(
         [
             bounds

@@ -39,6 +39,7 @@ class StandardErrors:
         curvatures, axes = np.linalg.eigh(self._information)
         self._root = axes / scale[:, None] / np.sqrt(np.maximum(np.abs(curvatures), _NO_CURVATURE))
         self._flat_root = self._root[:, curvatures < _NO_CURVATURE]
+        self._own_root = self.gradients @ self._root
 
     def of(self, gradients: Floats) -> Floats:
         """The standard errors of functions with these gradients."""
@@ -46,13 +47,15 @@ class StandardErrors:
 
     def in_units(self) -> Floats:
         """Each parameter's standard error, as a multiple of its unit."""
-        return self.of(self.gradients)
+        return np.linalg.norm(self._own_root, axis=1)
 
     def hold(self, parameters: Iterable[int]) -> Bools:
         """Condition on these parameters. Returns those that lose over half their variance by it."""
         before = self.in_units()
         for parameter in parameters:
-            self._root = _project_out(self._root, self.gradients[parameter] @ self._root)
+            held = self._own_root[parameter]
+            self._root = _project_out(self._root, held)
+            self._own_root = _project_out(self._own_root, held)
         return (self.in_units() < before / np.sqrt(2)) & (before > _NO_ERROR)
 
     def without_curvature(self) -> Bools:

@@ -43,8 +43,12 @@ class GroupStarts(Starts):
     def has_one_peak(self) -> bool:
         return False
 
-    def others(self, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
-        each = [own.others(best, rng) for own, best in zip(self._starts, self._best, strict=True)]
+    def others(
+        self, first: Floats, rng: np.random.Generator, near: bool = False
+    ) -> Iterator[Floats]:
+        each = [
+            own.others(best, rng, near) for own, best in zip(self._starts, self._best, strict=True)
+        ]
         return (self._joined(list(values)) for values in zip(*each, strict=True))
 
     @cached_property

@@ -143,21 +143,27 @@ class Starts:
             return False
         return [profile.in_doubt for profile in self._profiles] == [False] * len(levels)
 
-    def others(self, first: Floats, rng: np.random.Generator) -> Iterator[Floats]:
-        """Without end, and the likeliest to find another maximum first."""
+    def others(
+        self, first: Floats, rng: np.random.Generator, near: bool = False
+    ) -> Iterator[Floats]:
+        """Without end, and the likeliest to find another maximum first.
+
+        With ``near``, factors are first fitted roughly to the covariances. That spares two thirds
+        of each climb, but leads more of them back to the best.
+        """
         while self._pairs is None or self._roles.structure.mixtures:
             yield random_start(self._roles.problem, first, rng)
         for level, peaks, _ in self._profiles:
             for effect, changes in peaks:
                 yield self._varied(Variation(rng, {level: effect}), changes)
-        yield from (self._varied(variation, {}) for variation in self._variations(rng))
+        pairs = self._pairs if near and self._guess and len(self._guess.anchors) else None
+        yield from (self._varied(variation, {}, pairs) for variation in self._variations(rng))
 
     @np.errstate(all="ignore")
-    def _varied(self, variation: Variation, known: Changes) -> Floats:
+    def _varied(self, variation: Variation, known: Changes, pairs: Pairs | None = None) -> Floats:
         assert self._pairs is not None
-        # Matching the covariances would lead every guess back to the best.
         guess = Guess(self._roles, self._pairs, variation).values
-        return self._matched(guess, None, known, variation.rng)
+        return self._matched(guess, pairs, known, variation.rng)
 
     def _variations(self, rng: np.random.Generator) -> Iterator[Variation]:
         levels = [profile.level for profile in self._profiles]
