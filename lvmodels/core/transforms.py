@@ -7,7 +7,7 @@ An entry is its parameter's printed value unless a `Transform` says otherwise.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,19 @@ from lvmodels.core.structure import Mixture, Structure, arrow_table
 ONE, ZERO = -2, -1  # where the constants are
 # Stands in for an SD of zero where a direction or a ratio must survive it.
 TINY = 1e-100
+# Added to a printed probability, so that its root has derivatives at zero that keep four digits.
+LEAST_PROBABILITY = 1e-12
 # With a narrower gap between cuts, rounding would swamp the derivatives.
 _LEAST_GAP = 1e-8
 # A closed gap is opened this far, since no step leaves a stationary point.
 _OPENED_GAP = 1e-3
 # About the gap at which its hyperbola turns from a parabola into a line.
 _BEND = 0.25
+
+
+def root_odds(probabilities: Any) -> Any:
+    """Of an array or a `Jet`. A probability of 0 is then an ordinary stationary point."""
+    return probabilities**0.5 * (probabilities * -1.0 + 1) ** -0.5
 
 
 class Centring(NamedTuple):
@@ -90,6 +97,7 @@ class Transform:
     centrings: tuple[Centring, ...] = ()
     ordered_cuts: OrderedCuts | None = None
     rate: Ints | None = None  # a correlation in continuous time: held as its `log_rate`
+    odds: Ints | None = None  # probabilities: held as their `root_odds`, of either sign
 
     @cached_property
     def sds(self) -> Ints:
@@ -133,6 +141,9 @@ class Transform:
             printed = printed.replace(logs, working[logs].exp())
         if self.rate is not None:
             printed = printed.replace(self.rate, (working[self.rate].exp() * -1.0).exp())
+        if self.odds is not None:
+            odds = working[self.odds] * working[self.odds]
+            printed = printed.replace(self.odds, odds * (odds + 1) ** -1)
         for centring in self.centrings:
             printed = printed.replace(centring.locations, centring.apply(working))
         if self.ordered_cuts:
@@ -151,6 +162,8 @@ class Transform:
         working[logs], working[squares] = np.log(working[logs]), np.sqrt(working[squares])
         if self.rate is not None:
             working[self.rate] = log_rate(printed[self.rate])
+        if self.odds is not None:
+            working[self.odds] = root_odds(printed[self.odds])
         for centring in self.centrings:
             locations, direction = printed[centring.locations], centring.direction
             shift = locations[centring.pivot] / direction[centring.pivot]

@@ -20,7 +20,7 @@ from lvmodels.core.problem import Section, is_membership
 from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.observations import Observations
-from lvmodels.families import Range
+from lvmodels.families import Range, Role
 from lvmodels.inference.moments import (
     AveragePredictors,
     AverageTerms,
@@ -170,7 +170,7 @@ def _check_latent_responses(design: Design) -> None:
             "See icc() and variances instead."
         )
     for response in design.responses:
-        if response.family.error_variance() is None:
+        if response.family.error_variance() is None or response.family.places(Role.PROBABILITY):
             raise ValueError(
                 f"{response.label!r} is a {response.family} response, which is not a cut of one "
                 "latent response. Latent moments need binomial, ordinal or gaussian responses."

@@ -16,6 +16,7 @@ from scipy.special import betaln, gammaln
 from lvmodels.arrays import Floats, Ints, members_of
 from lvmodels.core.clusters import CopiedProblem, copy_clusters, fingerprints, scramble
 from lvmodels.core.problem import Level, Problem, Section, is_membership
+from lvmodels.core.truncation import only_zeros
 from lvmodels.diagnostics.design_effects import Sandwich
 
 # A table is listed up to these sizes, beyond which it is too large to read or to hold.
@@ -57,6 +58,7 @@ class Patterns:
         self.sizes: Floats = np.bincount(self.strata, weight).astype(float)
         with np.errstate(over="ignore"):
             self.cells = float(np.round(np.exp(log_cells[self.examples])).sum())
+        self.cells -= len(self.sizes) * problem.structure.truncated  # the pattern of zeros
 
     @property
     def saturated(self) -> float:
@@ -92,6 +94,8 @@ class Patterns:
         observed = np.zeros(len(every.keys))
         observed[np.searchsorted(every.keys, self.keys)] = self.observed
         order = np.argsort(every.first)
+        if self.problem.structure.truncated:
+            order = order[~only_zeros(copies.problem)[every.first[order]]]
         kept = every.first[order]
         return PatternList(
             copies.problem,

@@ -1,6 +1,7 @@
 """Whether the responses have the distribution that their family gives them."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from lvmodels.display import figures
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.parallel import threads
-from lvmodels.predict.drawn import drawn_predictors, one_draw
+from lvmodels.predict.drawn import drawn_predictors, one_draw, quantile_residuals, replicated
 from lvmodels.spec.options import check_count, check_rng
 
 if TYPE_CHECKING:
@@ -68,8 +69,9 @@ def check_responses(
     batches = defaultdict(list)
     with threads():
         for eta in drawn_predictors(problem, estimate.values, nrep or _DRAWS, rng):
+            new = replicated(problem, {n: eta[n] for n in chain(*items.values())}, rng)
             for label, numbers in items.items():
-                sums = [_sums(problem, problem.sections[n], eta[n], rng) for n in numbers]
+                sums = [_sums(problem, problem.sections[n], eta[n], new[n]) for n in numbers]
                 batches[label].append(np.sum(sums, axis=0))
 
     zeros, squares, sizes = {}, {}, {}
@@ -101,12 +103,10 @@ def _individuals(
     return individuals(design.problem).problem, items, np.random.default_rng(fresh_seed(rng))
 
 
-def _sums(
-    problem: Problem, section: Section, eta: list[Floats], rng: np.random.Generator
-) -> Floats:
+def _sums(problem: Problem, section: Section, eta: list[Floats], replicate: Floats) -> Floats:
     """(2, 2, draws): zeros and squared residuals, each of the data and of a replicate."""
     family, weights = section.family, observation_weights(problem, section)
-    both = np.broadcast_to(section.y, eta[0].shape), family.draw(eta, section.trials, rng)
+    both = np.broadcast_to(section.y, eta[0].shape), replicate
     squares = [(family.residuals("pearson", eta, y, section.trials) ** 2).mean(0) for y in both]
     return np.array([[(y == 0) @ weights for y in both], [own @ weights for own in squares]])
 
@@ -149,12 +149,12 @@ def plot_diagnostics(estimate: Estimate, *, rng: Any = None, ax: "Axes | None" =
     problem, items, rng = _individuals(estimate, rng)
     with threads():
         eta = one_draw(problem, estimate.values, rng)
-    residuals, ranks = [], []
+    residuals, ranks = (
+        quantile_residuals(problem, {n: eta[n] for n in chain(*items.values())}, rng),
+        [],
+    )
     for numbers in items.values():
-        means = []
-        for section, own in ((problem.sections[number], eta[number]) for number in numbers):
-            residuals.append(section.family.quantile_residuals(own, section.y, section.trials, rng))
-            means.append(section.family.readout("mean").at(own).ravel())
+        means = [problem.sections[n].family.readout("mean").at(eta[n]).ravel() for n in numbers]
         order = rng.permutation(sum(map(len, means)))  # which breaks ties at random
         order = order[np.argsort(np.concatenate(means)[order], kind="stable")]
         ranks.append((np.argsort(order) + 0.5) / len(order))

@@ -50,11 +50,11 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
     jacobian = objective.jacobian(fine.x)
     spread = jacobian @ whiten
     se = np.linalg.norm(spread, axis=1)
-    # An SD of zero has no standard error to get right, nor has a parameter along a flat direction.
+    # An SD or a guess of zero has no standard error to get right, nor has a flat parameter.
     is_flat = np.linalg.norm(jacobian @ axes[:, ~firm], axis=1) > _FLAT_SHARE * np.linalg.norm(
         jacobian, axis=1
     )
-    is_sd = objective.prepared.problem.structure.of_kind(Kind.SD)
+    is_sd = objective.prepared.problem.structure.of_kind(Kind.SD, Kind.PROBABILITY)
     judged = (se > 0) & ~is_flat & ~(is_sd & (objective.values(fine.x) < _ZERO_IN_SE * se))
     spread = spread[judged] / se[judged, None]
     shift = np.abs(spread @ ((fine.score - coarse.score) @ whiten)).max(initial=0)

@@ -8,7 +8,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.factor.items import Item, ItemModel, Items, items_of
 from lvmodels.factor.loadings import item_model, wald_of
-from lvmodels.families import Support
+from lvmodels.families import Role, Support
 from lvmodels.inference.estimate import Estimate
 from lvmodels.normal_rules import gauss_hermite
 from lvmodels.predict.weighted_likelihood import fisher_information
@@ -34,6 +34,7 @@ def irt_params(estimate: Estimate) -> pd.DataFrame:
     DataFrame
         A row for each item. The columns are ``discrimination``, or ``discrimination[factor]``
         with several factors, and ``difficulty``, or ``difficulty[1|2]`` and so on for cuts.
+        Items with ``guessing`` have that column too: :math:`c` in :math:`c + (1 - c) F`.
 
     Examples
     --------
@@ -73,6 +74,9 @@ def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
                 column = columns.setdefault(name, np.full_like(steepness, np.nan))
                 with np.errstate(invalid="ignore"):
                     column[:, row] = (threshold - location) / steepness[:, row]
+            for place in item.family.places(Role.PROBABILITY):
+                column = columns.setdefault("guessing", np.full_like(steepness, np.nan))
+                column[:, row] = eta[place] ** 2 / (1 + eta[place] ** 2)
             if item.family.scale is not None:
                 for name in names:
                     columns[name][:, row] *= np.exp(-eta[item.family.scale])

@@ -96,7 +96,7 @@ class Binomial(Thresholded):
         if trials is None:
             return 0.0
         y, trials = doubled(y, trials)
-        return _log_choices(y, trials) + _centre(y, trials)
+        return log_choices(y, trials) + _centre(y, trials)
 
     @np.errstate(all="ignore")
     def derivatives(
@@ -155,7 +155,7 @@ class Binomial(Thresholded):
 
     def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
         count = np.asarray(_count(trials), dtype=float)
-        return _log_choices(y, count) + _best_kernel(y, count)
+        return log_choices(y, count) + _best_kernel(y, count)
 
     def outcomes(self, trials: Floats | None = None) -> int:
         return int(np.max(_count(trials))) + 1
@@ -202,7 +202,7 @@ def _count(trials: Floats | None) -> Floats | float:
     return 1.0 if trials is None else trials
 
 
-def _log_choices(y: Floats, trials: Floats) -> Floats:
+def log_choices(y: Floats, trials: Floats) -> Floats:
     return -np.log1p(trials) - betaln(y + 1, trials - y + 1)
 
 

@@ -6,6 +6,10 @@ and ``u`` the dimensions left random; a *place* is a position in that vector. Gi
 
     E[r] = sum over c of P(c) E[r(eta) | c].
 
+If rows of zeros could not be in the data, it is taken given that the row is not one of those:
+
+    E[r | seen] = E[r] + odds(only zeros) (E[r] - r at a response of zero).
+
 Gradients are by the *entries* of the sections' matrices, of which one row of data uses few.
 """
 
@@ -32,6 +36,7 @@ from lvmodels.core.problem import (
 from lvmodels.families.readouts import Readout
 from lvmodels.inference.moments import multipliers
 from lvmodels.parallel import map_blocks
+from lvmodels.predict.population import odds_of_being_missed
 
 Result = TypeVar("Result")
 Index = Ints | slice
@@ -75,6 +80,15 @@ class LatentPart:
         """For each section, (live entries, parameters that are not fixed)."""
         jacobian = self._map.at(self.values[self._map.parameterisation.coordinates], 1).jacobian
         return self._by_section(jacobian)
+
+    @property
+    def truncated(self) -> bool:
+        """Whether averages are over the rows that would be seen."""
+        return self.problem.structure.truncated and self.random and not self.known
+
+    @cached_property
+    def missed(self) -> tuple[Floats, Floats]:
+        return odds_of_being_missed(self.problem, self.values)
 
     def matrices_at(self, values: Floats) -> list[Floats]:
         coefficients = self._map.at(values[self._map.parameterisation.coordinates], 0).value
@@ -174,7 +188,8 @@ class PriorAverage:
             for mixture in structure.mixtures
             if used[structure.dimension_levels == mixture.level].any()
         ]
-        apart = known is not None or any(each.row is not None for each in self.classes)
+        apart = known is not None or part.truncated
+        apart |= any(each.row is not None for each in self.classes)
         #: Each observation's case; None if each is its own.
         self.case = None if apart else section.row
         self._row = section.row if apart else None
@@ -188,7 +203,9 @@ class PriorAverage:
     @property
     def jacobian(self) -> Floats:
         """(entries, parameters that are not fixed), for the entries that gradients are by."""
-        return np.vstack([self._part.jacobians[number] for number in self.sections])
+        own = np.vstack([self._part.jacobians[number] for number in self.sections])
+        # The chance of being seen depends on every parameter, so those are entries too.
+        return np.vstack([own, np.eye(own.shape[1])]) if self._part.truncated else own
 
     def by_observation(self, by_case: Floats) -> Floats:
         return by_case if self.case is None else np.take(by_case, self.case, axis=-1)
@@ -212,7 +229,15 @@ class PriorAverage:
         height = _BLOCK_NUMBERS // (readout.outputs * width)
         height = min(max(height, _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
         blocks = [slice(start, start + height) for start in range(0, self.cases, height)]
-        return map_blocks(lambda own: function(own, *self._mean(readout, own, derivatives)), blocks)
+        missed = self._part.missed if self._part.truncated else None
+
+        def run(cases: slice) -> Result:
+            found = self._mean(readout, cases, derivatives)
+            if missed is not None:
+                found = _given_seen(readout, *found, *(a[self.section.unit[cases]] for a in missed))
+            return function(cases, *found)
+
+        return map_blocks(run, blocks)
 
     def means(self, readout: Readout) -> Floats:
         """(outputs, observations)."""
@@ -295,6 +320,18 @@ class PriorAverage:
                     _by_entry(section, live[classes.section], rows, by_log_odds[:, :, None])
                 )
         return value, parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+def _given_seen(
+    readout: Readout, value: Floats, gradient: Floats | None, odds: Floats, slopes: Floats
+) -> tuple[Floats, Floats | None]:
+    """``odds`` and ``slopes`` are from `odds_of_being_missed`. A predictor is left as it is."""
+    odds, slopes = (0 * odds, 0 * slopes) if readout.linear else (odds, slopes)
+    excess = value.copy()
+    excess[0] -= readout.outputs > 1  # the probability of a zero
+    if gradient is not None:
+        gradient = np.concatenate([gradient, excess[:, None] * slopes.T], axis=1) * (1 + odds)
+    return value + odds * excess, gradient
 
 
 def _by_entry(section: Section, live: Floats, rows: Index, by_eta: Floats) -> Floats:

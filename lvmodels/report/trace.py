@@ -29,6 +29,7 @@ _TITLES = {
     Kind.SD: "Latent standard deviations",
     Kind.CORR: "Latent correlations",
     Kind.DISPERSION: "Dispersion",
+    Kind.PROBABILITY: "Probabilities of a lucky guess",
     Kind.SCALE: "Effects on the log of the scale",
 }
 _COLOURS = [*(f"C{number}" for number in range(10)), "black", "navy", "darkred", "teal", "indigo"]

@@ -106,7 +106,7 @@ class Refitter:
             loose |= distance > _FAR**2 * np.maximum(old.errors, old.units)
         moved = endless | (distance > _FAR * np.minimum(old.errors, old.units))
         # The likelihood also flattens towards the edge of a range, where estimates are finite.
-        positive = problem.structure.of_kind(Kind.SD, Kind.DISPERSION)
+        positive = problem.structure.of_kind(Kind.SD, Kind.DISPERSION, Kind.PROBABILITY)
         at_edge = matrix[:, list(fit.boundary)].any(axis=1) | (
             moved & problem.structure.of_kind(Kind.CORR, Kind.ERROR_CORR, Kind.DECAY)
         )

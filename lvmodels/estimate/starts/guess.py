@@ -51,9 +51,10 @@ def _contrasts(classes: int, count: int) -> Floats:
 
 
 def plain_values(structure: Structure) -> Floats:
-    """Ones for SDs and dispersions and zeros for the rest, unless they are fixed."""
+    """Ones for SDs and dispersions, 0.2 for guesses and zeros for the rest, unless fixed."""
     fixed = structure.restrictions.fixed
-    return np.where(np.isnan(fixed), structure.of_kind(Kind.SD, Kind.DISPERSION), fixed)
+    plain = structure.of_kind(Kind.SD, Kind.DISPERSION) + 0.2 * structure.of_kind(Kind.PROBABILITY)
+    return np.where(np.isnan(fixed), plain, fixed)
 
 
 class Guess:

@@ -9,7 +9,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.linear_algebra import solve_scaled
 from lvmodels.core.problem import Predictor, Problem, Section, active_predictors, is_membership
 from lvmodels.families.base import Derivatives
-from lvmodels.families.declarations import Support
+from lvmodels.families.declarations import Role, Support
 
 # The precision of a weak prior on the predictors, which bounds them under separation.
 _PRIOR = 0.05
@@ -249,9 +249,15 @@ class MarginalFit:
 
     def _score_and_information(self) -> tuple[Floats, Floats]:
         score, information = np.zeros(self.columns.shape), _PRIOR * self._gram
+        # Only the latent variables tell a guess from an intercept, so it keeps its start.
+        held = self.family.places(Role.PROBABILITY)
         for number, slope in self.derivatives.first.items():
-            score[:, self.active[number].columns] += self.active[number].sums(self.by_row(slope))
+            if number not in held:
+                own = self.active[number]
+                score[:, own.columns] += own.sums(self.by_row(slope))
         for (first, second), bend in self.derivatives.second.items():
+            if second in held:
+                continue
             one, other = self.active[first], self.active[second]
             # A dispersion or a share bends either way, and is safest taken alone.
             if self.family.dispersion is not None or self.family.optional is not None:

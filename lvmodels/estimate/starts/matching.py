@@ -50,6 +50,7 @@ class Matcher:
             self._root[1 + own[:, None], own] = centring / np.sqrt(mixture.classes)
 
         in_mean = structure.of_kind(Kind.FIXED, Kind.CUT, Kind.DISPERSION, Kind.SCALE)
+        in_mean |= structure.of_kind(Kind.PROBABILITY)
         in_mean[[link.parameter for link in structure.regressions]] = True
         scales = np.zeros(len(structure.variables), dtype=bool)
         self._in_mean = np.append(in_mean, scales)[self.parameterisation.coordinates]

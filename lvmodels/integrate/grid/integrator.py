@@ -1,6 +1,7 @@
 """The shared grid as an integrator, and the problems that suit it."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -164,6 +165,11 @@ class SharedGrid(Integrator):
             return None
         parts = self._map_posteriors(grid_pass, JointPosterior.marginals)
         return list(map(np.hstack, zip(*parts, strict=True)))
+
+    def reweighted(self, weights: Floats) -> "SharedGrid":
+        data = copy(self.data)
+        data.clusters = data.clusters._replace(weights=weights)
+        return replace(self, data=data, approximate_hessian=False)
 
     def rough(self) -> "SharedGrid":
         """The same nodes, in single precision where that helps, with a sample's Hessian."""

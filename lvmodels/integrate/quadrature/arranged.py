@@ -1,6 +1,8 @@
 """A problem arranged for quadrature: what every rule for it shares."""
 
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -36,6 +38,16 @@ class ArrangedProblem:
         self.blocks = pack(self.tree, sizes)
         self.constants = cluster_constants(problem)
         self._rotations: dict[int, Floats] = {}
+
+    def reweighted(self, weights: Floats) -> "ArrangedProblem":
+        """The same with other weights for the clusters."""
+        other, (top, *inner) = copy(self), self.problem.levels
+        top = replace(top, frequency=weights, sampling=None)
+        other.problem, other.blocks = replace(self.problem, levels=(top, *inner)), []
+        for block in self.blocks:
+            own = replace(block.levels[0], weight=weights[block.clusters])
+            other.blocks.append(replace(block, levels=(own, *block.levels[1:])))
+        return other
 
     @cached_property
     def adaptable(self) -> bool:

@@ -228,6 +228,9 @@ class Quadrature(Integrator):
         swing = 0.0 if self._quasi_random else 0.7 * float(np.abs(changes).sum())
         return max(swing, super().likely_error(changes))
 
+    def reweighted(self, weights: Floats) -> "Quadrature":
+        return replace(self, arranged=self.arranged.reweighted(weights))
+
     def rough(self) -> "Quadrature":
         """Single precision, for the blocks that can bear it."""
         return replace(self, dtype=np.float32) if any(self.arranged.single_precision) else self

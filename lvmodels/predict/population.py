@@ -1,0 +1,101 @@
+"""The chance that a row of truncated data is seen, and the size of the population."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from lvmodels.arrays import Floats
+from lvmodels.core.problem import Level, Problem, multiply_weights
+from lvmodels.core.truncation import zero_rows
+from lvmodels.core.weights import observation_weights
+from lvmodels.estimate.likelihood import Likelihood
+from lvmodels.families import wrappers
+from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.wald import estimate_table, wald
+from lvmodels.parallel import threads
+
+# With less variance than this, in rows squared, nobody was missed.
+_CERTAIN = 1e-12
+# A class's log-odds that has run to its limit has no standard error. It lies beyond the first, and
+# doubling it changes the odds of being missed by less than the second share, so it is held there.
+_FAR_LOG_ODDS, _NO_EFFECT = 8, 1e-3
+
+
+def odds_of_being_missed(problem: Problem, values: Floats) -> tuple[Floats, Floats]:
+    """Each row's odds of having only zeros, and the gradient of minus the log of its chance of
+    being seen: (rows, parameters that are not fixed)."""
+    rows = zero_rows(problem)
+    found = Likelihood(rows.problem).at(values, 1, by_cluster=True)
+    assert found.cluster_scores is not None
+    with np.errstate(over="ignore", divide="ignore"):
+        odds = 1 / np.expm1(-found.cluster_loglike[rows.zero])
+    slopes = odds[:, None] * found.cluster_scores[rows.zero]
+    sizes = np.abs(values[np.isnan(problem.structure.restrictions.fixed)])
+    spent = (sizes > _FAR_LOG_ODDS) & (sizes * np.abs(slopes).max(0) < _NO_EFFECT * odds.max())
+    return odds, slopes * ~spent
+
+
+def population_size(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
+    """The rows that were seen and those that ``truncated=True`` hid: the sum of 1 / P(seen).
+
+    Its variance is that of the parameters plus the binomial one of who was seen (Huggins 1989).
+    The interval is log-normal in the number that were missed (Chao 1987), so it never falls below
+    the number seen. Each row counts by its weights, which are taken as known.
+
+    Returns
+    -------
+    DataFrame
+        One row, with ``estimate``, ``std err``, ``ci_lower`` and ``ci_upper``.
+    """
+    problem = estimate.fitted_design().problem
+    if not estimate.design.spec.truncated:
+        raise ValueError(
+            "population_size() counts the rows that had only zeros and so were never seen. It "
+            "needs a model with truncated=True."
+        )
+    rows = problem if problem.structure.truncated else _observations_as_rows(problem)
+    with threads():
+        odds, slopes = odds_of_being_missed(rows, estimate.values)
+    top = rows.clusters
+    weights = np.ones(top.size) if top.weight is None else top.weight
+    seen, missed = weights.sum(), np.array([weights @ odds])
+    gradient = estimate.parameters.widen((weights * (1 + odds)) @ slopes)
+    found = wald(estimate, missed, gradient[None], (0.0, np.inf))
+    variance = found.errors**2 + multiply_weights(weights, top.sampling) @ (odds * (1 + odds))
+    with np.errstate(all="ignore"):
+        log_normal = replace(found, errors=missed * np.sqrt(np.log1p(variance / missed / missed)))
+    limits = missed * np.ones((1, 2)) if variance < _CERTAIN else log_normal.intervals(alpha)
+    return estimate_table(["population size"], seen + missed, np.sqrt(variance), seen + limits)
+
+
+def _observations_as_rows(problem: Problem) -> Problem:
+    """Long data's truncated observations, each as a row of its untruncated family."""
+    if problem.structure.variables:
+        raise ValueError(
+            "population_size() needs long data without random effects, since whole clusters may "
+            f"have gone unseen, and this model has {problem.structure.variables[0].name!r}. Leave "
+            "it out, or give each individual one wide row in a FactorModel."
+        )
+    sections, weights, sampling, size = [], [], [], 0
+    plain = replace(problem, levels=tuple(replace(one, sampling=None) for one in problem.levels))
+    for section in problem.sections:
+        if isinstance(section.family, wrappers()["truncated"]):
+            weights.append(observation_weights(problem, section))
+            sampling.append(
+                weights[-1] / observation_weights(plain, replace(section, sampling=None))
+            )
+            unit, size = size + np.arange(len(section.y)), size + len(section.y)
+            sections.append(
+                replace(
+                    section,
+                    family=section.family.unwrapped,
+                    unit=unit,
+                    level=0,
+                    frequency=None,
+                    sampling=None,
+                )
+            )
+    scale = np.concatenate(sampling)
+    level = Level(size, frequency=np.concatenate(weights) / scale, sampling=scale)
+    return Problem(problem.structure, (level,), tuple(sections))
