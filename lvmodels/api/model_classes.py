@@ -109,6 +109,10 @@ _ENTRIES = {
         "A formula for the log-odds of a zero. Other counts are then truncated; other gamma\n"
         "responses are as they are.",
     ),
+    "guessing": (
+        "bool, float or dict by item",
+        "Whether binary items have a lower asymptote, as in the 3PL; a number fixes it.",
+    ),
     "truncated": ("bool", "Whether a row with only zeros could not have been in the data."),
     "censored": (
         "pair or dict by item, optional",
@@ -246,6 +250,7 @@ class GLLAMM(LatentModel):
         scale: str | None = None,
         inflation: Any = None,
         hurdle: Any = None,
+        guessing: Any = False,
         truncated: bool = False,
         censored: Any = None,
         thresholds: str | None = None,
@@ -319,6 +324,7 @@ class FactorModel(LatentModel):
         scale: str | None = None,
         inflation: Any = None,
         hurdle: Any = None,
+        guessing: Any = False,
         truncated: bool = False,
         censored: Any = None,
         thresholds: str | None = None,
@@ -393,6 +399,7 @@ class BinomialFactorModel(FactorModel):
         priors: Mapping[str, Any] | None = None,
         scale: str | None = None,
         inflation: Any = None,
+        guessing: Any = False,
         truncated: bool = False,
         mass_points: int | Mapping[Any, int] | None = None,
         membership: str | Mapping[Any, str] | None = None,
@@ -453,6 +460,7 @@ class BinomialNormalModel(LatentModel):
         priors: Mapping[str, Any] | None = None,
         scale: str | None = None,
         inflation: Any = None,
+        guessing: Any = False,
         truncated: bool = False,
         freq_weights: Any = None,
         sampling_weights: Any = None,

@@ -30,7 +30,16 @@ from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.groups import stacked
 from lvmodels.inference.reference import NORMAL
 from lvmodels.inference.wald import summary_frame, wald_of_params
-from lvmodels.predict import classes, curves, intraclass, margins, predictions, scores, terms
+from lvmodels.predict import (
+    classes,
+    curves,
+    intraclass,
+    margins,
+    population,
+    predictions,
+    scores,
+    terms,
+)
 from lvmodels.predict import marginal_means as means
 from lvmodels.report import class_plot
 from lvmodels.report import summary as summaries
@@ -250,6 +259,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     marginal_means = method(means.marginal_means)
     plot_prediction = method(curves.plot_prediction)
     icc = method(intraclass.icc)
+    population_size = method(population.population_size)
 
     # ---- Latent variables and classes
 

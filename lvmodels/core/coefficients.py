@@ -21,12 +21,14 @@ from lvmodels.core.residual import Form, log_rate
 from lvmodels.core.roles import least_dispersions
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.transforms import (
+    LEAST_PROBABILITY,
     ONE,
     ZERO,
     CovarianceBlocks,
     Transform,
     as_working,
     no_transform,
+    root_odds,
 )
 
 # With more operands than this, sparse products repay their overhead.
@@ -158,6 +160,13 @@ class CoefficientMap:
             return dispersions.log()
 
         multipliers[printed] = self._add(logarithms, len(printed), printed)
+        plain = transform.structure.of_kind(Kind.PROBABILITY)
+        plain[transform.odds if transform.odds is not None else []] = False
+
+        def roots(working: Jet) -> Jet:
+            return root_odds(working[np.flatnonzero(plain)] + LEAST_PROBABILITY)
+
+        multipliers[:-1][plain] = self._add(roots, plain.sum(), np.flatnonzero(plain))
         if ordered_cuts := transform.ordered_cuts:
             inputs = np.append(ordered_cuts.cuts, ordered_cuts.lowest)
             multipliers[ordered_cuts.cuts] = self._add(

@@ -30,6 +30,7 @@ from lvmodels.core.transforms import (
     Transform,
     as_working,
     no_transform,
+    root_odds,
 )
 from lvmodels.families.declarations import Range
 
@@ -215,7 +216,8 @@ def printed_parameterisation(structure: Structure) -> Parameterisation:
     origin, coordinates = as_working(structure, np.nan_to_num(fixed)), np.flatnonzero(moving)
     basis = np.zeros((len(origin), len(coordinates)))
     basis[coordinates, np.arange(len(coordinates))] = 1
-    positive = np.flatnonzero(structure.of_range(Range.POSITIVE) & moving)
+    from_zero = structure.of_range(Range.POSITIVE) | structure.of_kind(Kind.PROBABILITY)
+    positive = np.flatnonzero(from_zero & moving)
     return Parameterisation(no_transform(structure), origin, basis, coordinates, positive)
 
 
@@ -233,8 +235,12 @@ def optimiser_parameterisation(problem: Problem, values: Floats) -> Parameterisa
     ordered_cuts = _ordered_cuts(problem, space.unconstrained)
     decays = np.flatnonzero(structure.of_kind(Kind.DECAY) & space.unconstrained)
     rate = decays if len(decays) else None
+    probabilities = structure.of_kind(Kind.PROBABILITY)
+    roots = _take_root_odds(structure, space, probabilities)
+    odds = np.flatnonzero(roots) if roots.any() else None
+    positive |= probabilities & ~roots
     transform = Transform(
-        structure, logs, squares, cholesky, sphere, _centrings(structure), ordered_cuts, rate
+        structure, logs, squares, cholesky, sphere, _centrings(structure), ordered_cuts, rate, odds
     )
     for centring in transform.centrings:
         space.hold(centring.locations[centring.pivot], 0)
@@ -316,6 +322,15 @@ def _take_logarithms(structure: Structure, space: _Space, among: Bools) -> Bools
         space.origin[group] = np.log(space.basis[group, column])
         space.basis[group, column], logs[group] = 1, True
     return logs
+
+
+def _take_root_odds(structure: Structure, space: _Space, among: Bools) -> Bools:
+    """They are taken of the probabilities that are fixed, free, or tied only by being equal."""
+    roots = among & ~np.isnan(structure.restrictions.fixed)
+    space.origin[np.flatnonzero(roots)] = root_odds(structure.restrictions.fixed[roots])
+    for column, group in space.proportional_groups(among):
+        roots[group] = (space.basis[group, column] == 1).all()
+    return roots
 
 
 def _unbound_sds(structure: Structure, space: _Space, is_sd: Bools) -> tuple[Bools, Bools]:

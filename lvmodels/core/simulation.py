@@ -11,6 +11,7 @@ from lvmodels.core.clusters import CopiedProblem, copy_clusters
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, is_membership
 from lvmodels.core.subjects import by_section, correlate, joined
+from lvmodels.core.truncation import drawn_until_seen
 from lvmodels.core.weights import innermost_weights
 
 MOST_OBSERVATIONS = 100_000_000
@@ -37,6 +38,17 @@ class Simulator:
         self._matrices = coefficient_matrices(problem.live(), coefficients)
 
     def draw(self, rng: np.random.Generator) -> Draw:
+        if not self.problem.structure.truncated:
+            return self._draw_once(rng)
+
+        def draw(rows: Problem) -> tuple[Floats, list[Floats]]:
+            (u,), responses = Simulator(rows, self._values)._draw_once(rng)
+            return u, responses
+
+        u, responses = drawn_until_seen(self.problem, draw)
+        return Draw([u], responses)
+
+    def _draw_once(self, rng: np.random.Generator) -> Draw:
         dimensions = self._dimensions(rng)
         responses = [
             own.y if is_membership(own) else _draw(own, matrix, dimensions[own.level], rng)

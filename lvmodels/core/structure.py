@@ -30,6 +30,7 @@ class Kind(StrEnum):
     SD = "sd"
     CORR = "corr"
     DISPERSION = "dispersion"  # sigma, alpha, shape: the predictor takes its logarithm
+    PROBABILITY = "probability"  # of a guess: the predictor takes the root of its odds
     ERROR_CORR = "residual corr"
     DECAY = "serial corr"  # of errors one unit of continuous time apart
     SCALE = "scale"
@@ -44,6 +45,7 @@ _RANGES = {
     Kind.CORR: Range.CORRELATION,
     Kind.ERROR_CORR: Range.CORRELATION,
     Kind.DECAY: Range.PROPORTION,
+    Kind.PROBABILITY: Range.PROPORTION,
 }
 
 
@@ -144,6 +146,7 @@ class Structure:
     residual: ResidualCorrelation | None = None  # without one, errors are independent
     groups: Groups | None = None
     priors: Priors | None = None
+    truncated: bool = False  # a cluster with only zeros could not be in the data
 
     @cached_property
     def names(self) -> list[str]:

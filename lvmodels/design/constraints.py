@@ -1,6 +1,7 @@
 """The restrictions on a model's parameters: the user's constraints, and what sets each scale."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from lvmodels.core.structure import Kind, Structure
 from lvmodels.design.aliasing import Direction
 from lvmodels.design.parameters import ParameterTable
 from lvmodels.design.priors import with_priors
+from lvmodels.families import Role
 from lvmodels.spec.constraints import Equality, equality_matrix, parse_constraints
 from lvmodels.spec.spec import Spec
 from lvmodels.text import listing
@@ -33,7 +35,7 @@ class Reason(NamedTuple):
 class _Row(NamedTuple):
     equality: Equality
     reason: str
-    anchor: bool = False  # it sets a scale, and comes from ``identify``
+    anchor: bool = False  # it comes from an argument, such as ``identify``, and is no constraint
 
 
 def restrict(
@@ -45,7 +47,8 @@ def restrict(
         for texts in (spec.constraints, spec.later_constraints)
     )
     _refuse_rotated(first + later, structure)
-    rows = _absent_errors(structure) + _requested_anchors(layout, structure) + first
+    rows = _absent_errors(structure) + _requested_anchors(layout, structure)
+    rows += [*_given_probabilities(spec, layout), *first]
     # Scales are settled before later constraints, which then restrict this model and do not
     # merely rescale it. An automatic anchor gives way only to one that contradicts it.
     automatic = _automatic_anchors(spec, layout, structure, _solve(rows, structure))
@@ -161,6 +164,17 @@ def _absent_errors(structure: Structure) -> list[_Row]:
         for number, parameter in enumerate(structure.parameters)
         if parameter.printed is Kind.ABSENT
     ]
+
+
+def _given_probabilities(spec: Spec, layout: ParameterTable) -> Iterator[_Row]:
+    """Those that an argument fixes, as ``guessing=0.25`` does."""
+    for number, parameter in enumerate(layout.parameters):
+        if parameter.kind is Kind.PROBABILITY:
+            response = layout.responses[parameter.responses[0]]
+            predictor = response.family.predictors[response.family.places(Role.PROBABILITY)[0]]
+            if (value := spec.source(response.label, predictor)) is not True:
+                equality = Equality({number: 1.0}, value, f"{parameter.name} = {value:g}")
+                yield _Row(equality, f"{predictor.formula}={value:g}", True)
 
 
 def _requested_anchors(layout: ParameterTable, structure: Structure) -> list[_Row]:
@@ -291,6 +305,8 @@ def _check_ranges(structure: Structure, layout: ParameterTable, reasons: tuple[s
             allowed = "above zero"
         elif parameter.kind in (Kind.ERROR_CORR, Kind.DECAY) and abs(value) == 1:
             allowed = "short of a perfect correlation"
+        elif parameter.kind is Kind.PROBABILITY and value == 1:
+            allowed = "below 1"
         elif not low <= value <= high:
             allowed = f"between {low:g} and {high:g}" if np.isfinite(high) else "zero or more"
         if allowed:

@@ -39,6 +39,7 @@ from lvmodels.design.priors import check_keys
 from lvmodels.design.recipe import Recipe
 from lvmodels.design.residuals import check_errors
 from lvmodels.design.sections import SectionBuilder
+from lvmodels.design.truncation import check_truncated
 from lvmodels.exceptions import warn
 from lvmodels.spec.arguments import constraint_list
 from lvmodels.spec.formula import refuse_idle_powers
@@ -139,6 +140,7 @@ class Design:
             check_crossed(rows["problem"], sample.groupings, rows["covariates"])
         check_errors(rows["problem"], rows["groupings"][-1])
         check_groups(recipe.layout, rows["problem"], rows["sources"], str(spec.by))
+        check_truncated(rows["problem"], recipe.layout.responses, rows["groupings"])
         return cls(spec=spec, causes=causes, recipe=recipe, dataset=dataset, **rows)
 
     @cached_property

@@ -92,6 +92,7 @@ class ParameterTable:
         ]
         self._add_scale()
         self._add_auxiliaries()
+        self._add_probabilities()
         variables = [
             Variable(one.name, one.level, sd, self._add_locations(number), one.indicator)
             for number, (one, sd) in enumerate(zip(self.declared, sds, strict=True))
@@ -106,6 +107,7 @@ class ParameterTable:
             tuple(self._regressions),
             exploratory=self._exploratory(),
             residual=residual,
+            truncated=parsed.spec.truncated and parsed.spec.wide,
         )
         self._add_explained_parts()
         self.keys: list[list[Hashable]] = [  # by response, for each predictor
@@ -417,6 +419,11 @@ class ParameterTable:
                 self._enter(
                     (number, predictor.name), parameter, column.parts, weight=predictor.weight
                 )
+
+    def _add_probabilities(self) -> None:
+        for number, predictor in self._predictors(Role.PROBABILITY):
+            name, owner = self._own_name(number, predictor), self._of_response(number)
+            self._enter((number, predictor.name), self._add(name, Kind.PROBABILITY, **owner))
 
     def _add_scale(self) -> None:
         formula = self._parsed.spec.scale

@@ -187,7 +187,7 @@ def _at_edge(structure: Structure) -> set[str]:
     """The correlations that are fixed at 1 or -1, and what is fixed at its lower limit, 0."""
     size = np.abs(structure.restrictions.fixed)
     at_edge = structure.of_kind(Kind.CORR) & (size == 1)
-    at_edge |= structure.printed_as(Kind.DISPERSION, Kind.DECAY) & (size == 0)
+    at_edge |= structure.printed_as(Kind.DISPERSION, Kind.DECAY, Kind.PROBABILITY) & (size == 0)
     return {*np.array(structure.names)[at_edge]}
 
 

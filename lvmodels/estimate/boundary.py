@@ -40,6 +40,7 @@ def _find_boundary(
     is_sd, is_corr, is_dispersion = (
         structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
     )
+    is_sd |= structure.of_kind(Kind.PROBABILITY) & free  # its root passes through zero as one does
     if not (is_sd | is_corr | is_dispersion).any() and structure.residual is None:
         return values, ()
     scale = np.sqrt(np.maximum(np.abs(information.diagonal()), 1))

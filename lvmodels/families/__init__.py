@@ -9,6 +9,7 @@ from lvmodels.families.counts import NegativeBinomial, Poisson
 from lvmodels.families.declarations import Range, Role, Support
 from lvmodels.families.gamma import Gamma
 from lvmodels.families.gaussian import Gaussian
+from lvmodels.families.guessing import Guessing
 from lvmodels.families.ordinal import Ordinal
 from lvmodels.families.partial_credit import PartialCredit
 from lvmodels.families.proportions import Beta, BetaBinomial
@@ -39,6 +40,7 @@ register(Inflated)
 register(Hurdle)
 register(Truncated)
 register(Censored)
+register(Guessing)
 
 __all__ = [
     "Beta",
@@ -66,6 +68,7 @@ __all__ = [
     "unregister",
     "wrappers",
     "Censored",
+    "Guessing",
     "Hurdle",
     "Inflated",
     "Truncated",

@@ -13,6 +13,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
+from lvmodels.core.truncation import untruncated, zero_rows
 from lvmodels.integrate.gaussian.integrator import closed_form
 from lvmodels.integrate.grid.classes import class_sums
 from lvmodels.integrate.grid.integrator import shared_grid
@@ -28,6 +29,7 @@ from lvmodels.integrate.posterior import (
     prior_draws,
     prior_moments,
 )
+from lvmodels.integrate.truncated import TruncatedRows
 
 if TYPE_CHECKING:
     from lvmodels.integrate.quadrature.selection import QuadratureRules
@@ -44,7 +46,10 @@ class Integrators:
     """
 
     def __init__(self, problem: Problem, remember: bool) -> None:
-        self.problem, self._remember = problem, remember
+        self._given, self._remember = problem, remember
+        truncated = problem.structure.truncated and not problem.structure.groups  # or each group is
+        self._rows = zero_rows(problem, beside_seen=True) if truncated else None
+        self.problem = self._rows.problem if self._rows else problem
 
     def first(self, convergent: bool = False) -> Integrator:
         """The automatic rule to start with: the fastest that the model's structure allows.
@@ -53,7 +58,7 @@ class Integrators:
         """
         if self.problem.structure.groups:
             return self._summed(lambda own: own.first(convergent))
-        return self._specialised(convergent) or self.general()
+        return self._served(self._specialised(convergent) or self._quadrature.automatic())
 
     def starting(self, method: str, points: int | None) -> tuple[Integrator, Integrator]:
         """The rule to take the first steps with, and the one that was asked for."""
@@ -68,7 +73,7 @@ class Integrators:
         """Automatic quadrature, which suits every nested problem."""
         if self.problem.structure.groups:
             return self._summed(Integrators.general)
-        return self._quadrature.automatic()
+        return self._served(self._quadrature.automatic())
 
     def named(self, method: str, points: int | None) -> Integrator:
         if self.problem.structure.groups:
@@ -82,7 +87,7 @@ class Integrators:
                 f"integration={method!r} needs independent errors with a variance above zero. "
                 "Leave it out: this model's likelihood is exact."
             )
-        return self._quadrature.named(method, points)
+        return self._served(self._quadrature.named(method, points))
 
     def posterior(self, values: Floats) -> Posterior:
         """That of `first`, without making a general rule that it may not need."""
@@ -100,6 +105,10 @@ class Integrators:
         grouped = GroupedProblem(self.problem)
         return grouped, [Integrators(part.problem, self._remember) for part in grouped.parts]
 
+    def _served(self, rule: Integrator) -> Integrator:
+        """A rule for `problem` as one for the problem that was given."""
+        return TruncatedRows(self._given, self._rows, rule) if self._rows else rule
+
     def _crossed(self, method: str = "auto") -> Integrator:
         from lvmodels.integrate.sparse.gaussian import exact_crossed
         from lvmodels.integrate.sparse.propagation import CrossedLaplace, Propagation
@@ -116,7 +125,8 @@ class Integrators:
         problem = self.problem
         if not problem.nested:
             return self._crossed()
-        rule = closed_form(problem) or class_sums(problem) or shared_grid(problem, self.general)
+        rule = closed_form(problem) or class_sums(problem)
+        rule = rule or shared_grid(problem, lambda: self._quadrature.automatic())
         if rule or convergent:
             return rule
         from lvmodels.integrate.unique.integrator import reduced_quadrature
@@ -172,7 +182,8 @@ class _UnpreparedPosterior(Posterior):
         """The posterior of the prepared clusters, and the one that stands for each of ours."""
         # Inner units are not matched up by merging, and normal posteriors cost less than it.
         merge = merge and len(self.problem.levels) == 1 and not has_normal_posterior(self.problem)
-        prepared = prepare(self.problem, merge_clusters=merge)
+        # Responses that are not all zero leave nothing for truncation to add.
+        prepared = prepare(untruncated(self.problem), merge_clusters=merge)
         posterior = replace(
             Integrators(prepared.problem, True).posterior(self.values),
             moment_tolerance=self.moment_tolerance,

@@ -85,6 +85,10 @@ class Integrator(ABC):
         """The rule with what it adapts held as it is here, so that its score can be differenced."""
         return self
 
+    def reweighted(self, weights: Floats) -> "Integrator":
+        """The same nodes, to `evaluate` with these weights for the clusters."""
+        raise NotImplementedError(f"The {self.description} has no weights to replace.")
+
     def rough(self) -> "Integrator":
         """The same rule in single precision, perhaps with an approximate Hessian.
 

@@ -18,7 +18,7 @@ from lvmodels.inference.wald import DeltaMethod, Wald, estimate_table
 from lvmodels.integrate.posterior import Target
 from lvmodels.parallel import threads
 from lvmodels.predict.conditioning import Conditioning
-from lvmodels.predict.drawn import one_draw
+from lvmodels.predict.drawn import one_draw, quantile_residuals
 from lvmodels.predict.prior import PriorAverage
 from lvmodels.predict.rows import (
     Output,
@@ -376,13 +376,14 @@ def _posterior_residuals(estimate: Estimate, rows: PriorRows, kind: str) -> list
 
 def _quantile_residuals(
     estimate: Estimate, rows: PriorRows, posterior: bool, seed: Any
-) -> Iterator[Floats]:
+) -> list[Floats]:
     rng = np.random.default_rng(fresh_seed(seed))
     drawn = one_draw(rows.table.design.problem, estimate.values, rng) if posterior else None
-    for output, prior in rows:
-        eta = drawn[output.section] if drawn else _point(rows, prior, "quantile")
-        section = prior.section
-        yield section.family.quantile_residuals(eta, section.y, section.trials, rng)
+    eta = {
+        output.section: drawn[output.section] if drawn else _point(rows, prior, "quantile")
+        for output, prior in rows
+    }
+    return quantile_residuals(rows.table.design.problem, eta, rng)
 
 
 def _point(rows: PriorRows, prior: PriorAverage, kind: str) -> list[Floats]:

@@ -38,6 +38,7 @@ _BLOCKS = {
     "locations": ("Locations of the mass points", (Kind.LOCATION,)),
     "membership": ("Class membership, as log-odds against class 1", (Kind.MEMBER,)),
     "dispersion": ("Dispersion", (Kind.DISPERSION,)),
+    "guessing": ("Probabilities of a lucky guess", (Kind.PROBABILITY,)),
     "errors": ("Correlations of errors", (Kind.ERROR_CORR, Kind.DECAY)),
     "scale": ("Effects on the log of the scale", (Kind.SCALE,)),
 }
@@ -171,6 +172,8 @@ def data_facts(estimate: Estimate) -> dict[str, str]:
     if isinstance(spec.residual, str) and (schedule := design.recipe.outline.schedule):
         order = f", in the order {listed(list(map(str, schedule.levels)))}"
         facts["Errors"] = spec.residual + order * bool(schedule.levels)
+    if design.problem.structure.truncated:
+        facts["Truncation"] = "a row with only zeros could not be in the data"
     if spec.known_variance is not None:
         facts["Known variance"] = spec.known_variance
     facts["Rows"] = _rows(design)

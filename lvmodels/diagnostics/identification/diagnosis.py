@@ -345,7 +345,7 @@ class _FlatnessSearch:
         and other correlations are judged on their own scale too.
         """
         structure, units = self._structure, self.errors.units
-        exempt = structure.of_range(Range.POSITIVE)
+        exempt = structure.of_range(Range.POSITIVE) | structure.of_kind(Kind.PROBABILITY)
         # Ordinary coefficients are undetermined on their own only through rank or separation.
         exempt |= structure.of_kind(Kind.FIXED, Kind.CUT) & (self._roles.owner < 0)
         small = np.append((self._scales <= _SMALL_SCALE) & (units > 0), False)

@@ -11,7 +11,8 @@ from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fitting import IMPOSSIBLE_START
 from lvmodels.estimate.newton import newton_step, next_radius
 from lvmodels.estimate.objective import Point
-from lvmodels.integrate.sampling import Expectation, ImportanceSampling, Sampler, Spread
+from lvmodels.estimate.truncated_steps import e_steps
+from lvmodels.integrate.sampling import Expectation, Sampler, Spread
 
 # Where constraints leave an edge, a barrier keeps steps inside it, at this cost in log-likelihood.
 # Noise could carry a step right up to the edge, so none may lose more clearance than the next.
@@ -118,7 +119,7 @@ class Chain:
 
     def __init__(self, criterion: Criterion, sampler: Sampler) -> None:
         self.objective, self.sampler = criterion.objective, sampler
-        self.criterion = criterion.behind_barrier(_BARRIER)
+        self.criterion, self._e_steps = criterion.behind_barrier(_BARRIER), e_steps(sampler)
         self.x = np.zeros(self.objective.parameterisation.size)
         self.iterates: list[Iterate] = []
         self._least_fraction, self._radius = 1.0, _LONGEST_STEP
@@ -135,7 +136,7 @@ class Chain:
 
     def e_step(self, x: Floats, draws: int, order: int, by_cluster: bool = False) -> EStep:
         """With ``order`` 2 it centres the draws afresh and measures the information."""
-        bare = self.objective.at(ImportanceSampling(self.sampler, draws), x, order, by_cluster)
+        bare = self.objective.at(self._e_steps(draws), x, order, by_cluster)
         point, scale = self.criterion.add_terms(bare), self.objective.prepared.weight_scale
         found, chain, information = point.evaluation, point.chain, None
         if not isinstance(found, Expectation):

@@ -49,7 +49,7 @@ def nearest_feasible(
     """
     structure, restrictions = roles.structure, roles.structure.restrictions
     matrix, moving = restrictions.matrix, np.isnan(restrictions.fixed)
-    positive = structure.of_kind(Kind.SD, Kind.DISPERSION) & moving
+    positive = structure.of_kind(Kind.SD, Kind.DISPERSION, Kind.PROBABILITY) & moving
     first, second, correlations = arrow_table(structure.correlations)
     tied = matrix[np.count_nonzero(matrix, axis=1) > 1].any(0)
     freedom = np.where(positive & (values > 0), values, 1 / roles.sizes if tied.any() else 1)
@@ -219,8 +219,8 @@ def complete_start(problem: Problem, values: Floats) -> Floats:
     overruled = (np.abs(values - fixed) > 0).any()
     values = np.where(np.isnan(fixed), values, fixed)
     missing = np.isnan(values)
-    stuck = structure.of_kind(Kind.SD, Kind.DISPERSION, Kind.DECAY) & (values == 0)
-    stuck &= np.isnan(fixed)
+    stuck = structure.of_kind(Kind.SD, Kind.DISPERSION, Kind.DECAY, Kind.PROBABILITY)
+    stuck &= (values == 0) & np.isnan(fixed)
     if missing.any() or stuck.any():
         automatic = start_values(problem)
         values = np.select([missing, stuck], [automatic, automatic / 4], values)

@@ -1,5 +1,6 @@
 """Latent classes as a shared grid whose nodes are the classes, which makes the sum exact."""
 
+from copy import copy
 from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
@@ -191,6 +192,11 @@ class ClassSums(Integrator):
             hessian = hessian[place][:, place]
         cluster_scores = np.hstack(scores)[place].T if by_cluster else None
         return Evaluation(float(self._weights @ loglike), loglike, score, hessian, cluster_scores)
+
+    def reweighted(self, weights: Floats) -> "ClassSums":
+        other = copy(self)
+        other._weights = weights
+        return other
 
     def posterior(self, values: Floats) -> Posterior:
         from lvmodels.integrate.grid.posterior import ClassPosterior

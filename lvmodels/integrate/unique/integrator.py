@@ -203,6 +203,9 @@ class ReducedQuadrature(Integrator):
     def likely_error(self, changes: Floats) -> float:
         return self.rule.likely_error(changes)
 
+    def reweighted(self, weights: Floats) -> "ReducedQuadrature":
+        return self._with(self.rule.reweighted(weights))
+
     def rough(self) -> "ReducedQuadrature":
         return self._with(self.rule.rough())
 
