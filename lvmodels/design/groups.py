@@ -7,21 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Bools, Ints
-from lvmodels.core.clusters import keep_observations
-from lvmodels.core.groups import in_group
-from lvmodels.core.problem import Problem, Section
 from lvmodels.core.residual import ResidualCorrelation
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Groups, Kind, Parameter, Structure
-from lvmodels.core.weights import unit_weights
-from lvmodels.data.columns import split_rows
-from lvmodels.data.groupings import unit_values
 from lvmodels.data.limits import check_parameters
 from lvmodels.data.parsed import ParsedSpec
-from lvmodels.data.records import Response, Source
-from lvmodels.data.sample import Sample
 from lvmodels.design.parameters import ParameterTable
-from lvmodels.families import Support
 from lvmodels.spec.spec import Spec
 from lvmodels.text import label_text, suggestion
 
@@ -40,10 +31,11 @@ _WORDS = {
 def with_groups(parsed: ParsedSpec, plain: ParameterTable) -> ParameterTable:
     """The table of all groups' parameters: the shared ones, and then each group's own.
 
-    Its ``entries`` stay those of one group, which `by_group` renumbers.
+    Its ``entries`` stay those of one group, whose sections are then renumbered for each.
     """
     if parsed.by is None:
         return plain
+    _check_factors(parsed)
     labels = tuple(map(label_text, parsed.factors[parsed.by].levels or ()))
     if len(labels) < 2:
         raise ValueError(
@@ -92,6 +84,20 @@ def with_groups(parsed: ParsedSpec, plain: ParameterTable) -> ParameterTable:
     return table
 
 
+def _check_factors(parsed: ParsedSpec) -> None:
+    spec = parsed.spec
+    if spec.exploratory > 1:
+        raise ValueError(
+            f"by={spec.by!r} cannot compare {spec.exploratory} exploratory factors, which would be "
+            "rotated apart in each group. Name the factors and their items with factors={...}."
+        )
+    if parsed.mass_points:
+        raise ValueError(
+            f"by={spec.by!r} needs normal factors, so it takes no mass points. Leave out by, and "
+            "let the groups differ in their classes with membership=."
+        )
+
+
 def item_parameters(table: ParameterTable, response: int) -> list[int]:
     """One item's own parameters in a table for one group, with its unique factor's SD."""
     structure = table.unrestricted
@@ -105,7 +111,8 @@ def item_parameters(table: ParameterTable, response: int) -> list[int]:
     ]
 
 
-def _word(table: ParameterTable, one: Parameter) -> str | None:
+def word_for(table: ParameterTable, one: Parameter) -> str | None:
+    """What ``equal`` must list for the groups to share a parameter."""
     kind = one.printed_kind
     if kind is Kind.ABSENT or (kind is Kind.PATH and one.intercept):  # a factor's mean
         return None
@@ -116,7 +123,7 @@ def _word(table: ParameterTable, one: Parameter) -> str | None:
 
 def _sharing(spec: Spec, table: ParameterTable, labels: tuple[str, ...]) -> Bools:
     """(groups, parameters): where a group has the shared parameter and not one of its own."""
-    wanted = np.array([_word(table, one) in spec.equal for one in table.parameters])
+    wanted = np.array([word_for(table, one) in spec.equal for one in table.parameters])
     sharing = np.tile(wanted, (len(labels), 1))
     known = {name: [number] for name, number in table.unrestricted.aliases.items()}
     for number, response in enumerate(table.responses):
@@ -131,11 +138,6 @@ def _sharing(spec: Spec, table: ParameterTable, labels: tuple[str, ...]) -> Bool
             advice = (label, labels, "groups") if stem in known else (name, known, "parameters")
             raise ValueError(
                 f"free names {given!r}, which is no parameter or item. {suggestion(*advice)}"
-            )
-        if not wanted[known[name]].any():
-            raise ValueError(
-                f"free names {given!r}, which equal={spec.equal!r} does not make the groups share. "
-                "Leave it out of free, or add its kind to equal."
             )
         sharing[np.ix_(groups or range(len(labels)), known[name])] = False
     return sharing & (sharing.sum(axis=0) > 1)
@@ -219,112 +221,3 @@ def _residual(plain: ResidualCorrelation, numbers: Ints) -> ResidualCorrelation:
     for group, own in enumerate(parameters.searchsorted(numbers[:, plain.parameters])):
         table[group, :, group] = np.append(own, -1)[plain.table]
     return replace(plain, parameters=parameters, table=table.reshape(len(numbers) * size, -1))
-
-
-# ---- The rows
-
-
-def by_group(
-    parsed: ParsedSpec, structure: Structure, sample: Sample, built: list[tuple[Section, Source]]
-) -> list[tuple[Section, Source]]:
-    """A section for each of these in each group that has observations on it, group by group."""
-    groups = structure.groups
-    if groups is None or parsed.by is None:
-        return built
-    codes = sample.values.arrays[parsed.by]
-    if sample.outline.crossed:
-        raise ValueError(
-            f"by={parsed.spec.by!r} needs independent groups, and the model's clusters are "
-            "crossed. Leave out by, and give the groups their means through structural."
-        )
-    outermost = min((variable.level for variable in structure.variables), default=-1)
-    if sample.groupings[outermost].name is not None:
-        remedy = (
-            "A cluster with latent variables must lie within one group. Use cov_type='cluster' in "
-            "place of those variables, or give the groups their means through structural."
-        )
-        subject = f"The number of the group in by={parsed.spec.by!r}"
-        unit_values(codes, sample.groupings[outermost], subject, remedy)
-    of_unit = np.empty(sample.levels[-1].size, dtype=int)
-    of_unit[sample.groupings[-1].units] = codes
-    found = []
-    for section, source in built:
-        each = split_rows(np.arange(len(section.y)), of_unit[section.unit], len(groups.labels))
-        found += [
-            (
-                in_group(keep_observations(section, own), groups, group),
-                source._replace(rows=source.rows[own]),
-            )
-            for group, own in enumerate(each)
-            if len(own)
-        ]
-    return sorted(found, key=lambda pair: pair[0].group)
-
-
-def check_groups(
-    table: ParameterTable, problem: Problem, sources: tuple[Source, ...], by: str
-) -> None:
-    """Refuse a group whose rows cannot determine the parameters that are its own."""
-    structure, groups = problem.structure, problem.structure.groups
-    if groups is None or not problem.sections:
-        return
-    alone = ~(structure.shared | structure.restrictions.matrix.any(axis=0))
-    plain, pairs = table.plain or table, zip(problem.sections, sources, strict=True)
-    sections = {(section.group, source.response): section for section, source in pairs}
-    items = [item_parameters(plain, number) for number in range(len(table.responses))]
-    frequencies = replace(
-        problem, levels=tuple(replace(one, sampling=None) for one in problem.levels)
-    )
-    weights = unit_weights(frequencies, len(problem.levels) - 1)
-    factors = sum(one.role == "factor" for one in plain.declared)
-    for group, (label, row) in enumerate(zip(groups.labels, groups.numbers, strict=True)):
-        place, own = f"the group {label!r} of {by!r}", alone[row]
-        present = [sections.get((group, number)) for number in range(len(items))]
-        counts = [0 if one is None else weights[one.unit].sum() for one in present]
-        if own.any() and (max(counts) <= factors + 1 or sum(counts) <= own.sum()):
-            raise ValueError(
-                f"There are too few subjects in {place}, {max(counts):,.10g}, for the {own.sum()} "
-                "parameters that it has to itself. Merge it with another group, leave it out, or "
-                "share more with equal=."
-            )
-        for response, section, count, numbers in zip(
-            table.responses, present, counts, items, strict=True
-        ):
-            lone = [plain.parameters[number] for number in numbers if own[number]]
-            if fault := _fault(response, section, count, lone):
-                raise ValueError(
-                    f"In {place}, the item {response.label!r} {fault[0]}, so nothing determines "
-                    f"{fault[1].name}@{label}. {fault[2]}, or share that parameter with "
-                    f"equal=[{_word(plain, fault[1])!r}]."
-                )
-
-
-def _fault(
-    response: Response, section: Section | None, count: float, lone: list[Parameter]
-) -> tuple[str, Parameter, str] | None:
-    """What the answers to an item lack, a group's own parameter that needs it, and a remedy."""
-    if not lone:
-        return None
-    if section is None or count <= len(lone) - 1 - response.family.n_cuts:
-        answers = f"has only {count:,.10g} answer(s)" if count else "was never answered"
-        return answers, lone[-1], "Leave out the item or the group"
-    family, y = section.family, section.y
-    places = [
-        one for one in lone if one.kind is Kind.CUT or one.intercept and one.kind is Kind.FIXED
-    ]
-    spreads = [one for one in lone if one.printed_kind is Kind.DISPERSION]
-    if family.continuous and spreads and np.ptp(y) == 0:
-        return f"is always {y[0]:g}", spreads[0], "Leave out the item or the group"
-    if family.support is Support.SUCCESSES and places:
-        trials = 1 if section.trials is None else section.trials
-        if not y.any() or (y == trials).all():
-            return "has only one outcome", places[0], "Leave out the item or the group"
-    if family.support in (Support.ORDERED, Support.UNORDERED) and places:
-        counts = np.bincount(y.astype(int), minlength=len(response.categories))
-        for category in np.flatnonzero(counts == 0).tolist():
-            beside = [f",{cut}]" for cut in response.cuts[max(category - 1, 0) : category + 1]]
-            for one in places:
-                if one.kind is not Kind.CUT or one.name.endswith(tuple(beside)):
-                    unused = label_text(response.categories[category])
-                    return f"is never {unused}", one, "Merge that category with another"
-    return None

@@ -19,6 +19,7 @@ from lvmodels.diagnostics.observations import Observations, hash_rows
 from lvmodels.estimate.starts.values import start_values
 from lvmodels.families import Range
 from lvmodels.inference.estimate import Estimate, estimate_of
+from lvmodels.inference.groups import by_group
 from lvmodels.parallel import threads
 from lvmodels.text import listing
 
@@ -61,7 +62,7 @@ def latent_moments(estimate: Estimate, exog: Any = None) -> LatentMoments:
     -------
     LatentMoments
         ``thresholds`` (a Series) and ``corr`` (items by items). For several subjects,
-        ``thresholds`` has a row for each, and ``corr`` a block for each.
+        ``thresholds`` has a row for each, and ``corr`` a block for each. So it is for groups.
 
     Examples
     --------
@@ -73,6 +74,12 @@ def latent_moments(estimate: Estimate, exog: Any = None) -> LatentMoments:
     -0.91
     """
     design, groups, together = estimate.model_design, None, False
+    if exog is None and (views := by_group(estimate)):
+        each, by = {level: latent_moments(view) for level, view in views.items()}, design.spec.by
+        return LatentMoments(
+            pd.DataFrame({k: own.thresholds for k, own in each.items()}).T.rename_axis(by),
+            pd.concat({level: own.corr for level, own in each.items()}, names=[by]),
+        )
     if exog is None:
         design = estimate.source.with_rows()
     else:

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.display import figures
 from lvmodels.display.labels import listed
+from lvmodels.factor.groups import on_first_scale
 from lvmodels.factor.item_response import ItemCurves
 from lvmodels.factor.items import items_of
 from lvmodels.factor.loadings import item_model, loadings, std_loadings
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.groups import by_group, group_labels
 from lvmodels.text import label_text
 
 if TYPE_CHECKING:
@@ -33,10 +36,20 @@ def plot_loadings(
 
     With ``sort``, items are grouped by the factor on which they load most, the strongest first.
     """
-    table = std_loadings(estimate) if standardized else loadings(estimate)
+    table_of, views = std_loadings if standardized else loadings, by_group(estimate).values()
+    if views:
+        each = dict(zip(group_labels(estimate), map(table_of, views), strict=True))
+        names = table_of(next(iter(views))).columns
+        beside = {f"{name}@{label}": own[name] for name in names for label, own in each.items()}
+        table = pd.DataFrame(
+            beside, list(dict.fromkeys(k for own in each.values() for k in own.index))
+        ).fillna(0.0)
+    else:
+        table = table_of(estimate)
     if sort:
         sizes = table.abs().to_numpy()
-        table = table.iloc[np.lexsort([-sizes.max(axis=1), sizes.argmax(axis=1)])]
+        strongest = sizes.argmax(axis=1) // max(len(views), 1)
+        table = table.iloc[np.lexsort([-sizes.max(axis=1), strongest])]
     title = "Standardised loading" if standardized else "Loading"
     rows, columns = table.shape
     figure, (ax,) = figures.panels(ax, 1, (2.8 + 0.8 * columns, min(1.2 + 0.27 * rows, 40)))
@@ -69,7 +82,8 @@ def plot_items(
     """Each item's expected response along a factor, or one item's category probabilities.
 
     The factor is standardised as in `irt_params`. Other factors and the items' own covariates are
-    at their means, and unique factors are averaged over.
+    at their means, and unique factors are averaged over. With ``by``, each item has a panel with
+    a line for each group; those of a shared item coincide.
 
     Parameters
     ----------
@@ -81,26 +95,32 @@ def plot_items(
         ``ax`` is given.
     ax : matplotlib.axes.Axes, optional
     """
+    if estimate.design.spec.by is not None:
+        return _plot_groups(estimate, items, factor, ax, by_item=True)
     strongest = bool(estimate.design.spec.exploratory)
     figure, panels = _panels(estimate, items, factor, ax, strongest, split=ax is None)
     for panel, chosen in panels.items():
-        lines: dict[str, Floats] = {}
-        quantities = set()
-        for name, curves in chosen.items():
-            response = curves.item.response
-            support, scores = response.family.support, response.scores
-            if support is Support.UNORDERED or (scores is not None and len(chosen) == 1):
-                labels = [f"{name} = {label_text(category)}" for category in response.categories]
-                lines |= dict(zip(labels, curves.probabilities(), strict=True))
-                quantities.add("Probability")
-            else:
-                lines[name] = curves.mean() if scores is None else scores @ curves.probabilities()
-                is_chance = support is Support.SUCCESSES
-                quantities.add("Probability" if is_chance else "Expected response")
-        _draw(panel, lines, min(quantities))
-        if quantities == {"Probability"}:
-            panel.set_ylim(0, 1)
+        _draw_responses(panel, chosen)
     return figure
+
+
+def _draw_responses(panel: "Axes", chosen: dict[str, ItemCurves]) -> None:
+    lines: dict[str, Floats] = {}
+    quantities = set()
+    for name, curves in chosen.items():
+        response = curves.item.response
+        support, scores = response.family.support, response.scores
+        if support is Support.UNORDERED or (scores is not None and len(chosen) == 1):
+            labels = [f"{name} = {label_text(category)}" for category in response.categories]
+            lines |= dict(zip(labels, curves.probabilities(), strict=True))
+            quantities.add("Probability")
+        else:
+            lines[name] = curves.mean() if scores is None else scores @ curves.probabilities()
+            is_chance = support is Support.SUCCESSES
+            quantities.add("Probability" if is_chance else "Expected response")
+    _draw(panel, lines, min(quantities))
+    if quantities == {"Probability"}:
+        panel.set_ylim(0, 1)
 
 
 def plot_information(
@@ -112,14 +132,45 @@ def plot_information(
 ) -> "Figure":
     """The information that each item gives about a factor, and their total.
 
-    The arguments are those of `plot_items`; by default every item that loads is counted.
+    The arguments are those of `plot_items`; by default every item that loads is counted. With
+    ``by``, each group's total is drawn.
     """
+    if estimate.design.spec.by is not None:
+        return _plot_groups(estimate, items, factor, ax, by_item=False)
     figure, panels = _panels(estimate, items, factor, ax, strongest=False, split=False)
     for panel, chosen in panels.items():
         lines = {name: curves.information() for name, curves in chosen.items()}
         total = np.sum(list(lines.values()), axis=0) if len(lines) > 1 else None
         _draw(panel, lines, "Information", total)
         panel.set_ylim(bottom=0)
+    return figure
+
+
+def _plot_groups(
+    estimate: Estimate, names: Any, factor: str | None, ax: "Axes | None", by_item: bool
+) -> "Figure":
+    """A line for each group: each item's responses, or each factor's total information."""
+    panels: dict[tuple[str, str], dict[str, list[ItemCurves]]] = {}
+    for label, view in zip(group_labels(estimate), on_first_scale(estimate).values(), strict=True):
+        for own, chosen in _curves(view, names, factor, strongest=False, split=False):
+            for name, curves in chosen.items():
+                # The user's axes take every item of the first factor.
+                title = name if by_item and ax is None else ""
+                line = f"{name}@{label}" if by_item and not title else label
+                panels.setdefault((own, title), {}).setdefault(line, []).append(curves)
+    across = max(3, round(len(panels) ** 0.5))
+    figure, axes = figures.panels(ax, len(panels), (4.4, 2.8) if by_item else (5.6, 3.8), across)
+    for panel, ((own, title), lines) in zip(axes, panels.items(), strict=False):
+        _name_factor(panel, own)
+        panel.set_title(title, parse_math=False)
+        if by_item:
+            _draw_responses(panel, {line: curves for line, (curves,) in lines.items()})
+        else:
+            totals = {
+                k: np.sum([one.information() for one in each], 0) for k, each in lines.items()
+            }
+            _draw(panel, totals, "Information")
+            panel.set_ylim(bottom=0)
     return figure
 
 
@@ -132,6 +183,22 @@ def _panels(
     split: bool,
 ) -> tuple["Figure", dict["Axes", dict[str, ItemCurves]]]:
     """A panel for each factor that is drawn, and the items that it shows."""
+    panels = _curves(estimate, names, factor, strongest, split)
+    further_columns = max(len(chosen) for _, chosen in panels) // _LEGEND_LINES
+    figure, axes = figures.panels(ax, len(panels), (5.6 + _LEGEND_INCHES * further_columns, 3.8))
+    for panel, (own, _) in zip(axes, panels, strict=False):
+        _name_factor(panel, own)
+    return figure, {panel: chosen for panel, (_, chosen) in zip(axes, panels, strict=False)}
+
+
+def _name_factor(panel: "Axes", factor: str) -> None:
+    panel.set_xlabel(f"{factor} (standard deviations)", parse_math=False)
+
+
+def _curves(
+    estimate: Estimate, names: Any, factor: str | None, strongest: bool, split: bool
+) -> list[tuple[str, dict[str, ItemCurves]]]:
+    """For each panel, its factor and its items."""
     items, model = items_of(estimate), item_model(estimate)
     by_name = {items.name(item): item for item in items.items}
     names = [names] if isinstance(names, str) else names
@@ -153,15 +220,13 @@ def _panels(
             f"None of the items {list(asked)} loads on {factor or 'any factor'}. Choose items "
             "and a factor that std_loadings joins."
         )
-    further_columns = max(len(chosen) for _, chosen in panels) // _LEGEND_LINES
-    figure, axes = figures.panels(ax, len(panels), (5.6 + _LEGEND_INCHES * further_columns, 3.8))
-    shown = {}
-    for panel, (number, chosen) in zip(axes, panels, strict=False):
-        panel.set_xlabel(f"{items.factor_names[number]} (standard deviations)", parse_math=False)
-        shown[panel] = {
-            name: ItemCurves(items, model, by_name[name], number, _THETA) for name in chosen
-        }
-    return figure, shown
+    return [
+        (
+            items.factor_names[number],
+            {name: ItemCurves(items, model, by_name[name], number, _THETA) for name in chosen},
+        )
+        for number, chosen in panels
+    ]
 
 
 def _check(argument: str, given: Sequence[str], known: list[str]) -> None:

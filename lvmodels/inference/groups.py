@@ -12,9 +12,9 @@ import pandas as pd
 from lvmodels.arrays import Ints
 from lvmodels.core.groups import GroupPart, split
 from lvmodels.core.problem import Problem
-from lvmodels.core.weights import innermost_weights
 from lvmodels.data.regressors import factor_codes
 from lvmodels.design.design import Design
+from lvmodels.design.group_data import subject_frequencies
 from lvmodels.inference.estimate import Estimate, LazyDesign, ShownParameters, cached
 
 Arguments = ParamSpec("Arguments")
@@ -29,37 +29,45 @@ def by_group(estimate: Estimate) -> dict[Any, Estimate]:
     coordinates stay those of the whole fit, and with them the covariance, ``llf`` and
     ``k_params``. So a view serves to describe its group, and not to be refitted.
     """
-    design, fit, kept = estimate.design, estimate.maximum, estimate.kept
+    design = estimate.design
     groups, parsed = design.problem.structure.groups, design.recipe.parsed
     if groups is None or parsed.by is None:
         return {}
-    parts, views = {part.group: part for part in parts_of(estimate)}, {}
-    for group, level in enumerate(parsed.factors[parsed.by].levels or ()):
-        numbers, own = groups.numbers[group], _design_of(design, group, parts.get(group))
-        reference = estimate.reference
-        if len(reference.by_parameter):
-            reference = replace(reference, by_parameter=reference.by_parameter[numbers])
-        views[level] = replace(
-            estimate,
-            source=LazyDesign(own),
-            nobs=own.nobs,
-            maximum=replace(
-                fit,
-                values=fit.values[numbers],
-                jacobian=fit.jacobian[numbers],
-                boundary=_among(numbers, fit.boundary),
-                correlation_root=None,
-            ),
-            parameters=ShownParameters.of(own),
-            findings=replace(
-                estimate.findings, undetermined=_among(numbers, estimate.findings.undetermined)
-            ),
-            reference=reference,
-            kept=kept and replace(kept, items=kept.items and kept.items["groups"][group]),
-            saved_overview=None,
-            saved_sd_profiles={},
-        )
-    return views
+    parts = {part.group: part for part in parts_of(estimate)}
+    return {
+        level: view_of(estimate, _design_of(design, k, parts.get(k)), groups.numbers[k], k)
+        for k, level in enumerate(parsed.factors[parsed.by].levels or ())
+    }
+
+
+def view_of(estimate: Estimate, design: Design, numbers: Ints, group: int) -> Estimate:
+    """One group's design, with these of the whole's parameters as its own."""
+    fit, kept, findings, reference = (
+        estimate.maximum,
+        estimate.kept,
+        estimate.findings,
+        estimate.reference,
+    )
+    if len(reference.by_parameter):
+        reference = replace(reference, by_parameter=reference.by_parameter[numbers])
+    return replace(
+        estimate,
+        source=LazyDesign(design),
+        nobs=design.nobs,
+        maximum=replace(
+            fit,
+            values=fit.values[numbers],
+            jacobian=fit.jacobian[numbers],
+            boundary=_among(numbers, fit.boundary),
+            correlation_root=None,
+        ),
+        parameters=ShownParameters.of(design),
+        findings=replace(findings, undetermined=_among(numbers, findings.undetermined)),
+        reference=reference,
+        kept=kept and replace(kept, items=kept.items and kept.items["groups"][group]),
+        saved_overview=None,
+        saved_sd_profiles={},
+    )
 
 
 @cached
@@ -70,7 +78,9 @@ def parts_of(estimate: Estimate) -> list[GroupPart]:
 
 
 def stacked(
-    function: Callable[Concatenate[Estimate, Arguments], Table], named: bool = False
+    function: Callable[Concatenate[Estimate, Arguments], Table],
+    named: bool = False,
+    views_of: Callable[[Estimate], dict[Any, Estimate]] = by_group,
 ) -> Callable[Concatenate[Estimate, Arguments], Table]:
     """The function, with the groups' tables one below another under an outer level of the index.
 
@@ -79,11 +89,12 @@ def stacked(
 
     @wraps(function)
     def each(estimate: Estimate, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Table:
-        if not (views := by_group(estimate)):
+        if not (views := views_of(estimate)):
             return function(estimate, *args, **kwargs)
         tables: dict[Any, Any] = {k: function(view, *args, **kwargs) for k, view in views.items()}
         if not named:
-            return cast(Table, pd.concat(tables, names=[estimate.design.spec.by]))
+            kind = type(next(iter(tables.values())))
+            return cast(Table, kind(pd.concat(tables, names=[estimate.design.spec.by])))
         labelled = zip(group_labels(estimate), tables.values(), strict=True)
         return pd.concat([own.add_suffix(f"@{label}", axis=0) for label, own in labelled])
 
@@ -94,6 +105,17 @@ def group_labels(estimate: Estimate) -> tuple[str, ...]:
     """The levels as parameters' names spell them."""
     groups = estimate.design.problem.structure.groups
     return groups.labels if groups else ()
+
+
+def groups_of_units(design: Design, level: int) -> Ints:
+    """The group of each unit of a level that has latent variables; without ``by``, a single 0."""
+    parsed = design.recipe.parsed
+    if parsed.by is None:
+        return np.zeros(1, dtype=int)
+    groups = np.zeros(design.problem.levels[level].size, dtype=int)
+    codes = parsed.factors[parsed.by].evaluate(design.dataset, design.used)
+    groups[design.groupings[level].units] = codes
+    return groups
 
 
 def _among(numbers: Ints, chosen: tuple[int, ...]) -> tuple[int, ...]:
@@ -120,7 +142,7 @@ def _design_of(design: Design, group: int, part: GroupPart | None) -> Design:
         return bare
     problem, units = part.problem, part.units
     rows = np.flatnonzero(np.isin(design.groupings[-1].units, units[-1]))
-    nobs = innermost_weights([replace(one, sampling=None) for one in problem.levels]).sum()
+    nobs = subject_frequencies(problem).sum()
     return replace(
         bare,
         problem=problem,

@@ -8,6 +8,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.core.clusters import hash_columns
 from lvmodels.core.coefficients import coefficients_at
+from lvmodels.core.groups import split
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, predictor_slopes
 from lvmodels.core.weights import lifted
 from lvmodels.families import Family
@@ -48,6 +49,14 @@ def weighted_likelihood(problem: Problem, values: Floats) -> Moments:
     """For each unit, the dimension's value that maximises the likelihood times the root of the
     information, and the inverse of that information. A unit with no information gets NaN."""
     structure = problem.structure
+    if structure.groups:
+        level = structure.variables[0].level
+        size = problem.levels[level].size
+        whole = Moments(np.full((size, 1), np.nan), np.full((size, 1, 1), np.nan))
+        for own in split(problem):
+            found = weighted_likelihood(own.problem, values[own.parameters])
+            whole.mean[own.units[level]], whole.cov[own.units[level]] = found
+        return whole
     if len(structure.variables) != 1 or structure.mixtures or structure.joint_errors:
         raise ValueError(
             "method='wle' needs one normal factor, with no other latent variable and independent "
