@@ -11,6 +11,7 @@ from scipy.special import ndtr, ndtri
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.core.groups import split
 from lvmodels.core.problem import Problem
 from lvmodels.core.simulation import Simulator, individuals
 from lvmodels.core.weights import unit_frequencies
@@ -175,7 +176,8 @@ def bootstrap(
         The number of replicates. Intervals need 1,000 or more to be steady.
     method : {"cluster", "parametric"}, optional
         ``"cluster"`` draws top-level clusters with replacement, each with its sampling weight;
-        one with a frequency counts as that many. ``"parametric"`` draws as `simulate` does.
+        one with a frequency counts as that many, and each group of ``by`` keeps its size.
+        ``"parametric"`` draws as `simulate` does.
         The default is ``"cluster"``, unless crossed groups leave no independent clusters.
     groups : str or array_like, optional
         Larger clusters to resample, such as a survey's primary sampling units.
@@ -225,8 +227,19 @@ def resampled(problem: Problem, groups: Ints | None, rng: np.random.Generator) -
         count = groups.max() + 1
         drawn = np.bincount(rng.integers(count, size=count), minlength=count)
         return recounted(problem, frequency * drawn[groups])
-    total = frequency.sum()
-    return recounted(problem, rng.multinomial(round(total), frequency / total).astype(float))
+    counts = np.zeros(len(frequency))
+    for own in _strata(problem):
+        total = frequency[own].sum()
+        counts[own] = rng.multinomial(round(total), frequency[own] / total)
+    return recounted(problem, counts)
+
+
+def _strata(problem: Problem) -> list[Ints]:
+    """The clusters of each group of ``by``, which keeps its size; otherwise all clusters as one."""
+    each = [part.units[0] for part in split(problem)] if problem.structure.groups else []
+    return (
+        each if sum(map(len, each)) == problem.clusters.size else [np.arange(problem.clusters.size)]
+    )
 
 
 def _resampler(estimate: Estimate, method: str | None, groups: Any) -> tuple[Resampler, str]:
