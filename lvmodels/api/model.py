@@ -16,6 +16,7 @@ from lvmodels.design.design import Design
 from lvmodels.diagnostics.absorbed import with_absorbed
 from lvmodels.diagnostics.comparison import compare
 from lvmodels.diagnostics.identification.verdict import checked
+from lvmodels.diagnostics.invariance import invariance_table
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import Fit, FitOptions
 from lvmodels.estimate.fitting import Maximiser
@@ -350,6 +351,28 @@ class LatentModel(SpecifiedModel):
         designs = arguments.designs_by_classes(self._design, classes)
         fits = {size: type(self)(design).fit(**options) for size, design in designs.items()}
         return compare(fits).rename_axis("classes")
+
+    def invariance(self, **options: Any) -> pd.DataFrame:
+        """Fit the steps of measurement invariance across the groups of ``by``, and test each.
+
+        The groups share nothing (``configural``), then their loadings (``metric``), intercepts
+        or cuts (``scalar``) and, with Gaussian items, residual SDs (``strict``). The model's own
+        ``equal`` plays no part; its ``free`` and ``constraints`` hold in every step.
+
+        Parameters
+        ----------
+        **options
+            For `fit`.
+
+        Returns
+        -------
+        DataFrame
+            The table of `lvmodels.compare`; ``lr``, ``df`` and ``pvalue`` against the row above;
+            and the ``cfi`` and ``rmsea`` of ``gof()``, which are NaN where it has none.
+        """
+        return invariance_table(
+            self._source.with_rows(), lambda design: type(self)(design).fit(**options)
+        )
 
     def _conclude(
         self,

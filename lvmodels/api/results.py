@@ -15,6 +15,7 @@ from lvmodels.core.structure import Kind
 from lvmodels.diagnostics import (
     comparison,
     goodness,
+    invariance,
     item_fit,
     modification,
     moment_matching,
@@ -24,6 +25,7 @@ from lvmodels.diagnostics.identification import verdict
 from lvmodels.estimate.fit import Integration
 from lvmodels.factor import item_response, plots, reliability, rotated, standardised
 from lvmodels.factor import loadings as factors
+from lvmodels.factor.groups import on_first_scale
 from lvmodels.inference import derived, hypotheses
 from lvmodels.inference import profile as profiles
 from lvmodels.inference.estimate import Estimate
@@ -288,8 +290,8 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     reliability = method(stacked(reliability.reliability))
     rotate = method(rotated.rotate)
     rotation_matrix = attribute(rotated.rotation_matrix)
-    irt_params = method(item_response.irt_params)
-    information = method(item_response.information)
+    irt_params = method(stacked(item_response.irt_params, views_of=on_first_scale))
+    information = method(stacked(item_response.information, views_of=on_first_scale))
     plot_loadings = method(plots.plot_loadings)
     plot_items = method(plots.plot_items)
     plot_information = method(plots.plot_information)
@@ -300,7 +302,8 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
     on_boundary = attribute(verdict.on_boundary)
     gof = method(goodness.gof)
     modification_indices = method(modification.modification_indices)
-    item_fit = method(item_fit.item_fit)
+    item_fit = method(stacked(item_fit.item_fit))
+    dif = method(invariance.dif)
     latent_moments = method(moment_matching.latent_moments)
 
     # ---- Resampling

@@ -9,7 +9,7 @@ from lvmodels.diagnostics.identification.verdict import fitted_weight_scale, ver
 from lvmodels.display.tables import Table
 from lvmodels.estimate.fit import Fit, FitOptions, Integration, Status
 from lvmodels.estimate.restricted import Restricted
-from lvmodels.factor.items import kept_items
+from lvmodels.factor.groups import kept_layouts
 from lvmodels.inference.covariance import CovarianceRequest
 from lvmodels.inference.derived import ratio_parameters
 from lvmodels.inference.estimate import (
@@ -119,7 +119,7 @@ def _kept(estimate: Estimate) -> Kept:
         data_facts=data_facts(estimate),
         ratios=ratio_parameters(estimate),
         icc=fitted_icc(estimate),
-        items=kept_items(estimate),
+        items=kept_layouts(estimate),
         shares=fitted_shares(estimate),
         verdict=verdict(estimate)._asdict(),
         weight_scale=fitted_weight_scale(estimate),

@@ -169,6 +169,15 @@ class Structure:
             numbers.setdefault(turned, parameter)
         return numbers
 
+    @property
+    def plain(self) -> "Structure":
+        """The model of one group, without its restrictions; or this one, if it has no groups."""
+        return self.groups.plain if self.groups else self
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.groups.labels) if self.groups else 1
+
     @cached_property
     def shared(self) -> Bools:
         """The parameters that serve several groups."""

@@ -33,7 +33,7 @@ from lvmodels.data.selection import Purpose
 from lvmodels.data.weights import warn_of_discarded
 from lvmodels.design.constraints import Reason, restrict
 from lvmodels.design.crossing import check_crossed
-from lvmodels.design.groups import by_group, check_groups
+from lvmodels.design.group_data import check_groups, sections_by_group
 from lvmodels.design.latent_variables import find_cautions
 from lvmodels.design.priors import check_keys
 from lvmodels.design.recipe import Recipe
@@ -139,7 +139,7 @@ class Design:
         if sample and recipe.outline.crossed:
             check_crossed(rows["problem"], sample.groupings, rows["covariates"])
         check_errors(rows["problem"], rows["groupings"][-1])
-        check_groups(recipe.layout, rows["problem"], rows["sources"], str(spec.by))
+        check_groups(recipe.layout, rows["problem"], rows["sources"], spec.by)
         check_truncated(rows["problem"], recipe.layout.responses, rows["groupings"])
         return cls(spec=spec, causes=causes, recipe=recipe, dataset=dataset, **rows)
 
@@ -352,7 +352,7 @@ def _row_fields(recipe: Recipe, structure: Structure, sample: Sample | None) -> 
     used, wide = sample.selection.used, recipe.parsed.spec.wide
     covariates = recipe.covariates(sample)
     built = list(SectionBuilder(recipe.layout, sample, wide).build())
-    built = by_group(recipe.parsed, structure, sample, built)
+    built = sections_by_group(recipe.parsed, structure, sample, built)
     return {
         "problem": Problem(structure, tuple(sample.levels), tuple(one for one, _ in built)),
         "used": used,

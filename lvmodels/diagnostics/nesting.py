@@ -67,6 +67,10 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
                 return f"a latent variable for {grouping.name!r}"
     if lacking := _auxiliary_covariates(restricted) - _auxiliary_covariates(full):
         return listing(f"{column} in {name}" for name, column in sorted(lacking))
+    if differing := _differing_in_groups(large, small, values):
+        return (
+            f"values of {listing(differing)} that differ between the groups, which the other shares"
+        )
     if large.regressions or large.mixtures:
         return None  # covariates may then act through the latent variables
     if large.names == small.names and (broken := _broken_constraints(large, values)):
@@ -85,6 +89,23 @@ def _auxiliary_covariates(design: Design) -> set[tuple[str, str]]:
         for code in factor_codes(fixed)
         for column in parsed.factors[code].expression.columns
     }
+
+
+def _differing_in_groups(large: Structure, small: Structure, values: Floats) -> list[str]:
+    """Parameters that all groups share in the larger model, and that differ in the smaller.
+
+    SDs and paths are not judged, since they depend on what sets each scale.
+    """
+    if large.groups is None or small.groups is None or large.groups.labels != small.groups.labels:
+        return []
+    shared = np.ptp(large.groups.numbers, axis=0) == 0
+    shared &= ~large.plain.printed_as(Kind.SD, Kind.PATH)
+    each = values[small.groups.numbers]
+    differs = np.ptp(each, axis=0) > _BROKEN_SHARE * np.abs(each).max(axis=0) + _BROKEN_AMOUNT
+    names = {*np.array(large.plain.names)[shared]}
+    return [
+        name for name, own in zip(small.plain.names, differs, strict=True) if own and name in names
+    ]
 
 
 def _further_errors(full: Design, restricted: Design) -> str | None:

@@ -18,8 +18,10 @@ from lvmodels.diagnostics.identification.verdict import on_boundary
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, Status
-from lvmodels.factor.overview import STANDARDISED, factor_overview
+from lvmodels.factor.groups import groups_overview
+from lvmodels.factor.overview import STANDARDISED
 from lvmodels.inference.estimate import Estimate, Overview, cached
+from lvmodels.inference.groups import by_group, group_labels
 from lvmodels.inference.wald import wald_of_params
 from lvmodels.predict.classes import describe_classes
 from lvmodels.report.trace import run_overview
@@ -140,7 +142,7 @@ def overview(estimate: Estimate) -> Overview:
         data_facts(estimate) | method.facts | _fit_facts(estimate, pseudo),
         notes=[*shortfalls(estimate), *estimate.findings.warnings, *estimate.findings.notes],
     )
-    for share in factor_overview(estimate), describe_classes(estimate):
+    for share in groups_overview(estimate), describe_classes(estimate):
         whole.facts |= share.facts
         whole.tables += share.tables
         whole.notes += share.notes
@@ -177,7 +179,7 @@ def data_facts(estimate: Estimate) -> dict[str, str]:
     if spec.known_variance is not None:
         facts["Known variance"] = spec.known_variance
     facts["Rows"] = _rows(design)
-    facts |= _units(design)
+    facts |= _units(design) | _groups(estimate)
     kinds = {"Frequency weights": spec.freq_weights, "Sampling weights": spec.sampling_weights}
     for title, weights in kinds.items():
         if weights:
@@ -213,6 +215,17 @@ def _units(design: Design) -> dict[str, str]:
             rows = _counted(most, "row") if least == most else f"{least:,} to {most:,} rows"
             facts[f"Units of {grouping.name}"] = f"{copies.sum():,.10g}, with {rows} each"
     return facts
+
+
+def _groups(estimate: Estimate) -> dict[str, str]:
+    spec, views = estimate.design.spec, by_group(estimate).values()
+    if not views:
+        return {}
+    pairs = zip(group_labels(estimate), views, strict=True)
+    sizes = [f"{label} ({view.nobs:,.10g})" for label, view in pairs]
+    exempt = f", except {listed(spec.free)}" * bool(spec.free)
+    shared = ", ".join(spec.equal) + exempt if spec.equal else "nothing"
+    return {f"Groups of {spec.by}": listed(sizes), "Groups share": shared}
 
 
 def _counted(count: int, noun: str) -> str:
@@ -429,9 +442,10 @@ def _notes_on_parameters(estimate: Estimate) -> Iterator[str]:
             restricted[False, reason].append(name)
     for (fixed, reason), names in restricted.items():
         yield f"Fixed by {reason}: {listed(names)}." if fixed else f"Tied by {reason}."
-    explained = {link.target for link in structure.paths + structure.regressions}
+    plain, links = structure.plain, structure.plain.paths + structure.plain.regressions
+    explained = {link.target for link in links if not plain.parameters[link.parameter].intercept}
     explained -= {k for k, role in enumerate(estimate.design.roles) if role == "observed"}
-    if names := [structure.variables[variable].name for variable in sorted(explained)]:
+    if names := [plain.variables[variable].name for variable in sorted(explained)]:
         yield (
             f"The SDs and correlations of {listed(names)} are those of what the structural "
             "paths leave unexplained."

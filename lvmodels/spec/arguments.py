@@ -186,17 +186,6 @@ def _check_groups(spec: Spec) -> None:
                 f"{argument}={getattr(spec, argument)!r} says what groups share, and there are "
                 "none. Name their column with by=."
             )
-    elif spec.exploratory > 1:
-        raise ValueError(
-            f"by={spec.by!r} cannot compare factors={spec.exploratory} exploratory factors, which "
-            "would be rotated apart in each group. Name the factors and their items with "
-            "factors={...}."
-        )
-    elif spec.mass_points:
-        raise ValueError(
-            f"by={spec.by!r} needs normal factors, and mass_points makes them discrete. Leave out "
-            "by, and let the groups differ in their classes with membership=."
-        )
 
 
 def _check_responses(spec: Spec) -> None:

@@ -148,7 +148,12 @@ def probe_design(problem: Problem, clusters: int, rng: np.random.Generator) -> P
     if not problem.nested:
         return _with_few_trials(_crossed_probe(problem, rarities, clusters, rng))
     top_rarity, *inner_rarities = _unit_rarities(problem, rarities)
-    expected = np.maximum(clusters / len(top_rarity), _PER_COLUMN * top_rarity)
+    # However small a group is, it needs its share of clusters for the parameters that are its own.
+    group = np.zeros(len(top_rarity), dtype=int)
+    for section in problem.sections if problem.structure.groups else ():
+        group[problem.units(section, 0)] = section.group
+    usual = clusters / problem.structure.n_groups / np.bincount(group)[group]
+    expected = np.maximum(usual, _PER_COLUMN * top_rarity)
     units = [(expected + rng.random(len(expected))).astype(int)]
     for level, rarity in zip(problem.levels[1:], inner_rarities, strict=True):
         kept = _thinned(level.parent, rarity, _UNITS_PER_UNIT, rng)
