@@ -132,10 +132,12 @@ class ClassEM:
 
 
 def class_em(prepared: Prepared) -> ClassEM | None:
-    """None unless the model is one of classes alone, without covariates or constraints."""
+    """None unless the model is one of classes alone, with no covariate, constraint or truncation."""
     problem, structure = prepared.problem, prepared.problem.structure
     indicators = np.array([variable.indicator for variable in structure.variables] + [-1])
     if len(problem.levels) > 1 or not structure.mixtures or (indicators[:-1] < 0).any():
+        return None
+    if structure.truncated or structure.groups is not None:
         return None
     mixture, items, first = structure.mixtures[0], [], 0
     sections = [section for section in problem.sections if not is_membership(section)]

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
+from lvmodels.core.differentiation import differences
 from lvmodels.estimate.accuracy import NO_ERRORS, UNKNOWN_ERRORS, Errors, compare, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, ROUGH, Ascent
 from lvmodels.estimate.expansion import finish_expansion
 from lvmodels.estimate.fit import Status
 from lvmodels.estimate.newton import Goal
-from lvmodels.estimate.objective import Point
+from lvmodels.estimate.objective import DIFFERENCE_STEP, Point
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator, is_cheap
 from lvmodels.integrate.refine import Measured, costing_at_most, refine
 
@@ -27,6 +28,9 @@ _MARGIN = 4
 _STEP_FUNCTION, _GROWTH = 12.0, 1.2
 # It is followed until no rule could resolve it, or the next would cost this many times the first.
 _STEEPEST, _DEAREST = 120.0, 50
+# Beyond this steepness there is no maximum to speak of if twice as much would lose under the next.
+# Less curvature than the last is rounding.
+_NEARLY_A_STEP, _NO_COST, _NO_CURVATURE = 8.0, 0.025, 1e-8
 # A step this short, which moves no one row's predictor by more than the next, changes no standard
 # error by 0.5%. Its gain is known well enough if it is under the last, for each cluster.
 _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
@@ -61,7 +65,23 @@ def finish_accurately(ascent: Ascent) -> Errors:
         grew or (not ascent.rule.exact and ascent.objective.steepness(ascent.point.x) > _STEEPEST)
     ):
         ascent.status = Status.DIVERGED
+    if ascent.status is Status.CONVERGED and not ascent.rule.exact and _is_on_plateau(ascent):
+        ascent.status = Status.DIVERGED
     return errors
+
+
+def _is_on_plateau(ascent: Ascent) -> bool:
+    """Whether a steep response could be far steeper at no cost, so that the climb just tired."""
+    objective, point = ascent.objective, ascent.point
+    steepness = objective.steepness(point.x)
+    if steepness < _NEARLY_A_STEP or point.information is None:
+        return False
+    every = np.arange(len(point.x))
+    steps = np.full(len(every), DIFFERENCE_STEP)
+    (slope,) = differences(lambda x: np.array([objective.steepness(x)]), point.x, every, steps)
+    curvatures, axes = np.linalg.eigh(point.information)
+    variance = (slope @ axes) ** 2 @ (1 / np.maximum(np.abs(curvatures), _NO_CURVATURE))
+    return bool(steepness**2 / 2 < _NO_COST * variance)
 
 
 def _skip_ahead(ascent: Ascent) -> None:

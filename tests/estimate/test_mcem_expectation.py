@@ -1,16 +1,20 @@
 """The E-step against quadrature, and its own account of its error against repeated runs."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from random_problems import random_problem
 from scipy import stats
+from scipy.special import expit
 
+import lvmodels as lv
 from lvmodels.core.coefficients import coefficients_at
+from lvmodels.estimate.starts.values import start_values
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.sampling import Sampler, random_shifts, standard_draws
+from lvmodels.integrate.sampling import ImportanceSampling, Sampler, random_shifts, standard_draws
 
 
 def one_level(seed):
@@ -68,3 +72,33 @@ def test_the_halves_measure_the_error(draws):
     assert np.var([run.score for run in runs], axis=0).sum() == pytest.approx(stated, rel=0.4)
     stated = np.mean([run.loglike_variance for run in runs])
     assert np.var([run.loglike for run in runs]) == pytest.approx(stated, rel=0.4)
+
+
+def unique_factors():
+    rng = np.random.default_rng(0)
+    eta = rng.normal(size=(200, 1)) + 0.6 * rng.normal(size=(200, 5))
+    data = pd.DataFrame(rng.binomial(4, expit(eta)), columns=[*"abcde"])
+    model = lv.BinomialFactorModel.from_formula("a + b + c + d + e ~ 1", data, factors=1, trials=4)
+    problem = model._design.problem
+    return problem, coefficients_at(problem, start_values(problem))
+
+
+def test_integrating_unique_factors_gives_what_drawing_them_does():
+    problem, coefficients = unique_factors()
+    found = []
+    for draw_all, draws, dimensions in (True, 2048, 6), (False, 256, 1):
+        rule = ImportanceSampling(Sampler(problem, np.random.default_rng(0), draw_all), draws)
+        assert rule.dimensions == dimensions
+        found.append(rule.evaluate(coefficients, 2, by_cluster=True))
+    drawn, integrated = found
+    assert integrated.loglike == pytest.approx(drawn.loglike, abs=0.1)
+    assert integrated.cluster_scores == pytest.approx(drawn.cluster_scores, abs=0.05)
+    assert integrated.spread.observed == pytest.approx(drawn.spread.observed, abs=1)
+
+
+def test_the_noise_of_a_score_without_recentring_is_known():
+    problem, coefficients = unique_factors()
+    sampler = sampler_at(problem, coefficients)
+    stated = sampler.expect(coefficients, 64, spread=True).spread.plain_variance.diagonal()
+    scores = [sampler.expect(coefficients, 64).score for _ in range(100)]
+    assert np.std(scores, axis=0) == pytest.approx(np.sqrt(stated), rel=0.35)
