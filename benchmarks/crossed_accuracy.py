@@ -28,9 +28,12 @@ KINDS = {
 }
 DENSITIES = {"logit": logit, "probit": probit, "log": poisson}
 PROMISE = np.array([0.1, 0.1, 0.05])
-# Antithetic pairs of draws, for the log-likelihood and for its differences.
-PAIRS, DIFFERENCE_PAIRS = 1024, 32
+# Antithetic pairs of draws, for the log-likelihood and for its differences. Where the former's
+# error passes NOISY, both get four times as many.
+PAIRS, DIFFERENCE_PAIRS, NOISY = 256, 32, 0.015
 STEP = 0.02  # in standard errors
+# Newton's steps end with one that is this short, in standard errors and as a share of any SD.
+MOST_STEPS, LAST_STEP, LAST_SHARE = 5, 0.1, 0.005
 
 
 def design(seed):
@@ -74,20 +77,30 @@ def predictor(frame, names):
     return at
 
 
-def exact_maximum(results, link, frame):
-    """One Newton step from the fit. Parameters on a boundary stay there."""
+def exact_maximum(results, density, frame):
+    """Newton's steps from the fit. Parameters on a boundary stay there.
+
+    The information must be the maximum's own: near an SD of zero it changes with the least shift.
+    """
     names, values = list(results.params.index), np.nan_to_num(results.params.to_numpy())
     free = np.flatnonzero(np.isfinite(results.bse) & ~np.isin(names, results.on_boundary))
-    y, at = frame.y.to_numpy(float), predictor(frame, names)
-    sampler = ImportanceSampler(DENSITIES[link], y, frame.a.to_numpy(), at, values)
-    steps = np.diag(STEP * results.bse.fillna(0).to_numpy())[free]
-    score, information = sampler.derivatives(values, steps, DIFFERENCE_PAIRS)
-    cov = np.linalg.inv(information)
-    llf, noise = sampler.loglike(values, PAIRS)
+    y, at, bse = frame.y.to_numpy(float), predictor(frame, names), results.bse.fillna(0).to_numpy()
+    sampler = ImportanceSampler(density, y, frame.a.to_numpy(), at, values)
+    steps, is_sd = np.diag(STEP * bse)[free], results.params.index.str.startswith("sd")
+    more = 4 if sampler.loglike(values, PAIRS)[1] > NOISY else 1
+    for _ in range(MOST_STEPS):
+        score, information = sampler.derivatives(values, steps, more * DIFFERENCE_PAIRS)
+        cov = np.linalg.inv(information)
+        step = score @ cov @ steps
+        values = values + step
+        share = np.where(is_sd, LAST_SHARE * np.maximum(np.abs(values), bse / 10), np.inf)
+        if np.all(np.abs(step) <= np.minimum(LAST_STEP * bse, share)):
+            break
+    llf, noise = sampler.loglike(values, more * PAIRS)
     return {
-        "llf": llf + score @ cov @ score / 2,
+        "llf": llf,
         "noise": noise,
-        "params": {names[k]: (values + score @ cov @ steps)[k] for k in free},
+        "params": {names[k]: values[k] for k in free},
         "bse": {names[k]: np.sqrt(np.diag(steps.T @ cov @ steps))[k] for k in free},
     }
 
@@ -102,10 +115,11 @@ def measure(seed, cache):
     if path and path.exists():
         exact = json.loads(path.read_text())
     else:
-        exact = exact_maximum(results, link, frame)
+        exact = exact_maximum(results, DENSITIES[link], frame)
         if path:
             path.write_text(json.dumps(exact))
     params, bse, told = pd.Series(exact["params"]), pd.Series(exact["bse"]), results.integration
+    params = params.where(~params.index.str.startswith("sd"), params.abs())
     # Near zero an SD's standard error changes greatly with the least shift, and means little.
     near_zero = params.index.str.startswith("sd") & (params.abs() < bse)
     true = [

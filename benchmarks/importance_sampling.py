@@ -2,7 +2,8 @@
 
 Given the other groupings' effects, the first grouping's units are independent, and each is
 integrated by the trapezoid rule. The others are drawn from the normal approximation to their
-marginal posterior. Every point uses the same quasi-random draws, so the result can be differenced.
+marginal posterior, shifted for its skewness. Every point uses the same quasi-random draws, so the
+result can be differenced.
 """
 
 from itertools import combinations
@@ -10,8 +11,10 @@ from itertools import combinations
 import numpy as np
 from scipy import sparse, special, stats
 
-# In posterior SDs, by a unit's number of effects: the rule's step and its reach.
-GRIDS = {1: (0.55, 8.0), 2: (0.85, 6.0)}
+# In posterior SDs, by a unit's number of effects: the rule's step and its reach. Like responses
+# give a posterior a steep side, so the step times an effect's own SD is at most the third figure.
+GRIDS = {1: (0.55, 8.0, 1.0), 2: (0.85, 6.0, 1.4)}
+PILOT_PAIRS = 128
 
 
 def logit(y, eta, slopes=False):
@@ -47,9 +50,10 @@ class ImportanceSampler:
         self.sums = sparse.csr_array((np.ones(len(y)), (self.unit, np.arange(len(y)))))
         fixed, own, rest = predictor(values)
         count, units = own.shape[1], self.sums.shape[0]
-        step, reach = GRIDS[count]
-        axis = np.arange(-int(reach / step), int(reach / step) + 1) * step
-        grid = np.stack(np.meshgrid(*[axis] * count), -1).reshape(-1, count)
+        longest, reach, across = GRIDS[count]
+        step = across / np.sqrt(np.mean(own**2, axis=0)).clip(across / longest)
+        axes = [np.arange(-int(reach / one), int(reach / one) + 1) * one for one in step]
+        grid = np.stack(np.meshgrid(*axes), -1).reshape(-1, count)
         grid = grid[np.linalg.norm(grid, axis=1) <= reach]
         mean, cov = np.zeros((units, 1, count)), np.tile(np.eye(count), (units, 1, 1))
         self.mode, self.pull, self.known = np.zeros(rest.shape[1]), 0 * own, fixed
@@ -72,6 +76,10 @@ class ImportanceSampler:
             spread = np.linalg.inv(information.reshape(cov.shape) + np.eye(count))
             self.pull = np.einsum("njk,nk,n->nj", spread[self.unit], own, curvature)
             self.known = known
+        # A trend in the log weights is a shift of the mean.
+        self.shift = 0
+        up, down = self.log_weights(values, PILOT_PAIRS)
+        self.shift = np.linalg.lstsq(self.normals(PILOT_PAIRS), (up - down) / 2, rcond=None)[0]
 
     def at_nodes(self, known, own):
         """The nodes, which follow a change in the known part; the predictors; each unit's terms."""
@@ -104,21 +112,37 @@ class ImportanceSampler:
             mode = mode + step / max(1, np.abs(rest @ step).max())
         return mode, precision
 
-    def log_weights(self, values, pairs):
-        """(2, pairs): those of antithetic draws."""
+    def normals(self, pairs):
+        return stats.norm.ppf(stats.qmc.Sobol(len(self.mode), seed=0).random(pairs))
+
+    def draws(self, values, pairs):
+        """Each draw's effects, the log of prior over proposal, and `at_nodes`."""
         fixed, own, rest = self.predictor(values)
         mode, precision = self.proposal(fixed, own, rest)
-        z = stats.norm.ppf(stats.qmc.Sobol(len(mode), seed=0).random(pairs))
+        z, root = self.normals(pairs), np.linalg.cholesky(precision)
         z = np.vstack([z, -z])
-        root = np.linalg.cholesky(precision)
-        effects = mode + np.linalg.solve(root.T, z.T).T
+        effects = mode + np.linalg.solve(root.T, (z + self.shift).T).T
+        logs = (z**2 - effects**2).sum(axis=1) / 2 - np.log(root.diagonal()).sum()
+        for one, log in zip(effects, logs, strict=True):
+            yield one, log, self.at_nodes(fixed + rest @ one, own)
+
+    def log_weights(self, values, pairs):
+        """(2, pairs): those of antithetic draws."""
         found = []
-        for known in fixed + effects @ rest.T:
-            joint = self.at_nodes(known, own)[2]
+        for _, log, (_, _, joint) in self.draws(values, pairs):
             peak = joint.max(axis=1)
-            found.append(np.sum(peak + np.log(np.exp(joint - peak[:, None]).sum(axis=1))))
-        found = found + (z**2 - effects**2).sum(axis=1) / 2 - np.log(root.diagonal()).sum()
-        return found.reshape(2, pairs)
+            found.append(log + np.sum(peak + np.log(np.exp(joint - peak[:, None]).sum(axis=1))))
+        return np.reshape(found, (2, pairs))
+
+    def posterior(self, values, pairs, mean):
+        """Means and SDs of the first grouping's effects and of the rest, and each row's mean."""
+        found, chances = [], special.softmax(self.log_weights(values, pairs).ravel())
+        for effects, _, (nodes, eta, joint) in self.draws(values, pairs):
+            weight = special.softmax(joint, axis=1)
+            first = np.einsum("uq,puqk->puk", weight, [nodes, nodes**2])
+            found.append((first, [effects, effects**2], (mean(eta) * weight[self.unit]).sum(1)))
+        *moments, rows = (np.tensordot(chances, own, 1) for own in zip(*found, strict=True))
+        return *((one, np.sqrt(two - one**2)) for one, two in moments), rows
 
     def loglike(self, values, pairs):
         """The log-likelihood, and its Monte Carlo standard error if the draws were independent."""

@@ -13,19 +13,21 @@ The rows' own noise is then taken out of it, as in principal axis factoring.
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.integrate.sparse.approximation import Approximation, Sensitivity, Slots
 from lvmodels.integrate.sparse.rows import Rows
-from lvmodels.integrate.sparse.sites import mean_ratio, points_for
+from lvmodels.integrate.sparse.sites import Ratio, mean_ratio, points_for
 from lvmodels.normal_rules import Rule, graded, quasi_random
+from lvmodels.parallel import map_blocks
 
 # Nodes times rows in a batch of units.
-_ELEMENTS = 100_000
+_ELEMENTS = 48_000
 # Fewer points miss the square of the skewness, which is the leading term.
 _LEAST_POINTS = 4
 # Product rules serve up to this many dimensions, with at most about this many nodes.
@@ -34,14 +36,15 @@ _MOST_DIMENSIONS, _MOST_NODES = 3, 1500
 _NODES_PER_POINT = 32
 # Added to a unit's slopes, so that an SD of zero still has a direction; and a relative ridge.
 _LEAST_SLOPE, _RIDGE = 1e-4, 1e-6
-# Each round of factoring leaves at most about half of the error in the loadings.
-_ROUNDS = 4
+# Each round of factoring leaves at most about half of the error in the loadings. They end when
+# the noise changes by less than this share of itself, or less under a finer rule.
+_MOST_ROUNDS, _SETTLED = 4, 0.04
 
 
 class Plan(NamedTuple):
     """How a grouping's units are integrated."""
 
-    combination: Floats  # (factors, joined slots, memberships): their part in ``w``
+    rounds: int
     outer: Rule
     inner: int  # points for what the factors leave of a predictor
 
@@ -56,8 +59,13 @@ class _Factoring(NamedTuple):
 
 
 class Correction(NamedTuple):
+    """With its derivatives; those by the rows' variances are not among the slots'."""
+
+    plan: Plan
     by_row: Floats  # each unit's is in one of its rows
     sensitivity: Sensitivity
+    by_variance: Floats
+    hessian: Floats  # along the changes that were asked for
     #: The corrections' sizes, times the share of the predictors' variance that they treat as noise.
     unexplained: float
 
@@ -72,8 +80,7 @@ class UnitIntegrals:
     def __init__(self, slots: Slots, level: int) -> None:
         pattern, problem = slots.pattern, slots.pattern.problem
         levels = pattern.dimension_levels[slots.dimension]
-        # (dimensions, members): a dimension's slots lie side by side
-        own = np.flatnonzero(levels == level).reshape(-1, len(pattern.members[level]))
+        own = slots.of_level(level)
         member, row = np.nonzero(slots.share[own[0]])
         unit, part = slots.effect[own[0, member], row], row
         within = [k for k in pattern.members if k != level and level in problem.containing(k)]
@@ -81,43 +88,60 @@ class UnitIntegrals:
             largest_parts = min(within, key=lambda k: problem.levels[k].size)
             part = pattern.members[largest_parts][0].unit[row]
         order = np.lexsort((part, unit))
-        self._row, self._own = row[order], own[:, member[order]]
+        self._row = row[order]
+        self._own = own[:, member[order]] * pattern.n_rows + self._row  # among (slots, rows)
         new_unit, new_part = (np.diff(key[order], prepend=-1) != 0 for key in (unit, part))
         self._unit, self._part = np.cumsum(new_unit) - 1, np.cumsum(new_unit | new_part) - 1
         self._starts = np.flatnonzero(new_unit)
         self._innermost = not within
+        self._numbers = unit[order][self._starts] - pattern.places(level)[0, 0]
+        self._n_units = problem.levels[level].size
         self._outer = np.flatnonzero(np.isin(levels, list(problem.containing(level) - {level})))
         self._joined = self._outer if self._innermost else np.append(self._outer, own[:, 0])
         #: Whether any unit has several parts.
         self.matters = bool((new_part & ~new_unit).any())
 
-    def plan(self, rows: Rows, normal: Approximation, fineness: float) -> Plan:
-        """The effects of the groupings above join a unit's own, as far as they act alike."""
+    def _combination(self, normal: Approximation) -> Floats:
+        """(factors, joined slots, memberships): their part in ``w``.
+
+        The effects of the groupings above join a unit's own, as far as they act alike.
+        """
         count, size = self._own.shape
         combination = np.zeros((count, len(self._joined), size))
         if not self._innermost:
             combination[:, -count:] = np.eye(count)[:, :, None]
         if len(self._outer):
-            own = normal.slopes[self._own, self._row] + _LEAST_SLOPE
+            own = normal.slopes.take(self._own) + _LEAST_SLOPE
             gram = self._sums(own[:, None] * own).T
             gram += _RIDGE * np.einsum("uaa->u", gram)[:, None, None] * np.eye(count)
             cross = self._sums(normal.slopes[self._outer[:, None], self._row][:, None] * own).T
             alike = np.linalg.solve(gram, cross)
             combination[:, : len(self._outer)] = alike[self._unit].transpose(1, 2, 0)
-        last = next(self._factorings(normal, combination))
+        return combination
+
+    def _planned(
+        self, rows: Rows, factorings: Iterator[_Factoring], fineness: float
+    ) -> tuple[Plan, list[_Factoring]]:
+        rounds, count = [next(factorings)], len(self._own)
+        for last in factorings:
+            rounds.append(last)
+            change = np.abs(last.noise - rounds[-2].noise).sum()
+            if change <= _SETTLED / fineness**2 * np.abs(last.noise).sum():
+                break
+        last = rounds[-1]
         points = points_for(rows, np.square(last.loadings).sum(axis=0), fineness, self._row)
         points = max(points, round(_LEAST_POINTS * fineness))
         if count > _MOST_DIMENSIONS:
             outer = quasi_random(count, 2 ** int(np.log2(_NODES_PER_POINT * points)))
         else:
             outer = graded(count, min(points, round((fineness * _MOST_NODES) ** (1 / count))))
-        return Plan(combination, outer, points_for(rows, last.noise, fineness, self._row))
+        return Plan(len(rounds), outer, points_for(rows, last.noise, fineness, self._row)), rounds
 
     def _sums(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self._starts, axis=-1)
 
     def _own_slopes(self, normal: Approximation) -> Floats:
-        return normal.slopes[self._own, self._row] * self._innermost
+        return normal.slopes.take(self._own) * self._innermost
 
     def _factorings(self, normal: Approximation, combination: Floats) -> Iterator[_Factoring]:
         row, joined, first = self._row, self._joined, combination[:, :, self._starts]
@@ -127,7 +151,7 @@ class UnitIntegrals:
         shared = np.einsum("akn,kn->an", combination, normal.with_predictor[np.ix_(joined, row)])
         z, precision = self._own_slopes(normal), normal.sites.precision[row]
         variance, noise = normal.variance[row], np.zeros(len(row))
-        for _ in range(_ROUNDS if self._innermost else 1):
+        for _ in range(_MOST_ROUNDS if self._innermost else 1):
             kept = 1 - precision * noise
             whiten = _inverse_root(spread + self._sums(z[:, None] * (z * (precision * kept))))
             whiten = whiten.take(self._unit, axis=2)
@@ -135,44 +159,86 @@ class UnitIntegrals:
             noise = variance - np.square(loadings).sum(axis=0)
             yield _Factoring(kept, whiten, loadings, noise)
 
-    def correction(self, rows: Rows, normal: Approximation, plan: Plan) -> Correction:
-        rounds = list(self._factorings(normal, plan.combination))
-        _, _, loadings, rest = rounds[-1]
-        z, log_weight = plan.outer
-        gain, by_rest = np.zeros((2, len(rest)))
-        by_fixed = np.empty((rows.n_predictors + (rows.n_predictors > 1), len(rest)))
-        by_loading = np.empty_like(loadings)
-        new_batch = np.diff(self._starts * len(log_weight) // _ELEMENTS, prepend=-1) > 0
-        for start, stop in pairwise([*self._starts[new_batch], len(rest)]):
-            own = slice(start, stop)
-            centres = z.T @ loadings[:, own]
-            ratio = mean_ratio(rows, normal, self._row[own], centres, rest[own], plan.inner)
+    def _batches(self, plan: Plan) -> list[slice]:
+        new_batch = np.diff(self._starts * len(plan.outer.log_weight) // _ELEMENTS, prepend=-1) > 0
+        return [slice(*ends) for ends in pairwise([*self._starts[new_batch], len(self._row)])]
+
+    def _ratio(
+        self, rows: Rows, normal: Approximation, plan: Plan, last: _Factoring, own: slice
+    ) -> Ratio:
+        centres = plan.outer.z.T @ last.loadings[:, own]
+        return mean_ratio(rows, normal, self._row[own], centres, last.noise[own], plan.inner)
+
+    def correction(
+        self, rows: Rows, normal: Approximation, plan: Plan | float, changes: Floats
+    ) -> Correction:
+        """By a plan, or one of this fineness. ``changes`` of the means are (changes, rows)."""
+        combination = self._combination(normal)
+        factorings = self._factorings(normal, combination)
+        if isinstance(plan, Plan):
+            rounds = list(islice(factorings, plan.rounds))
+        else:
+            plan, rounds = self._planned(rows, factorings, plan)
+        last, (z, log_weight) = rounds[-1], plan.outer
+        gain, by_noise = np.zeros((2, len(self._row)))
+        by_fixed = np.empty((rows.n_predictors + (rows.n_predictors > 1), len(gain)))
+        by_loading = np.empty_like(last.loadings)
+
+        def integrate(own: slice) -> Floats:
+            ratio = self._ratio(rows, normal, plan, last, own)
             whole, weights = _integrals(ratio.log, log_weight, self._unit[own])
             parts, part_weights = _integrals(ratio.log, log_weight, self._part[own])
+            along, hessian = changes[:, self._row[own]], np.zeros((len(changes),) * 2)
+            if len(changes):
+                hessian += _curvature(ratio, weights, self._unit[own], along)
+                hessian -= _curvature(ratio, part_weights, self._part[own], along)
             gain[own] = whole - parts
             weights -= part_weights
             by_fixed[:, own] = np.einsum("pqn,qn->pn", ratio.by_fixed, weights)
             by_loading[:, own] = z @ (ratio.by_fixed[0] * weights)
-            by_rest[own] = np.einsum("qn,qn->n", ratio.by_variance, weights)
+            by_noise[own] = np.einsum("qn,qn->n", ratio.by_variance, weights)
+            return hessian
 
-        by_slope, by_covariance = self._through_rounds(normal, plan, rounds, by_loading, by_rest)
+        hessian = np.sum(list(map_blocks(integrate, self._batches(plan))), axis=0)
+        by_variance, by_slope, by_covariance = self._through_rounds(
+            normal, combination, rounds, by_loading, by_noise
+        )
         by_fixed = np.array([np.bincount(self._row, own, rows.size) for own in by_fixed])
-        gains, left, total = self._sums(np.array([gain, rest, normal.variance[self._row]]))
+        gains, left, total = map(self._sums, (gain, last.noise, normal.variance[self._row]))
         unexplained = np.abs(gains) @ np.abs(left / np.maximum(total, np.finfo(float).tiny))
         by_row = np.bincount(self._row[self._starts], gains, rows.size)
-        return Correction(
-            by_row, Sensitivity(by_fixed, by_slope, by_covariance), float(unexplained)
-        )
+        sensitivity = Sensitivity(by_fixed, by_slope, by_covariance)
+        return Correction(plan, by_row, sensitivity, by_variance, hessian, float(unexplained))
+
+    def third_moments(self, rows: Rows, normal: Approximation, fineness: float) -> Floats:
+        """(dimensions, the same, the same, units): the central ones of each unit's effects.
+
+        A unit that holds others is taken to have none.
+        """
+        found = np.zeros((*(len(self._own),) * 3, self._n_units))
+        if not self._innermost:
+            return found
+        factorings = self._factorings(normal, self._combination(normal))
+        plan, (*_, last) = self._planned(rows, factorings, fineness)
+        for own in self._batches(plan):
+            log, unit = self._ratio(rows, normal, plan, last, own).log, self._unit[own]
+            first = np.flatnonzero(np.diff(unit, prepend=-1))
+            weights = _integrals(log, plan.outer.log_weight, unit)[1][:, first]
+            u = np.einsum("abn,aq->bqn", last.whiten[:, :, own.start + first], plan.outer.z)
+            u -= (u * weights).sum(axis=1, keepdims=True)
+            third = np.einsum("aqn,bqn,cqn->abcn", u * weights, u, u)
+            found[..., self._numbers[unit[first]]] = third
+        return found
 
     def _through_rounds(
         self,
         normal: Approximation,
-        plan: Plan,
+        combination: Floats,
         rounds: list[_Factoring],
         by_loading: Floats,
         by_noise: Floats,
-    ) -> tuple[Floats, Floats]:
-        """From derivatives by the last round, those by the slots' slopes and covariances."""
+    ) -> tuple[Floats, Floats, Floats | None]:
+        """From derivatives by the last round, those by the variances, slopes and covariances."""
         row, joined, size = self._row, self._joined, len(normal.mean)
         z, precision = self._own_slopes(normal), normal.sites.precision[row]
         by_variance, by_z, by_shared = np.zeros(len(row)), np.zeros_like(z), np.zeros_like(z)
@@ -187,17 +253,20 @@ class UnitIntegrals:
             by_z += kept * (by_sum + 2 * through)
             by_loading, by_noise = 0 * z, -precision * (z * (by_sum + through)).sum(axis=0)
 
+        by_row: Floats = np.bincount(row, by_variance, size)
+        by_slope = np.zeros_like(normal.slopes)
+        by_slope.put(self._own, by_z * self._innermost)
+        if not len(joined):
+            return by_row, by_slope, None
         # Only a grouping without multiple membership joins others, so that no row is repeated.
-        by_row, pull = np.bincount(row, by_variance, size), np.zeros_like(normal.slopes)
-        pull[np.ix_(joined, row)] = np.einsum("akn,an->kn", plan.combination, by_shared)
-        half = (pull + by_row * normal.slopes)[:, None] * normal.slopes
-        first = plan.combination[:, :, self._starts]
+        pull, first = np.zeros_like(by_slope), combination[:, :, self._starts]
+        pull[np.ix_(joined, row)] = np.einsum("akn,an->kn", combination, by_shared)
+        half = pull[:, None] * normal.slopes
         half[np.ix_(joined, joined, row[self._starts])] += np.einsum(
             "aju,abu,bku->jku", first, by_spread, first
         )
-        by_slope = np.einsum("jkn,kn->jn", normal.covariance, pull + 2 * by_row * normal.slopes)
-        by_slope[self._own, row] += by_z * self._innermost
-        return by_slope, (half + half.swapaxes(0, 1)) / 2
+        by_slope += np.einsum("jkn,kn->jn", normal.covariance, pull)
+        return by_row, by_slope, (half + half.swapaxes(0, 1)) / 2
 
 
 def _inverse_root(matrices: Floats) -> Floats:
@@ -219,3 +288,16 @@ def _integrals(log: Floats, log_weight: Floats, group: Ints) -> tuple[Floats, Fl
     found = np.zeros(len(group))
     found[starts] = peak + np.log(total)
     return found, mass.take(group - group[0], axis=1) if several else mass
+
+
+def _curvature(ratio: Ratio, weights: Floats, group: Ints, along: Floats) -> Floats:
+    """The Hessian of `_integrals` along (changes, columns) of the means, by Louis' formula."""
+    slope = ratio.by_fixed[0]
+    bend = np.einsum("qn,qn->n", weights, 2 * ratio.by_variance - slope**2)
+    spread = (slope - np.einsum("qn,qn->n", weights, slope)) * np.sqrt(weights)
+    group, (nodes, columns) = group - group[0], slope.shape
+    if group[-1] + 1 == columns:
+        return (along * (bend + np.square(spread).sum(axis=0))) @ along.T
+    places, edges = group[:, None] * nodes + np.arange(nodes), nodes * np.arange(columns + 1)
+    sums = sparse.csc_array((spread.T.ravel(), places.ravel(), edges)) @ along.T
+    return (along * bend) @ along.T + sums.T @ sums

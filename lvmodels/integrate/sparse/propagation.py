@@ -1,8 +1,10 @@
 """The integrators of crossed groups whose responses are not all normal."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,27 +12,32 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem
-from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
 from lvmodels.integrate.posterior import Moments, Posterior
-from lvmodels.integrate.sparse.approximation import Approximation, Sensitivity, Sites, Slots
-from lvmodels.integrate.sparse.correction import Plan, UnitIntegrals
-from lvmodels.integrate.sparse.pattern import Pattern
-from lvmodels.integrate.sparse.posterior import SitePosterior
-from lvmodels.integrate.sparse.rows import RowPredictors, Rows
-from lvmodels.integrate.sparse.sites import (
-    Ratio,
-    at_mode,
-    drift_of,
-    points_for,
-    propagate,
-    row_ratios,
+from lvmodels.integrate.sparse.approximation import (
+    Approximation,
+    Gradient,
+    Sensitivity,
+    Sites,
+    Slots,
 )
+from lvmodels.integrate.sparse.correction import Correction, Plan, UnitIntegrals
+from lvmodels.integrate.sparse.pattern import Pattern
+from lvmodels.integrate.sparse.posterior import Shape, SitePosterior
+from lvmodels.integrate.sparse.rows import RowPredictors, Rows
+from lvmodels.integrate.sparse.sites import Sweep, at_mode, drift_of, near_mode, propagate, sweep
 from lvmodels.integrate.sparse.system import System
 
 # A last change in the predictors that leaves the score smooth enough to difference.
 _AT_MODE = 1e-9
-# The sites' mean mismatch: for first steps, for a fit, and where nothing may depend on the start.
-_ROUGH_MISMATCH, _FIT_MISMATCH, _NO_MISMATCH = 1e-4, 1e-7, 1e-13
+# The sites' mean mismatch: for first steps, for a large fit and a small one, and where nothing may
+# depend on the start. The corrections take up most of it.
+_ROUGH_MISMATCH, _DEAR_MISMATCH, _FIT_MISMATCH, _NO_MISMATCH = 1e-4, 1e-5, 1e-7, 1e-13
+# Sites follow a small change of the coefficients to about 90% in these damped sweeps.
+_FOLLOWING = (0.6, 1.0, 0.6, 1.0)
+# A large fit's first rule leaves to finer ones a grouping whose corrections come to less than this
+# for each row. That is a sixth of the error that is allowed in a binary response's log-likelihood.
+_MINOR = 1e-6
 # Each rule has this many times the points of the one before along each axis, up to the next.
 _FINER, _FINEST = 1.5, 3.5
 # What the corrections leave out, as a share of `Correction.unexplained`.
@@ -47,6 +54,7 @@ class _Terms(NamedTuple):
     sensitivity: Sensitivity
     remainder: float = 0.0
     drift: Floats | float = 0.0
+    hessian: Floats | None = None  # its own part, among the coefficients that are `Rows.linear`
 
 
 class _Anchor(NamedTuple):
@@ -63,9 +71,9 @@ class _Anchor(NamedTuple):
 
 class _Held(NamedTuple):
     anchor: _Anchor
-    system: System
-    points: int
-    plans: list[Plan]
+    found: Sweep
+    plans: dict[int, Plan]  # by level
+    following: bool
 
 
 @dataclass
@@ -74,6 +82,9 @@ class _Memory:
 
     effects: Floats | None = None
     anchor: _Anchor | None = None
+    found: Sweep | None = None
+    plans: dict[float, dict[int, Plan]] = field(default_factory=dict)  # for it, by fineness
+    minor: set[int] = field(default_factory=set)  # levels
 
 
 class SiteIntegrator(Integrator):
@@ -89,8 +100,8 @@ class SiteIntegrator(Integrator):
     @abstractmethod
     def _terms(self, coefficients: Floats, order: int) -> _Terms: ...
 
-    def _gradient(self, terms: _Terms) -> RowPredictors:
-        gradient = terms.normal.gradient(terms.sensitivity)[0]
+    def _gradient(self, terms: _Terms) -> Gradient:
+        gradient = terms.normal.gradient(terms.sensitivity)
         gradient.fixed[1:] += terms.drift * gradient.fixed[0]
         return gradient
 
@@ -115,13 +126,17 @@ class SiteIntegrator(Integrator):
         each: Floats = np.bincount(cluster, by_row, count) - logdet / 2
         scores = np.zeros((count, size))
         if gradient is not None:
+            by_slope = self._slots.by_dimension(gradient.slopes)
             for number, place, entry, span, design in rows.columns():
-                slope = gradient.slopes[entry - 1] if entry else gradient.fixed[place]
+                slope = by_slope[entry - 1] if entry else gradient.fixed[place]
                 scores[:, number] += np.bincount(cluster[span], design * slope[span], count)
-        score, hessian = weight @ scores, None
+        score, hessian, analytic = weight @ scores, None, None
         if order > 1:
             hessian = np.diag(self._bending(coefficients, score))
             hessian -= self._average_information(normal, size) * weight.mean()
+            if terms.hessian is not None and np.ptp(weight) == 0:
+                analytic = rows.linear
+                hessian[np.ix_(analytic, analytic)] += terms.hessian * weight.mean()
         return Evaluation(
             float(weight @ each),
             each[kept],
@@ -129,6 +144,7 @@ class SiteIntegrator(Integrator):
             hessian,
             scores if by_cluster and problem.has_clusters else None,
             terms.remainder * weight.mean(),
+            analytic,
         )
 
     def _bending(self, coefficients: Floats, score: Floats) -> Floats:
@@ -199,11 +215,12 @@ class CrossedLaplace(SiteIntegrator):
             own += table.get((place,), 0) if place else 0
         return _Terms(normal, table[()], Sensitivity(by_fixed))
 
-    def _gradient(self, terms: _Terms) -> RowPredictors:
+    def _gradient(self, terms: _Terms) -> Gradient:
         normal = terms.normal
-        gradient, shift = normal.gradient(terms.sensitivity)
+        gradient = normal.gradient(terms.sensitivity)
         if len(gradient.fixed) > 1:  # the other predictors move the mode too
             table = self._rows.derivatives(normal.mean, normal.predictors.fixed, 2)
+            shift = normal.system.matrix @ gradient.moved
             for place, own in enumerate(gradient.fixed[1:], 1):
                 own += table.get((0, place), 0) * shift
         return gradient
@@ -220,58 +237,114 @@ class Propagation(SiteIntegrator):
 
     def __init__(self, problem: Problem, remember: bool) -> None:
         super().__init__(problem, remember)
-        groupings = [UnitIntegrals(self._slots, level) for level in self._slots.pattern.members]
-        self._groupings = [grouping for grouping in groupings if grouping.matters]
-        self._fineness, self._mismatch = 1.0, _FIT_MISMATCH if remember else _NO_MISMATCH
+        self._levels = {k: UnitIntegrals(self._slots, k) for k in self._slots.pattern.members}
+        self._groupings = [level for level, grouping in self._levels.items() if grouping.matters]
+        self._fineness, self._mismatch = 1.0, _NO_MISMATCH
+        if remember:
+            self._mismatch = _DEAR_MISMATCH if self.work > MODEST_WORK else _FIT_MISMATCH
         self._held: _Held | None = None
 
-    def _settled(self, coefficients: Floats) -> tuple[Approximation, Ratio, Floats]:
-        """The approximation, its rows' ratios, and its sites' drift."""
+    def _settled(self, predictors: RowPredictors) -> tuple[Sweep, Floats]:
+        """The last sweep over the sites, and their drift."""
         rows, memory = self._rows, self._memory
-        predictors = rows.at(coefficients)
         if self._held:
-            anchor, system, points, _ = self._held
-            same = np.array_equal(predictors.slopes, anchor.predictors.slopes)
-            held = anchor.sites_at(predictors)
-            normal = Approximation(self._slots, predictors, held, system if same else None)
-            return normal, row_ratios(rows, normal, points), anchor.drift
-        start = memory.anchor.sites_at(predictors) if memory.anchor else None
-        normal, ratio, sites = propagate(
-            rows, self._slots, predictors, start, self._fineness, self._mismatch
-        )
-        drift = drift_of(rows, normal, points_for(rows, normal.variance, self._fineness))
-        memory.anchor = _Anchor(sites, predictors, drift) if self._remember else None
-        return normal, ratio, drift
+            return self._followed(self._held, predictors), self._held.anchor.drift
+        if known := self._remembered(predictors):
+            start = known.normal
+        else:
+            memory.found = None  # which frees its dense blocks
+            if memory.anchor:
+                start = Approximation(self._slots, predictors, memory.anchor.sites_at(predictors))
+            else:
+                start = near_mode(rows, self._slots, predictors)
+        found, sites = propagate(rows, start, self._fineness, self._mismatch, bool(memory.anchor))
+        drift = drift_of(rows, found.normal, found.points)
+        if self._remember:
+            memory.anchor = _Anchor(sites, predictors, drift)
+            if not known or known.normal is not found.normal:
+                memory.found, memory.plans = found, {}
+        return found, drift
 
-    def _plans(self, normal: Approximation) -> list[Plan]:
-        return [grouping.plan(self._rows, normal, self._fineness) for grouping in self._groupings]
+    def _remembered(self, predictors: RowPredictors) -> Sweep | None:
+        found = self._memory.found
+        if found is None or not all(map(np.array_equal, found.normal.predictors, predictors)):
+            return None
+        return found if found.mismatch.mean() < self._mismatch else None
+
+    def _followed(self, held: _Held, predictors: RowPredictors) -> Sweep:
+        """Sites that move by the change in their updates, so that they are smooth."""
+        first, (fixed, slopes) = held.found, held.anchor.predictors
+        same = np.array_equal(predictors.slopes, slopes)
+        if same and np.array_equal(predictors.fixed, fixed):
+            return first
+
+        def swept(sites: Sites, system: System | None = None) -> Sweep:
+            normal = Approximation(self._slots, predictors, sites, system)
+            return sweep(self._rows, normal, first.points)
+
+        found = swept(held.anchor.sites_at(predictors), first.normal.system if same else None)
+        if not held.following:  # the means matter most, and need no new factorisation
+            precision, natural = found.normal.sites
+            natural = natural + found.ratio.by_fixed[0, 0] - first.ratio.by_fixed[0, 0]
+            return swept(Sites(precision, natural), found.normal.system)
+        for damping in _FOLLOWING:
+            change = Sites(*np.subtract(found.change, first.change))
+            found = swept(found._replace(change=change).updated(damping))
+        return found
+
+    def _corrections(self, normal: Approximation, changes: Floats) -> list[Correction]:
+        rows, memory = self._rows, self._memory
+        minor = memory.minor if self._mismatch == _DEAR_MISMATCH and self._fineness == 1 else set()
+        wanted = {level: self._fineness for level in self._groupings if level not in minor}
+        plans: Mapping[int, Plan | float] = self._held.plans if self._held else wanted
+        found = {k: self._levels[k].correction(rows, normal, plans[k], changes) for k in plans}
+        if not self._held:
+            memory.plans[self._fineness] = {level: own.plan for level, own in found.items()}
+            minor |= {k for k, own in found.items() if np.abs(own.by_row).mean() < _MINOR}
+        return list(found.values())
 
     def _terms(self, coefficients: Floats, order: int) -> _Terms:
-        normal, ratio, drift = self._settled(coefficients)
+        rows = self._rows
+        (normal, _, ratio, *_), drift = self._settled(rows.at(coefficients))
         by_row, by_fixed, by_variance = ratio.log[0], ratio.by_fixed[:, 0], ratio.by_variance[0]
         if self._mismatch == _ROUGH_MISMATCH:
             return _Terms(normal, by_row, Sensitivity(_drifting(by_fixed, drift)), 0.0, drift)
-        by_slope = 2 * by_variance * normal.with_predictor
-        by_covariance, unexplained = by_variance * normal.slopes * normal.slopes[:, None], 0.0
-        plans = self._held.plans if self._held else self._plans(normal)
-        for grouping, plan in zip(self._groupings, plans, strict=True):
-            own = grouping.correction(self._rows, normal, plan)
+        analytic = order > 1 and not (self._held and self._held.following)
+        changes = normal.mean_changes(rows.linear_design()) if analytic else drift[:0]
+        hessian = (changes * (2 * by_variance - by_fixed[0] ** 2)) @ changes.T
+        corrections = self._corrections(normal, changes)
+        for own in corrections:
             by_row, by_fixed = by_row + own.by_row, by_fixed + own.sensitivity.fixed
+            by_variance, hessian = by_variance + own.by_variance, hessian + own.hessian
+        by_slope = 2 * by_variance * normal.with_predictor
+        by_covariance = by_variance * normal.slopes * normal.slopes[:, None]
+        for own in corrections:
             by_slope += own.sensitivity.slopes
-            by_covariance += own.sensitivity.covariance
-            unexplained += own.unexplained
+            if own.sensitivity.covariance is not None:
+                by_covariance += own.sensitivity.covariance
         sensitivity = Sensitivity(_drifting(by_fixed, drift), by_slope, by_covariance)
-        return _Terms(normal, by_row, sensitivity, _LEFT_OUT * unexplained, drift)
+        remainder = _LEFT_OUT * sum(own.unexplained for own in corrections)
+        return _Terms(normal, by_row, sensitivity, remainder, drift, hessian if analytic else None)
+
+    def held_at(self, coefficients: Floats) -> Integrator:
+        return self._holding(coefficients, following=False)
+
+    def smooth_at(self, coefficients: Floats) -> Integrator:
+        return self._holding(coefficients, following=True)
 
     @np.errstate(all="ignore")
-    def held_at(self, coefficients: Floats) -> Integrator:
+    def _holding(self, coefficients: Floats, following: bool) -> Integrator:
+        held = copy(self)
+        held._memory, held._remember = copy(self._memory), True
         try:
-            (normal, _, drift), held = self._settled(coefficients), copy(self)
-            points = points_for(self._rows, normal.variance, self._fineness)
-            anchor = _Anchor(normal.sites, normal.predictors, drift)
-            held._held = _Held(anchor, normal.system, points, self._plans(normal))
+            found, drift = held._settled(self._rows.at(coefficients))
+            if self._fineness not in held._memory.plans:
+                held._terms(coefficients, 0)
         except np.linalg.LinAlgError:
             return self
+        anchor = _Anchor(found.normal.sites, found.normal.predictors, drift)
+        plans = held._memory.plans[self._fineness]
+        held._held = _Held(anchor, found, plans, following)
         return held
 
     def finer(self) -> "Propagation | None":
@@ -288,13 +361,27 @@ class Propagation(SiteIntegrator):
         return self
 
     @np.errstate(all="ignore")
-    def corrected_sites(self, coefficients: Floats) -> tuple[Approximation, Floats]:
-        """The approximation, and what the corrections add to its sites' natural parameters.
+    def corrected(self, coefficients: Floats) -> tuple[Approximation, Floats, dict[int, Shape]]:
+        """The approximation, what the corrections add to its natural parameters, and its shapes.
 
-        The corrected mean is the derivative of the corrected likelihood by a tilt of the prior.
+        Means are derivatives of the likelihood by a tilt of the prior, and second moments by its
+        scale, which is that of a unit's slopes.
         """
-        terms = self._terms(coefficients, 1)
-        return terms.normal, terms.sensitivity.fixed[0]
+        terms, slots = self._terms(coefficients, 1), self._slots
+        normal, gradient, shapes = terms.normal, self._gradient(terms), {}
+        for level, grouping in self._levels.items():
+            own, places = slots.of_level(level), slots.pattern.places(level)
+            unit, mean = (
+                slots.effect[own[0]] - places[0, 0],
+                (normal.effects + gradient.moved)[places],
+            )
+            cov = np.eye(len(own))[:, :, None] - mean[:, None] * mean
+            for a, b in np.ndindex(cov.shape[:2]):
+                products = normal.slopes[own[a]] * gradient.slopes[own[b]]
+                cov[a, b] += np.bincount(unit.ravel(), products.ravel(), places.shape[1])
+            third = grouping.third_moments(self._rows, normal, self._fineness)
+            shapes[level] = Shape.matching(normal.system.unit_covariance(level), cov, third)
+        return normal, terms.sensitivity.fixed[0], shapes
 
     @property
     def description(self) -> str:
@@ -303,7 +390,7 @@ class Propagation(SiteIntegrator):
     @property
     def work(self) -> float:
         corrections = _CORRECTION_WORK * len(self._groupings) * self._fineness**2
-        return super().work + corrections * self._rows.size
+        return super().work + (corrections + self._fineness) * self._rows.size
 
 
 def _drifting(by_fixed: Floats, drift: Floats) -> Floats:
@@ -312,13 +399,20 @@ def _drifting(by_fixed: Floats, drift: Floats) -> Floats:
 
 
 class PropagatedPosterior(SitePosterior):
-    """A normal distribution with the corrected mean and propagation's covariance."""
+    """Propagation's, with each unit's corrected mean, covariance and skewness."""
 
-    def sites(self) -> tuple[Floats, Floats, Floats]:
+    @cached_property
+    def _corrected(self) -> tuple[tuple[Floats, Floats, Floats], dict[int, Shape]]:
         rule = Propagation(self.problem, remember=True)
         rule = rule.finer() or rule
-        normal, tilt = rule.corrected_sites(coefficients_at(self.problem, self.values))
-        return _about_offsets(normal, tilt)
+        normal, tilt, shapes = rule.corrected(coefficients_at(self.problem, self.values))
+        return _about_offsets(normal, tilt), shapes
+
+    def sites(self) -> tuple[Floats, Floats, Floats]:
+        return self._corrected[0]
+
+    def shapes(self) -> dict[int, Shape]:
+        return self._corrected[1]
 
     def modes(self) -> list[Moments]:
         return _ModalPosterior(self.problem, self.values).moments()

@@ -1,11 +1,12 @@
 """The observations of all sections as one list of rows: their predictors and log-densities."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Predictor, Problem, active_predictors, coefficient_matrices
 from lvmodels.families.calculus import Table
 
@@ -80,6 +81,21 @@ class Rows:
                     number = numbers[predictor.start + column, entry]
                     yield number, place, entry, span, predictor.design[:, column]
             start += int(live.sum())
+
+    @cached_property
+    def linear(self) -> Bools:
+        """The coefficients that act only on the first predictor's fixed part."""
+        found = np.ones(sum(int(live.sum()) for live in self._live), dtype=bool)
+        found[[number for number, place, entry, *_ in self.columns() if place or entry]] = False
+        return found
+
+    def linear_design(self) -> Floats:
+        """(those coefficients, rows)"""
+        found, place = np.zeros((self.linear.sum(), self.size)), np.cumsum(self.linear) - 1
+        for number, _, _, span, design in self.columns():
+            if self.linear[number]:
+                found[place[number], span] += design
+        return found
 
     def derivatives(
         self, eta: Floats, fixed: Floats, order: int, rows: Ints | slice = slice(None)

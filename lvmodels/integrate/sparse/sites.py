@@ -8,6 +8,7 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.integrate.sparse.approximation import Approximation, Sites, Slots
 from lvmodels.integrate.sparse.rows import RowPredictors, Rows
 from lvmodels.normal_rules import graded
+from lvmodels.parallel import map_blocks
 
 _MOST_STEPS, _MOST_HALVINGS = 100, 40
 # A fall in the log posterior by this share of it is rounding.
@@ -22,8 +23,8 @@ _MOST_CHANGE = 4.0
 LEAST_SPREAD = 1e-10
 # Stands for the log-density at a node that is impossible.
 _IMPOSSIBLE = -1e30
-# Entries in the largest array of a batch: few enough for the cache.
-_ELEMENTS = 24_000
+# Entries in the largest array of a batch: few enough for the cache, and enough for threads.
+_ELEMENTS = 120_000
 # Points along a predictor of no spread, and more for each unit of its SD; and the most.
 _LEAST_POINTS, _POINTS_PER_SD, _MOST_POINTS = 2.0, 4.5, 101
 
@@ -52,47 +53,46 @@ def mean_ratio(
 ) -> Ratio:
     """For predictors that are normal about (centres, rows) ``centres``, counted from the mean."""
     z, log_weight = graded(1, max(points, 3))
-    z, sd = z[0], np.sqrt(np.maximum(variance, LEAST_SPREAD))
+    powers, sd = z ** np.arange(3)[:, None], np.sqrt(np.maximum(variance, LEAST_SPREAD))
     log, by_variance = np.empty((2, *centres.shape))
     several = rows.n_predictors > 1
     by_fixed = np.zeros((rows.n_predictors + several, *centres.shape))
-    width = max(16, _ELEMENTS // (len(z) * len(centres)))
-    for start in range(0, len(which), width):
+    width = max(16, _ELEMENTS // (z.size * len(centres)))
+
+    def sums(count: int, mass: Floats) -> Floats:
+        return (powers[:count] @ mass.reshape(z.size, -1)).reshape(count, *mass.shape[1:])
+
+    def fill(start: int) -> None:
         part = slice(start, start + width)
-        own = which[part]
-        away = centres[:, part] + z[:, None, None] * sd[part]
-        table = rows.derivatives(normal.mean[own] + away, normal.predictors.fixed, 1, own)
+        own, centre, spread = which[part], centres[:, part], sd[part]
+        residual, precision = normal.residual[own], normal.sites.precision[own]
+        away = z.T[:, None] * spread
+        table = rows.derivatives(normal.mean[own] + centre + away, normal.predictors.fixed, 1, own)
         mass = table.pop(())
         if not np.isfinite(mass.sum() + table[0,].sum()):
             possible = np.isfinite(mass + table[0,])
             mass = np.where(possible, mass, _IMPOSSIBLE)
             table = {key: np.where(possible, slope, 0) for key, slope in table.items()}
-        residual = normal.residual[own]
-        site_slope = residual - normal.sites.precision[own] * away
-        if several:
-            table[-1,] = table[0,]
-        table[0,] = table[0,] - site_slope
-        site_slope += residual
-        site_slope *= away
-        site_slope /= 2  # the log site, by the trapezoid rule
-        mass -= site_slope
-        mass += log_weight[:, None, None]
+        # The log site is a quadratic about each centre.
+        site_slope = residual - precision * centre
+        mass -= site_slope * away
+        mass += precision / 2 * away**2 + log_weight[:, None, None]
         peak = mass.max(axis=0)
         mass -= peak
-        total = np.exp(mass, out=mass).sum(axis=0)
-        log[:, part] = peak + np.log(total)
+        total, first, second = sums(3, np.exp(mass, out=mass))
+        log[:, part] = peak + np.log(total) - (residual + site_slope) * centre / 2
         for (place,), slope in table.items():
-            weighted = mass * slope
-            by_fixed[place, :, part] = weighted.sum(axis=0) / total
-            if not place:
-                by_variance[:, part] = np.tensordot(z, weighted, 1) / (2 * sd[part] * total)
+            if place:
+                by_fixed[place, :, part] = (mass * slope).sum(axis=0) / total
+        level, trend = sums(2, np.multiply(mass, table[0,], out=mass))
+        if several:
+            by_fixed[-1, :, part] = level / total
+        bend = precision * spread
+        by_fixed[0, :, part] = (level + bend * first) / total - site_slope
+        by_variance[:, part] = (trend - site_slope * first + bend * second) / (2 * spread * total)
+
+    list(map_blocks(fill, range(0, len(which), width)))
     return Ratio(log, by_fixed, by_variance)
-
-
-def row_ratios(rows: Rows, normal: Approximation, points: int) -> Ratio:
-    """`mean_ratio` under each predictor's whole posterior."""
-    centres = np.zeros((1, rows.size))
-    return mean_ratio(rows, normal, np.arange(rows.size), centres, normal.variance, points)
 
 
 def drift_of(rows: Rows, normal: Approximation, points: int) -> Floats:
@@ -145,40 +145,59 @@ def at_mode(
     raise np.linalg.LinAlgError("The effects have no mode.")
 
 
-def propagate(
-    rows: Rows,
-    slots: Slots,
-    predictors: RowPredictors,
-    sites: Sites | None,
-    fineness: float,
-    tolerance: float,
-) -> tuple[Approximation, Ratio, Sites]:
-    """Update all the sites at once, until the mean mismatch of moments is under ``tolerance``.
+class Sweep(NamedTuple):
+    """What updating all the sites at once would change.
 
-    The mismatch is about twice the divergence of a predictor's approximation from what it would be
-    with the row's own density. Also returns the sites of one more update.
+    A row's ``mismatch`` is about twice the divergence of its predictor's approximation from what
+    that would be with the row's own density.
     """
-    if sites is None:
-        normal = at_mode(rows, slots, predictors, np.zeros(slots.pattern.size), _NEAR_MODE)
-    else:
-        normal = Approximation(slots, predictors, sites)
-    damping, last, points = 1.0, np.inf, 0
+
+    normal: Approximation
+    points: int
+    ratio: Ratio
+    change: Sites
+    mismatch: Floats
+
+    def updated(self, damping: float) -> Sites:
+        (precision, natural), change = self.normal.sites, self.change
+        return Sites(precision + damping * change.precision, natural + damping * change.natural)
+
+
+def sweep(rows: Rows, normal: Approximation, points: int) -> Sweep:
+    centres, variance = np.zeros((1, rows.size)), np.maximum(normal.variance, LEAST_SPREAD)
+    ratio = mean_ratio(rows, normal, np.arange(rows.size), centres, variance, points)
+    slope = ratio.by_fixed[0, 0]
+    growth = 1 + variance * (2 * ratio.by_variance[0] - slope**2)
+    change = (1 / growth.clip(1 / _MOST_CHANGE, _MOST_CHANGE) - 1) / variance
+    # A negative precision may leave no posterior.
+    change = np.maximum(change, -normal.sites.precision)
+    shift = change * (normal.mean + variance * slope) + slope
+    mismatch = variance * slope**2 + (variance * change) ** 2 / 2
+    return Sweep(normal, points, ratio, Sites(change, shift), mismatch)
+
+
+def propagate(
+    rows: Rows, start: Approximation, fineness: float, tolerance: float, warm: bool
+) -> tuple[Sweep, Sites]:
+    """Sweep until the mean mismatch is under ``tolerance``; and the sites of one more update.
+
+    A ``warm`` start was found at other coefficients, and gives way to the mode if it is far off.
+    """
+    normal, damping, last, points = start, 1.0, np.inf, 0
     for _ in range(_MOST_STEPS):
         points = max(points, points_for(rows, normal.variance, fineness))
-        ratio = row_ratios(rows, normal, points)
-        (precision, natural), variance = normal.sites, np.maximum(normal.variance, LEAST_SPREAD)
-        slope = ratio.by_fixed[0, 0]
-        growth = 1 + variance * (2 * ratio.by_variance[0] - slope**2)
-        change = (1 / growth.clip(1 / _MOST_CHANGE, _MOST_CHANGE) - 1) / variance
-        change = np.maximum(change, -precision)  # a negative precision may leave no posterior
-        each = variance * slope**2 + (variance * change) ** 2 / 2
-        if sites is not None and not each.max() < _FAR_MISMATCH:
-            return propagate(rows, slots, predictors, None, fineness, tolerance)
-        mismatch = each.mean()
+        found = sweep(rows, normal, points)
+        if warm and not found.mismatch.max() < _FAR_MISMATCH:
+            cold = near_mode(rows, start.slots, start.predictors)
+            return propagate(rows, cold, fineness, tolerance, False)
+        mismatch = found.mismatch.mean()
         damping = damping / 2 if mismatch > last / 2 and damping > 0.3 else damping
-        shift = change * (normal.mean + variance * slope) + slope
-        updated = Sites(precision + damping * change, natural + damping * shift)
         if mismatch < tolerance:
-            return normal, ratio, updated
-        normal, last = Approximation(slots, predictors, updated), mismatch
+            return found, found.updated(damping)
+        normal = Approximation(start.slots, start.predictors, found.updated(damping))
+        last = mismatch
     raise np.linalg.LinAlgError("The sites do not settle.")
+
+
+def near_mode(rows: Rows, slots: Slots, predictors: RowPredictors) -> Approximation:
+    return at_mode(rows, slots, predictors, np.zeros(slots.pattern.size), _NEAR_MODE)
