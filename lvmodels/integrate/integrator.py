@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import CoefficientMap
 from lvmodels.core.problem import Problem
 
@@ -37,6 +37,8 @@ class Evaluation:
     hessian: Floats | None = None
     cluster_scores: Floats | None = None  # (clusters, coefficients)
     remainder: float = 0.0  # the likely size of the terms that an expansion leaves out
+    #: The coefficients among which an approximate Hessian needs no differences.
+    analytic: Bools | None = None
 
 
 class Integrator(ABC):
@@ -84,6 +86,10 @@ class Integrator(ABC):
     def held_at(self, coefficients: Floats) -> "Integrator":
         """The rule with what it adapts held as it is here, so that its score can be differenced."""
         return self
+
+    def smooth_at(self, coefficients: Floats) -> "Integrator":
+        """`held_at` for the nodes alone, so that its value can be differenced too."""
+        return self.held_at(coefficients)
 
     def reweighted(self, weights: Floats) -> "Integrator":
         """The same nodes, to `evaluate` with these weights for the clusters."""
