@@ -37,23 +37,34 @@ class Ordering:
 
     def _longest_chain(self, levels: list[int]) -> list[int]:
         """Levels that each lie within the next, from one of these, with the most effects in all."""
-        problem, chains = self._problem, []
+        chains = []
         for level in levels:
-            outer = set() if level in problem.levels[-1].members else problem.containing(level)
-            large = [k for k in sorted(outer - {level}) if self._counts[k] > _SMALL_BLOCK]
+            outer = sorted(self._problem.containing(level) - {level})
+            large = [k for k in outer if self._counts[k] > _SMALL_BLOCK and self._holds(k, level)]
             chains.append([level, *self._longest_chain(large)])
         return max(chains, key=lambda chain: self._counts[chain].sum(), default=[])
 
+    def _holds(self, outer: int, inner: int) -> bool:
+        """Rows to predict have members, and may put a known unit in another one than its own."""
+        problem = self._problem
+        if outer not in problem.levels[-1].members:
+            return True
+        ((unit, share),), ((holder, held),) = (
+            problem.members(self._units, k) for k in (inner, outer)
+        )
+        return not (share * held * (problem.ancestors(unit, inner, outer) != holder)).any()
+
     @cached_property
     def _parts(self) -> Ints:
-        """That of each unit of the rest, level by level."""
+        """That of each unit of the rest, level by level. Only observations connect them."""
         if self.n_rest <= _SMALL_BLOCK:
             return np.zeros(len(self._unit_widths), dtype=int)
         from scipy.sparse.csgraph import connected_components
 
+        observed = np.concatenate([self._units[:0], *(one.unit for one in self._problem.sections)])
         nodes, count = [], 0
         for level in self.rest + self.first[-1:]:
-            nodes += [count + unit for unit, _ in self._problem.members(self._units, level)]
+            nodes += [count + unit for unit, _ in self._problem.members(observed, level)]
             count += self._problem.levels[level].size
         ends = np.tile(nodes[-1], len(nodes) - 1), np.concatenate(nodes[:-1])
         links = sparse.coo_array((np.ones(len(ends[0]), dtype=bool), ends), (count, count))

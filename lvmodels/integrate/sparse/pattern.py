@@ -83,7 +83,7 @@ class Pattern:
         #: For a stage, its entries with itself and each later one; its cells are at `n_stages`.
         self.spans: list[dict[int, slice]] = [{} for _ in range(self.n_stages)]
         #: For an inner and an outer level, the latter's unit for each unit, and cell for each cell.
-        self.holders: dict[tuple[int, int], tuple[Ints, Ints]] = {}
+        self.holders: dict[tuple[int, int], list[Ints]] = {}
         self._lay_out_blocks()
         self.tiers: list[Tier] = []
         self._lay_out_first()
@@ -97,6 +97,7 @@ class Pattern:
         unit_starts = np.append(np.sort(self.ordering.unit_starts), self.n_rest)
         self.blocks: list[Block] = []
         self._row_starts, self.n_stored = np.empty(self.n_rest, dtype=int), 0
+        self._block_of = np.zeros(self.size, dtype=int)
         for start, stop in pairwise(self.ordering.block_edges().tolist()):
             size = stop - start
             count = max(1, size // np.clip(size // _TILES, *_TILE_SIDES))
@@ -104,38 +105,42 @@ class Pattern:
             tiles = [slice(*own) for own in pairwise((unit_starts[cuts] - start).tolist())]
             storage = slice(self.n_stored, self.n_stored + size**2)
             effects = slice(self.n_first + start, self.n_first + stop)
+            self._block_of[effects] = len(self.blocks)
             self.blocks.append(Block(effects, storage, tiles))
             self._row_starts[start:stop] = storage.start + np.arange(size) * size - effects.start
             self.n_stored = storage.stop
 
     def _lay_out_first(self) -> None:
-        problem, count, slots = self.problem, self.n_stages, self.slots
-        effects = np.array([slot.effect for slot in slots[count:]], dtype=int)
-        sizes = [block.size for block in self.blocks]
-        block_of = np.repeat(np.arange(len(sizes)), sizes)
-        row_cells: list[Ints] = []
+        problem, count = self.problem, self.n_stages
+        effects = np.array([slot.effect for slot in self.slots[count:]], int).reshape(
+            -1, self.n_rows
+        )
+        inner_effects: list[Ints] = []  # of each tier's cells
         for level in self.ordering.first:
             ((unit, _),), (width, size) = self.members[level], self._places[level].shape
+            parents = [problem.ancestors(np.arange(k.size), k.level, level) for k in self.tiers]
+            units = [unit, *(own[k.cell_unit] for own, k in zip(parents, self.tiers, strict=True))]
             # Cells run by block, unit and effect.
-            keys = (
-                block_of[effects - self.n_first] * size + unit if effects.size else 0
-            ) * self.size
-            cells, inverse = np.unique((keys + effects).ravel(), return_inverse=True)
-            row_cells.append(inverse.reshape(len(effects), self.n_rows))
-            cell_block, cell_unit, cell_effect = np.unravel_index(
-                cells, (max(len(sizes), 1), size, self.size)
+            keys = [
+                ((self._block_of[effect] * size + own) * self.size + effect).ravel()
+                for own, effect in zip(units, [effects, *inner_effects], strict=True)
+            ]
+            cells, inverse = np.unique(np.concatenate(keys), return_inverse=True)
+            row_cells, *holders = np.split(
+                inverse, np.cumsum([len(own) for own in keys[:-1]], dtype=int)
             )
-            for tier, inner_cells in zip(self.tiers, row_cells, strict=False):
-                holders = np.empty(len(tier.cell_unit), dtype=int)
-                holders[inner_cells] = row_cells[-1]
-                parents = problem.ancestors(np.arange(tier.size), tier.level, level)
-                self.holders[tier.level, level] = parents, holders
+            row_cells = row_cells.reshape(effects.shape)
+            cell_block, rest = np.divmod(cells, size * self.size)
+            cell_unit, cell_effect = np.divmod(rest, self.size)
+            inner_effects.append(cell_effect)
+            for tier, *both in zip(self.tiers, parents, holders, strict=True):
+                self.holders[tier.level, level] = both
             first = self.tiers[-1].stages.stop if self.tiers else 0
             stages, start = range(first, first + width), self.n_entries
             for a in stages:
                 self.spans[a][count] = span = self._reserve(len(cells))
-                self.entries |= {(a, k): span.start + x for k, x in enumerate(row_cells[-1], count)}
-            runs = pairwise(cell_block.searchsorted(np.arange(len(sizes) + 1)))
+                self.entries |= {(a, k): span.start + x for k, x in enumerate(row_cells, count)}
+            runs = pairwise(cell_block.searchsorted(np.arange(len(self.blocks) + 1)))
             couplings = [
                 Coupling(
                     slice(low, high),
@@ -147,7 +152,7 @@ class Pattern:
                 for (low, high), block in zip(runs, self.blocks, strict=True)
             ]
             on_cells = slice(start, self.n_entries)
-            self.tiers.append(Tier(level, size, stages, cell_unit.copy(), on_cells, couplings))
+            self.tiers.append(Tier(level, size, stages, cell_unit, on_cells, couplings))
             for a in stages:
                 for b in range(a, count):
                     self.spans[a][b] = span = self._reserve(size)
@@ -163,8 +168,11 @@ class Pattern:
         self.entries |= zip(pairs, inverse, strict=True)
 
     def stored_at(self, one: Ints, other: Ints) -> Ints:
-        """The place of two effects of one block, in its upper triangle."""
-        return self._row_starts[np.minimum(one, other) - self.n_first] + np.maximum(one, other)
+        """The place of two effects of the rest: in their block's upper triangle, or else last."""
+        places = self._row_starts[np.minimum(one, other) - self.n_first] + np.maximum(one, other)
+        if len(self.blocks) > 1:
+            places[self._block_of[one] != self._block_of[other]] = self.n_stored
+        return places
 
     @cached_property
     def work(self) -> float:

@@ -117,7 +117,7 @@ class Stages:
     def _holders(self, a: int, b: int, c: int) -> Ints | None:
         """The entry of ``b`` with ``c`` that holds each of ``a``'s; None within one grouping."""
         both = self.pattern.holders.get((self._tiers[a].level, self._tiers[b].level))
-        return both and both[c == self.count]
+        return None if both is None else both[c == self.count]
 
     # ---- Solving, in place and for (effects, columns)
 

@@ -36,7 +36,7 @@ class System:
         if added is not None:
             matrix += pattern.summed((j, k, added[j, k]) for j, k in pattern.entries)
         self.stages = Stages(pattern, matrix)
-        self._stored = np.zeros(pattern.n_stored)
+        self._stored = np.zeros(pattern.n_stored + 1)
         self._stored[pattern.stored] = matrix[pattern.rest]
         self.factors: list[Cholesky] = []  # of each block
         for number, block in enumerate(pattern.blocks):
