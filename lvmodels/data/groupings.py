@@ -171,7 +171,7 @@ def sets_by_size(sets: Ints) -> list[Ints]:
 def idle_choices(
     parsed: ParsedSpec, dataset: Dataset, response: Response, own: Bools, available: Bools
 ) -> dict[str, Bools]:
-    """Rows of the choice sets that say nothing, by reason; sets with a wrong count are refused."""
+    """Rows of the choice sets that say nothing, by reason; ties and wrong counts are refused."""
     rows = np.flatnonzero(own & dataset.complete(parsed.choice_set))
     sets, labels = find_units(dataset, parsed.choice_set, rows)
     known = dataset.complete(parsed.responses[0].columns)[rows]
@@ -184,16 +184,27 @@ def idle_choices(
         chosen[known] = encode(coded, answers, None, rows[known])
     choices, left = np.bincount(sets, chosen), np.bincount(sets, available[rows])
     wrong = (left > 0) & ((choices > 1) | ((choices == 0) & (np.bincount(sets, ~known) == 0)))
-    if wrong.any():
-        first, name = int(wrong.argmax()), groups_name(parsed.choice_set)
+    name = groups_name(parsed.choice_set)
+    if response.family.ranks:
+        tied = pd.MultiIndex.from_arrays([sets, chosen]).duplicated() & (chosen > 0)
+        if (tied := tied & (left[sets] > 0)).any():
+            raise ValueError(
+                f"Ranks cannot tie, but {name} {label_of(labels, int(sets[tied][0]))} has the rank "
+                f"{chosen[tied][0]:g} more than once in {describe(response)} "
+                f"({len(np.unique(sets[tied])):,} such sets). Break the ties, or give 0 to "
+                "alternatives that share the last place. If the labels repeat across people, use "
+                f"choice_set='person:{name}'."
+            )
+    elif wrong.any():
+        first = int(wrong.argmax())
         raise ValueError(
             f"Every choice set needs exactly one choice, but {name} {label_of(labels, first)} has "
             f"{choices[first]:g} in {describe(response)} ({wrong.sum():,} such sets). Correct or "
             f"remove them. If the labels repeat across people, use choice_set='person:{name}'."
         )
     lost = np.bincount(sets, chosen * available[rows]) == 0
-    idle = {}
-    for reason, of_sets in (("missing choice", lost), ("only one alternative", left == 1)):
+    idle, unanswered = {}, "nothing ranked" if response.family.ranks else "missing choice"
+    for reason, of_sets in ((unanswered, lost), ("only one alternative", left == 1)):
         idle[reason] = np.zeros(len(own), dtype=bool)
         idle[reason][rows] = of_sets[sets]
     return idle

@@ -168,6 +168,8 @@ def _column(section: Section, column: int) -> Floats:
         if predictor.start <= column < predictor.columns.stop
     ]
     values = others[-1] - first if others else first
+    if section.family.ranks:  # their order is the response, so their spread must serve
+        values = np.std([first, *others], axis=0)
     return values if section.row is None else values[section.row]
 
 

@@ -176,12 +176,17 @@ class NullExperiment:
 
     def __call__(self, seed: Any) -> float | str:
         rng = np.random.default_rng(seed)
-        drawn = self.simulator.draw_problem(rng)
-        y = np.concatenate([section.y for section in drawn.sections])
-        pairs = zip(self.problem.sections, self.places, strict=True)
-        problem = with_responses(
-            self.problem, [s.y if is_membership(s) else y[p] for s, p in pairs]
-        )
+        responses = self.simulator.draw(rng).responses
+        drawn = with_responses(self.simulator.problem, responses)
+        # A ranking has an entry for each of its alternatives, and any other response has one.
+        widths = np.concatenate([np.full(len(y), y[:1].size) for y in responses])
+        y, starts = np.concatenate(responses, axis=None), np.cumsum(widths) - widths
+        taken = []
+        for section, places in zip(self.problem.sections, self.places, strict=True):
+            entries = np.arange(len(section.predictors)) if section.family.ranks else 0
+            own = np.add.outer(starts[places], entries)
+            taken.append(section.y if is_membership(section) else y[own])
+        problem = with_responses(self.problem, taken)
         smaller = self.smaller.maximum(drawn, rng)
         if isinstance(smaller, str):
             return smaller
