@@ -245,7 +245,9 @@ def test_an_infinite_shape_is_called_so():
     y = 1 / np.random.default_rng(2).gamma(3, size=300)
     res = mixed("y ~ (1 | row)", pd.DataFrame({"y": y, "row": range(300)}), family="gamma").fit()
     assert list(res.on_boundary) == ["shape"]
-    assert "shape is infinite" in " ".join(str(res.summary()).split())
+    text = " ".join(str(res.summary()).split())
+    assert "shape is infinite" in text
+    assert "shape inf boundary" in text
     lognormal = -np.log(y).sum() - 150 * np.log(2 * np.pi * np.e * np.log(y).var())
     assert res.llf == approx(lognormal, abs=0.01)
 
