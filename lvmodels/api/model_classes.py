@@ -44,7 +44,7 @@ _ENTRIES = {
         "str, statsmodels family, or dict by item",
         '``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"negbin"``, ``"gamma"``, ``"beta"``,\n'
         '``"betabinomial"``, ``"ordinal"``, ``"partial_credit"``, ``"multinomial"`` or, on long\n'
-        'data, ``"choice"``.',
+        'data, ``"choice"`` or ``"ranking"``.',
     ),
     "link": (
         "str or dict by item, optional",
@@ -56,7 +56,10 @@ _ENTRIES = {
         "The column that says which response a row holds. Each item has its own cuts or\n"
         "dispersion, and may have its own family.",
     ),
-    "choice_set": ("str, optional", 'The column that groups alternatives for ``family="choice"``.'),
+    "choice_set": (
+        "str, optional",
+        "The column that groups the alternatives of a choice or a ranking.",
+    ),
     "groups": ("str or array, optional", "Clusters with random effects, as in ``MixedLM``."),
     "re_formula": ("str, optional", "The random effects of ``groups``; by default an intercept."),
     "trials": ("int, str or dict by item", "The number of binomial trials, or its column."),

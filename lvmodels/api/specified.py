@@ -69,7 +69,7 @@ class SpecifiedModel(Storable, GenericLikelihoodModel):
         )
         for section, source in zip(design.problem.sections, design.sources, strict=True):
             if source.rows.ndim == 2:
-                table[source.rows, 0] = section.y[:, None] == np.arange(source.rows.shape[1])
+                table[source.rows, 0] = section.marks
             elif source.response >= 0:
                 table[source.rows, source.response if design.spec.wide else 0] = section.y
         return table[design.used] if design.spec.wide else table[design.used, 0]

@@ -109,6 +109,14 @@ class Section:
     occasion: Floats | None = None  # (observations,): what `Structure.residual` reads
     group: int = 0  # in `Structure.groups`
 
+    @property
+    def marks(self) -> Floats:
+        """(sets, alternatives): the ranks, or 1 for the chosen alternative; 0 for the rest."""
+        places = np.arange(len(self.predictors))
+        if self.family.ranks and self.trials is not None:
+            return (1.0 + places) * (places < self.trials[:, None])
+        return 1.0 * (places == self.y[:, None])
+
     def column_peaks(self) -> Floats:
         """Each column's largest entry, in units of a large change in its predictor."""
         peaks, units = np.zeros(self.n_columns), self.family.predictor_units(self.y)

@@ -37,6 +37,10 @@ _OPEN_RANGES = {
         "Move a rounded 0 or 1 inside by half of the rounding step.",
     ),
 }
+_IF_FRACTIONAL = {
+    Support.SUCCESSES: "For proportions, give the count of successes and trials=.",
+    Support.ALTERNATIVES: "Give the best alternative 1, and no two in a set the same rank.",
+}
 _HIGH_CODE = re.compile(r"[7-9]|([5-9])\1+|9+\d|8+9")
 
 
@@ -56,6 +60,8 @@ def distribution_text(response: Response, spec: Spec) -> str:
             parts.append(f"categories {listed(response.categories, ' < ')}")
         case Support.UNORDERED:
             parts.append(f"categories {listed(response.categories)}; the first is the base")
+        case Support.ALTERNATIVES if family.ranks:
+            parts.append(f"1 is the best in each {spec.choice_set}, and 0 is unranked")
         case Support.ALTERNATIVES:
             parts.append(f"{event} marks the choice in each {spec.choice_set}")
         case Support.SUCCESSES if response.failures:
@@ -161,7 +167,7 @@ def _one_value(response: Response, value: Any) -> str:
 
 
 def _categories(response: Response, column: Column, has_trials: bool) -> tuple[Any, ...]:
-    if response.family.support in _YES_OR_NO:
+    if response.family.support in _YES_OR_NO and not response.family.ranks:
         return () if has_trials else _yes_and_no(response, column)
     if response.family.continuous:
         values = columns.numbers(column, response.label)
@@ -233,12 +239,10 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
     if support is Support.NOT_NEGATIVE:
         _refuse_negative(y, f"The {response.family} response {describe(response)}")
     if not response.family.continuous:
-        advice = "For proportions, give the count of successes and trials=."
-        check_counts(
-            y,
-            f"The {response.family} response {describe(response)}",
-            advice if support is Support.SUCCESSES else "For rates, give counts and exposure=.",
-        )
+        advice = _IF_FRACTIONAL.get(support, "For rates, give counts and exposure=.")
+        check_counts(y, f"The {response.family} response {describe(response)}", advice)
+    if response.family.ranks:
+        return y.astype(float, copy=False)
     if support in _YES_OR_NO and (y.max() > 1 if trials is None else (y > trials).any()):
         raise ValueError(_too_many_successes(response, y, trials))
     return y.astype(float, copy=False)
@@ -266,7 +270,7 @@ def _too_many_successes(response: Response, y: Floats, trials: Floats | None) ->
     worst, low = np.argmax(y - most), y.min()
     advice = "Give the number of trials with trials=, or correct the values."
     if response.family.support is Support.ALTERNATIVES:
-        advice = "Mark the chosen alternative with 1 and the others with 0."
+        advice = "Mark the chosen alternative with 1 and the others with 0, or use 'ranking'."
     elif low > 0 and (y - low <= most).all():
         shift = 1 if (y - 1 <= most).all() else low
         advice = f"It runs from {low:g} to {y.max():g}; to count from 0, subtract {shift:g}."

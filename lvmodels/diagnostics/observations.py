@@ -3,6 +3,7 @@
 Wide and long data, shuffled rows, and a table of counts against its expansion are all the same.
 """
 
+from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -51,7 +52,7 @@ class Observations:
         self.design, self.problem = design, design.problem
         pairs = enumerate(zip(self.problem.sections, design.sources, strict=True))
         self.parts = [
-            Part(number, section, response, rows if rows.ndim == 1 else rows[:, 0])
+            Part(number, _answered(section, rows), response, rows if rows.ndim == 1 else rows[:, 0])
             for number, (section, (response, rows)) in pairs
             if response >= 0
         ]
@@ -166,6 +167,14 @@ def hash_rows(frame: pd.DataFrame) -> Ints:
 
 def _distinct(items: Ints, clusters: Ints) -> int:
     return len(pd.unique(clusters.astype(int) * (items.max() + 1) + items))
+
+
+def _answered(section: Section, rows: Ints) -> Section:
+    """A ranking's answer is the order of its rows, so ``y`` becomes a hash of that."""
+    if not section.family.ranks:
+        return section
+    places = np.argsort(rows).T.astype(float)
+    return replace(section, y=hash_columns(np.zeros(len(rows), np.uint64), *places).astype(float))
 
 
 def _repeats(items: Ints, clusters: Ints) -> bool:

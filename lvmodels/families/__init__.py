@@ -13,6 +13,7 @@ from lvmodels.families.guessing import Guessing
 from lvmodels.families.ordinal import Ordinal
 from lvmodels.families.partial_credit import PartialCredit
 from lvmodels.families.proportions import Beta, BetaBinomial
+from lvmodels.families.ranking import RankOrdered
 from lvmodels.families.registry import (
     family_class,
     family_named,
@@ -36,6 +37,7 @@ register(Ordinal)
 register(PartialCredit)
 register(Multinomial)
 register(Choice)
+register(RankOrdered)
 register(Inflated)
 register(Hurdle)
 register(Truncated)
@@ -59,6 +61,7 @@ __all__ = [
     "PartialCredit",
     "Poisson",
     "Range",
+    "RankOrdered",
     "Role",
     "Support",
     "family_class",

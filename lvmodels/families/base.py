@@ -89,6 +89,8 @@ class Family(Density):
     cuts_note: ClassVar[str] = ""
     #: The cuts divide one latent response, so that they must increase.
     cumulative: ClassVar[bool] = False
+    #: A set's predictors are in the order of their ranks, and ``trials`` counts those ranked.
+    ranks: ClassVar[bool] = False
 
     link: str = field(default="", kw_only=True)
 
@@ -280,6 +282,12 @@ class Family(Density):
         for step in _FARTHEST_PEAK / 2.0 ** np.arange(1, _HALVINGS):
             best = best + step * np.sign(self._log_density(y, trials, [best, *others], 1)[1])
         return self.log_density(y, trials, [best, *eta[1:]])
+
+    def draw_ranks(
+        self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
+    ) -> Floats:
+        """(sets, alternatives), from 1 up and 0 if unranked. Only a family that `ranks` has it."""
+        raise NotImplementedError
 
     def outcomes(self, trials: Floats | None = None) -> int | None:
         """How many values ``y`` can take (with the most trials), or None if there is no limit."""

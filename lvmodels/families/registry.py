@@ -38,6 +38,7 @@ _ELSEWHERE = {
     "probit": "family='binomial' with link='probit'",
     "quasibinomial": "family='betabinomial' for overdispersed successes out of trials=",
     "clogit conditionallogit": "family='choice' with choice_set=",
+    "rologit rankorderedlogit explodedlogit plackettluce rank": "family='ranking' with choice_set=",
     "lognormal": "family='gaussian' with np.log(y) as the response",
 }
 

@@ -72,9 +72,9 @@ class PredictionTable:
         categories = tuple(
             int(c) if isinstance(c, float) and c.is_integer() else c for c in categories
         )
-        if self.which == "prob" and not response.family.categorical:
-            return []
         if self.which == "prob" and response.family.support is not Support.ALTERNATIVES:
+            if not response.family.categorical:
+                return []
             return [(response.label, one) if wide else one for one in categories]
         if response.family.support is Support.UNORDERED:
             categories = categories[1:] if self.which == "linear" else categories

@@ -14,7 +14,7 @@ from lvmodels.data.responses import distribution_text
 from lvmodels.design.design import Design
 from lvmodels.design.priors import free_matches
 from lvmodels.diagnostics.identification.offers import against_edges, against_running
-from lvmodels.diagnostics.identification.verdict import on_boundary
+from lvmodels.diagnostics.identification.verdict import infinite_dispersions, on_boundary
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table, interval_headings, number
 from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, Status
@@ -379,6 +379,10 @@ def _figures(estimate: Estimate, xname: Sequence[str] | None, alpha: float) -> p
         index=names if xname is None else list(xname),
         columns=["coef", "std err", test, f"P>|{test}|", *interval_headings(alpha)],
     )
+    shown, fit = estimate.parameters, estimate.maximum
+    if len(fit.vanished) < len(fit.boundary) and shown.of_kind(Kind.DISPERSION).any():
+        infinite = infinite_dispersions(estimate.model_design, fit)
+        figures.iloc[shown.estimated.searchsorted(infinite), 0] = np.inf
     return figures.assign(df=wald.df) if test == "t" else figures
 
 

@@ -177,12 +177,12 @@ class Individuals:
             if source.response < 0:
                 continue
             cells, trials = self.cells(number), self.problem.sections[number].trials
-            if cells.ndim == 2:
+            if cells.ndim > y.ndim:
                 y = y[:, None] == np.arange(cells.shape[1])
             y = np.where(self._lacks_trials(design.responses[source.response])[cells], np.nan, y)
             codes[source.response if wide else 0, cells] = y
             if not wide:
-                codes[1, cells] = (1 if trials is None else trials) - y
+                codes[1, cells] = (1 if trials is None or y.ndim > 1 else trials) - y
                 item[cells] = source.response
         answers = {}
         for number, expression in enumerate(self._answer_expressions):

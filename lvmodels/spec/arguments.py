@@ -198,7 +198,9 @@ def _check_responses(spec: Spec) -> None:
             f"family={of_sets[0]!r} needs choice_set, the column that groups alternatives."
         )
     if not of_sets and spec.choice_set is not None:
-        raise ValueError(f"choice_set={spec.choice_set!r} needs family='choice'. Add it.")
+        raise ValueError(
+            f"choice_set={spec.choice_set!r} needs family='choice' or 'ranking'. Add it."
+        )
     if spec.wide or len(spec.responses) == 1:
         return
     if len(spec.responses) != 2 or set(supports.values()) != {Support.SUCCESSES}:

@@ -10,7 +10,7 @@ import pandas as pd
 from lvmodels.arrays import Floats
 from lvmodels.core.parameterisation import k_params
 from lvmodels.core.problem import Problem
-from lvmodels.core.roles import dispersion_units, rotating
+from lvmodels.core.roles import rotating
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design
@@ -304,7 +304,7 @@ def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
         message = f"{name} grew too large for any rule, so there may be no finite maximum"
         fit = replace(fit, status=Status.DIVERGED, message=message, culprit=culprit)
     words = Verdict.of(design, diagnosis, degeneracies)
-    notes = (*words.notes, *anchors, *_infinite_dispersions(problem, fit))
+    notes = (*words.notes, *anchors, *_note_on_infinite(design, fit))
     lacking = tuple(np.flatnonzero(undetermined).tolist())
     return fit, Findings(flat, lacking, words.warnings, notes), words
 
@@ -317,16 +317,25 @@ def _held(problem: Problem, fit: Fit, found: Degeneracy) -> bool:
     return bool(priors and is_sound and own & priors.by_parameter.keys())
 
 
-def _infinite_dispersions(problem: Problem, fit: Fit) -> list[str]:
-    """A note on those at the upper edge, such as a gamma's shape. Others there are zero."""
-    if not fit.boundary:
-        return []
-    large = problem.structure.of_kind(Kind.DISPERSION) & (fit.values > 1)
-    large &= dispersion_units(problem) == 0
-    names = [problem.structure.names[number] for number in fit.boundary if large[number]]
+def infinite_dispersions(design: Design, fit: Fit) -> list[int]:
+    """Those at the upper edge, such as a gamma's shape. Others there are zero, or at a prior's."""
+    structure = design.problem.structure
+    held = structure.priors.by_parameter if structure.priors else ()
+    return [
+        number
+        for number in fit.boundary
+        if (own := structure.parameters[number]).kind is Kind.DISPERSION
+        and fit.values[number] > 1
+        and not any(design.responses[k].family.unwrapped.normal for k in own.responses)
+        and number not in held
+    ]
+
+
+def _note_on_infinite(design: Design, fit: Fit) -> list[str]:
+    names = [design.problem.structure.names[k] for k in infinite_dispersions(design, fit)]
     note = (
-        f"The estimate of {listed(names)} is infinite. The printed value is only where the rise of "
-        "the likelihood became negligible; the other estimates stand."
+        f"The estimate of {listed(names)} is infinite, and the other estimates stand. In params, a "
+        "large value that gives the same fit stands for it."
     )
     return [note] if names else []
 
