@@ -25,7 +25,7 @@ from lvmodels.integrate.sparse.correction import Correction, Plan, UnitIntegrals
 from lvmodels.integrate.sparse.pattern import Pattern
 from lvmodels.integrate.sparse.posterior import Shape, SitePosterior
 from lvmodels.integrate.sparse.rows import RowPredictors, Rows
-from lvmodels.integrate.sparse.sites import Sweep, at_mode, drift_of, near_mode, propagate, sweep
+from lvmodels.integrate.sparse.sites import Sweep, at_mode, drift_of, propagate, sweep
 from lvmodels.integrate.sparse.system import System
 
 # A last change in the predictors that leaves the score smooth enough to difference.
@@ -249,15 +249,14 @@ class Propagation(SiteIntegrator):
         rows, memory = self._rows, self._memory
         if self._held:
             return self._followed(self._held, predictors), self._held.anchor.drift
+        start: Approximation | Sites | None
         if known := self._remembered(predictors):
             start = known.normal
-        else:
-            memory.found = None  # which frees its dense blocks
-            if memory.anchor:
-                start = Approximation(self._slots, predictors, memory.anchor.sites_at(predictors))
-            else:
-                start = near_mode(rows, self._slots, predictors)
-        found, sites = propagate(rows, start, self._fineness, self._mismatch, bool(memory.anchor))
+        else:  # forgetting frees its dense blocks
+            memory.found, start = None, memory.anchor and memory.anchor.sites_at(predictors)
+        found, sites = propagate(
+            rows, self._slots, predictors, start, self._fineness, self._mismatch
+        )
         drift = drift_of(rows, found.normal, found.points)
         if self._remember:
             memory.anchor = _Anchor(sites, predictors, drift)
@@ -280,7 +279,7 @@ class Propagation(SiteIntegrator):
 
         def swept(sites: Sites, system: System | None = None) -> Sweep:
             normal = Approximation(self._slots, predictors, sites, system)
-            return sweep(self._rows, normal, first.points)
+            return sweep(self._rows, normal, first.points, first.widening)
 
         found = swept(held.anchor.sites_at(predictors), first.normal.system if same else None)
         if not held.following:  # the means matter most, and need no new factorisation
@@ -305,7 +304,8 @@ class Propagation(SiteIntegrator):
 
     def _terms(self, coefficients: Floats, order: int) -> _Terms:
         rows = self._rows
-        (normal, _, ratio, *_), drift = self._settled(rows.at(coefficients))
+        found, drift = self._settled(rows.at(coefficients))
+        normal, ratio = found.normal, found.ratio
         by_row, by_fixed, by_variance = ratio.log[0], ratio.by_fixed[:, 0], ratio.by_variance[0]
         if self._mismatch == _ROUGH_MISMATCH:
             return _Terms(normal, by_row, Sensitivity(_drifting(by_fixed, drift)), 0.0, drift)

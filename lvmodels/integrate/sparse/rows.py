@@ -49,6 +49,7 @@ class Rows:
         self.constant = self._weight * self._joined(constants)
         #: Where a Gaussian site is the density itself.
         self.normal = np.repeat([section.family.normal for section in sections], counts)
+        self.log_concave = all(section.family.log_concave for section in sections)
 
     def _joined(self, parts: Sequence[Floats | float | None]) -> Floats:
         joined = np.ones(self.size)

@@ -1,5 +1,6 @@
 """Finding the sites: at the joint mode, or by expectation propagation (Minka 2001)."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ _NEAR_MODE = 0.5
 _FAR_MISMATCH = 2.0
 # No update changes a predictor's variance by more than this factor.
 _MOST_CHANGE = 4.0
+# Where a density is not log-concave, its site may take away this share of its predictor's precision.
+# If the sites then leave no posterior or do not settle in so many sweeps, none may be negative.
+_WIDENING, _MOST_WIDENING_SWEEPS = 0.25, 30
 #: A variance of zero is raised to this, so that derivatives by it are still differences.
 LEAST_SPREAD = 1e-10
 # Stands for the log-density at a node that is impossible.
@@ -154,6 +158,7 @@ class Sweep(NamedTuple):
 
     normal: Approximation
     points: int
+    widening: float
     ratio: Ratio
     change: Sites
     mismatch: Floats
@@ -163,41 +168,53 @@ class Sweep(NamedTuple):
         return Sites(precision + damping * change.precision, natural + damping * change.natural)
 
 
-def sweep(rows: Rows, normal: Approximation, points: int) -> Sweep:
+def sweep(rows: Rows, normal: Approximation, points: int, widening: float) -> Sweep:
     centres, variance = np.zeros((1, rows.size)), np.maximum(normal.variance, LEAST_SPREAD)
     ratio = mean_ratio(rows, normal, np.arange(rows.size), centres, variance, points)
     slope = ratio.by_fixed[0, 0]
     growth = 1 + variance * (2 * ratio.by_variance[0] - slope**2)
     change = (1 / growth.clip(1 / _MOST_CHANGE, _MOST_CHANGE) - 1) / variance
-    # A negative precision may leave no posterior.
-    change = np.maximum(change, -normal.sites.precision)
+    change = np.maximum(change, -normal.sites.precision - widening / variance)
     shift = change * (normal.mean + variance * slope) + slope
     mismatch = variance * slope**2 + (variance * change) ** 2 / 2
-    return Sweep(normal, points, ratio, Sites(change, shift), mismatch)
+    return Sweep(normal, points, widening, ratio, Sites(change, shift), mismatch)
 
 
 def propagate(
-    rows: Rows, start: Approximation, fineness: float, tolerance: float, warm: bool
+    rows: Rows,
+    slots: Slots,
+    predictors: RowPredictors,
+    start: Approximation | Sites | None,
+    fineness: float,
+    tolerance: float,
 ) -> tuple[Sweep, Sites]:
     """Sweep until the mean mismatch is under ``tolerance``; and the sites of one more update.
 
-    A ``warm`` start was found at other coefficients, and gives way to the mode if it is far off.
+    A ``start`` that fails gives way to the mode.
     """
-    normal, damping, last, points = start, 1.0, np.inf, 0
-    for _ in range(_MOST_STEPS):
-        points = max(points, points_for(rows, normal.variance, fineness))
-        found = sweep(rows, normal, points)
-        if warm and not found.mismatch.max() < _FAR_MISMATCH:
-            cold = near_mode(rows, start.slots, start.predictors)
-            return propagate(rows, cold, fineness, tolerance, False)
-        mismatch = found.mismatch.mean()
-        damping = damping / 2 if mismatch > last / 2 and damping > 0.3 else damping
-        if mismatch < tolerance:
-            return found, found.updated(damping)
-        normal = Approximation(start.slots, start.predictors, found.updated(damping))
-        last = mismatch
-    raise np.linalg.LinAlgError("The sites do not settle.")
 
+    def settled(normal: Approximation, widening: float, farthest: float) -> tuple[Sweep, Sites]:
+        damping, last, points = 1.0, np.inf, 0
+        for _ in range(_MOST_WIDENING_SWEEPS if widening else _MOST_STEPS):
+            points = max(points, points_for(rows, normal.variance, fineness))
+            found = sweep(rows, normal, points, widening)
+            if not found.mismatch.max() < farthest:
+                break
+            mismatch = found.mismatch.mean()
+            damping = damping / 2 if mismatch > last / 2 and damping > 0.3 else damping
+            if mismatch < tolerance:
+                return found, found.updated(damping)
+            normal, last = Approximation(slots, predictors, found.updated(damping)), mismatch
+        raise np.linalg.LinAlgError("The sites do not settle.")
 
-def near_mode(rows: Rows, slots: Slots, predictors: RowPredictors) -> Approximation:
-    return at_mode(rows, slots, predictors, np.zeros(slots.pattern.size), _NEAR_MODE)
+    widening = 0.0 if rows.log_concave else _WIDENING
+    with suppress(np.linalg.LinAlgError):
+        if isinstance(start, Sites):
+            start = Approximation(slots, predictors, start)
+        if start is not None:
+            return settled(start, widening, _FAR_MISMATCH)
+    mode = at_mode(rows, slots, predictors, np.zeros(slots.pattern.size), _NEAR_MODE)
+    with suppress(np.linalg.LinAlgError):
+        if widening:
+            return settled(mode, widening, np.inf)
+    return settled(mode, 0.0, np.inf)
