@@ -8,8 +8,7 @@ to keep the work linear in the number of groups, or to describe one group.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,8 +16,6 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Level, Problem, Section, Terms
 from lvmodels.core.structure import Groups
 from lvmodels.core.transforms import ONE, ZERO, Transform
-
-_BY_VARIABLE = ("cholesky", "sphere")  # the other flags of a `Transform` are by parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,15 +108,13 @@ def transforms_by_group(transform: Transform) -> list[tuple[Transform, Ints]]:
     first, count = len(structure.parameters), len(structure.variables)
     if structure.groups is None:
         return [(transform, np.arange(first + count + 2))]
-    named = {field.name: getattr(transform, field.name) for field in fields(transform)}
-    flags: dict[str, Any] = {
-        name: value for name, value in named.items() if isinstance(value, np.ndarray)
-    }
     parts, variables = [], np.arange(count).reshape(len(structure.of_groups), -1)
     for own, numbers, chosen in zip(
         structure.of_groups, structure.groups.numbers, variables, strict=True
     ):
-        sliced = {k: flag[chosen if k in _BY_VARIABLE else numbers] for k, flag in flags.items()}
+        flags = transform.logs[numbers], transform.squares[numbers]
+        rows = transform.cholesky[chosen], transform.sphere[chosen]
+        odds = None if transform.odds is None else np.flatnonzero(np.isin(numbers, transform.odds))
         places = np.concatenate([numbers, first + chosen, first + count + 2 + np.r_[ONE, ZERO]])
-        parts.append((replace(transform, structure=own, **sliced), places))
+        parts.append((Transform(own, *flags, *rows, odds=odds), places))
     return parts

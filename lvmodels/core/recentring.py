@@ -1,6 +1,6 @@
 """Finding the effects that are far from zero, and those that can take up their origin."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
@@ -53,7 +53,11 @@ def _has_far_column(structure: Structure, section: Section) -> bool:
     used[terms.column] = True
     if with_cuts and section.predictors[0].design.shape[1]:
         is_loading = np.append(structure.of_kind(Kind.LOADING), False)[terms.parameter]
-        used[:] = np.bincount(terms.column, ~is_loading | (terms.covariate >= 0), len(used))
+        # A factor's mean adds a constant, which is no distant covariate.
+        links = structure.plain.regressions
+        means = [one.source for one in links if structure.plain.parameters[one[2]].intercept]
+        explained = (terms.covariate >= 0) & (terms.covariate != (means or [-1])[0])
+        used[:] = np.bincount(terms.column, ~is_loading | explained, len(used))
     for number, predictor in enumerate(section.predictors):
         design, own = predictor.design, used[predictor.columns]
         if with_cuts and not number and own.any():
@@ -131,6 +135,10 @@ class _Recentring:
         for number, section in enumerate(problem.sections):
             for part, (columns, design) in enumerate(self.designs[number]):
                 self._read(section, (number, part), columns, design)
+        # Cuts cannot fall together in one group alone if it shares some of them with another.
+        for variable, own in self.falling.items():
+            uses = Counter(cut for cuts in own for cut in set(cuts))
+            self.falling[variable] = {k: own[k] for k in own if max(map(uses.__getitem__, k)) == 1}
 
     def result(self) -> Recentred:
         is_loading = self.structure.of_kind(Kind.LOADING)

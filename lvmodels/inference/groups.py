@@ -108,10 +108,9 @@ def group_labels(estimate: Estimate) -> tuple[str, ...]:
 
 
 def groups_of_units(design: Design, level: int) -> Ints:
-    """The group of each unit of a level that has latent variables; without ``by``, a single 0."""
+    """The group of each unit of a level that has latent variables."""
     parsed = design.recipe.parsed
-    if parsed.by is None:
-        return np.zeros(1, dtype=int)
+    assert parsed.by is not None
     groups = np.zeros(design.problem.levels[level].size, dtype=int)
     codes = parsed.factors[parsed.by].evaluate(design.dataset, design.used)
     groups[design.groupings[level].units] = codes

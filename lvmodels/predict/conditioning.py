@@ -177,7 +177,7 @@ class GivenValues:
     """A column for each variable; a row for all the data, for each row, or for each unit."""
 
     def __init__(self, latent: Any, design: Design) -> None:
-        variables = design.problem.structure.variables
+        variables = design.problem.structure.plain.variables
         names = [variable.name for variable in variables]
         self._frame = frame = _as_table(latent, names)
         for name in frame.columns:

@@ -17,6 +17,7 @@ from lvmodels.design.design import Design
 from lvmodels.display.figures import panels
 from lvmodels.display.labels import crossed, unit_text
 from lvmodels.inference.estimate import Estimate, cached
+from lvmodels.inference.groups import groups_of_units
 from lvmodels.inference.moments import LatentDistribution
 from lvmodels.inference.wald import critical_value
 from lvmodels.integrate.choice import posterior_of
@@ -52,7 +53,7 @@ class LatentScores:
     mean: pd.DataFrame
     _cov: Floats  # (units, variables, variables)
     _expected: Floats  # (units, variables): the prior means, given covariates
-    _prior_variance: Floats  # (variables,): about those means
+    _prior_variance: Floats  # (units, variables): about those means
     _weights: Floats  # (units,)
     _sample: Callable[[int, np.random.Generator], Floats]
     _shrunken: bool = True  # False for weighted likelihood, whose errors add to the scores' spread
@@ -94,7 +95,7 @@ class LatentScores:
             unexplained = weights @ self._variance[known] / (weights @ squares)
             return pd.Series(1 - unexplained, index=self.mean.columns)
         share = self._weights / self._weights.sum()
-        total = self._prior_variance + share @ np.square(self._expected - share @ self._expected)
+        total = share @ (self._prior_variance + np.square(self._expected - share @ self._expected))
         unexplained = share @ self._variance / np.where(total > 0, total, np.nan)
         return pd.Series(1 - unexplained, index=self.mean.columns)
 
@@ -279,14 +280,33 @@ def cov_re(estimate: Estimate) -> pd.DataFrame:
 
 
 def explained_part(design: Design, level: int, coefficients: Floats) -> Floats:
-    """(units, variables): the part of each variable that structural covariates give."""
+    """(units, variables): the part of each variable that structural covariates give.
+
+    ``coefficients`` is (variables, covariates), or has such a table for each unit.
+    """
     units = np.arange(design.problem.levels[level].size)
-    explained = np.zeros((len(units), len(coefficients)))
-    for covariate, own in zip(design.covariates, coefficients.T, strict=True):
+    explained = np.zeros((len(units), coefficients.shape[-2]))
+    for covariate, own in zip(design.covariates, np.moveaxis(coefficients, -1, 0), strict=True):
         if covariate.level in design.problem.containing(level):
             holders = design.problem.ancestors(units, level, covariate.level)
-            explained += np.outer(covariate.values[holders], own)
+            explained += covariate.values[holders, None] * own
     return explained
+
+
+def own_copies(design: Design, level: int, count: int) -> Ints:
+    """Of so many variables, which are each group's in turn, the places of a unit's own.
+
+    That is (units, variables) with several groups, and (variables,) without.
+    """
+    places = np.arange(count)
+    if design.spec.by is None:
+        return places
+    return places.reshape(design.problem.structure.n_groups, -1)[groups_of_units(design, level)]
+
+
+def each_times(total: Floats, u: Floats) -> Floats:
+    """(..., units, variables) from the dimensions, by one matrix or by one for each unit."""
+    return u @ total.T if total.ndim == 2 else np.einsum("uvd,...ud->...uv", total, u)
 
 
 def _scores(estimate: Estimate, level: int, data: Any = None, method: str = "mean") -> LatentScores:
@@ -309,20 +329,21 @@ def _scores(estimate: Estimate, level: int, data: Any = None, method: str = "mea
         moments = _likeliest_classes(design, moments)
 
     prior = LatentDistribution(structure, values, variables, shares_in(problem, values))
-    total = latent_map(structure, values).total[variables]
-    explained = explained_part(design, level, prior.slopes)
+    own = own_copies(design, level, len(variables))
+    total = latent_map(structure, values).total[variables][own]
+    explained = explained_part(design, level, prior.slopes[own])
 
     def sample(count: int, rng: np.random.Generator) -> Floats:
         with threads():
-            return posterior.draws(level, count, rng) @ total.T + explained
+            return each_times(total, posterior.draws(level, count, rng)) + explained
 
-    names = [structure.variables[variable].name for variable in variables]
-    scores = moments.mean @ total.T + explained
+    names = [structure.plain.variables[variable].name for variable in variables[: own.shape[-1]]]
+    scores = each_times(total, moments.mean) + explained
     return LatentScores(
         pd.DataFrame(scores, index=design.groupings[level].labels, columns=names),
-        np.einsum("vd,ude,we->uvw", total, moments.cov, total, optimize=True),
-        prior.mean + explained,
-        np.diag(prior.cov),
+        np.einsum("...vd,...de,...we->...vw", total, moments.cov, total, optimize=True),
+        prior.mean[own] + explained,
+        np.broadcast_to(np.diag(prior.cov)[own], scores.shape),
         _fitted_weights(estimate, level) if data is None else np.ones(len(scores)),
         sample,
         method != "wle",
