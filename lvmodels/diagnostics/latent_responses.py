@@ -164,6 +164,11 @@ class LatentResponses:
 
 
 def _check_latent_responses(design: Design) -> None:
+    if design.problem.structure.groups and design.problem.structure.residual:
+        raise ValueError(
+            "With both by= and residual=, the latent responses' moments are given only group by "
+            "group. Use latent_moments() without exog."
+        )
     if not design.problem.nested:
         raise ValueError(
             "Latent moments are those of a cluster's responses, and these groups are crossed. "

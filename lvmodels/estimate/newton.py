@@ -104,6 +104,7 @@ class Goal(NamedTuple):
         if step.full_gain <= self.gain:
             return True
         short = step.gain == step.full_gain <= self.most and step.length <= self.length
+        short &= step.escape is None  # else tiny escapes would do the work of this one step
         return short and (self.harmless is None or self.harmless(x, step.change))
 
 

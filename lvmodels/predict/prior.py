@@ -134,15 +134,11 @@ class GivenPart(LatentPart):
         return self._by_section(differences(entries, self.values, moving, steps))
 
     def matrices_at(self, values: Floats) -> list[Floats]:
-        structure, given = self.problem.structure, self._given
-        maps = latent_map(structure, values)
-        # With eta = T u + G w, eta = R (eta_given - G_given w) + G w + (T - R T_given) u, where
-        # R = T pinv(T_given). The engine's own first column already holds G w.
-        regression = maps.total @ np.linalg.pinv(maps.total[given], _COLLINEAR)
-        regression[given] = np.eye(len(given))
-        left = maps.total - regression @ maps.total[given]
-        left[np.abs(left) <= _ROUNDING * np.abs(maps.total).max(axis=1, keepdims=True)] = 0
-        latent = np.hstack([regression, -regression @ maps.covariates[given], left])
+        structure = self.problem.structure
+        totals, effects = (
+            np.split(one, structure.n_groups) for one in latent_map(structure, values)[1:]
+        )
+        latent = np.vstack(list(map(self._given_others, totals, effects)))
         factors = multipliers(structure, values)
         return [
             np.hstack([matrix[:, :1], _loadings(section, factors, len(latent)) @ latent])
@@ -150,6 +146,19 @@ class GivenPart(LatentPart):
                 self.problem.sections, super().matrices_at(values), strict=True
             )
         ]
+
+    def _given_others(self, total: Floats, effects: Floats) -> Floats:
+        """One group's variables in terms of the given ones, the covariates and the dimensions.
+
+        With ``eta = T u + G w``, ``eta = R (eta_given - G_given w) + G w + (T - R T_given) u``,
+        where ``R = T pinv(T_given)``. The engine's own first column already holds ``G w``.
+        """
+        given = self._given
+        regression = total @ np.linalg.pinv(total[given], _COLLINEAR)
+        regression[given] = np.eye(len(given))
+        left = total - regression @ total[given]
+        left[np.abs(left) <= _ROUNDING * np.abs(total).max(axis=1, keepdims=True)] = 0
+        return np.hstack([regression, -regression @ effects[given], left])
 
 
 def _loadings(section: Section, factors: Floats, variables: int) -> Floats:

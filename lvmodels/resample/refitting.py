@@ -173,17 +173,22 @@ def without_empty_categories(problem: Problem) -> tuple[Problem, Ints]:
     since no observation keeps them apart, and the likelihood would rise without limit.
     """
     origin = np.arange(len(problem.structure.parameters))
-    responses: dict[bytes, list[int]] = {}  # sections, by the parameters of their first cut
+    responses: dict[bytes, list[int]] = {}  # sections, by the parameters of their cuts
     for number, section in enumerate(problem.sections):
         if section.family.cumulative:
-            responses.setdefault(_cut_parameters(section, 0).tobytes(), []).append(number)
+            cuts = [_cut_parameters(section, cut) for cut in range(section.family.n_cuts)]
+            responses.setdefault(np.concatenate(cuts).tobytes(), []).append(number)
+    every = np.frombuffer(b"".join(responses), dtype=problem.terms.parameter.dtype)
+    in_others = np.bincount(every, minlength=len(origin)) > 1
     sections, equations = list(problem.sections), problem.structure.restrictions.matrix
     for numbers in responses.values():
         seen = np.unique(np.concatenate([sections[number].y for number in numbers])).astype(int)
         for category in np.setdiff1d(np.arange(seen[0], seen[-1]), seen)[::-1]:
             below, above = (_cut_parameters(sections[numbers[0]], category + k) for k in (-1, 0))
-            # A cut that is tied to another item's is kept in place by that item.
-            if not equations[:, above].any() and len(above) == len(below):
+            # A cut that is tied to another item's, or shared with another group, stays in place.
+            if not (equations[:, above].any() or in_others[above].any()) and len(above) == len(
+                below
+            ):
                 merged = np.arange(len(origin))
                 merged[above] = below
                 origin = merged[origin]

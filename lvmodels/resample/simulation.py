@@ -19,7 +19,7 @@ from lvmodels.data.selection import Purpose, argument_for
 from lvmodels.design.design import Design
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
-from lvmodels.predict.scores import explained_part
+from lvmodels.predict.scores import each_times, explained_part, own_copies
 from lvmodels.spec.options import check_rng
 from lvmodels.text import plain_label, unquote
 
@@ -298,9 +298,12 @@ def _latent_columns(people: Individuals, values: Floats, draw: Draw) -> dict[str
             for number, variable in enumerate(structure.variables)
             if variable.level == level and design.roles[number] not in ("class", "observed")
         ]
-        explained = explained_part(design, level, maps.covariates[shown])
-        eta = u @ maps.total[shown].T + explained[people.units[level].origin]
-        own = dict(zip((structure.variables[number].name for number in shown), eta.T, strict=True))
+        copies = np.array(shown, int)[own_copies(design, level, len(shown))]
+        origin = people.units[level].origin
+        explained = explained_part(design, level, maps.covariates[copies])[origin]
+        eta = each_times(maps.total[copies[origin] if copies.ndim > 1 else copies], u) + explained
+        names = [structure.plain.variables[number].name for number in shown[: eta.shape[1]]]
+        own = dict(zip(names, eta.T, strict=True))
         if any(mixture.level == level for mixture in structure.mixtures):
             groups = design.groupings[level].name
             classes = u[:, structure.dimension_levels == level].argmax(axis=1) + 1
