@@ -33,7 +33,7 @@ class Slot(NamedTuple):
     share: Floats | float
 
 
-class Block(NamedTuple):
+class DenseBlock(NamedTuple):
     """A dense block of the rest. All blocks lie one after another in one flat array."""
 
     effects: slice  # among all
@@ -95,7 +95,7 @@ class Pattern:
 
     def _lay_out_blocks(self) -> None:
         unit_starts = np.append(np.sort(self.ordering.unit_starts), self.n_rest)
-        self.blocks: list[Block] = []
+        self.blocks: list[DenseBlock] = []
         self._row_starts, self.n_stored = np.empty(self.n_rest, dtype=int), 0
         self._block_of = np.zeros(self.size, dtype=int)
         for start, stop in pairwise(self.ordering.block_edges().tolist()):
@@ -106,7 +106,7 @@ class Pattern:
             storage = slice(self.n_stored, self.n_stored + size**2)
             effects = slice(self.n_first + start, self.n_first + stop)
             self._block_of[effects] = len(self.blocks)
-            self.blocks.append(Block(effects, storage, tiles))
+            self.blocks.append(DenseBlock(effects, storage, tiles))
             self._row_starts[start:stop] = storage.start + np.arange(size) * size - effects.start
             self.n_stored = storage.stop
 
