@@ -26,7 +26,7 @@ def with_priors(spec: Spec, structure: Structure) -> Structure:
     keys: dict[int, str] = {}
     shared: dict[Prior, list[int]] = defaultdict(list)
     for key, plain in spec.priors.items():
-        for number in _counted(structure, _named(structure, key)):
+        for number in _counted(structure, named(structure, key)):
             parameter = structure.parameters[number]
             if keys.setdefault(number, key) != key:
                 raise ValueError(
@@ -52,25 +52,25 @@ def with_priors(spec: Spec, structure: Structure) -> Structure:
 def check_keys(spec: Spec, structure: Structure, reasons: tuple[str, ...]) -> None:
     """Refuse an entry that names no free parameter."""
     for key in spec.priors:
-        named = _named(structure, key)
-        if not named:
+        numbers = named(structure, key)
+        if not numbers:
             advice = suggestion(key, structure.names, "parameters")
             found = "matches no parameter" if "*" in key else "is not a parameter"
             raise ValueError(f"priors names {key!r}, which {found}. {advice}")
-        if not _counted(structure, named):
-            names = listing(structure.names[number] for number in named)
+        if not _counted(structure, numbers):
+            names = listing(structure.names[number] for number in numbers)
             raise ValueError(
-                f"The prior on {key!r} has nothing to act on: {reasons[named[0]]} fixes {names}. "
+                f"The prior on {key!r} has nothing to act on: {reasons[numbers[0]]} fixes {names}. "
                 "Remove the prior, or free the parameter."
             )
 
 
 def free_matches(spec: Spec, structure: Structure) -> dict[str, list[int]]:
     """The parameters that each entry gives a prior."""
-    return {key: _counted(structure, _named(structure, key)) for key in spec.priors}
+    return {key: _counted(structure, named(structure, key)) for key in spec.priors}
 
 
-def _named(structure: Structure, key: str) -> list[int]:
+def named(structure: Structure, key: str) -> list[int]:
     """Only ``*`` is special, and not even that in a name. ``@group`` may be left off."""
     if key in structure.aliases:
         return [structure.aliases[key]]
@@ -83,10 +83,10 @@ def _named(structure: Structure, key: str) -> list[int]:
     return sorted({number for name, number in known if pattern.fullmatch(name.replace(", ", ","))})
 
 
-def _counted(structure: Structure, named: list[int]) -> list[int]:
+def _counted(structure: Structure, numbers: list[int]) -> list[int]:
     """Those that are not fixed. Of those that constraints make equal, the first."""
     restrictions, first = structure.restrictions, dict[bytes, int]()
-    for number in named:
+    for number in numbers:
         if np.isnan(restrictions.fixed[number]):
             row = np.append(restrictions.basis[number], restrictions.origin[number]) + 0.0
             first.setdefault(row.tobytes(), number)

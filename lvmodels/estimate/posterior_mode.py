@@ -30,11 +30,13 @@ from lvmodels.integrate.integrator import Integrator
 Extra = TypeVar("Extra")
 
 # An end of the support starts with this stiffness for each squared interquartile range.
-_FIRST_STIFFNESS = 100.0
+_FIRST_STIFFNESS = 4.0
 # Each round multiplies the curvature at a corner by this, and the margins by the next.
 _STIFFER, _CLOSER = 30.0, 0.01
 # Three or four rounds are usual.
 _MOST_ROUNDS = 12
+# A corner has stalled a climb if it lies within this share of Newton's step.
+_BLOCKING = 0.5
 # An estimate within this many standard errors of a corner is at it.
 _AT_CORNER, _AT_CORNER_BY_DRAWS = 1e-3, 0.2
 # A parameter at a corner keeps this share of its variance, so that the others' are given it. One
@@ -123,6 +125,12 @@ def posterior_mode(
         message = "it kept moving at a kink or an end of a prior"
         last.fit = replace(last.fit, status=Status.STALLED, message=message)
     best = last.concluded()
+    for number in set(best.vanished) & priors.by_parameter.keys():
+        if priors.by_parameter[number].poles:
+            raise ValueError(
+                f"The prior on {structure.names[number]} is infinite at 0, and these data let the "
+                "estimate run there. Use a finite density, such as a gamma of shape 1 or more."
+            )
     for term, start in last.zero_sds():
         fit, other = climb(terms=(term,), start=start, starts=None)
         rival = _Round(problem, priors, term, fit)
@@ -143,6 +151,7 @@ class _Round:
         #: (parameters, corners)
         self._covariance = self._covariances(fit.information, term.numbers)
         self._variance = self._covariance[term.numbers, np.arange(len(term.numbers))]
+        self._blocking, self._entry = self._corners_ahead()
         self._relabelled = favoured(problem, fit.values)
         self._clear = fit.values.copy()  # of the margins that the next round would have
         self._in_margin = False
@@ -154,20 +163,30 @@ class _Round:
                 self._clear[numbers[within]] = own[within].clip(*(prior.ends + margins / 10))
 
     def is_settled(self, tolerance: float) -> bool:
-        loose = self._taut & (self._gap**2 > tolerance**2 * self._variance)
-        return not (loose.any() or self._in_margin or self._relabelled is not self.fit.values)
+        loose = self._loose(tolerance)
+        return not (
+            loose.any()
+            or self._blocking.any()
+            or self._in_margin
+            or self._relabelled is not self.fit.values
+        )
 
     def following(self) -> tuple[LogPrior, Floats]:
         """The next round's term, and its start: at each corner that could hold its parameter."""
         term, (_, least, most, _) = self._term, self._term.corners
         if self._relabelled is not self.fit.values:
             return term, self._relabelled
+        if self._blocking.any():
+            ahead = self._blocking
+            return term, self.fit.values + self._covariance[:, ahead] @ self._pull(
+                ahead, self._entry
+            )
         multiplier, held = np.where(self._mirrored, 0, self._force), self._taut & ~self._mirrored
         multiplier[held] = term.multiplier[held] + self._pull(held)
         held &= (least < multiplier) & (multiplier < most)
         term = replace(
             term,
-            stiffness=self._stiffer(self._taut),
+            stiffness=self._stiffer(self._loose(_AT_CORNER)),
             multiplier=multiplier.clip(least, most),
             closeness=term.closeness * (_CLOSER if self._in_margin else 1),
         )
@@ -220,6 +239,26 @@ class _Round:
             ),
         )
 
+    def _loose(self, tolerance: float) -> Bools:
+        return self._taut & (self._gap**2 > tolerance**2 * self._variance)
+
+    def _corners_ahead(self) -> tuple[Bools, Floats]:
+        """Those that stalled the climb, and for each the ``t`` at which its spring has just begun.
+
+        Where the likelihood is flat, each step overshoots a spring whose curvature it cannot see.
+        """
+        term, (_, least, most, _) = self._term, self._term.corners
+        if self.fit.status is not Status.STALLED:
+            return np.zeros_like(self._taut), self._gap
+        root = inverse_root(self._information(self.fit.information))
+        step = self.fit.jacobian[term.numbers] @ root @ (self.fit.score @ root) / self._scale
+        entry = (term.multiplier - self._force) / term.stiffness
+        with np.errstate(all="ignore"):
+            share = (entry - self._gap) / step
+        depth = np.fmin(_AT_CORNER * self._variance**0.5, (most - least) / term.stiffness / 2)
+        ahead = ~(self._taut | self._mirrored) & (share > 0) & (share < _BLOCKING)
+        return ahead, entry + np.sign(step) * depth
+
     def _smooth(self, values: Floats, held: Bools) -> float:
         """The log-density less these kinks."""
         term, (at, _, most, _) = self._term, self._term.corners
@@ -232,15 +271,20 @@ class _Round:
             wanted = np.where(chosen & (self._variance > 0), _STIFFER / self._variance, 0)
         return np.maximum(self._term.stiffness, wanted)
 
-    def _pull(self, held: Bools) -> Floats:
-        """The further forces that bring these parameters to their corners."""
-        return solve_scaled(self._covariance[self._term.numbers[held]][:, held], -self._gap[held])
+    def _pull(self, held: Bools, gaps: Floats | float = 0.0) -> Floats:
+        """The further forces that bring these parameters to these distances from their corners."""
+        covariance = self._covariance[self._term.numbers[held]][:, held]
+        return solve_scaled(covariance, (gaps - self._gap)[held])
+
+    def _information(self, information: Floats) -> Floats:
+        """For a mean sampling weight of 1, and fit to be inverted."""
+        information = np.nan_to_num(information) / self._scale
+        np.fill_diagonal(information, np.abs(information.diagonal()))
+        return information
 
     def _root(self, information: Floats) -> Floats:
         """(parameters, coordinates): a root of the covariance."""
-        information = np.nan_to_num(information) / self._scale
-        np.fill_diagonal(information, np.abs(information.diagonal()))
-        return np.nan_to_num(self.fit.jacobian) @ inverse_root(information)
+        return np.nan_to_num(self.fit.jacobian) @ inverse_root(self._information(information))
 
     def _covariances(self, information: Floats, numbers: Ints) -> Floats:
         if not len(numbers):

@@ -133,6 +133,26 @@ def test_laplace_priors_on_orthogonal_columns_are_soft_thresholding():
     assert_allclose(res.params, expected, atol=1e-7)
 
 
+def test_guesses_on_a_flat_likelihood_reach_the_ends_of_their_prior():
+    counts = [3, 6, 2, 11, 1, 1, 3, 4, 1, 8, 0, 16, 0, 3, 2, 15, 10, 29, 14, 81, 3, 28, 15, 80]
+    counts += [16, 56, 21, 173, 11, 61, 28, 298]  # Bock and Lieberman's LSAT 6
+    lsat = pd.DataFrame(np.ndindex(*[2] * 5), columns=list("abcde")).assign(count=counts)
+    res = lv.FactorModel.from_formula(
+        "a + b + c + d + e ~ 1", lsat, factors=1, family="binomial", guessing=True,
+        freq_weights="count", priors={"guess[*]": stats.uniform(0.1, 0.2)},
+    ).fit()  # fmt: skip
+    score = pd.Series(res.model.score(res.params), res.params.index)
+    assert (res.params.filter(like="guess") == 0.1).all()
+    assert (score.filter(like="guess") < 0).all()
+    assert_allclose(score.drop(res.on_boundary), 0, atol=1e-3)
+
+
+def test_a_dispersion_may_have_an_infinite_density_unless_it_runs_there():
+    assert mixed({"sigma": stats.gamma(0.01, scale=100)}).fit().converged
+    with pytest.raises(ValueError, match="alpha is infinite at 0"):
+        mixed({"alpha": stats.gamma(0.5)}, "hit ~ x", family="negbin").fit()
+
+
 def test_a_prior_speaks_of_the_printed_parameter_when_a_covariate_is_far_from_zero():
     data = clustered(sd=3).eval("z = z + 50")
     priors = {"Intercept": stats.norm(0, 3), SD: stats.lognorm(0.2, scale=50)}
@@ -171,7 +191,7 @@ def test_priors_choose_the_order_of_classes():
 def test_a_normal_about_zero_is_the_same_in_any_orthogonal_rotation():
     data = items().assign(e=lambda d: d.e + d.f, d=lambda d: d.d + d.f)
     priors = {"loading[*]": stats.norm(0, 0.5), "sigma[*]": stats.gamma(5)}
-    res = factor(priors, data, factors=2).fit(starts=1)
+    res = factor(priors | {"a:Intercept": stats.uniform(1, 1)}, data, factors=2).fit(starts=1)
     expected = sum(priors[k].logpdf(res.params.filter(like=k[:-2])).sum() for k in priors)
     assert res.log_prior == pytest.approx(expected)
     with pytest.raises(ValueError, match="rotation"):
@@ -271,18 +291,27 @@ def all_or_none(priors):
 
 
 def repeated_item(priors):
-    data = (items() > 0).assign(b=lambda d: d.a)
-    return lv.FactorModel.from_formula(ITEMS, data, factors=1, family="binomial", priors=priors)
+    data, factors = (items() > 0).assign(b=lambda d: d.a), {"F": "a + b + c + d"}
+    return lv.FactorModel.from_formula(
+        "a + b + c + d ~ 1", data, factors=factors, family="binomial", identify="first",
+        priors=priors,
+    )  # fmt: skip
+
+
+def separated_by_year(priors):
+    data = clustered().eval("hit = x > 0").eval("year = 2000 + x")
+    return mixed(priors, "hit ~ year", data, family="binomial")
 
 
 @pytest.mark.filterwarnings("ignore::statsmodels.tools.sm_exceptions.ConvergenceWarning")
-@pytest.mark.parametrize("model", [separated, all_or_none, repeated_item])
+@pytest.mark.parametrize("model", [separated, all_or_none, repeated_item, separated_by_year])
 def test_the_prior_that_a_warning_offers_removes_it(model):
     with pytest.warns(IdentificationWarning) as caught:
         model(None).fit()
     res = model(pasted(str(caught.pop(IdentificationWarning).message))).fit()
     assert res.converged
     assert res.bse.notna().all()
+    assert res.params.get("year", np.inf) > 2  # a prior on the intercept would flatten it
 
 
 def heywood(priors):

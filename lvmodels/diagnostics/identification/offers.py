@@ -8,9 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from lvmodels.arrays import Floats
+from lvmodels.core.problem import Problem
 from lvmodels.core.roles import Roles, column_sizes, dispersion_units, rotating, spans
-from lvmodels.core.structure import Kind, arrow_table
+from lvmodels.core.structure import Kind, Parameter, arrow_table
 from lvmodels.design.design import Design
+from lvmodels.design.priors import named
 from lvmodels.families import Range
 from lvmodels.spec.priors import prior_text
 
@@ -25,23 +27,49 @@ def against_running(design: Design, parameters: Iterable[int]) -> str:
     """For parameters that the data do not limit."""
     problem, roles = design.problem, Roles(design.problem)
     structure, offered = problem.structure, {}
-    mixed = rotating(structure)
+    mixed, free = rotating(structure), np.isnan(structure.restrictions.fixed)
+    is_loading = structure.printed_as(Kind.LOADING) & free
     for number in parameters:
         parameter, name = structure.parameters[number], structure.names[number]
         if parameter.range in _WITHIN:
-            offered[name] = _WITHIN[parameter.range]
-        elif parameter.kind is Kind.SD:
-            offered[name] = f"gamma(2, scale={_rounded(_SD * _sd_units(roles)[number])})"
-        elif parameter.printed_kind is Kind.LOADING:
-            # The next loading would take the place of one that is held back alone.
-            own = mixed if mixed[number] else roles.loading_of == roles.loading_of[number]
-            own = own & structure.of_kind(Kind.LOADING)
-            key = "loading[*]" if mixed[number] else name.partition(",")[0] + ",*]"
-            offered[key] = f"norm(0, {_rounded(_LOADING / roles.sizes[own].min())})"
+            offered[_key(parameter)] = _WITHIN[parameter.range]
+        elif parameter.kind is Kind.SD or is_loading[number]:
+            # Whatever else sets the variable's scale would take the place of one that is held.
+            variable = parameter.variables[0]
+            own = is_loading & (mixed if mixed[number] else roles.loading_of == variable)
+            if own.any():
+                key = structure.names[own.argmax()].partition(",")[0] + ",*]"
+                scale = _rounded(_LOADING / roles.sizes[own].min())
+                offered["loading[*]" if mixed[number] else key] = f"norm(0, {scale})"
+            if (sd := structure.variables[variable].sd) >= 0 and free[sd]:
+                scale = _rounded(_SD * _sd_units(roles)[sd])
+                offered[structure.names[sd]] = f"gamma(2, scale={scale})"
         elif parameter.range is Range.REAL and not mixed[number]:
             span = spans(problem)[number] or roles.sizes[number]
             offered[name] = f"norm(0, {_rounded(_EFFECT / span)})"
     return _argument(design, offered)
+
+
+def without_constants(problem: Problem, separated: list[int]) -> list[int]:
+    """Less the intercepts and cuts that are finite once the effects beside them are.
+
+    A constant's size depends on the covariates' origins, so no one prior suits it.
+    """
+    structure = problem.structure
+    is_effect = structure.of_kind(Kind.FIXED, Kind.CUT, Kind.PATH)
+    is_effect &= [bool(one.column) and not one.intercept for one in structure.parameters]
+    beside = {k for own in separated if is_effect[own] for k in structure.parameters[own].responses}
+
+    def is_needed(number: int) -> bool:
+        parameter = structure.parameters[number]
+        is_constant = parameter.kind in (Kind.FIXED, Kind.CUT) and not is_effect[number]
+        if not (is_constant and beside.intersection(parameter.responses)):
+            return True
+        own = [one for one in problem.sections if number in one.terms.parameter]
+        shares = [one.y / (1 if one.trials is None else one.trials.clip(1)) for one in own]
+        return not np.ptp(np.concatenate(shares))
+
+    return list(filter(is_needed, separated))
 
 
 def against_edges(design: Design, values: Floats, boundary: Iterable[int]) -> str:
@@ -58,10 +86,16 @@ def against_edges(design: Design, values: Floats, boundary: Iterable[int]) -> st
     for number in np.flatnonzero(at_edge & np.isnan(structure.restrictions.fixed)):
         parameter = structure.parameters[number]
         if parameter.range in _WITHIN:
-            offered[parameter.name] = _WITHIN[parameter.range]
+            offered[_key(parameter)] = _WITHIN[parameter.range]
         elif units[number]:
             offered[parameter.name] = f"gamma(2, scale={_rounded(_FAR * units[number])})"
     return _argument(design, offered)
+
+
+def _key(parameter: Parameter) -> str:
+    """Guesses trade off against each other, so they all get the prior."""
+    is_guess = parameter.kind is Kind.PROBABILITY and "[" in parameter.name
+    return parameter.name.partition("[")[0] + "[*]" if is_guess else parameter.name
 
 
 def _sd_units(roles: Roles) -> Floats:
@@ -83,14 +117,8 @@ def _rounded(scale: float) -> str:
 def _argument(design: Design, offered: dict[str, str]) -> str:
     """With the priors that the model has; empty if none can be added to them."""
     structure = design.problem.structure
-    taken = (
-        [] if structure.priors is None else [structure.names[n] for n in structure.priors.numbers]
-    )
-    new = {
-        key: text
-        for key, text in offered.items()
-        if not any(name == key or name.startswith(key.removesuffix("*]")) for name in taken)
-    }
+    taken = structure.priors.by_parameter.keys() if structure.priors else set()
+    new = {key: text for key, text in offered.items() if taken.isdisjoint(named(structure, key))}
     if not new:
         return ""
     every = {key: prior_text(**plain) for key, plain in design.spec.priors.items()} | new
