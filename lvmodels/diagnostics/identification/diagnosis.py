@@ -180,7 +180,7 @@ def _with_priors_held(problem: Problem, fit: Fit) -> Problem:
     held = structure.priors.informative(fit.values) + [
         number for number in fit.boundary if number in structure.priors.by_parameter
     ]
-    free = np.isnan(structure.restrictions.fixed)
+    free = np.isnan(structure.restrictions.fixed) & ~rotating(structure)
     free[fit.vanished] &= ~structure.of_range(Range.POSITIVE)[fit.vanished]  # as without a prior
     return constrained(problem, {number: fit.values[number] for number in held if free[number]})
 

@@ -22,7 +22,7 @@ from lvmodels.diagnostics.identification.diagnosis import (
     diagnose_fit,
     diagnose_model,
 )
-from lvmodels.diagnostics.identification.offers import against_running
+from lvmodels.diagnostics.identification.offers import against_running, without_constants
 from lvmodels.diagnostics.identification.unbounded import Degeneracy, find_degeneracies
 from lvmodels.display.labels import listed
 from lvmodels.display.tables import Report, Table
@@ -70,7 +70,7 @@ class Verdict(NamedTuple):
         moving = {number for one in diagnosis.found for number in np.flatnonzero(one.moving)}
         pivots, mixed = diagnosis.remedy, rotating(structure)
         remedy = [f"{names[p]} = {value:.5g}" for p, value in pivots.items() if not mixed[p]]
-        running = [number for one in faults for number in _running(structure, one)]
+        running = [number for one in faults for number in _running(design.problem, one)]
         prior = against_running(design, running) if running else ""
         return cls(
             UNDERIDENTIFIED if rank < count else EMPIRICAL if faults or cautions else IDENTIFIED,
@@ -135,13 +135,11 @@ def _sentence(structure: Structure, fault: Flatness, rank: int, count: int) -> s
     ).strip()
 
 
-def _running(structure: Structure, fault: Flatness) -> list[int]:
-    """The parameters that a prior would have to hold back. An intercept is the last resort."""
+def _running(problem: Problem, fault: Flatness) -> list[int]:
+    """The parameters that a prior would have to hold back."""
     if fault.cause is not Cause.SEPARATION:
         return [] if fault.cause is Cause.RANK else fault.pivots
-    moving = np.flatnonzero(fault.moving).tolist()
-    slopes = [number for number in moving if not structure.parameters[number].intercept]
-    return slopes if len(slopes) >= len(fault.pivots) else moving
+    return without_constants(problem, np.flatnonzero(fault.moving).tolist())
 
 
 def _advice(remedy: list[str], prior: str, incomplete: bool, has_classes: bool) -> str:
