@@ -68,6 +68,8 @@ def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:
     if not np.isfinite(coarse.loglike + fine.loglike) or fine.rule is None:
         return np.inf
     likely = fine.rule.likely_error(_cluster_changes(objective, coarse, fine))
+    if fine.evaluation and not fine.rule.is_expansion:  # what neither rule reaches
+        likely = max(likely, fine.evaluation.remainder / objective.prepared.weight_scale)
     return max(abs(fine.loglike - coarse.loglike), likely)
 
 

@@ -18,7 +18,7 @@ from scipy import sparse
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Section
 from lvmodels.core.structure import Arrow, Kind, Structure, arrow_table
-from lvmodels.core.transforms import LEAST_PROBABILITY, root_odds
+from lvmodels.core.transforms import root_odds
 
 # Added to a divisor or under a logarithm, so that a variance of zero gives zero and not NaN.
 NEAR_ZERO = 1e-200
@@ -229,7 +229,7 @@ def multipliers(structure: Structure, values: Floats) -> Floats:
     logs = np.flatnonzero(structure.of_kind(Kind.DISPERSION))
     found[..., logs] = np.log(values[..., logs] + NEAR_ZERO)
     odds = np.flatnonzero(structure.of_kind(Kind.PROBABILITY))
-    found[..., odds] = root_odds(values[..., odds] + LEAST_PROBABILITY)
+    found[..., odds] = root_odds(values[..., odds] + NEAR_ZERO) * (values[..., odds].real > 0)
     return found
 
 

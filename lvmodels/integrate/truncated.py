@@ -43,13 +43,15 @@ class TruncatedRows(Integrator):
     @np.errstate(all="ignore")
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         zero, seen, weights = self.rows.zero, self.rows.seen, unit_weights(self.problem, 0)
-        both = self.rule.evaluate(coefficients, 0).cluster_loglike
+        plain = self.rule.evaluate(coefficients, 0)
+        both = plain.cluster_loglike
         chance = -np.expm1(both[zero])
         loglike = (0 if seen is None else both[seen]) - np.log(chance)
         if not (chance.min() > _LEAST_CHANCE and np.isfinite(loglike).all()):
             return Evaluation(-np.inf, loglike)
+        value = Evaluation(float(weights @ loglike), loglike, remainder=plain.remainder)
         if not (order or by_cluster):
-            return Evaluation(float(weights @ loglike), loglike)
+            return value
 
         odds = np.maximum(np.exp(both[zero]) / chance, _LEAST_ODDS)
         completed = np.bincount(zero, weights * odds, len(both))
@@ -65,7 +67,7 @@ class TruncatedRows(Integrator):
                 hessian = hessian + (each.T * outer) @ each
             if by_cluster:
                 scores = (0 if seen is None else each[seen]) + odds[:, None] * each[zero]
-        return Evaluation(float(weights @ loglike), loglike, found.score, hessian, scores)
+        return replace(value, score=found.score, hessian=hessian, cluster_scores=scores)
 
     def finer(self) -> "TruncatedRows | None":
         return self._by(self.rule.finer())

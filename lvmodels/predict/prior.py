@@ -33,6 +33,7 @@ from lvmodels.core.problem import (
     is_membership,
     predictor_slopes,
 )
+from lvmodels.core.structure import Kind
 from lvmodels.families.readouts import Readout
 from lvmodels.inference.moments import multipliers
 from lvmodels.parallel import map_blocks
@@ -131,6 +132,8 @@ class GivenPart(LatentPart):
 
         moving = self._map.parameterisation.coordinates
         steps = _RELATIVE_STEP * np.maximum(np.abs(self.values[moving]), _LEAST_SIZE)
+        at_edge = self.problem.structure.of_kind(Kind.PROBABILITY) & (self.values == 0)
+        steps[at_edge[moving]] = 0
         return self._by_section(differences(entries, self.values, moving, steps))
 
     def matrices_at(self, values: Floats) -> list[Floats]:

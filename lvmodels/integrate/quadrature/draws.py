@@ -18,6 +18,7 @@ from lvmodels.core.problem import Problem
 from lvmodels.integrate.posterior import has_normal_posterior, prior_draws
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import Block
+from lvmodels.integrate.quadrature.coverage import widenings
 from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
 from lvmodels.integrate.quadrature.placement import Placement, dimensions_to_shift
@@ -31,6 +32,7 @@ _TAIL_FREEDOM = 4  # of the t distribution that proposes
 _MODE_TOLERANCE = 1e-3
 _CANDIDATES = 20
 _CANDIDATES_PER_DIMENSION = 4
+_WIDER_CHAINS = 3  # times as many, where they have to pass between modes
 # Beside a discrete level there is no mode to centre on, and candidates come from the prior.
 _BLIND_CANDIDATES = 500
 _MOST_INNER_NODES = 50  # for each candidate
@@ -77,8 +79,9 @@ def posterior_draws(
             normals[number][b.number].select(places[b.level]) if normals else None
             for b in tree.branches
         ]
+        wider = widenings(tree, block, matrices, own_normals) if normals else {}
         generators = list(map(np.random.default_rng, seeds[job].spawn(len(tree.branches))))
-        sampler = _Sampler(tree, block, matrices, own_normals, scheme, arrays, generators)
+        sampler = _Sampler(tree, block, matrices, own_normals, wider, scheme, arrays, generators)
         units = block.levels[level].units
         draw = sampler.draw_normal if exact else sampler.draw
         for branch, u in draw(level, span.stop - span.start).items():
@@ -95,6 +98,7 @@ class _Sampler:
     block: Block
     matrices: dict[ItemSet, Floats]
     normals: Sequence[NormalApproximation | None]
+    wider: dict[Branch, Floats]  # see `widenings`; half of the candidates are so much wider
     scheme: Scheme  # for the levels below the one being drawn
     arrays: NodeArrays
     rngs: list[np.random.Generator]  # one for each branch, so that none disturbs another's
@@ -152,10 +156,20 @@ class _Sampler:
         """(own, draws, candidates, units), with log-weights against the standard normal."""
         own, rng = len(branch.own), self.rngs[branch.number]
         length = _chain_length(own, self.normals[branch.number] is not None)
+        length *= _WIDER_CHAINS if branch in self.wider else 1
         z = rng.standard_normal((own, count, length, self.block.size(branch.level)))
         z *= np.sqrt(_TAIL_FREEDOM / rng.chisquare(_TAIL_FREEDOM, z.shape[1:]))
-        squared = np.square(z).sum(axis=0)
-        return z, (_TAIL_FREEDOM + own) / 2 * np.log1p(squared / _TAIL_FREEDOM) - squared / 2
+
+        def log_density(z: Floats) -> Floats:
+            return -(_TAIL_FREEDOM + own) / 2 * np.log1p(np.square(z).sum(axis=0) / _TAIL_FREEDOM)
+
+        if branch in self.wider:
+            scale = self.wider[branch][:, None, None]
+            z *= np.where(rng.random(z.shape[1:]) < 0.5, scale, 1)
+            proposed = np.logaddexp(log_density(z), log_density(z / scale) - np.log(scale).sum(0))
+        else:
+            proposed = log_density(z)
+        return z, -proposed - np.square(z).sum(axis=0) / 2
 
     def _place(self, branch: Branch, above: Floats, z: Floats, log_weight: Floats) -> Nodes:
         shape = (above.shape[1], z.shape[2], self.block.size(branch.level))

@@ -12,6 +12,7 @@ from lvmodels.core.structure import Kind
 from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.blocks import pick
+from lvmodels.integrate.quadrature.coverage import share_beyond
 from lvmodels.integrate.quadrature.louis import Louis
 from lvmodels.integrate.quadrature.modes import NormalApproximation
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
@@ -54,6 +55,7 @@ class Contribution(NamedTuple):
     scores: Floats | None = None  # (coefficients, clusters)
     pooled_score: Floats | float = 0.0  # what `scores` leaves out of the total
     hessian: Floats | None = None
+    beyond: Floats | float = 0.0  # as in `Sweep`
 
 
 @dataclass
@@ -63,6 +65,7 @@ class ModeMemory:
     coefficients: bytes = b""
     normals: list[list[NormalApproximation]] | None = None
     gaps: dict[Branch, Floats] = field(default_factory=dict)  # see `Placement.at_marginal_modes`
+    size: int = 0  # of the rule that made the last pass
 
 
 @dataclass(eq=False)
@@ -103,9 +106,11 @@ class Quadrature(Integrator):
         back, score = np.argsort(self.arranged.tree.order), np.zeros(size)
         hessian = np.zeros((size, size) if order > 1 else (0, 0))
         cluster_scores = np.zeros((len(loglike), size)) if by_cluster else None
+        beyond = 0.0
         with np.errstate(all="ignore"):
             for clusters, part in self.contributions(coefficients, order, by_cluster):
                 loglike[clusters] += part.loglike
+                beyond += float(np.sum(part.beyond * weight[clusters]))
                 score += part.pooled_score
                 if part.scores is not None:
                     score += part.scores @ weight[clusters]
@@ -120,6 +125,7 @@ class Quadrature(Integrator):
             score[back] if order else None,
             hessian[np.ix_(back, back)] if order > 1 else None,
             cluster_scores,
+            beyond,
         )
 
     def contributions(
@@ -128,14 +134,14 @@ class Quadrature(Integrator):
         """Each chunk's clusters and their results."""
 
         def differentiate(sweep: Sweep) -> tuple[Ints, Contribution]:
-            clusters = sweep.block.clusters
+            clusters, found = sweep.block.clusters, Contribution(sweep.loglike, beyond=sweep.beyond)
             if not (order or by_cluster):
-                return clusters, Contribution(sweep.loglike)
+                return clusters, found
             if order < 2 and not by_cluster and not sweep.shifted.any():
                 score = sum(part.score() for part in sweep.parts())
-                return clusters, Contribution(sweep.loglike, None, score)
+                return clusters, found._replace(pooled_score=score)
             louis = Louis(sweep, order > 1)
-            return clusters, Contribution(sweep.loglike, louis.scores, 0.0, louis.hessian)
+            return clusters, found._replace(scores=louis.scores, hessian=louis.hessian)
 
         return self.map_sweeps(coefficients, max(order, int(by_cluster)), differentiate)
 
@@ -155,6 +161,11 @@ class Quadrature(Integrator):
         gaps = self.memory.gaps if self.memory else {}
         tolerance = _ROUGH_MARGINS if self.memory else _EXACT_MARGINS
 
+        # Only the finer of two rules is probed, in the pass in which they are compared.
+        probed = self.method == "auto" and not (tree.log_concave or self._quasi_random)
+        if self.memory:
+            probed, self.memory.size = probed and self.size > self.memory.size, self.size
+
         def run(chunk: Chunk) -> Result:
             block, places = arranged.blocks[chunk.block].take(chunk.clusters)
             own_normals = [
@@ -173,7 +184,10 @@ class Quadrature(Integrator):
                 placed = placed.at_marginal_modes(tolerance, chunk.nodes_last, chunk.parts, gaps)
             bears_rounding = arranged.single_precision[chunk.block] and not shifted.any()
             arrays = NodeArrays(chunk.nodes_last, self.dtype if bears_rounding else float)
-            return function(placed.sweep(arrays, order, chunk.parts))
+            sweep = placed.sweep(arrays, order, chunk.parts)
+            if probed and normals:
+                sweep.beyond = share_beyond(tree, block, matrices, placed.normals, rules)
+            return function(sweep)
 
         return map_blocks(run, self._chunks)
 

@@ -8,10 +8,11 @@ step leads uphill, and the search ends at a local mode, though not always the hi
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.integrate.gaussian.elimination import back_substitute, eliminate
 from lvmodels.integrate.quadrature.blocks import Batch, Block, pick
 from lvmodels.integrate.quadrature.tree import Branch, Index, ItemSet, Tree
@@ -27,6 +28,8 @@ _LEAST_PRECISION = 0.01
 _CONVEX = -1e-8
 # The squared distance from a mode that a convex place is taken to have. It meets no tolerance.
 _FAR = 1e6
+# In prior SDs: where the search for a higher mode starts.
+_OTHER_STARTS = (-3.0, -1.5, 1.5, 3.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +47,11 @@ class NormalApproximation:
     def narrowest(self) -> float:
         """The smallest SD of any dimension in any unit."""
         return float(np.diagonal(self.factor).min(initial=np.inf))
+
+    def where(self, chosen: Bools, other: "NormalApproximation") -> "NormalApproximation":
+        """This for the chosen units, and the other for the rest."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return NormalApproximation(*(np.where(chosen, *pair) for pair in pairs))
 
     def select(self, units: Index) -> "NormalApproximation":
         return NormalApproximation(
@@ -101,6 +109,33 @@ def find_modes(
                 share = block.broadcast_down(length, 0, branch.level)
                 trial[number] = best[number] + share * direction[number]
     return normals
+
+
+def highest_modes(
+    tree: Tree, block: Block, matrices: dict[ItemSet, Floats], tolerance: float
+) -> list[NormalApproximation]:
+    """`find_modes`, also from either side of each dimension unless there is only one mode."""
+    best = find_modes(tree, block, matrices, tolerance)
+    if tree.log_concave:
+        return best
+    slopes = [[batch.slopes(matrices[batch.item_set]) for batch in own] for own in block.batches]
+
+    def height(normals: list[NormalApproximation]) -> Floats:
+        return _newton_step(tree, block, slopes, [normal.mode for normal in normals])[0]
+
+    highest = height(best)
+    for branch in reversed(tree.branches):
+        for dimension, side in product(range(len(branch.own)), _OTHER_STARTS):
+            start = [normal.mode.copy() for normal in best]
+            start[branch.number][dimension] = side
+            found = find_modes(tree, block, matrices, tolerance, start)
+            higher = (reached := height(found)) > highest + _ROUNDING_FALL * (1 + np.abs(highest))
+            highest = np.where(higher, reached, highest)
+            best = [
+                new.where(block.broadcast_down(higher, 0, each.level), old)
+                for each, new, old in zip(tree.branches, found, best, strict=True)
+            ]
+    return best
 
 
 def along_paths(tree: Tree, block: Block, own: list[Floats]) -> list[Floats]:

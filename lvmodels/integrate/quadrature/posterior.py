@@ -26,12 +26,13 @@ from lvmodels.integrate.posterior import (
 from lvmodels.integrate.quadrature.arranged import ArrangedProblem
 from lvmodels.integrate.quadrature.draws import posterior_draws
 from lvmodels.integrate.quadrature.integrator import Quadrature
-from lvmodels.integrate.quadrature.modes import NormalApproximation
+from lvmodels.integrate.quadrature.modes import NormalApproximation, highest_modes
 from lvmodels.integrate.quadrature.schemes import MOST_PRODUCT_DIMENSIONS
 from lvmodels.integrate.quadrature.selection import QuadratureRules
 from lvmodels.integrate.quadrature.sweep import Sweep
 from lvmodels.integrate.quadrature.tree import Branch
 from lvmodels.integrate.refine import Measured, refine
+from lvmodels.parallel import map_blocks
 
 # Newton's method stops at a step this short, in SDs, which leaves an error of about its square.
 _MODE_TOLERANCE = 1e-5
@@ -43,6 +44,8 @@ _MANY, _MARGIN = 0.05, 10
 _SLOW_SLACK, _SLOW_REFINEMENTS = 10, 4
 # A bound on the relative error that single precision leaves in a posterior mean.
 _SINGLE_PRECISION_ERROR = 1e-4
+# A share of the posterior that no node reaches moves its moments by about this many times itself.
+_FAR_SDS = 30
 
 
 class QuadraturePosterior(Posterior):
@@ -55,7 +58,9 @@ class QuadraturePosterior(Posterior):
 
     def modes(self) -> list[Moments]:
         arranged = ArrangedProblem(self.problem, split="levels")
-        normals = arranged.modes(arranged.tree.matrices(self.coefficients), _MODE_TOLERANCE)
+        tree, matrices = arranged.tree, arranged.tree.matrices(self.coefficients)
+        search = partial(highest_modes, tree, matrices=matrices, tolerance=_MODE_TOLERANCE)
+        normals = list(map_blocks(search, arranged.blocks))
         return [
             _normal_moments(arranged, normals, level) for level in range(len(self.problem.levels))
         ]
@@ -122,7 +127,7 @@ def _update_moments(moments: list[Moments], coefficients: Floats, rule: Quadratu
     problem = rule.problem
 
     def overwrite(sweep: Sweep) -> list[Floats]:
-        changes = []
+        changes = [np.stack(np.broadcast_arrays(sweep.block.clusters, _FAR_SDS * sweep.beyond))]
         for level, (mean, cov) in enumerate(moments):
             units = sweep.block.levels[level].units
             dimensions, own_mean, own_cov = _level_moments(sweep, level)
@@ -212,7 +217,8 @@ def integrate_means(
     first = first.rough() if tolerance.at(first) > _SINGLE_PRECISION_ERROR else first
     placed = [_PlacedIntegrand(integrand, first) for integrand in integrands]
 
-    def average(sweep: Sweep) -> None:
+    def average(change: Floats, sweep: Sweep) -> None:
+        change[sweep.block.clusters] = _FAR_SDS * sweep.beyond
         for part in sweep.parts():
             posterior = part.posterior(np.ones(1))
             for each in placed:
@@ -221,7 +227,7 @@ def integrate_means(
     def update(rule: Quadrature) -> Floats:
         change = np.zeros(problem.clusters.size)
         before = [] if rule is first else [(each, each.mean.copy()) for each in placed]
-        list(rule.map_sweeps(coefficients, 0, average))
+        list(rule.map_sweeps(coefficients, 0, partial(average, change)))
         for each, old in before:
             np.fmax.at(change, each.cluster, each.integrand.target.change(old, each.mean))
         return change

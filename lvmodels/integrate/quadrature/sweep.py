@@ -61,6 +61,8 @@ class Sweep:
         dimensions = len(tree.problem.structure.dimension_levels)
         self.shifted = np.zeros(dimensions, dtype=bool) if shifted is None else shifted
         self.others: Callable[[], Iterator[Sweep]] = lambda: iter(())
+        #: If it was probed for, the share of each cluster's likelihood that the nodes miss.
+        self.beyond: Floats | float = 0.0
         #: For each branch but the first: its units' log-likelihood, summed at its parent's nodes.
         self.inner_loglike: dict[Branch, Floats] = {}
         elements = sum(

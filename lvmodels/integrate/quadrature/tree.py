@@ -156,6 +156,12 @@ class Tree:
         return max(int(np.count_nonzero(normal[branch.path])) for branch in self.branches)
 
     @cached_property
+    def log_concave(self) -> bool:
+        """Whether every posterior is, given any classes."""
+        item_sets = [own for branch in self.branches for own in branch.item_sets]
+        return all(own.family.log_concave or not own.latent for own in item_sets)
+
+    @cached_property
     def inner_level(self) -> int:
         """The level by whose units a large cluster is divided."""
         return 1 + max((branch.level for branch in self.branches if branch.populous), default=0)
