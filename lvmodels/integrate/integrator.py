@@ -36,7 +36,7 @@ class Evaluation:
     score: Floats | None = None
     hessian: Floats | None = None
     cluster_scores: Floats | None = None  # (clusters, coefficients)
-    remainder: float = 0.0  # the likely size of the terms that an expansion leaves out
+    remainder: float = 0.0  # the likely size of what an expansion leaves out, or the nodes miss
     #: The coefficients among which an approximate Hessian needs no differences.
     analytic: Bools | None = None
 
