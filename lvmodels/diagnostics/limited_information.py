@@ -46,6 +46,9 @@ _BLOCK = 2_000_000
 # Ever finer rules: points by the number of dimensions, and draws for more dimensions.
 _POINTS = {1: (31, 61, 121, 241), 2: (21, 31, 51, 101), 3: (16, 21, 31, 45)}
 _DRAWS = (1024, 4096, 16384, 65536)
+# The Jacobian only says which directions to leave out, and settles long before the moments do. So
+# rules after the second keep the last one, if they have more nodes than this.
+_JACOBIAN_NODES = 10_000
 # Integration error does not matter below this share of the statistic's SD.
 _ERROR_SHARE = 0.02
 # Rounding error in: a margin's variance, the share of it that other margins leave, and a singular
@@ -109,7 +112,13 @@ def limited_information(
                 "and distinct covariates. Use a subset of the subjects, or group the covariates."
             )
         own_rule = graded(1, _POINTS[2][grade])
-        moments[:] = [_moments(*pair, own_rule) for pair in zip(blocks, rules, strict=True)]
+        settled = grade > 1 and len(rules[0].log_weight) > _JACOBIAN_NODES
+        finer = [_moments(*pair, own_rule, not settled) for pair in zip(blocks, rules, strict=True)]
+        if settled:
+            finer = [
+                new._replace(jacobian=old.jacobian) for new, old in zip(finer, moments, strict=True)
+            ]
+        moments[:] = finer
         residuals = [(b.observed - m.mean)[:, None] for b, m in zip(blocks, moments, strict=True)]
         (statistic,), df = _statistics(residuals, moments, rank)
         return LimitedInformation(float(statistic), df, pooled)
@@ -402,7 +411,9 @@ def _slices(count: int, each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _moments(block: MarginSubjects, rule: Rule, own_rule: Rule) -> MarginMoments:
+def _moments(
+    block: MarginSubjects, rule: Rule, own_rule: Rule, with_jacobian: bool
+) -> MarginMoments:
     def of(item: MarginItem, some: slice) -> MarginItem:
         trials = None if item.trials is None else item.trials[some]
         return item._replace(rows=item.rows[some], trials=trials)
@@ -415,7 +426,9 @@ def _moments(block: MarginSubjects, rule: Rule, own_rule: Rule) -> MarginMoments
     for some in _slices(len(block.sizes), len(rule.log_weight) * max(len(block.observed), own)):
         items = [of(item, some) for item in block.items]
         membership = block.membership and of(block.membership, some)
-        *part, by_group = margin_moments(items, membership, block.sizes[some], rule, own_rule)
+        *part, by_group = margin_moments(
+            items, membership, block.sizes[some], rule, own_rule, with_jacobian
+        )
         total = list(map(np.add, total, part)) if total else part
         means.append(by_group)
     mean, covariance, jacobian = total

@@ -12,6 +12,9 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Section, predictor_slopes
 from lvmodels.normal_rules import Rule
 
+# The margins at so many nodes stay in the processor's cache.
+_NODES = 512
+
 
 class SectionCoefficients(NamedTuple):
     """A section with its matrix of coefficients."""
@@ -79,8 +82,12 @@ def margin_moments(
     sizes: Floats,
     rule: Rule,
     own_rule: Rule,
+    with_jacobian: bool = True,
 ) -> MarginMoments:
-    """The moments in groups of these sizes. ``rule`` has every dimension, with classes last."""
+    """The moments in groups of these sizes. ``rule`` has every dimension, with classes last.
+
+    Without ``with_jacobian``, which is half of the work, the Jacobian is left at zero.
+    """
     layout, groups = MarginLayout(items), len(sizes)
     prior = np.tile(np.exp(rule.log_weight), (groups, 1))
     if membership is not None:
@@ -91,19 +98,16 @@ def margin_moments(
         prior = prior * shares[node_class, :, 0].T
     weight = (prior * sizes[:, None]).ravel()
 
-    found = [item_at(item, rule, own_rule) for item in items]
+    found = [item_at(item, rule, own_rule, with_jacobian) for item in items]
     chances = [probabilities.reshape(len(probabilities), -1) for probabilities, _, _ in found]
     means = np.concatenate([item.features @ p for item, p in zip(items, chances, strict=True)])
-    given = layout.margins(means).reshape(layout.size, groups, -1)
-    by_group = np.einsum("mgq,gq->mg", given, prior)
+    by_group, covariance = _between_nodes(
+        layout, means.reshape(len(means), groups, -1), prior, sizes
+    )
     jacobian = np.zeros((layout.size, items[0].coefficients.jacobian.shape[1]))
     if membership is not None:
         slopes = (prior_slopes * sizes[:, None]).reshape(len(prior_slopes), -1)
-        jacobian += given.reshape(layout.size, -1) @ slopes.T @ share_jacobian
-    given -= by_group[:, :, None]
-    spread = given.reshape(layout.size, -1)
-    spread *= np.sqrt(weight)
-    covariance = spread @ spread.T
+        jacobian += layout.margins(means) @ slopes.T @ share_jacobian
 
     # To that variance between nodes, add each item's variance within them, and each pair's.
     partners = np.vstack([np.ones(len(weight)), means[layout.scores]])
@@ -111,18 +115,16 @@ def margin_moments(
     for number, (item, probabilities) in enumerate(zip(items, chances, strict=True)):
         margins, feature, partner = layout.involving(number)
         own = means[layout.starts[number] : layout.starts[number + 1]]
-        within = (item.features[:, None] * item.features) @ probabilities - own[:, None] * own
-        for one in range(len(own)):
-            rows = feature == one
-            left = partners[partner[rows]] * weight
-            covariance[np.ix_(margins[rows], margins)] += (
-                left @ (within[one, feature] * partners[partner]).T
-            )
+        covariance[np.ix_(margins, margins)] += _within_nodes(
+            item, probabilities, own, partners, weight, feature, partner
+        )
         _, slopes, by_parameter = found[number]
         slopes = (item.features @ slopes.reshape(len(slopes), -1)).reshape(-1, len(weight))
         moved = ((slopes * weight) @ partners.T).reshape(len(own), -1, len(partners))
         jacobian[margins] += moved[feature, :, partner] @ by_parameter
-        variances.append(within[: item.scores, : item.scores].reshape(-1, len(weight)))
+        scores, own = item.features[: item.scores], own[: item.scores]
+        within = (scores[:, None] * scores) @ probabilities - own[:, None] * own
+        variances.append(within.reshape(-1, len(weight)))
         pairs.append(layout.starts[number] + np.indices((item.scores,) * 2).reshape(2, -1))
     stacked, (one, other) = np.concatenate(variances), np.concatenate(pairs, axis=1)
     first, second = np.nonzero(layout.item_of[one][:, None] < layout.item_of[one])
@@ -131,7 +133,54 @@ def margin_moments(
     return MarginMoments(by_group @ sizes, covariance, jacobian, by_group)
 
 
-def item_at(item: MarginItem, rule: Rule, own_rule: Rule) -> tuple[Floats, Floats, Floats]:
+def _between_nodes(
+    layout: MarginLayout, means: Floats, prior: Floats, sizes: Floats
+) -> tuple[Floats, Floats]:
+    """The margins' (margins, groups) means, and the summed variance of their means at the nodes."""
+    scores = means[layout.scores].swapaxes(0, 1)
+    products = (scores * prior[:, None]) @ scores.swapaxes(1, 2)
+    pairs = np.searchsorted(layout.scores, [layout.first, layout.second])
+    by_group = np.vstack([np.einsum("fgq,gq->fg", means, prior), products[:, *pairs].T])
+    roots, covariance = np.sqrt(prior * sizes[:, None]), np.zeros((layout.size, layout.size))
+    step = max(layout.size, _NODES) // len(sizes) + 1
+    for start in range(0, prior.shape[1], step):
+        spread = layout.margins(means[..., start : start + step])
+        spread -= by_group[..., None]
+        spread *= roots[:, start : start + step]
+        flat = spread.reshape(layout.size, -1)
+        covariance += flat @ flat.T
+    return by_group, covariance
+
+
+def _within_nodes(
+    item: MarginItem,
+    probabilities: Floats,
+    means: Floats,
+    partners: Floats,
+    weight: Floats,
+    feature: Ints,
+    partner: Ints,
+) -> Floats:
+    """The item's own variance in its margins, each of which is a ``feature`` times a ``partner``.
+
+    Only scores have partners other than the first, which is 1.
+    """
+    count, weighted = item.scores, means * weight
+    squares = item.features[:, None] * item.features
+    moments = np.zeros((len(means), len(partners)) * 2)
+    moments[:, 0, :, 0] = squares @ (probabilities @ weight) - weighted @ means.T
+    for score in range(count):
+        within = (squares[score] @ probabilities) * weight - weighted[score] * means
+        moments[score, :, count:, 0] = partners @ within[count:].T
+        moments[count:, 0, score] = moments[score, :, count:, 0].T
+        for other in range(count):
+            moments[score, :, other] = (partners * within[other]) @ partners.T
+    return moments[feature, partner][:, feature, partner]
+
+
+def item_at(
+    item: MarginItem, rule: Rule, own_rule: Rule, with_slopes: bool = True
+) -> tuple[Floats, Floats, Floats]:
     """Probabilities (outcomes, groups, nodes), their slopes (outcomes, coefficients, groups,
     nodes), and those coefficients' Jacobian. Groups that lack the item have zeros."""
     section, matrix, live, jacobian = item.coefficients
@@ -148,6 +197,8 @@ def item_at(item: MarginItem, rule: Rule, own_rule: Rule) -> tuple[Floats, Float
     probabilities = np.zeros((outcomes, *eta[0].shape[:2]))
     possible = section.family.probabilities(eta, trials) @ inner_weight * answered
     probabilities[: len(possible)] = possible
+    if not with_slopes:
+        return probabilities, np.zeros((outcomes, 0, *probabilities.shape[1:])), jacobian[:0]
 
     by_predictor = section.family.probability_slopes(eta, trials) * inner_weight
     column, dimension = np.nonzero(live)
