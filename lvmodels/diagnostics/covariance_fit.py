@@ -9,7 +9,6 @@ from lvmodels.arrays import Floats
 from lvmodels.diagnostics.design_effects import (
     Sandwich,
     effect_by_difference,
-    summed_effects,
     views_with_clusters,
 )
 from lvmodels.diagnostics.fit_indices import FitTest, root_mean_square, tests_report, upper_tail
@@ -21,7 +20,7 @@ from lvmodels.inference.groups import by_group
 from lvmodels.inference.moments import sds_and_corr
 
 # A variance of a smaller share of the item's is an estimate of zero, and has no correlations.
-_NO_VARIANCE = 1e-10
+_NO_VARIANCE = 1e-5
 
 
 class _Benchmark(NamedTuple):
@@ -54,7 +53,7 @@ class CovarianceFit(FitTest):
     def __init__(self, estimate: Estimate, rank: int, sandwich: Sandwich | None = None) -> None:
         design, scale = estimate.model_design, sandwich.weight_scale if sandwich else 1.0
         clustered = len(design.groupings) > 1
-        saturated, baseline = (_in_clusters if clustered else _of_subjects)(estimate, sandwich)
+        saturated, baseline = _benchmarks(estimate, sandwich)
         self.df, self._sandwich = saturated.k_params - rank, sandwich
         self._baseline_df = saturated.k_params - baseline.k_params
         self.scaling = baseline_scaling = 1.0
@@ -123,11 +122,13 @@ class CovarianceFit(FitTest):
         return self.g2, self.df, float(self._sizes.mean()) / self.scaling
 
 
-def _of_subjects(estimate: Estimate, sandwich: Sandwich | None) -> list[_Benchmark]:
+def _benchmarks(estimate: Estimate, sandwich: Sandwich | None) -> list[_Benchmark]:
+    from lvmodels.diagnostics.saturated_levels import ClusteredItems
     from lvmodels.diagnostics.saturated_normal import GaussianItems
 
     views, scale = views_with_clusters(estimate), sandwich.weight_scale if sandwich else 1.0
-    answers = [GaussianItems(view.design, scale) for view, _ in views]
+    items = ClusteredItems if len(estimate.design.groupings) > 1 else GaussianItems
+    answers = [items(view.design, scale) for view, _ in views]
     benchmarks = []
     for fits in [one.saturated() for one in answers], [one.independent() for one in answers]:
         pairs = zip(fits, views, strict=True)
@@ -136,19 +137,9 @@ def _of_subjects(estimate: Estimate, sandwich: Sandwich | None) -> list[_Benchma
         )
         loglike, k_params = sum(fit.loglike for fit in fits), sum(fit.k_params for fit in fits)
         benchmarks.append(
-            _Benchmark(loglike, k_params, effects, np.array([[fit.cov] for fit in fits]))
+            _Benchmark(loglike, k_params, effects, np.array([fit.covs for fit in fits]))
         )
     return benchmarks
-
-
-def _in_clusters(estimate: Estimate, sandwich: Sandwich | None) -> list[_Benchmark]:
-    from lvmodels.diagnostics.saturated_levels import saturated_and_independent
-
-    scale = sandwich.weight_scale if sandwich else 1.0
-    return [
-        _Benchmark(fit.llf / scale, fit.k_params, summed_effects(fit) / scale, _implied(fit))
-        for fit in saturated_and_independent(estimate)
-    ]
 
 
 def _implied(estimate: Estimate) -> Floats:

@@ -131,10 +131,10 @@ def why_no_patterns(problem: Problem) -> str | None:
 def _why_no_covariances(design: Design) -> str | None:
     """Why a model of Gaussian responses is not nested in one multivariate normal, if it is not."""
     problem, instead = design.problem, "Use compare_lr_test against a larger model."
-    if not design.spec.wide or not problem.nested:
+    if not design.spec.wide or len(problem.levels) > 2:
         return (
             "The test of Gaussian responses needs a FactorModel, with a row for each subject and "
-            f"no crossed groups. {instead}"
+            f"at most one level of clusters. {instead}"
         )
     if problem.structure.mixtures or design.spec.scale:
         cause = "scale= gives subjects different variances"

@@ -17,7 +17,12 @@ from lvmodels.arrays import Floats, Ints
 from lvmodels.core.structure import Kind, arrow_table
 from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
-from lvmodels.diagnostics.saturated_normal import answers_and_covariates
+from lvmodels.diagnostics.saturated_normal import (
+    answers_and_covariates,
+    pattern_precisions,
+    patterns_of,
+    times_precision,
+)
 
 _BLOCK_CELLS = 2_000_000  # keeps the temporary arrays to some tens of megabytes
 
@@ -45,7 +50,8 @@ class NormalScores:
             [total[:items], cov[:, items:], np.zeros((items, len(covariates)))]
         )
         self._means = np.vstack([np.zeros((nodes, len(covariates))), means[items:], covariates])
-        self._cov, self._seen = cov[:, :items], ~np.isnan(y)
+        self._cov = cov[:, :items]
+        self._patterns, self._pattern = patterns_of(~np.isnan(y))
         self._residuals = np.nan_to_num(y - self._x @ means[:items].T)
         self._units = design.groupings[0].units
         self._weight = unit_weights(design.problem, 0)[self._units]
@@ -63,23 +69,18 @@ class NormalScores:
         self._chain = sparse.csc_array((slopes, places), (len(slopes), count + len(added)))
         self._count = count
         self._pulls = np.zeros_like(self._residuals)  # u, which `totals` fills in
-        self._pattern = np.zeros(len(y), dtype=int)
         self._traces: list[Floats] = []
 
     def totals(self) -> tuple[Floats, Floats, Floats]:
         """The score, the (parameters, columns) information, and that of each column alone."""
         a, b, known, vectors = self._a, self._b, self._known, self._vectors
-        packed = np.ascontiguousarray(np.packbits(self._seen, axis=1))
-        keys = packed.view(f"V{packed.shape[1]}").ravel()
-        _, first, self._pattern = np.unique(keys, return_index=True, return_inverse=True)
         cross, diagonal = np.zeros((known, len(a))), np.zeros(len(a))
         summed, step = np.zeros((vectors.shape[1],) * 2), _BLOCK_CELLS // vectors.shape[1] ** 2 + 1
-        for start in range(0, len(first), step):
+        for start in range(0, len(self._patterns), step):
             rows = np.flatnonzero(self._pattern // step == start // step)
-            pattern, seen = self._pattern[rows] - start, self._seen[first[start : start + step]]
-            paired = seen[:, :, None] & seen[:, None]
-            precisions = np.linalg.inv(np.where(paired, self._cov, np.eye(len(self._cov)))) * paired
-            self._pull(rows, pattern, precisions)
+            pattern, seen = self._pattern[rows] - start, self._patterns[start : start + step]
+            precisions, _ = pattern_precisions(self._cov, seen)
+            self._pulls[rows] = times_precision(self._residuals[rows], precisions, pattern)
             adding = sparse.csr_array((self._weight[rows], (pattern, np.arange(len(rows)))))
             x, gram = self._x[rows], vectors.T @ precisions @ vectors
             squares = (adding @ (x[:, :, None] * x[:, None]).reshape(len(x), -1)).reshape(
@@ -115,15 +116,6 @@ class NormalScores:
         """(subjects, vectors): ``a u``, and ``b u + m x``."""
         left = self._pulls @ self._vectors
         return left, left + self._x @ self._means.T
-
-    def _pull(self, rows: Ints, pattern: Ints, precisions: Floats) -> None:
-        """The commonest pattern is often nearly everybody's, and takes one product of matrices."""
-        common = np.bincount(pattern).argmax()
-        self._pulls[rows] = self._residuals[rows] @ precisions[common]
-        others = np.flatnonzero(pattern != common)
-        for some in np.array_split(others, len(others) * precisions[0].size // _BLOCK_CELLS + 1):
-            own = self._residuals[rows[some], None] @ precisions[pattern[some]]
-            self._pulls[rows[some]] = own[:, 0]
 
 
 def _cross(

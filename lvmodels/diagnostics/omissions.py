@@ -15,8 +15,6 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.clusters import copy_clusters
 from lvmodels.core.groups import split
-from lvmodels.core.parameterisation import printed_parameterisation
-from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.simulation import Simulator
@@ -27,12 +25,13 @@ from lvmodels.diagnostics.design_effects import views_with_clusters
 from lvmodels.diagnostics.goodness import why_no_patterns
 from lvmodels.diagnostics.normal_scores import NormalScores
 from lvmodels.diagnostics.patterns import Patterns
-from lvmodels.estimate.objective import Objective
+from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.inference.estimate import Estimate
-from lvmodels.integrate.choice import Integrators
 
-# Simulated clusters: enough to know an index to about 4%, and several for each parameter.
+# Simulated clusters: enough to know an index to a few percent, and several for each parameter.
 _DRAWS, _DRAWS_A_PARAMETER = 4000, 10
+# The first rule's error in a total score stays near a twentieth of its SD up to so many subjects.
+_MANY_SUBJECTS = 10_000
 
 
 class Evidence(NamedTuple):
@@ -137,13 +136,14 @@ def _by_averaging(view: Estimate, wider: Problem) -> Evidence:
     restrictions = Restrictions.solve(np.eye(len(place))[held], values[held])
     wider = replace(wider, structure=replace(structure, restrictions=restrictions))
 
-    def scores_of(problem: Problem) -> tuple[Floats, Floats]:
-        loglikes, scores = _cluster_scores(problem, values)
+    def scores_of(problem: Problem, refined: bool = False) -> tuple[Floats, Floats]:
+        loglikes, scores = _cluster_scores(problem, values, refined)
         every = np.zeros((len(scores), len(place)))
         every[:, ~held] = scores
         return loglikes, every[:, [*own, *added]]
 
-    weight, observed = unit_weights(wider, 0), scores_of(wider)[1]
+    weight = unit_weights(wider, 0)
+    observed = scores_of(wider, view.nobs > _MANY_SUBJECTS)[1]
     draws: float = max(_DRAWS, _DRAWS_A_PARAMETER * len(own))
     if not why_no_patterns(wider) and (patterns := Patterns(wider)).cells <= draws:
         listed, draws = patterns.listed(), np.inf
@@ -173,17 +173,12 @@ def _simulated(problem: Problem, values: Floats, count: int) -> Problem:
     return replace(copies, levels=(top, *copies.levels[1:]), sections=tuple(sections))
 
 
-def _cluster_scores(problem: Problem, values: Floats) -> tuple[Floats, Floats]:
-    """Each cluster's log-likelihood and score, by the first automatic rule."""
-    prepared = prepare(problem)
-    objective = Objective(
-        prepared, printed_parameterisation(problem.structure), values, scaled=False
-    )
-    rule = Integrators(prepared.problem, remember=False).first()
-    point = objective.at(rule, np.zeros(len(problem.structure.restrictions.free)), 1, True)
-    if point.cluster_scores is None:
+def _cluster_scores(problem: Problem, values: Floats, refined: bool) -> tuple[Floats, Floats]:
+    """Each cluster's log-likelihood and score."""
+    found = Likelihood(problem, refined=refined).at(values, 1, by_cluster=True)
+    if found.cluster_scores is None or not np.isfinite(found.cluster_scores).all():
         raise ValueError(
             "The likelihood has no slope at these estimates, which lie at an edge. Fix what "
             "on_boundary names with constraints, or fit the larger model and use compare_lr_test."
         )
-    return point.cluster_loglike[prepared.cluster], point.cluster_scores[prepared.cluster]
+    return found.cluster_loglike, found.cluster_scores

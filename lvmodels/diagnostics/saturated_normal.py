@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import orth, pinvh
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.weights import unit_weights
 from lvmodels.design.design import Design
 from lvmodels.diagnostics.design_effects import Sandwich
+
+State = TypeVar("State")
 
 _MOST_ITERATIONS = 5_000
 # EM stops with this much left to gain, well below the decimals of a printed chi-square.
@@ -26,8 +29,8 @@ _BLOCK_CELLS = 2_000_000
 class NormalFit(NamedTuple):
     loglike: float
     k_params: int  # those that the data determine
-    cov: Floats  # of the items given the covariates; NaN for a pair that nobody answered
-    # The scores by subject and the observed information, in any one set of coordinates.
+    covs: Floats  # by level, given the covariates; NaN for a pair of items that nobody answered
+    # The scores by cluster and the observed information, in any one set of coordinates.
     derivatives: Callable[[], tuple[Floats, Floats]]
 
     def summed_effects(self, sandwich: Sandwich, clusters: Ints) -> float:
@@ -49,6 +52,61 @@ class _Gaps(NamedTuple):
     pattern: Ints  # of each row
 
 
+class _Filled(NamedTuple):
+    answers: Floats  # with their gaps filled
+    spread: Floats  # the summed covariance of what fills them
+    cov: Floats
+    residual: Floats
+
+
+def by_em(
+    step: Callable[[State], tuple[State, float, Floats]], state: State, subjects: float, items: int
+) -> tuple[State, float]:
+    """The maximum. A step also gives the likelihood, and the covariance of the errors."""
+    loglike, gain = -np.inf, np.inf
+    for _ in range(_MOST_ITERATIONS):
+        try:
+            state, reached, cov = step(state)
+        except np.linalg.LinAlgError:
+            break
+        if not np.isfinite(reached) or np.linalg.eigvalsh(cov)[0] < _LEAST_UNIQUENESS:
+            break
+        # EM's gains fall geometrically, so their ratio says how much is still to come.
+        rate = (reached - loglike) / gain if np.isfinite(gain) else 1
+        loglike, gain = reached, reached - loglike
+        if gain <= _LOGLIKE_TOLERANCE * max(1 - rate, 0):
+            return state, loglike
+    raise ValueError(
+        f"The saturated model has no maximum to test against: {subjects:,.0f} subjects are too "
+        f"few for the covariances of {items} items, too many answers are missing, or "
+        "an item is a linear function of others. Use fewer items, or compare_lr_test."
+    )
+
+
+def patterns_of(seen: Bools) -> tuple[Bools, Ints]:
+    """The distinct rows, and the number of each row among them."""
+    packed = np.ascontiguousarray(np.packbits(seen, axis=1))  # far quicker to sort than rows
+    keys = packed.view(f"V{packed.shape[1]}").ravel()
+    _, first, pattern = np.unique(keys, return_index=True, return_inverse=True)
+    return seen[first], pattern
+
+
+def pattern_precisions(cov: Floats, patterns: Bools) -> tuple[Floats, Floats]:
+    """Each pattern's precision, with zeros for its gaps, and its covariance's log-determinant."""
+    paired = patterns[:, :, None] & patterns[:, None]
+    own = np.where(paired, cov, np.eye(len(cov)))
+    return np.linalg.inv(own) * paired, np.linalg.slogdet(own)[1]
+
+
+def times_precision(rows: Floats, precisions: Floats, pattern: Ints) -> Floats:
+    """The commonest pattern is often nearly everybody's, and takes one product of matrices."""
+    common = np.bincount(pattern).argmax()
+    products, others = rows @ precisions[common], np.flatnonzero(pattern != common)
+    for some in np.array_split(others, len(others) * precisions[0].size // _BLOCK_CELLS + 1):
+        products[some] = (rows[some, None] @ precisions[pattern[some]])[:, 0]
+    return products
+
+
 def answers_and_covariates(design: Design) -> tuple[Floats, Floats]:
     """For each used row: its answers, less offsets and NaN where missing; and its `Design.exog`,
     followed by its structural covariates."""
@@ -57,7 +115,7 @@ def answers_and_covariates(design: Design) -> tuple[Floats, Floats]:
         offset, row = section.predictors[0].offset, section.row
         shift = 0 if offset is None else offset if row is None else offset[row]
         y[np.searchsorted(design.used, rows), response] = section.y - shift
-    structural = [covariate.values[design.groupings[0].units] for covariate in design.covariates]
+    structural = [one.values[design.groupings[one.level].units] for one in design.covariates]
     return y, np.column_stack([design.exog.to_numpy(), *structural])
 
 
@@ -65,10 +123,9 @@ class GaussianItems:
     """Subjects' answers, with every covariate of the model."""
 
     def __init__(self, design: Design, weight_scale: float) -> None:
-        count, weight = design.problem.clusters.size, design.problem.clusters.weight
-        order = design.groupings[0].units
+        count, order = len(design.used), design.groupings[-1].units
         self._row_of_subject = np.argsort(order)
-        self.weight = np.ones(count) if weight is None else weight[order] / weight_scale
+        self.weight = unit_weights(design.problem, len(design.groupings) - 1)[order] / weight_scale
         y, x = answers_and_covariates(design)
         x = x[:, np.ptp(x, axis=0) > 0]
         x = x - x.mean(axis=0)
@@ -88,30 +145,35 @@ class GaussianItems:
             scores = np.hstack([self._z, (self._z**2 - 1) * self.seen])[self._row_of_subject]
             return scores, np.diag(np.append(self._counts, 2 * self._counts))
 
-        return NormalFit(float(loglike), 2 * len(self.sd), np.diag(self.sd**2), derivatives)
+        return NormalFit(float(loglike), 2 * len(self.sd), np.diag(self.sd**2)[None], derivatives)
 
     def saturated(self) -> NormalFit:
         """The maximum with free regressions and covariances, by EM if answers are missing."""
         total, blocks = self.weight.sum(), self._blocks()
-        filled, spread, gains = self._z, np.diag(total - self._counts), [np.inf]
-        loglike = -np.inf
-        while len(gains) <= _MOST_ITERATIONS:
-            fitted = self.x @ ((self.x.T * self.weight) @ filled)
-            residual = filled - fitted
-            cov = ((residual.T * self.weight) @ residual + spread) / total
-            if np.linalg.eigvalsh(cov)[0] < _LEAST_UNIQUENESS:
-                break
-            residual, spread, reached = self._expect((self._z - fitted) * self.seen, cov, blocks)
-            filled, loglike, gains = fitted + residual, reached, [*gains, reached - loglike]
-            # EM's gains fall geometrically, so their ratio says how much is still to come.
-            rate = gains[-1] / gains[-2] if np.isfinite(gains[-2]) else 1
-            if not blocks or gains[-1] <= _LOGLIKE_TOLERANCE * max(1 - rate, 0):
-                return self._on_own_scale(loglike, cov, residual)
-        raise ValueError(
-            f"The saturated model has no maximum to test against: {total:,.0f} subjects are too "
-            f"few for the covariances of {len(self.sd)} items, too many answers are missing, or "
-            "an item is a linear function of others. Use fewer items, or compare_lr_test."
+
+        def step(last: _Filled) -> tuple[_Filled, float, Floats]:
+            fitted = self.x @ ((self.x.T * self.weight) @ last.answers)
+            residual = last.answers - fitted
+            cov = ((residual.T * self.weight) @ residual + last.spread) / total
+            residual, spread, loglike = self._expect((self._z - fitted) * self.seen, cov, blocks)
+            return _Filled(fitted + residual, spread, cov, residual), loglike, cov
+
+        spread = np.diag(total - self._counts)
+        found, loglike = by_em(step, _Filled(self._z, spread, spread, self._z), total, len(self.sd))
+        paired = self._paired(self.seen)
+        return NormalFit(
+            loglike - float(self._counts @ np.log(np.sqrt(2 * np.pi) * self.sd)),
+            self._count_slopes() + int(np.tril(paired).sum()),
+            np.where(paired, found.cov * np.outer(self.sd, self.sd), np.nan)[None],
+            partial(self._derivatives, found.cov, found.residual),
         )
+
+    def _count_slopes(self) -> int:
+        return sum(int(np.linalg.matrix_rank(self.x[rows], _COLLINEAR)) for rows in self.seen.T)
+
+    @staticmethod
+    def _paired(seen: Bools) -> Bools:
+        return seen.T.astype(float) @ seen > 0
 
     def _blocks(self) -> list[_Gaps]:
         lacking, blocks = (~self.seen).sum(axis=1), []
@@ -152,9 +214,8 @@ class GaussianItems:
         ``tr D P E (u u' - P / 2)``.
         """
         size, x = len(cov), self.x * np.sqrt(self.weight.sum())
-        patterns, pattern = np.unique(self.seen, axis=0, return_inverse=True)
-        pattern, paired = pattern.ravel(), patterns[:, :, None] & patterns[:, None, :]
-        precisions = np.linalg.inv(np.where(paired, cov, np.eye(size))) * paired
+        patterns, pattern = patterns_of(self.seen)
+        precisions, _ = pattern_precisions(cov, patterns)
         by_pattern = sparse.csr_array((self.weight, (pattern, np.arange(len(pattern)))))
         i, j = np.tril_indices(size)
         place = np.zeros((size, size), dtype=int)
@@ -179,13 +240,3 @@ class GaussianItems:
         )
         information = np.block([[means.reshape(len(cross), -1), cross], [cross.T, covs]])
         return np.hstack([of_means, of_covs])[self._row_of_subject], information
-
-    def _on_own_scale(self, loglike: float, cov: Floats, residual: Floats) -> NormalFit:
-        paired = self.seen.T.astype(float) @ self.seen > 0
-        slopes = sum(np.linalg.matrix_rank(self.x[rows], _COLLINEAR) for rows in self.seen.T)
-        return NormalFit(
-            loglike - float(self._counts @ np.log(np.sqrt(2 * np.pi) * self.sd)),
-            int(slopes + np.tril(paired).sum()),
-            np.where(paired, cov * np.outer(self.sd, self.sd), np.nan),
-            partial(self._derivatives, cov, residual),
-        )

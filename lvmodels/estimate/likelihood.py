@@ -19,12 +19,19 @@ _CHEAP_TOLERANCE = 1e-7
 class Likelihood:
     """A result depends only on its arguments, never on earlier calls."""
 
-    def __init__(self, problem: Problem, method: str = "auto", points: int | None = None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        method: str = "auto",
+        points: int | None = None,
+        refined: bool = True,
+    ) -> None:
+        """Unless it is ``refined``, the automatic rule is the first, whatever its error."""
         self._prepared = prepare(problem)
         self._parameterisation = printed_parameterisation(problem.structure)
         integrators = Integrators(self._prepared.problem, remember=False)
         self._rule = integrators.first() if method == "auto" else integrators.named(method, points)
-        self._refines = method == "auto" and not self._rule.exact
+        self._refines = refined and method == "auto" and not self._rule.exact
 
     def at(self, values: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         """Derivatives are by each parameter that is not fixed, and NaN where they do not exist.

@@ -151,15 +151,16 @@ def test_mass_points_with_membership_covariates():
 def test_structural_covariates_and_paths():
     res, data = fitted("structural")
     p, age = res.params, data.age.to_numpy()[:, None]
-    path, loading = p["path[b,a]"], p["loading[b,y5]"]
+    path, loading, sd = p["path[b,a]"], p["loading[b,y5]"], p["sd[b]"]
 
     def y5(b):
         return expit(p["y5:Intercept"] + loading * b)
 
     mean = path * p["path[a,age]"] * age
-    assert res.predict().y5.to_numpy() == pytest.approx(y5(mean + np.hypot(path, 1) * Z) @ W)
+    assert res.predict().y5.to_numpy() == pytest.approx(y5(mean + np.hypot(path, sd) * Z) @ W)
     assert res.predict(latent="zero").y5.to_numpy() == pytest.approx(y5(mean[:, 0]))
-    assert res.predict(latent={"a": 1.5}).y5.to_numpy() == pytest.approx(y5(path * 1.5 + Z) @ W)
+    given = res.predict(latent={"a": 1.5}).y5.to_numpy()
+    assert given == pytest.approx(y5(path * 1.5 + sd * Z) @ W)
     assert res.predict(latent={"a": 1.5, "b": -1}).y5.to_numpy() == pytest.approx(y5(-1))
 
 
