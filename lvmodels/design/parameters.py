@@ -296,7 +296,8 @@ class ParameterTable:
                 parameter = self._add(name, Kind.PATH, variables=(target, number), **owner)
                 self._paths.append(Arrow(target, number, parameter))
             elif variable.role == "factor" or path:
-                parameter = self._add(name, Kind.LOADING, column, variables=(number,), **owner)
+                written = None if path else column  # a path on the constant would be a mean
+                parameter = self._add(name, Kind.LOADING, written, variables=(number,), **owner)
             for mean in means if target == number else ():
                 self._enter(mean.key, parameter, column.parts, number)
             alone = len(means) == 1 and len(responses) == 1
