@@ -7,6 +7,8 @@ from lvmodels.arrays import Floats
 
 # An eigenvalue of a matrix of cosines below this is rounding.
 _NULL = 1e-12
+# A Cholesky factor whose pivots keep this share of the diagonal leaves an inverse ten digits.
+_FIRM = 1e-6
 
 
 def solve_scaled(matrix: Floats, right: Floats) -> Floats:
@@ -31,6 +33,14 @@ def inverse_root(gram: Floats) -> Floats:
     length[length == 0] = 1
     spectrum, axes = np.linalg.eigh(gram / np.outer(length, length))
     return axes / np.sqrt(np.where(spectrum > _NULL, spectrum, 1)) @ axes.T / length[:, None]
+
+
+def firm_inverse_root(matrix: Floats) -> Floats | None:
+    """``R`` with ``R R'`` the inverse, far sooner than by eigenvectors; None if near singular."""
+    triangle, failed = lapack.dpotrf(matrix)
+    if failed or not len(matrix) or (triangle.diagonal() ** 2 < _FIRM * matrix.diagonal()).any():
+        return None
+    return np.asarray(lapack.dtrtri(triangle)[0])
 
 
 def qr_triangle(matrix: Floats) -> Floats:

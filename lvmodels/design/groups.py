@@ -12,6 +12,7 @@ from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Groups, Kind, Parameter, Structure
 from lvmodels.data.limits import check_parameters
 from lvmodels.data.parsed import ParsedSpec
+from lvmodels.data.regressors import factor_codes
 from lvmodels.design.parameters import ParameterTable
 from lvmodels.spec.spec import Spec
 from lvmodels.text import label_text, suggestion
@@ -35,7 +36,7 @@ def with_groups(parsed: ParsedSpec, plain: ParameterTable) -> ParameterTable:
     """
     if parsed.by is None:
         return plain
-    _check_factors(parsed)
+    _check_model(parsed)
     labels = tuple(map(label_text, parsed.factors[parsed.by].levels or ()))
     if len(labels) < 2:
         raise ValueError(
@@ -84,12 +85,18 @@ def with_groups(parsed: ParsedSpec, plain: ParameterTable) -> ParameterTable:
     return table
 
 
-def _check_factors(parsed: ParsedSpec) -> None:
+def _check_model(parsed: ParsedSpec) -> None:
     spec = parsed.spec
     if spec.exploratory > 1:
         raise ValueError(
             f"by={spec.by!r} cannot compare {spec.exploratory} exploratory factors, which would be "
             "rotated apart in each group. Name the factors and their items with factors={...}."
+        )
+    codes = [code for formula in parsed.formulas() for code in factor_codes(formula)]
+    if any(spec.by in parsed.factors[code].expression.columns for code in codes):
+        raise ValueError(
+            f"{spec.by!r} gives the groups, so it is constant within each and cannot also be a "
+            "covariate. Leave it out of the formulas; free= lets a shared coefficient differ."
         )
     if parsed.mass_points:
         raise ValueError(

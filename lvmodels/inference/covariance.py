@@ -11,6 +11,7 @@ from scipy.linalg import null_space
 
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.clusters import within_clusters
+from lvmodels.core.linear_algebra import firm_inverse_root
 from lvmodels.core.problem import Level, Problem
 from lvmodels.core.weights import unit_frequencies
 from lvmodels.data.columns import numbers, take, to_pandas
@@ -129,6 +130,8 @@ def inverse_information(information: Floats, flat: Floats) -> Floats:
     """The inverse across the directions that are orthogonal to the columns of ``flat``."""
     if not np.isfinite(information).all():
         return np.full_like(information, np.nan)
+    if not flat.shape[1] and (root := firm_inverse_root(information)) is not None:
+        return root @ root.T
     # A unit diagonal keeps the digits of a weak direction beside a very sharp one.
     scale = np.sqrt(np.maximum(np.abs(np.diag(information)), 1))
     kept = null_space(flat.T / scale) if flat.shape[1] else np.eye(len(information))

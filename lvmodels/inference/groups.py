@@ -12,7 +12,6 @@ import pandas as pd
 from lvmodels.arrays import Ints
 from lvmodels.core.groups import GroupPart, split
 from lvmodels.core.problem import Problem
-from lvmodels.data.regressors import factor_codes
 from lvmodels.design.design import Design
 from lvmodels.design.group_data import subject_frequencies
 from lvmodels.inference.estimate import Estimate, LazyDesign, ShownParameters, cached
@@ -124,10 +123,7 @@ def _among(numbers: Ints, chosen: tuple[int, ...]) -> tuple[int, ...]:
 def _design_of(design: Design, group: int, part: GroupPart | None) -> Design:
     structure, parsed = design.problem.structure, copy(design.recipe.parsed)
     assert structure.groups is not None and design.recipe.layout.plain is not None
-    codes = {code for formula in parsed.formulas() for code in factor_codes(formula)}
-    parsed.factors = {
-        code: one for code, one in parsed.factors.items() if code != parsed.by or code in codes
-    }
+    parsed.factors = {code: one for code, one in parsed.factors.items() if code != parsed.by}
     parsed.by = None
     parsed.spec = replace(design.spec, by=None, equal=[], free=[])
     bare = replace(

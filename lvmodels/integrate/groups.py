@@ -125,7 +125,7 @@ class SumOverGroups(Integrator):
     @property
     def description(self) -> str:
         differ = len({rule.description for rule in self._rules}) > 1
-        return self._dearest.description + " (in the dearest group)" * differ
+        return self._dearest.description + ", or a cheaper rule in some groups" * differ
 
     @property
     def dimensions(self) -> int:

@@ -137,7 +137,7 @@ def weighted(data):
 
 
 CASES = {
-    "covariates": {"formula": "~ year", "freq_weights": "count", "residual": [("N1", "N3")]},
+    "covariates": {"formula": "~ year", "freq_weights": "count", "residual": [("N3", "N4")]},
     "mediator": {"structural": ["C1 ~ A + year", "N ~ C1"], "sampling_weights": "count"},
     "clusters": {
         "factors": {"N": WORRY},
@@ -226,7 +226,7 @@ def test_one_population_is_nested_and_other_sharing_is_not(bfi, scalar):
 
 
 def test_derivatives(bfi):
-    options = {"by": "gender", "equal": [*SCALAR, "correlations"], "residual": [("N1", "N3")]}
+    options = {"by": "gender", "equal": [*SCALAR, "correlations"], "residual": [("N3", "N4")]}
     model = linear(bfi.iloc[:200], **options)
     params = model.fit().params + 0.02
     step = np.random.default_rng(0).normal(size=len(params)) * 1e-4
@@ -323,6 +323,7 @@ def test_missing_and_unknown_groups(bfi, scalar):
     ({"by": "age"}, "'age' has . subject"),
     ({"subset": np.arange(600) < 30, "by": np.zeros(600)}, "no groups to compare"),
     ({"items": [*WORRY, "A2", "A3"], "factors": 2}, "exploratory"),
+    ({"structural": "N ~ band"}, "cannot also be a covariate"),
     ({"mass_points": 2}, "normal factors"),
     ({"latent": [lv.Latent("site", "gender")]}, "within one group"),
 ])  # fmt: skip
