@@ -15,6 +15,7 @@ from lvmodels.core.problem import Problem
 from lvmodels.design.design import Design
 from lvmodels.design.group_data import subject_frequencies
 from lvmodels.inference.estimate import Estimate, LazyDesign, ShownParameters, cached
+from lvmodels.inference.small_sds import sd_profiles
 
 Arguments = ParamSpec("Arguments")
 Table = TypeVar("Table", bound=pd.DataFrame | pd.Series)
@@ -37,6 +38,19 @@ def by_group(estimate: Estimate) -> dict[Any, Estimate]:
         level: view_of(estimate, _design_of(design, k, parts.get(k)), groups.numbers[k], k)
         for k, level in enumerate(parsed.factors[parsed.by].levels or ())
     }
+
+
+def with_sd_profiles(estimate: Estimate) -> dict[Any, Estimate]:
+    """`by_group`, for the intervals of SDs near zero, which come from refits of the whole."""
+    views, groups = by_group(estimate), estimate.design.problem.structure.groups
+    if groups is None:
+        return views
+    found = sd_profiles(estimate)
+    each = [
+        {k: found[n] for k, n in enumerate(row) if n in found} for row in groups.numbers.tolist()
+    ]
+    pairs = zip(views.items(), each, strict=True)
+    return {level: replace(view, saved_sd_profiles=own) for (level, view), own in pairs}
 
 
 def view_of(estimate: Estimate, design: Design, numbers: Ints, group: int) -> Estimate:

@@ -249,6 +249,15 @@ def test_simulated_groups_have_their_own_factors(scalar):
     assert found == approx(np.array([[0, 1], expected]), abs=0.05)
 
 
+def test_a_variance_near_zero_has_the_limits_of_its_sd(bfi):
+    noise = np.random.default_rng(0).normal(3, 1, (600, 4))
+    data = bfi.assign(**bfi[WORRY].where(bfi["gender"] == 1, noise))
+    results = linear(data, by="gender", factors={"N": WORRY}, equal="loadings").fit()
+    limits = results.conf_int().loc["sd[N]@2"].to_numpy()
+    assert limits[0] == 0 < limits[1]
+    assert results.variances.loc["var[N]@2"].to_numpy()[2:] == approx(limits**2)
+
+
 def test_bootstrap_and_profile(scalar):
     name = "path[N,Intercept]@b"
     assert scalar.bootstrap(20, rng=0, n_jobs=1).bse[name] == approx(scalar.bse[name], rel=0.4)
