@@ -15,7 +15,7 @@ from lvmodels.display.tables import Table
 from lvmodels.factor.items import has_loadings, items_of, kept_items
 from lvmodels.factor.overview import STANDARDISED, factor_overview
 from lvmodels.factor.standardised import Paths
-from lvmodels.inference.estimate import Estimate, Overview, cached
+from lvmodels.inference.estimate import Estimate, Kept, Overview, cached
 from lvmodels.inference.groups import by_group, group_labels, view_of
 
 _MOST_COLUMNS = 8  # of a table in the summary
@@ -38,17 +38,28 @@ def on_first_scale(estimate: Estimate) -> dict[Any, Estimate]:
     of_latent = plain.printed_as(Kind.PATH, Kind.SD) & [not one.item for one in plain.parameters]
     owners = np.array([one.variables[0] if one.variables else 0 for one in plain.parameters])
     found = {}
-    for group, level in enumerate(views):
+    for group, (level, view) in enumerate(views.items()):
         own = table.declared[group * count : (group + 1) * count]
         taken = of_latent & np.array([one.scale_of is not None for one in own])[owners]
         taken[table.group_means] = True
         chosen = np.where(taken, numbers[0], numbers[group])
-        mixed = replace(
-            first.design.problem.structure, restrictions=structure.restrictions.among(chosen)
-        )
+        mixed = replace(structure.of_groups[0], restrictions=structure.restrictions.among(chosen))
         problem = replace(first.design.problem, structure=mixed)
         found[level] = view_of(estimate, replace(first.design, problem=problem), chosen, 0)
+        if has_loadings(design) and (layout := _with_further_items(first, view)):
+            kept = Kept({}, np.arange(0), None, layout, [], {}, 1.0)
+            found[level] = replace(found[level], kept=kept)
     return found
+
+
+def _with_further_items(first: Estimate, view: Estimate) -> dict[str, Any] | None:
+    """The layout of a group's items on the first's covariates, if the first lacks any of them."""
+    theirs = kept_items(first) or {}
+    if len(theirs["items"]) == len(first.design.responses):
+        return None
+    return (kept_items(view) or {}) | {
+        k: theirs[k] for k in ("covariates", "spreads") if k in theirs
+    }
 
 
 def kept_layouts(estimate: Estimate) -> dict[str, Any] | None:

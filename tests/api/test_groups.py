@@ -314,6 +314,14 @@ def test_what_one_group_lacks_can_be_shared(bfi):
             graded(data, equal=SCALAR, free=free)
 
 
+def test_items_that_the_first_group_lacks_are_on_its_scale(bfi):
+    data = bfi.assign(N4=bfi["N4"].mask(bfi["band"] == "a"))
+    options = {"equal": [*SCALAR, "residuals"], "structural": "N ~ age", "factors": {"N": WORRY}}
+    table = linear(data, **options).fit().irt_params()
+    assert list(table.loc["b"].index) == WORRY and list(table.loc["a"].index) == WORRY[:3]
+    assert table.loc["c"].iloc[:3].to_numpy() == approx(table.loc["a"].to_numpy())
+
+
 def test_missing_and_unknown_groups(bfi, scalar):
     data = bfi.assign(band=bfi["band"].mask(bfi.index < 7))
     assert linear(data).nobs == 593
