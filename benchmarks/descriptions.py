@@ -99,6 +99,9 @@ class Items:
         )
 
     def params(self, estimates, names):
+        return pd.Series(self.values(estimates))[names]
+
+    def values(self, estimates):
         loadings = np.reshape(estimates["loadings"], (self.count, -1))
         intercepts = np.reshape(estimates["intercepts"], (self.count, -1))
         labels = [f"F{k + 1}" for k in range(loadings.shape[1])]
@@ -110,6 +113,41 @@ class Items:
             for key, name in ("sigma", "sigma"), ("unique", "sd"):
                 if key in estimates:
                     values[f"{name}[{item}]"] = estimates[key][row]
+        return values
+
+
+@dataclass(frozen=True)
+class Countries:
+    """Items whose loadings and intercepts the groups of ``country`` share. Its estimates are those
+    of `Items` for each group, with the factors' ``means`` and ``cov``."""
+
+    count: int
+    factors: list[list[int]]
+    family: str
+    items = Items.items
+
+    def model(self, data):
+        import lvmodels as lv
+
+        named = {f"F{k}": [self.items[i] for i in own] for k, own in enumerate(self.factors, 1)}
+        return lv.FactorModel.from_formula(
+            "~ 1",
+            data,
+            factors=named,
+            family=self.family,
+            by="country",
+            equal=["loadings", "intercepts"],
+        )
+
+    def params(self, estimates, names):
+        values, labels = {}, [f"F{k + 1}" for k in range(len(self.factors))]
+        for group, own in enumerate(estimates):
+            cov = np.atleast_2d(own["cov"])
+            sd = np.sqrt(np.diag(cov))
+            found = Items(self.count, self.factors).values(own | {"corr": cov / np.outer(sd, sd)})
+            for label, mean, spread in zip(labels, np.ravel(own["means"]), sd, strict=True):
+                found |= {f"path[{label},Intercept]": mean, f"sd[{label}]": spread}
+            values |= found | {f"{name}@{group}": value for name, value in found.items()}
         return pd.Series(values)[names]
 
 

@@ -93,6 +93,26 @@ peers <- list(
     estimates = function(found) with(lavInspect(found, "est"), list(
       loadings = plain(lambda), intercepts = c(nu), corr = plain(psi), sigma = sqrt(diag(theta))))),
 
+  lavaan_groups = function() list(
+    package = "lavaan",
+    fit = function() {
+      indicators <- sapply(model$factors, function(own) paste(names(frame)[unlist(own) + 1], collapse = " + "))
+      cfa(paste0("F", seq_along(indicators), " =~ ", indicators, collapse = "\n"), frame,
+          group = "country", group.equal = c("loadings", "intercepts"), std.lv = TRUE, test = "none")
+    },
+    estimates = function(found) unname(lapply(lavInspect(found, "est"), function(own) with(own, list(
+      loadings = plain(lambda), intercepts = c(nu), means = c(alpha), cov = plain(psi),
+      sigma = sqrt(diag(theta))))))),
+
+  multipleGroup = function() list(
+    package = "mirt",
+    fit = function() multipleGroup(
+      frame[seq_len(model$count)], 1, factor(frame$country), SE = TRUE, verbose = FALSE,
+      invariance = c("slopes", "intercepts", "free_means", "free_var")),
+    estimates = function(found) unname(lapply(coef(found, simplify = TRUE), function(own) list(
+      loadings = own$items[, 1], intercepts = plain(own$items[, -1]), means = own$means,
+      cov = plain(own$cov))))),
+
   # Minozzo and Ferrari's method: Gibbs draws, then a logistic regression for each item.
   jags = function() list(package = "rjags", estimates = identity, fit = function() {
     answers <- as.matrix(frame)

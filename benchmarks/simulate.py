@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from descriptions import Items, Mixed, OwnEffects, Repeated
+from descriptions import Countries, Items, Mixed, OwnEffects, Repeated
 from scipy.special import expit, ndtr
 
 # Minozzo and Ferrari (2012), Table 1, with the signs reversed.
@@ -166,3 +166,28 @@ def subjects_by_items(seed, subjects=80, items=64):
     slopes = {"subject": [*data], "item": [*data]}
     description = Mixed([*data], slopes, "gaussian", ddf="satterthwaite")
     return data.assign(y=y, subject=subject, item=item), description
+
+
+def countries(seed, groups=20, size=1_000):
+    """Three correlated factors of five Gaussian items each, whose means differ by country."""
+    rng, country = np.random.default_rng(seed), np.repeat(np.arange(groups), size)
+    factors = 0.8 * rng.normal(size=(len(country), 3)) + 0.6 * rng.normal(size=(len(country), 1))
+    factors += 0.3 * rng.normal(size=(groups, 3))[country]
+    y = np.repeat(factors, 5, axis=1) * rng.uniform(0.6, 1, 15)
+    y += 0.7 * rng.normal(size=y.shape)
+    description = Countries(15, np.arange(15).reshape(3, 5).tolist(), "gaussian")
+    return pd.DataFrame(y, columns=description.items).assign(country=country), description
+
+
+def graded_countries(seed, groups=10, size=1_000):
+    """Twenty five-point items of one factor, whose mean and SD differ by country."""
+    rng, country = np.random.default_rng(seed), np.repeat(np.arange(groups), size)
+    factor = rng.normal(
+        rng.normal(0, 0.4, groups)[country], rng.uniform(0.8, 1.25, groups)[country]
+    )
+    latent = rng.logistic(factor[:, None] * rng.uniform(0.8, 2, 20) + rng.normal(0, 0.5, 20))
+    y, description = (
+        np.digitize(latent, [-2, -0.7, 0.7, 2]),
+        Countries(20, [[*range(20)]], "ordinal"),
+    )
+    return pd.DataFrame(y, columns=description.items).assign(country=country), description

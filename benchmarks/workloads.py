@@ -102,5 +102,8 @@ WORKLOADS = {
     "bifactor": (partial(simulate.bifactor, 30), "rmirt:bfactor"),
     "cfa": (partial(simulate.linear_factors, 31, 5_000, 4), "lavaan"),
     "cfa_missing": (partial(simulate.linear_factors, 32, 2_000, 3, 0.1), "lavaan"),
+    "countries": (partial(simulate.countries, 1), "lavaan_groups"),
+    "countries_graded": (partial(simulate.graded_countries, 43), "multipleGroup"),
+    "countries_100": (partial(simulate.graded_countries, 43, 100), ""),
 }
 # fmt: on

@@ -29,7 +29,7 @@ from lvmodels.factor.groups import on_first_scale
 from lvmodels.inference import derived, hypotheses
 from lvmodels.inference import profile as profiles
 from lvmodels.inference.estimate import Estimate
-from lvmodels.inference.groups import stacked
+from lvmodels.inference.groups import stacked, with_sd_profiles
 from lvmodels.inference.reference import NORMAL
 from lvmodels.inference.wald import summary_frame, wald_of_params
 from lvmodels.predict import (
@@ -146,7 +146,7 @@ class LatentResults(storage.Storable, GenericLikelihoodModelResults):
         return self.cov_params() / self.scale
 
     scale = attribute(derived.scale)
-    variances = attribute(stacked(derived.variances, named=True))
+    variances = attribute(stacked(derived.variances, named=True, views_of=with_sd_profiles))
     exp_params = method(derived.exp_params)
     delta_method = method(derived.delta_method)
     summary_frame = method(summary_frame)

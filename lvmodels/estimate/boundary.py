@@ -7,6 +7,7 @@ from scipy.special import xlogy
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import canonical_matrix
+from lvmodels.core.linear_algebra import firm_inverse_root
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.estimate.objective import Objective, Point
 from lvmodels.estimate.vanishing import at_limits
@@ -43,10 +44,7 @@ def _find_boundary(
     is_sd |= structure.of_kind(Kind.PROBABILITY) & free  # its root passes through zero as one does
     if not (is_sd | is_corr | is_dispersion).any() and structure.residual is None:
         return values, ()
-    scale = np.sqrt(np.maximum(np.abs(information.diagonal()), 1))
-    signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
-    axes /= scale[:, None]
-    curvature = np.maximum(np.abs(signed), _FLAT * np.abs(signed).max() + _LEAST)
+    axes, curvature = _principal_axes(information)
     along = jacobian @ axes
     se = np.sqrt(np.square(along) @ (1 / curvature))
     gap = np.where(is_corr, 1 - np.abs(values), values)
@@ -93,6 +91,15 @@ def _find_boundary(
     if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, _KEPT, _KEPT):
         values = snapped
     return values, tuple(np.flatnonzero(at_edge).tolist())
+
+
+def _principal_axes(information: Floats) -> tuple[Floats, Floats]:
+    """Directions that the information does not couple, and the size of the curvature along each."""
+    if information.diagonal().min() > 1 and (root := firm_inverse_root(information)) is not None:
+        return root, np.ones(len(root))
+    scale = np.sqrt(np.maximum(np.abs(information.diagonal()), 1))
+    signed, axes = np.linalg.eigh(information / np.outer(scale, scale))
+    return axes / scale[:, None], np.maximum(np.abs(signed), _FLAT * np.abs(signed).max() + _LEAST)
 
 
 def _steps_alone(jacobian: Floats, chosen: Bools) -> Floats:
