@@ -1,10 +1,13 @@
 """Default fits of crossed models against importance sampling: is the reported error honest?
 
-    python benchmarks/crossed_accuracy.py [FIRST LAST] [--cache DIR]
+    python benchmarks/crossed_accuracy.py [FIRST LAST] [--cache DIR] [--scores]
 
 Each seed makes one design. A line gives the true and the reported error in the log-likelihood, in
 the estimates (in standard errors) and in the standard errors (relative). With ``--cache`` the
-sampler's results are kept, so that a long run can be made in pieces.
+sampler's results are kept, so that a long run can be made in pieces. With ``--scores`` it
+gives the largest errors in the posterior instead.
+
+The method and its error estimates were tuned on seeds under 200, so the default is the next 100.
 """
 
 import argparse
@@ -27,6 +30,7 @@ KINDS = {
     "nested": "(1 | c/a) + (1 | b)",
 }
 DENSITIES = {"logit": logit, "probit": probit, "log": poisson}
+MEANS = {"logit": expit, "probit": ndtr, "log": np.exp}
 PROMISE = np.array([0.1, 0.1, 0.05])
 # Antithetic pairs of draws, for the log-likelihood and for its differences. Where the former's
 # error passes NOISY, both get four times as many.
@@ -55,8 +59,7 @@ def design(seed):
     if kind in ("three", "nested"):
         eta += rng.normal(0, 0.7, 8)[c]
     eta -= np.quantile(eta, 0.8) + (0.8 if link == "probit" else 1.5) if kind == "rare" else 0.3
-    chance = {"logit": expit, "probit": ndtr}.get(link)
-    y = rng.binomial(1, chance(eta)) if chance else rng.poisson(np.exp(eta))
+    y = rng.poisson(np.exp(eta)) if link == "log" else rng.binomial(1, MEANS[link](eta))
     frame = pd.DataFrame({"y": y, "x": x, "a": a, "b": b, "c": c})
     return kind, link, frame, f"{kind:10} {link:6} {units:3} x {each:2} x {items:2} SD {sd:3.1f}"
 
@@ -105,12 +108,39 @@ def exact_maximum(results, density, frame):
     }
 
 
-def measure(seed, cache):
+def fitted(seed):
     kind, link, frame, label = design(seed)
     family = "poisson" if link == "log" else "binomial"
     model = lv.GLLAMM.from_formula(f"y ~ x + {KINDS[kind]}", frame, family=family, link=link)
     with warnings.catch_warnings(action="ignore"):
-        results = model.fit()
+        return model.fit(), link, frame, label
+
+
+def posterior_errors(seed):
+    """Of the scores and their SDs, in those SDs; of probabilities, or of counts in their SDs."""
+    results, link, frame, label = fitted(seed)
+    values, y = np.nan_to_num(results.params.to_numpy()), frame.y.to_numpy(float)
+    at = predictor(frame, list(results.params.index))
+    sampler = ImportanceSampler(DENSITIES[link], y, frame.a.to_numpy(), at, values)
+    first, rest, means = sampler.posterior(values, 2 * PAIRS, MEANS[link])
+    errors = np.zeros(2)
+    for groups, (mean, sd) in [
+        ("c:a" if "sd[c:a:Intercept]" in results.params else "a", [own[:, 0] for own in first]),
+        ("b", [own[: frame.b.nunique()] for own in rest]),
+    ]:
+        name, scores = f"{groups}:Intercept", results.latent_scores(groups)
+        if f"sd[{name}]" not in results.on_boundary:
+            ours = np.array([scores.mean[name], scores.sd[name]]) / results.params[f"sd[{name}]"]
+            ours = ours[:, np.argsort(scores.mean.index.get_level_values(-1))]
+            errors = np.maximum(errors, np.abs((ours - [mean, sd]) / sd).max(axis=1))
+    spread = np.sqrt(means if link == "log" else np.ones(len(y)))
+    errors = [*errors, np.abs((results.predict(latent="posterior") - means) / spread).max()]
+    print(f"{seed:3} {label}  ", *(f"{error:.3f}" for error in errors), flush=True)
+    return errors
+
+
+def measure(seed, cache):
+    results, link, frame, label = fitted(seed)
     path = cache and cache / f"{seed}.json"
     if path and path.exists():
         exact = json.loads(path.read_text())
@@ -136,9 +166,15 @@ def measure(seed, cache):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seeds", nargs="*", type=int, default=[0, 100])
+    parser.add_argument("seeds", nargs="*", type=int, default=[200, 300])
     parser.add_argument("--cache", type=Path)
+    parser.add_argument("--scores", action="store_true")
     arguments = parser.parse_args()
+    if arguments.scores:
+        errors = [posterior_errors(seed) for seed in range(*arguments.seeds)]
+        print("Median:", np.median(errors, axis=0).round(3))
+        print("Largest:", np.max(errors, axis=0).round(3))
+        return
     found = [measure(seed, arguments.cache) for seed in range(*arguments.seeds)]
     true, reported, silent = map(np.array, zip(*found, strict=True))
     kept = (true <= PROMISE).all(axis=1)
@@ -147,6 +183,7 @@ def main():
     print(f"Kept, but with a warning: {np.sum(kept & ~silent)}.")
     print("Median true errors:", np.median(true, axis=0).round(3))
     print("Largest without a warning:", true[silent].max(axis=0, initial=0).round(3))
+    print("Over the reported error by 0.02:", (true - reported > 0.02).sum(axis=0))
     print("Largest excess over the reported error:", (true - reported).max(axis=0).round(3))
 
 

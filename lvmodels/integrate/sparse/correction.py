@@ -4,7 +4,7 @@ The likelihood is that of the sites, times the approximation's mean of the produ
 ratios of density to site (Opper, Paquet and Winther 2013). Propagation takes the ratios to be
 independent. Here the predictors of a unit's rows follow a factor model, with a factor for each of
 its effects. Given the factors the ratios are independent, and the factors are integrated by
-quadrature. With a single grouping that is exact.
+quadrature. With a single grouping that is exact. Pairs of units add a term of the first order.
 
 The loadings come from the predictors' covariance with a sum ``w``. For a grouping that contains
 others, ``w`` is the unit's own ``u``. That would miss what rows share through the other groupings,
@@ -68,6 +68,8 @@ class Correction(NamedTuple):
     hessian: Floats  # along the changes that were asked for
     #: The corrections' sizes, times the share of the predictors' variance that they treat as noise.
     unexplained: float
+    #: For each row, its part of what `between_units` would count within a unit.
+    own_variance: Floats
 
 
 class UnitIntegrals:
@@ -82,7 +84,7 @@ class UnitIntegrals:
         levels = pattern.dimension_levels[slots.dimension]
         own = slots.of_level(level)
         member, row = np.nonzero(slots.share[own[0]])
-        unit, part = slots.effect[own[0, member], row], row
+        unit, part = np.array([each.unit for each in pattern.members[level]])[member, row], row
         within = [k for k in pattern.members if k != level and level in problem.containing(k)]
         if within:
             largest_parts = min(within, key=lambda k: problem.levels[k].size)
@@ -94,7 +96,7 @@ class UnitIntegrals:
         self._unit, self._part = np.cumsum(new_unit) - 1, np.cumsum(new_unit | new_part) - 1
         self._starts = np.flatnonzero(new_unit)
         self._innermost = not within
-        self._numbers = unit[order][self._starts] - pattern.places(level)[0, 0]
+        self._numbers = unit[order][self._starts]
         self._n_units = problem.levels[level].size
         self._outer = np.flatnonzero(np.isin(levels, list(problem.containing(level) - {level})))
         self._joined = self._outer if self._innermost else np.append(self._outer, own[:, 0])
@@ -203,12 +205,18 @@ class UnitIntegrals:
         by_variance, by_slope, by_covariance = self._through_rounds(
             normal, combination, rounds, by_loading, by_noise
         )
+        shared = np.square(self._sums(by_fixed[0] * last.loadings)).sum(axis=0)
+        shared += self._sums(np.square(by_fixed[0]) * last.noise)
         by_fixed = np.array([np.bincount(self._row, own, rows.size) for own in by_fixed])
         gains, left, total = map(self._sums, (gain, last.noise, normal.variance[self._row]))
         unexplained = np.abs(gains) @ np.abs(left / np.maximum(total, np.finfo(float).tiny))
-        by_row = np.bincount(self._row[self._starts], gains, rows.size)
+        by_row, own_variance = (
+            np.bincount(self._row[self._starts], own, rows.size) for own in (gains, shared)
+        )
         sensitivity = Sensitivity(by_fixed, by_slope, by_covariance)
-        return Correction(plan, by_row, sensitivity, by_variance, hessian, float(unexplained))
+        return Correction(
+            plan, by_row, sensitivity, by_variance, hessian, float(unexplained), own_variance
+        )
 
     def third_moments(self, rows: Rows, normal: Approximation, fineness: float) -> Floats:
         """(dimensions, the same, the same, units): the central ones of each unit's effects.
@@ -267,6 +275,16 @@ class UnitIntegrals:
         )
         by_slope += np.einsum("jkn,kn->jn", normal.covariance, pull)
         return by_row, by_slope, (half + half.swapaxes(0, 1)) / 2
+
+
+def between_units(normal: Approximation, corrections: list[Correction]) -> Floats:
+    """What pairs of units add, as their corrections pull on the same effects: a part for each row.
+
+    Where responses are rare they all pull one way, and this grows with the rows.
+    """
+    pull = sum((own.sensitivity.fixed[0] for own in corrections), np.zeros_like(normal.mean))
+    both = pull * (normal.system.matrix @ normal.system.effects(pull))
+    return (both - sum(own.own_variance for own in corrections)) / 2
 
 
 def _inverse_root(matrices: Floats) -> Floats:

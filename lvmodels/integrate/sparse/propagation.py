@@ -21,11 +21,11 @@ from lvmodels.integrate.sparse.approximation import (
     Sites,
     Slots,
 )
-from lvmodels.integrate.sparse.correction import Correction, Plan, UnitIntegrals
+from lvmodels.integrate.sparse.correction import Correction, Plan, UnitIntegrals, between_units
 from lvmodels.integrate.sparse.pattern import Pattern
 from lvmodels.integrate.sparse.posterior import Shape, SitePosterior
 from lvmodels.integrate.sparse.rows import RowPredictors, Rows
-from lvmodels.integrate.sparse.sites import Sweep, at_mode, drift_of, propagate, sweep
+from lvmodels.integrate.sparse.sites import Update, at_mode, drift_of, propagate, sweep
 from lvmodels.integrate.sparse.system import System
 
 # A last change in the predictors that leaves the score smooth enough to difference.
@@ -42,6 +42,8 @@ _MINOR = 1e-6
 _FINER, _FINEST = 1.5, 3.5
 # What the corrections leave out, as a share of `Correction.unexplained`.
 _LEFT_OUT = 0.25
+# And as a share of `between_units`, which takes the curvature to be the sites'.
+_LEFT_BETWEEN = 0.5
 # Densities for each row: in a sweep over the sites, and in a grouping's first correction.
 _SWEEP_WORK, _CORRECTION_WORK = 30, 50
 
@@ -71,7 +73,7 @@ class _Anchor(NamedTuple):
 
 class _Held(NamedTuple):
     anchor: _Anchor
-    found: Sweep
+    found: Update
     plans: dict[int, Plan]  # by level
     following: bool
 
@@ -82,7 +84,7 @@ class _Memory:
 
     effects: Floats | None = None
     anchor: _Anchor | None = None
-    found: Sweep | None = None
+    found: Update | None = None
     plans: dict[float, dict[int, Plan]] = field(default_factory=dict)  # for it, by fineness
     minor: set[int] = field(default_factory=set)  # levels
 
@@ -229,8 +231,8 @@ class CrossedLaplace(SiteIntegrator):
 class Propagation(SiteIntegrator):
     """Expectation propagation, with a correction for each unit of each grouping.
 
-    The score holds the sites. That is exact without the corrections, and with them the
-    log-likelihood depends on the sites only through the terms that are left out.
+    The score holds the sites and leaves out `between_units`. That is exact without the corrections,
+    and with them the log-likelihood depends on the sites only through the terms that are left out.
     """
 
     is_expansion = True
@@ -244,7 +246,7 @@ class Propagation(SiteIntegrator):
             self._mismatch = _DEAR_MISMATCH if self.work > MODEST_WORK else _FIT_MISMATCH
         self._held: _Held | None = None
 
-    def _settled(self, predictors: RowPredictors) -> tuple[Sweep, Floats]:
+    def _settled(self, predictors: RowPredictors) -> tuple[Update, Floats]:
         """The last sweep over the sites, and their drift."""
         rows, memory = self._rows, self._memory
         if self._held:
@@ -264,20 +266,20 @@ class Propagation(SiteIntegrator):
                 memory.found, memory.plans = found, {}
         return found, drift
 
-    def _remembered(self, predictors: RowPredictors) -> Sweep | None:
+    def _remembered(self, predictors: RowPredictors) -> Update | None:
         found = self._memory.found
         if found is None or not all(map(np.array_equal, found.normal.predictors, predictors)):
             return None
         return found if found.mismatch.mean() < self._mismatch else None
 
-    def _followed(self, held: _Held, predictors: RowPredictors) -> Sweep:
+    def _followed(self, held: _Held, predictors: RowPredictors) -> Update:
         """Sites that move by the change in their updates, so that they are smooth."""
         first, (fixed, slopes) = held.found, held.anchor.predictors
         same = np.array_equal(predictors.slopes, slopes)
         if same and np.array_equal(predictors.fixed, fixed):
             return first
 
-        def swept(sites: Sites, system: System | None = None) -> Sweep:
+        def swept(sites: Sites, system: System | None = None) -> Update:
             normal = Approximation(self._slots, predictors, sites, system)
             return sweep(self._rows, normal, first.points, first.widening)
 
@@ -323,7 +325,10 @@ class Propagation(SiteIntegrator):
             if own.sensitivity.covariance is not None:
                 by_covariance += own.sensitivity.covariance
         sensitivity = Sensitivity(_drifting(by_fixed, drift), by_slope, by_covariance)
+        between = between_units(normal, corrections)
+        by_row = by_row + between
         remainder = _LEFT_OUT * sum(own.unexplained for own in corrections)
+        remainder += _LEFT_BETWEEN * abs(float(between.sum()))
         return _Terms(normal, by_row, sensitivity, remainder, drift, hessian if analytic else None)
 
     def held_at(self, coefficients: Floats) -> Integrator:
@@ -371,10 +376,8 @@ class Propagation(SiteIntegrator):
         normal, gradient, shapes = terms.normal, self._gradient(terms), {}
         for level, grouping in self._levels.items():
             own, places = slots.of_level(level), slots.pattern.places(level)
-            unit, mean = (
-                slots.effect[own[0]] - places[0, 0],
-                (normal.effects + gradient.moved)[places],
-            )
+            unit = np.array([each.unit for each in slots.pattern.members[level]])
+            mean = (normal.effects + gradient.moved)[places]
             cov = np.eye(len(own))[:, :, None] - mean[:, None] * mean
             for a, b in np.ndindex(cov.shape[:2]):
                 products = normal.slopes[own[a]] * gradient.slopes[own[b]]
@@ -405,6 +408,7 @@ class PropagatedPosterior(SitePosterior):
     def _corrected(self) -> tuple[tuple[Floats, Floats, Floats], dict[int, Shape]]:
         rule = Propagation(self.problem, remember=True)
         rule = rule.finer() or rule
+        rule = (rule.finer() if rule.work < MODEST_WORK else None) or rule
         normal, tilt, shapes = rule.corrected(coefficients_at(self.problem, self.values))
         return _about_offsets(normal, tilt), shapes
 

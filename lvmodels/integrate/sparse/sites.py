@@ -20,7 +20,7 @@ _NEAR_MODE = 0.5
 _FAR_MISMATCH = 2.0
 # No update changes a predictor's variance by more than this factor.
 _MOST_CHANGE = 4.0
-# Where a density is not log-concave, its site may take away this share of its predictor's precision.
+# Where a density is not log-concave, a site may take away this share of its predictor's precision.
 # If the sites then leave no posterior or do not settle in so many sweeps, none may be negative.
 _WIDENING, _MOST_WIDENING_SWEEPS = 0.25, 30
 #: A variance of zero is raised to this, so that derivatives by it are still differences.
@@ -149,7 +149,7 @@ def at_mode(
     raise np.linalg.LinAlgError("The effects have no mode.")
 
 
-class Sweep(NamedTuple):
+class Update(NamedTuple):
     """What updating all the sites at once would change.
 
     A row's ``mismatch`` is about twice the divergence of its predictor's approximation from what
@@ -168,7 +168,7 @@ class Sweep(NamedTuple):
         return Sites(precision + damping * change.precision, natural + damping * change.natural)
 
 
-def sweep(rows: Rows, normal: Approximation, points: int, widening: float) -> Sweep:
+def sweep(rows: Rows, normal: Approximation, points: int, widening: float) -> Update:
     centres, variance = np.zeros((1, rows.size)), np.maximum(normal.variance, LEAST_SPREAD)
     ratio = mean_ratio(rows, normal, np.arange(rows.size), centres, variance, points)
     slope = ratio.by_fixed[0, 0]
@@ -177,7 +177,7 @@ def sweep(rows: Rows, normal: Approximation, points: int, widening: float) -> Sw
     change = np.maximum(change, -normal.sites.precision - widening / variance)
     shift = change * (normal.mean + variance * slope) + slope
     mismatch = variance * slope**2 + (variance * change) ** 2 / 2
-    return Sweep(normal, points, widening, ratio, Sites(change, shift), mismatch)
+    return Update(normal, points, widening, ratio, Sites(change, shift), mismatch)
 
 
 def propagate(
@@ -187,13 +187,13 @@ def propagate(
     start: Approximation | Sites | None,
     fineness: float,
     tolerance: float,
-) -> tuple[Sweep, Sites]:
-    """Sweep until the mean mismatch is under ``tolerance``; and the sites of one more update.
+) -> tuple[Update, Sites]:
+    """Update until the mean mismatch is under ``tolerance``; and the sites of one more update.
 
     A ``start`` that fails gives way to the mode.
     """
 
-    def settled(normal: Approximation, widening: float, farthest: float) -> tuple[Sweep, Sites]:
+    def settled(normal: Approximation, widening: float, farthest: float) -> tuple[Update, Sites]:
         damping, last, points = 1.0, np.inf, 0
         for _ in range(_MOST_WIDENING_SWEEPS if widening else _MOST_STEPS):
             points = max(points, points_for(rows, normal.variance, fineness))

@@ -57,7 +57,9 @@ def test_one_grouping_agrees_with_adaptive_quadrature(family):
     assert list(crossed.bse[names]) == pytest.approx(list(nested.bse), rel=0.01)
     ours, exact = crossed.latent_scores("a"), nested.latent_scores("a")
     assert ours.mean.to_numpy() == pytest.approx(exact.mean.to_numpy(), abs=0.01)
-    assert ours.sd.to_numpy() == pytest.approx(exact.sd.to_numpy(), rel=0.06)
+    assert ours.sd.to_numpy() == pytest.approx(exact.sd.to_numpy(), rel=0.01)
+    means = crossed.predict(latent="posterior"), nested.predict(latent="posterior")
+    assert np.asarray(means[0]) == pytest.approx(np.asarray(means[1]), rel=0.01, abs=0.003)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +92,82 @@ def test_laplace_with_one_grouping_is_the_nested_rule(family):
     names = nested.params.index
     assert list(crossed.params[names]) == pytest.approx(list(nested.params), rel=1e-3, abs=1e-4)
     assert list(crossed.bse[names]) == pytest.approx(list(nested.bse), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "option", [{"inflation": "1"}, {"guessing": 0.2}], ids=["zeros", "guesses"]
+)
+def test_densities_that_are_not_log_concave_agree_with_adaptive_quadrature(option):
+    family = "poisson" if "inflation" in option else "binomial"
+    frame = simulated(family, each=8, sd=2.5)
+    frame.loc[::5, "y"] = int("guessing" in option)
+    nested = lv.GLLAMM.from_formula("y ~ x + (1 | a)", frame, family=family, **option).fit()
+    crossed = lv.GLLAMM.from_formula(
+        CROSSED, frame, family=family, constraints="sd[b:Intercept] = 0.0001", **option
+    ).fit()
+    names = nested.params.index
+    assert crossed.converged and crossed.llf == pytest.approx(nested.llf, abs=0.02)
+    assert ((crossed.params[names] - nested.params) / nested.bse).abs().max() < 0.02
+    assert list(crossed.bse[names]) == pytest.approx(list(nested.bse), rel=0.01)
+
+
+def test_scores_with_slopes_outside_the_largest_grouping():
+    """The largest grouping's SD is held at next to nothing, so adaptive quadrature serves."""
+    frame = simulated("poisson", units=80, each=1, items=12)
+    given = ["sd[b:Intercept] = 1.5", "sd[b:x] = 1", "corr[b:Intercept,b:x] = 0.4"]
+    nested = lv.GLLAMM.from_formula("y ~ x + (x | b)", frame, family="poisson", constraints=given)
+    crossed = lv.GLLAMM.from_formula(
+        "y ~ x + (1 | a) + (x | b)",
+        frame.assign(a=frame.a // 2),
+        family="poisson",
+        constraints=[*given, "sd[a:Intercept] = 0.0001"],
+    )
+    ours, exact = crossed.fit().latent_scores("b"), nested.fit().latent_scores("b")
+    assert ours.mean.to_numpy() == pytest.approx(exact.mean.to_numpy(), abs=0.01)
+    assert ours.cov.to_numpy() == pytest.approx(exact.cov.to_numpy(), abs=0.005)
+
+
+def test_draws_of_a_unit_with_like_responses_are_skewed():
+    """Against a grid over that unit's effect."""
+    frame = simulated(units=30, sd=4)
+    given = {"Intercept": 0, "sd[a:Intercept]": 4, "sd[b:Intercept]": 0.0001}
+    constraints = [f"{name} = {value}" for name, value in given.items()]
+    res = lv.GLLAMM.from_formula(CROSSED, frame, family="binomial", constraints=constraints).fit()
+    unit, u = frame.groupby("a").y.sum().idxmin(), np.linspace(-24, 24, 2001)
+    eta = res.params["x"] * frame.x[frame.a == unit].to_numpy()[:, None] + u
+    cdf = np.cumsum(special.expit(-eta).prod(axis=0) * stats.norm.pdf(u / 4))
+    draws = res.latent_scores("a").draw(4000, rng=0)["a:Intercept"].xs(unit, level=-1)
+    shares = [0.05, 0.5, 0.95]
+    exact = np.interp(shares, cdf / cdf[-1], u)
+    assert np.quantile(draws, shares) == pytest.approx(exact, abs=0.2)  # a normal misses by 0.45
+
+
+@pytest.mark.parametrize("formula", [CROSSED, "y ~ x + (1 | c/a) + (1 | b)"])
+def test_the_analytic_part_of_the_information_is_the_slope_of_the_score(formula):
+    model = lv.GLLAMM.from_formula(formula, simulated(units=90, each=8), family="binomial")
+    res = model.fit()
+    cov = np.linalg.inv(-model.hessian(res.params))
+    inside = res.bse.notna().to_numpy()
+    assert list(res.bse[inside]) == pytest.approx(list(cov.diagonal()[inside] ** 0.5), rel=0.005)
+
+
+def test_rare_responses_of_many_subjects_against_a_triple_quadrature():
+    """Each of two raters sees every subject, so there are four patterns of responses."""
+    counts, patterns = np.array([880, 50, 30, 40]), np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
+    y = patterns.repeat(counts, axis=0)
+    a, b = np.indices(y.shape).reshape(2, -1)
+    frame = pd.DataFrame({"y": y.ravel(), "a": a, "b": b})
+    model = lv.GLLAMM.from_formula("y ~ 1 + (1 | a) + (1 | b)", frame, family="binomial")
+    z, v = np.linspace(-6, 6, 81), np.linspace(-2, 2, 81)
+    chance = special.expit(-5 + v[:, None] + 3 * z)
+    outcomes, weight = [1 - chance, chance], stats.norm.pdf(z) * (z[1] - z[0])
+    logs = np.log([(outcomes[one] * weight) @ outcomes[other].T for one, other in patterns])
+    prior = stats.norm.logpdf(v) + np.log(v[1] - v[0])
+    exact = special.logsumexp(np.tensordot(counts, logs, 1) + np.add.outer(prior, prior))
+    given = {"Intercept": -5, "sd[a:Intercept]": 3, "sd[b:Intercept]": 1}
+    values = [given[name] for name in model.exog_names]
+    # Without the term for pairs of units the error is 0.09.
+    assert model.loglike(values) == pytest.approx(exact, abs=0.05)
 
 
 def test_two_raters_against_a_double_quadrature():
