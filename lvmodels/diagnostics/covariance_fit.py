@@ -127,8 +127,8 @@ def _benchmarks(estimate: Estimate, sandwich: Sandwich | None) -> list[_Benchmar
     from lvmodels.diagnostics.saturated_normal import GaussianItems
 
     views, scale = views_with_clusters(estimate), sandwich.weight_scale if sandwich else 1.0
-    items = ClusteredItems if len(estimate.design.groupings) > 1 else GaussianItems
-    answers = [items(view.design, scale) for view, _ in views]
+    kind = ClusteredItems if len(estimate.design.groupings) > 1 else GaussianItems
+    answers = [kind(view.design, scale) for view, _ in views]
     benchmarks = []
     for fits in [one.saturated() for one in answers], [one.independent() for one in answers]:
         pairs = zip(fits, views, strict=True)
@@ -136,9 +136,11 @@ def _benchmarks(estimate: Estimate, sandwich: Sandwich | None) -> list[_Benchmar
             sum(fit.summed_effects(sandwich, own) for fit, (_, own) in pairs) if sandwich else 0
         )
         loglike, k_params = sum(fit.loglike for fit in fits), sum(fit.k_params for fit in fits)
-        benchmarks.append(
-            _Benchmark(loglike, k_params, effects, np.array([fit.covs for fit in fits]))
-        )
+        shape = len(fits), len(estimate.design.groupings), *[len(estimate.design.responses)] * 2
+        covs = np.full(shape, np.nan)
+        for own, items, fit in zip(covs, answers, fits, strict=True):
+            own[:, *np.ix_(items.asked, items.asked)] = fit.covs
+        benchmarks.append(_Benchmark(loglike, k_params, effects, covs))
     return benchmarks
 
 

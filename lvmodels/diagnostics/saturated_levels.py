@@ -53,11 +53,12 @@ class ClusteredItems(GaussianItems):
 
     def __init__(self, design: Design, weight_scale: float) -> None:
         super().__init__(design, weight_scale)
-        layout, self._varies = design.recipe.layout, np.zeros(len(self.sd), dtype=bool)
+        layout, varies = design.recipe.layout, np.zeros_like(self.asked)
         outer = layout.unrestricted.reach @ np.array([one.level == 0 for one in layout.declared])
         for variable in np.flatnonzero(outer):
             effects = layout.declared[variable].effects
-            self._varies[[mean.responses[0] for one in effects for mean in one.means]] = True
+            varies[[mean.responses[0] for one in effects for mean in one.means]] = True
+        self._varies = varies[self.asked]
         top, cluster = unit_weights(design.problem, 0) / weight_scale, design.groupings[0].units
         at = cluster, np.arange(len(cluster))
         self._summing, self._top = sparse.csr_array((self.weight / top[cluster], at)), top

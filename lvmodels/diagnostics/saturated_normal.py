@@ -127,7 +127,9 @@ class GaussianItems:
         self._row_of_subject = np.argsort(order)
         self.weight = unit_weights(design.problem, len(design.groupings) - 1)[order] / weight_scale
         y, x = answers_and_covariates(design)
-        x = x[:, np.ptp(x, axis=0) > 0]
+        #: The items that are described: a group may not have been given some.
+        self.asked: Bools = np.asarray(~np.isnan(y).all(axis=0))
+        y, x = y[:, self.asked], x[:, np.ptp(x, axis=0) > 0]
         x = x - x.mean(axis=0)
         x = np.column_stack([np.ones(count), x / x.std(axis=0)])
         self.x = orth(x * np.sqrt(self.weight)[:, None], _COLLINEAR) / np.sqrt(self.weight)[:, None]

@@ -282,3 +282,14 @@ def test_groups_share_the_paths_to_observed_outcomes():
     groups = model(**MODELS["mediated"], by="gender", equal=["paths"])
     paths = groups.param_table.query("kind == 'path'").index
     assert sorted(paths) == sorted(fitted("mediated").params.filter(like="path[").index)
+
+
+def test_an_item_that_a_group_was_not_given_is_left_out_of_its_saturated_model():
+    data = people().assign(N4=lambda rows: rows["N4"].mask(rows["gender"] == 1))
+    equal = ["loadings", "intercepts", "residuals"]
+    linked = model(data, factors=WORRY, by="gender", equal=equal).fit()
+    first = model(data.query("gender == 1"), factors={"f": "N1 + N2 + N3"}).fit()
+    second = model(data.query("gender == 2"), factors=WORRY).fit()
+    fit, apart = linked.gof(), first.llf + second.llf + second.gof().g2 / 2
+    assert (fit.g2, fit.df) == (approx(2 * (apart - linked.llf), abs=1e-3), 9 + 14 - 14)
+    assert fit.residuals.loc[1, "N4"].isna().all() and np.isfinite([fit.cfi, fit.srmr]).all()
