@@ -69,24 +69,32 @@ def at_limits(
     structure, gone, gain = problem.structure, np.zeros(len(values), dtype=bool), 0.0
     absent, present = set[int](), set[int]()
     for share in list(shares(problem, values)):
-        wanted = np.column_stack([np.ones(len(share.centre)), _NONE - share.centre])
-        steps = np.linalg.lstsq(share.design, wanted, rcond=None)[0]
-        rise, to_limit = (share.basis @ steps).T
-        vanishes = (share.centre + _SDS * share.spread).max() < _SMALL
-        if vanishes := vanishes and np.allclose(share.design @ steps[:, 0], 1):
-            direction = np.linalg.lstsq(np.nan_to_num(jacobian), rise, rcond=None)[0]
-            further = -1.5 * (direction @ score) - direction @ information @ direction / 2
-            vanishes = further > -_NO_LOSS
-        (absent if vanishes else present).update(share.variables.tolist())
-        if vanishes:
+        change, further = _to_limit(share, jacobian, score, information)
+        (absent if further > -_NO_LOSS else present).update(share.variables.tolist())
+        if further > -_NO_LOSS:
             own = np.count_nonzero(share.basis, axis=1) > 0
-            values = np.where(own, np.round(values + to_limit, _DECIMALS) + 0.0, values)
+            values = np.where(own, np.round(values + change, _DECIMALS) + 0.0, values)
             gone, gain = gone | own, gain + further
-    untied = np.count_nonzero(structure.restrictions.matrix, axis=0) == 0
+    tied = np.flatnonzero(structure.restrictions.matrix.any(axis=0))
     for sd in (structure.variables[number].sd for number in absent - present):
-        if sd >= 0 and untied[sd]:
+        if sd >= 0 and sd not in tied:
             values[sd], gone[sd] = 0, True
     return values, np.flatnonzero(gone).tolist(), gain
+
+
+def _to_limit(
+    share: Share, jacobian: Floats, score: Floats, information: Floats
+) -> tuple[Floats | float, float]:
+    """The change of the values that removes a small share, and what that gains."""
+    if (share.centre + _SDS * share.spread).max() > _SMALL:
+        return 0.0, -np.inf
+    wanted = np.column_stack([np.ones(len(share.centre)), _NONE - share.centre])
+    rise, change = np.linalg.lstsq(share.design, wanted, rcond=None)[0].T
+    if not np.allclose(share.design @ rise, 1):  # it has no constant
+        return 0.0, -np.inf
+    step = np.linalg.lstsq(np.nan_to_num(jacobian), share.basis @ rise, rcond=None)[0]
+    # By log s, the score is A - B and the information 2 B - A.
+    return share.basis @ change, float(-1.5 * step @ score - step @ information @ step / 2)
 
 
 def vanishing(problem: Problem, values: Floats) -> Bools:

@@ -1,8 +1,7 @@
 """Tables of derivatives, and the chain rules that the families share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -14,6 +13,8 @@ Table = dict[tuple[int, ...], Floats]
 
 #: Counts and shapes multiply rounding errors. Beyond this they take a more careful path.
 LARGE = 256.0
+#: The `Density.information` of a response that single precision would spoil.
+NEEDS_DOUBLE = 1e9
 
 
 @dataclass
@@ -68,6 +69,22 @@ def collapsed(array: Floats) -> Floats:
     return array
 
 
+def by_count(
+    function: Callable[[Floats, Floats], Sequence[Floats]], counts: Floats, other: Floats
+) -> list[Floats]:
+    """``function(counts, other)``, looked up if ``other`` is one number and counts recur."""
+    most = largest(counts)
+    if (
+        other.size == 1
+        and 0 <= most < counts.size / 2 - 1
+        and np.array_equal(counts, whole := counts.astype(int))
+    ):
+        return [
+            term[whole] for term in function(np.arange(most + 1, dtype=counts.dtype), other.ravel())
+        ]
+    return list(function(counts, other))
+
+
 def keys(variables: Sequence[int], order: int) -> Iterator[tuple[int, ...]]:
     """Every derivative of order 1 to ``order``, the lowest first."""
     for size in range(1, order + 1):
@@ -117,7 +134,9 @@ def compose(outer: Sequence[Floats], inner: Table, variables: Sequence[int]) -> 
     table: Table = {(): outer[0]}
     for key in keys(variables, len(outer) - 1):
         slopes = [inner[(variable,)] for variable in key]
-        term = outer[len(key)] * reduce(np.multiply, slopes)
+        term = outer[len(key)] * slopes[0]
+        for slope in slopes[1:]:
+            term *= slope
         if len(key) > 1 and key in inner:
             term += outer[1] * inner[key]
         if len(key) == 3:

@@ -11,6 +11,7 @@ from lvmodels.arrays import Floats
 from lvmodels.families import special
 from lvmodels.families.base import Family
 from lvmodels.families.calculus import (
+    NEEDS_DOUBLE,
     Derivatives,
     add_scale,
     aligned,
@@ -24,8 +25,6 @@ from lvmodels.families.wrapper import Wrapper
 from lvmodels.text import label_text
 
 _LOWER, _UPPER = (LinearPredictor(name, Role.GIVEN, "censored") for name in ("lower", "upper"))
-# A censored response says as little as a binary one, but beside others that may say very much.
-_INFORMATION = 10.0
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Censored(Wrapper):
         return given.get(_LOWER, -NO_LIMIT), given.get(_UPPER, NO_LIMIT)
 
     def information(self, y: Floats) -> Floats | float:
-        return _INFORMATION
+        return NEEDS_DOUBLE  # a response may be far from zero, or next to its limit
 
     @np.errstate(all="ignore")
     def derivatives(

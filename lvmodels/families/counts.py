@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy.special import betaincc, expit, gammaincc, gammaln, hyp2f1
@@ -16,6 +17,7 @@ from lvmodels.families.calculus import (
     Table,
     aligned,
     as_derivatives,
+    by_count,
     collapsed,
     compose,
     doubled,
@@ -35,6 +37,7 @@ from lvmodels.families.declarations import (
 _LEAST_LOG_ALPHA = -600.0
 # From this count on, rounding in ``y * log_mean`` can show in a posterior as narrow as Poisson's.
 _VAST = 1e7
+_FIRST_COUNTS = 512  # so many cost little more than a few
 # Below exp(this), log(1 + x) is x to the last digit, in single and in double precision.
 _TINY_SINGLE, _TINY_DOUBLE = -17.0, -37.0
 
@@ -62,7 +65,7 @@ class CountFamily(GeneralizedLinear):
         """The variance is ``mean + excess * mean**2``."""
 
     @abstractmethod
-    def log_hazard(self, eta: Sequence[Floats], order: int) -> Table:
+    def log_hazard(self, eta: Sequence[Floats], order: int, variables: Sequence[int]) -> Table:
         """The table of ``log(-log P(0))``, which keeps the digits of a small ``P(y > 0)``."""
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
@@ -109,7 +112,7 @@ class Poisson(CountFamily):
     def excess(self, eta: Sequence[Floats]) -> Floats | float:
         return 0.0
 
-    def log_hazard(self, eta: Sequence[Floats], order: int) -> Table:
+    def log_hazard(self, eta: Sequence[Floats], order: int, variables: Sequence[int]) -> Table:
         return {(): eta[0], (0,): np.array(1, eta[0].dtype)}
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
@@ -156,8 +159,7 @@ class NegativeBinomial(CountFamily):
             y, log_mean, log_alpha = doubled(y, log_mean, log_alpha)
             log_alpha = np.maximum(log_alpha, _LEAST_LOG_ALPHA)
         alpha_order = order if 1 in wanted(wrt, 2) else 0
-        gammas = _gamma_terms(y.astype(float), log_alpha.astype(float), alpha_order)
-        gammas = [term.astype(y.dtype, copy=False) for term in gammas]
+        gammas = by_count(partial(_remembered_gamma_terms, order=alpha_order), y, log_alpha)
         size = np.exp(-log_alpha)
         log_total, *shares = special.logistic(log_mean + log_alpha, order, near_poisson)
         table: Table = {(): y * log_mean}
@@ -201,7 +203,7 @@ class NegativeBinomial(CountFamily):
     def excess(self, eta: Sequence[Floats]) -> Floats | float:
         return np.exp(eta[1])
 
-    def log_hazard(self, eta: Sequence[Floats], order: int) -> Table:
+    def log_hazard(self, eta: Sequence[Floats], order: int, variables: Sequence[int]) -> Table:
         # It is the log mean plus log(softplus(z)) - z, where z = log(alpha * mean).
         z = eta[0] + eta[1]
         np.maximum(z, _TINY_SINGLE if z.dtype == np.float32 else _TINY_DOUBLE, out=z)
@@ -212,7 +214,8 @@ class NegativeBinomial(CountFamily):
         if order:
             p, q = shares
             table[0,] = slope = p / log_total
-            table[1,] = slope - 1
+            if 1 in variables:
+                table[1,] = slope - 1
         if order > 1:
             higher = [slope * (q - slope)]
             if order > 2:
@@ -265,16 +268,22 @@ def _near_peak(
     return np.where(np.abs(gap) < 1, y * peak - weight * log_total + gammas + change, value)
 
 
+def _remembered_gamma_terms(y: Floats, log_alpha: Floats, order: int) -> list[Floats]:
+    """In the dtype of ``y``. All the blocks of a pass ask for the first counts at one alpha."""
+    if log_alpha.size == 1 and np.array_equal(y, np.arange(len(y))) and len(y) <= _FIRST_COUNTS:
+        series = [term[: len(y)] for term in _first_gamma_terms(log_alpha.item(), order)]
+    else:
+        series = _gamma_terms(y.astype(float), log_alpha.astype(float), order)
+    return [term.astype(y.dtype) for term in series]
+
+
+@lru_cache(maxsize=8)
+def _first_gamma_terms(log_alpha: float, order: int) -> list[Floats]:
+    return _gamma_terms(np.arange(float(_FIRST_COUNTS)), np.array([log_alpha]), order)
+
+
 def _gamma_terms(y: Floats, log_alpha: Floats, order: int) -> list[Floats]:
     """The series, by log alpha, of the part of the log-density that is free of the mean."""
-    most = largest(y)
-    if (
-        log_alpha.size == 1
-        and 0 <= most < y.size / 2 - 1
-        and np.array_equal(y, counts := y.astype(int))
-    ):
-        series = _gamma_terms(np.arange(most + 1), log_alpha.ravel(), order)
-        return [term[counts] for term in series]
     # With r = 1 / alpha, lgamma(y + r) - lgamma(r) - y log r is, by Stirling's formula,
     # (y + r - 1/2) log(1 + y / r) - y plus a difference of two of that formula's errors.
     size = np.exp(-log_alpha)

@@ -11,6 +11,7 @@ from lvmodels.families import special
 from lvmodels.families.base import GeneralizedLinear
 from lvmodels.families.calculus import (
     LARGE,
+    NEEDS_DOUBLE,
     Derivatives,
     Table,
     aligned,
@@ -31,6 +32,7 @@ from lvmodels.families.declarations import (
 
 # Equal responses leave this much of ``log(mean) - mean(log)`` through rounding.
 _NO_SPREAD = 1e-14
+_SINGLE_LOG = 80.0  # responses with a larger logarithm underflow or overflow in single precision
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Gamma(GeneralizedLinear):
     log_concave = True
 
     def information(self, y: Floats) -> Floats | float:
-        return 10.0
+        return np.where(np.abs(np.log(y)) < _SINGLE_LOG, 10.0, NEEDS_DOUBLE)
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return -np.log(y) - special.LOG_ROOT_TWO_PI

@@ -16,6 +16,7 @@ from lvmodels.families.calculus import (
     Table,
     aligned,
     as_derivatives,
+    by_count,
     collapsed,
     doubled,
     exp_limit,
@@ -32,6 +33,7 @@ _BINOMIAL = Binomial()
 _MOST_LOG_SHAPE = 600.0
 # Far above this the beta-binomial's likelihood is too flat in log phi to steer by; it is per trial.
 _MOST_START = 10.0
+_MANY = 2_000  # fewer elements would not repay the making of a table
 _ELEMENTS = 100_000  # of outcomes times rows at a time
 
 
@@ -145,7 +147,7 @@ class BetaBinomial(BetaFamily):
     """Successes in trials that share a beta probability, and so correlate by ``1 / (1 + phi)``."""
 
     name, support = "betabinomial", Support.SUCCESSES
-    limit = _BINOMIAL
+    limit, rough_start = _BINOMIAL, True
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return _BINOMIAL.constant(y, trials)
@@ -161,7 +163,7 @@ class BetaBinomial(BetaFamily):
     ) -> Derivatives:
         y, (location, log_phi) = aligned(y, trials, eta)
         dtype, log_phi = y.dtype, collapsed(log_phi)
-        count = np.ones(1, dtype) if trials is None else trials
+        count = np.ones(1, dtype) if trials is None else collapsed(trials)
         if largest(count) > LARGE or largest(np.abs(log_phi)) > np.log(LARGE):
             y, location, log_phi = doubled(y, location, log_phi)
         count, mean = count.astype(y.dtype, copy=False), _Mean(location)
@@ -171,7 +173,7 @@ class BetaBinomial(BetaFamily):
             _rising_excess(log_phi + mean.logs[1], count - y, order),
             wanted(wrt, 2),
         )
-        total = _rising_excess(log_phi, count, order)
+        total = by_count(lambda n, at: _rising_excess(at, n, order), count, log_phi)
         binomial = _BINOMIAL.derivatives(y, trials, [location], order)
         series = [binomial.value, *binomial.first.values(), *binomial.second.values()]
         series += binomial.third.values()
@@ -270,6 +272,9 @@ def _rising_excess(log_x: Floats, count: Floats, order: int) -> list[Floats]:
     By Stirling's formula it is ``(x + count - 1/2) log(1 + count / x) - count``, plus a
     difference of two of that formula's errors.
     """
+    is_full = log_x.shape == np.broadcast_shapes(log_x.shape, count.shape)
+    if is_full and log_x.size >= _MANY and largest(count) <= special.MOST_TABULATED_COUNT:
+        return special.tabulated_rising_excess(log_x, count, order)
     x = np.exp(np.minimum(log_x, _MOST_LOG_SHAPE))
     if smallest(log_x) < -exp_limit(log_x) / 2:  # the ratio may overflow
         growth, p, q = special.logistic(np.log(count) - log_x, 1, relative=True)

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from scipy.special import digamma, expit, gammaln, ndtr, ndtri
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, Ints
 from lvmodels.families.calculus import exp_limit, largest, smallest
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -20,6 +20,8 @@ _STIRLING_FROM = 12
 # Beyond this log x the formula's error is zero or straight, to rounding. Between the knots, Taylor
 # series of these degrees leave less than rounding in it, and 1e-4 or 1e-7 in a derivative.
 _TABLE_REACH, _KNOTS_PER_UNIT, _SINGLE_DEGREE, _DOUBLE_DEGREE = 40, 256, 2, 5
+# The same for rising factorials, whose table has knots for each count, and so fewer.
+_RISING_KNOTS, _RISING_DEGREES, MOST_TABULATED_COUNT = 64, (3, 5), 64
 
 
 def logistic(z: Floats, order: int, relative: bool = False) -> list[Floats]:
@@ -122,23 +124,53 @@ def stirling_error(log_x: Floats, order: int) -> list[Floats]:
 def tabulated_stirling_error(log_x: Floats, order: int) -> list[Floats]:
     """`stirling_error` in the dtype of ``log_x``, and many times faster."""
     degree = max(order, _SINGLE_DEGREE if log_x.dtype == np.float32 else _DOUBLE_DEGREE)
-    steps = log_x * _KNOTS_PER_UNIT
-    last = _TABLE_REACH * _KNOTS_PER_UNIT
-    knot = np.rint(np.clip(steps, -last, last))
-    steps -= knot
-    knot += last
+    return _from_knots(_stirling_table(log_x.dtype)[: degree + 1], _KNOTS_PER_UNIT, log_x, order)
+
+
+def tabulated_rising_excess(log_x: Floats, count: Floats, order: int) -> list[Floats]:
+    """The series, by log x, of ``log(x (x + 1) ... (x + count - 1) / x**count)``.
+
+    ``log_x`` has the full shape, and no count is above `MOST_TABULATED_COUNT`.
+    """
+    table = _rising_table(log_x.dtype, 1 << int(max(largest(count), 1) - 1).bit_length())
+    first = count.astype(np.intp) * (2 * _TABLE_REACH * _RISING_KNOTS + 1)
+    return _from_knots(table, _RISING_KNOTS, log_x, order, first)
+
+
+def _from_knots(
+    table: Floats, per_unit: int, log_x: Floats, order: int, first: Ints | None = None
+) -> list[Floats]:
+    """A series from the (powers, knots) Taylor coefficients whose knots begin at ``first``."""
+    steps, last = log_x * per_unit, _TABLE_REACH * per_unit
+    knot = np.clip(steps, -last, last)
+    steps -= np.rint(knot, out=knot)
+    place = knot.astype(np.intp)
+    place += last if first is None else first + last
     # `take` gives C order, so the axes go to it in the order in which they lie in memory.
-    axes = np.argsort(knot.strides)[::-1]
-    place, back = knot.transpose(axes).astype(np.intp), np.argsort(axes)
-    table = _stirling_table(log_x.dtype)[: degree + 1]
+    axes = np.argsort(place.strides)[::-1]
+    place, back, degree = place.transpose(axes), np.argsort(axes), len(table) - 1
     terms = [row.take(place, mode="clip").transpose(back) for row in table]
     # Horner's rule, repeated, moves the series from the knot to log x.
     for lowest in range(min(order + 1, degree)):
         for n in range(degree - 1, lowest - 1, -1):
-            terms[n] += steps * terms[n + 1]
+            terms[n] += np.multiply(steps, terms[n + 1], out=knot)
     for n in range(1, order + 1):
-        terms[n] *= math.factorial(n) * _KNOTS_PER_UNIT**n
+        terms[n] *= math.factorial(n) * per_unit**n
     return terms[: order + 1]
+
+
+@cache
+def _rising_table(dtype: np.dtype, most: int) -> Floats:
+    """For each count in turn, the sum of ``softplus(log k - log x)`` over the k below it."""
+    last = _TABLE_REACH * _RISING_KNOTS
+    z = np.log(np.arange(1, most))[:, None] - np.arange(-last, last + 1) / _RISING_KNOTS
+    rows, p, slope = [np.logaddexp(0, z)], expit(z), np.polynomial.Polynomial([0, 1])
+    for n in range(1, 1 + _RISING_DEGREES[dtype != np.float32]):
+        rows.append(slope(p) / (math.factorial(n) * (-_RISING_KNOTS) ** n))
+        slope = slope.deriv() * [0, 1, -1]  # as the slope of p is p (1 - p)
+    table = np.pad(np.cumsum(rows, axis=1), [(0, 0), (2, 0), (0, 0)]).astype(dtype)
+    table[2:, :, 0] = table[:, :, -1] = 0
+    return table.reshape(len(table), -1)
 
 
 @cache

@@ -25,6 +25,7 @@ class Truncated(Wrapper):
     """A count given that it is above zero. ``P(y > 0)`` is a cloglog curve in the log hazard."""
 
     argument, adjective = "truncated", "zero-truncated"
+    rough_start = True
 
     inner: CountFamily
 
@@ -60,13 +61,13 @@ class Truncated(Wrapper):
         y, eta = aligned(y, trials, eta)
         table = table_of(self.inner, y, trials, eta, order, wrt)
         for key, term in self._log_seen(eta, order, wanted(wrt, len(eta))).items():
-            table[key] = table[key] - term
+            table[key] -= term
         return as_derivatives(table, y.dtype)
 
     @np.errstate(all="ignore")
     def _log_seen(self, eta: Sequence[Floats], order: int, variables: Sequence[int]) -> Table:
         """The table of ``log P(y > 0)``."""
-        hazard = self.inner.log_hazard(eta, order)
+        hazard = self.inner.log_hazard(eta, order, variables)
         return compose(_LINK.log_cdf(hazard[()], np.exp(hazard[()]), order), hazard, variables)
 
     def _seen(self, eta: Sequence[Floats], order: int = 0) -> Table:

@@ -39,6 +39,8 @@ _OVERFLOWING = -1e10
 class ExtraZeros(Wrapper):
     """The response is 0 with the log-odds of the last predictor, and otherwise from `rest`."""
 
+    rough_start = True
+
     @property
     @abstractmethod
     def rest(self) -> Family: ...
@@ -226,6 +228,9 @@ class Hurdle(ExtraZeros):
     def describe(self, sources: Mapping[str, Any]) -> str:
         return "hurdle is the log-odds of a zero"
 
+    def information(self, y: Floats) -> Floats | float:
+        return self.rest.information(y + (y == 0))
+
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return self.rest.constant(y + (y == 0), trials) * (y > 0)
 
@@ -241,11 +246,12 @@ class Hurdle(ExtraZeros):
         y, eta = aligned(y, trials, eta)
         zero, last = y == 0, len(eta) - 1
         # A zero has no part in the rest, whose predictors may then be anything.
-        location = np.where(zero, 0, eta[0])
-        table = table_of(self.rest, y + zero, trials, [location, *eta[1:]], order, wrt)
         positive = (~zero).astype(y.dtype)
-        table = {key: term * positive for key, term in table.items()}
-        value, *series = Logit().binomial(eta[-1], 1 - positive, None, order)
+        table = table_of(self.rest, y + zero, trials, [eta[0] * positive, *eta[1:]], order, wrt)
+        for term in table.values():
+            term *= positive
+        own_order = order if last in wanted(wrt, len(eta)) else 0
+        value, *series = Logit().binomial(eta[-1], 1 - positive, None, own_order)
         table[()] += value
         table |= {(last,) * n: term for n, term in enumerate(series, 1)}
         return as_derivatives(table, y.dtype)
