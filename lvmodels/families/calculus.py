@@ -141,9 +141,8 @@ def compose(outer: Sequence[Floats], inner: Table, variables: Sequence[int]) -> 
             term += outer[1] * inner[key]
         if len(key) == 3:
             pairs = [(key[:n] + key[n + 1 :], slope) for n, slope in enumerate(slopes)]
-            mixed = [inner[pair] * slope for pair, slope in pairs if pair in inner]
-            if mixed:
-                term += outer[2] * sum(mixed)
+            # One factor at a time: two may overflow where the product does not.
+            term += sum(outer[2] * slope * inner[pair] for pair, slope in pairs if pair in inner)
         table[key] = term
     return table
 

@@ -25,6 +25,7 @@ from lvmodels.families.wrapper import Wrapper
 from lvmodels.text import label_text
 
 _LOWER, _UPPER = (LinearPredictor(name, Role.GIVEN, "censored") for name in ("lower", "upper"))
+_FAR = 30.0  # in SDs: a limit further off adds nothing, and its tail still has digits
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,15 @@ class Censored(Wrapper):
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return self._moments(eta)[1]
+
+    def effective_variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        low, high, inside = self._standardised(eta)
+        # The information about the location, in units of sigma, gains a term at each limit.
+        information = inside + sum(
+            special.normal_density(z) * (z + special.normal_density(z) / ndtr(z))
+            for z in (np.clip(low, -_FAR, _FAR), np.clip(-high, -_FAR, _FAR))
+        )
+        return inside**2 * np.exp(2 * eta[1]) / np.maximum(information, np.finfo(float).tiny)
 
     def mean_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         low, high, inside = self._standardised(eta)

@@ -60,9 +60,10 @@ class Truncated(Wrapper):
     ) -> Derivatives:
         y, eta = aligned(y, trials, eta)
         table = table_of(self.inner, y, trials, eta, order, wrt)
-        for key, term in self._log_seen(eta, order, wanted(wrt, len(eta))).items():
-            table[key] -= term
-        return as_derivatives(table, y.dtype)
+        seen = self._log_seen(eta, order, wanted(wrt, len(eta)))
+        for key, term in seen.items():
+            np.subtract(table[key], term, out=term)
+        return as_derivatives(seen, y.dtype)
 
     @np.errstate(all="ignore")
     def _log_seen(self, eta: Sequence[Floats], order: int, variables: Sequence[int]) -> Table:

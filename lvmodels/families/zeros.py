@@ -11,7 +11,7 @@ from scipy.special import expit, log_expit, logit
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.families import special
-from lvmodels.families.base import Family
+from lvmodels.families.base import LEAST_VARIANCE, Family
 from lvmodels.families.calculus import (
     Derivatives,
     aligned,
@@ -60,6 +60,9 @@ class ExtraZeros(Wrapper):
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         between = expit(eta[-1]) * self.rest.mean(eta[:-1], trials) ** 2
         return expit(-eta[-1]) * (self.rest.variance(eta[:-1], trials) + between)
+
+    def effective_variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        return expit(-eta[-1]) * self.rest.effective_variance(eta[:-1], trials)
 
     def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
         return expit(eta[-1]) * (y >= 0) + expit(-eta[-1]) * self.rest.cdf(y, trials, eta[:-1])
@@ -174,6 +177,14 @@ class Inflated(ExtraZeros):
             if order > 2:
                 table[last, last, last] -= p * q * (q - p)
         return as_derivatives(table, y.dtype)
+
+    def effective_variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
+        """Not knowing which zeros are structural loses a share of the inner information."""
+        log_zero, slope = self.inner._log_density(np.zeros(1), trials, eta[:-1], 1)[:2]
+        slope = slope / np.maximum(self.inner.mean_slopes(eta[:-1], trials)[0], LEAST_VARIANCE)
+        lost = np.exp(log_zero) * expit(eta[-1] - log_zero) * slope**2
+        lost *= self.inner.effective_variance(eta[:-1], trials)
+        return super().effective_variance(eta, trials) / np.maximum(1 - lost, LEAST_VARIANCE)
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
         """A few steps of EM, from the guess that half of the zeros are structural."""

@@ -36,6 +36,14 @@ FAMILIES = [
 CASES = [(family, None) for family in FAMILIES]
 CASES += [(family, most) for family in FAMILIES if family.name == "binomial" for most in (7, 900)]
 CASES += [(fam.BetaBinomial(), most) for most in (7, 900)]
+COUNTS, ZEROS = (fam.Poisson(), fam.NegativeBinomial()), {"inflate": "1", "hurdle": "1"}
+WRAPPED = [(fam.Inflated.around(family, ZEROS), None) for family in COUNTS]
+WRAPPED += [
+    (fam.Inflated.around(family, ZEROS), 7) for family in (fam.Binomial(), fam.BetaBinomial())
+]
+WRAPPED += [(fam.Hurdle.around(family, ZEROS), None) for family in (*COUNTS, fam.Gamma())]
+WRAPPED += [(fam.Truncated(family), None) for family in COUNTS]
+CASES += WRAPPED
 MEMBERSHIP = [(fam.Membership(3), None), (fam.Membership(1), None)]
 
 responses = pytest.mark.parametrize(("family", "most"), CASES, ids=repr)
@@ -65,8 +73,19 @@ def active(family, y, eta):
     return [eta[0], *(small[place, np.arange(len(y))][:, None] for place in places[1:])]
 
 
+def scipy_wrapped(family, y, trials, eta):
+    share = special.expit(eta[-1]) if family.own else 0
+    rest = np.exp(scipy_log_density(family.inner, y, trials, eta))
+    if not isinstance(family, fam.Inflated):
+        zero = 0 if family.continuous else np.exp(scipy_log_density(family.inner, 0, None, eta))
+        rest = np.where(y > 0, rest, 0) / (1 - zero)
+    return np.log(share * (y == 0) + (1 - share) * rest)
+
+
 def scipy_log_density(family, y, trials, eta):
     eta = np.array(np.broadcast_arrays(*eta))
+    if isinstance(family, fam.Wrapper):
+        return scipy_wrapped(family, y, trials, eta)
     scale = np.exp(eta[-1]) if getattr(family, "scaled", False) else 1
     match family.name:
         case "gaussian":
@@ -178,7 +197,21 @@ def test_moments_and_slopes_match_draws_and_differences(family, most):
             assert_allclose(slope, (up - down) / 2e-6, rtol=1e-6, atol=1e-7)
 
 
-@responses
+@pytest.mark.parametrize(("family", "most"), [case for case in WRAPPED if not case[0].continuous])
+def test_the_effective_variance_gives_the_information(family, most):
+    _, trials, eta = sample(family, most, 2, rows=4, nodes=1)
+    y = np.arange(float(isinstance(family, fam.Truncated)), (most or 150) + 1)
+    trials = most and np.full(1, float(most))
+    squares = family.derivatives(y, trials, eta, 1).first[0] ** 2
+    information = np.sum(np.exp(family.log_density(y, trials, eta)) * squares, 1, keepdims=True)
+    found = family.mean_slopes(eta, trials)[0] ** 2 / family.effective_variance(eta, trials)
+    # The beta-binomial's own is that of a quasi-likelihood.
+    assert_allclose(found, information, rtol=0.2 if family.name == "betabinomial" else 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("family", "most"), [case for case in CASES if case not in WRAPPED], ids=repr
+)
 def test_start_is_near_the_constants_that_made_the_data(family, most):
     truth = np.array([x[0, 0] for x in sample(family, most, 3)[2]])
     if getattr(family, "scaled", False):
@@ -251,10 +284,9 @@ def test_refusals_name_the_remedy():
 def test_the_distribution_function_accumulates_the_density(family, most):
     y, trials, eta = sample(family, most, 0)
     if family.continuous:
-        step = 1e-6 * np.abs(y)
-        change = (family.cdf(y + step, trials, eta) - family.cdf(y - step, trials, eta)) / (
-            2 * step
-        )
+        step = 1e-6 * np.abs(y) + 1e-300
+        change = family.cdf(y + step, trials, eta) - family.cdf(y - step, trials, eta)
+        change /= np.where(y == 0, 1, 2 * step)
     else:
         change = family.cdf(y, trials, eta) - family.cdf(y - 1, trials, eta)
     assert_allclose(change, np.exp(scipy_log_density(family, y, trials, eta)), 1e-6, 1e-10)

@@ -196,3 +196,59 @@ def test_beta_binomial_tails(y, log_phi):
 def test_partial_credit_tails(y, cut):
     expected = special.log_softmax([0 * FAR, FAR - 1, 2 * FAR - 1 - cut], axis=0)[y]
     check_at_each(fam.PartialCredit(3), y, None, [FAR, 1.0, cut], expected)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(np.float64, 1e-7), (np.float32, 2e-3)])
+def test_the_beta_binomial_s_table_is_its_formula(dtype, tolerance):
+    """Many elements take the table, and few the formula."""
+    rng = np.random.default_rng(0)
+    trials, location = rng.integers(0, 65, 2500) * 1.0, np.append(rng.normal(0, 4, 2484), FAR)
+    y, eta = np.floor(rng.random(2500) * (trials + 1)), [location, rng.uniform(-5, 5, 2500)]
+    found = flat(fam.BetaBinomial().derivatives(y, trials, [x.astype(dtype) for x in eta], 3))
+    for own in np.split(np.arange(2500), 2):
+        exact = fam.BetaBinomial().derivatives(y[own], trials[own], [x[own] for x in eta], 3)
+        for key, term in flat(exact).items():
+            own_tolerance = tolerance * (1e-4 if key == () and dtype is np.float64 else 1)
+            own_tolerance *= 30 if len(key) == 3 else 1
+            assert_allclose(found[key][own], term, own_tolerance, own_tolerance, err_msg=str(key))
+
+
+def exact_count_logs(y, z, log_alpha):
+    """The log-probabilities of ``y`` and of zero; the Poisson's without ``log_alpha``."""
+    mean, alpha = Decimal(z).exp(), 0 if log_alpha is None else Decimal(log_alpha).exp()
+    zero = -(1 + alpha * mean).ln() / alpha if alpha else -mean
+    rising = prod((Decimal(1 + k * alpha) / (k + 1) for k in range(y)), start=Decimal(1)).ln()
+    return rising + y * (Decimal(z) + alpha * zero) + zero, zero
+
+
+@pytest.mark.parametrize("y", [1, 7])
+@pytest.mark.parametrize("log_alpha", [None, -50.0, -2.5, 50.0])
+def test_truncated_and_hurdle_tails(y, log_alpha):
+    inner, others = (fam.NegativeBinomial(), [log_alpha]) if log_alpha else (fam.Poisson(), [])
+    with localcontext(prec=420):
+        logs = [exact_count_logs(y, z, log_alpha) for z in FAR[::3]]
+        expected = np.array([float(own - (1 - zero.exp()).ln()) for own, zero in logs])
+    check_at_each(fam.Truncated(inner), y, None, [FAR[::3], *others], expected)
+    hurdle, eta = fam.Hurdle.around(inner, {"hurdle": "1"}), [FAR[::3], *others, FAR[::-3]]
+    check_at_each(hurdle, y, None, eta, expected + special.log_expit(-FAR[::-3]))
+    check_at_each(hurdle, 0, None, eta, special.log_expit(FAR[::-3]))
+
+
+@pytest.mark.parametrize("y", [0, 4])
+@pytest.mark.parametrize("log_odds", [-800.0, -30.0, 0.5, 800.0])
+@pytest.mark.parametrize("log_alpha", [None, -2.5])
+def test_inflated_tails(y, log_odds, log_alpha):
+    inner, others = (fam.NegativeBinomial(), [log_alpha]) if log_alpha else (fam.Poisson(), [])
+    with localcontext(prec=30):
+        logs = np.array([float(exact_count_logs(y, z, log_alpha)[0]) for z in FAR[::3]])
+    expected = np.logaddexp(logs, -np.inf if y else log_odds) + special.log_expit(-log_odds)
+    family = fam.Inflated.around(inner, {"inflate": "1"})
+    check_at_each(family, y, None, [FAR[::3], *others, log_odds], expected)
+
+
+def test_truncated_draws_from_tiny_means_and_long_tails():
+    rng, family = np.random.default_rng(0), fam.Truncated(fam.NegativeBinomial())
+    assert (family.draw([np.full(5, -50.0), np.zeros(1)], None, rng) == 1).all()
+    draws = family.draw([np.full(4000, -6.0), np.full(1, 8.0)], None, rng)
+    counts = stats.nbinom(np.exp(-8), special.expit(-2))
+    assert draws.mean() == pytest.approx(counts.mean() / counts.sf(0), abs=4 * stats.sem(draws))

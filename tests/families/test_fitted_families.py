@@ -25,6 +25,13 @@ def model(formula, family, data=DATA, **options):
     return lv.GLLAMM.from_formula(formula, data, family=family, **trials, **options)
 
 
+def test_a_beta_response_that_single_precision_rounds_to_one():
+    many = pd.concat([DATA.assign(g=DATA.g + 100 * k) for k in range(100)], ignore_index=True)
+    many.loc[0, "beta"] = 1 - 1e-10
+    res = model("beta ~ x + (1 | g)", "beta", many).fit()
+    assert res.llf == pytest.approx(res.model.loglike(res.params), abs=0.01)
+
+
 @pytest.mark.parametrize("family", ["beta", "betabinomial", "negbin"])
 def test_laplace_with_a_modelled_dispersion_is_glmmtmb(family):
     res = model(f"{family} ~ x + (1 | g)", family, scale="x").fit(integration="laplace")

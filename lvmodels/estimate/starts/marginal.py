@@ -255,12 +255,16 @@ class MarginalFit:
             if number not in held:
                 own = self.active[number]
                 score[:, own.columns] += own.sums(self.by_row(slope))
-        for (first, second), bend in self.derivatives.second.items():
+        bends, slopes = self.derivatives.second, self.derivatives.first
+        # Shares and dispersions trade off, and bend either way. Products of scores never do.
+        if by_scores := self.family.rough_start:
+            bends = {(a, b): -slopes[a] * slopes[b] for a in slopes for b in slopes if a <= b}
+        for (first, second), bend in bends.items():
             if second in held:
                 continue
             one, other = self.active[first], self.active[second]
-            # A dispersion or a share bends either way, and is safest taken alone.
-            if self.family.dispersion is not None or self.family.optional is not None:
+            # A dispersion is nearly orthogonal to the mean, and is safest taken alone.
+            if self.family.dispersion is not None and not by_scores:
                 if first != second:
                     continue
                 bend = -np.abs(bend)

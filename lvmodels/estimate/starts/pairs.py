@@ -17,7 +17,8 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Level, Problem
 from lvmodels.estimate.starts.marginal import MarginalFit
-from lvmodels.families.declarations import Support
+from lvmodels.families.declarations import Role, Support
+from lvmodels.families.links import Logit
 
 # A typical latent variance. A unit's residuals count for less once their own error is below it.
 _TYPICAL_VARIANCE = 0.3
@@ -67,7 +68,11 @@ def residual_pairs(
     for fit in fits:
         if fit.latent.any():
             found.append((fit, []))
-            for number in range(fit.family.n_locations):
+            auxiliary = fit.family.places(Role.AUXILIARY)
+            auxiliary = [
+                place for place in auxiliary if fit.latent[fit.active[place].columns].any()
+            ]
+            for number in [*range(fit.family.n_locations), *auxiliary]:
                 part = _residuals(fit, number)
                 found[-1][1].append(part._replace(cell=part.cell + cells))
                 designs.append(np.zeros((len(part.design), n_columns)))
@@ -98,6 +103,11 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
     # The observed information grows with the residual.
     if family.multiplicative and family.unwrapped is family:
         second = {(0, 0): -(family.mean(fit.eta) ** 2) / family.variance(fit.eta)}
+    auxiliary = family.places(Role.AUXILIARY)
+    # Each shows in its own residuals: through the other's, a slight effect would need a vast SD.
+    second = {key: bend for key, bend in second.items() if not {*key} & {*auxiliary}}
+    if number in auxiliary:
+        second = {(number, number): -np.average(score**2, weights=fit.weight) * ones}
     information = -second[number, number] * ones
     latent = own.design[:, :, fit.latent[own.columns]]
     row_cell = np.zeros(latent.shape[:2], dtype=int)
@@ -119,6 +129,9 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
             design[:, :, predictor.columns] -= weights @ predictor.design
     design = design.reshape(len(total), -1) * fit.latent / total[:, None]
 
+    if number in auxiliary:  # log-odds
+        straight = np.zeros(len(total))
+        return _Residuals(cell, score, information, design, straight, straight + Logit.attenuation)
     if family.multiplicative and family.dispersion is None:
         # With no dispersion to absorb it, one wild count would rule.
         root = np.sqrt(np.abs(information) + _TINY)
