@@ -97,6 +97,12 @@ def _to_limit(
     return share.basis @ change, float(-1.5 * step @ score - step @ information @ step / 2)
 
 
+def idle_sds(problem: Problem, values: Floats) -> set[int]:
+    """The SDs of the latent variables in shares of zero, on which the data say nothing."""
+    gone = [share for share in shares(problem, values) if share.centre.max() < _NONE + 1]
+    return {problem.structure.variables[k].sd for share in gone for k in set(share.variables)}
+
+
 def vanishing(problem: Problem, values: Floats) -> Bools:
     """The coefficients that can lower the share of rows where it is all but zero, and no other.
 

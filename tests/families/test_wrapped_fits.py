@@ -47,7 +47,8 @@ def test_laplace_is_glmmtmb(name):
     assert res.llf == pytest.approx(theirs["llf"][0], abs=1e-3)
     assert_allclose(res.fe_params, theirs["coefficients"], atol=2e-3)
     assert_allclose(res.bse[res.fe_params.index], theirs["errors"], rtol=0.01)
-    assert_allclose(res.predict(latent="zero")[:6], theirs["means"], rtol=2e-3)
+    if "|" not in str(CASES[name]):
+        assert_allclose(res.predict(latent="zero")[:6], theirs["means"], rtol=2e-3)
 
 
 def test_a_tobit_regression_is_survreg():
@@ -89,7 +90,7 @@ def on_grid(name, params, data):
     own = "hurdle" if "hurdle" in options else "inflate"
     sd = params.get(f"sd[{own}:g:Intercept]")
     share = special.expit(
-        params[f"{own}[Intercept]"] + params[f"{own}[z]"] * z + (sd * Z[::8] if sd else 0)
+        params[f"{own}[Intercept]"] + params[f"{own}[z]"] * z + (sd * Z[::7] if sd else 0)
     )
     parts = parts * (1 - share)
     parts[0] += share * (y == 0)
@@ -97,7 +98,7 @@ def on_grid(name, params, data):
 
 
 def prior_of(array):
-    own = WEIGHT[::8] if array.shape[-1] > 1 else np.ones(1)
+    own = WEIGHT[::7] if array.shape[-1] > 1 else np.ones(1)
     return np.outer(WEIGHT, own / own.sum())
 
 
@@ -124,6 +125,7 @@ def test_the_default_fit_and_its_posterior_match_a_dense_grid(fitted):
     trials = data.n if "binomial" in fitted[0] else 1
     expected = (posterior[cluster] * mean).sum(axis=(1, 2)) / trials
     assert_allclose(res.predict(latent="posterior"), expected, rtol=5e-3)
+    assert_allclose(res.predict(latent="zero") * trials, mean[:, len(Z) // 2, mean.shape[2] // 2])
 
 
 def test_marginal_predictions_and_their_errors(fitted):
@@ -273,6 +275,14 @@ def test_an_inflation_of_zero_is_the_simpler_model(intercept, formula):
     assert "boundary" in str(res.summary())
 
 
+def test_the_profile_bounds_an_inflation_of_zero_from_above():
+    whole = model("poisson", data=clusters(0.5), inflation="1")
+    res = whole.fit()
+    lower, upper = res.profile("inflate[Intercept]").conf_int()
+    at_limit = whole.constrain({"inflate[Intercept]": upper}).fit()
+    assert (lower, res.llf - at_limit.llf) == (-np.inf, pytest.approx(1.92, abs=0.01))
+
+
 def test_a_group_without_inflation_is_on_the_boundary():
     data = clusters(3.5)
     data["poisson"] *= (data.f == 0) | (data.index % 4 > 0)
@@ -298,7 +308,7 @@ def test_comparisons_that_mean_nothing_are_refused():
     data = DATA.assign(gaussian=DATA.gaussian.clip(0))
     fits = [model("gaussian", "x", data, censored=limits).fit() for limits in ((0, None), None)]
     with pytest.raises(ValueError, match="censored values a probability"):
-        lv.compare(*fits)
+        lv.compare(dict(zip("ab", fits, strict=True)))
 
 
 @pytest.mark.parametrize(
