@@ -17,6 +17,7 @@ _LINK = CLogLog()
 # Where counts above zero are rarer than this, a difference of two cdfs has no digits left. They are
 # then all but surely 1.
 _RARE = 1e-10
+_REDRAWS = 8  # each costs a small part of a search for a quantile
 _MOST_DOUBLINGS = 62  # counts fit in 64 bits
 
 
@@ -105,9 +106,12 @@ class Truncated(Wrapper):
     def draw(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
-        """A whole count; in place of a zero, a random quantile, by doubling and then halving."""
+        """Zeros are drawn again. The last get a random quantile, by doubling and then halving."""
         eta = np.broadcast_arrays(*eta)
         y = np.array(self.inner.draw(eta, trials, rng))
+        for _ in range(_REDRAWS):
+            zero = y == 0
+            y[zero] = self.inner.draw([one[zero] for one in eta], None, rng)
         zero = y == 0
         eta, share = [one[zero] for one in eta], rng.random(np.count_nonzero(zero))
         low, high = np.zeros(len(share)), np.full(len(share), 2.0**_MOST_DOUBLINGS)

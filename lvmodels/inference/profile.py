@@ -45,6 +45,8 @@ _MOST_STEPS, _MOST_FAILURES, _MOST_FILLS, _MOST_REFINEMENTS = 25, 4, 4, 8
 _LEVEL_LOSS, _FAR_UNITS, _NEAR_EDGE = 0.02, 4, 1e-3
 # On the boundary, a parameter with a smaller gradient is stationary in the optimiser's coordinates.
 _STATIONARY = 1e-4
+# Below these log-odds of a structural zero, a profile is level only as there are next to none.
+_LEAST_LOG_ODDS = -8.0
 # A point beats the fit if it is higher by so many times the promised accuracy.
 _CLEAR_GAIN = 5
 # Values are fitted in runs, each from the last. The runs do not depend on the number of workers.
@@ -216,15 +218,19 @@ class Profiler:
         is_open = self.parameter.kind in (Kind.DISPERSION, Kind.ERROR_CORR, Kind.DECAY)
         priors = self.problem.structure.priors
         is_open |= bool(priors and priors.excludes(self.number, edge))
+        from_no_share = sign > 0 and self.parameter.predictor and self.parameter.intercept
+        from_no_share = from_no_share and self.top.value < _LEAST_LOG_ODDS
         barrier, failures = edge, 0
         for _ in range(_MOST_STEPS):
             good = self._good(points)
             last = good[-1]
             if self.root(last) >= root:
                 return self._crossing(self._filled(points), root, refine)
-            if last.value == edge or self._is_level(good, edge):
-                return _HalfProfile(points, edge)
             value = last.value + sign * self._step(good)
+            if from_no_share and last.value < 0:
+                value = max(last.value + 1, _LEAST_LOG_ODDS)
+            elif last.value == edge or self._is_level(good, edge):
+                return _HalfProfile(points, edge)
             if sign * (value - barrier) >= 0:
                 reachable = barrier == edge and not (is_open or failures)
                 value = edge if reachable else barrier + (last.value - barrier) / 5

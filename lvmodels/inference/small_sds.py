@@ -9,6 +9,7 @@ import numpy as np
 from lvmodels.arrays import Floats
 from lvmodels.core.structure import Kind
 from lvmodels.core.weights import weight_scale
+from lvmodels.estimate.vanishing import idle_sds
 from lvmodels.inference.estimate import Estimate, cached
 from lvmodels.inference.profile import ProfilePoint, Profiler
 from lvmodels.inference.wald import critical_value
@@ -23,6 +24,8 @@ _CLEAR = 4.0
 _REFITS, _PER_DIMENSION = ((50_000, 8), (2_000_000, 2)), 10
 # The most that one step changes the distance from the estimate, as a factor.
 _LARGEST_FACTOR = 8
+# In several dimensions, an SD this many units further out would need rules of very many points.
+_STEEPEST = 7.0
 
 
 def with_small_sds(estimate: Estimate, limits: Floats, alpha: float) -> Floats:
@@ -48,10 +51,13 @@ def sd_profiles(
     if estimate.rotation:
         return sd_profiles(estimate.unrotated, budget)
     fit, shown = estimate.maximum, estimate.parameters
+    idle = idle_sds(estimate.model_design.problem, fit.values) if fit.boundary else ()
     guesses = {
         number: root
         for number in shown.estimated[shown.params_of_kind(Kind.SD)].tolist()
-        if fit.converged and (root := _approximate_root(estimate, number)) < _CLEAR
+        if number not in idle
+        and fit.converged
+        and (root := _approximate_root(estimate, number)) < _CLEAR
     }
     if not guesses:
         return {}
@@ -96,9 +102,10 @@ def _profile(
     guess = _approximate_limit(estimate, profiler)
     points: list[ProfilePoint] = []
     found, value = {sd: 0.0}, min(guess, sd + profiler.unit)
-    located = False
+    located, is_dear = False, estimate.fit.integration.dimensions > 1
+    farthest = sd + _STEEPEST * profiler.unit if is_dear else np.inf
     for _ in range(refits):
-        if (point := profiler.at(value, points)).failure:
+        if value > farthest or (point := profiler.at(value, points)).failure:
             break
         points.append(point)
         found[value] = root = profiler.root(point) / scale
