@@ -9,7 +9,7 @@ import pandas as pd
 @dataclass(frozen=True)
 class Mixed:
     """A mixed model of the column ``y``. Its estimates are ``fixed`` and ``covariances``, with
-    ``sigma``, ``alpha``, ``shape`` or ``cuts`` where the family has them."""
+    ``sigma``, ``alpha``, ``shape``, ``cuts`` or ``inflation`` where the family has them."""
 
     covariates: list[str]
     slopes: dict[str, list[str]]  # for each grouping column, beside its random intercept
@@ -37,6 +37,8 @@ class Mixed:
         cuts = [name for name in names if name.startswith("cut[")]
         values.update(zip(cuts, np.ravel(estimates.get("cuts", [])), strict=True))
         values.update({k: estimates[k] for k in ("sigma", "alpha", "shape") if k in estimates})
+        zeros = [name for name in names if name.startswith("inflate[")]
+        values.update(zip(zeros, np.ravel(estimates.get("inflation", [])), strict=True))
         for group, own in self.slopes.items():
             labels = [f"{group}:{term}" for term in ["Intercept", *own]]
             cov = np.atleast_2d(estimates["covariances"][group])

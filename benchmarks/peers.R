@@ -69,6 +69,14 @@ peers <- list(
       })
   },
 
+  inflated = function() list(
+    package = "glmmTMB",
+    fit = function() glmmTMB(as.formula(model$formula), frame, nbinom2,
+                             ziformula = reformulate(model$options$inflation)),
+    estimates = function(found) list(
+      fixed = fixef(found)$cond, inflation = fixef(found)$zi, alpha = 1 / sigma(found),
+      covariances = lapply(VarCorr(found)$cond, plain))),
+
   rmirt = function(method) list(
     package = "mirt",
     fit = function() {

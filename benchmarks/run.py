@@ -19,7 +19,7 @@ from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 R_PEERS = {"mmrm", "lme4", "lmerTest", "clmm", "glmmTMB", "rmirt", "lavaan", "jags"}
-R_PEERS |= {"lavaan_groups", "multipleGroup"}
+R_PEERS |= {"inflated", "lavaan_groups", "multipleGroup"}
 THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"
 
 

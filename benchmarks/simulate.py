@@ -48,6 +48,16 @@ def mixed(seed, sizes, sds, *, covariates=2, nesting=(), family="binomial", link
     return data, Mixed(names, groups, family, link)
 
 
+def inflated_counts(seed, clusters=5_000, size=10):
+    """Negative binomial counts with a random intercept, and structural zeros that follow ``z``."""
+    rng, g = np.random.default_rng(seed), np.repeat(np.arange(clusters), size)
+    x, z = rng.normal(size=(2, len(g)))
+    mean = np.exp(1 + 0.4 * x + 0.6 * rng.normal(size=clusters)[g]) * rng.gamma(3, 1 / 3, len(g))
+    y = rng.poisson(mean) * (rng.logistic(size=len(g)) > -1 + 0.5 * z)
+    data = pd.DataFrame({"y": y, "x": x, "z": z, "g": g})
+    return data, Mixed(["x"], {"g": []}, "negbin", options={"inflation": "z"})
+
+
 def responses(rng, eta, family, link):
     match family, link:
         case "binomial", None:

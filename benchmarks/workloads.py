@@ -81,6 +81,7 @@ WORKLOADS = {
     "probit": (_family(20, "binomial", "probit"), "glmm:5"),
     "cloglog": (_family(21, "binomial", "cloglog"), "glmm:5"),
     "negbin": (_family(22, "negbin"), "glmm:3 glmm:1"),
+    "zinb": (partial(simulate.inflated_counts, 1), "inflated"),
     "gamma": (_family(23, "gamma", "log"), "glmm:3 glmm:1"),
     "ordinal": (_family(24, "ordinal", clusters=2_000), "clmm:5 clmm:1"),
     "tiny": (partial(mixed, 25, np.full(20, 6), [1.0]), "glmm:7 lme4:7"),

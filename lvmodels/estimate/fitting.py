@@ -28,6 +28,7 @@ from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.origins import printed_fit
 from lvmodels.estimate.posterior_mode import LogPrior, posterior_mode
 from lvmodels.estimate.refinement import finish_accurately
+from lvmodels.estimate.rehearsal import rehearsed
 from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
 from lvmodels.estimate.stiff import sharpened
 from lvmodels.integrate.choice import Integrators
@@ -109,6 +110,8 @@ class Maximiser:
         search = Search(prepared, options, self._rule, inner, self._rng, self._progress)
         best = search.before_fit()
         values, x, steps = (best.start, best.x, best.steps) if best else (search.first, None, 0)
+        if not best and start is None:
+            values = rehearsed(prepared, values)
         found = self._finish(options, objective_about(prepared, values), x, steps)
         if rival := search.after_fit(found.fit):
             objective = objective_about(prepared, rival.start)

@@ -91,6 +91,8 @@ class Family(Density):
     cumulative: ClassVar[bool] = False
     #: A set's predictors are in the order of their ranks, and ``trials`` counts those ranked.
     ranks: ClassVar[bool] = False
+    #: A fit without latent variables misleads about its parameters, so that starts are rough.
+    rough_start: ClassVar[bool] = False
 
     link: str = field(default="", kw_only=True)
 

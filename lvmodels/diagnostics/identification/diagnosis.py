@@ -166,7 +166,11 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
     undetermined |= (
         search.add_flat_likelihood(at_maximum, uninformed, has_limit) & without_curvature
     )
-    flat = np.hstack([null, search.errors.flat_directions(undetermined)])
+    # A climb towards a share of zero stops while a little curvature is left.
+    flat, limits = information[:, :0], [one for one in search.found if one.cause is Cause.BOUNDARY]
+    if count := sum(int(at_zero[pivot]) for one in limits for pivot in one.pivots):
+        flat = search.errors.flat_directions(at_zero, count)
+    flat = np.hstack([null, flat, search.errors.flat_directions(undetermined)])
     axes, sizes, _ = np.linalg.svd(flat, full_matrices=False)
     diagnosis = Diagnosis(null.shape[1], search.found, _remedy(*printed, search.found, rank))
     return diagnosis, axes[:, sizes > _SAME_DIRECTION], undetermined

@@ -87,8 +87,7 @@ def _collapsed_rows(design: Design, fit: Fit) -> dict[int, int]:
             continue
         if settled[_dispersions(section)].all():
             continue
-        linear = family.link_function(section.y)
-        least = _ROUNDING * np.abs(linear).max()
+        least = _ROUNDING * np.abs(np.nan_to_num(_on_link_scale(section))).max()
         least = max(least, _COLLAPSED * family.predictor_units(section.y)[0] * gaining)
         collapsed = _least_spread(problem, section, matrix) < least
         if count := np.sum(collapsed if section.row is None else collapsed[section.row]):
@@ -232,11 +231,19 @@ class _Search:
         for column, item in zip(table.T, items, strict=True):
             for section in self._items[item]:
                 kept = np.flatnonzero(section.unit[: len(table)] < len(table))
-                column[section.unit[kept]] = section.family.link_function(section.y[kept])
+                column[section.unit[kept]] = _on_link_scale(section)[kept]
         return table
 
     def _names(self, items: list[int]) -> str:
         return listed([self._design.responses[item].label for item in items])
+
+
+@np.errstate(divide="ignore")
+def _on_link_scale(section: Section) -> Floats:
+    """The responses, with NaN for those that are censored or fail a hurdle."""
+    linear = section.family.link_function(section.y)
+    exact = np.isfinite(linear) & (section.family.censoring(section.y, section.given) == 0)
+    return np.where(exact, linear, np.nan)
 
 
 def _candidates(table: Floats) -> list[list[int]]:

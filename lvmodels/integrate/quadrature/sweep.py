@@ -136,7 +136,7 @@ class Sweep:
                     else arrays.combine(slope, u)
                     for slope in batch.slopes(self.matrices[batch.item_set])
                 ]
-                y = arrays.cast(batch.y[:, :, None])
+                y = batch.y[:, :, None]  # a family may need its digits, and then casts it
                 trials = None if batch.trials is None else arrays.cast(batch.trials[:, :, None])
                 found = batch.item_set.family.derivatives(y, trials, eta, order)
                 if found.value.min() < _LOG_OF_ZERO:
