@@ -34,6 +34,7 @@ from lvmodels.estimate.objective import Objective
 from lvmodels.families import Support
 from lvmodels.integrate.refine import following, refine
 from lvmodels.normal_rules import Rule, graded, quasi_random
+from lvmodels.parallel import threads
 
 _MOST_MARGINS = 5_050  # 100 binary items
 _MOST_WORK = 3e11  # multiplications under one rule
@@ -127,7 +128,8 @@ def limited_information(
         return abs(fine.statistic - coarse.statistic) / fine.tolerance
 
     exact = not problem.structure.normal_dimensions.any()
-    found = refine(0, measure, excess, finer=following(range(1 if exact else len(_DRAWS))))
+    with threads():
+        found = refine(0, measure, excess, finer=following(range(1 if exact else len(_DRAWS))))
     assert found is not None
     error = 0.0 if exact else found.excess * found.result.tolerance
     result = found.result._replace(error=error, pairs=tuple(map(_pair_scores, blocks, moments)))

@@ -4,6 +4,7 @@ The margins are the items' features, then the products of the scores of two item
 independent given the latent variables, so all moments are sums over the nodes of one rule.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Section, predictor_slopes
 from lvmodels.normal_rules import Rule
+from lvmodels.parallel import map_blocks
 
 # The margins at so many nodes stay in the processor's cache.
 _NODES = 512
@@ -98,7 +100,7 @@ def margin_moments(
         prior = prior * shares[node_class, :, 0].T
     weight = (prior * sizes[:, None]).ravel()
 
-    found = [item_at(item, rule, own_rule, with_jacobian) for item in items]
+    found = list(map_blocks(lambda item: item_at(item, rule, own_rule, with_jacobian), items))
     chances = [probabilities.reshape(len(probabilities), -1) for probabilities, _, _ in found]
     means = np.concatenate([item.features @ p for item, p in zip(items, chances, strict=True)])
     by_group, covariance = _between_nodes(
@@ -141,15 +143,17 @@ def _between_nodes(
     products = (scores * prior[:, None]) @ scores.swapaxes(1, 2)
     pairs = np.searchsorted(layout.scores, [layout.first, layout.second])
     by_group = np.vstack([np.einsum("fgq,gq->fg", means, prior), products[:, *pairs].T])
-    roots, covariance = np.sqrt(prior * sizes[:, None]), np.zeros((layout.size, layout.size))
+    roots = np.sqrt(prior * sizes[:, None])
     step = max(layout.size, _NODES) // len(sizes) + 1
-    for start in range(0, prior.shape[1], step):
+
+    def squares(start: int) -> Floats:
         spread = layout.margins(means[..., start : start + step])
         spread -= by_group[..., None]
         spread *= roots[:, start : start + step]
         flat = spread.reshape(layout.size, -1)
-        covariance += flat @ flat.T
-    return by_group, covariance
+        return flat @ flat.T
+
+    return by_group, reduce(np.add, map_blocks(squares, range(0, prior.shape[1], step)))
 
 
 def _within_nodes(
