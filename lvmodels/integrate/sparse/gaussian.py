@@ -17,7 +17,7 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem
-from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
+from lvmodels.integrate.integrator import Evaluation, Integrator
 from lvmodels.integrate.linear import FixedInformation, LinearMixed
 from lvmodels.integrate.posterior import Posterior
 from lvmodels.integrate.sparse.pattern import Pattern
@@ -245,9 +245,10 @@ class CrossedGaussian(LinearMixed):
         return (_OVERHEAD + self._pattern.work) * len(self._rows.varying)
 
     def for_steps(self) -> Integrator:
-        """The average information (Gilmour, Thompson and Cullis 1995) needs no second traces."""
-        if self.work <= MODEST_WORK:
-            return self
+        """The average information (Gilmour, Thompson and Cullis 1995) needs no second traces.
+
+        Far from the maximum it also takes better steps than the Hessian does.
+        """
         rough = copy(self)
         rough.approximate_hessian = True
         return rough

@@ -140,6 +140,16 @@ def test_likelihood_scores_and_predictions_match_dense_matrices():
     )
 
 
+def test_standard_errors_never_come_from_the_average_information():
+    model = lv.GLLAMM.from_formula("y ~ x + (1 | a) + (1 | b)", frame())
+    point = model.fit(reml=False).params
+    scores = differences(lambda values: np.asarray(model.score(values)), point.to_numpy())
+    expected = np.sqrt(np.linalg.inv(-scores).diagonal())
+    for options in {}, {"integration": "laplace"}, {"start_params": point}, {"starts": 3}:
+        found = model.fit(reml=False, **options).bse
+        assert found.to_numpy() == pytest.approx(expected, rel=1e-4), options
+
+
 def test_frequencies_stand_for_repeated_rows():
     data, formula = frame(), "y ~ x + (1 | a) + (1 | b)"
     counted = lv.GLLAMM.from_formula(formula, data, freq_weights={None: "count"})
