@@ -286,7 +286,7 @@ class Climbs:
 
         goal = Goal(_NEAR_ENOUGH, np.inf, _IN_SIGHT, joins)
         if rule.exact:
-            ascent.climb(rule, goal, strayed=_lagging(ascent, rival))
+            ascent.climb(rule.for_steps(), goal, strayed=_lagging(ascent, rival))
         else:
             ascent.approach(goal)
         if joined and ascent.status is Status.CONVERGED:

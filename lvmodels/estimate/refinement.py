@@ -43,7 +43,7 @@ def finish_accurately(ascent: Ascent) -> Errors:
     first = ascent.rule
     if first.is_expansion:
         return finish_expansion(ascent)
-    if not is_cheap(first):
+    if not is_cheap(first) or (first.exact and first.for_steps().approximate_hessian):
         _skip_ahead(ascent)
     chosen = None if ascent.rule is first else ascent.rule
     errors, grew = NO_ERRORS, False
