@@ -263,6 +263,19 @@ def test_likelihood_ratios_and_reml_are_refused():
         model.fit(reml=True)
 
 
+def test_gof_keeps_only_the_tests_that_are_no_likelihood_ratios():
+    priors = {"loading[*]": stats.norm(1, 1)}
+    with pytest.raises(ValueError, match="posterior mode"):
+        factor(priors).fit().gof()
+    binary = lv.FactorModel.from_formula(
+        ITEMS, items() > 0, factors=1, family="binomial", priors=priors
+    )
+    test = binary.fit().gof()
+    assert np.isnan(test.pvalue)
+    assert 0.01 < test.m2_pvalue < 1  # the model is true
+    assert "nan" not in str(test.summary()).lower()
+
+
 def test_saving_keeps_priors_as_plain_data():
     res = mixed({"sd[*]": stats.gamma(a=2.5, scale=10), "x": stats.uniform(0, 0.5)}).fit()
     saved = pickle.dumps(res)
