@@ -110,6 +110,9 @@ def families():
     offers["y"] = utility == utility.groupby(offers["set"]).transform("max")
     formula, options = "y ~ x1 + x2 + (0 + x1 | g)", {"family": "choice", "choice_set": "set"}
     timed("choice", lambda: lv.GLLAMM.from_formula(formula, offers, **options).fit(), logit)
+    offers["y"] = utility.groupby(offers["set"]).rank(ascending=False)
+    options["family"] = "ranking"
+    timed("ranking", lambda: lv.GLLAMM.from_formula(formula, offers, **options).fit(), logit)
 
 
 def layouts():

@@ -208,8 +208,9 @@ class GoodnessOfFit(FitTest):
 
     @property
     def pvalue(self) -> float:
-        """The p-value of `g2`; NaN without degrees of freedom. It is unreliable if `sparse`."""
-        return upper_tail(self.g2, self.df)
+        """The p-value of `g2`, unreliable if `sparse`; NaN under priors or with no `df`."""
+        has_priors = self._observations.problem.structure.priors is not None
+        return np.nan if has_priors else upper_tail(self.g2, self.df)
 
     @property
     def pearson_pvalue(self) -> float:

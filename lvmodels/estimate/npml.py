@@ -67,12 +67,12 @@ def fit_npml(
             best = search.prune(larger)
         # The other parameters can make a local maximum that no single new point leaves.
         again = search.fit(best.size, starts=starts if best.size > 1 else 1)
-        if again.fit.loglike < best.fit.loglike + search.least_gain:
+        if again.fit.criterion < best.fit.criterion + search.least_gain:
             break
         best = search.prune(again)
     fit = best.fit
     if again.fit.start_loglikes:
-        fit = replace(fit, start_loglikes=(fit.loglike, *again.fit.start_loglikes))
+        fit = replace(fit, start_loglikes=(fit.criterion, *again.fit.start_loglikes))
     if larger:
         message = f"more than max_points={most_points} mass points would raise the likelihood"
         fit = replace(fit, status=Status.OUT_OF_POINTS, message=message)
@@ -131,7 +131,7 @@ class _PointSearch:
                 )
             start = max(starts, key=lambda values: likelihood.at(values, 0).loglike)
             larger = self.fit(size, start)
-            if larger.fit.loglike > solution.fit.loglike + 2 * self.least_gain:
+            if larger.fit.criterion > solution.fit.criterion + 2 * self.least_gain:
                 return larger
         return None
 
@@ -157,7 +157,7 @@ class _PointSearch:
         ):
             return solution
         smaller = self.fit(solution.size - 1, start)
-        needed = smaller.fit.loglike < solution.fit.loglike - self.least_gain
+        needed = smaller.fit.criterion < solution.fit.criterion - self.least_gain
         return solution if needed else self.prune(smaller)
 
     def _promising_places(self, solution: _Candidate) -> Iterator[Floats]:
