@@ -19,6 +19,7 @@ NEGLIGIBLE = 2e-4
 ROUGH = Goal(0.5, 0.07)
 # A rule that has not been checked is trusted until the steepness reaches this, or grows by this.
 _STEEP, _STEEPER = 4.0, 1.5
+_STEPS_BEFORE_BFGS = 3
 # The barrier's weights in turn. The last costs far less than any digit that is printed.
 _BARRIERS = (0.3, 0.03, 3e-3, 3e-4, 3e-5)
 #: In place of `NEGLIGIBLE`, where the value is smooth to rounding.
@@ -96,7 +97,11 @@ class Ascent:
         def strayed(x: Floats) -> bool:
             return self.objective.steepness(x) > limit
 
-        self.climb(self.rule.for_steps(), goal, steps, patience=patience, strayed=strayed)
+        rough, order = self.rule.for_steps(), 2
+        if self.rule.is_expansion:  # its Hessian serves only at first, and BFGS then does better
+            self.climb(rough, ROUGH, _STEPS_BEFORE_BFGS, patience=patience, strayed=strayed)
+            order = 1
+        self.climb(rough, goal, steps, order=order, patience=patience, strayed=strayed)
 
     def climb(
         self,

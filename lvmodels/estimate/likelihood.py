@@ -45,7 +45,8 @@ class Likelihood:
         )
         rule = self._accurate_rule(objective, x) if self._refines else self._rule
         if order == 2:
-            point = objective.exact_at(rule.held_at(objective.coefficients(rule, x)), x, by_cluster)
+            smooth = rule.smooth_at(objective.coefficients(rule, x))
+            point = objective.exact_at(smooth, x, by_cluster)
         else:
             point = objective.at(rule, x, order, by_cluster and (order > 0 or rule.exact))
 
