@@ -10,11 +10,15 @@ node. The variance is the costly part.
 A cluster's score is a smooth function of its factor. Written in the polynomials that are
 orthonormal under that cluster's posterior, its variance is the sum of the outer products of the
 coefficients of degree 1 and up, and these fall off quickly.
+
+They fall off slowly for a mixture such as guessing, whose flattest directions also need the most
+digits. But the score at a node is linear in the counts, ``S c``. So ``E s s'`` is exactly the sum
+over nodes of ``S C S'``, where ``C`` holds the expected counts of *pairs* of cells there.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +40,9 @@ _FEW_ENTRIES = 50_000
 _MOSTLY_COMPLETE = 0.3
 # Dropping the clusters that need no higher degree pays once the rest are this share of them.
 _WORTH_DROPPING = 0.7
+# Pairs of cells are counted if that costs less than so many degrees would, if a pass has at most so
+# many totals of them, and for as many clusters at a time as suit the cache.
+_USUAL_DEGREES, _MOST_PAIRS, _CLUSTERS_AT_ONCE = 10, 5_000_000, 256
 
 Totals = dict[tuple[str, int], Floats]
 
@@ -51,6 +58,8 @@ class GridPrecision(NamedTuple):
 STRICT = GridPrecision(np.float64, 1e-7, 12)
 #: Keeps standard errors to about 0.1%
 QUICK = GridPrecision(np.float32, 1e-3, 3)
+#: The same for densities that are not log-concave
+CAREFUL = GridPrecision(np.float32, 2e-5, 6)
 #: Serves only for Newton's steps
 ROUGH = GridPrecision(np.float32, 1e-1, 2, single_likelihood=True)
 
@@ -115,15 +124,24 @@ class GridPass:
                 [*map(CellTable.cluster_scores, self.tables, full, marginals), means]
             )
         if self.order == 2:
+            paired = [self._by_pairs(table) for table in self.tables]
             sums.totals["variance", 0] = _score_variance(
-                self.tables, counts, posterior, marginals, weights, self.precision
+                self.tables, counts, posterior, marginals, weights, self.precision, paired
             )
+            for factor in np.flatnonzero(paired).tolist():
+                sums.totals["pairs", factor] = _pairs(compact[factor], marginals[factor] * weights)
         if self.order == 2 and tilted:
             sums.totals["products", 0] = (means * weights) @ means.T
             for factor, (count, marginal) in enumerate(zip(compact, marginals, strict=True)):
                 centred = np.array([each[factor] for each in tilted]) - means[:, None] * marginal
                 sums.totals["tilted cells", factor] = count @ (centred * weights).swapaxes(1, 2)
         return sums
+
+    def _by_pairs(self, table: CellTable) -> bool:
+        rows, nodes = table.compact_value.shape
+        one_degree = len(table.coefficients) ** 2 / 2 + sum(own.size for own in table.scores)
+        most = min(_USUAL_DEGREES * one_degree, _MOST_PAIRS)
+        return self.precision is CAREFUL and rows**2 / 2 * nodes < most
 
     def score(self, totals: Totals) -> Floats:
         parts = [table.total_score(totals["cells", f]) for f, table in enumerate(self.tables)]
@@ -139,6 +157,8 @@ class GridPass:
         for factor, table in enumerate(self.tables):
             own = slice(start, start + len(table.coefficients))
             hessian[own, own] += table.total_hessian(totals["cells", factor])
+            if ("pairs", factor) in totals:
+                hessian[own, own] += _score_products(table, totals["pairs", factor])
             for row, mass in enumerate(totals.get(("tilted cells", factor), ()), size):
                 hessian[row, own] = hessian[own, row] = table.total_score(mass)
             start = own.stop
@@ -164,24 +184,62 @@ def _score_variance(
     marginals: list[Floats],
     weights: Floats,
     precision: GridPrecision,
+    paired: list[bool],
 ) -> Floats:
-    """The weighted sum of the clusters' variances, by the factors' coefficients in turn."""
-    if len(tables) == 1:
+    """The weighted sum of the clusters' variances, by the factors' coefficients in turn.
+
+    A factor that is ``paired`` still lacks its `_score_products`.
+    """
+    if len(tables) == 1 and not paired[0]:
         return _one_factor(tables[0], counts[0], marginals[0], weights, precision)
     edges = np.cumsum([0] + [len(table.coefficients) for table in tables])
     own = [slice(start, stop) for start, stop in pairwise(edges)]
     variance = np.zeros((edges[-1], edges[-1]))
     leading = []
-    for table, count, marginal, place in zip(tables, counts, marginals, own, strict=True):
-        terms = list(_expand(table, count.full, marginal, weights, precision))
-        variance[place, place] = sum(term.scores @ term.scores.T for term in terms)
-        leading.append(_side_by_side(terms[: precision.shared_degree]))
+    for table, count, marginal, place, by_pairs in zip(
+        tables, counts, marginals, own, paired, strict=True
+    ):
+        shared = precision.shared_degree * (len(tables) > 1)
+        expansion = _expand(table, count.full, marginal, weights, precision)
+        terms = list(islice(expansion, shared if by_pairs else None))
+        if by_pairs:
+            scaled = (marginal * np.sqrt(weights)).astype(precision.dtype)
+            means = table.cluster_scores(count.full.astype(precision.dtype), scaled)
+            variance[place, place] = -(means @ means.T)
+        else:
+            variance[place, place] = sum(term.scores @ term.scores.T for term in terms)
+        if shared:
+            leading.append(_side_by_side(terms[:shared]))
     for (a, first), (b, second) in combinations(enumerate(leading), 2):
         moments = posterior.pair_moments(a, b, first.polynomial, second.polynomial)
         partner = np.einsum("jkn,kpn->jpn", moments.astype(precision.dtype), second.scores)
         variance[own[a], own[b]] = (first.scores @ partner.swapaxes(1, 2)).sum(axis=0)
         variance[own[b], own[a]] = variance[own[a], own[b]].T
     return variance
+
+
+def _pairs(compact: Floats, mass: Floats) -> Floats:
+    """(pairs of rows, nodes): the upper triangle of ``C``, from each node's weighted posterior."""
+    first, second = np.triu_indices(len(compact))
+    compact, mass = compact.astype(np.float32), mass.astype(np.float32)
+    mass *= mass > _NEGLIGIBLE * mass.max(axis=0)  # subnormal numbers are slow
+    total = np.zeros((len(first), len(mass)), dtype=np.float32)
+    for start in range(0, compact.shape[1], _CLUSTERS_AT_ONCE):
+        some = slice(start, start + _CLUSTERS_AT_ONCE)
+        products = compact[first, some]
+        products *= compact[second, some]
+        total += products @ mass[:, some].T
+    return total
+
+
+def _score_products(table: CellTable, pairs: Floats) -> Floats:
+    """The sum over nodes of ``S C S'``."""
+    rows, nodes = table.compact_value.shape
+    counts, upper = np.empty((nodes, rows, rows)), np.triu_indices(rows)
+    counts[:, *upper] = counts[:, *upper[::-1]] = pairs.T
+    scores = table.node_scores(table.factor.expansion @ np.eye(rows))
+    halves = (scores.swapaxes(0, 1) @ counts).swapaxes(0, 1)
+    return halves.reshape(len(scores), -1) @ scores.reshape(len(scores), -1).T
 
 
 def _one_factor(

@@ -25,6 +25,7 @@ from lvmodels.integrate.grid.cells import (
     gather_factor,
 )
 from lvmodels.integrate.grid.derivatives import (
+    CAREFUL,
     QUICK,
     ROUGH,
     STRICT,
@@ -90,6 +91,7 @@ class GridData:
         self, problem: Problem, factors: tuple[FactorCells, ...], shape: GridShape
     ) -> None:
         self.factors, self.shape = factors, shape
+        self.log_concave = all(section.family.log_concave for section in problem.sections)
         self.clusters = ClusterCounts(
             [factor.counts for factor in factors], unit_weights(problem, 0)
         )
@@ -172,8 +174,13 @@ class SharedGrid(Integrator):
         return replace(self, data=data, approximate_hessian=False)
 
     def rough(self) -> "SharedGrid":
-        """The same nodes, in single precision where that helps, with a sample's Hessian."""
-        return self if is_cheap(self) else replace(self, approximate_hessian=True)
+        """The same nodes, in single precision where that helps, with a sample's Hessian.
+
+        A mixture has directions so flat that a sample's noise would make them curve upward.
+        """
+        if is_cheap(self) or not self.data.log_concave:
+            return self
+        return replace(self, approximate_hessian=True)
 
     def finer(self) -> Integrator | None:
         """A finer grid, or the fallback if this is the finest."""
@@ -263,6 +270,8 @@ class SharedGrid(Integrator):
     def precision(self) -> GridPrecision:
         if self.work <= FREE_WORK:
             return STRICT
+        if not self.data.log_concave:
+            return CAREFUL
         return ROUGH if self.approximate_hessian else QUICK
 
     @cached_property
