@@ -7,7 +7,7 @@ An entry is its parameter's printed value unless a `Transform` says otherwise.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.differentiation import Jet, semidefinite_cholesky
 from lvmodels.core.residual import log_rate
 from lvmodels.core.structure import Mixture, Structure, arrow_table
+from lvmodels.families.probability import predictor_at, probability_at
 
 ONE, ZERO = -2, -1  # where the constants are
 # Stands in for an SD of zero where a direction or a ratio must survive it.
 TINY = 1e-100
-# Added to a printed probability, so that its root has derivatives at zero that keep four digits.
+# Added to a printed probability, so that its predictor's derivatives at zero keep four digits.
 LEAST_PROBABILITY = 1e-12
 # With a narrower gap between cuts, rounding would swamp the derivatives.
 _LEAST_GAP = 1e-8
@@ -27,11 +28,6 @@ _LEAST_GAP = 1e-8
 _OPENED_GAP = 1e-3
 # About the gap at which its hyperbola turns from a parabola into a line.
 _BEND = 0.25
-
-
-def root_odds(probabilities: Any) -> Any:
-    """Of an array or a `Jet`. A probability of 0 is then an ordinary stationary point."""
-    return probabilities**0.5 * (probabilities * -1.0 + 1) ** -0.5
 
 
 class Centring(NamedTuple):
@@ -97,7 +93,7 @@ class Transform:
     centrings: tuple[Centring, ...] = ()
     ordered_cuts: OrderedCuts | None = None
     rate: Ints | None = None  # a correlation in continuous time: held as its `log_rate`
-    odds: Ints | None = None  # probabilities: held as their `root_odds`, of either sign
+    odds: Ints | None = None  # probabilities: held as their predictor, of either sign
 
     @cached_property
     def sds(self) -> Ints:
@@ -142,8 +138,7 @@ class Transform:
         if self.rate is not None:
             printed = printed.replace(self.rate, (working[self.rate].exp() * -1.0).exp())
         if self.odds is not None:
-            odds = working[self.odds] * working[self.odds]
-            printed = printed.replace(self.odds, odds * (odds + 1) ** -1)
+            printed = printed.replace(self.odds, probability_at(working[self.odds]))
         for centring in self.centrings:
             printed = printed.replace(centring.locations, centring.apply(working))
         if self.ordered_cuts:
@@ -163,7 +158,7 @@ class Transform:
         if self.rate is not None:
             working[self.rate] = log_rate(printed[self.rate])
         if self.odds is not None:
-            working[self.odds] = root_odds(printed[self.odds])
+            working[self.odds] = predictor_at(printed[self.odds])
         for centring in self.centrings:
             locations, direction = printed[centring.locations], centring.direction
             shift = locations[centring.pivot] / direction[centring.pivot]

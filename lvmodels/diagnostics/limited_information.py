@@ -99,7 +99,8 @@ def limited_information(
             "several rows that no categorical covariate tells apart. If a column does, pass it as "
             "item=."
         )
-    blocks, pooled = margin_blocks(observations, values)
+    truncated = problem.structure.truncated  # which makes margins depend on the other items
+    blocks, pooled = margin_blocks(observations, values, pool=truncated)
     moments: list[MarginMoments] = []  # under the latest rule
 
     def measure(grade: int) -> LimitedInformation | None:
@@ -114,7 +115,10 @@ def limited_information(
             )
         own_rule = graded(1, _POINTS[2][grade])
         settled = grade > 1 and len(rules[0].log_weight) > _JACOBIAN_NODES
-        finer = [_moments(*pair, own_rule, not settled) for pair in zip(blocks, rules, strict=True)]
+        finer = [
+            _moments(*pair, own_rule, not settled, truncated)
+            for pair in zip(blocks, rules, strict=True)
+        ]
         if settled:
             finer = [
                 new._replace(jacobian=old.jacobian) for new, old in zip(finer, moments, strict=True)
@@ -144,9 +148,11 @@ def limited_information(
     return result._replace(scaling=float(of_totals.sum() - of_means.sum()) / result.df)
 
 
-def margin_blocks(observations: Observations, values: Floats) -> tuple[list[MarginSubjects], bool]:
+def margin_blocks(
+    observations: Observations, values: Floats, pool: bool = False
+) -> tuple[list[MarginSubjects], bool]:
     """Sets of subjects that share no margin, and whether covariates are pooled."""
-    blocks, pooled = _blocks(observations, _coefficients(observations.problem, values))
+    blocks, pooled = _blocks(observations, _coefficients(observations.problem, values), pool)
     classes = _classes(observations.problem)
     return [block._replace(items=_with_own(block.items, classes)) for block in blocks], pooled
 
@@ -251,7 +257,7 @@ def _split(column: _ItemColumn, keys: Ints) -> list[_ItemColumn]:
 
 
 def _blocks(
-    observations: Observations, coefficients: list[SectionCoefficients]
+    observations: Observations, coefficients: list[SectionCoefficients], pool: bool
 ) -> tuple[list[MarginSubjects], bool]:
     problem = observations.problem
     top, weight = problem.clusters, unit_weights(problem, 0)
@@ -267,6 +273,8 @@ def _blocks(
     membership = next((_column(one) for one in coefficients if is_membership(one.section)), None)
     mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
     keys = [scramble(column.kinds) + mixing[column.subjects] for column in columns]
+    if pool:
+        return [_pooled(columns, membership, weight)], any(np.ptp(key) for key in keys)
     for column, key in zip(columns, keys, strict=True):
         if (key != key[0]).any():
             counts = np.bincount(np.unique(key, return_inverse=True)[1], weight[column.subjects])
@@ -414,7 +422,7 @@ def _slices(count: int, each: int) -> Iterator[slice]:
 
 
 def _moments(
-    block: MarginSubjects, rule: Rule, own_rule: Rule, with_jacobian: bool
+    block: MarginSubjects, rule: Rule, own_rule: Rule, with_jacobian: bool, truncated: bool
 ) -> MarginMoments:
     def of(item: MarginItem, some: slice) -> MarginItem:
         trials = None if item.trials is None else item.trials[some]
@@ -429,7 +437,7 @@ def _moments(
         items = [of(item, some) for item in block.items]
         membership = block.membership and of(block.membership, some)
         *part, by_group = margin_moments(
-            items, membership, block.sizes[some], rule, own_rule, with_jacobian
+            items, membership, block.sizes[some], rule, own_rule, with_jacobian, truncated
         )
         total = list(map(np.add, total, part)) if total else part
         means.append(by_group)

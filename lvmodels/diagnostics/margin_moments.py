@@ -85,10 +85,14 @@ def margin_moments(
     rule: Rule,
     own_rule: Rule,
     with_jacobian: bool = True,
+    truncated: bool = False,
 ) -> MarginMoments:
     """The moments in groups of these sizes. ``rule`` has every dimension, with classes last.
 
     Without ``with_jacobian``, which is half of the work, the Jacobian is left at zero.
+
+    A row of zeros adds nothing to a margin. So ``truncated`` groups have the totals of the larger
+    groups that they were seen among, but not the variance of how many were seen.
     """
     layout, groups = MarginLayout(items), len(sizes)
     prior = np.tile(np.exp(rule.log_weight), (groups, 1))
@@ -98,9 +102,14 @@ def margin_moments(
         shares, share_slopes, share_jacobian = item_at(membership, centre, own_rule)
         prior_slopes = share_slopes[node_class, :, :, 0].transpose(1, 2, 0) * prior
         prior = prior * shares[node_class, :, 0].T
-    weight = (prior * sizes[:, None]).ravel()
-
     found = list(map_blocks(lambda item: item_at(item, rule, own_rule, with_jacobian), items))
+    if truncated:
+        none, none_slopes = _only_zeros(items, found, prior)
+        if membership is not None:
+            none_slopes += np.einsum("cgq,gq->gc", prior_slopes, none) @ share_jacobian
+        seen = 1 - np.sum(prior * none, axis=1)
+        sizes = sizes / seen
+    weight = (prior * sizes[:, None]).ravel()
     chances = [probabilities.reshape(len(probabilities), -1) for probabilities, _, _ in found]
     means = np.concatenate([item.features @ p for item, p in zip(items, chances, strict=True)])
     by_group, covariance = _between_nodes(
@@ -132,7 +141,24 @@ def margin_moments(
     first, second = np.nonzero(layout.item_of[one][:, None] < layout.item_of[one])
     places = layout.product[one[first], one[second]], layout.product[other[first], other[second]]
     covariance[places] += ((stacked * weight) @ stacked.T)[first, second]
-    return MarginMoments(by_group @ sizes, covariance, jacobian, by_group)
+    if not truncated:
+        return MarginMoments(by_group @ sizes, covariance, jacobian, by_group)
+    totals, means = by_group * sizes, by_group / seen
+    covariance -= totals * (1 - seen) @ means.T
+    return MarginMoments(totals.sum(1), covariance, jacobian + totals / seen @ none_slopes, means)
+
+
+def _only_zeros(
+    items: list[MarginItem], found: list[tuple[Floats, Floats, Floats]], prior: Floats
+) -> tuple[Floats, Floats]:
+    """Its (groups, nodes) chance, and the (groups, parameters) slopes of the mean by the items."""
+    pairs = zip(items, found, strict=True)
+    zeros = np.array([own[0][0] + (item.rows < 0)[:, None] for item, own in pairs])
+    slopes = [
+        np.einsum("cgq,gq->gc", own[0], prior * np.delete(zeros, number, 0).prod(0)) @ jacobian
+        for number, (_, own, jacobian) in enumerate(found)
+    ]
+    return zeros.prod(axis=0), np.sum(slopes, axis=0)
 
 
 def _between_nodes(

@@ -9,6 +9,7 @@ from lvmodels.arrays import Floats
 from lvmodels.factor.items import Item, ItemModel, Items, items_of
 from lvmodels.factor.loadings import item_model, wald_of
 from lvmodels.families import Role, Support
+from lvmodels.families.probability import probability_at
 from lvmodels.inference.estimate import Estimate
 from lvmodels.normal_rules import gauss_hermite
 from lvmodels.predict.weighted_likelihood import fisher_information
@@ -76,7 +77,7 @@ def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
                     column[:, row] = (threshold - location) / steepness[:, row]
             for place in item.family.places(Role.PROBABILITY):
                 column = columns.setdefault("guessing", np.full_like(steepness, np.nan))
-                column[:, row] = eta[place] ** 2 / (1 + eta[place] ** 2)
+                column[:, row] = probability_at(eta[place])
             if item.family.scale is not None:
                 for name in names:
                     columns[name][:, row] *= np.exp(-eta[item.family.scale])

@@ -12,6 +12,7 @@ from lvmodels.families.base import Family
 from lvmodels.families.binomial import Binomial, binomial_residuals, log_choices
 from lvmodels.families.calculus import Derivatives, Table, aligned, as_derivatives, compose, wanted
 from lvmodels.families.declarations import LinearPredictor, Role
+from lvmodels.families.probability import odds_at, odds_slopes, predictor_at
 from lvmodels.families.readouts import Readout
 from lvmodels.families.wrapper import Wrapper, table_of
 
@@ -27,8 +28,8 @@ _USUAL_GUESS, _MOST_SHARE = 0.15, 0.5
 class Guessing(Wrapper):
     """Each trial succeeds with probability ``g + (1 - g) F``, where ``F`` is that of ``inner``.
 
-    The last predictor is ``r``, the root of the odds of ``g``. So a success has the probability
-    ``(F + r**2) / (1 + r**2)``, and a failure ``(1 - F) / (1 + r**2)``.
+    The last predictor gives the odds of ``g``. So a success has the probability
+    ``(F + odds) / (1 + odds)``, and a failure ``(1 - F) / (1 + odds)``.
     """
 
     argument, adjective = "guessing", "guessing"
@@ -87,9 +88,9 @@ class Guessing(Wrapper):
     def _one_trial(
         self, y: Floats, eta: Sequence[Floats], order: int, wrt: Sequence[int] | None
     ) -> Table:
-        """The table of ``log(exp(l) + y r**2) - log(1 + r**2)``, where ``l`` is ``inner``'s."""
-        inner, last, root = table_of(self.inner, y, None, eta, order, wrt), len(eta) - 1, eta[-1]
-        odds = root * root + y.dtype.type(_LEAST_ODDS)
+        """The table of ``log(exp(l) + y odds) - log(1 + odds)``, where ``l`` is ``inner``'s."""
+        inner, last = table_of(self.inner, y, None, eta, order, wrt), len(eta) - 1
+        odds = odds_at(eta[-1]) + y.dtype.type(_LEAST_ODDS)
         known = np.exp(np.where(y, inner[()], 0))
         total = known + y * odds
         series = [np.where(y, np.log(total), inner[()]) - np.log1p(odds)]
@@ -109,23 +110,26 @@ class Guessing(Wrapper):
         if last not in wanted(wrt, len(eta)):
             return table
 
-        rise, plain = lucky * (2 * root), 1 / (1 + odds)
-        fall = 2 * root * plain
+        (first, second, third), plain = odds_slopes(eta[-1]), 1 / (1 + odds)
+        rise, fall = lucky * first, plain * first
         table[last,] = rise - fall
         if order > 1:
             for key, term in list(table.items()):
                 if len(key) == 1 and key[0] < last:
                     table[(*key, last)] = -term * rise
-            bend = 2 * lucky - rise * rise
-            table[last, last] = bend - (2 * plain - fall * fall)
+            bend = lucky * second - rise * rise
+            table[last, last] = bend - (plain * second - fall * fall)
         if order > 2:
             for key in [key for key in table if len(key) == 2 and key[1] < last]:
                 both = table[key[:1]] * table[key[1:]]
                 table[(*key, last)] = rise * (both - table[key])
             for place in variables:
                 table[place, last, last] = table[place,] * (rise * rise - bend)
-            twist = rise * (2 * rise * rise - 6 * lucky)
-            table[last, last, last] = twist - fall * (2 * fall * fall - 6 * plain)
+            up, down = (
+                share * (third - 3 * second * slope) + 2 * slope**3
+                for share, slope in ((lucky, rise), (plain, fall))
+            )
+            table[last, last, last] = up - down
         return table
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
@@ -134,15 +138,15 @@ class Guessing(Wrapper):
         mean = float(link.inverse(location))
         guess = min(_USUAL_GUESS, _MOST_SHARE * mean) if self.known is None else self.known
         known = max(mean - guess, (1 - _MOST_SHARE) ** 3 * mean) / (1 - guess)
-        return np.array([link(np.array(known)), *others, np.sqrt(guess / (1 - guess))])
+        return np.array([link(np.array(known)), *others, predictor_at(guess)])
 
     def _chances(self, eta: Sequence[Floats]) -> tuple[Floats, Floats]:
         """Of success and of failure in one trial, each with all its digits."""
         failure, success = self.inner.probabilities(self.of_inner(np.broadcast_arrays(*eta)))
-        odds = np.square(eta[-1])
+        odds = odds_at(eta[-1])
         return (success + odds) / (1 + odds), failure / (1 + odds)
 
-    def _as_inner(self, eta: Sequence[Floats]) -> list[Floats]:
+    def _as_plain(self, eta: Sequence[Floats]) -> list[Floats]:
         """The predictor at which `_PLAIN` has the same distribution."""
         success, failure = self._chances(eta)
         with np.errstate(divide="ignore"):
@@ -152,9 +156,9 @@ class Guessing(Wrapper):
         return self._chances(eta)[0] * (1 if trials is None else trials)
 
     def mean_slopes(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
-        *own, root = np.broadcast_arrays(*eta)
-        by_root = 2 * root * self._chances(eta)[1] * (1 if trials is None else trials)
-        return np.stack([*self.inner.mean_slopes(own, trials), by_root]) / (1 + root * root)
+        *own, guess = np.broadcast_arrays(*eta)
+        by_guess = odds_slopes(guess)[0] * self._chances(eta)[1] * (1 if trials is None else trials)
+        return np.stack([*self.inner.mean_slopes(own, trials), by_guess]) / (1 + odds_at(guess))
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return np.multiply(*self._chances(eta)) * (1 if trials is None else trials)
@@ -162,10 +166,10 @@ class Guessing(Wrapper):
     def draw(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
-        return _PLAIN.draw(self._as_inner(eta), trials, rng)
+        return _PLAIN.draw(self._as_plain(eta), trials, rng)
 
     def cdf(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
-        return _PLAIN.cdf(y, trials, self._as_inner(eta))
+        return _PLAIN.cdf(y, trials, self._as_plain(eta))
 
     def saturated(self, y: Floats, trials: Floats | None, eta: Sequence[Floats]) -> Floats:
         return self.inner.saturated(y, trials, self.of_inner(eta))
@@ -211,18 +215,19 @@ class _Guessed(Readout):
         return self.inner.outputs
 
     def at(self, eta: Sequence[Floats]) -> Floats:
-        return self._with_guesses(self.inner.at(eta[:-1]), eta[-1])
+        return self._with_guesses(self.inner.at(eta[:-1]), odds_at(eta[-1]))
 
     def averaged(self, eta: Floats, derivatives: bool) -> tuple[Floats, Floats | None]:
-        (value, slopes), root = self.inner.averaged(eta[:-1], derivatives), eta[-1, 0]
-        value = self._with_guesses(value, root)
+        (value, slopes), odds = self.inner.averaged(eta[:-1], derivatives), odds_at(eta[-1, 0])
+        value = self._with_guesses(value, odds)
         if slopes is None:
             return value, None
-        by_root = np.zeros_like(slopes[:, :1])
-        by_root[:, 0, 0] = -2 * root * value
-        by_root[-1, 0, 0] += 2 * root
-        return value, np.concatenate([slopes, by_root], axis=1) / (1 + root * root)
+        by_odds = np.zeros_like(slopes[:, :1])
+        by_odds[:, 0, 0] = -value
+        by_odds[-1, 0, 0] += 1
+        by_guess = by_odds * odds_slopes(eta[-1, 0])[0]
+        return value, np.concatenate([slopes, by_guess], axis=1) / (1 + odds)
 
-    def _with_guesses(self, value: Floats, root: Floats) -> Floats:
-        value[-1] += root * root
-        return value / (1 + root * root)
+    def _with_guesses(self, value: Floats, odds: Floats) -> Floats:
+        value[-1] += odds
+        return value / (1 + odds)

@@ -18,7 +18,7 @@ from scipy import sparse
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Section
 from lvmodels.core.structure import Arrow, Kind, Structure, arrow_table
-from lvmodels.core.transforms import root_odds
+from lvmodels.families.probability import predictor_at
 
 # Added to a divisor or under a logarithm, so that a variance of zero gives zero and not NaN.
 NEAR_ZERO = 1e-200
@@ -224,12 +224,12 @@ class AveragePredictors:
 
 
 def multipliers(structure: Structure, values: Floats) -> Floats:
-    """What each parameter puts into a term: itself, a logarithm or `root_odds`; and last, 1."""
+    """What each parameter puts into a term: itself, a logarithm or `predictor_at`; and last, 1."""
     found = np.concatenate([values, np.ones((*values.shape[:-1], 1))], axis=-1)
     logs = np.flatnonzero(structure.of_kind(Kind.DISPERSION))
     found[..., logs] = np.log(values[..., logs] + NEAR_ZERO)
     odds = np.flatnonzero(structure.of_kind(Kind.PROBABILITY))
-    found[..., odds] = root_odds(values[..., odds] + NEAR_ZERO) * (values[..., odds].real > 0)
+    found[..., odds] = predictor_at(values[..., odds] + NEAR_ZERO) * (values[..., odds].real > 0)
     return found
 
 

@@ -90,6 +90,7 @@ class SumOverGroups(Integrator):
             summed("score", places, size),
             blocks("hessian", places, size),
             blocks("cluster_scores", clusters, count),
+            sum(one.remainder for one in found),
         )
 
     def finer(self) -> Integrator | None:

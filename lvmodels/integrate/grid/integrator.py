@@ -187,7 +187,8 @@ class SharedGrid(Integrator):
         return self.finer_grid() or self.fallback()
 
     def fallback(self, excess: float = np.inf) -> Integrator | None:
-        hopeless = excess == np.inf or (is_cheap(self) and excess > _HOPELESS_EXCESS)
+        followed = self.data.log_concave and is_cheap(self)  # adaptive nodes suit no mixture
+        hopeless = excess == np.inf or (followed and excess > _HOPELESS_EXCESS)
         return self.general() if hopeless and self.general else None
 
     def finer_grid(self) -> "SharedGrid | None":

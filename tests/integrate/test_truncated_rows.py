@@ -1,0 +1,189 @@
+"""Wide rows that could not have only zeros, against a likelihood written out on a grid."""
+
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from margin_checks import m2_by_definition
+from numpy.testing import assert_allclose
+from scipy import stats
+from scipy.special import expit, gamma, softmax
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
+
+import lvmodels as lv
+
+ITEMS = ["a", "b", "c", "d"]
+Z = np.linspace(-6, 6, 49)
+PRIOR = softmax(-Z * Z / 2)
+
+
+def histories(size=250, gaps=0.0, counts=False):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(size, 1))
+    eta = np.linspace(-1.5, -0.5, 4) + 0.4 * x + rng.normal(size=(size, 1))
+    y = rng.poisson(np.exp(eta)) if counts else rng.binomial(1, expit(eta))
+    data = pd.DataFrame(1.0 * y, columns=ITEMS).mask(rng.random(y.shape) < gaps)
+    data = data.assign(x=x, w=rng.integers(1, 4, size))
+    return data[data[ITEMS].sum(axis=1) > 0].reset_index(drop=True)
+
+
+def rasch(data, formula="~ 1", **options):
+    options = {"family": "binomial", "truncated": True} | options
+    return lv.FactorModel.from_formula(
+        formula, data, items=ITEMS, factors={"F": " + ".join(ITEMS)},
+        constraints=[f"loading[F,{item}] = 1" for item in ITEMS], **options,
+    )  # fmt: skip
+
+
+def chances(p, data, counts=False):
+    """Each row's likelihood if nothing were truncated, and that of only zeros."""
+    own, zeros = np.ones((2, len(data), len(Z)))
+    for item in ITEMS:
+        y, x = data[[item]].to_numpy(), data[["x"]].to_numpy()
+        eta = p[f"{item}:Intercept"] + p.get(f"{item}:x", 0) * x + p["sd[F]"] * Z
+        zero = np.exp(-np.exp(eta)) if counts else expit(-eta)
+        own *= np.nan_to_num(zero * np.exp(y * eta) / gamma(y + 1), nan=1)
+        zeros *= np.where(np.isnan(y), 1, zero)
+    return own @ PRIOR, zeros @ PRIOR
+
+
+@pytest.mark.parametrize(
+    ("formula", "gaps", "family", "rule"),
+    [
+        ("~ 1", 0, "binomial", "shared grid"),
+        ("~ 1", 0.15, "poisson", ""),
+        ("~ x", 0.15, "binomial", "adaptive"),
+    ],
+)
+def test_the_likelihood_its_derivatives_and_the_population(formula, gaps, family, rule):
+    counts = family == "poisson"
+    data = histories(gaps=gaps, counts=counts)
+    res = rasch(data, formula, family=family, freq_weights="w").fit()
+    assert rule in res.integration.rule
+    w, p = data["w"].to_numpy(), res.params
+
+    def at(values):
+        return chances(dict(zip(p.index, values, strict=True)), data, counts)
+
+    def each(values):
+        own, zeros = at(values)
+        return np.log(own / (1 - zeros))
+
+    scores = approx_fprime(p.to_numpy(), each, centered=True)
+    cov = np.linalg.inv(-approx_hess(p.to_numpy(), lambda values: w @ each(values)))
+    assert res.llf == pytest.approx(w @ each(p), abs=1e-3)
+    assert_allclose(w @ scores, 0, atol=0.01)
+    assert_allclose(res.bse, np.sqrt(np.diag(cov)), rtol=0.003)
+    sandwich = cov @ (scores.T * w) @ scores @ cov * w.sum() / (w.sum() - 1)
+    assert_allclose(res.model.fit(cov_type="robust").bse, np.sqrt(np.diag(sandwich)), rtol=0.003)
+
+    seen, size = 1 - at(p)[1], res.population_size().iloc[0]
+    slope = approx_fprime(p.to_numpy(), lambda values: w @ (1 / (1 - at(values)[1])))
+    total, variance = w @ (1 / seen), slope @ cov @ slope + w @ ((1 - seen) / seen**2)
+    missed = total - w.sum()
+    spread = np.exp(1.959964 * np.sqrt(np.log1p(variance / missed**2)))
+    expected = [total, np.sqrt(variance), w.sum() + missed / spread, w.sum() + missed * spread]
+    assert_allclose(size, expected, rtol=0.002)
+
+
+def test_classes_and_unique_factors_divide_by_their_own_chance_of_being_seen():
+    data, options = histories(400), {"items": ITEMS}
+    doubled = data[ITEMS] + data[ITEMS].to_numpy()[::-1]
+    for build, rows, own in [
+        (lv.LatentClassModel, data, {"classes": 2, "family": "binomial"}),
+        (lv.BinomialFactorModel, doubled, {"factors": 1, "trials": 2}),
+    ]:
+        whole = pd.concat([rows[ITEMS], rows[ITEMS][:1] * 0], ignore_index=True)
+        plain = build.from_formula("~ 1", whole, **options, **own)
+        model = build.from_formula("~ 1", rows, truncated=True, **options, **own)
+        p = pd.Series(np.linspace(0.3, 0.9, len(model.exog_names)), model.exog_names)
+        logs = plain.loglikeobs(p)
+        assert_allclose(model.loglikeobs(p), logs[:-1] - np.log1p(-np.exp(logs[-1])), atol=1e-4)
+        step = 1e-4 * np.random.default_rng(0).normal(size=len(p))
+        change = (model.score(p + step) - model.score(p - step)) / 2
+        assert_allclose(model.hessian(p) @ step, change, atol=2e-5)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return rasch(histories(2000)).fit()
+
+
+def test_predictions_simulations_and_tests_of_fit_describe_the_rows_that_are_seen(fitted):
+    every = pd.DataFrame(list(product([0.0, 1.0], repeat=4))[1:], columns=ITEMS).assign(x=0.0)
+    y, p, size = every[ITEMS].to_numpy(), fitted.params, fitted.nobs
+
+    def cells(values):
+        own, zeros = chances(dict(zip(p.index, values, strict=True)), every)
+        return own / (1 - zeros)
+
+    shares, slopes = cells(p), approx_fprime(p.to_numpy(), cells, centered=True)
+    found = fitted.get_prediction()
+    assert_allclose(found.predicted_mean.iloc[0], shares @ y, rtol=1e-5)
+    variances = np.diag(y.T @ slopes @ fitted.cov_params().to_numpy() @ slopes.T @ y)
+    assert_allclose(found.se_mean.iloc[0], np.sqrt(variances), rtol=1e-3)
+    assert_allclose(fitted.predict(which="prob").iloc[0, ::2], 1 - shares @ y, rtol=1e-5)
+
+    def counted(frame):
+        return np.bincount((frame[ITEMS] @ [8, 4, 2, 1]).astype(int), minlength=16)
+
+    drawn = counted(fitted.simulate(pd.DataFrame(index=range(20_000)), rng=0))
+    assert drawn[0] == 0
+    assert stats.chisquare(drawn[1:], 20_000 * shares).pvalue > 0.001
+
+    observed, fit = counted(histories(2000))[1:], fitted.gof()
+    assert (fit.df, len(fit.table)) == (15 - 1 - 5, 15)
+    assert fit.g2 == pytest.approx(2 * observed @ np.log(observed / size / shares), abs=1e-3)
+    expected = m2_by_definition(y, observed, shares, slopes)
+    assert (fit.m2, fit.m2_df) == pytest.approx((expected, 5), rel=1e-3)
+
+
+def test_the_checks_of_a_true_model_pass(fitted):
+    residuals = fitted.get_residuals("quantile", rng=0).to_numpy()
+    assert stats.kstest(residuals.ravel(), "norm").pvalue > 0.001
+    assert abs(residuals[:, -1].mean()) < 0.1
+    zeros = fitted.check_responses(40, rng=0).loc["zeros"]
+    assert zeros["expected"] == pytest.approx(zeros["observed"], rel=0.01)
+
+
+def test_monte_carlo_em_and_a_saved_fit_keep_the_truncation(fitted, tmp_path):
+    drawn = fitted.model.fit_mcem(rng=0)
+    assert drawn.llf == pytest.approx(fitted.llf, abs=0.05)
+    assert_allclose(drawn.bse, fitted.bse, rtol=0.1)
+    fitted.save(tmp_path / "fit.pkl")
+    loaded = sm.load(tmp_path / "fit.pkl")
+    assert_allclose(loaded.population_size(), fitted.population_size())
+    loaded.remove_data()
+    assert_allclose(loaded.predict(histories()[:1]), fitted.predict()[:1])
+
+
+def test_the_population_of_long_counts():
+    """Van der Heijden and others' (2003) estimate, from statsmodels' truncated Poisson fit."""
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=600), "g": np.arange(600) % 30})
+    data = data.assign(y=rng.poisson(np.exp(0.4 * data["x"]))).query("y > 0")
+    exog = sm.add_constant(data["x"].to_numpy())
+    peer = sm.TruncatedLFPoisson(data["y"].to_numpy(), exog).fit(method="newton", disp=False)
+    mean = np.exp(exog @ peer.params)
+    seen = -np.expm1(-mean)
+    slope = (mean * (1 - seen) / seen**2) @ exog
+    variance = slope @ peer.cov_params() @ slope + np.sum((1 - seen) / seen**2)
+    options = {"family": "poisson", "truncated": True}
+    size = lv.GLLAMM.from_formula("y ~ x", data, **options).fit().population_size()
+    assert_allclose(size.iloc[0, :2], [np.sum(1 / seen), np.sqrt(variance)], rtol=1e-4)
+    with pytest.raises(ValueError, match="without random effects"):
+        lv.GLLAMM.from_formula("y ~ x + (1 | g)", data, **options).fit().population_size()
+
+
+def test_what_cannot_be_truncated_is_refused_by_name():
+    data = histories()
+    with pytest.raises(ValueError, match=r"only zeros .* these do: 3\."):
+        rasch(data.assign(**{item: data[item].mask(data.index == 3, 0) for item in ITEMS}))
+    with pytest.raises(ValueError, match="'a' is gaussian"):
+        rasch(data, family="gaussian")
+    with pytest.raises(ValueError, match="groups of 'w'"):
+        rasch(data, latent=[lv.Latent("site", groups="w")])
+    with pytest.raises(ValueError, match="needs a model with truncated=True"):
+        rasch(histories(counts=True), family="poisson", truncated=False).fit().population_size()
