@@ -72,7 +72,7 @@ class Repeated:
 @dataclass(frozen=True)
 class Items:
     """A factor model of every column. Its estimates are ``loadings`` and ``intercepts``, with
-    ``corr``, ``sigma`` or ``unique`` (SDs) where the model has them."""
+    ``corr``, ``sigma``, ``guess`` or ``unique`` (SDs) where the model has them."""
 
     count: int
     factors: int | list[list[int]]  # exploratory, or the items of each factor
@@ -80,6 +80,7 @@ class Items:
     correlated: bool = True
     trials: int | None = None  # with trials, each item has a unique factor
     mcem: dict | None = None  # arguments of fit_mcem, if that is the method
+    guessing: bool = False
 
     @property
     def items(self):
@@ -94,7 +95,9 @@ class Items:
                 formula, data, factors=factors, trials=self.trials
             )
         if isinstance(factors, int):
-            return lv.FactorModel.from_formula(formula, data, factors=factors, family=self.family)
+            return lv.FactorModel.from_formula(
+                formula, data, factors=factors, family=self.family, guessing=self.guessing
+            )
         named = {f"F{k}": [self.items[i] for i in own] for k, own in enumerate(factors, 1)}
         return lv.FactorModel.from_formula(
             formula, data, factors=named, family=self.family, correlated=self.correlated
@@ -112,7 +115,7 @@ class Items:
             values.update({f"loading[{f},{item}]": loadings[row, k] for k, f in enumerate(labels)})
             values[f"{item}:Intercept"] = intercepts[row, 0]
             values.update({f"cut[{item},{k}|{k + 1}]": -d for k, d in enumerate(intercepts[row])})
-            for key, name in ("sigma", "sigma"), ("unique", "sd"):
+            for key, name in ("sigma", "sigma"), ("unique", "sd"), ("guess", "guess"):
                 if key in estimates:
                     values[f"{name}[{item}]"] = estimates[key][row]
         return values

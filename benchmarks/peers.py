@@ -70,7 +70,7 @@ def mirt(data, description, points):
     from mirt import fit_mirt
 
     answers = data.fillna(-1).to_numpy(int)
-    options = {"model": "2PL", "accelerate": "squarem"}
+    options = {"model": "3PL" if description.guessing else "2PL", "accelerate": "squarem"}
     if description.family == "ordinal":
         lines = [f"F{k}={own[0] + 1}-{own[-1] + 1}" for k, own in enumerate(description.factors, 1)]
         lines.append("COV=" + "*".join(line.split("=")[0] for line in lines))
@@ -80,6 +80,7 @@ def mirt(data, description, points):
         own = {k: np.reshape(v, (description.count, -1)) for k, v in fit.model.parameters.items()}
         loadings, locations = own["discrimination"], own.get("thresholds", own.get("difficulty"))
         found = {"loadings": loadings, "intercepts": -locations * loadings.sum(axis=1)[:, None]}
+        found |= {"guess": own["guessing"][:, 0]} if description.guessing else {}
         return found | ({"corr": fit.factor_correlation} if "spec" in options else {})
 
     # Oakes' method gives the observed information, as ours does.

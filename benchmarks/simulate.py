@@ -97,6 +97,15 @@ def two_parameter(seed, subjects, items, missing=0.0):
     return data.mask(rng.random(data.shape) < missing) if missing else data, description
 
 
+def three_parameter(seed, subjects=20_000, items=40):
+    rng, description = np.random.default_rng(seed), Items(items, 1, guessing=True)
+    slopes, ability = rng.uniform(1, 2.2, items), rng.normal(size=(subjects, 1))
+    logit = slopes * (ability - rng.uniform(-1, 1.5, items))
+    guess = rng.uniform(0.1, 0.25, items)
+    right = rng.random(logit.shape) < guess + (1 - guess) / (1 + np.exp(-logit))
+    return pd.DataFrame(right.astype(int), columns=description.items), description
+
+
 def graded_three_factors(seed):
     rng = np.random.default_rng(seed)
     loadings = np.kron(np.eye(3), np.ones((6, 1))) * rng.uniform(1.0, 2.5, (18, 1))

@@ -61,6 +61,7 @@ WORKLOADS = {
     "rs_logit": (partial(mixed, 2, _tens(5_000), [1.5, 0.8]), "glmm:5 glmm:7 glmm:1"),
     "l3_logit": (partial(mixed, 3, np.full(3_000, 6), [1.2], nesting=_THREE_LEVELS), "glmm:1 gpboost lme4:1"),  # noqa: E501
     "irt_2pl": (partial(simulate.two_parameter, 4, 50_000, 40), "mirt:61"),
+    "irt_3pl": (partial(simulate.three_parameter, 1), "mirt:61"),
     "grm_3f": (partial(simulate.graded_three_factors, 5), "mirt:15"),
     "efa_5f": (partial(simulate.exploratory_five_factors, 6), "rmirt:MHRM"),
     "binfa": (partial(simulate.binomial_factors, 7), "glmmTMB"),
@@ -100,6 +101,7 @@ WORKLOADS = {
     "insteval_logit": (partial(_insteval, "binomial"), "gpboost glmm:1"),
     "sparse_logit": (partial(simulate.crossed, 42, 100_000, (20_000, 500), "binomial"), "glmm:1 gpboost"),  # noqa: E501
     "items_200": (partial(simulate.two_parameter, 29, 10_000, 200, 0.8), "mirt:61"),
+    "items_600": (partial(simulate.two_parameter, 43, 3_000, 600, 0.3), "mirt:61"),
     "bifactor": (partial(simulate.bifactor, 30), "rmirt:bfactor"),
     "cfa": (partial(simulate.linear_factors, 31, 5_000, 4), "lavaan"),
     "cfa_missing": (partial(simulate.linear_factors, 32, 2_000, 3, 0.1), "lavaan"),

@@ -28,8 +28,8 @@ from lvmodels.core.transforms import (
     Transform,
     as_working,
     no_transform,
-    root_odds,
 )
+from lvmodels.families.probability import predictor_at
 
 # With more operands than this, sparse products repay their overhead.
 _MOST_DENSE = 200
@@ -164,7 +164,7 @@ class CoefficientMap:
         plain[transform.odds if transform.odds is not None else []] = False
 
         def roots(working: Jet) -> Jet:
-            return root_odds(working[np.flatnonzero(plain)] + LEAST_PROBABILITY)
+            return predictor_at(working[np.flatnonzero(plain)] + LEAST_PROBABILITY)
 
         multipliers[:-1][plain] = self._add(roots, plain.sum(), np.flatnonzero(plain))
         if ordered_cuts := transform.ordered_cuts:

@@ -30,9 +30,9 @@ from lvmodels.core.transforms import (
     Transform,
     as_working,
     no_transform,
-    root_odds,
 )
 from lvmodels.families.declarations import Range
+from lvmodels.families.probability import predictor_at
 
 
 class Rescaling(NamedTuple):
@@ -236,7 +236,7 @@ def optimiser_parameterisation(problem: Problem, values: Floats) -> Parameterisa
     decays = np.flatnonzero(structure.of_kind(Kind.DECAY) & space.unconstrained)
     rate = decays if len(decays) else None
     probabilities = structure.of_kind(Kind.PROBABILITY)
-    roots = _take_root_odds(structure, space, probabilities)
+    roots = _take_predictors(structure, space, probabilities)
     odds = np.flatnonzero(roots) if roots.any() else None
     positive |= probabilities & ~roots
     transform = Transform(
@@ -324,10 +324,10 @@ def _take_logarithms(structure: Structure, space: _Space, among: Bools) -> Bools
     return logs
 
 
-def _take_root_odds(structure: Structure, space: _Space, among: Bools) -> Bools:
+def _take_predictors(structure: Structure, space: _Space, among: Bools) -> Bools:
     """They are taken of the probabilities that are fixed, free, or tied only by being equal."""
     roots = among & ~np.isnan(structure.restrictions.fixed)
-    space.origin[np.flatnonzero(roots)] = root_odds(structure.restrictions.fixed[roots])
+    space.origin[np.flatnonzero(roots)] = predictor_at(structure.restrictions.fixed[roots])
     for column, group in space.proportional_groups(among):
         roots[group] = (space.basis[group, column] == 1).all()
     return roots

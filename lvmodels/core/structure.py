@@ -30,7 +30,7 @@ class Kind(StrEnum):
     SD = "sd"
     CORR = "corr"
     DISPERSION = "dispersion"  # sigma, alpha, shape: the predictor takes its logarithm
-    PROBABILITY = "probability"  # of a guess: the predictor takes the root of its odds
+    PROBABILITY = "probability"  # of a guess; see `families.probability`
     ERROR_CORR = "residual corr"
     DECAY = "serial corr"  # of errors one unit of continuous time apart
     SCALE = "scale"

@@ -50,6 +50,8 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
         if (str(family), family.link) not in allowed and not binary:
             return f"a {family} response with the {family.link} link"
     large, small = full.problem.structure, restricted.problem.structure
+    if small.truncated != large.truncated:
+        return "truncated rows" if small.truncated else "a chance for a row of only zeros"
     if _classes(small) > 1 and not large.mixtures:
         return "latent classes or mass points"
     if errors := _further_errors(full, restricted):

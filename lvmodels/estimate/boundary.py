@@ -23,6 +23,8 @@ _BEHIND_BARRIER, _FLAT_RATE = 1e-4, 10
 _MOST_LEFT = 1e-3
 # Where the likelihood is exact, an SD is set to zero only if that costs less than this.
 _NO_LOSS = 1e-6
+# The same for a guess under any rule: it can be near zero in SEs, yet matter given its intercept.
+_NO_LOSS_BY_GUESS = 1e-3
 # A log dispersion is on its way to an edge if its SE exceeds the first, and its next step the
 # second.
 _ADRIFT_ERROR, _ADRIFT_STEP = 10, 0.2
@@ -41,7 +43,7 @@ def _find_boundary(
     is_sd, is_corr, is_dispersion = (
         structure.of_kind(kind) & free for kind in (Kind.SD, Kind.CORR, Kind.DISPERSION)
     )
-    is_sd |= structure.of_kind(Kind.PROBABILITY) & free  # its root passes through zero as one does
+    is_sd |= structure.of_kind(Kind.PROBABILITY) & free  # it too is level at zero
     if not (is_sd | is_corr | is_dispersion).any() and structure.residual is None:
         return values, ()
     axes, curvature = _principal_axes(information)
@@ -55,7 +57,8 @@ def _find_boundary(
         steps = -gap[small] * _steps_alone(jacobian, small)
         losses = (information @ steps * steps).sum(axis=0) / 2 - score @ steps
         most = _NO_LOSS if point.rule and point.rule.exact else np.inf
-        near[small] = (np.linalg.norm(steps, axis=0) <= _NEAR_ALONE) & (losses <= most)
+        allowed = np.where(structure.of_kind(Kind.PROBABILITY)[small], _NO_LOSS_BY_GUESS, most)
+        near[small] = (np.linalg.norm(steps, axis=0) <= _NEAR_ALONE) & (losses <= allowed)
     at_edge = (is_sd | is_corr | is_dispersion) & near | is_corr & (gap < _PERFECT)
     # On the log scale the edge is infinitely far: each step takes off a share, for no gain.
     onward = along @ (score @ axes / curvature)

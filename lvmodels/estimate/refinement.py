@@ -6,6 +6,7 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.differentiation import differences
+from lvmodels.core.structure import Kind
 from lvmodels.estimate.accuracy import NO_ERRORS, UNKNOWN_ERRORS, Errors, compare, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, ROUGH, Ascent
 from lvmodels.estimate.expansion import finish_expansion
@@ -17,6 +18,8 @@ from lvmodels.integrate.refine import Measured, costing_at_most, refine
 
 # Where passes are cheap: near enough to compare rules, and as near as rounding allows.
 _NEAR, _TIGHT = Goal(1e-4), Goal(1e-10)
+# A weak item's guess lies on so curved a ridge that the least step changes standard errors.
+_ON_A_RIDGE = Goal(1e-7)
 _STEPS_BETWEEN_CHECKS = 12
 # A finer rule may lead far on, or show that a coarser one was misled. So the check is repeated, up
 # to this many times, until the maximum lies this near to where it was made.
@@ -55,7 +58,7 @@ def finish_accurately(ascent: Ascent) -> Errors:
         if ascent.status is Status.DIVERGED:
             break
         checked_at = ascent.point.x
-        ascent.climb(ascent.rule, _TIGHT if is_cheap(ascent.rule) else _one_step_short(ascent))
+        ascent.climb(ascent.rule, _last_goal(ascent))
         stayed = np.linalg.norm(ascent.point.x - checked_at) < _NEAR_THE_CHECK
         settled = stayed and ascent.status is Status.CONVERGED
         if settled or ascent.rule.exact or not ascent.steps_left:
@@ -182,6 +185,14 @@ class _Refinement:
             return False
         can_follow = self._ascent.steps_left and self._affordable(rule)
         return self._steepness[-1] > _STEEPEST or not can_follow
+
+
+def _last_goal(ascent: Ascent) -> Goal:
+    if is_cheap(ascent.rule):
+        return _TIGHT
+    structure = ascent.objective.prepared.problem.structure
+    has_guess = structure.of_kind(Kind.PROBABILITY)[structure.restrictions.free].any()
+    return _ON_A_RIDGE if has_guess else _one_step_short(ascent)
 
 
 def _one_step_short(ascent: Ascent) -> Goal:

@@ -37,7 +37,7 @@ class Role(StrEnum):
     DISPERSION = "dispersion"  # the log of a positive parameter, perhaps shifted by ``scale``
     SCALE = "scale"  # the log scale of a latent response's error: ``scale`` without a constant
     AUXILIARY = "auxiliary"  # a regression of its own, with a constant, such as a zero's log-odds
-    PROBABILITY = "probability"  # the root of the odds of a parameter, which may be 0
+    PROBABILITY = "probability"  # a parameter that may be 0, through `probability_at`
     GIVEN = "given"  # a number or a column, without parameters, such as a limit of censoring
 
 
