@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lvmodels.core.ordering import Ordering
 from lvmodels.core.problem import Problem
 from lvmodels.data.records import Covariate, Grouping
 
@@ -37,8 +38,6 @@ def check_crossed(
 
 
 def _check_size(problem: Problem, groupings: Sequence[Grouping]) -> None:
-    from lvmodels.integrate.sparse.ordering import Ordering
-
     order = Ordering(problem, np.arange(problem.levels[-1].size))
     if order.n_rest <= MAX_CROSSED_EFFECTS:
         return

@@ -17,9 +17,9 @@ import numpy as np
 from scipy import sparse
 
 from lvmodels.arrays import Floats, Ints
+from lvmodels.core.ordering import Ordering
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.sparse.coupling import DENSE_RATE, Coupling
-from lvmodels.integrate.sparse.ordering import Ordering
 
 # The side of a dense block's tiles: enough of them for threads, and large enough for BLAS.
 _TILES, _TILE_SIDES = 12, (96, 256)

@@ -9,10 +9,11 @@ import pytest
 from scipy import stats
 
 import lvmodels as lv
+from lvmodels.core import ordering
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.design import crossing
 from lvmodels.estimate.starts.values import start_values
-from lvmodels.integrate.sparse import coupling, ordering, pattern, traces
+from lvmodels.integrate.sparse import coupling, pattern, traces
 from lvmodels.integrate.sparse.gaussian import exact_crossed
 
 
