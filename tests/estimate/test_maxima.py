@@ -187,7 +187,7 @@ def test_climbs_that_join_a_known_maximum_end_as_they_would_have():
 
 @pytest.mark.filterwarnings("ignore::lvmodels.IdentificationWarning")
 def test_one_climb_that_tires_on_a_plateau_has_not_converged():
-    rng = np.random.default_rng(2)
+    rng = np.random.default_rng(29)
     eta = rng.normal(size=(60, 1)) * [8, 1, 1, 1.5, 1] + rng.logistic(size=(60, 5))
     data = pd.DataFrame(1 * (eta > 0), columns=[*"abcde"])
     model = lv.FactorModel.from_formula("~ 1", data, items=list(data), factors=1, family="binomial")

@@ -173,6 +173,8 @@ class _Pace:
         affordable = int(max(_MOST_WORK / chain.sampler.load, 4 * _FIRST_DRAWS))
         self._most_draws = schedule.draws or min(1 << affordable.bit_length() - 1, MOST_DRAWS)
         self.draws = schedule.draws or _FIRST_DRAWS
+        # Few dimensions make the E-steps without information cheap, and those gain most by draws.
+        self._least_draws = _FIRST_DRAWS * (2 if chain.sampler.reduction else 1)
         self._least_window = schedule.average_last or _WINDOW
         self._at_this_size = self._settled = self._rejected = 0
 
@@ -210,7 +212,7 @@ class _Pace:
         is_swamped = self._chain.gain < (6 if self._settled else 3) * (noise + self._aim / 3)
         excess = noise / (self._aim * self._least_window)
         if self.draws < self._most_draws and not self._settled:
-            if is_swamped and excess > 1:
+            if is_swamped and (excess > 1 or self.draws < self._least_draws):
                 return self._grow(4 if excess > 6 else 2)
             # Skewed weights can leave more error than the halves show.
             patience = 3 if self._chain.gain < 10 * noise else _MOST_AT_ONE_SIZE
