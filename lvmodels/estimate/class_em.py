@@ -132,7 +132,7 @@ class ClassEM:
 
 
 def class_em(prepared: Prepared) -> ClassEM | None:
-    """None unless the model is one of classes alone, with no covariate, constraint or truncation."""
+    """None unless the model has only classes, with no covariate, constraint or truncation."""
     problem, structure = prepared.problem, prepared.problem.structure
     indicators = np.array([variable.indicator for variable in structure.variables] + [-1])
     if len(problem.levels) > 1 or not structure.mixtures or (indicators[:-1] < 0).any():
