@@ -31,9 +31,9 @@ _MARGIN = 4
 _STEP_FUNCTION, _GROWTH = 12.0, 1.2
 # It is followed until no rule could resolve it, or the next would cost this many times the first.
 _STEEPEST, _DEAREST = 120.0, 50
-# Beyond this steepness there is no maximum to speak of if twice as much would lose under the next.
-# Less curvature than the last is rounding.
-_NEARLY_A_STEP, _NO_COST, _NO_CURVATURE = 8.0, 0.025, 1e-8
+# Beyond this steepness there is no maximum to speak of if twice as much would lose under the next,
+# the error that a log-likelihood may have. Less curvature than the last is rounding.
+_NEARLY_A_STEP, _NO_COST, _NO_CURVATURE = 8.0, 0.01, 1e-8
 # A step this short, which moves no one row's predictor by more than the next, changes no standard
 # error by 0.5%. Its gain is known well enough if it is under the last, for each cluster.
 _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
@@ -49,11 +49,11 @@ def finish_accurately(ascent: Ascent) -> Errors:
     if not is_cheap(first) or (first.exact and first.for_steps().approximate_hessian):
         _skip_ahead(ascent)
     chosen = None if ascent.rule is first else ascent.rule
-    errors, grew = NO_ERRORS, False
+    errors, grew, coarser = NO_ERRORS, False, None
     for _ in range(_MOST_CHECKS):
         if not ascent.rule.exact:
-            refinement = _Refinement(ascent, chosen)
-            errors = refinement.run()
+            refinement = _Refinement(ascent, chosen, coarser)
+            errors, coarser = refinement.run(), refinement.coarser
             grew |= bool(refinement.growth().any())
         if ascent.status is Status.DIVERGED:
             break
@@ -104,8 +104,11 @@ def _skip_ahead(ascent: Ascent) -> None:
 class _Refinement:
     """`refine` for a climb: each rule is compared with the next at its own maximum."""
 
-    def __init__(self, ascent: Ascent, chosen: Integrator | None) -> None:
+    def __init__(
+        self, ascent: Ascent, chosen: Integrator | None, coarser: Integrator | None
+    ) -> None:
         self._ascent, self._chosen, self._errors = ascent, chosen, UNKNOWN_ERRORS
+        self.coarser = coarser  # of the two rules that were last compared
         self._steepness: list[float] = []  # at each disagreement
         self._affordable = costing_at_most(max(MODEST_WORK, _DEAREST * ascent.rule.work))
 
@@ -123,6 +126,10 @@ class _Refinement:
                 break
         if last.rule is ascent.rule:
             ascent.restart(ascent.rule, ascent.point.x)
+            # A check that is repeated on the finest rule has only the one before to go by.
+            if self._errors is UNKNOWN_ERRORS and self.coarser:
+                coarse = ascent.criterion.at(self.coarser, ascent.point.x)
+                return compare(ascent.objective, coarse, ascent.point)
             return self._errors
         ascent.adopt(last.rule, last.result)
         if last.result.rule is not last.rule and ascent.status is not Status.DIVERGED:
@@ -153,7 +160,7 @@ class _Refinement:
 
     def _excess(self, coarse: Point, fine: Point, rule: Integrator) -> float:
         """Where it costs little, keep the strict limits in any dimension, and with a margin."""
-        self._errors = compare(self._ascent.objective, coarse, fine)
+        self._errors, self.coarser = compare(self._ascent.objective, coarse, fine), coarse.rule
         limits = promised(fine.loglike, 0 if rule.work < MODEST_WORK else rule.dimensions)
         return self._errors.excess(limits) * (_MARGIN if rule.work < MODEST_WORK / 4 else 1)
 
