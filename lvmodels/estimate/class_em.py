@@ -17,7 +17,7 @@ from lvmodels.core.problem import Section, is_membership
 from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.fit import SAME_MAXIMUM
 from lvmodels.families import Family
-from lvmodels.integrate.grid.classes import normalised
+from lvmodels.families.special import normalised
 
 # EM never leaves a probability of zero, so each cell keeps this much of an observation.
 _LEAST_COUNT = 1e-7

@@ -213,3 +213,11 @@ def _stirling_by_recurrence(log_x: Floats, order: int) -> list[Floats]:
         bend = x * x * trigamma
         series += [excess + bend - x, excess + 3 * bend + x * x * x * tetragamma - 2 * x]
     return series
+
+
+def normalised(logs: Floats) -> tuple[Floats, Floats]:
+    """Each column's exponentials over their sum, in place, and the logarithm of that sum."""
+    best = logs.max(axis=0)
+    total = np.exp(logs - best, out=logs).sum(axis=0)
+    logs /= total
+    return logs, best + np.log(total)

@@ -9,6 +9,7 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.problem import Problem, Section, is_membership
 from lvmodels.core.weights import unit_weights
+from lvmodels.families.special import normalised
 from lvmodels.integrate.grid.cells import (
     CellTable,
     CodedSection,
@@ -85,14 +86,6 @@ class ClassPrior:
         weighted = means * weights
         hessian = weighted @ means.T - (owner[:, None] == owner) * (weighted @ design.T)
         return Normaliser(-value, -means, hessian)
-
-
-def normalised(logs: Floats) -> tuple[Floats, Floats]:
-    """Each column's exponentials over their sum, in place, and the logarithm of that sum."""
-    best = logs.max(axis=0)
-    total = np.exp(logs - best, out=logs).sum(axis=0)
-    logs /= total
-    return logs, best + np.log(total)
 
 
 def class_sums(problem: Problem) -> "ClassSums | None":
