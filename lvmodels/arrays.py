@@ -4,12 +4,32 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 # The names tell the reader what an array holds; NumPy's stubs cannot follow dtypes through
 # arithmetic, so all three accept any.
 Floats = NDArray[Any]
 Ints = NDArray[Any]
 Bools = NDArray[Any]
+
+# Sparse products are the quicker from this many entries on, if at most this share is not zero.
+_MANY_ENTRIES, _SPARSE_SHARE = 60_000, 0.02
+
+
+def for_products(matrix: Floats) -> Any:
+    """The matrix, as a sparse one if that is quicker to multiply by, as with many items."""
+    if matrix.size < _MANY_ENTRIES:
+        return matrix
+    places = np.flatnonzero(matrix != 0)
+    if len(places) > _SPARSE_SHARE * matrix.size:
+        return matrix
+    rows, columns = np.divmod(places, matrix.shape[1])
+    return sparse.csr_array((matrix[rows, columns], (rows, columns)), matrix.shape)
+
+
+def sandwiched(outer: Any, inner: Floats) -> Floats:
+    """``outer @ inner @ outer.T`` for a symmetric ``inner``, as suits a sparse ``outer``."""
+    return np.asarray(outer @ (outer @ inner).T)
 
 
 def stable_order(keys: Ints) -> Ints:

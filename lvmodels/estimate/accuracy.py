@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Floats, for_products
+from lvmodels.core.linear_algebra import firm_inverse_root
 from lvmodels.core.structure import Kind
 from lvmodels.estimate.objective import Objective, Point
 
@@ -42,26 +43,33 @@ def compare(objective: Objective, coarse: Point, fine: Point) -> Errors:
         return UNKNOWN_ERRORS
     loglike = loglike_error(objective, coarse, fine)
     best = coarse.information if fine.information is None else fine.information
-    signed, axes = np.linalg.eigh(best)
-    firm = np.abs(signed) > _FLAT
-    if not firm.any():
+    cov, flat = _firm_inverse(best)
+    if flat.shape[1] == len(best):
         return Errors(loglike, 0.0, 0.0)
-    whiten = axes[:, firm] / np.sqrt(np.abs(signed[firm]))
     jacobian = objective.jacobian(fine.x)
-    spread = jacobian @ whiten
-    se = np.linalg.norm(spread, axis=1)
+    influence = for_products(jacobian) @ cov
+    se = np.sqrt(np.abs(np.einsum("pk,pk->p", influence, jacobian)))
     # An SD or a guess of zero has no standard error to get right, nor has a flat parameter.
-    is_flat = np.linalg.norm(jacobian @ axes[:, ~firm], axis=1) > _FLAT_SHARE * np.linalg.norm(
-        jacobian, axis=1
-    )
+    lengths = np.linalg.norm(jacobian, axis=1)
+    is_flat = np.linalg.norm(jacobian @ flat, axis=1) > _FLAT_SHARE * lengths
     is_sd = objective.prepared.problem.structure.of_kind(Kind.SD, Kind.PROBABILITY)
     judged = (se > 0) & ~is_flat & ~(is_sd & (objective.values(fine.x) < _ZERO_IN_SE * se))
-    spread = spread[judged] / se[judged, None]
-    shift = np.abs(spread @ ((fine.score - coarse.score) @ whiten)).max(initial=0)
+    influence = influence[judged] / se[judged, None]
+    shift = np.abs(influence @ (fine.score - coarse.score)).max(initial=0)
     # To first order, a variance changes by this quadratic form and a standard error by half.
-    change = whiten.T @ (best - coarse.information) @ whiten
-    se_change = np.abs(np.einsum("pk,pk->p", spread @ change, spread)).max(initial=0) / 2
-    return Errors(loglike, float(shift), float(se_change))
+    change = np.einsum("pk,pk->p", influence @ (best - coarse.information), influence)
+    return Errors(loglike, float(shift), float(np.abs(change).max(initial=0)) / 2)
+
+
+def _firm_inverse(information: Floats) -> tuple[Floats, Floats]:
+    """The inverse across the directions that are not flat, and the axes of those that are."""
+    root = firm_inverse_root(information)
+    if root is not None and np.vdot(root, root) * _FLAT < 1:  # the trace bounds each variance
+        return root @ root.T, root[:, :0]
+    signed, axes = np.linalg.eigh(information)
+    firm = np.abs(signed) > _FLAT
+    root = axes[:, firm] / np.sqrt(np.abs(signed[firm]))
+    return root @ root.T, axes[:, ~firm]
 
 
 def loglike_error(objective: Objective, coarse: Point, fine: Point) -> float:

@@ -251,17 +251,16 @@ def _one_factor(
 ) -> Floats:
     if len(table.coefficients) * marginal.size <= _FEW_ENTRIES:
         return variance_over_nodes(table.node_scores(counts.full), marginal, weights)
-    variance = np.zeros((len(table.coefficients),) * 2)
+    variance: Any = 0
     if counts.complete.mean() > _MOSTLY_COMPLETE and (linear := table.linear_scores):
         own_weights = weights * counts.complete
-        variance += _of_linear(table, linear, counts.compact, marginal, own_weights, precision)
+        variance = _of_linear(table, linear, counts.compact, marginal, own_weights, precision)
         rest = np.flatnonzero(~counts.complete)
         if not len(rest):
             return variance
         counts, (marginal, weights) = counts.of(rest), _take((marginal, weights), rest)
-    for term in _expand(table, counts.full, marginal, weights, precision):
-        variance += term.scores @ term.scores.T
-    return variance
+    terms = _expand(table, counts.full, marginal, weights, precision)
+    return variance + sum(term.scores @ term.scores.T for term in terms)
 
 
 def _of_linear(

@@ -237,7 +237,9 @@ class SharedGrid(Integrator):
     ) -> Iterator[Result]:
         height = max(*self.data.shape.entries, self.rule.size ** ((self.dimensions + 1) // 2))
         size = len(clusters.weights)
-        blocks = -(-size // min(max(_BLOCK_ENTRIES // height, 512), 4096))
+        # Each block fills a Hessian, which should cost less than its clusters do.
+        least = max(512, 2 * sum(self.data.shape.coefficients))
+        blocks = -(-size // min(max(_BLOCK_ENTRIES // height, least), 4096))
         if blocks > 1:
             blocks += blocks % 2  # so that two threads finish together
         edges = np.arange(blocks + 1) * size // blocks
