@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import xlogy
 
-from lvmodels.arrays import Bools, Floats
+from lvmodels.arrays import Bools, Floats, for_products
 from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.linear_algebra import firm_inverse_root
 from lvmodels.core.structure import Kind, Structure
@@ -117,7 +117,7 @@ def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, t
     assert point.score is not None and point.information is not None
     values = objective.values(point.x)
     order = canonical_matrix(objective.prepared.original, values)
-    jacobian = order @ objective.jacobian(point.x)
+    jacobian = for_products(order) @ objective.jacobian(point.x)
     structure = objective.prepared.problem.structure
     values, gone, gain = at_limits(
         objective.prepared.problem, order @ values, jacobian, point.score, point.information

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
-from lvmodels.arrays import Bools, Floats
+from lvmodels.arrays import Bools, Floats, for_products, sandwiched
 from lvmodels.core.canonical import favoured
 from lvmodels.core.coefficients import CoefficientMap, Coefficients
 from lvmodels.core.parameterisation import Parameterisation, optimiser_parameterisation
@@ -90,7 +90,7 @@ class Objective:
     def jacobian(self, x: Floats) -> Floats:
         """(parameters, coordinates): the derivative of `values`."""
         theta = self.theta(x)
-        return self.parameterisation.jacobian(theta) @ self.tangent(theta)
+        return for_products(self.parameterisation.jacobian(theta)) @ self.tangent(theta)
 
     def mapped(self, integrator: Integrator, theta: Floats, order: int) -> Coefficients:
         """The coefficients that this integrator takes, with their derivatives by ``theta``."""
@@ -131,15 +131,16 @@ class Objective:
             return self._by_sparse_products(integrator, x, found, mapped)
         scale, score, information, scores = self.prepared.weight_scale, None, None, None
         with np.errstate(all="ignore"):
-            chain = mapped.jacobian @ self.tangent(theta) if first else self.basis
+            chain = mapped.compact_jacobian @ self.tangent(theta) if first else self.basis
             if found.cluster_scores is not None:
                 scores = found.cluster_scores @ chain
             if order and found.score is not None:
                 score = found.score @ chain / scale
             if order > 1 and found.score is not None and found.hessian is not None:
-                bending = self.bending(theta, found.score @ mapped.jacobian)
+                bending = self.bending(theta, found.score @ mapped.compact_jacobian)
                 bending += mapped.curvature(found.score)
-                hessian = chain.T @ found.hessian @ chain + self.basis.T @ bending @ self.basis
+                hessian = sandwiched(for_products(chain).T, found.hessian)
+                hessian += sandwiched(for_products(self.basis).T, bending)
                 information = (hessian + hessian.T) / (-2 * scale)
         figures = found.loglike / scale, found.cluster_loglike, score, information, scores
         return Point(x, *figures, integrator, evaluation=found, chain=chain if first else None)
@@ -246,7 +247,7 @@ class Objective:
             length = np.where(length > _NO_CHANGE * before, length, before)
         length[length == 0] = 1
         change /= length
-        triangle, failed = linalg.lapack.dpotrf(change.T @ change)
+        triangle, failed = linalg.lapack.dpotrf(for_products(change).T @ change)
         if not failed and np.diag(triangle).min() > _LEAST_PIVOT:
             return linalg.lapack.dtrtri(triangle)[0] / length[:, None]
         padded = np.vstack([change, np.zeros((max(0, len(length) - len(change)), len(length)))])
