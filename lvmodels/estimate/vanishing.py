@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import null_space
+from scipy.special import logit
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, coefficient_matrices, predictor_slopes
+from lvmodels.core.structure import Kind
 
 # Log-odds below the first, even so many SDs up, are small enough for that expansion. Below the
 # third a row's share may be on its way to zero, and above minus that to one.
@@ -21,6 +23,8 @@ _SMALL, _SDS, _EXTREME = -3.0, 3, -7.0
 _NONE = -30.0
 # The limit may lie this far below the fit, which is less than a climb can tell.
 _NO_LOSS = 1e-5
+# Log-odds with a larger standard error may have another maximum, with this part of the zeros.
+_DOUBTFUL_ERROR, _NEARLY_ALL = 0.7, 0.95
 _DECIMALS = 9  # a smaller part of a direction is rounding
 
 
@@ -32,6 +36,7 @@ class Share(NamedTuple):
     centre: Floats  # (rows,)
     spread: Floats  # (rows,): the SD of its latent part
     variables: Ints  # the latent variables in it
+    zeros: Bools  # (observations,): the responses that it could account for
 
 
 def shares(problem: Problem, values: Floats) -> Iterator[Share]:
@@ -53,13 +58,14 @@ def shares(problem: Problem, values: Floats) -> Iterator[Share]:
         np.add.at(mixing, terms.column[fixed], (terms.weight * basis[terms.parameter].T).T[fixed])
         eta, used = predictor_slopes(section, matrix)[place], mixing.any(axis=0)
         design = predictor.design @ mixing[predictor.columns]
-        parts = [(design, eta[0], np.linalg.norm(eta[1:], axis=0), terms.variable[own & ~fixed])]
+        spread = np.linalg.norm(eta[1:], axis=0)
+        parts = [(design, eta[0], spread, terms.variable[own & ~fixed], section.y == 0)]
         for other, more in [group for group in groups if (group[0] & used).any()]:
             used, parts = used | other, parts + more
         groups = [group for group in groups if not (group[0] & used).any()] + [(used, parts)]
     for used, parts in groups:
-        design, centre, spread, variables = map(np.concatenate, zip(*parts, strict=True))
-        yield Share(basis[:, used], design[:, used], centre, spread, variables)
+        design, *rest = map(np.concatenate, zip(*parts, strict=True))
+        yield Share(basis[:, used], design[:, used], *rest)
 
 
 def at_limits(
@@ -95,6 +101,30 @@ def _to_limit(
     step = np.linalg.lstsq(np.nan_to_num(jacobian), share.basis @ rise, rcond=None)[0]
     # By log s, the score is A - B and the information 2 B - A.
     return share.basis @ change, float(-1.5 * step @ score - step @ information @ step / 2)
+
+
+def with_large_shares(
+    problem: Problem, values: Floats, jacobian: Floats, information: Floats
+) -> Floats | None:
+    """A start at which doubtful shares account for nearly all zeros; NaN for what is left open.
+
+    A dispersion or a latent variable can account for zeros too, which makes a maximum for each.
+    """
+    structure, start = problem.structure, np.full(len(values), np.nan)
+    for share in shares(problem, values):
+        if not (share.basis.size and share.zeros.any()):
+            continue
+        average = share.design.mean(axis=0) @ np.linalg.pinv(share.basis) @ np.nan_to_num(jacobian)
+        variance = average @ np.linalg.lstsq(information, average, rcond=None)[0]
+        if not 0 < variance < _DOUBTFUL_ERROR**2 or share.centre.mean() < _SMALL:
+            wanted = logit(_NEARLY_ALL * share.zeros.mean()) - share.centre
+            change = share.basis @ np.linalg.lstsq(share.design, wanted, rcond=None)[0]
+            start = np.where(share.basis.any(axis=1), values + change, start)
+    if np.isnan(start).all():
+        return None
+    inflated = {k for one in structure.parameters if one.predictor for k in one.responses}
+    own = [bool(inflated & {*one.responses}) for one in structure.parameters]
+    return np.where(structure.of_kind(Kind.DISPERSION) & own, 1.0, start)
 
 
 def idle_sds(problem: Problem, values: Floats) -> set[int]:

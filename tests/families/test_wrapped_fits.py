@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import optimize, special, stats
 from statsmodels.tools.numdiff import approx_fprime
 
 import lvmodels as lv
@@ -273,6 +273,22 @@ def test_an_inflation_of_zero_is_the_simpler_model(intercept, formula):
     assert_allclose(res.get_prediction().se_mean, plain.get_prediction().se_mean, rtol=2e-3)
     assert res.compare_lr_test(plain)[1] == pytest.approx(1)
     assert "boundary" in str(res.summary())
+
+
+def test_the_higher_of_two_accounts_of_the_zeros_is_found():
+    """A vast alpha or a large inflation: SciPy's optimiser climbs to each."""
+    x = [4, 2, -15, -4, -3, 9, 6, -11, -1, -3, 3, -8, -4, 3, 5, 6, -2, 3, 1, 15]
+    x += [-1, 7, 12, 0, 6, 3, -11, 13, -5, -2, -4, -5, 2, -7, 16, -11, -6, 8, -2, -15]
+    x, y = np.array(x) / 10, np.zeros(40)
+    y[[15, 17, 23, 24, 27, 30]] = 4, 3, 1, 13, 1, 18
+
+    def loss(p):
+        counts = stats.nbinom.pmf(y, np.exp(-p[2]), special.expit(-p[0] - p[1] * x - p[2]))
+        return -np.log(special.expit(p[3]) * (y == 0) + special.expit(-p[3]) * counts).sum()
+
+    low, high = (-optimize.minimize(loss, p).fun for p in ([0, 0.5, 3, -5], [2, -1, 0, 1.5]))
+    res = model("negbin", "x", pd.DataFrame({"negbin": y, "x": x}), inflation="1").fit()
+    assert res.llf == pytest.approx(high, abs=1e-4) and high > low + 0.1
 
 
 def test_the_profile_bounds_an_inflation_of_zero_from_above():

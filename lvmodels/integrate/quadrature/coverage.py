@@ -53,10 +53,11 @@ def share_beyond(
     matrices: dict[ItemSet, Floats],
     normals: Normals,
     rules: Sequence[Rule],
+    dtype: type = float,
 ) -> Floats:
     """For each cluster, about how much of its likelihood lies where these rules have no node."""
     shares = np.zeros(block.size(0))
-    for found in _probe(tree, block, matrices, normals):
+    for found in _probe(tree, block, matrices, normals, dtype):
         reach = np.abs(rules[found.branch.number].z).max()
         missed = (found.unexplained & (found.distance > reach)).any(axis=0)
         cell = np.prod(_SPACING / np.sqrt(2 * np.pi) / np.diagonal(found.normal.factor), axis=1)
@@ -77,12 +78,12 @@ def widenings(
 
 
 def _probe(
-    tree: Tree, block: Block, matrices: dict[ItemSet, Floats], normals: Normals
+    tree: Tree, block: Block, matrices: dict[ItemSet, Floats], normals: Normals, dtype: type = float
 ) -> Iterator[_Probed]:
     if (rules := _rules(tree)) is None:
         return
     unit = [one and replace(one, factor=np.eye(len(one.mode))[:, :, None]) for one in normals]
-    arrays = NodeArrays(False)
+    arrays = NodeArrays(False, dtype)
     nodes = place_nodes(tree, block, rules, unit, [None] * len(unit), arrays)
     posteriors = Sweep(tree, block, matrices, nodes, arrays, 0).posterior(np.ones(1))
     for branch, normal, (z, _), own in zip(tree.branches, normals, rules, posteriors, strict=True):
@@ -92,7 +93,7 @@ def _probe(
             for row, offset in zip(normal.factor, z, strict=True):
                 earlier = sum(entry * known for entry, known in zip(row, standard, strict=False))
                 standard.append((offset[:, None] - earlier) / row[len(standard)])
-            with np.errstate(divide="ignore"):
+            with np.errstate(divide="ignore", over="ignore"):
                 drop = np.log(density.max(axis=0) / density)
             yield _Probed(branch, normal, np.abs(standard), drop)
 

@@ -164,7 +164,7 @@ class Quadrature(Integrator):
         # Only the finer of two rules is probed, in the pass in which they are compared.
         probed = self.method == "auto" and not (tree.log_concave or self._quasi_random)
         if self.memory:
-            probed, self.memory.size = probed and self.size > self.memory.size, self.size
+            probed, self.memory.size = probed and self.size > self.memory.size > 0, self.size
 
         def run(chunk: Chunk) -> Result:
             block, places = arranged.blocks[chunk.block].take(chunk.clusters)
@@ -186,7 +186,8 @@ class Quadrature(Integrator):
             arrays = NodeArrays(chunk.nodes_last, self.dtype if bears_rounding else float)
             sweep = placed.sweep(arrays, order, chunk.parts)
             if probed and normals:
-                sweep.beyond = share_beyond(tree, block, matrices, placed.normals, rules)
+                dtype = np.float32 if bears_rounding else float
+                sweep.beyond = share_beyond(tree, block, matrices, placed.normals, rules, dtype)
             return function(sweep)
 
         return map_blocks(run, self._chunks)
