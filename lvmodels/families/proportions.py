@@ -46,7 +46,7 @@ class BetaFamily(GeneralizedLinear):
 
     links = ("logit",)
     predictors = (LOCATION, dispersion("phi", scale_weight=1.0))
-    dispersion_note = "precision phi"
+    dispersion_note, rough_start = "precision phi", True
 
     def variance(self, eta: Sequence[Floats], trials: Floats | None = None) -> Floats:
         return self.link_function.slope(eta[0]) * expit(-eta[1])
@@ -147,7 +147,7 @@ class BetaBinomial(BetaFamily):
     """Successes in trials that share a beta probability, and so correlate by ``1 / (1 + phi)``."""
 
     name, support = "betabinomial", Support.SUCCESSES
-    limit, rough_start = _BINOMIAL, True
+    limit = _BINOMIAL
 
     def constant(self, y: Floats, trials: Floats | None) -> Floats | float:
         return _BINOMIAL.constant(y, trials)
