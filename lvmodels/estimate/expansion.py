@@ -41,17 +41,24 @@ _SPAN, _WIDEST_SE = 0.45, 0.35
 # the estimates and standard errors, that leaves the next share.
 _WORTH_FOLLOWING, _LEFT_BY_FOLLOWING = 0.2, 0.5
 # Newton's steps on the differenced information.
-_LAST_STEPS = 6
+_LAST_STEPS = 12
+# The score is not quite the value's slope, so a climb can circle. It ends after so many steps
+# without a new height.
+_IDLE_STEPS = 4
 
 
 def finish_expansion(ascent: Ascent) -> Errors:
     """Reach the maximum, and return the likely errors there."""
-    first, objective = ascent.rule, ascent.objective
+    first, objective, heights = ascent.rule, ascent.objective, list[float]()
     scale, gain = (_CHEAP_SCALE, _CHEAP_GAIN) if first.work < MODEST_WORK else (1, NEGLIGIBLE)
     is_sd = objective.prepared.problem.structure.of_kind(Kind.SD)
 
     def runs_away(x: Floats) -> bool:
         return objective.steepness(x) > _STEEPEST
+
+    def is_lost(x: Floats) -> bool:
+        heights.append(ascent.point.value)
+        return runs_away(x) or np.argmax(heights).item() < len(heights) - _IDLE_STEPS
 
     def harmless(x: Floats, step: Floats) -> bool:
         before, after = objective.values(x)[is_sd], objective.values(x + step)[is_sd]
@@ -63,7 +70,8 @@ def finish_expansion(ascent: Ascent) -> Errors:
     _go_on(ascent, (first.finer() if first.work < CHEAP_WORK else None) or first)
     for turn in range(_MOST_CHECKS):
         start, ascent.climber.radius = ascent.point.x, max(ascent.climber.radius, FRESH_RADIUS)
-        ascent.climb(ascent.rule, goal, order=1, strayed=runs_away)
+        heights.clear()
+        ascent.climb(ascent.rule, goal, order=1, strayed=is_lost)
         if runs_away(ascent.point.x):
             ascent.status = Status.DIVERGED
             return UNKNOWN_ERRORS
@@ -99,7 +107,9 @@ class _Shortfall(NamedTuple):
 def _last_steps(ascent: Ascent, goal: Goal, shortfall: _Shortfall) -> Errors:
     """Newton's, on the differenced information. Returns the errors from the terms left out."""
     limits = promised(ascent.point.loglike, ascent.rule.dimensions)._replace(loglike=np.inf)
-    following = _left_out(ascent).excess(limits) > _WORTH_FOLLOWING
+    # A mixture, such as guessing, has a ridge along which the held score is worse than it seems.
+    is_concave = all(section.family.log_concave for section in ascent.rule.problem.sections)
+    following = not is_concave or _left_out(ascent).excess(limits) > _WORTH_FOLLOWING
 
     def evaluate(x: Floats) -> Point:
         return shortfall.added_to(differenced(ascent, ascent.rule, x, following))

@@ -30,14 +30,14 @@ from lvmodels.integrate.sparse.system import System
 
 # A last change in the predictors that leaves the score smooth enough to difference.
 _AT_MODE = 1e-9
-# The sites' mean mismatch: for first steps, for a large fit and a small one, and where nothing may
-# depend on the start. The corrections take up most of it.
-_ROUGH_MISMATCH, _DEAR_MISMATCH, _FIT_MISMATCH, _NO_MISMATCH = 1e-4, 1e-5, 1e-7, 1e-13
+# The sites' mean mismatch: for first steps, for a large log-concave fit and for others, and where
+# nothing may depend on the start. The corrections take up most of it.
+_ROUGH_MISMATCH, _DEAR_MISMATCH, _FIT_MISMATCH, _NO_MISMATCH = 1e-4, 3e-6, 1e-7, 1e-13
 # Sites follow a small change of the coefficients to about 90% in these damped sweeps.
 _FOLLOWING = (0.6, 1.0, 0.6, 1.0)
-# A large fit's first rule leaves to finer ones a grouping whose corrections come to less than this
-# for each row. That is a sixth of the error that is allowed in a binary response's log-likelihood.
-_MINOR = 1e-6
+# In a large fit, a grouping whose corrections' sizes come to less than this for each row is a rule
+# behind, and so left out of the first. That is a third of the error allowed for a binary response.
+_MINOR = 2e-6
 # Each rule has this many times the points of the one before along each axis, up to the next.
 _FINER, _FINEST = 1.5, 3.5
 # What the corrections leave out, as a share of `Correction.unexplained`.
@@ -175,16 +175,21 @@ class SiteIntegrator(Integrator):
         table = (
             rows.derivatives(normal.mean, normal.predictors.fixed, 2) if len(changes) > 1 else {}
         )
-        alike = {
-            place: np.where(table[0, 0] < 0, table.get((0, place), 0) / table[0, 0], 0)
-            for place in range(1, len(changes))
-        }
-        for one, share in alike.items():
-            along += share * changes[one]
-            for other in alike:
-                alone = share * table.get((0, other), 0) - table.get((*sorted([one, other]),), 0)
+        # Their shares of it have no bound where its curvature changes sign.
+        others, alike = range(1, len(changes)), np.zeros((len(changes), rows.size))
+        for place in others if rows.log_concave else ():
+            alike[place] = np.where(table[0, 0] < 0, table.get((0, place), 0) / table[0, 0], 0)
+        across = np.zeros_like(along)
+        for one in others:
+            along += alike[one] * changes[one]
+            if not rows.log_concave:
+                across -= table.get((0, one), 0) * changes[one]
+            for other in others:
+                alone = alike[one] * table.get((0, other), 0)
+                alone -= table.get((*sorted([one, other]),), 0)
                 information += (changes[one] * alone) @ changes[other].T
-        weighted = along * normal.sites.precision
+        information += along @ across.T
+        weighted = along * normal.sites.precision + across
         taken_up = system.matrix.T @ weighted.T
         return information + weighted @ along.T - taken_up.T @ system.solve(taken_up)
 
@@ -243,7 +248,8 @@ class Propagation(SiteIntegrator):
         self._groupings = [level for level, grouping in self._levels.items() if grouping.matters]
         self._fineness, self._mismatch = 1.0, _NO_MISMATCH
         if remember:
-            self._mismatch = _DEAR_MISMATCH if self.work > MODEST_WORK else _FIT_MISMATCH
+            is_dear = self.work > MODEST_WORK and self._rows.log_concave
+            self._mismatch = _DEAR_MISMATCH if is_dear else _FIT_MISMATCH
         self._held: _Held | None = None
 
     def _settled(self, predictors: RowPredictors) -> tuple[Update, Floats]:
@@ -295,8 +301,9 @@ class Propagation(SiteIntegrator):
 
     def _corrections(self, normal: Approximation, changes: Floats) -> list[Correction]:
         rows, memory = self._rows, self._memory
-        minor = memory.minor if self._mismatch == _DEAR_MISMATCH and self._fineness == 1 else set()
-        wanted = {level: self._fineness for level in self._groupings if level not in minor}
+        minor = memory.minor if self._mismatch == _DEAR_MISMATCH else set()
+        wanted = {k: self._fineness / (_FINER if k in minor else 1) for k in self._groupings}
+        wanted = {level: fineness for level, fineness in wanted.items() if fineness >= 1}
         plans: Mapping[int, Plan | float] = self._held.plans if self._held else wanted
         found = {k: self._levels[k].correction(rows, normal, plans[k], changes) for k in plans}
         if not self._held:
@@ -341,6 +348,8 @@ class Propagation(SiteIntegrator):
     def _holding(self, coefficients: Floats, following: bool) -> Integrator:
         held = copy(self)
         held._memory, held._remember = copy(self._memory), True
+        if following:  # the value's slope shows what is left of the mismatch
+            held._mismatch = min(self._mismatch, _FIT_MISMATCH)
         try:
             found, drift = held._settled(self._rows.at(coefficients))
             if self._fineness not in held._memory.plans:

@@ -105,7 +105,7 @@ def drift_of(rows: Rows, normal: Approximation, points: int) -> Floats:
     A site is a function of that sum, so that it moves with the cuts as its density does.
     """
     drift = np.zeros((rows.n_predictors - 1, rows.size))
-    if len(drift):
+    if len(drift) and rows.log_concave:  # or else the slope that it is measured by may vanish
         z, log_weight = graded(1, max(points, 3))
         eta = normal.mean + z.T * np.sqrt(np.maximum(normal.variance, LEAST_SPREAD))
         table = rows.derivatives(eta, normal.predictors.fixed, 1)

@@ -111,6 +111,14 @@ def test_densities_that_are_not_log_concave_agree_with_adaptive_quadrature(optio
     assert list(crossed.bse[names]) == pytest.approx(list(nested.bse), rel=0.01)
 
 
+def test_inflated_counts_take_few_steps():
+    """Among thousands of rows, some have a density with no curvature at their mean."""
+    frame = simulated("poisson", units=500, each=8, items=20)
+    frame.loc[::5, "y"] = 0
+    res = lv.GLLAMM.from_formula(CROSSED, frame, family="poisson", inflation="1").fit()
+    assert res.converged and res.mle_retvals["iterations"] < 15
+
+
 def test_scores_with_slopes_outside_the_largest_grouping():
     """The largest grouping's SD is held at next to nothing, so adaptive quadrature serves."""
     frame = simulated("poisson", units=80, each=1, items=12)
