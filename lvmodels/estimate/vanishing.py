@@ -1,10 +1,11 @@
-"""Shares, such as that of structural zeros, that are estimated as zero.
+"""Shares, such as that of structural zeros, and overdispersion that are estimated as zero.
 
-Their log-odds then run to minus infinity, in every row or in some. Near there the log-likelihood
-is ``limit + A s - B s**2 / 2`` in a factor ``s`` on the odds, which is 1 at the estimates.
+A share's log-odds then run to minus infinity, in every row or in some. Near there the
+log-likelihood is ``limit + A s - B s**2 / 2`` in a factor ``s`` on the odds, which is 1 at the
+estimates. The same holds for a factor on alpha, or on 1 / phi.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,6 +126,46 @@ def with_large_shares(
     inflated = {k for one in structure.parameters if one.predictor for k in one.responses}
     own = [bool(inflated & {*one.responses}) for one in structure.parameters]
     return np.where(structure.of_kind(Kind.DISPERSION) & own, 1.0, start)
+
+
+def overdispersion(problem: Problem) -> dict[int, Ints]:
+    """By section whose family can do without its dispersion: the parameters in that predictor."""
+    found = {}
+    for number, section in enumerate(problem.sections):
+        family, terms = section.family, section.terms
+        if family.unwrapped.limit and family.dispersion is not None:
+            predictor = section.predictors[family.dispersion]
+            own = (terms.column >= predictor.start) & (terms.column < predictor.columns.stop)
+            found[number] = terms.parameter[own & (terms.parameter >= 0)]
+    return found
+
+
+def with_scales(
+    problem: Problem, values: Floats, snapped: Floats, boundary: Sequence[int]
+) -> tuple[Floats, list[int]]:
+    """The ``snapped`` values and their boundary, where ``scale`` multiplies an overdispersion.
+
+    If that is gone from every row, the coefficients of ``scale`` say nothing and are set to zero.
+    If they keep it in some rows, it is at no edge.
+    """
+    structure, owners = problem.structure, overdispersion(problem) if boundary else {}
+    is_scale = structure.of_kind(Kind.SCALE)
+    if not any(is_scale[own].any() for own in owners.values()):
+        return snapped, list(boundary)
+    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
+    at_edge = np.isin(np.arange(len(values)), boundary)
+    gone, needed = np.zeros_like(at_edge), np.zeros_like(at_edge)
+    for number, own in owners.items():
+        section = problem.sections[number]
+        logs = predictor_slopes(section, matrices[number])[section.family.dispersion or 0][0]
+        is_gone = at_edge[own].any() and max(logs.min(), -logs.max()) > -_EXTREME
+        (gone if is_gone else needed)[own] = True
+    free = ~structure.restrictions.matrix.any(axis=0)
+    if structure.priors:
+        free[structure.priors.numbers] = False
+    idle, lifted = is_scale & free & gone & ~needed, needed & (snapped == 0) & (values != 0)
+    values = np.select([idle, lifted], [0.0, values], snapped)
+    return values, np.flatnonzero(at_edge & ~lifted | idle).tolist()
 
 
 def idle_sds(problem: Problem, values: Floats) -> set[int]:

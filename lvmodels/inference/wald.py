@@ -216,7 +216,12 @@ class _WaldOfParams(Wald):
     def intervals(self, alpha: float = 0.05) -> Floats:
         from lvmodels.inference.small_sds import with_small_sds
 
-        return with_small_sds(self.estimate, super().intervals(alpha), alpha)
+        limits = with_small_sds(self.estimate, super().intervals(alpha), alpha)
+        if priors := self.estimate.design.problem.structure.priors:
+            for own, number in zip(limits, self.estimate.parameters.estimated, strict=True):
+                if prior := priors.by_parameter.get(number):
+                    own[:] = own.clip(*prior.ends)
+        return limits
 
 
 @cached

@@ -16,6 +16,7 @@ from lvmodels.estimate.fit import FitOptions
 from lvmodels.estimate.fitting import maximise
 from lvmodels.estimate.mcem.chain import Chain, EStep, LouisInformation
 from lvmodels.estimate.objective import Objective, Point
+from lvmodels.estimate.vanishing import overdispersion
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import Integrator, is_cheap
 from lvmodels.integrate.refine import costing_at_most, refine
@@ -41,6 +42,8 @@ _SCATTER_SHARE = 0.3
 _NEAR, _NEAR_IN_SE, _MOST_LOSS = 0.1, 0.5, 0.02
 # The same where the loss is known without noise.
 _NO_LOSS = 1e-3
+# An overdispersion is near its limit with less than the first to gain, and there with the second.
+_NEAR_LIMIT, _AT_LIMIT = 0.5, 1e-6
 
 
 class FinalInformation(NamedTuple):
@@ -67,6 +70,8 @@ class Conclusion:
             self._average.release_by(lambda x: chain.criterion.at(self._first_rule, x, 0).value)
         self.last = self._e_step()
         while not is_judged and self._average.release(self.last):
+            self.last = self._e_step()
+        if self._average.drop_overdispersion(self.last):
             self.last = self._e_step()
         self.x = self.last.point.x
         if (draws := self._draws_for(min(self._se_error() / _AIM.se, 2))) > self._draws:
@@ -296,6 +301,28 @@ class _Average:
             value = height(self.x)
             self._zero[coordinate] = value > best - _NO_LOSS
             best = value if self._zero[coordinate] else best
+
+    def drop_overdispersion(self, found: EStep) -> bool:
+        """Go on to the limit of each dispersion that is best there; True if there are any.
+
+        A run stops short of it, since on the log scale each step gains less than the last.
+        """
+        problem, parameterisation = (
+            self._objective.prepared.problem,
+            self._objective.parameterisation,
+        )
+        optional = [number for own in overdispersion(problem).values() for number in own]
+        if not optional or found.information is None:
+            return False
+        is_optional = np.isin(parameterisation.coordinates, optional)
+        is_optional &= problem.structure.of_kind(Kind.DISPERSION)[parameterisation.coordinates]
+        outward = self._moves * np.sign(self._theta)
+        slope = found.score @ outward
+        stiffness = np.einsum("xk,xk->k", outward, found.information.spread.observed @ outward)
+        # As a quadratic in alpha or 1 / phi, the log-likelihood then rises all the way to zero.
+        far = is_optional & (np.maximum(stiffness / 2, _AT_LIMIT) < slope) & (slope < _NEAR_LIMIT)
+        self._theta[far] += np.sign(self._theta[far]) * np.log(slope[far] / _AT_LIMIT)
+        return bool(far.any())
 
     def apart(self, matrix: Floats) -> Floats:
         """Information with each SD of zero on its own, as symmetry has it but for error."""
