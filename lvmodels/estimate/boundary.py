@@ -10,7 +10,7 @@ from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.linear_algebra import firm_inverse_root
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.estimate.objective import Objective, Point
-from lvmodels.estimate.vanishing import at_limits
+from lvmodels.estimate.vanishing import at_limits, with_scales
 
 # An estimate is at its edge when it is this close in the optimiser's coordinates, and in SEs. An
 # SD must also be this close when it moves alone, unless it is zero but for the last.
@@ -122,11 +122,9 @@ def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, t
     values, gone, gain = at_limits(
         objective.prepared.problem, order @ values, jacobian, point.score, point.information
     )
-    values, boundary = _find_boundary(structure, values, jacobian, point)
-    boundary, point = (
-        tuple(sorted({*boundary, *gone})),
-        replace(point, loglike=point.loglike + gain),
-    )
+    snapped, edges = _find_boundary(structure, values, jacobian, point)
+    values, more = with_scales(objective.prepared.problem, values, snapped, edges)
+    boundary, point = tuple(sorted({*more, *gone})), replace(point, loglike=point.loglike + gain)
     assert point.score is not None and point.information is not None
     # The likelihood nears its limit as exp(power * log dispersion), so this much is left to gain.
     vanished = jacobian[structure.of_kind(Kind.DISPERSION) & (values == 0)]
