@@ -83,7 +83,9 @@ def threads(n_jobs: int | None = None) -> Iterator[None]:
         yield
 
 
-def map_blocks(function: Callable[[Item], Result], blocks: Sequence[Item]) -> Iterator[Result]:
+def map_blocks(
+    function: Callable[[Item], Result], blocks: Sequence[Item], threaded: bool = True
+) -> Iterator[Result]:
     """``function`` of each block, in order, so that sums do not depend on the number of threads.
 
     Floating-point warnings are off: trial points may overflow, and callers test for finiteness.
@@ -93,7 +95,7 @@ def map_blocks(function: Callable[[Item], Result], blocks: Sequence[Item]) -> It
         with np.errstate(all="ignore"):
             return function(block)
 
-    pool = _pool.get()
+    pool = _pool.get() if threaded else None
     return map(quietly, blocks) if pool is None or len(blocks) < 2 else pool().map(quietly, blocks)
 
 

@@ -66,7 +66,8 @@ def _has_far_column(structure: Structure, section: Section) -> bool:
         elif number == section.family.scale:
             design, own = np.hstack([np.ones((len(design), 1)), design]), np.append(True, own)
         if np.count_nonzero(own) > 1:
-            gram = (design.T @ design)[own][:, own]
+            gram = section.grams[number] if design is predictor.design else design.T @ design
+            gram = gram[own][:, own]
             if _has_small_pivot(gram, gram.diagonal()):
                 return True
     return False

@@ -57,7 +57,11 @@ def clean(series: pd.Series, name: str, labels: bool = False) -> Column:
     try:
         codes, found = pd.factorize(series)
         levels = found if dtype.kind in "mM" else pd.Index(found.tolist(), tupleize_cols=False)
-        ranks, levels = pd.factorize(levels, sort=True)
+        if levels.inferred_type == "string":  # they are distinct already
+            order = levels.argsort()
+            ranks, levels = representatives(order, len(order)), levels[order]
+        else:
+            ranks, levels = pd.factorize(levels, sort=True)
     except (TypeError, NotImplementedError) as error:
         raise ValueError(
             f"Column {name!r} must hold numbers or labels of one kind ({error}). Convert it."
@@ -72,7 +76,7 @@ def clean(series: pd.Series, name: str, labels: bool = False) -> Column:
 def _without_blanks(column: Coded) -> Coded:
     if column.levels.dtype.kind not in "OU":
         return column
-    kept = [not isinstance(level, str) or bool(level.strip()) for level in column.levels.tolist()]
+    kept = [not isinstance(level, str) or level.strip() != "" for level in column.levels.tolist()]
     if all(kept):
         return column
     codes = np.append(np.where(kept, np.cumsum(kept) - 1, -1), -1)[column.codes]
@@ -214,7 +218,7 @@ def spelt_alike(column: Coded, loosely: bool = True) -> list[Any]:
     if column.declared or column.levels.dtype.kind not in "OU":
         return []
     levels = column.levels.tolist()
-    if column.levels.inferred_type == "string" and _TIDY.fullmatch("".join(levels)):
+    if column.levels.inferred_type == "string" and _differ_plainly(levels):
         return []
     keys = [tidy_text(str(level)) for level in levels]
     folded = pd.Index([k.casefold().rstrip(".") for k in keys] if loosely else keys, dtype=object)
@@ -222,6 +226,14 @@ def spelt_alike(column: Coded, loosely: bool = True) -> list[Any]:
         return []
     repeated = folded[folded.duplicated()][0]
     return [level for level, key in zip(levels, folded, strict=True) if key == repeated]
+
+
+def _differ_plainly(labels: list[str]) -> bool:
+    """Whether they differ without their case, spaces and stops. One long text is quick to tidy."""
+    if _TIDY.fullmatch("".join(labels)):
+        return True
+    bare = tidy_text("\0".join(labels)).casefold().replace(" ", "").replace(".", "").split("\0")
+    return len(set(bare)) == len(bare) == len(labels)
 
 
 def spelling_message(name: str, alike: list[Any]) -> str:

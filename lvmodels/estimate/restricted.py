@@ -7,6 +7,7 @@ With ``M = X' inv(V) X``, the restricted log-likelihood is the largest, over the
 
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import linalg
@@ -34,6 +35,9 @@ _INSIDE = 1e-4
 _EXACT = 1e26
 # The expected information has the relative error 1e-16 * rows * (sd / sigma)**2, for a unit's rows.
 _LEAST_SIGMA = 1e-6
+
+# The last effects of each problem, with their `_columns`: every point of a climb has the same.
+_KNOWN_COLUMNS = WeakKeyDictionary[Problem, tuple[Floats | None, tuple[Floats, float]]]()
 
 
 def why_not_linear(problem: Problem) -> str:
@@ -101,14 +105,13 @@ class _Determinant(NamedTuple):
 
     @classmethod
     def at(cls, rule: LinearMixed, coefficients: Floats, effects: Floats | None) -> "_Determinant":
-        effects = free_effects(rule.problem.structure) if effects is None else effects
-        columns, volume = _independent(_mean_coefficients(rule.problem, effects))
+        columns, volume = _columns(rule.problem, effects)
         found = rule.fixed_information(coefficients, columns)
         try:
             lower = np.linalg.cholesky(found.value)
         except np.linalg.LinAlgError:
             return cls(np.nan, found, np.zeros_like(found.value), columns)
-        value = -np.log(np.diag(lower) / np.sqrt(2 * np.pi)).sum() - volume
+        value = -np.log(lower.diagonal() / np.sqrt(2 * np.pi)).sum() - volume
         return cls(float(value), found, np.linalg.inv(lower).T, columns)
 
 
@@ -122,6 +125,15 @@ def _linear(objective: Objective, rule: Integrator | None) -> LinearMixed:
         rule = Integrators(objective.prepared.problem, remember=False).first()
     assert isinstance(rule, LinearMixed)
     return rule
+
+
+def _columns(problem: Problem, effects: Floats | None) -> tuple[Floats, float]:
+    """`_independent` for these effects, by default the problem's own."""
+    known = _KNOWN_COLUMNS.get(problem)
+    if known is None or known[0] is not effects:
+        own = free_effects(problem.structure) if effects is None else effects
+        known = _KNOWN_COLUMNS[problem] = effects, _independent(_mean_coefficients(problem, own))
+    return known[1]
 
 
 def _mean_coefficients(problem: Problem, effects: Floats) -> Floats:

@@ -74,7 +74,7 @@ class Matcher:
         by_level = [
             (
                 at_level,
-                np.isin(self._levels, [*self._containing(at_level.level)])[dimension],
+                (self._levels[dimension, None] == [*self._containing(at_level.level)]).any(1),
                 at_level.precision[cell][:, cell],
             )
             for at_level in pairs.by_level

@@ -92,12 +92,13 @@ def _profile(
     spread = np.sqrt(weight @ residual**2 / count)
     both = np.column_stack([x[rows], residual / spread])
 
-    sums = sparse.csc_array((weight, unit, np.arange(count + 1)))
-    products = np.stack([sums @ (column[:, None] * np.hstack([z, both])) for column in z.T], 1)
+    every, edges = np.hstack([z, both]), np.arange(count + 1)
+    products = np.stack([sparse.csc_array((weight * own, unit, edges)) @ every for own in z.T], 1)
     sizes, axes = np.linalg.eigh(products[:, :, : z.shape[1]])
     along = (axes.swapaxes(1, 2) @ products[:, :, z.shape[1] :]).reshape(sizes.size, -1)
-    inflation = 1 + np.outer(_RATIOS, sizes.clip(0))
-    outer = (along[:, :, None] * along[:, None]).reshape(len(along), -1)
+    inflation, along = np.outer(_RATIOS, sizes.clip(0)), along.T.copy()
+    inflation += 1
+    outer = (along[:, None] * along).reshape(-1, sizes.size).T
     total = (both.T * weight) @ both + _RIDGE * count * np.eye(both.shape[1])
     grams = total - (_RATIOS[:, None] / inflation @ outer).reshape(-1, *total.shape)
     try:
@@ -106,7 +107,7 @@ def _profile(
         return [], False
 
     squares, used = pivots[:, -1], pivots[0, :-1] > 100 * _RIDGE * count
-    full = np.log(inflation).sum(1) + count * np.log(squares)
+    full = np.log(inflation, out=inflation).sum(1) + count * np.log(squares)
     restricted = full + np.log(pivots[:, :-1][:, used] / squares[:, None]).sum(1)
     lows = [_lows(deviance) for deviance in (full, restricted)]
     in_doubt = max(map(len, lows)) > 1
@@ -138,5 +139,5 @@ def _profile(
 
 
 def _lows(curve: Floats) -> Ints:
-    falls = np.diff(curve, prepend=np.inf, append=np.inf) < 0
+    falls = np.append(curve, np.inf) < np.append(np.inf, curve)
     return np.flatnonzero(falls[:-1] & ~falls[1:])

@@ -26,9 +26,10 @@ import numpy as np
 from lvmodels.arrays import Floats, Ints
 from lvmodels.core.problem import Problem
 from lvmodels.core.weights import observation_weights
-from lvmodels.integrate.gaussian.forest import CONSTANTS, Forest, Segments
-from lvmodels.integrate.gaussian.whitening import derivatives, whiten
+from lvmodels.integrate.gaussian.forest import CONSTANTS, Segments
+from lvmodels.integrate.gaussian.whitening import Whitened, derivatives
 from lvmodels.integrate.linear import FixedInformation
+from lvmodels.parallel import map_blocks
 
 # Under this posterior SD the residuals lose too many digits, which a second step restores.
 _SHARP = 1e-2
@@ -59,25 +60,19 @@ class _Rows(NamedTuple):
 
 class NestedInformation(FixedInformation):
     def __init__(
-        self, problem: Problem, blocks: list[Forest], coefficients: Floats, effects: Floats
+        self, problem: Problem, blocks: Iterable["InformationBlock"], varying: Ints, of_scale: Ints
     ) -> None:
-        live, self._problem = problem.all_live(), problem
-        of_scale = np.concatenate(
-            [np.arange(s.n_columns) >= s.predictors[1].start for s in problem.sections]
-        )
-        column, component = np.nonzero(live)
-        self.varying = np.flatnonzero((component > 0) | of_scale[column])
-        self._of_scale = np.flatnonzero(of_scale[column[self.varying]])
-        padded = np.append(coefficients, CONSTANTS)
-        effects = np.vstack([effects, np.zeros((len(CONSTANTS), effects.shape[1]))])
-        self._blocks = [_Block(block, padded, effects, self.varying) for block in blocks]
-        self.value = np.sum([block.value() for block in self._blocks], axis=0)
-        self.slopes = np.sum([block.slopes() for block in self._blocks], axis=0)
+        self._problem, self._blocks = problem, list(blocks)
+        self.varying, self._of_scale = varying, of_scale
+        self.value = sum((block.value for block in self._blocks), np.zeros(()))
+        self.slopes = sum((block.slopes for block in self._blocks), np.zeros(()))
 
     def curvature(self, root: Floats) -> Floats:
-        return 2 * self._traces(
-            (square for block in self._blocks for square in block.second_derivatives()), root
-        )
+        def traces(block: InformationBlock) -> Floats:
+            return self._traces(block.second_derivatives(), root)
+
+        each = map_blocks(traces, self._blocks, threaded=len(self._blocks) > 2)
+        return 2 * sum(each, np.zeros(()))
 
     def products(self, root: Floats) -> Floats:
         total = np.zeros_like(self.value)
@@ -109,16 +104,14 @@ class NestedInformation(FixedInformation):
         return _sum_of(rotated, len(self.varying))
 
 
-class _Block:
+class InformationBlock:
     """Whole clusters."""
 
-    def __init__(self, forest: Forest, padded: Floats, effects: Floats, varying: Ints) -> None:
-        self.forest, self.states, self.varying = forest, whiten(forest, padded), varying
-        self.size, self.width, self.count = (
-            len(varying),
-            effects.shape[1],
-            len(padded) - len(CONSTANTS),
-        )
+    def __init__(self, states: list[Whitened], effects: Floats, varying: Ints) -> None:
+        """``effects`` has a row for each coefficient, and then rows of zeros for `CONSTANTS`."""
+        self.forest = forest = [state.level for state in states]
+        self.states, self.varying, self.size = states, varying, len(varying)
+        self.count, self.width = len(effects) - len(CONSTANTS), effects.shape[1]
         self.roots = [np.sqrt(level.total_weight) for level in forest]
         self.rows: list[_Rows] = []
         for number, state in enumerate(self.states):
@@ -127,7 +120,7 @@ class _Block:
             ):
                 places, root = table.places, table.tiles.spread(self.roots[number])
                 for section, (design, index) in enumerate(zip(designs, places.index, strict=True)):
-                    x = np.tensordot(effects[index[:, 0]], design, (0, 0))
+                    x = (effects[index[:, 0]].T @ _flat(design, 1)).reshape(-1, *design.shape[1:])
                     column, dimension = np.nonzero(index[:, 1:] >= 0)
                     latent = varying.searchsorted(index[column, 1 + dimension])
                     of_scale = varying.searchsorted(places.scale_index[section])
@@ -144,6 +137,7 @@ class _Block:
             rows.tiles.sum(np.einsum("ikt,mkt->imt", rows.columns, rows.residuals))
             for rows in self.rows
         ]
+        self.value, self.slopes = self._value(), self._slopes()
 
     def _solve(self) -> None:
         """A Newton step to the posterior means, which leaves residuals in place of ``X``."""
@@ -169,7 +163,7 @@ class _Block:
             above += level.siblings.sum(by_level[number][: len(above)] * level.weight)
         return by_level
 
-    def value(self) -> Floats:
+    def _value(self) -> Floats:
         total = np.zeros((self.width, self.width))
         for rows in self.rows:
             total += _gram(rows.residuals * rows.root_weight)
@@ -177,7 +171,7 @@ class _Block:
             total += _gram(means[level.own.start - 1 :].swapaxes(0, 1) * root)
         return total
 
-    def slopes(self) -> Floats:
+    def _slopes(self) -> Floats:
         half = np.zeros((self.size, self.width, self.width))
         for rows, pulls in zip(self.rows, self.pulls, strict=True):
             weighted = pulls * self.forest[rows.level].total_weight

@@ -1,14 +1,16 @@
 """The exact likelihood of Gaussian responses, as an integrator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
-from lvmodels.core.problem import Problem
-from lvmodels.core.weights import lifted
-from lvmodels.integrate.gaussian.fixed_information import NestedInformation
+from lvmodels.core.problem import Problem, Section
+from lvmodels.core.weights import lifted, observation_weights
+from lvmodels.integrate.gaussian.fixed_information import InformationBlock, NestedInformation
 from lvmodels.integrate.gaussian.forest import (
     BATCH_SIZE,
     CONSTANTS,
@@ -22,10 +24,12 @@ from lvmodels.integrate.gaussian.forest import (
     with_rows,
 )
 from lvmodels.integrate.gaussian.sufficient import condense
-from lvmodels.integrate.gaussian.whitening import cluster_loglikes, derivatives, whiten
-from lvmodels.integrate.integrator import Evaluation, Integrator
+from lvmodels.integrate.gaussian.whitening import Whitened, cluster_loglikes, derivatives, whiten
+from lvmodels.integrate.integrator import MODEST_WORK, Evaluation, Integrator
 from lvmodels.integrate.linear import FixedInformation, LinearMixed
 from lvmodels.parallel import map_blocks
+
+Result = TypeVar("Result")
 
 # With fewer observations than this, sufficient statistics cost more than they save.
 _FEW_OBSERVATIONS = 1500
@@ -48,6 +52,15 @@ def closed_form(
     return ClosedForm(problem, live, problem.n_observations >= few_observations, batch_size)
 
 
+@dataclass(eq=False)
+class _Solved:
+    """What is known at some coefficients. REML asks several things of each point."""
+
+    coefficients: bytes = b""
+    states: dict[int, list[Whitened]] = field(default_factory=dict)  # by block
+    information: tuple[Floats, FixedInformation] | None = None  # with its effects
+
+
 class ClosedForm(LinearMixed):
     """Totals come from sufficient statistics; figures by cluster take a pass over the rows.
 
@@ -63,7 +76,7 @@ class ClosedForm(LinearMixed):
         components = np.append(0, 1 + np.argsort(problem.structure.dimension_levels, kind="stable"))
         self._indices: list[Ints] = []
         self._cuts: dict[tuple[bool, bool], list[Forest]] = {}
-        self._count = 0
+        self._count, self._last = 0, _Solved()
         for section, mask in zip(problem.sections, live, strict=True):
             index = np.full(mask.shape, ZERO)
             index[mask] = self._count + np.arange(np.count_nonzero(mask))
@@ -77,13 +90,13 @@ class ClosedForm(LinearMixed):
     def evaluate(self, coefficients: Floats, order: int, by_cluster: bool = False) -> Evaluation:
         padded = np.append(coefficients, CONSTANTS)
 
-        def evaluate_block(block: Forest) -> Evaluation:
-            return _evaluate_block(block, padded, order, by_cluster)
+        def evaluate_block(states: list[Whitened]) -> Evaluation:
+            return _evaluate_block(states, self._count, order, by_cluster)
 
         loglike = float(self._normaliser @ padded[:-1])
         score, hessian = self._normaliser[:-1].copy(), np.zeros((self._count,) * 2)
         loglikes, scores = [], []
-        for part in map_blocks(evaluate_block, self._blocks(by_cluster, order == 2)):
+        for part in self._map(evaluate_block, coefficients, by_cluster, order == 2):
             loglike += part.loglike
             loglikes.append(part.cluster_loglike)
             if part.score is not None:
@@ -96,7 +109,10 @@ class ClosedForm(LinearMixed):
         if by_cluster:
             cluster_loglike = np.concatenate(loglikes)
             cluster_scores = np.concatenate(scores) if order else None
-            for coefficient, slope in self._cluster_normalisers():
+            for section, coefficient, terms in self._normalisers():
+                cluster, weight = lifted(self.problem, section, 0)
+                terms = terms if weight is None else terms * weight
+                slope = -np.bincount(cluster, terms, len(cluster_loglike))
                 cluster_loglike += padded[coefficient] * slope
                 if cluster_scores is not None and coefficient < self._count:
                     cluster_scores[:, coefficient] += slope
@@ -109,7 +125,51 @@ class ClosedForm(LinearMixed):
         )
 
     def fixed_information(self, coefficients: Floats, effects: Floats) -> FixedInformation:
-        return NestedInformation(self.problem, self._blocks(False, True), coefficients, effects)
+        solved = self._solved(coefficients)
+        if solved.information is None or solved.information[0] is not effects:
+            padded = np.vstack([effects, np.zeros((len(CONSTANTS), effects.shape[1]))])
+            varying, of_scale = self._varying
+            each = self._map(
+                lambda states: InformationBlock(states, padded, varying), coefficients, False, True
+            )
+            solved.information = effects, NestedInformation(self.problem, each, varying, of_scale)
+        return solved.information[1]
+
+    def _solved(self, coefficients: Floats) -> _Solved:
+        if (last := self._last).coefficients != coefficients.tobytes():
+            self._last = last = _Solved(coefficients.tobytes())
+        return last
+
+    def _map(
+        self,
+        function: Callable[[list[Whitened]], Result],
+        coefficients: Floats,
+        by_cluster: bool,
+        hessian: bool,
+    ) -> Iterator[Result]:
+        """``function`` of each whitened block."""
+        padded, cuts = np.append(coefficients, CONSTANTS), self._blocks(by_cluster, hessian)
+        is_kept = hessian and not by_cluster and self.work <= MODEST_WORK  # more would cost memory
+        known = self._solved(coefficients).states
+
+        def run(number: int) -> Result:
+            states = (is_kept and known.get(number)) or whiten(cuts[number], padded)
+            if is_kept:
+                known[number] = states
+            return function(states)
+
+        # Forests that are whole are too small for threads.
+        return map_blocks(run, range(len(cuts)), threaded=len(cuts) > 1 + self._condenses)
+
+    @cached_property
+    def _varying(self) -> tuple[Ints, Ints]:
+        """The coefficients on which ``V`` depends, and the places of log sigma's among them."""
+        of_scale = np.concatenate(
+            [np.arange(s.n_columns) >= s.predictors[1].start for s in self.problem.sections]
+        )
+        column, component = np.nonzero(self.problem.all_live())
+        varying = np.flatnonzero((component > 0) | of_scale[column])
+        return varying, np.flatnonzero(of_scale[column[varying]])
 
     def _blocks(self, by_cluster: bool, hessian: bool) -> list[Forest]:
         if (by_cluster, hessian) not in self._cuts:
@@ -139,30 +199,28 @@ class ClosedForm(LinearMixed):
     def _normaliser(self) -> Floats:
         """The total of ``-log(sigma * sqrt(2 pi))`` is this times the coefficients and a last 1."""
         normaliser = np.zeros(self._count + 1)
-        for coefficient, slope in self._cluster_normalisers():
-            normaliser[coefficient] += slope @ self._bare[0].weight
+        is_weighted = any(level.weight is not None for level in self.problem.levels)
+        for section, coefficient, terms in self._normalisers():
+            if is_weighted or section.weight is not None:
+                terms = terms * observation_weights(self.problem, section)
+            normaliser[coefficient] -= terms.sum()
         return normaliser
 
-    def _cluster_normalisers(self) -> Iterator[tuple[int, Floats]]:
-        """Places in `_normaliser`, each with what every cluster adds to it."""
+    def _normalisers(self) -> Iterator[tuple[Section, int, Floats]]:
+        """Places in `_normaliser`, each with what a section's observations take from it."""
         for section, index in zip(self.problem.sections, self._indices, strict=True):
             log_sigma = section.predictors[1]
-            cluster, weight = lifted(self.problem, section, 0)
             constant = np.full(len(log_sigma.design), np.log(2 * np.pi) / 2)
             if log_sigma.offset is not None:
                 constant += log_sigma.offset
             numbers = [self._count, *index[log_sigma.columns, 0]]
             for number, column in zip(numbers, [constant, *log_sigma.design.T], strict=True):
                 if number != ZERO:
-                    terms = column if section.row is None else column[section.row]
-                    terms = terms if weight is None else terms * weight
-                    yield number, -np.bincount(cluster, terms, self._bare[0].size)
+                    yield section, number, column if section.row is None else column[section.row]
 
 
-def _evaluate_block(block: Forest, padded: Floats, order: int, by_cluster: bool) -> Evaluation:
-    count, top = len(padded) - len(CONSTANTS), block[0]
-    states = whiten(block, padded)
-    loglikes = cluster_loglikes(states)
+def _evaluate_block(states: list[Whitened], count: int, order: int, by_cluster: bool) -> Evaluation:
+    top, loglikes = states[0].level, cluster_loglikes(states)
     loglike = float(loglikes @ top.weight)
     if not order:
         return Evaluation(loglike, loglikes)
