@@ -21,10 +21,22 @@ def _uneven(count, largest):
     return np.round(largest ** np.random.default_rng(0).random(count) ** 3).astype(int)
 
 
-def _text_labels():
-    data, description = mixed(18, _tens(10_000), [1.2])
+def _ragged(count):
+    return np.random.default_rng(0).geometric(0.1, count)
+
+
+def _text_labels(*arguments):
+    data, description = mixed(*arguments)
     data["g"] = "Clinic é " + data["g"].astype(str)
     return data.sample(frac=1, random_state=0), description
+
+
+def _text_answers():
+    """Each subject has a name, and skips a share of the items that is their own."""
+    data, description = simulate.two_parameter(46, 50_000, 40)
+    rng = np.random.default_rng(0)
+    data = data.mask(rng.random(data.shape) < rng.uniform(0, 0.6, (len(data), 1)))
+    return data.set_axis("Pupil é " + data.index.astype(str)), description
 
 
 def _weights():
@@ -68,7 +80,7 @@ WORKLOADS = {
     "binfa_mcem": (partial(simulate.binomial_factors, 7, mcem={}), "glmmTMB"),
     "paper_mcem": (partial(simulate.binomial_factors, 7, 100, _SCHEDULE), "jags"),
     "bln_10": (partial(simulate.own_effects, 8), "glmmTMB"),
-    "ri_unequal": (partial(mixed, 9, np.random.default_rng(0).geometric(0.1, 20_000), [1.5]), "glmm:7"),  # noqa: E501
+    "ri_unequal": (partial(mixed, 9, _ragged(20_000), [1.5]), "glmm:7"),
     "ri_poisson": (_family(10, "poisson", clusters=20_000), "glmm:3 glmm:7 glmm:1"),
     "sizes_1_to_5000": (partial(mixed, 11, _uneven(1_000, 5_000), [1.0]), "glmm:3 glmm:7 glmm:1"),
     "pairs": (partial(mixed, 12, np.full(200_000, 2), [1.5]), "glmm:7 glmm:11"),
@@ -77,7 +89,10 @@ WORKLOADS = {
     "slopes_3": (partial(mixed, 15, np.full(2_000, 15), [1.2, 0.7, 0.5]), "glmm:3 glmm:5"),
     "slopes_4": (partial(mixed, 16, np.full(1_000, 25), [1.2, 0.7, 0.5, 0.5], covariates=3), "glmm:1"),  # noqa: E501
     "four_levels": (partial(mixed, 17, np.full(2_000, 8), [1.0], nesting=_FOUR_LEVELS), "glmm:1"),
-    "text_labels": (_text_labels, "glmm:5"),
+    "text_labels": (partial(_text_labels, 18, _tens(10_000), [1.2]), "glmm:5"),
+    "ri_ragged_text": (partial(_text_labels, 44, _ragged(20_000), [1.5]), "glmm:5 glmm:7"),
+    "rs_ragged_text": (partial(_text_labels, 45, _ragged(5_000), [1.5, 0.8]), "glmm:3 glmm:5"),
+    "irt_ragged_text": (_text_answers, "mirt:61"),
     "weights": (_weights, "glmm:3 glmm:1"),
     "probit": (_family(20, "binomial", "probit"), "glmm:5"),
     "cloglog": (_family(21, "binomial", "cloglog"), "glmm:5"),
@@ -89,10 +104,12 @@ WORKLOADS = {
     "gaussian": (_family(26, "gaussian", clusters=20_000), "glmm:1 lme4:1"),
     "gaussian_slopes": (partial(mixed, 27, _tens(2_000), [1.0, 0.5, 0.5], family="gaussian"), "glmm:1 lme4:1 MixedLM"),  # noqa: E501
     "gaussian_tiny": (partial(mixed, 28, _tens(18), [1.0, 0.5], family="gaussian"), "glmm:1 lme4:1 MixedLM"),  # noqa: E501
-    "reml": (partial(_restricted, "satterthwaite", 33, _tens(20_000), [0.8]), "lmerTest"),
-    "reml_slopes": (partial(_restricted, "satterthwaite", 34, _uneven(5_000, 60), [1.0, 0.5]), "lmerTest"),  # noqa: E501
-    "reml_three_levels": (partial(_restricted, "satterthwaite", 35, _uneven(6_000, 60), [1.0], nesting=_THREE_LEVELS), "lmerTest"),  # noqa: E501
-    "reml_tiny": (partial(_restricted, "satterthwaite", 28, _tens(18), [1.0, 0.5]), "lmerTest"),
+    "reml": (partial(_restricted, "satterthwaite", 33, _tens(20_000), [0.8]), "glmm:1 lmerTest"),  # noqa: E501
+    "reml_slopes": (partial(_restricted, "satterthwaite", 34, _uneven(5_000, 60), [1.0, 0.5]), "glmm:1 lmerTest"),  # noqa: E501
+    "reml_three_levels": (partial(_restricted, "satterthwaite", 35, _uneven(6_000, 60), [1.0], nesting=_THREE_LEVELS), "glmm:1 lmerTest"),  # noqa: E501
+    "reml_slopes_large": (partial(_restricted, "satterthwaite", 47, _ragged(30_000), [1.0, 0.5]), "glmm:1"),  # noqa: E501
+    "reml_three_levels_large": (partial(_restricted, "satterthwaite", 48, _ragged(30_000), [1.0], nesting=_THREE_LEVELS), "glmm:1"),  # noqa: E501
+    "reml_tiny": (partial(_restricted, "satterthwaite", 28, _tens(18), [1.0, 0.5]), "glmm:1 lmerTest"),  # noqa: E501
     "kenward_roger": (partial(_restricted, "kenward-roger", 36, _tens(2_000), [1.0, 0.5]), "lmerTest"),  # noqa: E501
     "mmrm": (partial(simulate.trial, 37, 1_000), "mmrm"),
     "insteval": (partial(_insteval, "gaussian"), "glmm:1 lme4:1"),

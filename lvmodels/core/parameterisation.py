@@ -229,7 +229,8 @@ def optimiser_parameterisation(problem: Problem, values: Floats) -> Parameterisa
     cholesky, sphere = _covariance_rows(structure, space.unconstrained, rescalings)
     # A positive parameter is held as its logarithm, but for a latent variable's SD, which may be 0.
     positive = structure.of_range(Range.POSITIVE)
-    is_sd = np.isin(np.arange(len(positive)), [variable.sd for variable in structure.variables])
+    is_sd = np.zeros_like(positive)
+    is_sd[[variable.sd for variable in structure.variables if variable.sd >= 0]] = True
     logs = _take_logarithms(structure, space, positive & ~is_sd)
     squares, signed = _unbound_sds(structure, space, is_sd)
     ordered_cuts = _ordered_cuts(problem, space.unconstrained)

@@ -53,15 +53,14 @@ def reduce_columns(section: Section) -> tuple[Section, Floats]:
 
     Also returns the columns' mean products, in units of a large change in the predictor.
     """
-    units = section.family.predictor_units(section.y)
-    size = section.n_columns
+    size, units = section.n_columns, section.predictor_units
     if sum(predictor.design.shape[1] for predictor in section.predictors) > size:
         return section, _gram_of_differences(section.predictors)
 
     predictors, mixing, gram = [], np.zeros((size, size)), np.zeros((size, size))
     start = 0
-    for predictor, unit in zip(section.predictors, units, strict=True):
-        design, own_mixing, own_gram = _reduce(predictor.design)
+    for predictor, unit, products in zip(section.predictors, units, section.grams, strict=True):
+        design, own_mixing, own_gram = _reduce(predictor.design, products)
         predictors.append(Predictor(start, design, predictor.offset))
         columns = predictors[-1].columns
         mixing[columns, predictor.columns] = own_mixing
@@ -89,13 +88,13 @@ def _gram_of_differences(alternatives: tuple[Predictor, ...]) -> Floats:
     return sum(grams, np.zeros((first.design.shape[1],) * 2))
 
 
-def _reduce(design: Floats) -> tuple[Floats, Floats, Floats]:
+def _reduce(design: Floats, products: Floats) -> tuple[Floats, Floats, Floats]:
     """``(reduced, mixing, gram)`` with ``design == reduced @ mixing``."""
     rows, size = design.shape
     if size and (design[-1] == design[0]).all() and (design == design[0]).all() and design[0].any():
         ones = design[:, :1] if design[0, 0] == 1 else np.ones((rows, 1))
         return ones, design[:1], np.ones((1, 1))
-    gram = _gram(design)
+    gram = products / max(1, rows)
     length = np.sqrt(np.diag(gram))
     mixing = np.diag(length > 0).astype(float)
     parallel = np.triu(gram > _PARALLEL * np.outer(length, length), 1)

@@ -117,10 +117,19 @@ class Section:
             return (1.0 + places) * (places < self.trials[:, None])
         return 1.0 * (places == self.y[:, None])
 
+    @cached_property
+    def predictor_units(self) -> tuple[float, ...]:
+        return self.family.predictor_units(self.y)
+
+    @cached_property
+    def grams(self) -> list[Floats]:
+        """The products of each predictor's columns, summed over the design rows."""
+        return [predictor.design.T @ predictor.design for predictor in self.predictors]
+
     def column_peaks(self) -> Floats:
         """Each column's largest entry, in units of a large change in its predictor."""
-        peaks, units = np.zeros(self.n_columns), self.family.predictor_units(self.y)
-        for predictor, unit in zip(self.predictors, units, strict=True):
+        peaks = np.zeros(self.n_columns)
+        for predictor, unit in zip(self.predictors, self.predictor_units, strict=True):
             own = [np.abs(column).max(initial=0) / unit for column in predictor.design.T]
             peaks[predictor.columns] = np.maximum(peaks[predictor.columns], own)
         return peaks

@@ -17,8 +17,7 @@ _LEAST_SIGMA, _LEAST_DISPERSION = 1e-6, 1e-30
 def column_sizes(section: Section) -> Floats:
     """Each column's root mean square, in units of a large change in its predictor."""
     sizes = np.zeros(section.n_columns)
-    units = section.family.predictor_units(section.y)
-    for predictor, unit in zip(section.predictors, units, strict=True):
+    for predictor, unit in zip(section.predictors, section.predictor_units, strict=True):
         squares = np.einsum("ij,ij->j", predictor.design, predictor.design)
         size = np.sqrt(squares / max(len(predictor.design), 1)) / unit
         sizes[predictor.columns] = np.maximum(sizes[predictor.columns], size)
@@ -42,7 +41,7 @@ def dispersion_units(problem: Problem) -> Floats:
     for section in problem.sections:
         if section.family.unwrapped.normal and len(section.y):
             own = section.terms.parameter[section.terms.column >= section.predictors[1].start]
-            units[own] = np.fmax(units[own], section.family.predictor_units(section.y)[0])
+            units[own] = np.fmax(units[own], section.predictor_units[0])
     return units[:-1] * problem.structure.of_kind(Kind.DISPERSION)
 
 

@@ -90,8 +90,8 @@ def _find_boundary(
     # A dispersion may also be on its way to infinity, as a gamma's shape can.
     vanishing = (is_dispersion | is_decay) & (onward < 0)
     snapped = np.where(at_edge & (is_sd | vanishing), 0.0, values)
-    restrictions = structure.restrictions
-    if np.allclose(restrictions.matrix @ snapped, restrictions.matrix @ values, _KEPT, _KEPT):
+    matrix = structure.restrictions.matrix
+    if at_edge.any() and np.allclose(matrix @ snapped, matrix @ values, _KEPT, _KEPT):
         values = snapped
     return values, tuple(np.flatnonzero(at_edge).tolist())
 

@@ -71,6 +71,7 @@ class Objective:
         self.origin = parameterisation.point(values)
         self._differences: Floats | None = None
         self._maps: dict[type[CoefficientMap], CoefficientMap] = {}
+        self._last: tuple[object, bool, Coefficients | None] = None, False, None
         self.basis = np.eye(parameterisation.size)
         if scaled:
             self.basis = self._scaling(self._map().at(self.origin, 1).jacobian)
@@ -94,7 +95,12 @@ class Objective:
 
     def mapped(self, integrator: Integrator, theta: Floats, order: int) -> Coefficients:
         """The coefficients that this integrator takes, with their derivatives by ``theta``."""
-        return self._map(integrator.coefficient_map).at(theta, order)
+        # Terms and checks ask again for the point that was just evaluated.
+        key, (last, with_slopes, found) = (integrator.coefficient_map, theta.tobytes()), self._last
+        if found is None or key != last or (order and not with_slopes):
+            found = self._map(key[0]).at(theta, order)
+            self._last = key, order > 0, found
+        return found
 
     def coefficients(self, integrator: Integrator, x: Floats) -> Floats:
         return self.mapped(integrator, self.theta(x), 0).value
