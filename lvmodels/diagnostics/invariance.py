@@ -30,9 +30,15 @@ def invariance_table(design: Design, fit: Callable[[Design], Any]) -> pd.DataFra
     words = [word for word in _STEPS.values() if word]
     count = len(_STEPS) - (not any(one.family.unwrapped.normal for one in design.responses))
     # Every step is checked before the first is fitted.
-    designs = {
-        name: design.respecify(equal=words[:k]) for k, name in enumerate(_STEPS) if k < count
-    }
+    designs = {}
+    for k, name in enumerate([*_STEPS][:count]):
+        try:
+            designs[name] = design.respecify(equal=words[:k])
+        except ValueError as error:
+            raise ValueError(
+                f"invariance() cannot set up the {name} model, which has equal={words[:k]}. "
+                f"{error} Models that can be fitted may be tested with compare_lr_test."
+            ) from None
     fits = {name: fit(own) for name, own in designs.items()}
     estimates = [estimate_of(results, name) for name, results in fits.items()]
     tests = [(np.nan,) * 3, *map(_likelihood_ratio, estimates, estimates[1:])]

@@ -102,9 +102,11 @@ def _named_columns(
     fixed = ~np.isnan(structure.restrictions.fixed)
     movable = structure.printed_as(Kind.LOADING, Kind.PATH, Kind.CORR, Kind.ERROR_CORR)
     inside = (np.abs(estimate.values) < 1) | structure.printed_as(Kind.LOADING, Kind.PATH)
+    # What sets a factor's scale is shared like any other, and need be fixed in one group only.
+    anchors = structure.printed_as(Kind.LOADING, Kind.PATH, Kind.SD) & (estimate.values != 0)
     for column, number in enumerate(every[group]):
         sharing = np.flatnonzero(every[:, column] == number).tolist()
-        if fixed[number]:
+        if fixed[number] and (design.causes[number].by_user or not anchors[number]):
             if design.causes[number].by_user and movable[number] and inside[number]:
                 yield structure.names[number], column
         # Of two groups, to free either is the same test.

@@ -128,9 +128,8 @@ def _by_averaging(view: Estimate, wider: Problem) -> Evidence:
     values[own] = view.values
     # Everything that the fit estimates or that may be freed needs a score of its own.
     held = ~np.isnan(structure.restrictions.fixed)
-    held[own] = ~np.isnan(known.restrictions.fixed) & [
-        not one.by_user for one in view.design.causes
-    ]
+    held[own] = known.restrictions.fixed == 0
+    held[own] &= [not one.by_user for one in view.design.causes]
     held |= structure.of_kind(Kind.SD, Kind.DISPERSION) & (values == 0)
     held |= structure.of_kind(Kind.CORR) & (np.abs(values) == 1)
     restrictions = Restrictions.solve(np.eye(len(place))[held], values[held])

@@ -16,6 +16,7 @@ from lvmodels.design.design import Design
 from lvmodels.integrate.choice import posterior_of
 from lvmodels.integrate.posterior import Target
 from lvmodels.predict.forecasts import Forecast, forecasts
+from lvmodels.predict.mediators import stand_in_of
 from lvmodels.text import label_text, listing, suggestion, tidy_text
 
 _PADDING = re.compile(r"^0+(?=\d)|(?<=\d)\.0+$")
@@ -116,6 +117,14 @@ class Conditioning:
     def forecasts(self, values: Floats, sections: list[Section]) -> list[Forecast]:
         """What correlated errors change in the posterior of these sections' responses."""
         return forecasts(self._problem, values, sections, np.where(self.informed, self._units, -1))
+
+    def answered(self, mediator: Section) -> Bools:
+        """Which of these observations of a mediator are among the responses."""
+        structure, units = self._problem.structure, self._units[mediator.unit]
+        for section in self._problem.sections:
+            if stand_in_of(section, structure) == stand_in_of(mediator, structure):
+                return self.informed[mediator.unit] & np.isin(units, section.unit)
+        return np.zeros(len(units), dtype=bool)
 
     def _moved(self, section: Section, informed: Bools) -> Section:
         if not informed.all():

@@ -15,6 +15,7 @@ from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, predictor_slopes
 from lvmodels.families.special import normal_quantile_within
 from lvmodels.integrate.choice import posterior_of
+from lvmodels.predict.mediators import own_equation
 
 _ELEMENTS = 2_000_000  # of draws times observations at a time
 # A truncated row that has only zeros so often keeps the data's responses. That leaves data and
@@ -32,8 +33,10 @@ def drawn_predictors(
         levels=tuple(replace(level, sampling=None) for level in problem.levels),
         sections=tuple(replace(section, sampling=None) for section in problem.sections),
     )
-    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
     posterior, innermost = posterior_of(problem, values), len(problem.levels) - 1
+    sections = (own_equation(one, problem.structure, values) for one in problem.sections)
+    problem = replace(problem, sections=tuple(sections))
+    matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
     at_once = max(1, _ELEMENTS // problem.n_observations)
     for first in range(0, count, at_once):
         size = min(at_once, count - first)

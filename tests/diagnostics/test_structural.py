@@ -100,6 +100,28 @@ def test_predictions_and_simulations_pass_through_a_mediator():
     assert paths.predict(pd.DataFrame([row]), latent="posterior")["C5"][0] == approx(given)
 
 
+@pytest.mark.parametrize("groups", [{}, {"by": "gender"}])
+def test_a_mediators_residuals_are_those_of_its_regression(groups):
+    data = people().dropna(subset=["C1", "C2", "C4"])
+    res = model(data, structural=["C1 ~ age", "C2 ~ C1 + age", "C4 ~ C2"], **groups).fit()
+    for _, rows in data.groupby("gender") if groups else [(None, data)]:
+        for item, formula in ("C1", "C1 ~ age"), ("C2", "C2 ~ C1 + age"):
+            ols, own = smf.ols(formula, rows).fit(), (rows.index, item)
+            standard = list(ols.resid / ols.resid.std(ddof=0))
+            assert list(res.fittedvalues.loc[own]) == approx(list(ols.fittedvalues), abs=1e-3)
+            assert list(res.resid_pearson.loc[own]) == approx(standard, abs=1e-3)
+            assert list(res.get_residuals("quantile").loc[own]) == approx(standard, abs=1e-3)
+
+
+def test_the_posterior_imputes_a_missing_mediator_and_fits_the_others():
+    res = model(structural=["C4 ~ age", "C5 ~ C4"]).fit()
+    p, data, found = res.params, people(), res.predict(people(), latent="posterior")["C4"]
+    mean = p["C4:Intercept"] + p["path[C4,age]"] * data["age"]
+    slope, surprise = p["path[C5,C4]"], data["C5"] - p["C5:Intercept"] - p["path[C5,C4]"] * mean
+    error = surprise * slope / (slope**2 + (p["sigma[C5]"] / p["sigma[C4]"]) ** 2)
+    assert list(found) == approx(list(mean + error.where(data["C4"].isna()).fillna(0)), abs=1e-4)
+
+
 def test_a_binary_outcome_of_a_complete_mediator_is_two_regressions():
     data = people().dropna(subset=["C1", "O1"]).eval("keen = 1 * (O1 > 4)")
     family = {"C1": "gaussian", "keen": "binomial"}
@@ -216,6 +238,19 @@ def test_indices_do_not_count_copies_within_the_clusters_of_a_sandwich(family):
 # ---- Tests of fit
 
 
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_indices_of_groups_do_not_depend_on_what_sets_the_scale(family):
+    data = people().dropna(subset=["N1", "N2", "N3", "N4"])
+    data = data.assign(**(data.filter(regex="^N") > 3)) if family == "binomial" else data
+    options = {"factors": WORRY, "by": "gender", "equal": ["loadings", "intercepts", "variances"]}
+    first, variance = (
+        model(data, family, identify=word, **options).fit().modification_indices()["mi"]
+        for word in ("first", "variance")
+    )
+    assert {"loading[f,N1]@2", "sd[f]@2"} <= {*first.index}
+    assert first.to_dict() == approx(variance.to_dict(), rel=0.01, abs=1e-3)
+
+
 def test_the_fit_of_groups_agrees_with_lavaan():
     groups = model(factors=TWO, **SCALAR)
     check_fit(groups.fit(), PEERS["groups"])
@@ -282,6 +317,17 @@ def test_groups_share_the_paths_to_observed_outcomes():
     groups = model(**MODELS["mediated"], by="gender", equal=["paths"])
     paths = groups.param_table.query("kind == 'path'").index
     assert sorted(paths) == sorted(fitted("mediated").params.filter(like="path[").index)
+
+
+def test_groups_are_nested_only_in_finer_ones():
+    data = people().eval("old = age > 25").eval("both = gender + 2 * old")
+    gender, old, both = (
+        model(data, factors=WORRY, by=by, equal=equal).fit()
+        for by, equal in [("gender", []), ("old", ["loadings"]), ("both", [])]
+    )
+    assert both.compare_lr_test(gender)[2] == 24
+    with pytest.raises(ValueError, match="the groups of 'old'"):
+        gender.compare_lr_test(old)
 
 
 def test_an_item_that_a_group_was_not_given_is_left_out_of_its_saturated_model():
