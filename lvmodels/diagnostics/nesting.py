@@ -8,12 +8,13 @@ from lvmodels.arrays import Bools, Floats
 from lvmodels.core.structure import Kind, Structure
 from lvmodels.core.weights import unit_weights
 from lvmodels.data.regressors import factor_codes
-from lvmodels.design.design import Design
+from lvmodels.design.design import Design, covariate_columns
 from lvmodels.diagnostics.identification.uncertainty import unit_rows
 from lvmodels.diagnostics.identification.verdict import identified_rank
 from lvmodels.diagnostics.observations import same_rows
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate, moves_along
+from lvmodels.inference.groups import groups_of_units
 from lvmodels.text import listing
 
 # A constraint is broken beyond this share of its terms plus this amount, which rounding leaves.
@@ -69,6 +70,8 @@ def plainly_not_nested(full: Design, restricted: Design, values: Floats) -> str 
                 return f"a latent variable for {grouping.name!r}"
     if lacking := _auxiliary_covariates(restricted) - _auxiliary_covariates(full):
         return listing(f"{column} in {name}" for name, column in sorted(lacking))
+    if _other_groups(full, restricted):
+        return f"the groups of {restricted.spec.by!r}"
     if differing := _differing_in_groups(large, small, values):
         return (
             f"values of {listing(differing)} that differ between the groups, which the other shares"
@@ -91,6 +94,19 @@ def _auxiliary_covariates(design: Design) -> set[tuple[str, str]]:
         for code in factor_codes(fixed)
         for column in parsed.factors[code].expression.columns
     }
+
+
+def _other_groups(full: Design, restricted: Design) -> bool:
+    """Whether the restricted model's groups split the full one's, which has no covariate for it."""
+    by = restricted.spec.by
+    if not (by and full.spec.by) or by in covariate_columns(full):
+        return False
+    if not len(full.used) or not full.index[full.used].equals(restricted.index[restricted.used]):
+        return False
+    large, small = (
+        groups_of_units(design, -1)[design.groupings[-1].units] for design in (full, restricted)
+    )
+    return len(np.unique(large + 1j * small)) > len(np.unique(large))
 
 
 def _differing_in_groups(large: Structure, small: Structure, values: Floats) -> list[str]:

@@ -19,6 +19,7 @@ from lvmodels.integrate.posterior import Target
 from lvmodels.parallel import threads
 from lvmodels.predict.conditioning import Conditioning
 from lvmodels.predict.drawn import one_draw, quantile_residuals
+from lvmodels.predict.mediators import with_own_equations
 from lvmodels.predict.prior import PriorAverage
 from lvmodels.predict.rows import (
     Output,
@@ -96,8 +97,9 @@ def _rows(
         return PriorRows(estimate, exog, which, latent), None
     design = rows_to_predict(estimate, exog, groups=True)
     observed = _observed(estimate, exog, given) if design.sources else None
-    rows = PriorRows(estimate, None, which, "marginal", design)
-    return rows, Conditioning(design, *observed) if observed else None
+    if conditioning := Conditioning(design, *observed) if observed else None:
+        design = with_own_equations(design, estimate.values, conditioning.answered)
+    return PriorRows(estimate, None, which, "marginal", design), conditioning
 
 
 def fittedvalues(estimate: Estimate) -> Any:
@@ -111,7 +113,9 @@ def fittedvalues(estimate: Estimate) -> Any:
 @cached
 def _fitted_means(estimate: Estimate) -> list[Floats]:
     design = estimate.fitted_design()
-    rows = PriorRows(estimate, None, "mean", "marginal", design)
+    rows = PriorRows(
+        estimate, None, "mean", "marginal", with_own_equations(design, estimate.values)
+    )
     with threads():
         return _means(rows, Conditioning(design, design, True))
 
@@ -313,7 +317,8 @@ def get_residuals(
     """
     check_choice("kind", kind, "response", "pearson", "deviance", "anscombe", "quantile")
     check_rng(rng)
-    design, posterior = estimate.fitted_design(), is_posterior(latent)
+    design = with_own_equations(estimate.fitted_design(), estimate.values)
+    posterior = is_posterior(latent)
     with threads():
         rows = PriorRows(estimate, None, "mean", "marginal" if posterior else latent, design)
         if kind == "quantile":
@@ -358,7 +363,7 @@ def resid_anscombe(estimate: Estimate) -> Any:
 
 
 def _posterior_residuals(estimate: Estimate, rows: PriorRows, kind: str) -> list[Floats]:
-    design = rows.table.design
+    design = estimate.fitted_design()
     linear = not design.spec.classes and all(r.family.normal for r in design.responses)
     targets = [
         Target(
@@ -378,7 +383,7 @@ def _quantile_residuals(
     estimate: Estimate, rows: PriorRows, posterior: bool, seed: Any
 ) -> list[Floats]:
     rng = np.random.default_rng(fresh_seed(seed))
-    drawn = one_draw(rows.table.design.problem, estimate.values, rng) if posterior else None
+    drawn = one_draw(estimate.fitted_design().problem, estimate.values, rng) if posterior else None
     eta = {
         output.section: drawn[output.section] if drawn else _point(rows, prior, "quantile")
         for output, prior in rows
