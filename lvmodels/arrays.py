@@ -29,7 +29,8 @@ def for_products(matrix: Floats) -> Any:
 
 def sandwiched(outer: Any, inner: Floats) -> Floats:
     """``outer @ inner @ outer.T`` for a symmetric ``inner``, as suits a sparse ``outer``."""
-    return np.asarray(outer @ (outer @ inner).T)
+    found = outer @ (outer @ (for_products(inner) if sparse.issparse(outer) else inner)).T
+    return np.asarray(found.toarray() if sparse.issparse(found) else found)
 
 
 def stable_order(keys: Ints) -> Ints:

@@ -197,6 +197,8 @@ class Profiler:
         lost = not np.isfinite(unit) or (self.number in self.fit.boundary and unit < _STATIONARY)
         if self.parameter.kind is Kind.DISPERSION and self.number in self.fit.boundary:
             return float(dispersion_units(self.problem)[self.number]) / 4 or 1.0
+        if lost and self.parameter.kind is Kind.PROBABILITY:
+            return 0.1
         return 1.0 if lost or self.parameter.range is Range.CORRELATION else unit
 
     def root(self, point: ProfilePoint) -> float:

@@ -32,7 +32,8 @@ def odds_of_being_missed(problem: Problem, values: Floats) -> tuple[Floats, Floa
         odds = 1 / np.expm1(-found.cluster_loglike[rows.zero])
     slopes = odds[:, None] * found.cluster_scores[rows.zero]
     sizes = np.abs(values[np.isnan(problem.structure.restrictions.fixed)])
-    spent = (sizes > _FAR_LOG_ODDS) & (sizes * np.abs(slopes).max(0) < _NO_EFFECT * odds.max())
+    effects = sizes * np.abs(slopes).max(axis=0) / min(odds.max() + _CERTAIN, 1)
+    spent = (sizes > _FAR_LOG_ODDS) & (effects < _NO_EFFECT)
     return odds, slopes * ~spent
 
 

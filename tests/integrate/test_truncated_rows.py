@@ -177,6 +177,33 @@ def test_the_population_of_long_counts():
         lv.GLLAMM.from_formula("y ~ x + (1 | g)", data, **options).fit().population_size()
 
 
+@pytest.mark.parametrize("formula", ["~ 1", "~ x"])
+def test_without_recaptures_in_a_group_its_size_has_no_limit(formula):
+    data = pd.DataFrame(np.eye(4)[np.arange(40) % 4], columns=ITEMS).assign(x=1)
+    if formula == "~ x":
+        data = pd.concat([data, histories().assign(x=0)[list(data)]], ignore_index=True)
+    model = lv.FactorModel.from_formula(
+        formula, data, items=ITEMS, factors=0, family="binomial", truncated=True
+    )
+    with pytest.warns(lv.IdentificationWarning, match="no limit"):
+        res = model.fit()
+    assert res.population_size().iloc[0, 1:].isna().all()
+
+
+def test_a_class_that_is_always_caught_leaves_the_size_its_error():
+    """The counts are those that a probability of 1.01 would give."""
+    y = np.array(list(product([0, 1], repeat=4))[1:])
+    classes = np.array([[0.3, 0.3, 0.3, 0.3], [1.01, 0.7, 0.7, 0.7]])[:, None]
+    counts = [700, 300] @ np.where(y, classes, 1 - classes).prod(axis=2)
+    data = pd.DataFrame(y, columns=ITEMS).assign(w=counts)
+    options = {"items": ITEMS, "classes": 2, "family": "binomial", "truncated": True}
+    model = lv.LatentClassModel.from_formula("~ 1", data, freq_weights="w", **options)
+    res = model.fit()
+    (name,) = res.on_boundary
+    held = model.constrain(f"{name} = 20").fit(start_params=res.params.mask(res.bse.isna(), 20))
+    assert_allclose(res.population_size(), held.population_size(), rtol=1e-3)
+
+
 def test_what_cannot_be_truncated_is_refused_by_name():
     data = histories()
     with pytest.raises(ValueError, match=r"only zeros .* these do: 3\."):

@@ -238,7 +238,7 @@ class SharedGrid(Integrator):
         height = max(*self.data.shape.entries, self.rule.size ** ((self.dimensions + 1) // 2))
         size = len(clusters.weights)
         # Each block fills a Hessian, which should cost less than its clusters do.
-        least = max(512, 2 * sum(self.data.shape.coefficients))
+        least = max(512, min(2 * sum(self.data.shape.coefficients), size // 2 + 1))
         blocks = -(-size // min(max(_BLOCK_ENTRIES // height, least), 4096))
         if blocks > 1:
             blocks += blocks % 2  # so that two threads finish together
