@@ -121,15 +121,13 @@ def diverging_directions(problem: Problem, values: Floats, errors: Floats, held:
     basis = sparse.csc_array(basis[:, ~basis[~linear].any(0)])
     if not basis.shape[1]:
         return basis.toarray()
-    rows = sparse.vstack(
-        [
-            bounds
-            for section in problem.sections
-            if not is_membership(section)
-            for bounds in _bounds(section, _mixing(section, structure, values) @ basis)
-        ],
-        format="csc",
-    )
+    sections = [section for section in problem.sections if not is_membership(section)]
+    pairs = [(section, _mixing(section, structure, values) @ basis) for section in sections]
+    once = np.zeros(problem.levels[-1].size, dtype=bool)
+    if structure.truncated:
+        once = np.sum([np.bincount(one.unit, one.y, len(once)) for one in sections], axis=0) == 1
+    bounds = [own for pair in pairs for own in _bounds(*pair, once[pair[0].unit])]
+    rows = sparse.vstack([*bounds, *_bounds_if_seen_once(pairs, once)], format="csc")
     # Coordinates that share no bound, as those of different items, are searched apart.
     count, group = connected_components(abs(rows).T @ abs(rows), directed=False)
     groups = [np.flatnonzero(group == number) for number in range(count)]
@@ -153,7 +151,7 @@ def _mixing(section: Section, structure: Structure, values: Floats) -> Floats:
     return mixing
 
 
-def _bounds(section: Section, mixing: Floats) -> Iterator[Sparse]:
+def _bounds(section: Section, mixing: Floats, may_fall: Bools) -> Iterator[Sparse]:
     """Rows for which ``rows @ change >= 0``."""
     effects = []
     for predictor in section.predictors:
@@ -162,11 +160,26 @@ def _bounds(section: Section, mixing: Floats) -> Iterator[Sparse]:
         effects.append(sparse.csr_array(predictor.design[:, used]) @ sparse.csr_array(own[used]))
     side = section.family.censoring(section.y, section.given)
     for weights, bound in section.family.monotone_contrasts(section.y, section.trials):
-        bound = bound & (weights[0] * side >= 0)
+        bound = bound & (weights[0] * side >= 0) & ~(may_fall & (weights[0] > 0))
         if section.row is not None:
             bound = np.bincount(section.row[bound], minlength=effects[0].shape[0]) > 0
         rows = np.flatnonzero(bound)
         yield sum(weights[k] * effects[k][rows] for k in np.flatnonzero(weights))
+
+
+def _bounds_if_seen_once(pairs: list[tuple[Section, Floats]], once: Bools) -> list[Sparse]:
+    """A truncated row's only event may become ever rarer, but not beside its other items'."""
+    if not once.any():
+        return []
+    parts, events = [], Sparse((len(once), pairs[0][1].shape[1]))
+    for section, mixing in pairs:
+        own, location = np.flatnonzero(once[section.unit]), section.predictors[0]
+        design = location.design[own if section.row is None else section.row[own]]
+        units, effects = section.unit[own], Sparse(design) @ Sparse(mixing[location.columns])
+        by_unit = Sparse((section.y[own], (units, np.arange(len(own)))), (len(once), len(own)))
+        events += by_unit @ effects
+        parts.append((units, effects))
+    return [events[units] - effects for units, effects in parts]
 
 
 def _unbounded(rows: Sparse) -> Floats:
