@@ -4,6 +4,7 @@ Such a rule has no Hessian of its own, so the climb is by BFGS and the score is 
 end. Its error has two parts: that of its nodes, which finer rules show, and the terms left out.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -45,20 +46,18 @@ _LAST_STEPS = 12
 # The score is not quite the value's slope, so a climb can circle. It ends after so many steps
 # without a new height.
 _IDLE_STEPS = 4
+# BFGS is slow to forget an information that is far too large, so it starts anew this often.
+_FRESH_STEPS = 20
 
 
 def finish_expansion(ascent: Ascent) -> Errors:
     """Reach the maximum, and return the likely errors there."""
-    first, objective, heights = ascent.rule, ascent.objective, list[float]()
+    first, objective = ascent.rule, ascent.objective
     scale, gain = (_CHEAP_SCALE, _CHEAP_GAIN) if first.work < MODEST_WORK else (1, NEGLIGIBLE)
     is_sd = objective.prepared.problem.structure.of_kind(Kind.SD)
 
     def runs_away(x: Floats) -> bool:
         return objective.steepness(x) > _STEEPEST
-
-    def is_lost(x: Floats) -> bool:
-        heights.append(ascent.point.value)
-        return runs_away(x) or np.argmax(heights).item() < len(heights) - _IDLE_STEPS
 
     def harmless(x: Floats, step: Floats) -> bool:
         before, after = objective.values(x)[is_sd], objective.values(x + step)[is_sd]
@@ -70,8 +69,7 @@ def finish_expansion(ascent: Ascent) -> Errors:
     _go_on(ascent, (first.finer() if first.work < CHEAP_WORK else None) or first)
     for turn in range(_MOST_CHECKS):
         start, ascent.climber.radius = ascent.point.x, max(ascent.climber.radius, FRESH_RADIUS)
-        heights.clear()
-        ascent.climb(ascent.rule, goal, order=1, strayed=is_lost)
+        _climb(ascent, goal, runs_away)
         if runs_away(ascent.point.x):
             ascent.status = Status.DIVERGED
             return UNKNOWN_ERRORS
@@ -83,6 +81,23 @@ def finish_expansion(ascent: Ascent) -> Errors:
             break
     left_out = _last_steps(ascent, goal._replace(gain=NEGLIGIBLE), shortfall)
     return Errors(*np.add(errors, left_out).tolist())
+
+
+def _climb(ascent: Ascent, goal: Goal, runs_away: Callable[[Floats], bool]) -> None:
+    """By BFGS, until it arrives, circles or runs away."""
+    heights: list[float] = []
+
+    def is_lost(x: Floats) -> bool:
+        heights.append(ascent.point.value)
+        return runs_away(x) or np.argmax(heights).item() < len(heights) - _IDLE_STEPS
+
+    while True:
+        ascent.climb(ascent.rule, goal, _FRESH_STEPS, order=1, strayed=is_lost)
+        x = ascent.point.x
+        if ascent.status is not Status.OUT_OF_STEPS or not ascent.steps_left or is_lost(x):
+            return
+        if (information := differenced(ascent, ascent.rule, x).information) is not None:
+            ascent.adopt(ascent.rule, replace(ascent.point, information=information))
 
 
 class _Shortfall(NamedTuple):
