@@ -116,6 +116,20 @@ class Jet:
 
         return Jet(value, slope, curvature)
 
+    def through(self, function: Callable[["Jet"], "Jet"]) -> "Jet":
+        """``function`` of this linear vector, which few of many coordinates move."""
+        size, moving = len(self.slope), np.flatnonzero(self.slope.any(axis=1))
+        found = function(Jet(self.value, self.slope[moving]))
+        slope = np.zeros((size, len(found.value)))
+        slope[moving] = found.slope
+
+        def curvature(weights: Floats) -> Floats:
+            whole = np.zeros((size, size))
+            whole[moving[:, None], moving] = found.curvature(weights)
+            return whole
+
+        return Jet(found.value, slope, curvature)
+
     def cholesky(self, known: Floats | None = None) -> "Jet":
         """The lower factor of a correlation matrix; derivatives keep a singular matrix's rank.
 

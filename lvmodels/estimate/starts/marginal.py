@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints, product
 from lvmodels.core.linear_algebra import solve_scaled
 from lvmodels.core.problem import Predictor, Problem, Section, active_predictors, is_membership
 from lvmodels.families.base import Derivatives
@@ -113,7 +113,7 @@ class MarginalFit:
         self._precision = 1 / (self._predictors[0].design.shape[1] * units**2)
         self._gram = np.zeros((len(units), *self._free.shape))
         for number, (own, design, offset) in enumerate(self._predictors):
-            products = design.swapaxes(1, 2) @ design
+            products = product(design.swapaxes(1, 2), design)
             self._gram[:, own, own] += products * self._precision[:, number, None, None]
             if offset is not None and family.support is not Support.ALTERNATIVES:
                 constants[:, number] -= offset.mean(1)
@@ -268,7 +268,7 @@ class MarginalFit:
                 if first != second:
                     continue
                 bend = -np.abs(bend)
-            block = (one.design.swapaxes(1, 2) * self.by_row(bend)[:, None]) @ other.design
+            block = product(one.design.swapaxes(1, 2), other.design, self.by_row(bend))
             information[:, one.columns, other.columns] -= block
             if first != second:
                 information[:, other.columns, one.columns] -= block.swapaxes(1, 2)

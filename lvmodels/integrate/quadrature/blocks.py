@@ -13,6 +13,9 @@ from lvmodels.core.weights import lifted
 from lvmodels.integrate.quadrature.tree import Index, ItemSet, Tree, as_slice
 from lvmodels.parallel import map_blocks
 
+# An observation costs about as much as this many entries of a Hessian.
+_HESSIAN_CELLS = 8
+
 
 class WorkSizes(NamedTuple):
     """How the work is divided. These change the time and memory of a pass, not its accuracy."""
@@ -221,6 +224,8 @@ def pack(tree: Tree, work: WorkSizes) -> list[Block]:
     before = np.cumsum(sizes[0][by_size]) - sizes[0][by_size]
     total = max(1, int(sizes[0].sum()))
     count = int(np.ceil(total / work.block))
+    # Each block adds a whole Hessian, which must not cost more than its observations.
+    count = min(count, 2 + _HESSIAN_CELLS * total // max(1, len(tree.order)) ** 2)
     count += count % 2 if count > 1 else 0  # so that two threads finish together
     block_of = np.empty_like(by_size)
     block_of[by_size] = np.minimum(before * count // total, count - 1)

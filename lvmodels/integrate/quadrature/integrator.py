@@ -309,7 +309,8 @@ class Quadrature(Integrator):
             share = len(places) / block.size(0)
             units = share * block.size(tree.branches[-1].level)
             total = load.sum()
-            count = int(np.ceil(total / limit))
+            copied = sum(d.size for own in block.batches for batch in own for d in batch.designs)
+            count = int(np.ceil(max(total, share * copied) / limit))
             nodes_last = units / count < block.sizes.few_units or (
                 many_nodes and total / len(tree.branches) > block.sizes.heavy_unit * units
             )

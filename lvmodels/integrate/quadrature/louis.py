@@ -20,7 +20,7 @@ its derivative by each shift on the branch's path.
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Floats, Ints, product
 from lvmodels.families.base import Derivatives
 from lvmodels.integrate.quadrature.blocks import Batch, pick
 from lvmodels.integrate.quadrature.modes import conditional_normal
@@ -92,7 +92,7 @@ class Louis:
             centred = at_nodes[0, shifts:]
             centred *= np.sqrt(sweep.weights[branch.number])
             flat = sweep.arrays.flat(centred)
-            self.hessian[span, span] += flat @ flat.T
+            self.hessian[span, span] += product(flat, flat.T)
         return np.delete(mean[: 1 + above], slice(above, shifts), 1) if shifts > above else mean
 
     def _at_nodes(self, sweep: Sweep, branch: Branch, components: Ints) -> Floats:

@@ -19,7 +19,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints, product
 from lvmodels.families.base import Derivatives
 from lvmodels.integrate.quadrature.blocks import Batch, Block, pick
 from lvmodels.integrate.quadrature.node_arrays import NodeArrays
@@ -235,10 +235,8 @@ def complete_hessian(
 
 
 def _cross(left: Floats, right: Floats, weight: Floats) -> Floats:
-    """``left' diag(weight) right`` for each item, weighting whichever makes the smaller array."""
-    if left.shape[1] < right.shape[1]:
-        return _by_row(left * weight[:, None]) @ _by_row(right).swapaxes(1, 2)
-    return _by_row(left) @ _by_row(right * weight[:, None]).swapaxes(1, 2)
+    """``left' diag(weight) right`` for each item."""
+    return product(_by_row(left), _by_row(right).swapaxes(1, 2), weight.reshape(len(weight), -1))
 
 
 def _sum_nodes(values: Floats, moments: Floats, batch: Batch, arrays: NodeArrays) -> Floats:
