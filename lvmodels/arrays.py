@@ -14,23 +14,41 @@ Bools = NDArray[Any]
 
 # Sparse products are the quicker from this many entries on, if at most this share is not zero.
 _MANY_ENTRIES, _SPARSE_SHARE = 60_000, 0.02
+#: From this length of every side, a product costs far more than finding its factors' zeros.
+LONG_SIDE = 200
 
 
 def for_products(matrix: Floats) -> Any:
     """The matrix, as a sparse one if that is quicker to multiply by, as with many items."""
     if matrix.size < _MANY_ENTRIES:
         return matrix
-    places = np.flatnonzero(matrix != 0)
-    if len(places) > _SPARSE_SHARE * matrix.size:
+    if matrix.strides[0] < matrix.strides[1]:  # read it in the order of memory
+        return for_products(matrix.T).T
+    present = matrix != 0
+    if np.count_nonzero(present) > _SPARSE_SHARE * matrix.size:
         return matrix
-    rows, columns = np.divmod(places, matrix.shape[1])
+    rows, columns = np.divmod(np.flatnonzero(present), matrix.shape[1])
     return sparse.csr_array((matrix[rows, columns], (rows, columns)), matrix.shape)
 
 
-def sandwiched(outer: Any, inner: Floats) -> Floats:
-    """``outer @ inner @ outer.T`` for a symmetric ``inner``, as suits a sparse ``outer``."""
-    found = outer @ (outer @ (for_products(inner) if sparse.issparse(outer) else inner)).T
-    return np.asarray(found.toarray() if sparse.issparse(found) else found)
+def product(left: Floats, right: Floats, weight: Floats | None = None) -> Floats:
+    """``left @ diag(weight) @ right``, of matrices or of two stacks. Many zeros cost little."""
+    if min(*left.shape[-2:], right.shape[-1]) >= LONG_SIDE:
+        if left.ndim == 3:
+            weights = [None] * len(left) if weight is None else weight
+            return np.array([product(*own) for own in zip(left, right, weights, strict=True)])
+        left, right = for_products(left), for_products(right)
+    if weight is not None and left.size < right.size:  # a sparse one's size is what it holds
+        left = left * weight[..., None, :]
+    elif weight is not None:
+        right = right * weight[..., None]
+    found: Any = left @ right
+    return np.asarray(found if isinstance(found, np.ndarray) else found.toarray())
+
+
+def sandwiched(outer: Floats, inner: Floats) -> Floats:
+    """``outer @ inner @ outer.T``"""
+    return product(product(outer, inner), outer.T)
 
 
 def stable_order(keys: Ints) -> Ints:

@@ -176,7 +176,7 @@ class Parameterisation:
         if self.structure.groups is None:
             return self.transform.to_printed(working)
         every = np.concatenate([places for _, places in self.parts])
-        printed = join([transform.to_printed(working[places]) for transform, places in self.parts])
+        printed = join([working[places].through(own.to_printed) for own, places in self.parts])
         return printed[np.unique(every, return_index=True)[1]]
 
     def _with_positive_sds(self, printed: Jet) -> Jet:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints, stable_order
+from lvmodels.arrays import Floats, Ints, product, stable_order
 from lvmodels.core.clusters import collapse, keep_observations
 from lvmodels.core.problem import Predictor, Problem, Section, Terms
 from lvmodels.core.weights import weight_scale
@@ -124,7 +124,7 @@ def _orthogonalise(design: Floats, mixing: Floats) -> tuple[Floats, Floats, Floa
 
 
 def _gram(design: Floats) -> Floats:
-    return design.T @ design / max(1, len(design))
+    return product(design.T, design) / max(1, len(design))
 
 
 def split_items(section: Section) -> list[Section]:

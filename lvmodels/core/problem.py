@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.arrays import Bools, Floats, Ints, product
 from lvmodels.core.structure import Structure
 from lvmodels.families import Family, Role, Support
 
@@ -124,7 +124,7 @@ class Section:
     @cached_property
     def grams(self) -> list[Floats]:
         """The products of each predictor's columns, summed over the design rows."""
-        return [predictor.design.T @ predictor.design for predictor in self.predictors]
+        return [product(predictor.design.T, predictor.design) for predictor in self.predictors]
 
     def column_peaks(self) -> Floats:
         """Each column's largest entry, in units of a large change in its predictor."""

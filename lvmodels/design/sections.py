@@ -10,8 +10,10 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Predictor, Section, Terms
 from lvmodels.core.simulation import rank_order
+from lvmodels.core.structure import Kind
 from lvmodels.data.columns import Rows, representatives, split_rows
 from lvmodels.data.groupings import sets_by_size
+from lvmodels.data.limits import MAX_DESIGN_CELLS
 from lvmodels.data.occasions import LOG_SIGMA
 from lvmodels.data.records import Source
 from lvmodels.data.regressors import factors_of
@@ -24,6 +26,8 @@ _NO_ENTRIES = np.empty((0, 5))
 # A larger design is split by the levels of a factor, so that its dummies are never all stored.
 _SPLIT_CELLS = 20_000_000
 _SPLIT_LEVELS = 8  # fewer would save too little to pay for the sections
+_HESSIAN_COPIES = 4  # that a fit holds for each copy of the design
+_MOST_PADDING = 2  # more places for each row would outweigh the copies of a whole design
 
 
 class SectionBuilder:
@@ -72,11 +76,13 @@ class SectionBuilder:
                 yield self._membership(level, len(member) + 1)
 
     def _pieces(self, observed: Observed) -> list[Observed]:
-        large = len(observed.y) * len(self._layout.products) > self._split_cells
-        if not large or not self._support or self._values.patterns(self._factors):
+        cells = len(observed.y) * len(self._layout.products)
+        if cells <= self._split_cells or not self._support or self._values.patterns(self._factors):
             return [observed]
         key, support = min(self._support.items(), key=lambda entry: entry[1].mean())
         if len(support) < self._split_levels or support.mean() > 0.5:
+            return [observed]
+        if _SPLIT_CELLS < cells <= MAX_DESIGN_CELLS and self._costs_more_split(observed, support):
             return [observed]
         rows, trials = self._values.rows[observed.rows], observed.trials
         codes = self._values.arrays[key][rows]
@@ -87,6 +93,17 @@ class SectionBuilder:
             for own in split_rows(np.arange(len(rows)), codes, len(support))
             if len(own)
         ]
+
+    def _costs_more_split(self, observed: Observed, support: Bools) -> bool:
+        """Whether the sections would need larger arrays than the dummies that they save."""
+        rows, units = len(observed.y), self._sample.levels[-1].size
+        # Each has coefficients of its own for the shared columns, and the Hessian has every pair.
+        if _HESSIAN_COPIES * int(support.sum()) ** 2 > rows * support.shape[1]:
+            return True
+        # REML holds every fixed effect's column for each unit in each section, used or not.
+        linear = all(response.family.normal for response in self._layout.responses)
+        linear &= not self._layout.unrestricted.of_kind(Kind.LOADING).any()
+        return linear and units < rows < units * len(support) / _MOST_PADDING
 
     def _observations(self, number: int, observed: Observed) -> tuple[Section, Source]:
         rows, keys = observed.rows, self._layout.keys[number]

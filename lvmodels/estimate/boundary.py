@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import xlogy
 
-from lvmodels.arrays import Bools, Floats, for_products
+from lvmodels.arrays import Bools, Floats, product
 from lvmodels.core.canonical import canonical_matrix
 from lvmodels.core.linear_algebra import firm_inverse_root
 from lvmodels.core.structure import Kind, Structure
@@ -47,7 +47,7 @@ def _find_boundary(
     if not (is_sd | is_corr | is_dispersion).any() and structure.residual is None:
         return values, ()
     axes, curvature = _principal_axes(information)
-    along = jacobian @ axes
+    along = product(jacobian, axes)
     se = np.sqrt(np.square(along) @ (1 / curvature))
     gap = np.where(is_corr, 1 - np.abs(values), values)
     near = (gap <= _NEAR * np.linalg.norm(jacobian, axis=1)) & (gap <= _NEAR_IN_SE * se)
@@ -117,7 +117,7 @@ def settle(objective: Objective, point: Point) -> tuple[Point, Floats, Floats, t
     assert point.score is not None and point.information is not None
     values = objective.values(point.x)
     order = canonical_matrix(objective.prepared.original, values)
-    jacobian = for_products(order) @ objective.jacobian(point.x)
+    jacobian = product(order, objective.jacobian(point.x))
     structure = objective.prepared.problem.structure
     values, gone, gain = at_limits(
         objective.prepared.problem, order @ values, jacobian, point.score, point.information

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
-from lvmodels.arrays import Bools, Floats, for_products, sandwiched
+from lvmodels.arrays import LONG_SIDE, Bools, Floats, product, sandwiched
 from lvmodels.core.canonical import favoured
 from lvmodels.core.coefficients import CoefficientMap, Coefficients
 from lvmodels.core.parameterisation import Parameterisation, optimiser_parameterisation
@@ -91,7 +91,7 @@ class Objective:
     def jacobian(self, x: Floats) -> Floats:
         """(parameters, coordinates): the derivative of `values`."""
         theta = self.theta(x)
-        return for_products(self.parameterisation.jacobian(theta)) @ self.tangent(theta)
+        return product(self.parameterisation.jacobian(theta), self.tangent(theta))
 
     def mapped(self, integrator: Integrator, theta: Floats, order: int) -> Coefficients:
         """The coefficients that this integrator takes, with their derivatives by ``theta``."""
@@ -145,8 +145,8 @@ class Objective:
             if order > 1 and found.score is not None and found.hessian is not None:
                 bending = self.bending(theta, found.score @ mapped.compact_jacobian)
                 bending += mapped.curvature(found.score)
-                hessian = sandwiched(for_products(chain).T, found.hessian)
-                hessian += sandwiched(for_products(self.basis).T, bending)
+                hessian = sandwiched(chain.T, found.hessian)
+                hessian += sandwiched(self.basis.T, bending)
                 information = (hessian + hessian.T) / (-2 * scale)
         figures = found.loglike / scale, found.cluster_loglike, score, information, scores
         return Point(x, *figures, integrator, evaluation=found, chain=chain if first else None)
@@ -172,10 +172,10 @@ class Objective:
         if found.score is not None and found.hessian is not None:
             hessian, bent = jacobian.T @ found.hessian @ jacobian, mapped.curvature(found.score)
             if tangent is self.basis:
-                hessian = tangent.T @ ((hessian + sparse.csr_array(bent)) @ tangent)
+                hessian = sandwiched(tangent.T, bent + hessian)
             else:
                 bent += self.bending(theta, found.score @ jacobian)
-                hessian = tangent.T @ (hessian @ tangent) + self.basis.T @ bent @ self.basis
+                hessian = sandwiched(tangent.T, hessian.toarray()) + sandwiched(self.basis.T, bent)
             point = replace(point, information=(hessian + hessian.T) / (-2 * scale))
         return point
 
@@ -238,7 +238,7 @@ class Objective:
             column, dimension = np.nonzero(live)
             products = gram[column[:, None], column] * (dimension[:, None] == dimension)
             root = np.linalg.cholesky(products + np.diag(_RIDGE * np.diag(products) + _LEAST))
-            rows.append(root.T @ jacobian[start : start + len(column)])
+            rows.append(product(root.T, jacobian[start : start + len(column)]))
             start += len(column)
         return np.vstack(rows) / np.sqrt(len(rows))
 
@@ -253,9 +253,14 @@ class Objective:
             length = np.where(length > _NO_CHANGE * before, length, before)
         length[length == 0] = 1
         change /= length
-        triangle, failed = linalg.lapack.dpotrf(for_products(change).T @ change)
+        cosines, order = product(change.T, change), np.arange(len(length))
+        if len(length) >= LONG_SIDE:
+            # With shared coordinates last, those of separate groups stay apart: a sparse basis.
+            order = np.argsort(np.count_nonzero(cosines, axis=1), kind="stable")
+            cosines = cosines[order[:, None], order]
+        triangle, failed = linalg.lapack.dpotrf(cosines)
         if not failed and np.diag(triangle).min() > _LEAST_PIVOT:
-            return linalg.lapack.dtrtri(triangle)[0] / length[:, None]
+            return linalg.lapack.dtrtri(triangle)[0][order.argsort()] / length[:, None]
         padded = np.vstack([change, np.zeros((max(0, len(length) - len(change)), len(length)))])
         _, singular, directions = np.linalg.svd(padded, full_matrices=False)
         # A direction that changes no predictor is not identified; it keeps its own length.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, NotRequired, ParamSpec, Type
 import numpy as np
 import pandas as pd
 
-from lvmodels.arrays import Bools, Floats, Ints, for_products, sandwiched
+from lvmodels.arrays import Bools, Floats, Ints, sandwiched
 from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Arrow, Kind, Parameter
 from lvmodels.design.design import Design
@@ -311,7 +311,7 @@ class Estimate:
     def cov_values(self) -> Floats:
         """The coordinates' covariance carried over to `values`, whether or not it means much."""
         with np.errstate(invalid="ignore"):
-            return sandwiched(for_products(self.fit.jacobian), self.covariance)
+            return sandwiched(self.fit.jacobian, self.covariance)
 
     @cached_property
     def cov_params(self) -> Floats:
