@@ -6,11 +6,12 @@ block for each *part*: a set of effects that no row or eliminated unit connects 
 """
 
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 from scipy import sparse
 
-from lvmodels.arrays import Ints, stable_order
+from lvmodels.arrays import Bools, Ints, stable_order
 from lvmodels.core.problem import Problem
 
 # A dense block of this many effects costs less than the calls that would avoid it.
@@ -18,10 +19,8 @@ _SMALL_BLOCK = 128
 
 
 class Ordering:
-    """For rows that lie in these ``units`` of the problem's last level."""
-
-    def __init__(self, problem: Problem, units: Ints) -> None:
-        self._problem, self._units = problem, units
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
         self._widths = np.bincount(
             problem.structure.dimension_levels, minlength=len(problem.levels)
         )
@@ -40,19 +39,22 @@ class Ordering:
         chains = []
         for level in levels:
             outer = sorted(self._problem.containing(level) - {level})
-            large = [k for k in outer if self._counts[k] > _SMALL_BLOCK and self._holds(k, level)]
+            large = [k for k in outer if self._counts[k] > _SMALL_BLOCK]
             chains.append([level, *self._longest_chain(large)])
         return max(chains, key=lambda chain: self._counts[chain].sum(), default=[])
 
-    def _holds(self, outer: int, inner: int) -> bool:
-        """Rows to predict have members, and may put a known unit in another one than its own."""
-        problem = self._problem
-        if outer not in problem.levels[-1].members:
-            return True
-        ((unit, share),), ((holder, held),) = (
-            problem.members(self._units, k) for k in (inner, outer)
-        )
-        return not (share * held * (problem.ancestors(unit, inner, outer) != holder)).any()
+    def moved(self, units: Ints) -> Bools:
+        """Which of these units of the last level break the nesting of the first groupings.
+
+        Only rows to predict can: they may put a known pupil in a known room that is not its own.
+        """
+        problem, found = self._problem, np.zeros(len(units), dtype=bool)
+        for inner, outer in combinations(self.first, 2):
+            ((unit, share),), ((holder, held),) = (
+                problem.members(units, level) for level in (inner, outer)
+            )
+            found |= share * held * (problem.ancestors(unit, inner, outer) != holder) != 0
+        return found
 
     @cached_property
     def _parts(self) -> Ints:
@@ -61,7 +63,7 @@ class Ordering:
             return np.zeros(len(self._unit_widths), dtype=int)
         from scipy.sparse.csgraph import connected_components
 
-        observed = np.concatenate([self._units[:0], *(one.unit for one in self._problem.sections)])
+        observed = np.concatenate([np.empty(0, int), *(one.unit for one in self._problem.sections)])
         nodes, count = [], 0
         for level in self.rest + self.first[-1:]:
             nodes += [count + unit for unit, _ in self._problem.members(observed, level)]

@@ -38,7 +38,7 @@ def check_crossed(
 
 
 def _check_size(problem: Problem, groupings: Sequence[Grouping]) -> None:
-    order = Ordering(problem, np.arange(problem.levels[-1].size))
+    order = Ordering(problem)
     if order.n_rest <= MAX_CROSSED_EFFECTS:
         return
     sizes = order.part_sizes

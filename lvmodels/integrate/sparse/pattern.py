@@ -57,7 +57,7 @@ class Tier(NamedTuple):
 
 
 class Pattern:
-    """For rows that lie in these ``units`` of the problem's last level."""
+    """For rows that lie in these ``units`` of the last level, none of them `Ordering.moved`."""
 
     def __init__(self, problem: Problem, units: Ints) -> None:
         self.problem, self.units, self.n_rows = problem, units, len(units)
@@ -65,17 +65,10 @@ class Pattern:
         self.members = {
             level: problem.members(units, level) for level in np.unique(levels).tolist()
         }
-        self.ordering = order = Ordering(problem, units)
+        self.ordering = order = Ordering(problem)
         self.n_first, self.n_rest = order.n_first, order.n_rest
         self.size, self._places = self.n_first + self.n_rest, order.places()
-        self.slots = [
-            Slot(dimension, places[unit], share)
-            for level in order.first + order.rest
-            for dimension, places in zip(
-                np.flatnonzero(levels == level).tolist(), self._places[level], strict=True
-            )
-            for unit, share in self.members[level]
-        ]
+        self.slots = self._slots(units)
         self.n_stages = sum(len(self._places[level]) for level in order.first)
         self.n_entries = 0
         #: For slots ``j <= k``, each row's entry.
@@ -88,6 +81,19 @@ class Pattern:
         self.tiers: list[Tier] = []
         self._lay_out_first()
         self._lay_out_rest()
+
+    def _slots(self, units: Ints) -> list[Slot]:
+        return [
+            Slot(dimension, places[unit], share)
+            for level in self.ordering.first + self.ordering.rest
+            for members in [self.problem.members(units, level)]
+            for dimension, places in zip(
+                np.flatnonzero(self.dimension_levels == level).tolist(),
+                self._places[level],
+                strict=True,
+            )
+            for unit, share in members
+        ]
 
     def _reserve(self, count: int) -> slice:
         self.n_entries += count
@@ -215,13 +221,20 @@ class Pattern:
     @cached_property
     def selectors(self) -> list[sparse.csr_array]:
         """For each dimension, (rows, effects): what makes each row's own ``u``."""
+        return self._selectors(self.slots)
+
+    def selectors_of(self, units: Ints) -> list[sparse.csr_array]:
+        """The same for any units of the last level."""
+        return self._selectors(self._slots(units))
+
+    def _selectors(self, slots: list[Slot]) -> list[sparse.csr_array]:
         found = []
         for dimension in range(len(self.dimension_levels)):
-            own = [slot for slot in self.slots if slot.dimension == dimension]
+            own = [slot for slot in slots if slot.dimension == dimension]
             effects = np.column_stack([slot.effect for slot in own])
-            shares = np.column_stack([np.broadcast_to(slot.share, self.n_rows) for slot in own])
-            edges = np.arange(self.n_rows + 1) * len(own)
-            shape = self.n_rows, self.size
+            shares = np.column_stack([np.broadcast_to(slot.share, len(effects)) for slot in own])
+            edges = np.arange(len(effects) + 1) * len(own)
+            shape = len(effects), self.size
             found.append(sparse.csr_array((shares.ravel(), effects.ravel(), edges), shape))
         return found
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
+from lvmodels.core.ordering import Ordering
 from lvmodels.integrate.posterior import (
     Integrand,
     Moments,
@@ -75,9 +76,10 @@ class SitePosterior(Posterior):
 
     @cached_property
     def _solved(self) -> tuple[System, Floats]:
-        """Units of the last level without an observation follow, as rows of no weight."""
+        """Unobserved units of the last level follow, unless moved, as rows of no weight."""
         units = np.concatenate([section.unit for section in self.problem.sections])
         idle = np.flatnonzero(np.bincount(units, minlength=self.problem.levels[-1].size) == 0)
+        idle = idle[~Ordering(self.problem).moved(idle)]
         slopes, weights, naturals = (
             np.concatenate([own, np.zeros((*own.shape[:-1], len(idle)))], axis=-1)
             for own in self.sites()
@@ -93,9 +95,13 @@ class SitePosterior(Posterior):
     def _innermost(self) -> Moments:
         system, effects = self._solved
         pattern, size = system.pattern, self.problem.levels[-1].size
-        rows = np.empty(size, dtype=int)
+        rows = np.full(size, -1)
         rows[pattern.units] = np.arange(pattern.n_rows)
-        cov = system.row_covariance[:, :, rows]
+        mean, cov = pattern.by_row(effects)[:, rows], system.row_covariance[:, :, rows]
+        if len(moved := np.flatnonzero(rows < 0)):
+            selectors = pattern.selectors_of(moved)
+            mean[:, moved] = [selector @ effects for selector in selectors]
+            cov[:, :, moved] = system.covariance_of(selectors)
         for level, shape in self.shapes().items():
             members = self._members(level, np.arange(size))
             own, stretch = np.flatnonzero(pattern.dimension_levels == level), np.zeros_like(cov)
@@ -104,10 +110,10 @@ class SitePosterior(Posterior):
             stretch[own[:, None], own] = sum(change[..., k] * share**2 for k, share in members)
             cov = _stretched(stretch / total + np.eye(len(cov))[:, :, None], cov)
         for dimension, level in enumerate(pattern.dimension_levels):
-            known = (np.array([share for _, share in pattern.members[level]]) ** 2).sum(axis=0)
-            if np.ndim(known):  # members outside the problem keep their prior
-                cov[dimension, dimension] += np.maximum(1 - known[rows], 0)
-        return Moments(pattern.by_row(effects).T[rows], cov.T)
+            if level in self.problem.levels[-1].members:  # those outside it keep their prior
+                known = sum(share**2 for _, share in self._members(level, np.arange(size)))
+                cov[dimension, dimension] += np.maximum(1 - known, 0)
+        return Moments(mean.T, cov.T)
 
     def moments(self, unwanted: Bools | None = None) -> list[Moments]:
         problem, inner = self.problem, self._innermost

@@ -6,6 +6,7 @@ MixedModels.jl (Bates and others 2025). Of ``inv(H)`` only the pattern and those
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ from lvmodels.integrate.sparse.coupling import Coupling
 from lvmodels.integrate.sparse.dense import Cholesky
 from lvmodels.integrate.sparse.pattern import Pattern
 from lvmodels.integrate.sparse.stages import Stages
+
+# Numbers in a batch of dense products with a block (32 MB).
+_HELD = 4_000_000
 
 
 class System:
@@ -117,6 +121,48 @@ class System:
     @cached_property
     def _roots(self) -> Floats:
         return np.sqrt(self.stages.pivots)[:, None]
+
+    def eliminated(self, right: sparse.csc_array) -> sparse.csr_array:
+        """The stages' part of `whiten` for sparse (effects, columns), not yet over their roots."""
+        term = right
+        for _ in range(self.pattern.n_stages):  # inv(I + N) is a finite series
+            term = -self._ratios @ term
+            right = right + term
+        return sparse.csr_array(right)
+
+    @cached_property
+    def _ratios(self) -> sparse.csc_array:
+        """(effects, effects): each stage's ``l``, in its columns."""
+        pattern, factor = self.pattern, self.stages.factor
+        values, (rows, columns) = np.zeros(len(factor)), np.zeros((2, len(factor)), dtype=int)
+        seen = self.weights != 0  # a row to predict may name a new unit by another's number
+        for (j, k), entry in pattern.entries.items():
+            if j < min(k, pattern.n_stages):
+                own, later, effect = entry[seen], pattern.slots[k].effect, pattern.slots[j].effect
+                values[own], rows[own], columns[own] = factor[own], later[seen], effect[seen]
+        return sparse.csc_array((values, (rows, columns)), (pattern.size, pattern.size))
+
+    def covariance_of(self, selectors: list[sparse.csr_array]) -> Floats:
+        """`row_covariance` for any rows, at far more cost than for those on the pattern."""
+        pattern, count, _ = self.pattern, selectors[0].shape[0], self.inverses
+        found = np.zeros((len(selectors), len(selectors), count))
+        pairs = list(combinations_with_replacement(range(len(selectors)), 2))
+        width = max(1, _HELD // max([1, *(block.size for block in pattern.blocks)]))
+        for start in range(0, count, width):
+            out = found[:, :, start : start + width]
+            sides = [self.eliminated(own[start : start + width].T) for own in selectors]
+            first = [side[: pattern.n_first] for side in sides]
+            for a, b in pairs:
+                out[a, b] = first[a].multiply(first[b]).T @ (1 / self.stages.pivots)
+            for block, factor in zip(pattern.blocks, self.factors, strict=True):
+                rest = [sparse.csc_array(side[block.effects].T) for side in sides]
+                for tile in factor.tiles:
+                    products = [factor.times_inverse(side, tile) for side in rest]
+                    for a, b in pairs:
+                        out[a, b] += rest[a][:, tile].multiply(products[b]).sum(axis=1)
+        for a, b in pairs:
+            found[b, a] = found[a, b]
+        return found
 
     # ---- The inverse on the pattern
 

@@ -179,16 +179,11 @@ def trace_precision(system: System, left: sparse.csr_array, right: sparse.csr_ar
     )
     total = left.multiply(weights @ right).sum()
     sides = [sparse.csc_array(system.transposed @ (weights @ side)) for side in (left, right)]
-    used, ratios = np.flatnonzero(np.diff(sides[0].indptr)), _ratios(system)
+    used = np.flatnonzero(np.diff(sides[0].indptr))
     width = max(1, _HELD // max([1, *(block.size for block in pattern.blocks)]))
     for start in range(0, len(used), width):
-        one, other = (side[:, used[start : start + width]] for side in sides)
-        terms = one, other
-        for _ in range(pattern.n_stages):  # inv(I + N) is a finite series
-            terms = -ratios @ terms[0], -ratios @ terms[1]
-            one, other = one + terms[0], other + terms[1]
+        one, other = (system.eliminated(side[:, used[start : start + width]]) for side in sides)
         total -= one[:count].multiply(other[:count]).sum(axis=1) @ (1 / system.stages.pivots)
-        one, other = sparse.csr_array(one), sparse.csr_array(other)
         for block, factor in zip(pattern.blocks, system.factors, strict=True):
             own, partner = (sparse.csc_array(side[block.effects]) for side in (one, other))
             sizes = np.diff(own.indptr).astype(float)
@@ -202,14 +197,3 @@ def trace_precision(system: System, left: sparse.csr_array, right: sparse.csr_ar
                 ends = (block.effects.start + end for end in (pairs.row, pairs.col))
                 total -= pairs.data @ system.inverses[pattern.stored_at(*ends)]
     return float(total)
-
-
-def _ratios(system: System) -> sparse.csc_array:
-    """(effects, effects): each stage's ``l``, in its columns."""
-    pattern, factor = system.pattern, system.stages.factor
-    values, (rows, columns) = np.zeros(len(factor)), np.zeros((2, len(factor)), dtype=int)
-    for (j, k), entry in pattern.entries.items():
-        if j < min(k, pattern.n_stages):
-            values[entry] = factor[entry]
-            rows[entry], columns[entry] = pattern.slots[k].effect, pattern.slots[j].effect
-    return sparse.csc_array((values, (rows, columns)), (pattern.size, pattern.size))

@@ -179,10 +179,10 @@ def test_one_member_with_a_share_of_one_is_an_ordinary_grouping():
 def test_rows_to_predict_leave_groupings_folded_and_parts_apart(moved, monkeypatch):
     data = sites(4).assign(room=lambda d: d.a // 2, c=lambda d: d.site * 3 + d.index % 3)
     data["y"] += np.sin(data.room) + 2 * np.cos(data.c)
-    res = lv.GLLAMM.from_formula("y ~ x + (1 | a) + (1 | room) + (1 | b) + (1 | c)", data).fit()
+    res = lv.GLLAMM.from_formula("y ~ x + (x | a) + (1 | room) + (1 | b) + (1 | c)", data).fit()
     new = data.iloc[:5].assign(
         a=[0, 99, 98, 9, 30],
-        room=[0, 7, 99, 98, 3 if moved else 15],
+        room=[1 if moved else 0, 7, 99, 98, 3 if moved else 15],
         b=[19, 99, 3, 6, 0],
         c=[0, 4, 99, 11, 5],
     )
@@ -196,7 +196,7 @@ def test_rows_to_predict_leave_groupings_folded_and_parts_apart(moved, monkeypat
         res.get_prediction(new, latent="posterior").summary_frame(), expected
     )
     assert {len(order.block_edges()) - 1 for order in orders} == {4}
-    assert min(len(order.first) for order in orders) == (1 if moved else 2)
+    assert min(len(order.first) for order in orders) == 2
 
 
 def sites(count, subjects=8, items=5):
