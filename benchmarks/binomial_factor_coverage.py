@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
 from scipy.optimize import linear_sum_assignment
-from scipy.special import expit, ndtri
+from scipy import special, ndtri
 from statsmodels.multivariate.factor_rotation import rotate_factors
 
 import lvmodels as lv
@@ -38,7 +38,7 @@ def true_loadings():
 def simulate(subjects, rng):
     common = rng.normal(size=(subjects, 3)) @ PATTERN.T
     eta = INTERCEPTS + common + UNIQUE_SDS * rng.normal(size=common.shape)
-    return pd.DataFrame(rng.binomial(TRIALS, expit(eta)), columns=ITEMS)
+    return pd.DataFrame(rng.binomial(TRIALS, special.expit(eta)), columns=ITEMS)
 
 
 def against_truth(res):
