@@ -182,29 +182,17 @@ def idle_choices(
             [response] if response.categories else with_categories([response], [answers], [None])
         )
         chosen[known] = encode(coded, answers, None, rows[known])
-    choices, left = np.bincount(sets, chosen), np.bincount(sets, available[rows])
-    wrong = (left > 0) & ((choices > 1) | ((choices == 0) & (np.bincount(sets, ~known) == 0)))
-    name = groups_name(parsed.choice_set)
-    if response.family.ranks:
-        tied = pd.MultiIndex.from_arrays([sets, chosen]).duplicated() & (chosen > 0)
-        if (tied := tied & (left[sets] > 0)).any():
-            raise ValueError(
-                f"Ranks cannot tie, but {name} {label_of(labels, int(sets[tied][0]))} has the rank "
-                f"{chosen[tied][0]:g} more than once in {describe(response)} "
-                f"({len(np.unique(sets[tied])):,} such sets). Break the ties, or give 0 to "
-                "alternatives that share the last place. If the labels repeat across people, use "
-                f"choice_set='person:{name}'."
-            )
-    elif wrong.any():
-        first = int(wrong.argmax())
+    left, marking = np.bincount(sets, available[rows]), response.family.marking
+    used, name = left[sets] > 0, groups_name(parsed.choice_set)
+    if fault := marking.fault(sets[used], chosen[used], known[used]):
         raise ValueError(
-            f"Every choice set needs exactly one choice, but {name} {label_of(labels, first)} has "
-            f"{choices[first]:g} in {describe(response)} ({wrong.sum():,} such sets). Correct or "
-            f"remove them. If the labels repeat across people, use choice_set='person:{name}'."
+            f"{fault.rule}, but {name} {label_of(labels, int(fault.sets[0]))} has {fault.finding} "
+            f"in {describe(response)} ({len(fault.sets):,} such sets). {fault.remedy} If the "
+            f"labels repeat across people, use choice_set='person:{name}'."
         )
     lost = np.bincount(sets, chosen * available[rows]) == 0
-    idle, unanswered = {}, "nothing ranked" if response.family.ranks else "missing choice"
-    for reason, of_sets in ((unanswered, lost), ("only one alternative", left == 1)):
+    idle = {}
+    for reason, of_sets in ((marking.unanswered, lost), ("only one alternative", left == 1)):
         idle[reason] = np.zeros(len(own), dtype=bool)
         idle[reason][rows] = of_sets[sets]
     return idle

@@ -6,7 +6,7 @@ from itertools import accumulate, combinations
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats
+from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.families.calculus import (
     Derivatives,
     Table,
@@ -19,6 +19,39 @@ from lvmodels.families.calculus import (
     wanted,
 )
 from lvmodels.families.categorical import Choice
+from lvmodels.families.marking import Arranged, Fault, Marking
+
+
+class Ranks(Marking):
+    """The best row has the mark 1, the next 2, and so on; the unranked have 0."""
+
+    binary, unanswered = False, "nothing ranked"
+
+    def legend(self, event: str, name: str) -> str:
+        return f"1 is the best in each {name}, and 0 is unranked"
+
+    def fault(self, sets: Ints, marks: Floats, known: Bools) -> Fault | None:
+        order = np.lexsort((marks, sets))
+        sets, marks = sets[order], marks[order]
+        tied = np.flatnonzero((np.diff(sets) == 0) & (np.diff(marks) == 0) & (marks[1:] > 0))
+        if not len(tied):
+            return None
+        return Fault(
+            np.unique(sets[tied]),
+            "Ranks cannot tie",
+            f"the rank {marks[tied[0]]:g} more than once",
+            "Break the ties, or give 0 to alternatives that share the last place.",
+        )
+
+    def arrange(self, marks: Floats) -> Arranged:
+        """The unranked come last, as they stand. A set without marks stands for a whole ranking."""
+        order = np.argsort(np.where(marks > 0, marks, np.inf), kind="stable")
+        ranked = np.count_nonzero(marks, axis=1).astype(float)
+        return Arranged(order, np.zeros(len(marks)), np.where(ranked > 0, ranked, marks.shape[1]))
+
+    def marks(self, y: Floats, trials: Floats | None, size: int) -> Floats:
+        ranks = np.tile(1.0 + np.arange(size), (len(y), 1))
+        return _first(ranks, trials)
 
 
 @dataclass(frozen=True)
@@ -29,7 +62,7 @@ class RankOrdered(Choice):
     Means, probabilities and residuals are those of the first place.
     """
 
-    name, ranks = "ranking", True
+    name, marking = "ranking", Ranks()
 
     @property
     def categorical(self) -> bool:
@@ -86,12 +119,20 @@ class RankOrdered(Choice):
                         table[key] += table[i, k]
         return as_derivatives(table, y.dtype)
 
-    def draw_ranks(
+    def draw_answers(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
         utilities = np.transpose(eta)
-        ranks = 1.0 + np.argsort(-utilities - rng.gumbel(size=utilities.shape)).argsort()
-        return ranks * (ranks <= (1 if trials is None else trials[:, None]))
+        order = np.argsort(-utilities - rng.gumbel(size=utilities.shape))
+        return _first(1.0 + order.argsort(), trials)
+
+    def information_along(
+        self, eta: Sequence[Floats], slopes: Floats, trials: Floats | None
+    ) -> Floats:
+        """As in an adaptive test, that of the choices which the earlier ones left."""
+        second = self.derivatives(np.zeros(1), trials, eta, 2).second.items()
+        terms = [(1 + (i != j)) * own * slopes[i] * slopes[j] for (i, j), own in second]
+        return -np.sum(terms, axis=0)
 
     def monotone_contrasts(self, y: Floats, trials: Floats | None) -> list[tuple[Floats, Bools]]:
         """Each ranked alternative stays above the next, and the last above all the unranked."""
@@ -107,6 +148,11 @@ class RankOrdered(Choice):
 
     def _each_outcome(self, eta: Sequence[Floats], trials: Floats | None, order: int) -> Floats:
         return Choice(self.alternatives)._each_outcome(eta, None, order)
+
+
+def _first(ranks: Floats, trials: Floats | None) -> Floats:
+    """The (sets, alternatives) ranks, with 0 beyond the places that were filled."""
+    return ranks * (ranks <= (1 if trials is None else trials[:, None]))
 
 
 def _places(eta: Sequence[Floats]) -> tuple[list[Floats], list[Floats], list[Floats]]:

@@ -161,15 +161,13 @@ def _roles(problem: Problem, level: int) -> Ints:
 
 
 def _column(section: Section, column: int) -> Floats:
-    """By observation; among alternatives, the last one's difference from the first."""
+    """By observation; among alternatives, its spread, which their order does not change."""
     first, *others = [
         predictor.design[:, column - predictor.start]
         for predictor in section.predictors
         if predictor.start <= column < predictor.columns.stop
     ]
-    values = others[-1] - first if others else first
-    if section.family.ranks:  # their order is the response, so their spread must serve
-        values = np.std([first, *others], axis=0)
+    values = np.std([first, *others], axis=0) if others else first
     return values if section.row is None else values[section.row]
 
 

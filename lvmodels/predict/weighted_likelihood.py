@@ -31,11 +31,8 @@ def fisher_information(
     and have these weights. With one, the form with a mean and a variance is the information in a
     linear score, which is a lower bound; otherwise it is exact.
     """
-    if family.ranks:  # as in an adaptive test, that of the choices which the earlier ones left
-        second = family.derivatives(np.zeros(1), trials, eta, 2).second.items()
-        return (
-            -sum((1 + (i != j)) * own * slopes[i] * slopes[j] for (i, j), own in second) @ weights
-        )
+    if (own := family.information_along(eta, slopes, trials)) is not None:
+        return own @ weights
     if (family.outcomes(trials) or np.inf) <= _MOST_OUTCOMES:
         changes = (slopes[:, None] * family.probability_slopes(eta, trials)).sum(axis=0) @ weights
         return _ratio(changes**2, family.probabilities(eta, trials) @ weights).sum(axis=0)

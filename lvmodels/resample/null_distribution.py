@@ -178,14 +178,16 @@ class NullExperiment:
         rng = np.random.default_rng(seed)
         responses = self.simulator.draw(rng).responses
         drawn = with_responses(self.simulator.problem, responses)
-        # A ranking has an entry for each of its alternatives, and any other response has one.
+        # Marks have an entry for each of a set's alternatives, and any other response has one.
         widths = np.concatenate([np.full(len(y), y[:1].size) for y in responses])
         y, starts = np.concatenate(responses, axis=None), np.cumsum(widths) - widths
         taken = []
         for section, places in zip(self.problem.sections, self.places, strict=True):
-            entries = np.arange(len(section.predictors)) if section.family.ranks else 0
-            own = np.add.outer(starts[places], entries)
-            taken.append(section.y if is_membership(section) else y[own])
+            if is_membership(section):
+                taken.append(section.y)
+            else:
+                own = y[np.add.outer(starts[places], np.arange(widths[places].max()))]
+                taken.append(own if own.shape[1] > 1 else own[:, 0])
         problem = with_responses(self.problem, taken)
         smaller = self.smaller.maximum(drawn, rng)
         if isinstance(smaller, str):
