@@ -78,7 +78,11 @@ class Censored(Wrapper):
             )
 
     def recorded(self, y: Floats, given: Sequence[Floats]) -> Floats:
-        return np.clip(y, *self._limits(given))
+        limits = self._limits(given)
+        for limit in limits:  # a column in single precision holds 0.1 as a little more
+            with np.errstate(over="ignore"):
+                y = np.where(y == np.asarray(limit).astype(np.float32), limit, y)
+        return np.clip(y, *limits)
 
     def censoring(self, y: Floats, given: Sequence[Floats]) -> Floats | float:
         lower, upper = self._limits(given)

@@ -149,3 +149,13 @@ def test_an_interval_stops_at_the_end_of_a_prior(narrow):
     res = lv.GLLAMM.from_formula(FORMULA, narrow, family="poisson", priors=priors).fit()
     expected = [free.conf_int().loc["x", 0], end]
     assert list(res.conf_int().loc["x"]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_response_in_single_precision_is_censored_at_its_limits():
+    data, eta, rng = clusters(4)
+    data["y"] = np.clip(eta + rng.normal(size=len(eta)), 0.1, 0.7)  # both round inward
+    double, single = (
+        lv.GLLAMM.from_formula("y ~ x", data.astype({"y": dtype}), censored=(0.1, 0.7)).fit()
+        for dtype in (np.float64, np.float32)
+    )
+    assert single.llf == pytest.approx(double.llf, abs=1e-4)
