@@ -111,11 +111,8 @@ class Section:
 
     @property
     def marks(self) -> Floats:
-        """(sets, alternatives): the ranks, or 1 for the chosen alternative; 0 for the rest."""
-        places = np.arange(len(self.predictors))
-        if self.family.ranks and self.trials is not None:
-            return (1.0 + places) * (places < self.trials[:, None])
-        return 1.0 * (places == self.y[:, None])
+        """(sets, alternatives): what the data hold for each predictor's row."""
+        return self.family.marking.marks(self.y, self.trials, len(self.predictors))
 
     @cached_property
     def predictor_units(self) -> tuple[float, ...]:

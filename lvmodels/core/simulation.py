@@ -21,7 +21,7 @@ _COUNT_ROUNDING = 1e-9
 
 class Draw(NamedTuple):
     dimensions: list[Floats]  # for each level, (units, dimensions); inner levels' are zero
-    responses: list[Floats]  # each section's y; for rankings, (sets, alternatives) ranks
+    responses: list[Floats]  # each section's y, or (sets, alternatives) marks
 
 
 class Simulator:
@@ -111,26 +111,22 @@ def fresh_seed(rng: Any) -> tuple[int, ...]:
 
 def with_responses(problem: Problem, responses: Sequence[Floats]) -> Problem:
     pairs = zip(problem.sections, responses, strict=True)
-    sections = (replace(own, y=y) if y.ndim == 1 else _with_ranks(own, y) for own, y in pairs)
+    sections = (replace(own, y=y) if y.ndim == 1 else _with_marks(own, y) for own, y in pairs)
     return replace(problem, sections=tuple(sections))
 
 
-def rank_order(ranks: Floats) -> Ints:
-    """(sets, places): the alternative at each place. Those of rank 0 come last, as they stand."""
-    return np.argsort(np.where(ranks > 0, ranks, np.inf), kind="stable")
-
-
-def _with_ranks(section: Section, ranks: Floats) -> Section:
-    rows = np.arange(len(ranks)) if section.row is None else section.row
+def _with_marks(section: Section, marks: Floats) -> Section:
+    order, y, trials = section.family.marking.arrange(marks)
+    rows = np.arange(len(marks)) if section.row is None else section.row
     designs = np.array([own.design for own in section.predictors])
     offsets = np.array([own.offset for own in section.predictors])
     predictors = tuple(
         own._replace(
             design=designs[place, rows], offset=None if own.offset is None else offsets[place, rows]
         )
-        for own, place in zip(section.predictors, rank_order(ranks).T, strict=True)
+        for own, place in zip(section.predictors, order.T, strict=True)
     )
-    return replace(section, predictors=predictors, row=None)
+    return replace(section, predictors=predictors, y=y, trials=trials, row=None)
 
 
 @np.errstate(all="ignore")
@@ -157,7 +153,7 @@ def _draw(section: Section, matrix: Floats, u: Floats, rng: np.random.Generator)
             "increasing cuts; with thresholds=, keep the covariates where the cuts do not cross."
         )
     try:
-        y = (family.draw_ranks if family.ranks else family.draw)(eta, section.trials, rng)
+        y = family.draw_answers(eta, section.trials, rng)
     except ValueError:  # NumPy refuses counts beyond 64 bits
         y = np.array(np.nan)
     if not np.isfinite(y).all():

@@ -60,10 +60,8 @@ def distribution_text(response: Response, spec: Spec) -> str:
             parts.append(f"categories {listed(response.categories, ' < ')}")
         case Support.UNORDERED:
             parts.append(f"categories {listed(response.categories)}; the first is the base")
-        case Support.ALTERNATIVES if family.ranks:
-            parts.append(f"1 is the best in each {spec.choice_set}, and 0 is unranked")
         case Support.ALTERNATIVES:
-            parts.append(f"{event} marks the choice in each {spec.choice_set}")
+            parts.append(family.marking.legend(event, str(spec.choice_set)))
         case Support.SUCCESSES if response.failures:
             parts.append(f"events against the failures in {response.failures}")
         case Support.SUCCESSES if (trials := for_item(spec.trials, response.label)) not in (
@@ -167,7 +165,7 @@ def _one_value(response: Response, value: Any) -> str:
 
 
 def _categories(response: Response, column: Column, has_trials: bool) -> tuple[Any, ...]:
-    if response.family.support in _YES_OR_NO and not response.family.ranks:
+    if response.family.support in _YES_OR_NO and response.family.marking.binary:
         return () if has_trials else _yes_and_no(response, column)
     if response.family.continuous:
         values = columns.numbers(column, response.label)
@@ -241,9 +239,8 @@ def encode(response: Response, column: Column, trials: Floats | None, rows: Rows
     if not response.family.continuous:
         advice = _IF_FRACTIONAL.get(support, "For rates, give counts and exposure=.")
         check_counts(y, f"The {response.family} response {describe(response)}", advice)
-    if response.family.ranks:
-        return y.astype(float, copy=False)
-    if support in _YES_OR_NO and (y.max() > 1 if trials is None else (y > trials).any()):
+    is_bounded = support in _YES_OR_NO and response.family.marking.binary
+    if is_bounded and (y.max() > 1 if trials is None else (y > trials).any()):
         raise ValueError(_too_many_successes(response, y, trials))
     return y.astype(float, copy=False)
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Predictor, Section, Terms
-from lvmodels.core.simulation import rank_order
 from lvmodels.core.structure import Kind
 from lvmodels.data.columns import Rows, representatives, split_rows
 from lvmodels.data.groupings import sets_by_size
@@ -131,12 +130,9 @@ class SectionBuilder:
         return section, Source(number, self._sample.selection.used[rows])
 
     def _choices(self, number: int, observed: Observed, places: Ints) -> tuple[Section, Source]:
-        family, ranked = self._layout.responses[number].family, None
-        if family.ranks:
-            places = np.take_along_axis(places, rank_order(observed.y[places]), 1)
-            # Rows that were read without their responses stand for a whole ranking.
-            ranked = np.count_nonzero(observed.y[places], axis=1).astype(float)
-            ranked[ranked == 0] = places.shape[1]
+        family = self._layout.responses[number].family
+        order, y, trials = family.marking.arrange(observed.y[places])
+        places = np.take_along_axis(places, order, 1)
         rows = self._values.rows[observed.rows][places]
         (columns,), terms = self._arrange(self._layout.keys[number], rows.ravel())
         offset = None if observed.offset is None else self._values.arrays[observed.offset]
@@ -145,9 +141,8 @@ class SectionBuilder:
             Predictor(0, self._values.matrix(products, at), None if offset is None else offset[at])
             for at in rows.T
         )
-        chosen = (observed.y[places] > 0).argmax(1).astype(float)
         family = family.with_categories(len(predictors))
-        section = self._section(family, predictors, terms, chosen, rows[:, 0], trials=ranked)
+        section = self._section(family, predictors, terms, y, rows[:, 0], trials=trials)
         return section, Source(number, self._sample.selection.used[rows])
 
     def _section(

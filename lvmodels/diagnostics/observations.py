@@ -170,11 +170,13 @@ def _distinct(items: Ints, clusters: Ints) -> int:
 
 
 def _answered(section: Section, rows: Ints) -> Section:
-    """A ranking's answer is the order of its rows, so ``y`` becomes a hash of that."""
-    if not section.family.ranks:
+    """A set's answer is which of its rows have which marks, so ``y`` becomes a hash of that."""
+    if rows.ndim == 1:
         return section
-    places = np.argsort(rows).T.astype(float)
-    return replace(section, y=hash_columns(np.zeros(len(rows), np.uint64), *places).astype(float))
+    marks = np.take_along_axis(section.marks, np.argsort(rows), 1)
+    hashed = hash_columns(np.zeros(len(rows), np.uint64), *marks.T).astype(float)
+    # One mark is a category's number, as for a multinomial response.
+    return replace(section, y=np.where(marks.sum(axis=1) == 1, marks.argmax(axis=1), hashed))
 
 
 def _repeats(items: Ints, clusters: Ints) -> bool:

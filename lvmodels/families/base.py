@@ -13,6 +13,7 @@ from lvmodels.families.averaging import trapezoid
 from lvmodels.families.calculus import Derivatives, collapsed
 from lvmodels.families.declarations import LinearPredictor, Range, Role, Support
 from lvmodels.families.links import Link, link_named
+from lvmodels.families.marking import Marking
 from lvmodels.families.readouts import Linear, Numerical, Readout, inverse_link
 from lvmodels.families.special import normal_quantile_within
 
@@ -89,8 +90,8 @@ class Family(Density):
     cuts_note: ClassVar[str] = ""
     #: The cuts divide one latent response, so that they must increase.
     cumulative: ClassVar[bool] = False
-    #: A set's predictors are in the order of their ranks, and ``trials`` counts those ranked.
-    ranks: ClassVar[bool] = False
+    #: How the rows of a set record its answer, if the support is of alternatives.
+    marking: ClassVar[Marking] = Marking()
     #: A fit without latent variables misleads about its parameters, so that starts are rough.
     rough_start: ClassVar[bool] = False
 
@@ -285,11 +286,17 @@ class Family(Density):
             best = best + step * np.sign(self._log_density(y, trials, [best, *others], 1)[1])
         return self.log_density(y, trials, [best, *eta[1:]])
 
-    def draw_ranks(
+    def draw_answers(
         self, eta: Sequence[Floats], trials: Floats | None, rng: np.random.Generator
     ) -> Floats:
-        """(sets, alternatives), from 1 up and 0 if unranked. Only a family that `ranks` has it."""
-        raise NotImplementedError
+        """`draw`, or (sets, alternatives) marks where an answer says more than ``y``."""
+        return self.draw(eta, trials, rng)
+
+    def information_along(
+        self, eta: Sequence[Floats], slopes: Floats, trials: Floats | None
+    ) -> Floats | None:
+        """About a variable with these slopes, if `probabilities` and `mean` would miss some."""
+        return None
 
     def outcomes(self, trials: Floats | None = None) -> int | None:
         """How many values ``y`` can take (with the most trials), or None if there is no limit."""
