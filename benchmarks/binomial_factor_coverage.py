@@ -12,8 +12,8 @@ import warnings
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
+from scipy import special
 from scipy.optimize import linear_sum_assignment
-from scipy import special, ndtri
 from statsmodels.multivariate.factor_rotation import rotate_factors
 
 import lvmodels as lv
@@ -58,7 +58,7 @@ def against_truth(res):
         tables[kind] = res.params[names] - truth, res.bse[names], covered
     standardised = loadings / np.sqrt((loadings**2).sum(axis=1) + UNIQUE_SDS**2)[:, None]
     error, se = res.std_loadings - standardised, res.std_loadings_se
-    tables["standardised loadings"] = error, se, error.abs() <= ndtri(0.975) * se
+    tables["standardised loadings"] = error, se, error.abs() <= special.ndtri(0.975) * se
 
     frames = []
     for kind, columns in tables.items():
