@@ -117,15 +117,18 @@ def refuse_finer_units(parsed: ParsedSpec, subjects: Grouping, innermost: Groupi
 
 
 def known_log_sigmas(name: str, dataset: Dataset, rows: Ints, needed: bool) -> Floats:
-    """Half the log of each row's given variance. Unless ``needed``, NaN where it has none."""
+    """Half the log of each row's given variance. Unless ``needed``, NaN where it has none.
+
+    A row to predict may have a variance of 0: its response is then a study's true effect.
+    """
     variances = np.full(len(rows), np.nan)
     if needed or name in dataset:
         known = dataset.complete([name])[rows]
         variances[known] = columns.numbers(columns.take(dataset[name], rows[known]), name)
-    if (wrong := np.flatnonzero(variances <= 0)).size:
+    if (wrong := np.flatnonzero(variances <= 0 if needed else variances < 0)).size:
         raise ValueError(
             f"known_variance={name!r} must be above zero, but is {variances[wrong[0]]:g} at index "
             f"{label_of(dataset.index, rows[wrong[0]])}. Give each row its squared standard "
             "error, or NaN to leave it out."
         )
-    return np.log(variances) / 2
+    return np.log(np.maximum(variances, np.finfo(float).tiny)) / 2

@@ -52,8 +52,8 @@ def check_responses(
     DataFrame
         The columns are ``observed``, ``expected`` and ``pvalue``. The row ``zeros`` counts the
         responses that are 0 or in their lowest category, if the model gives that a probability.
-        ``dispersion`` is the mean squared Pearson residual. With several responses, rows such as
-        ``zeros[y1]`` follow for each.
+        ``censored`` counts those at a limit, and ``dispersion`` is the mean squared Pearson
+        residual. With several responses, rows such as ``zeros[y1]`` follow for each.
 
     Examples
     --------
@@ -74,18 +74,21 @@ def check_responses(
                 sums = [_sums(problem, problem.sections[n], eta[n], new[n]) for n in numbers]
                 batches[label].append(np.sum(sums, axis=0))
 
-    zeros, squares, sizes = {}, {}, {}
+    squares, sizes = {}, {}
+    counts: dict[str, dict[str, Floats]] = defaultdict(dict)
     for label, numbers in items.items():
         sections = [problem.sections[number] for number in numbers]
-        counts, squares[label] = np.concatenate(batches[label], axis=2)
+        zeros, censored, squares[label] = np.concatenate(batches[label], axis=2)
         squares[label][0] /= _share_left(estimate, sections)
         sizes[label] = sum(observation_weights(problem, section).sum() for section in sections)
         if sections[0].family.support in _WITH_ZEROS:
-            zeros[label] = counts
-    rows = {"zeros": np.sum(list(zeros.values()), axis=0)} if zeros else {}
+            counts["zeros"][label] = zeros
+        if censored.any():
+            counts["censored"][label] = censored
+    rows = {name: np.sum(list(own.values()), axis=0) for name, own in counts.items()}
     rows["dispersion"] = np.sum(list(squares.values()), axis=0) / sum(sizes.values())
     if len(items) > 1:
-        rows |= {f"zeros[{label}]": own for label, own in zeros.items()}
+        rows |= {f"{name}[{k}]": own for name in counts for k, own in counts[name].items()}
         rows |= {f"dispersion[{label}]": own / sizes[label] for label, own in squares.items()}
     table = [[*pair.mean(axis=1), _pvalue(*pair)] for pair in rows.values()]
     return pd.DataFrame(table, list(rows), ["observed", "expected", "pvalue"])
@@ -104,11 +107,14 @@ def _individuals(
 
 
 def _sums(problem: Problem, section: Section, eta: list[Floats], replicate: Floats) -> Floats:
-    """(2, 2, draws): zeros and squared residuals, each of the data and of a replicate."""
+    """(3, 2, draws): zeros, censored ones and squared residuals, of the data and a replicate."""
     family, weights = section.family, observation_weights(problem, section)
     both = np.broadcast_to(section.y, eta[0].shape), replicate
     squares = [(family.residuals("pearson", eta, y, section.trials) ** 2).mean(0) for y in both]
-    return np.array([[(y == 0) @ weights for y in both], [own @ weights for own in squares]])
+    censored = [np.broadcast_to(family.censoring(y, eta) != 0, y.shape) for y in both]
+    return np.array(
+        [[own @ weights for own in pair] for pair in ([y == 0 for y in both], censored, squares)]
+    )
 
 
 def _share_left(estimate: Estimate, sections: list[Section]) -> float:

@@ -104,7 +104,7 @@ def plot_items(
     return figure
 
 
-def _draw_responses(panel: "Axes", chosen: dict[str, ItemCurves]) -> None:
+def _draw_responses(panel: "Axes", chosen: dict[str, ItemCurves], coincide: bool = False) -> None:
     lines: dict[str, Floats] = {}
     quantities = set()
     for name, curves in chosen.items():
@@ -118,7 +118,7 @@ def _draw_responses(panel: "Axes", chosen: dict[str, ItemCurves]) -> None:
             lines[name] = curves.mean() if scores is None else scores @ curves.probabilities()
             is_chance = support is Support.SUCCESSES
             quantities.add("Probability" if is_chance else "Expected response")
-    _draw(panel, lines, min(quantities))
+    _draw(panel, lines, min(quantities), coincide=coincide)
     if quantities == {"Probability"}:
         panel.set_ylim(0, 1)
 
@@ -141,9 +141,17 @@ def plot_information(
     for panel, chosen in panels.items():
         lines = {name: curves.information() for name, curves in chosen.items()}
         total = np.sum(list(lines.values()), axis=0) if len(lines) > 1 else None
-        _draw(panel, lines, "Information", total)
-        panel.set_ylim(bottom=0)
+        _draw_information(panel, lines, total)
     return figure
+
+
+def _draw_information(
+    panel: "Axes", lines: dict[str, Floats], total: Floats | None = None, coincide: bool = False
+) -> None:
+    # With zero among the data, the margin above a flat line is a share of the whole axis.
+    panel.update_datalim([(0, 0)])
+    _draw(panel, lines, "Information", total, coincide)
+    panel.set_ylim(bottom=0)
 
 
 def _plot_groups(
@@ -164,13 +172,12 @@ def _plot_groups(
         _name_factor(panel, own)
         panel.set_title(title, parse_math=False)
         if by_item:
-            _draw_responses(panel, {line: curves for line, (curves,) in lines.items()})
+            _draw_responses(panel, {line: curves for line, (curves,) in lines.items()}, True)
         else:
             totals = {
                 k: np.sum([one.information() for one in each], 0) for k, each in lines.items()
             }
-            _draw(panel, totals, "Information")
-            panel.set_ylim(bottom=0)
+            _draw_information(panel, totals, coincide=True)
     return figure
 
 
@@ -235,12 +242,19 @@ def _check(argument: str, given: Sequence[str], known: list[str]) -> None:
             raise ValueError(f"{argument} names {name!r}, which is not among {listed(known)}.")
 
 
-def _draw(ax: "Axes", lines: dict[str, Floats], quantity: str, total: Floats | None = None) -> None:
+def _draw(
+    ax: "Axes",
+    lines: dict[str, Floats],
+    quantity: str,
+    total: Floats | None = None,
+    coincide: bool = False,
+) -> None:
+    """Lines that may ``coincide`` differ in their dashes, so that none hides the one before."""
     handles = []
     for number, (name, line) in enumerate(lines.items()):
         marker, dash = divmod(number // _COLOURS, len(_DASHES))
         style: dict[str, Any] = {
-            "linestyle": _DASHES[dash],
+            "linestyle": _DASHES[(dash + number * coincide) % len(_DASHES)],
             "marker": _MARKERS[marker % len(_MARKERS)],
         }
         handles += ax.plot(_THETA, line, label=name, markevery=20, markersize=3, **style)

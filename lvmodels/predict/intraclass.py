@@ -23,6 +23,7 @@ from lvmodels.families.links import CdfLink
 from lvmodels.inference.estimate import Estimate, KeptIcc
 from lvmodels.inference.wald import PROPORTION, Wald, wald
 from lvmodels.normal_rules import gauss_hermite
+from lvmodels.predict.heterogeneity import heterogeneity
 from lvmodels.predict.prior import LatentPart, PriorAverage
 from lvmodels.text import label_text
 
@@ -41,6 +42,7 @@ def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFra
     ordinal and multinomial responses use the latent response, whose error has the variance
     ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts, and gamma and inflated
     responses, use the observed scale. Variances that depend on covariates are averaged over rows.
+    The fitted rows' ``known_variance`` counts as their typical one, which makes the share I².
 
     Parameters
     ----------
@@ -65,7 +67,7 @@ def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFra
             if exog is None
             else estimate.design_for(exog, responses=False, groups=False)
         )
-        items, levels, shares = _correlations(estimate, design)
+        items, levels, shares = _correlations(estimate, design, exog is None)
     index: pd.Index = pd.Index(levels)
     if len(set(items)) > 1 or len(estimate.design.responses) > 1:
         index = pd.MultiIndex.from_arrays([items, levels], names=["item", "level"])
@@ -78,14 +80,16 @@ def fitted_icc(estimate: Estimate) -> KeptIcc | None:
         return estimate.kept.icc
     if _why_no_icc(estimate.design):
         return None
-    items, levels, shares = _correlations(estimate, estimate.design)
+    items, levels, shares = _correlations(estimate, estimate.design, True)
     return KeptIcc(
         items=items, levels=levels, estimates=shares.estimates, errors=shares.errors, df=shares.df
     )
 
 
 @np.errstate(all="ignore")
-def _correlations(estimate: Estimate, design: Design) -> tuple[list[str], list[str], Wald]:
+def _correlations(
+    estimate: Estimate, design: Design, fitted: bool
+) -> tuple[list[str], list[str], Wald]:
     """The item and the level of each correlation, and the correlations."""
     part = LatentPart(design.problem, estimate.values)
     priors: dict[int, list[PriorAverage]] = {}
@@ -100,7 +104,9 @@ def _correlations(estimate: Estimate, design: Design) -> tuple[list[str], list[s
             items.append(response.label)
     levels = np.unique(design.problem.structure.dimension_levels)
     names = [design.groupings[level].name or "subject" for level in levels]
-    found = [_shares(part, own) for own in priors.values()]
+    studies = heterogeneity(design) if fitted else None
+    typical = studies.typical_variance if studies else None
+    found = [_shares(part, own, typical) for own in priors.values()]
     estimates, gradients = map(np.concatenate, zip(*found, strict=True))
     kept = np.tile(levels != _subjects(design), len(items))
     names = [name for name, level in zip(names, levels, strict=True) if level != _subjects(design)]
@@ -150,8 +156,13 @@ def _error_variance(family: Family, eta: list[Floats] | None = None) -> Floats |
     return family.error_variance(eta)
 
 
-def _shares(part: LatentPart, priors: list[PriorAverage]) -> tuple[Floats, Floats]:
-    """One response's correlations, from its sections, and their gradients by `params`."""
+def _shares(
+    part: LatentPart, priors: list[PriorAverage], typical: float | None
+) -> tuple[Floats, Floats]:
+    """One response's correlations, from its sections, and their gradients by `params`.
+
+    A ``typical`` variance stands for that of each row's error.
+    """
     weights = [
         np.bincount(
             own.case_of_observations, observation_weights(part.problem, own.section), own.cases
@@ -166,7 +177,9 @@ def _shares(part: LatentPart, priors: list[PriorAverage]) -> tuple[Floats, Float
             live, matrices[number] = part.live[number], matrices[number].copy()
             matrices[number][live], entries = np.split(entries, [live.sum()])
         pairs = zip(priors, weights, strict=True)
-        sums = np.sum([_variances(own, matrices, part.problem) @ w for own, w in pairs], axis=0)
+        sums = np.sum(
+            [_variances(own, matrices, part.problem, typical) @ w for own, w in pairs], axis=0
+        )
         return (sums[:, :-1] / sums[:, -1:]).ravel()
 
     # A latent response's variances do not depend on its mean, whose entries need no step.
@@ -181,13 +194,15 @@ def _shares(part: LatentPart, priors: list[PriorAverage]) -> tuple[Floats, Float
     return at(start), slopes @ np.vstack([part.jacobians[n] for n in numbers])
 
 
-def _variances(prior: PriorAverage, matrices: list[Floats], problem: Problem) -> Floats:
+def _variances(
+    prior: PriorAverage, matrices: list[Floats], problem: Problem, typical: float | None
+) -> Floats:
     """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
     family, every = prior.section.family, slice(None)
     eta = prior.predictors(every, matrices)
     if _by_quadrature(family):
         return _observed_variances(prior, eta, matrices, problem)[None]
-    located, error = eta[: family.n_locations], _error_variance(family, list(eta[:, 0]))
+    located, error = eta[: family.n_locations], typical or _error_variance(family, list(eta[:, 0]))
     levels, level_of = np.unique(problem.structure.dimension_levels, return_inverse=True)
     by_level = np.zeros((len(located), len(levels), eta.shape[2]))
     for place in prior.normal:

@@ -6,7 +6,7 @@ is a product too, and needs no grid.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,10 @@ from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.data.regressors import FactorColumn, Product, regressors
+from lvmodels.design.design import Design
 from lvmodels.exceptions import warn
 from lvmodels.inference.estimate import Estimate
+from lvmodels.inference.groups import group_labels
 from lvmodels.inference.hypotheses import t_test, table_of_tests
 from lvmodels.predict.reference_point import CANCELLED_DEPARTURE, departs, reference
 from lvmodels.text import label_text, listing
@@ -31,10 +33,11 @@ def wald_test_terms(
     combine_terms: Iterable[str] | None = None,
     scalar: bool = True,
 ) -> WaldTestResults:
-    """A type III test of each term of the formula, over all items or categories together.
+    """A type III test of each term of the formula, over all items, categories or groups together.
 
     A term's effect is averaged over the levels of the factors that it interacts with, and taken at
-    the means of numeric covariates. So no test depends on a reference level or on contrasts.
+    the means of numeric covariates. So no test depends on a reference level or on contrasts. The
+    terms of ``inflation`` and ``hurdle`` follow, as ``inflate[x]`` and ``hurdle[x]``.
 
     Parameters
     ----------
@@ -48,18 +51,23 @@ def wald_test_terms(
         Has no effect: the table always holds numbers.
     """
     shown = estimate.parameters
-    counts = {name: np.isin(own, shown.estimated).sum() for name, own in shown.terms.items()}
+    formulas = [] if _by_coefficients(estimate) else _effects_of_formulas(estimate)
+    numbers_of = {} if formulas else shown.terms
+    for effects in formulas:
+        for name, own in effects.terms.items():
+            numbers_of[name] = numbers_of.get(name, []) + own
+    counts = {name: np.isin(own, shown.estimated).sum() for name, own in numbers_of.items()}
     wanted = {name: [name] for name, count in counts.items() if count > skip_single}
     chosen = list(wanted.items())
     for part in combine_terms or ():
         chosen.append((part, [name for name, count in counts.items() if count and part in name]))
         if not chosen[-1][1]:
             raise ValueError(f"combine_terms: no term contains {part!r}. Use {list(counts)}.")
-    effects = None if _by_coefficients(estimate) else _Effects(estimate)
     named, shortened = [], []
     for name, terms in chosen:
-        numbers = [number for term in terms for number in shown.terms[term]]
-        rows = np.eye(len(shown.names))[numbers] if effects is None else effects.of_terms(terms)
+        numbers = [number for term in terms for number in numbers_of[term]]
+        each = [one.of_terms(terms) for one in formulas if one.terms.keys() & terms]
+        rows = np.vstack(each) if each else np.eye(len(shown.names))[numbers]
         shortened += [name] * (len(rows) < len(numbers))
         rows = rows[:, shown.estimated]  # a fixed coefficient counts as an offset
         named.append((name, rows[rows.any(axis=1)]))
@@ -79,7 +87,7 @@ def t_test_pairwise(
     alpha: float = 0.05,
     factor_labels: Sequence[str] | None = None,
 ) -> MultiCompResult:
-    """Compare the marginal means of each pair of a term's levels, within each item or category.
+    """Compare the marginal means of each pair of a term's levels, in each item, category or group.
 
     They are on the scale of the linear predictor, and averaged as in `wald_test_terms`. The
     arguments are statsmodels': ``method`` corrects the p-values for their number. The table is the
@@ -89,19 +97,19 @@ def t_test_pairwise(
     labels = list(map(label_text, coding.index if factor_labels is None else factor_labels))
     if len(labels) != len(coding):
         raise ValueError(f"factor_labels must name each of {list(coding.index)}.")
-    effects, (earlier, later) = _Effects(estimate), np.triu_indices(len(coding), 1)
+    effects, (earlier, later) = _effects_of_formulas(estimate)[0], np.triu_indices(len(coding), 1)
     means = effects.of_levels(term_name)
     differences = means[later] - means[earlier]
-    prefixes = effects.prefixes([term_name])
-    matrix = np.vstack([effects.by_parameter(differences, prefix) for prefix in prefixes])
+    copies = effects.copies([term_name])
+    matrix = np.vstack([effects.by_parameter(differences, copy) for copy in copies])
     if (matrix @ estimate.values_at(0)).any():
         raise ValueError(f"Constraints fix part of {term_name!r}. Compare levels with t_test.")
     matrix = matrix[:, estimate.parameters.estimated]
     pairs = [f"{labels[b]}-{labels[a]}" for a, b in zip(earlier, later, strict=True)]
-    names = [prefix + pair for prefix in prefixes for pair in pairs]
+    names = [copy.prefix + pair + copy.suffix for copy in copies for pair in pairs]
     table = t_test(estimate, matrix).summary_frame(names, alpha)
     sizes = np.abs(means[later]) + np.abs(means[earlier])
-    lacking = np.concatenate([effects.inestimable(differences, sizes, one) for one in prefixes])
+    lacking = np.concatenate([effects.inestimable(differences, sizes, one) for one in copies])
     table[lacking] = np.nan
     warn_of_inestimable(table.index[lacking])
     tested = table.iloc[:, 3].dropna()
@@ -132,46 +140,94 @@ def _by_coefficients(estimate: Estimate) -> bool:
     return estimate.saved_reference == {}
 
 
+def _effects_of_formulas(estimate: Estimate) -> list["_Effects"]:
+    """Those of the model's formula, and then of each auxiliary predictor's."""
+    design = estimate.design
+    parsed, parameters = design.recipe.parsed, design.problem.structure.parameters
+    found = [_Effects(estimate, parsed.fixed, [k for own in design.terms.values() for k in own])]
+    for (name, source), (formula, _) in parsed.auxiliary.items():
+        numbers = [
+            number
+            for number, one in enumerate(parameters)
+            if one.predictor == name and one.column and _source(design, number) == source
+        ]
+        found.append(_Effects(estimate, formula, numbers, name))
+    return found
+
+
+def _source(design: Design, number: int) -> str:
+    """The formula, as it was written, behind a coefficient of an auxiliary predictor."""
+    one = design.problem.structure.parameters[number]
+    response = design.responses[one.responses[0]]
+    predictor = next(own for own in response.family.predictors if own.name == one.predictor)
+    return str(design.spec.source(response.label, predictor))
+
+
+class _Copy(NamedTuple):
+    """A formula's coefficients for one item, category or class, in one group."""
+
+    prefix: str
+    suffix: str  # "@level", unless the groups share them all
+    numbers: dict[int, int]  # for the place of each column, its parameter
+    departures: Floats
+
+
 class _Effects:
-    """Linear functions of the coefficients, as weights on every column of the formula.
+    """Linear functions of some coefficients, as weights on every column of their formula."""
 
-    Each item, category or class has its own copy of the coefficients, under a *prefix*.
-    """
-
-    def __init__(self, estimate: Estimate) -> None:
-        design = estimate.design
-        self._estimate, parsed = estimate, design.recipe.parsed
-        self._columns = regressors(parsed.fixed, parsed.factors)
+    def __init__(
+        self, estimate: Estimate, formula: str, numbers: list[int], predictor: str = ""
+    ) -> None:
+        structure, factors = (
+            estimate.design.problem.structure,
+            estimate.design.recipe.parsed.factors,
+        )
+        self._size, self._columns = len(estimate.values), regressors(formula, factors)
+        if predictor:
+            self._columns = [one._replace(term=f"{predictor}[{one.term}]") for one in self._columns]
         self._parts = [{part.factor: part for part in one.parts} for one in self._columns]
         self._averaged = not _by_coefficients(estimate)
         self._centres = reference(estimate)["centres"] if self._averaged else {}
         aliasing = reference(estimate)["aliasing"] if self._averaged else []
         places = {column.name: place for place, column in enumerate(self._columns)}
-        self._numbers: dict[str, dict[int, int]] = {}  # by prefix and place: the parameter
-        self._departures: dict[str, Floats] = {}
-        for number in (number for numbers in design.terms.values() for number in numbers):
-            one = design.problem.structure.parameters[number]
-            prefix = one.name.removesuffix(str(one.column))
-            self._numbers.setdefault(prefix, {})[places[str(one.column)]] = number
-            for own in aliasing:
-                if own["formula"] == parsed.fixed and own["responses"] == list(one.responses):
-                    self._departures.setdefault(prefix, own["departures"])
+        self.terms: dict[str, list[int]] = {}
+        for number in numbers:
+            column = self._columns[places[str(structure.parameters[number].column)]]
+            self.terms.setdefault(column.term, []).append(number)
 
-    def prefixes(self, terms: list[str]) -> list[str]:
+        plain = structure.plain.parameters
+        of_groups = structure.groups.numbers if structure.groups else np.arange(len(plain))[None]
+        by_prefix: dict[str, list[int]] = {}
+        for k in np.flatnonzero(np.isin(of_groups[0], numbers)).tolist():
+            by_prefix.setdefault(plain[k].name.rpartition(str(plain[k].column))[0], []).append(k)
+        self._copies = []
+        for prefix, own in by_prefix.items():
+            responses = list(plain[own[0]].responses)
+            found = (
+                one["departures"]
+                for one in aliasing
+                if one["formula"] == formula and (predictor or one["responses"] == responses)
+            )
+            departures = next(found, np.zeros((1 + len(places), 0)))
+            columns, rows = [places[str(plain[k].column)] for k in own], of_groups[:, own]
+            suffixes = (
+                [f"@{k}" for k in group_labels(estimate)] if (rows != rows[0]).any() else [""]
+            )
+            for suffix, row in zip(suffixes, rows.tolist(), strict=False):
+                by_place = dict(zip(columns, row, strict=True))
+                self._copies.append(_Copy(prefix, suffix, by_place, departures))
+
+    def copies(self, terms: list[str]) -> list[_Copy]:
         own = {place for place, column in enumerate(self._columns) if column.term in terms}
-        return [prefix for prefix, numbers in self._numbers.items() if own & numbers.keys()]
+        return [copy for copy in self._copies if own & copy.numbers.keys()]
 
-    def by_parameter(self, functions: Floats, prefix: str) -> Floats:
-        rows, numbers = (
-            np.zeros((len(functions), len(self._estimate.values))),
-            self._numbers[prefix],
-        )
-        rows[:, list(numbers.values())] = functions[:, 1:][:, list(numbers)]
+    def by_parameter(self, functions: Floats, copy: _Copy) -> Floats:
+        rows = np.zeros((len(functions), self._size))
+        rows[:, list(copy.numbers.values())] = functions[:, 1:][:, list(copy.numbers)]
         return rows
 
-    def inestimable(self, functions: Floats, sizes: Floats, prefix: str) -> Bools:
-        departures = self._departures.get(prefix, np.zeros((functions.shape[1], 0)))
-        return departs(functions @ departures, sizes @ np.abs(departures))
+    def inestimable(self, functions: Floats, sizes: Floats, copy: _Copy) -> Bools:
+        return departs(functions @ copy.departures, sizes @ np.abs(copy.departures))
 
     def of_levels(self, term: str) -> Floats:
         """(levels, 1 + columns): the marginal means of a term that is one categorical factor."""
@@ -189,15 +245,15 @@ class _Effects:
                 subterms.setdefault(tuple(parts), []).append(column.parts)
         functions = np.vstack([self._functions(_standard_basis(own)) for own in subterms.values()])
         rows = []
-        for prefix in self.prefixes(terms):
+        for copy in self.copies(terms):
             own = functions
-            if self.inestimable(own, np.abs(own), prefix).any():
-                departures = self._departures[prefix]
+            if self.inestimable(own, np.abs(own), copy).any():
+                departures = copy.departures
                 sizes = (np.abs(own) @ np.abs(departures)).max(axis=0)
                 shares = own @ departures / np.where(sizes > 0, sizes, 1)
                 own = null_space(shares.T, CANCELLED_DEPARTURE).T @ own
                 own[np.abs(own) < CANCELLED_DEPARTURE * np.abs(functions).max(axis=0)] = 0
-            rows.append(self.by_parameter(own, prefix))
+            rows.append(self.by_parameter(own, copy))
         return np.vstack(rows)
 
     def _functions(self, effects: list[Product]) -> Floats:

@@ -277,3 +277,13 @@ def test_the_multiprocessing_backend_gives_the_same_results(data):
     with joblib.parallel_config(backend="multiprocessing", n_jobs=2):
         shared = results()
     assert shared == approx(results())
+
+
+@pytest.mark.parametrize("cell, rows", [("#DIV/0!", 9), ("#VALUE!", 9), ("about 3", 1)])
+def test_a_spoilt_cell_does_not_turn_a_few_numbers_into_categories(cell, rows):
+    frame = pd.DataFrame({"y": np.sin(np.arange(50)), "x": list("12345") * 10})
+    frame.loc[: rows - 1, "x"] = cell
+    with pytest.raises(ValueError, match=f"'x' holds numbers stored as text.*beside '{cell}'"):
+        lv.GLLAMM.from_formula("y ~ x", frame)
+    frame.loc[:8, "x"] = "6 or more"
+    assert "x[T.6 or more]" in lv.GLLAMM.from_formula("y ~ x", frame).param_table.index
