@@ -20,7 +20,11 @@ _NUMERAL = re.compile(
     r"|\s*\([$€£]?\d+(,\d{3})*(\.\d+)?\)\s*"  # an accountant's negative
 )
 _TIDY = re.compile(r"[-_0-9a-z]*|[-_0-9A-Z]*")
-_PLACEHOLDER = re.compile(r"\W*(na|n/a|n\.a|nan|null|none|missing|[a-z]?)\W*", re.IGNORECASE)
+_PLACEHOLDER = re.compile(
+    r"\W*(na|n/a|n\.a|nan|null|none|missing|[a-z]?)\W*"
+    r"|#(div/0|value|ref|num|name)[!?]|err:\d+",  # a spreadsheet's errors
+    re.IGNORECASE,
+)
 
 
 class Coded(NamedTuple):
@@ -180,11 +184,18 @@ def numbers(column: Column, name: str) -> Floats:
 
 def refuse_numbers_as_text(column: Coded, name: str, otherwise: str = "") -> None:
     """Refuse text that is all numerals, or nearly all, apart from marks for missing values."""
-    levels = [str(level) for level in column.levels[:: 1 + len(column.levels) // 5000].tolist()]
+    stride = 1 + len(column.levels) // 5000
+    levels = [str(level) for level in column.levels[::stride].tolist()]
     numerals = [level for level in levels if _NUMERAL.fullmatch(level)]
+    if not numerals:
+        return
     others = [level for level in levels if not _NUMERAL.fullmatch(level)]
-    mostly = len(numerals) >= max(10, 4 * len(others))
-    if not numerals or not (mostly or all(map(_PLACEHOLDER.fullmatch, others))):
+    # A few numerals beside a word may be categories, as doses beside "placebo" are. A word in a
+    # single row is not one.
+    rows = np.bincount(column.codes[column.codes >= 0], minlength=len(column.levels))[::stride]
+    strays = (rows[np.isin(levels, others)] == 1).all()
+    mostly = len(numerals) >= max(0 if strays else 10, 4 * len(others))
+    if not (mostly or all(map(_PLACEHOLDER.fullmatch, others))):
         return
     # Those that kept the column from being read as numbers come first.
     numerals.sort(key=lambda text: bool(re.fullmatch(r"-?[0-9]*\.?[0-9]+", text)))

@@ -71,7 +71,7 @@ def distribution_text(response: Response, spec: Spec) -> str:
             parts.append(f"events out of {trials if isinstance(trials, str) else int(trials)}")
         case Support.SUCCESSES:
             parts.append(f"the event is {event}")
-    parts.append(family.dispersion_note)
+    parts.append(family.dispersion_note if spec.known_variance is None else "")
     if isinstance(family, Wrapper):
         parts.append(family.describe(for_item(spec.wrappers[family.argument], response.label)))
     return ", ".join(filter(None, parts))

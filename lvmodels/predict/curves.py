@@ -29,7 +29,7 @@ _POINTS, MOST_CURVES, MOST_PANELS = 41, 10, 24
 _FEW_POINTS, _FEW_CURVES = 2, 6
 # Other covariates are averaged over no more than this many of their combinations.
 _MOST_ROWS = 2000
-_MOST_LETTERS = 60  # along an axis, before its labels are turned
+_MOST_LETTERS = 45  # along an axis, gaps included, before its labels are turned or thinned
 
 
 def plot_prediction(
@@ -237,20 +237,23 @@ def draw_curves(
     discrete: bool,
 ) -> list["Line2D"]:
     """(curves, points, 3) means with their limits, as bands or as points with bars."""
-    handles = []
+    handles, labels = [], list(map(label_text, points))
+    numeric = pd.to_numeric(pd.Series(labels), errors="coerce").notna().all()
+    # Numbers such as visits have an order, so a line leads the eye along each curve.
+    style = "o-" if numeric and len(points) > _FEW_POINTS else "o"
     for number, (mean, lower, upper) in enumerate(curves.swapaxes(1, 2)):
         if discrete:
             places = np.arange(len(mean)) + 0.4 * ((number + 0.5) / len(curves) - 0.5)
-            (line,) = ax.plot(places, mean, "o")
+            (line,) = ax.plot(places, mean, style)
             ax.vlines(places, lower, upper, color=line.get_color())
         else:
             (line,) = ax.plot(points, mean)
             ax.fill_between(points, lower, upper, color=line.get_color(), alpha=0.2, lw=0)
         handles.append(line)
     if discrete:
-        labels = list(map(label_text, points))
-        crowded = len(labels) * max(map(len, labels)) > _MOST_LETTERS
-        ax.set_xticks(range(len(points)), labels, rotation=90 * crowded, parse_math=False)
+        crowding = -(-len(labels) * (1 + max(map(len, labels))) // _MOST_LETTERS)
+        step, turn = (crowding, 0) if numeric else (1, 90 * (crowding > 1))
+        ax.set_xticks(range(0, len(points), step), labels[::step], rotation=turn, parse_math=False)
         ax.set_xlim(-0.5, len(points) - 0.5)
     ax.set_xlabel(x, parse_math=False)
     if legend is not None:

@@ -13,6 +13,7 @@ from lvmodels.core.weights import innermost_weights
 from lvmodels.data.responses import distribution_text
 from lvmodels.design.design import Design
 from lvmodels.design.priors import free_matches
+from lvmodels.diagnostics.fit_indices import upper_tail
 from lvmodels.diagnostics.identification.offers import against_edges, against_running
 from lvmodels.diagnostics.identification.verdict import infinite_dispersions, on_boundary
 from lvmodels.display.labels import listed
@@ -24,6 +25,7 @@ from lvmodels.inference.estimate import Estimate, Overview, cached
 from lvmodels.inference.groups import by_group, group_labels
 from lvmodels.inference.wald import wald_of_params
 from lvmodels.predict.classes import describe_classes
+from lvmodels.predict.heterogeneity import heterogeneity
 from lvmodels.report.trace import run_overview
 from lvmodels.spec.options import check_choice
 from lvmodels.spec.priors import prior_text
@@ -178,8 +180,11 @@ def data_facts(estimate: Estimate) -> dict[str, str]:
         facts["Truncation"] = "a row with only zeros could not be in the data"
     if spec.known_variance is not None:
         facts["Known variance"] = spec.known_variance
+    if studies := heterogeneity(design):
+        p = upper_tail(studies.q, studies.df)
+        facts["Heterogeneity"] = f"Cochran's Q = {studies.q:.3f} on {studies.df:,g} df, p = {p:.3g}"
     facts["Rows"] = _rows(design)
-    facts |= _units(design) | _groups(estimate)
+    facts |= _censored(design) | _units(design) | _groups(estimate)
     kinds = {"Frequency weights": spec.freq_weights, "Sampling weights": spec.sampling_weights}
     for title, weights in kinds.items():
         if weights:
@@ -203,6 +208,15 @@ def _rows(design: Design) -> str:
     if design.missing_cells:
         text += f"; {_counted(design.missing_cells, 'response')} missing in the rows used"
     return text
+
+
+def _censored(design: Design) -> dict[str, str]:
+    if "censored" not in design.spec.wrappers:
+        return {}
+    sides = np.hstack([one.family.censoring(one.y, one.given) for one in design.problem.sections])
+    counts = {"lower": np.sum(sides < 0), "upper": np.sum(sides > 0)}
+    texts = [f"{count:,} at the {side} limit" for side, count in counts.items() if count]
+    return {"Censored": ", ".join(texts) or "none"}
 
 
 def _units(design: Design) -> dict[str, str]:
