@@ -1,7 +1,7 @@
 """Trying several starts where the likelihood has many maxima."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -53,6 +53,9 @@ _SEARCH_WORK, _MOST_STARTS = 8e6, (3, 40)
 _LEAST_DOUBT = {CHEAP_WORK: 0.18, MODEST_WORK: 0.3, np.inf: 0.6}
 # With no more units than this for each parameter, chance alone makes other maxima.
 _FEW_UNITS = 5
+# A Gaussian random slope's rivals win only against a boundary, or against a maximum with less
+# information than this in some direction. In simulations those that lost had under 3.
+_FIRM = 10.0
 
 
 class Top(NamedTuple):
@@ -98,10 +101,16 @@ class Search:
         start: Floats | None = None,
         rng: Any = None,
         progress: Progress | None = None,
+        earlier: "Search | None" = None,
     ) -> None:
+        """An ``earlier`` search of the same problem lends what it has learnt of the data."""
         self._prepared, self._options, self._rule = prepared, options, rule
+        self._learnt: Callable[[], Starts] = (
+            earlier._learnt if earlier else cache(partial(starts_of, prepared.problem))
+        )
         self._rng, self._progress = 0 if rng is None else rng, progress
         self._is_told = bool(options.starts) or start is not None
+        self._waits = False  # for the first fit to show whether a prone design needs a search
         problem = prepared.problem
         self.first = self._starts.best() if start is None else complete_start(problem, start)
         #: The value of the criterion that each start reached, if several were tried.
@@ -126,7 +135,9 @@ class Search:
         if structure.mixtures or not structure.variables:
             return None
         least_doubt = next(doubt for work, doubt in _LEAST_DOUBT.items() if rule.work <= work)
-        if self._is_prone() or self._starts.doubt() > least_doubt:
+        is_prone, is_slope = self._is_prone(), rule.exact and len(structure.correlations) == 1
+        self._waits = is_prone and is_slope and self._starts.has_one_peak()
+        if (is_prone and not self._waits) or self._starts.doubt() > least_doubt:
             return self._best(*self._affordable())
         return None
 
@@ -135,20 +146,23 @@ class Search:
         if self._is_told or self.reached or not self._prepared.problem.structure.variables:
             return None
         is_sound = (fit.converged or self._options.maxiter is not None) and not fit.boundary
+        if is_sound and self._waits:
+            least = np.linalg.eigvalsh(fit.information).min(initial=np.inf)
+            is_sound = least > _FIRM * self._prepared.weight_scale
         if is_sound or not is_cheap(self._rule):
             return None
         # A lone variance that runs away has nowhere else to go.
         is_lone = len(self._prepared.problem.structure.variables) == 1
-        if (fit.converged or is_lone) and self._starts.has_one_peak():
+        if (fit.converged or is_lone) and self._starts.has_one_peak() and not self._waits:
             return None
         best, scale = self._best(*self._affordable()), self._prepared.weight_scale
         if best is None or (best.runs_away and not fit.converged):
             return None
         return best if best.value > fit.criterion / scale + SAME_MAXIMUM else None
 
-    @cached_property
+    @property
     def _starts(self) -> Starts:
-        return starts_of(self._prepared.problem)
+        return self._learnt()
 
     @cached_property
     def _climbs(self) -> "Climbs":

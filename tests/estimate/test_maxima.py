@@ -153,6 +153,30 @@ def test_a_random_slope_on_its_boundary_needs_no_search():
     assert res.params.to_numpy() == pytest.approx(model.fit(starts=12).params, abs=1e-3)
 
 
+def test_a_random_slope_of_few_clusters_is_searched_only_from_a_boundary():
+    rng, g = np.random.default_rng(55), np.repeat(np.arange(8), 5)
+    x = rng.normal(size=40) + rng.normal(size=8)[g]
+    data = pd.DataFrame({"g": g, "x": x, "y": x + rng.standard_t(3, 40)})
+    design = np.column_stack([np.ones(40), x])
+
+    def minus_loglike(p):
+        effect = design @ p[2:4]  # the best maximum has a correlation of -1
+        cov = np.outer(effect, effect) * (g[:, None] == g) + np.exp(p[4]) * np.eye(40)
+        return -stats.multivariate_normal.logpdf(data.y, design @ p[:2], cov)
+
+    best, model = (
+        -optimize.minimize(minus_loglike, [1, 0, 4, -2, 0]).fun,
+        mixed("y ~ x + (x | g)", data),
+    )
+    assert model.fit(reml=False, starts=1).llf < best - 1
+    assert model.fit(reml=False).llf == pytest.approx(best, abs=1e-4)
+
+    g, (x, noise) = np.repeat(np.arange(13), 10), rng.normal(size=(2, 130))
+    intercepts, slopes = rng.normal(size=(2, 13))[:, g]
+    firm = pd.DataFrame({"g": g, "x": x, "y": intercepts + slopes * x + noise})
+    assert "Starts" not in str(mixed("y ~ x + (x | g)", firm).fit().summary())
+
+
 def test_a_boundary_with_one_peak_needs_no_search():
     data = opposed_slopes().assign(y=lambda d: d.z - d.groupby("g").z.transform("mean"))
     res = mixed("y ~ 1 + (1 | g)", data).fit(reml=False)

@@ -343,3 +343,18 @@ def test_a_latent_variable_in_the_scale_has_no_closed_form():
 
 def test_other_families_have_no_closed_form():
     assert closed_form(random_problem(0, family="poisson")[0]) is None
+
+
+def test_a_result_does_not_depend_on_the_calls_before_it():
+    rng = np.random.default_rng(3)
+    design = np.column_stack([np.ones(30), rng.normal(size=30)])
+    rows = section(rng.normal(size=30), np.arange(30) // 5, 0, design, np.ones((2, 2), bool))
+    problem = Problem(structure_on([0]), (Level(6),), (rows,))
+    points, effects = rng.normal(size=(2, 5)), np.eye(5)[[[0, 2], [2, 0]]].swapaxes(1, 2)
+    used = closed_form(problem)
+    for point, columns in zip(points[[0, 0, 1, 0]], effects[[0, 1, 1, 1]], strict=True):
+        found = used.fixed_information(point, columns), used.evaluate(point, 2)
+        assert_allclose(
+            found[0].value, closed_form(problem).fixed_information(point, columns).value
+        )
+        assert_allclose(found[1].hessian, closed_form(problem).evaluate(point, 2).hessian)
