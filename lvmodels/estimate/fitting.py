@@ -90,6 +90,7 @@ class Maximiser:
         self._integrators = Integrators(self._prepared.problem, remember=True)
         self._rule, self._wanted = self._integrators.starting(options.integration, options.points)
         self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
+        self._searched: Search | None = None
 
     def climb(self, options: FitOptions, start: Floats | None = None) -> Maximum:
         """The problem's priors count, unless the options already have their term."""
@@ -111,7 +112,9 @@ class Maximiser:
 
     def _search(self, options: FitOptions, start: Floats | None) -> Maximum:
         prepared, inner = self._prepared, None if start is None else self._recentred.inner(start)
-        search = Search(prepared, options, self._rule, inner, self._rng, self._progress)
+        self._searched = search = Search(
+            prepared, options, self._rule, inner, self._rng, self._progress, self._searched
+        )
         best = search.before_fit()
         values, x, steps = (best.start, best.x, best.steps) if best else (search.first, None, 0)
         if not best and start is None:
@@ -150,6 +153,8 @@ class Maximiser:
         else:
             seen = ml.seen and Criterion(ml.objective, restricted.terms[-1:]).add_terms(ml.seen)
             reml = self._finish(restricted, ml.objective, seen or ml.point.x)
+            if reml.fit.boundary and is_cheap(self._rule):
+                reml = max(reml, self.climb(restricted), key=lambda each: each.fit.criterion)
         if in_doubt or start is not None:
             again = self._finish(ml.fit.options, reml.objective, reml.point.x)
             if again.fit.loglike > ml.fit.loglike + NEGLIGIBLE:

@@ -124,6 +124,10 @@ class Starts:
 
     def best(self) -> Floats:
         """Values near the maximum."""
+        return self._likeliest.copy()
+
+    @cached_property
+    def _likeliest(self) -> Floats:
         guess = plain_values(self._roles.structure) if self._guess is None else self._guess.values
         return self._matched(guess, self._pairs, {})
 
