@@ -159,9 +159,8 @@ def with_scales(
         section = problem.sections[number]
         logs = predictor_slopes(section, matrices[number])[section.family.dispersion or 0][0]
         is_gone = at_edge[own].any() and max(logs.min(), -logs.max()) > -_EXTREME
-        gone[own] |= is_gone
-        needed[own] |= not is_gone
-    free = ~structure.restrictions.matrix.any(axis=0)
+        (gone if is_gone else needed)[own] = True
+    free = np.count_nonzero(structure.restrictions.matrix, axis=0) == 0
     if structure.priors:
         free[structure.priors.numbers] = False
     idle, lifted = is_scale & free & gone & ~needed, needed & (snapped == 0) & (values != 0)

@@ -217,10 +217,10 @@ class _WaldOfParams(Wald):
         from lvmodels.inference.small_sds import with_small_sds
 
         limits = with_small_sds(self.estimate, super().intervals(alpha), alpha)
-        if priors := self.estimate.design.problem.structure.priors:
-            for own, number in zip(limits, self.estimate.parameters.estimated, strict=True):
-                if prior := priors.by_parameter.get(number):
-                    own[:] = own.clip(*prior.ends)
+        shown = self.estimate.parameters
+        for number, *ends in shown.prior_ends:
+            own = shown.estimated == number
+            limits[own] = limits[own].clip(*ends)
         return limits
 
 

@@ -148,7 +148,9 @@ def test_an_interval_stops_at_the_end_of_a_prior(narrow):
     priors = {"x": stats.uniform(-1, 1 + end)}
     res = lv.GLLAMM.from_formula(FORMULA, narrow, family="poisson", priors=priors).fit()
     expected = [free.conf_int().loc["x", 0], end]
-    assert list(res.conf_int().loc["x"]) == pytest.approx(expected, abs=1e-3)
+    res.save(file := io.BytesIO(), remove_data=True)
+    for fit in res, sm.load(io.BytesIO(file.getvalue())):
+        assert list(fit.conf_int().loc["x"]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_response_in_single_precision_is_censored_at_its_limits():

@@ -48,7 +48,9 @@ def test_density_and_derivatives_near_zero_and_far_out(size, spread):
 def test_draws_have_the_probabilities_of_the_density():
     eta, count = np.array([0.8, -0.5, 0.0, 0.3]), 40_000
     utilities = list(np.repeat(eta[:, None], count, axis=1))
-    ranks = fam.RankOrdered(4).draw_answers(utilities, np.full(count, 2.0), np.random.default_rng(0))
+    ranks = fam.RankOrdered(4).draw_answers(
+        utilities, np.full(count, 2.0), np.random.default_rng(0)
+    )
     assert (np.sort(ranks) == [0, 0, 1, 2]).all()
     for first, second in permutations(range(4), 2):
         odds = np.exp(eta)

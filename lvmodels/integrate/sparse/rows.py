@@ -28,7 +28,8 @@ class Rows:
                 raise ValueError(
                     "Crossed groups need a family whose latent variables act on one predictor, and "
                     f"this {section.family} response has them on several. Keep groups that are "
-                    "nested, or fit each contrast as a binomial response."
+                    "nested, leave random effects out of inflation= and hurdle=, or fit each "
+                    "contrast of categories as a binomial response."
                 )
         counts = [len(section.y) for section in sections]
         self.size, self.n_dimensions = sum(counts), len(problem.structure.dimension_levels)
