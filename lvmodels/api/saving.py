@@ -40,7 +40,7 @@ _INTEGRATION = (
     *("llf_error", "estimate_shift", "se_change", "accurate"),
 )
 _FINDINGS = ("flat", "undetermined", "warnings", "notes")
-_PARAMETERS = ("names", "kinds", "reasons", "estimated", "terms")
+_PARAMETERS = ("names", "kinds", "reasons", "estimated", "terms", "prior_ends")
 _RUN = (
     *("values", "loglikes", "draws", "window", "starts"),
     *("covariance", "effective_share", "information_rule"),

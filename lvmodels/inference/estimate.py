@@ -62,17 +62,20 @@ class ShownParameters:
     reasons: list[str]  # why it is fixed or tied
     estimated: Ints  # those that are not fixed, which make up `params`
     terms: dict[str, list[int]]  # each term's fixed effects
+    prior_ends: list[list[Any]] = field(default_factory=list)  # [number, lowest, highest]
 
     @classmethod
     def of(cls, design: Design) -> "ShownParameters":
         structure = design.problem.structure
         extra = len(structure.names) - len(design.reasons)  # correlations of rotated factors
+        priors = structure.priors.by_parameter if structure.priors else {}
         return cls(
             structure.names,
             [parameter.printed_kind.value for parameter in structure.parameters],
             [*design.reasons, *[""] * extra],
             np.flatnonzero(np.isnan(structure.restrictions.fixed)),
             design.terms,
+            [[number, *prior.ends.tolist()] for number, prior in priors.items()],
         )
 
     @property
