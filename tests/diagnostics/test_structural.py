@@ -14,6 +14,7 @@ import statsmodels.formula.api as smf
 from pytest import approx
 
 import lvmodels as lv
+from lvmodels.diagnostics import omissions
 
 PEERS = json.loads((Path(__file__).parents[1] / "reference" / "structural.json").read_text())
 WORRY = {"f": "N1 + N2 + N3 + N4"}
@@ -236,6 +237,16 @@ def test_indices_do_not_count_copies_within_the_clusters_of_a_sandwich(family):
 
 
 # ---- Tests of fit
+
+
+def test_omitted_loadings_have_the_same_indices_on_the_grid_as_by_quadrature(monkeypatch):
+    res = model(family="ordinal", factors=TWO, **SCALAR).fit(cov_type="robust")
+    quick = res.modification_indices()["mi"]
+    monkeypatch.setattr(omissions, "scores_at_simple_structure", lambda *_: None)
+    monkeypatch.setattr(omissions, "_MANY_SUBJECTS", 0)  # so that quadrature is refined
+    general = res.modification_indices()["mi"]
+    assert quick.to_dict() == approx(general.to_dict(), rel=0.02, abs=0.03)
+    assert not quick.equals(general)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial"])

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.core.coefficients import CoefficientMap, FactorCoefficientMap
 from lvmodels.core.problem import Problem
 from lvmodels.core.structure import arrow_table
@@ -168,6 +168,21 @@ class SharedGrid(Integrator):
         parts = self._map_posteriors(grid_pass, JointPosterior.marginals)
         return list(map(np.hstack, zip(*parts, strict=True)))
 
+    @np.errstate(all="ignore")
+    def scores_times(self, factor: int, coefficients: Floats) -> Floats:
+        """(clusters, sections' coefficients): posterior means of a factor times each score."""
+        grid_pass = self._pass(coefficients, 1, True)
+        assert grid_pass is not None
+        tilt = self.rule.nodes.reshape(-1, *[1] * (self.dimensions - 1 - factor))
+
+        def block(clusters: ClusterCounts) -> Floats:
+            marginals = _joint_posterior(grid_pass, clusters).marginals(tilt)
+            parts = zip(grid_pass.tables, clusters.counts, marginals, strict=True)
+            return np.vstack([table.cluster_scores(own.full, each) for table, own, each in parts])
+
+        scores = np.hstack(list(self._map(block, self.data.clusters)))
+        return scores[self.data.positions[: len(scores)]].T
+
     def reweighted(self, weights: Floats) -> "SharedGrid":
         data = copy(self.data)
         data.clusters = data.clusters._replace(weights=weights)
@@ -248,12 +263,7 @@ class SharedGrid(Integrator):
     def _map_posteriors(
         self, grid_pass: GridPass, function: Callable[[JointPosterior], Result]
     ) -> Iterator[Result]:
-        def block(clusters: ClusterCounts) -> Result:
-            compact = [each.compact.astype(float) for each in clusters.counts]
-            likelihoods, _ = grid_pass.likelihoods(compact)
-            return function(JointPosterior(grid_pass.prior.weights, likelihoods))
-
-        return self._map(block, self.data.clusters)
+        return self._map(lambda own: function(_joint_posterior(grid_pass, own)), self.data.clusters)
 
     def _sum(self, grid_pass: GridPass, clusters: ClusterCounts) -> BlockSums:
         parts = self._map(lambda block: grid_pass.block(*block), clusters)
@@ -282,19 +292,28 @@ class SharedGrid(Integrator):
         return GridPrior(self.rule.nodes, self.dimensions, self.data.links, np.zeros(0))
 
 
+def _joint_posterior(grid_pass: GridPass, clusters: ClusterCounts) -> JointPosterior:
+    likelihoods, _ = grid_pass.likelihoods([each.compact.astype(float) for each in clusters.counts])
+    return JointPosterior(grid_pass.prior.weights, likelihoods)
+
+
 # ---- The problems that suit the grid, and its first rule
 
 
 def shared_grid(
-    problem: Problem, general: Callable[[], Integrator] | None = None, share: float = 1
+    problem: Problem,
+    general: Callable[[], Integrator] | None = None,
+    share: float = 1,
+    live: list[Bools] | None = None,
 ) -> SharedGrid | None:
     """The first rule on a shared grid, or None if adaptive quadrature is the better way.
 
     The grid suits one level of normal latent variables, where each section depends on at most one
     of them and the observations fall in few cells. It may take this ``share`` of the work of
-    adaptive quadrature, to which it hands over by calling ``general``.
+    adaptive quadrature, to which it hands over by calling ``general``. ``live`` takes the place of
+    `Problem.live`, as the coefficients that it is given.
     """
-    factors = _sections_by_factor(problem)
+    factors = _sections_by_factor(problem, live)
     if factors is None:
         return None
     shape = GridShape(
@@ -312,12 +331,14 @@ def shared_grid(
     return SharedGrid(problem, GridData(problem, gathered, shape), rule, general)
 
 
-def _sections_by_factor(problem: Problem) -> list[list[CodedSection]] | None:
+def _sections_by_factor(
+    problem: Problem, live: list[Bools] | None
+) -> list[list[CodedSection]] | None:
     structure = problem.structure
     dimensions = len(structure.dimension_levels)
     if len(problem.levels) > 1 or structure.mixtures or not 1 <= dimensions <= _MOST_FACTORS:
         return None
-    masks = problem.live(on_factors=True)
+    masks = live or problem.live(on_factors=True)
     used = np.array([mask[:, 1:].any(axis=0) for mask in masks])
     if used.sum(axis=1).max() > 1 or not used.any(axis=0).all():
         return None
