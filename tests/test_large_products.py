@@ -1,5 +1,7 @@
 """Products that skip zeros, and the designs that stay whole because of them."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import statsmodels.formula.api as smf
 
 import lvmodels as lv
 from lvmodels.arrays import product
+from lvmodels.families.categorical import Multinomial
 
 
 @pytest.mark.parametrize("shares", [(0.01, 0.01), (0.01, 1), (1, 0.01), (0, 1), (1, 1)])
@@ -34,3 +37,19 @@ def test_hundreds_of_dummies_agree_with_statsmodels(family):
     names = theirs.params.index
     np.testing.assert_allclose(ours.params[names], theirs.params, atol=1e-4)
     np.testing.assert_allclose(ours.bse[names], theirs.bse, rtol=1e-3)
+
+
+def test_many_categories_need_no_array_for_each_pair():
+    eta = np.random.default_rng(0).normal(size=(99, 2000))
+    family, y = Multinomial().with_categories(100), np.arange(2000.0) % 100
+    tracemalloc.start()
+    try:
+        found = family.derivatives(y, None, list(eta), 2)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 * eta.nbytes
+    p = np.exp(eta) / (1 + np.exp(eta).sum(axis=0))
+    np.testing.assert_allclose(found.second[3, 70], p[3] * p[70])
+    np.testing.assert_allclose(found.second[3, 3], -p[3] * (1 - p[3]))
+    assert len(found.second) == len(list(found.second)) == 99 * 100 // 2

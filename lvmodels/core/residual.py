@@ -46,7 +46,7 @@ class ResidualCorrelation:
         elif self.form is Form.DECAY:
             matrices = np.exp(-np.exp(coefficients[0]) * _distances(occasions))
         else:
-            matrices = coefficients[0] ** self._lags(occasions)
+            matrices = _powers(coefficients[0], self._lags(occasions))
         return np.where(np.eye(occasions.shape[-1], dtype=bool), 1, matrices)
 
     @np.errstate(all="ignore")
@@ -59,8 +59,7 @@ class ResidualCorrelation:
             slope = -decay * np.exp(-decay)
             return slope[None], slope * (1 - decay)
         rho, lags = coefficients[0], self._lags(occasions)
-        slope = lags * rho ** np.maximum(lags - 1, 0)
-        return slope[None], lags * (lags - 1) * rho ** np.maximum(lags - 2, 0)
+        return _powers(rho, lags, 1)[None], _powers(rho, lags, 2)
 
     def coefficients(self, values: Floats) -> Floats:
         own = values[self.parameters]
@@ -111,6 +110,16 @@ class ResidualCorrelation:
     def _lags(self, occasions: Floats) -> Floats:
         distances = _distances(occasions)
         return np.sign(distances) if self.form is Form.EQUAL else distances
+
+
+def _powers(rho: Floats, lags: Floats, order: int = 0) -> Floats:
+    """That derivative of ``rho ** lags``. Lags are whole numbers, and recur in a long series."""
+    most = lags.max(initial=0)
+    each = np.arange(most + 1) if most < lags.size else lags
+    found = rho ** np.maximum(each - order, 0)
+    for step in range(order):
+        found *= each - step
+    return np.asarray(found if each is lags else found[lags.astype(int)])
 
 
 def _distances(occasions: Floats) -> Floats:

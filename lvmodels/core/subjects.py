@@ -15,6 +15,8 @@ from lvmodels.core.problem import Problem, coefficient_matrices, predictor_slope
 
 # The largest array of a batch holds about this many numbers.
 _ENTRIES = 1 << 21
+# Each batch repeats the work of its patterns, so their subjects may hold this many times as much.
+_SHARED = 8
 
 
 class PatternBatch(NamedTuple):
@@ -41,7 +43,7 @@ def batches(
     for shape in np.unique(shapes).tolist():
         alike, n = np.flatnonzero(shapes == shape), shape // 64
         most, (of_pattern, of_subject) = counts[alike].max(), entries(n)
-        width = min(most, max(_ENTRIES, of_pattern) // of_subject + 1)
+        width = min(most, max(_ENTRIES, _SHARED * of_pattern) // of_subject + 1)
         step = _ENTRIES // (of_pattern + width * of_subject) + 1
         for own in np.split(alike, range(step, len(alike), step)):
             for start in range(0, counts[own].max(), width):

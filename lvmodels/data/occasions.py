@@ -19,7 +19,7 @@ from lvmodels.text import label_text, listing, plain_label
 # Keys in `Sample.values`: each row's place among the levels, and what is added to its log sigma.
 OCCASION, LOG_SIGMA = "<occasion>", "<log sigma>"
 # A subject's covariance matrix is dense, and its derivatives take this number cubed.
-_MOST_RESPONSES = 3_000
+_MOST_RESPONSES = 2_000
 
 
 class Occasions(NamedTuple):

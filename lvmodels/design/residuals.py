@@ -20,8 +20,8 @@ from lvmodels.text import label_text, listing, suggestion
 Add = Callable[[str, Kind, list[str]], int]
 
 _FORMS = {"ar1": Form.POWER, "cs": Form.EQUAL, "exp": Form.DECAY}
-# Beyond this, a table of correlations has thousands of parameters or gigabytes of derivatives.
-_MOST_LEVELS = 200
+# Beyond these a fit takes many minutes: time grows as the sixth and the fourth power of the levels.
+_MOST_UNSTRUCTURED, _MOST_TOEPLITZ = 50, 200
 _SMALL_VALUE = "For a response with next to no error, fix it at a small value, such as 1e-4."
 
 
@@ -47,10 +47,11 @@ def residual_correlation(
         kind = Kind.DECAY if term.structure == "exp" else Kind.ERROR_CORR
         parameters = np.array([add("rho", kind, [])])
         return ResidualCorrelation(_FORMS[term.structure], parameters, largest=schedule.largest)
-    if len(schedule.levels) > _MOST_LEVELS:
+    most = _MOST_UNSTRUCTURED if term.structure == "us" else _MOST_TOEPLITZ
+    if len(schedule.levels) > most:
         raise ValueError(
             f"{term.occasion!r} has {len(schedule.levels):,} levels, and {term.structure} takes at "
-            f"most {_MOST_LEVELS}. For times, use residual='exp({term.occasion} | {term.groups})'."
+            f"most {most}. For times, use residual='exp({term.occasion} | {term.groups})'."
         )
     labels, pairs = list(map(label_text, schedule.levels)), list(combinations(schedule.used, 2))
     if term.structure == "us":

@@ -26,12 +26,12 @@ def unit_text(label: Any) -> str:
 
 def crossed(outer: pd.Index, inner: pd.Index) -> pd.MultiIndex:
     """Every pair of labels. Either index may have several levels, or repeat labels."""
-    pairs = np.divmod(np.arange(len(outer) * len(inner)), len(inner))
     levels: list[Any] = []
     codes: list[Any] = []
-    for index, places in zip((outer, inner), pairs, strict=True):
+    for index, axis in (outer, 1), (inner, 0):
         for level in range(index.nlevels):
             own_codes, labels = index.get_level_values(level).factorize()
             levels.append(labels)
-            codes.append(own_codes[places])
-    return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names])
+            small = np.expand_dims(own_codes, axis).astype(np.min_scalar_type(-len(labels) - 1))
+            codes.append(np.broadcast_to(small, (len(outer), len(inner))).ravel())
+    return pd.MultiIndex(levels, codes, names=[*outer.names, *inner.names], verify_integrity=False)

@@ -1,6 +1,6 @@
 """Tables of derivatives, and the chain rules that the families share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
 
@@ -28,7 +28,7 @@ class Derivatives:
 
     value: Floats
     first: dict[int, Floats] = field(default_factory=dict)
-    second: dict[tuple[int, int], Floats] = field(default_factory=dict)
+    second: Mapping[tuple[int, int], Floats] = field(default_factory=dict)
     third: dict[tuple[int, int, int], Floats] = field(default_factory=dict)
 
 
@@ -101,14 +101,15 @@ def in_one_variable(series: Sequence[Floats], variable: int = 0) -> Table:
 
 
 def as_derivatives(table: Table, dtype: np.dtype) -> Derivatives:
-    found = Derivatives(table[()].astype(dtype, copy=False))
+    second: dict[tuple[int, int], Floats] = {}
+    found = Derivatives(table[()].astype(dtype, copy=False), second=second)
     for key, term in table.items():
         term = term.astype(dtype, copy=False)
         match key:
             case (i,):
                 found.first[i] = term
             case (i, j):
-                found.second[i, j] = term
+                second[i, j] = term
             case (i, j, k):
                 found.third[i, j, k] = term
     return found

@@ -1,9 +1,9 @@
 """What the families of several categories share, and those of unordered ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import permutations
+from itertools import combinations_with_replacement, permutations
 from typing import Self
 
 import numpy as np
@@ -153,7 +153,7 @@ class Multinomial(Unordered):
         wrt: Sequence[int] | None = None,
     ) -> Derivatives:
         y, eta = aligned(y, trials, eta)
-        return as_derivatives(log_softmax(y - 1, eta, True, order, wanted(wrt, len(eta))), y.dtype)
+        return _softmax_derivatives(y - 1, eta, True, order, wanted(wrt, len(eta)))
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
         return self.predictors_for(category_shares(y, weight, self.categories))
@@ -198,7 +198,7 @@ class Choice(Unordered):
         wrt: Sequence[int] | None = None,
     ) -> Derivatives:
         y, eta = aligned(y, trials, eta)
-        return as_derivatives(log_softmax(y, eta, False, order, wanted(wrt, len(eta))), y.dtype)
+        return _softmax_derivatives(y, eta, False, order, wanted(wrt, len(eta)))
 
     def start(self, y: Floats, trials: Floats | None, weight: Floats | None) -> Floats:
         return np.zeros(self.alternatives)
@@ -244,7 +244,7 @@ class Membership(Categorical):
         if others:
             _, others = aligned(np.zeros(()), None, others)
             variables = [number - 1 for number in wanted(wrt, self.classes) if number]
-            total = log_softmax(None, others, True, order, variables)
+            total, _ = _log_softmax(None, others, True, order, variables)
             add_to(table, {tuple(n + 1 for n in key): term for key, term in total.items()})
         return as_derivatives(table, y.dtype)
 
@@ -270,16 +270,42 @@ def category_shares(y: Floats, weight: Floats | None, categories: int) -> Floats
     return counts / counts.sum()
 
 
-def log_softmax(
+class _SoftmaxCurvature(Mapping[tuple[int, int], Floats]):
+    """Second derivatives, each made when it is read: there is one for every two categories."""
+
+    def __init__(self, probabilities: dict[int, Floats]) -> None:
+        self._p = probabilities
+
+    def __getitem__(self, key: tuple[int, int]) -> Floats:
+        i, j = key
+        return self._p[i] * (self._p[j] - 1 if i == j else self._p[j])
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return combinations_with_replacement(self._p, 2)
+
+    def __len__(self) -> int:
+        return len(self._p) * (len(self._p) + 1) // 2
+
+
+def _softmax_derivatives(
+    chosen: Floats, eta: Sequence[Floats], baseline: bool, order: int, variables: Sequence[int]
+) -> Derivatives:
+    table, p = _log_softmax(chosen, eta, baseline, 1 if order == 2 else order, variables)
+    found = as_derivatives(table, chosen.dtype)
+    return replace(found, second=_SoftmaxCurvature(p)) if order == 2 else found
+
+
+def _log_softmax(
     chosen: Floats | None,
     eta: Sequence[Floats],
     baseline: bool,
     order: int,
     variables: Sequence[int],
-) -> Table:
+) -> tuple[Table, dict[int, Floats]]:
     """The table of ``eta[chosen] - log(sum(exp(eta)))``. The first predictor has the full shape.
 
     A ``baseline`` category has a predictor of zero, and is the one that -1 or None chooses.
+    With the table come the probabilities of the variables.
     """
     shift: Floats | float = 0.0
     if not baseline or max(map(largest, eta)) > exp_limit(eta[0]):
@@ -298,7 +324,7 @@ def log_softmax(
         value += indicator * predictor
     table: Table = {(): value}
     if order == 0:
-        return table
+        return table, {}
     np.divide(1, total, out=total)
     p = {n: odds[n] * total for n in variables}
     for key in keys(variables, order):
@@ -306,10 +332,10 @@ def log_softmax(
             case (i,):
                 table[key] = picked[i] - p[i] if picked else -p[i]
             case (i, j):
-                table[key] = p[i] * (p[j] - 1 if i == j else p[j])
+                table[key] = _SoftmaxCurvature(p)[i, j]
             case (i, j, k) if i < j < k:
                 table[key] = table[i, j] * (-2 * p[k])
             case (i, j, k):
                 # The middle of three sorted numbers is the one that is repeated.
                 table[key] = table[i, k] * (1 - 2 * p[j])
-    return table
+    return table, p

@@ -18,6 +18,8 @@ _LEAST_VARIANCE = 1e-4
 _ELEMENTS = 100_000
 # Responses beyond this seldom repeat, so sorting them into kinds saves nothing.
 _LARGEST_COUNT = 1000
+# Numbers that are drawn at once, which bounds the working copies.
+_DRAWN_AT_ONCE = 10_000_000
 
 
 class Tolerance(NamedTuple):
@@ -125,8 +127,10 @@ def prior_draws(problem: Problem, level: int, count: int, rng: np.random.Generat
     units = np.arange(problem.levels[level].size)
     draws = np.zeros((count, len(units), len(levels)))
     for outer in range(level + 1):
-        own = rng.standard_normal((count, problem.levels[outer].size, np.sum(levels == outer)))
-        draws[:, :, levels == outer] = own[:, problem.ancestors(units, level, outer)]
+        shape = problem.levels[outer].size, np.sum(levels == outer)
+        holders = problem.ancestors(units, level, outer)
+        for part in np.array_split(draws, 1 + draws.size // _DRAWN_AT_ONCE):
+            part[:, :, levels == outer] = rng.standard_normal((len(part), *shape))[:, holders]
     return draws
 
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _NOT_SHOWN = ["unique", "class", "observed"]  # roles of variables that are seldom of interest
 
-_MOST_DRAWN = 500_000_000  # numbers, which take 4 GB
+_MOST_DRAWN = 400_000_000  # numbers, which take 3 GB, and twice that while they are made
 _MOST_LABELLED, _MOST_PLOTTED = 40, 2_000  # units, beyond which labels or bars overprint
 # Data that remove less than this share of a unit's prior variance say nothing but rounding.
 _LEAST_NARROWING = 1e-6
@@ -122,7 +122,7 @@ class LatentScores:
             )
         draws = self._sample(int(n), np.random.default_rng(rng))
         index = crossed(pd.RangeIndex(n, name="draw"), self.mean.index)
-        return pd.DataFrame(draws.reshape(len(index), -1), index=index, columns=self.mean.columns)
+        return pd.DataFrame(draws.reshape(len(index), -1), index, self.mean.columns, copy=False)
 
     def plot(
         self, variable: str | None = None, *, alpha: float = 0.05, ax: "Axes | None" = None
@@ -335,7 +335,8 @@ def _scores(estimate: Estimate, level: int, data: Any = None, method: str = "mea
 
     def sample(count: int, rng: np.random.Generator) -> Floats:
         with threads():
-            return each_times(total, posterior.draws(level, count, rng)) + explained
+            draws = each_times(total, posterior.draws(level, count, rng))
+        return np.add(draws, explained, out=draws)
 
     names = [structure.plain.variables[variable].name for variable in variables[: own.shape[-1]]]
     scores = each_times(total, moments.mean) + explained

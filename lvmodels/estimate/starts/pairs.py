@@ -105,7 +105,7 @@ def _residuals(fit: MarginalFit, number: int) -> _Residuals:
         second = {(0, 0): -(family.mean(fit.eta) ** 2) / family.variance(fit.eta)}
     auxiliary = family.places(Role.AUXILIARY)
     # Each shows in its own residuals: through the other's, a slight effect would need a vast SD.
-    second = {key: bend for key, bend in second.items() if not {*key} & {*auxiliary}}
+    second = {key: second[key] for key in second if number in key and not {*key} & {*auxiliary}}
     if number in auxiliary:
         second = {(number, number): -np.average(score**2, weights=fit.weight) * ones}
     information = -second[number, number] * ones

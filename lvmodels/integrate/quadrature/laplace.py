@@ -17,7 +17,7 @@ In subscripts, g is the item, n the row, u the unit, s the component, q the node
 coefficient, and x and y are standard coordinates.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
@@ -70,7 +70,9 @@ class BatchAtMode:
     def ranges(self) -> Iterator[tuple[int, EntryRange]]:
         return ((k, part) for k, ranges in enumerate(self.batch.item_set.ranges) for part in ranges)
 
-    def along(self, second: dict[tuple[int, int], Floats], k: int, by: dict[int, Floats]) -> Floats:
+    def along(
+        self, second: Mapping[tuple[int, int], Floats], k: int, by: dict[int, Floats]
+    ) -> Floats:
         """The sum over predictors a of ``second[k, a] * by[a]``."""
         pairs = (((min(k, a), max(k, a)), factor) for a, factor in by.items())
         return _sum([second[pair] * factor for pair, factor in pairs if pair in second])

@@ -117,16 +117,17 @@ class Smoothed(Density):
         half_change *= 0.5
         slope += half_change
         value += slope * offset
-        found = Derivatives(value)
+        second: dict[tuple[int, int], Floats] = {}
+        found = Derivatives(value, second=second)
         if order:
             slope += half_change
             found.first[0] = slope
             if order > 1:
-                found.second[0, 0] = moved(curvature, 6)
+                second[0, 0] = moved(curvature, 6)
             if wrt is None or 1 in wrt:
                 mixed = read(4)
                 if order > 1:
-                    found.second.update({(0, 1): moved(mixed, 7), (1, 1): moved(read(5), 8)})
+                    second.update({(0, 1): moved(mixed, 7), (1, 1): moved(read(5), 8)})
                 offset *= mixed
                 found.first[1] = np.add(offset, read(3), out=offset)
         return found
