@@ -20,6 +20,9 @@ from lvmodels.integrate.refine import Measured, costing_at_most, refine
 _NEAR, _TIGHT = Goal(1e-4), Goal(1e-10)
 # A weak item's guess lies on so curved a ridge that the least step changes standard errors.
 _ON_A_RIDGE = Goal(1e-7)
+# Standard errors fall with the root of the data's size. So beyond about this log-likelihood, the
+# limit on a shift of the estimates is the one that chooses the rule.
+_SHIFT_BINDS = 4e5
 _STEPS_BETWEEN_CHECKS = 12
 # A finer rule may lead far on, or show that a coarser one was misled. So the check is repeated, up
 # to this many times, until the maximum lies this near to where it was made.
@@ -97,7 +100,8 @@ def _skip_ahead(ascent: Ascent) -> None:
     objective, x = ascent.objective, ascent.onward
     if np.isfinite(coefficients := objective.coefficients(ascent.rule, x)).all():
         limit = promised(ascent.point.loglike, ascent.rule.dimensions).loglike
-        tolerance = 0.9 * limit * objective.prepared.weight_scale
+        tolerance = 0.9 * limit / max(1, abs(ascent.point.loglike) / _SHIFT_BINDS) ** 0.5
+        tolerance *= objective.prepared.weight_scale
         ascent.change_rule(ascent.rule.suited(coefficients, tolerance), x)
 
 

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Floats, Ints, product
 from lvmodels.core.problem import Problem
 from lvmodels.core.weights import observation_weights
 from lvmodels.integrate.gaussian.forest import CONSTANTS, Segments
@@ -120,7 +120,8 @@ class InformationBlock:
             ):
                 places, root = table.places, table.tiles.spread(self.roots[number])
                 for section, (design, index) in enumerate(zip(designs, places.index, strict=True)):
-                    x = (effects[index[:, 0]].T @ _flat(design, 1)).reshape(-1, *design.shape[1:])
+                    x = product(effects[index[:, 0]].T, _flat(design, 1))
+                    x = x.reshape(-1, *design.shape[1:])
                     column, dimension = np.nonzero(index[:, 1:] >= 0)
                     latent = varying.searchsorted(index[column, 1 + dimension])
                     of_scale = varying.searchsorted(places.scale_index[section])
@@ -273,7 +274,7 @@ def _sum_of(squares: Iterable[_Square], size: int) -> Floats:
 
 def _gram(terms: Floats) -> Floats:
     flat = _flat(terms, 1)
-    return flat @ flat.T
+    return product(flat, flat.T)
 
 
 def _flat(array: Floats, kept: int) -> Floats:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lvmodels.arrays import Bools, Floats, Ints, stable_order
+from lvmodels.arrays import Bools, Floats, Ints, product, stable_order
 from lvmodels.core.problem import Problem, Section
 
 # Indices into the coefficients with these two values appended.
@@ -147,7 +147,7 @@ def section_rows(section: Section, index: Ints, unit: Ints, batch_size: int) -> 
 
 def _centre(data: Floats, fixed: Ints) -> Floats:
     """Take a rough fit out of the response, so that a huge mean costs no digits; return it."""
-    gram = data @ data.T
+    gram = product(data, data.T)
     origin = np.zeros(len(data))
     size = np.sqrt(gram[fixed, fixed])
     size[size == 0] = 1

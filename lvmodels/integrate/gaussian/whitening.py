@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lvmodels.arrays import Floats, Ints
+from lvmodels.arrays import Floats, Ints, product
 from lvmodels.integrate.gaussian.elimination import back_substitute, eliminate
 from lvmodels.integrate.gaussian.forest import Forest, ForestLevel, TiledRows
 
@@ -157,7 +157,7 @@ def derivatives(states: list[Whitened], count: int, order: int) -> tuple[Floats,
             coefficients, terms = _join(by_degree[degree])
             if degree and hessian is not None and terms.size:
                 own = terms[:, inherited:].reshape(len(terms), -1)
-                hessian[coefficients[:, None], coefficients] += own @ own.T
+                hessian[coefficients[:, None], coefficients] += product(own, own.T)
             if state is not states[0]:
                 # Terms other than the constant already carry the root of the total weight.
                 weight = np.sqrt(level.weight) if degree else level.weight
@@ -257,4 +257,4 @@ def _inner(first: Floats, second: Floats) -> Floats:
     """Each section's cross-products of columns, over depth and tiles."""
     sections, columns, depth, tiles = first.shape
     second = second.reshape(sections, second.shape[1], depth * tiles)
-    return first.reshape(sections, columns, depth * tiles) @ second.transpose(0, 2, 1)
+    return product(first.reshape(sections, columns, depth * tiles), second.transpose(0, 2, 1))
