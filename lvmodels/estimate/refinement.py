@@ -42,6 +42,10 @@ _NEARLY_A_STEP, _NO_COST, _NO_CURVATURE = 8.0, 0.01, 1e-8
 _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
 # Steps by an approximate Hessian come so near that one exact Hessian is usually the last.
 _BEFORE_EXACT = Goal(0.02, _SHORT_STEP)
+# An estimate is clear of its edge at so many standard errors, or correlations at this eigenvalue.
+_CLEAR_IN_SE, _CLEAR_OF_SINGULAR = 2.0, 0.05
+# A grouping of few units passes on any error in its SD to the standard errors, nearly in full.
+_FEW_UNITS = Goal(1e-7)
 
 
 def finish_accurately(ascent: Ascent) -> Errors:
@@ -74,6 +78,37 @@ def finish_accurately(ascent: Ascent) -> Errors:
     if ascent.status is Status.CONVERGED and not ascent.rule.exact and _is_on_plateau(ascent):
         ascent.status = Status.DIVERGED
     return errors
+
+
+def finish_by_value(ascent: Ascent) -> bool:
+    """Reach the maximum without the exact Hessian, if that is dear; False if it is still needed.
+
+    The last step must gain what the approximate Hessian predicts, and end clear of every edge.
+    """
+    rule = ascent.rule
+    if not (rule.exact and rule.work > MODEST_WORK and rule.for_steps().approximate_hessian):
+        return False
+    ascent.approach(_BEFORE_EXACT)
+    if ascent.status is not Status.CONVERGED or not _is_clear_of_edges(ascent):
+        return False
+    point, step = ascent.point, ascent.climber.step()
+    end = ascent.criterion.at(rule, point.x + step.change, 0)
+    if not abs(end.value - point.value - step.full_gain) < NEGLIGIBLE:
+        return False
+    level = np.zeros(len(end.x))
+    ascent.adopt(rule, replace(end, score=level, information=point.information, rule=point.rule))
+    return True
+
+
+def _is_clear_of_edges(ascent: Ascent) -> bool:
+    objective, point = ascent.objective, ascent.point
+    assert point.information is not None
+    structure, values = objective.prepared.problem.structure, objective.values(point.x)
+    curvatures, axes = np.linalg.eigh(point.information)
+    variances = (objective.jacobian(point.x) @ axes) ** 2 @ (1 / curvatures.clip(_NO_CURVATURE))
+    near = structure.of_kind(Kind.SD, Kind.DISPERSION) & (values**2 < _CLEAR_IN_SE**2 * variances)
+    least = np.linalg.eigvalsh(structure.correlation_matrix(values)).min()
+    return not near.any() and least > _CLEAR_OF_SINGULAR
 
 
 def _is_on_plateau(ascent: Ascent) -> bool:
@@ -201,14 +236,17 @@ class _Refinement:
 def _last_goal(ascent: Ascent) -> Goal:
     if is_cheap(ascent.rule):
         return _TIGHT
-    structure = ascent.objective.prepared.problem.structure
+    problem = ascent.objective.prepared.problem
+    if not problem.nested and ascent.rule.work <= MODEST_WORK:
+        return _FEW_UNITS
+    structure = problem.structure
     has_guess = structure.of_kind(Kind.PROBABILITY)[structure.restrictions.free].any()
     return _ON_A_RIDGE if has_guess else _one_step_short(ascent)
 
 
 def _one_step_short(ascent: Ascent) -> Goal:
     """From where the last step can be taken without another pass over the data."""
-    clusters = ascent.objective.prepared.original.levels[0].size
+    clusters = min(level.size for level in ascent.objective.prepared.original.levels)
 
     def harmless(x: Floats, step: Floats) -> bool:
         # A short step can still be a long one for the few rows of a rare dummy.

@@ -51,7 +51,10 @@ class _ByDifferences(Term):
         moves, steps = np.diag(self.steps)[own], self.steps[own]
 
         def sides(move: Floats) -> list[float]:
-            return [self.term.value(objective, rule, theta + sign * move) for sign in (1, -1)]
+            try:
+                return [self.term.value(objective, rule, theta + sign * move) for sign in (1, -1)]
+            except np.linalg.LinAlgError:  # beyond the precision of the rule
+                return [np.nan, np.nan]
 
         up, down = np.reshape([sides(move) for move in moves], (-1, 2)).T
         bends = np.diag(up + down - 2 * value)

@@ -12,8 +12,9 @@ import lvmodels as lv
 from lvmodels.core import ordering
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.design import crossing
+from lvmodels.estimate import fitting
 from lvmodels.estimate.starts.values import start_values
-from lvmodels.integrate.sparse import coupling, pattern, traces
+from lvmodels.integrate.sparse import coupling, gaussian, pattern, traces
 from lvmodels.integrate.sparse.gaussian import exact_crossed
 
 
@@ -248,3 +249,28 @@ def test_nested_groupings_and_unconnected_parts_do_not_count_against_the_limit(m
         lv.GLLAMM.from_formula("y ~ 1 + (1 | a) + (1 | b) + (1 | rater)", data)
     with pytest.raises(ValueError, match="5 unconnected parts"):
         lv.GLLAMM.from_formula("y ~ 1 + (1 | a) + (1 | b)", sites(5, 141, 140))
+
+
+@pytest.mark.parametrize("terms, spared", [("", 1), (" + (1 | top)", 0)], ids=["inside", "edge"])
+def test_a_dear_reml_fit_spares_the_likelihood_its_hessian_unless_near_an_edge(
+    terms, spared, monkeypatch
+):
+    data = frame(600, 60, 30).assign(y=lambda d: d.y - d.groupby("top").y.transform("mean"))
+    model = lv.GLLAMM.from_formula("y ~ x + (1 | a) + (1 | b)" + terms, data)
+    plain, ml, ends = model.fit(), model.fit(reml=False), []
+    monkeypatch.setattr(gaussian.CrossedGaussian, "work", 1e7)
+    finish = fitting.finish_by_value
+    monkeypatch.setattr(fitting, "finish_by_value", lambda a: ends.append(finish(a)) or ends[-1])
+    found = model.fit()
+    assert sum(ends) == spared
+    assert found.llf == pytest.approx(ml.llf, abs=2e-5)
+    assert found.llf_restricted == pytest.approx(plain.llf_restricted, abs=2e-5)
+    pd.testing.assert_series_equal(found.bse, plain.bse, rtol=5e-3)
+
+
+def test_a_sigma_beyond_the_precision_is_called_so():
+    """Such a fit may seem to converge, with standard errors that are rounding."""
+    data = frame(300, 40, 14).assign(y=lambda d: d.x + np.sin(d.a) + np.cos(2 * d.b) + 1e-6 * d.z)
+    with pytest.warns(Warning, match="beyond the precision"):
+        res = lv.GLLAMM.from_formula("y ~ x + (1 | a) + (1 | b)", data).fit(starts=1)
+    assert not res.converged

@@ -236,3 +236,15 @@ def test_other_rules_and_several_predictors_are_refused():
         lv.GLLAMM.from_formula(CROSSED, simulated(), family="binomial").fit(integration="adaptive")
     with pytest.raises(ValueError, match="one predictor"):
         lv.GLLAMM.from_formula(CROSSED, simulated("ordinal"), family="multinomial").fit()
+
+
+def test_climbs_that_fail_on_the_slope_do_not_prolong_the_search():
+    rng = np.random.default_rng(2)
+    person, item = np.indices((14, 20)).reshape(2, -1)
+    x = (person + item) % 2 - 0.5
+    eta = 0.5 * x + rng.normal(size=14)[person] + 0.6 * rng.normal(size=20)[item]
+    data = pd.DataFrame({"y": rng.poisson(np.exp(eta)), "x": x, "person": person, "item": item})
+    res = lv.GLLAMM.from_formula("y ~ x + (x | person) + (1 | item)", data, family="poisson").fit()
+    reached = res._estimate.maximum.start_loglikes
+    assert len(reached) == 8 and min(reached) < res.llf - 1
+    assert max(reached) == pytest.approx(res.llf, abs=0.02)
