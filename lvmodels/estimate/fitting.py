@@ -10,7 +10,7 @@ from lvmodels.core.prepare import prepare
 from lvmodels.core.problem import Problem
 from lvmodels.core.recentring import recentre
 from lvmodels.core.structure import Kind
-from lvmodels.estimate.accuracy import Errors, promised
+from lvmodels.estimate.accuracy import NO_ERRORS, Errors, promised
 from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent, Progress
 from lvmodels.estimate.boundary import settle
 from lvmodels.estimate.criterion import Criterion, Term
@@ -28,7 +28,7 @@ from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.origins import printed_fit
 from lvmodels.estimate.posterior_mode import LogPrior, posterior_mode
-from lvmodels.estimate.refinement import finish_accurately
+from lvmodels.estimate.refinement import finish_accurately, finish_by_value
 from lvmodels.estimate.rehearsal import rehearsed
 from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
 from lvmodels.estimate.starts.values import complete_start
@@ -92,8 +92,13 @@ class Maximiser:
         self._rng, self._by_cluster, self._progress = rng, by_cluster, progress
         self._searched: Search | None = None
 
-    def climb(self, options: FitOptions, start: Floats | None = None) -> Maximum:
-        """The problem's priors count, unless the options already have their term."""
+    def climb(
+        self, options: FitOptions, start: Floats | None = None, by_value: bool = False
+    ) -> Maximum:
+        """The problem's priors count, unless the options already have their term.
+
+        With ``by_value``, the fit's information may be approximate.
+        """
         if any(isinstance(term, LogPrior) for term in options.terms):
             return self._search(options, start)
 
@@ -103,14 +108,14 @@ class Maximiser:
             starts: int | None = options.starts,
         ) -> tuple[Fit, Maximum]:
             found = self._search(
-                replace(options, terms=options.terms + terms, starts=starts), start
+                replace(options, terms=options.terms + terms, starts=starts), start, by_value
             )
             return found.fit, found
 
         fit, found = posterior_mode(self._problem, search)
         return found._replace(fit=fit)
 
-    def _search(self, options: FitOptions, start: Floats | None) -> Maximum:
+    def _search(self, options: FitOptions, start: Floats | None, by_value: bool = False) -> Maximum:
         prepared, inner = self._prepared, None if start is None else self._recentred.inner(start)
         self._searched = search = Search(
             prepared, options, self._rule, inner, self._rng, self._progress, self._searched
@@ -119,7 +124,7 @@ class Maximiser:
         values, x, steps = (best.start, best.x, best.steps) if best else (search.first, None, 0)
         if not best and start is None:
             values = rehearsed(prepared, values)
-        found = self._finish(options, objective_about(prepared, values), x, steps)
+        found = self._finish(options, objective_about(prepared, values), x, steps, by_value)
         rival = search.after_fit(found.fit)
         if not (rival or options.starts or options.maxiter or start is not None):
             rival = self._with_large_shares(options, found)
@@ -144,7 +149,8 @@ class Maximiser:
 
     def restricted(self, options: FitOptions, start: Floats | None = None) -> tuple[Maximum, Fit]:
         """The maximum of the restricted likelihood, and that of the likelihood itself."""
-        ml = self.climb(replace(options, maxiter=max(options.most_steps, USUAL_STEPS)))
+        patient = replace(options, maxiter=max(options.most_steps, USUAL_STEPS))
+        ml = self.climb(patient, by_value=not self._by_cluster)  # a sandwich reads its information
         restricted = replace(options, terms=(*options.terms, Restricted()))
         # From an edge, or from one of several maxima, a few steps may lead to the wrong one.
         in_doubt = ml.fit.boundary or ml.fit.start_loglikes or not ml.fit.converged
@@ -162,14 +168,20 @@ class Maximiser:
         return reml, ml.fit
 
     def _finish(
-        self, options: FitOptions, objective: Objective, x: Floats | Point | None, steps: int = 0
+        self,
+        options: FitOptions,
+        objective: Objective,
+        x: Floats | Point | None,
+        steps: int = 0,
+        by_value: bool = False,
     ) -> Maximum:
         criterion = Criterion(objective, options.terms)
         ascent = Ascent(criterion, self._rule, options.most_steps, self._progress, x, steps)
         if ascent.point.score is None:
             raise ValueError(IMPOSSIBLE_START)
         if options.integration == "auto":
-            errors = finish_accurately(ascent)
+            is_done = by_value and finish_by_value(ascent)
+            errors = NO_ERRORS if is_done else finish_accurately(ascent)
         else:
             noisy = options.integration == "qmc"
             errors = finish_named(ascent, self._wanted, self._integrators, noisy=noisy)

@@ -202,11 +202,15 @@ class Search:
         sample, scale = whole.on_sample(), self._prepared.weight_scale
         ranking, reached = Ranking[Attempt](SAME_MAXIMUM / 10), list[float]()
         known: dict[int, Attempt] = {}
+        peaks: list[float] = []
 
         def note(attempt: Attempt | None) -> None:
             if attempt is None:
                 return
             reached.append(attempt.value)
+            # From afar, an expansion's steps often fail on the slope, which shows no maximum.
+            if attempt.top or not self._rule.is_expansion:
+                peaks.append(attempt.value)
             known.setdefault(round(attempt.value / SAME_MAXIMUM), attempt)
             ranking.add(attempt, attempt.value)
             if self._progress:
@@ -236,7 +240,7 @@ class Search:
             # Climbs that run away all end apart, which is no sign of further maxima.
             if ranking.best and ranking.best.runs_away:
                 break
-            ordered = np.sort(reached)
+            ordered = np.sort(peaks)
             gaps = np.diff(ordered) > SAME_MAXIMUM * (1 if self._rule.exact else _ROUGHER)
             is_crowded = (gaps & (ordered[:-1] > ranking.value - _CROWDED)).any()
             if not self._prepared.problem.structure.mixtures:

@@ -13,6 +13,7 @@ import pandas as pd
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
 from lvmodels.core.problem import Problem, Section, coefficient_matrices, predictor_slopes
+from lvmodels.core.roles import dispersion_units
 from lvmodels.core.structure import Kind
 from lvmodels.core.weights import weight_scale
 from lvmodels.design.design import Design
@@ -23,6 +24,8 @@ from lvmodels.estimate.fit import Fit
 # Residual spreads, as shares of the response's. A climb that still gains below the first has no
 # end; the second is rounding, where it may seem to have ended.
 _COLLAPSED, _ROUNDING = 1e-6, 1e-12
+# Crossed effects lose digits as (SD / sigma)**2. Under this share, standard errors show it.
+_CROSSED_PRECISION = 3e-6
 # The least information that a spread at rounding gives, and the least score of a climb that gains.
 _VAST_INFORMATION, _STILL_GAINING = 1e18, 0.1
 # The variance that a candidate relation leaves to standardised items, and the least part in one.
@@ -62,7 +65,8 @@ def _collapsed_rows(design: Design, fit: Fit) -> dict[int, int]:
     """For each response that has any, the observations whose residual spread has collapsed."""
     problem, scale = design.problem, weight_scale(design.problem)
     vast = np.abs(fit.information).max(initial=0) > _VAST_INFORMATION * scale
-    if fit.converged and not vast:
+    lost = 0.0 if problem.nested else _least_crossed_sigma(problem, fit.values)
+    if fit.converged and not (vast or lost):
         return {}
     gaining = not (fit.converged or np.linalg.norm(fit.score) < _STILL_GAINING * scale)
     # A dispersion on the boundary has a finite likelihood; a fixed one is the user's.
@@ -88,11 +92,18 @@ def _collapsed_rows(design: Design, fit: Fit) -> dict[int, int]:
         if settled[_dispersions(section)].all():
             continue
         least = _ROUNDING * np.abs(np.nan_to_num(_on_link_scale(section))).max()
-        least = max(least, _COLLAPSED * family.predictor_units(section.y)[0] * gaining)
+        least = max(least, lost, _COLLAPSED * family.predictor_units(section.y)[0] * gaining)
         collapsed = _least_spread(problem, section, matrix) < least
         if count := np.sum(collapsed if section.row is None else collapsed[section.row]):
             counts[source.response] = counts.get(source.response, 0) + int(count)
     return counts
+
+
+def _least_crossed_sigma(problem: Problem, values: Floats) -> float:
+    """The least that can be resolved, if a sigma is under it; otherwise 0."""
+    largest = np.abs(values[problem.structure.of_kind(Kind.SD)]).max(initial=0)
+    limits = _CROSSED_PRECISION * np.minimum(dispersion_units(problem), largest)
+    return float(limits[(values > 0) & (values < limits)].max(initial=0))
 
 
 @np.errstate(all="ignore")
@@ -180,6 +191,8 @@ class _Search:
             elif self._structure.mixtures:
                 cause = f"a class matches some values of {name} exactly"
                 advice = "Use fewer classes, or give them equal dispersions."
+            elif not self._design.problem.nested:
+                cause += ", or so nearly that it is beyond the precision of crossed groups"
             self._add([item], cause, advice)
 
     def _constant_within(self, sections: list[Section]) -> str | None:

@@ -290,7 +290,9 @@ def _examine(design: Design, fit: Fit) -> tuple[Fit, Findings, Verdict]:
         if one.cause is Cause.DIVERGENCE
     ]
     if causes:
-        message = f"there is no finite maximum, since {listed(causes, '; ')}"
+        is_sure = problem.nested or not degeneracies  # crossed groups cannot resolve a tiny sigma
+        claim = "there is no finite maximum" if is_sure else "no maximum can be found"
+        message = f"{claim}, since {listed(causes, '; ')}"
         fit = replace(fit, status=Status.DIVERGED, message=message)
     elif fit.converged and (steep := [one for one in diagnosis.found if one.overshoot > 1]):
         culprit = steep[0].pivots[0]
