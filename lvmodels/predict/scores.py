@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _NOT_SHOWN = ["unique", "class", "observed"]  # roles of variables that are seldom of interest
 
-_MOST_DRAWN = 400_000_000  # numbers, which take 3 GB, and twice that while they are made
+_MOST_DRAWN = 500_000_000  # numbers, which take 4 GB, and twice that while they are made
 _MOST_LABELLED, _MOST_PLOTTED = 40, 2_000  # units, beyond which labels or bars overprint
 # Data that remove less than this share of a unit's prior variance say nothing but rounding.
 _LEAST_NARROWING = 1e-6
