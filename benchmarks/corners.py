@@ -226,7 +226,7 @@ def large():
     """Many parameters."""
     for label, case in {
         "2,000 dummies and a random intercept, 50,000 rows, logit": (_dummies, 2_000, "binomial"),
-        "the same, Gaussian, by REML": (_dummies, 2_000, "gaussian"),
+        "1,000 dummies, 25,000 rows, Gaussian, by REML": (_dummies, 1_000, "gaussian"),
         "2,000 x 500 Gaussian items, a fifth missing": (_gaussian_items, 500),
         "2,000 x 1,000 binary items": (simulate.two_parameter, 51, 2_000, 1_000),
         "12 categories with random intercepts, 6,000 rows": (_categories, 12),
