@@ -270,20 +270,27 @@ class GoodnessOfFit(FitTest):
                 return observations.labels[item]
             return f"{observations.labels[item]}[{label_text(response.categories[1 + score])}]"
 
-        tables = []
+        keys = np.unique(np.concatenate([pairs.keys for pairs in self._pairs]), axis=0)
+        tables, every = [], [label(*key) for key in keys]
         for pairs in self._pairs:
             labels = [label(*key) for key in pairs.keys]
             tables.append(pd.DataFrame(pairs.residuals, labels, labels, copy=True))
         if (by := (parsed := observations.design.recipe.parsed).by) is None:
             return tables[0]
+        tables = [table.reindex(index=every, columns=every) for table in tables]
         return pd.concat(tables, keys=parsed.factors[by].levels, names=[parsed.spec.by])
 
     @property
     def srmr(self) -> float:
         """The root mean square of `residuals` below the diagonal; over groups, its mean by size."""
         below = [one.residuals[np.tril_indices(len(one.keys), -1)] for one in self._pairs]
-        sizes = [one.size for one in self._pairs]
-        return float(np.average(list(map(root_mean_square, below)), weights=sizes))
+        each, sizes = np.array([*map(root_mean_square, below)]), [one.size for one in self._pairs]
+        paired = ~np.isnan(each)  # a group may have been given one item only
+        return (
+            float(np.average(each[paired], weights=np.compress(paired, sizes)))
+            if paired.any()
+            else np.nan
+        )
 
     @property
     def notes(self) -> list[str]:

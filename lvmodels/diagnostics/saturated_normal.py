@@ -130,6 +130,12 @@ class GaussianItems:
         #: The items that are described: a group may not have been given some.
         self.asked: Bools = np.asarray(~np.isnan(y).all(axis=0))
         y, x = y[:, self.asked], x[:, np.ptp(x, axis=0) > 0]
+        for item in np.flatnonzero(self.asked)[np.nanmin(y, axis=0) == np.nanmax(y, axis=0)]:
+            raise ValueError(
+                f"The item {design.responses[item].label!r} has only one value, in the data or in "
+                "one group, so the saturated model has no maximum to test against. Set those "
+                "answers to NaN, or use compare_lr_test."
+            )
         x = x - x.mean(axis=0)
         x = np.column_stack([np.ones(count), x / x.std(axis=0)])
         self.x = orth(x * np.sqrt(self.weight)[:, None], _COLLINEAR) / np.sqrt(self.weight)[:, None]

@@ -154,6 +154,11 @@ def shares_in(problem: Problem, values: Floats) -> list[Floats]:
 
 def choose_level(design: Design, groups: str | None, levels: Sequence[int], what: str) -> int:
     """The one of ``levels`` that ``groups`` names. None is the only one, or else the subjects."""
+    if not isinstance(groups, str | None):
+        raise ValueError(
+            f"groups must be the name of a grouping; got a {type(groups).__name__}. Pass any new "
+            "rows by keyword, as data=."
+        )
     if groups is None and len(levels) == 1:
         return levels[0]
     named = {design.groupings[level].name: level for level in levels}

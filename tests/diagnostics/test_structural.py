@@ -350,3 +350,20 @@ def test_an_item_that_a_group_was_not_given_is_left_out_of_its_saturated_model()
     fit, apart = linked.gof(), first.llf + second.llf + second.gof().g2 / 2
     assert (fit.g2, fit.df) == (approx(2 * (apart - linked.llf), abs=1e-3), 9 + 14 - 14)
     assert fit.residuals.loc[1, "N4"].isna().all() and np.isfinite([fit.cfi, fit.srmr]).all()
+
+
+def test_a_group_in_which_an_item_never_varies_has_no_saturated_model():
+    data = people().assign(N4=lambda rows: rows["N4"].mask(rows["gender"] == 1, 2))
+    res = model(data, factors=WORRY, by="gender", equal=[*SCALAR["equal"], "residuals"]).fit()
+    with pytest.raises(ValueError, match="'N4' has only one value"):
+        res.gof()
+    with pytest.raises(ValueError, match="as data="):
+        res.latent_scores(data)
+
+
+def test_srmr_leaves_out_a_group_that_was_given_one_item():
+    data = people().copy()
+    data.loc[data["gender"] == 1, ["N1", "N2", "N3"]] = np.nan
+    fit = model(data, "ordinal", factors=WORRY, **SCALAR).fit().gof()
+    below = fit.residuals.loc[2].to_numpy()[np.tril_indices(4, -1)]
+    assert fit.srmr == approx(np.sqrt(np.mean(below**2)))
