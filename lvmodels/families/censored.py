@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtr
 
-from lvmodels.arrays import Floats
+from lvmodels.arrays import Bools, Floats
 from lvmodels.families import special
 from lvmodels.families.base import Family
 from lvmodels.families.calculus import (
@@ -26,6 +26,16 @@ from lvmodels.text import label_text
 
 _LOWER, _UPPER = (LinearPredictor(name, Role.GIVEN, "censored") for name in ("lower", "upper"))
 _FAR = 30.0  # in SDs: a limit further off adds nothing, and its tail still has digits
+
+
+@np.errstate(over="ignore")
+def _same_in_single_precision(y: Floats, limit: Floats) -> Bools:
+    """Whether one is the other rounded: a column in single precision holds 0.1 as a little more."""
+    y, limit = np.broadcast_arrays(y, limit)
+    same = np.asarray((y.astype(np.float32) == limit) & (y != limit))
+    # A limit such as 1e9 is held exactly as it is written, so its neighbours are other numbers.
+    same[same] = limit[same].astype(np.float32).astype(str).astype(float) != limit[same]
+    return same | (y == limit.astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -79,9 +89,8 @@ class Censored(Wrapper):
 
     def recorded(self, y: Floats, given: Sequence[Floats]) -> Floats:
         limits = self._limits(given)
-        for limit in limits:  # a column in single precision holds 0.1 as a little more
-            with np.errstate(over="ignore"):
-                y = np.where(y == np.asarray(limit).astype(np.float32), limit, y)
+        for limit in limits:
+            y = np.where(_same_in_single_precision(y, limit), limit, y)
         return np.clip(y, *limits)
 
     def censoring(self, y: Floats, given: Sequence[Floats]) -> Floats | float:

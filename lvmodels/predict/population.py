@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from statsmodels.tools.sm_exceptions import ValueWarning
 
 from lvmodels.arrays import Floats
 from lvmodels.core.problem import Level, Problem, multiply_weights
 from lvmodels.core.truncation import zero_rows
 from lvmodels.core.weights import observation_weights
 from lvmodels.estimate.likelihood import Likelihood
+from lvmodels.exceptions import warn
 from lvmodels.families import wrappers
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.wald import estimate_table, wald
@@ -42,7 +44,8 @@ def population_size(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
 
     Its variance is that of the parameters plus the binomial one of who was seen (Huggins 1989).
     The interval is log-normal in the number that were missed (Chao 1987), so it never falls below
-    the number seen. Each row counts by its weights, which are taken as known.
+    the number seen. Each row counts by its weights, which are taken as known. Where the
+    data do not determine the size, a warning says so, and its error and limits are NaN.
 
     Returns
     -------
@@ -63,6 +66,14 @@ def population_size(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
     seen, missed = weights.sum(), np.array([weights @ odds])
     gradient = estimate.parameters.widen((weights * (1 + odds)) @ slopes)
     found = wald(estimate, missed, gradient[None], (0.0, np.inf))
+    if np.isnan(found.errors).any():
+        warn(
+            "The data do not determine the population size, so it has no standard error and its "
+            "estimate is arbitrary. Other sizes fit as well, as when a class, a mass point or a "
+            "group is almost never seen. Use fewer classes, points or covariates, or a normal "
+            "factor.",
+            ValueWarning,
+        )
     variance = found.errors**2 + multiply_weights(weights, top.sampling) @ (odds * (1 + odds))
     with np.errstate(all="ignore"):
         log_normal = replace(found, errors=missed * np.sqrt(np.log1p(variance / missed / missed)))

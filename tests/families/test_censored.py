@@ -3,11 +3,13 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from family_checks import assert_derivatives_match_differences, flat
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
+import lvmodels as lv
 from lvmodels.families import Censored, Gaussian
 
 FAMILY = Censored.around(Gaussian(), {"lower": -0.5, "upper": 1.0})
@@ -48,3 +50,19 @@ def test_moments_and_information(location):
     assert_allclose(FAMILY.variance(eta), expectation(lambda y: (y - mean) ** 2), rtol=1e-6)
     information = expectation(lambda y: at_limits(np.array([y]), None, eta[:2], 1).first[0][0] ** 2)
     assert_allclose(FAMILY.mean_slopes(eta)[0] ** 2 / FAMILY.effective_variance(eta), information)
+
+
+@pytest.mark.parametrize("limits", [(0.7, 1.1), (np.log(2), 4 / 3)])  # these round outward
+def test_limits_in_single_precision_censor_the_responses_at_them(limits):
+    y = np.clip(np.random.default_rng(0).normal(1, 0.4, 80), *limits)
+    data = pd.DataFrame({"y": y, "low": np.float32(limits[0]), "high": np.float32(limits[1])})
+    single, double = (
+        lv.GLLAMM.from_formula("y ~ 1", data, censored=own).fit()
+        for own in (("low", "high"), limits)
+    )
+    assert single.llf == pytest.approx(double.llf, abs=1e-4)
+
+
+def test_responses_near_a_limit_that_was_not_rounded_stay_as_they_are():
+    y = 1e9 + np.array([0.5, 3, 20])
+    assert (FAMILY.recorded(y, [np.array([1e9]), np.array([2e9])]) == y).all()

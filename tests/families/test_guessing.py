@@ -17,6 +17,7 @@ from statsmodels.tools.numdiff import approx_fprime
 import lvmodels as lv
 from lvmodels.families import Binomial, Guessing
 from lvmodels.families.probability import predictor_at
+from lvmodels.integrate.choice import posterior_of
 
 MIRT = json.loads((Path(__file__).parents[1] / "reference" / "guessing.json").read_text())
 ITEMS = [f"y{k}" for k in range(7)]
@@ -119,6 +120,25 @@ def test_m2_is_the_quadratic_form_of_its_definition(free):
         y, counts, cells(values), approx_fprime(values, cells, centered=True)
     )
     assert (free.gof().m2, free.gof().m2_df) == pytest.approx((expected, 7), rel=1e-4)
+    # mirt's M2() gives 6.073, since it takes the 2PL's P(1 - P) as the slope of P in the predictor.
+    intercept, slope, guess = values.reshape(3, -1, 1)
+    chance = guess + (1 - guess) * expit(intercept + slope * z)
+    joint = np.exp(y @ np.log(chance) + (1 - y) @ np.log1p(-chance)) * stats.norm.pdf(z) / 10
+    errors = (y[:, :, None] - chance) * joint[:, None]
+    mirts = np.hstack([errors.sum(2), errors @ z, (errors / chance).sum(2)])
+    assert m2_by_definition(y, counts, cells(values), mirts) == pytest.approx(6.073, abs=0.01)
+
+
+def test_many_posterior_draws_follow_the_density_on_a_dense_grid(free):
+    estimate, z = free._estimate, np.linspace(-8, 8, 3201)
+    posterior = posterior_of(estimate.design.problem, estimate.values)
+    drawn = np.sort(posterior.draws(0, 1280, np.random.default_rng(0))[:, :, 0], axis=0)
+    (intercept, slope, guess), y = free.params.to_numpy().reshape(3, -1, 1), ANSWERS.to_numpy()
+    chance = guess + (1 - guess) * expit(intercept + slope * z)
+    density = np.exp(y @ np.log(chance) + (1 - y) @ np.log1p(-chance) - z**2 / 2)
+    below = (density.cumsum(axis=1) - density / 2) / density.sum(axis=1, keepdims=True)
+    places = [np.interp(own, z, cdf) for own, cdf in zip(drawn.T, below, strict=True)]
+    assert stats.kstest(np.ravel(places), "uniform").pvalue > 0.001
 
 
 def test_long_data_and_monte_carlo_reach_the_same_maximum(free):

@@ -204,6 +204,29 @@ def test_a_class_that_is_always_caught_leaves_the_size_its_error():
     assert_allclose(res.population_size(), held.population_size(), rtol=1e-3)
 
 
+def test_a_class_that_is_never_caught_leaves_the_size_undetermined():
+    """Rows seen once are in excess, as from ever more rows that are ever harder to see."""
+    y = np.array(list(product([0, 1], repeat=4))[1:])
+    data = pd.DataFrame(y, columns=ITEMS).assign(w=np.array([0, 60, 18, 20, 20])[y.sum(axis=1)])
+    res = rasch(data, mass_points=2, freq_weights="w").fit()
+    with pytest.warns(UserWarning, match="do not determine the population size"):
+        assert res.population_size()["std err"].isna().all()
+
+
+def test_a_mass_point_that_is_always_caught_adds_its_rows_to_the_size():
+    y = np.array(list(product([0, 1], repeat=4))[1:])
+    data = pd.DataFrame(y, columns=ITEMS).assign(w=np.array([0, 40, 21, 9, 60])[y.sum(axis=1)])
+    found = rasch(data, mass_points=2, freq_weights="w").fit().population_size().iloc[0]
+    # The other point's rows that are seen 1 to 3 times give its odds, and so the number missed.
+    times, counts = np.arange(1, 4), np.array([160, 126, 36])
+    ways = np.array([4, 6, 4])
+    poisson = sm.GLM(counts, sm.add_constant(times), sm.families.Poisson(), offset=np.log(ways))
+    fit = poisson.fit()
+    missed = np.exp(fit.params[0])
+    assert found["estimate"] == pytest.approx(data["w"].sum() + missed, rel=1e-3)
+    assert found["std err"] == pytest.approx(np.sqrt(missed + (missed * fit.bse[0]) ** 2), rel=0.01)
+
+
 def test_what_cannot_be_truncated_is_refused_by_name():
     data = histories()
     with pytest.raises(ValueError, match=r"only zeros .* these do: 3\."):

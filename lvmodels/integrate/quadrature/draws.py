@@ -4,7 +4,7 @@ Given the draws above it, and with the levels below it integrated out, a branch 
 a sweep evaluates at many candidates at once. Each draw is the end of its own independence
 Metropolis chain through such candidates. Their tails are heavier than the posterior's, so the
 chain forgets its start at a geometric rate. Classes, and a posterior that is exactly normal, are
-drawn directly.
+drawn directly. So are many draws of a lone dimension, from a table of its density.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,9 @@ _CANDIDATES_PER_DIMENSION = 4
 _WIDER_CHAINS = 3  # times as many, where they have to pass between modes
 # Beside a discrete level there is no mode to centre on, and candidates come from the prior.
 _BLIND_CANDIDATES = 500
+# A table has cells of this width in t, where sinh(t) is the distance from the mode in SDs. They
+# reach 45 SDs, and add under 0.1% to the variance. With fewer draws, chains are the quicker.
+_CELL, _TABLE_REACH, _LEAST_TABLED = 0.03, 4.5, 16
 _MOST_INNER_NODES = 50  # for each candidate
 # A job's draws, and the numbers in its arrays: few enough for the cache.
 _DRAWS_AT_ONCE = 64
@@ -64,6 +67,9 @@ def posterior_draws(
     loads = [_loads(arranged, n, None if exact else scheme) for n in range(len(arranged.blocks))]
     largest = max(load.max() for load in loads)
     at_once = int(np.clip(_LARGEST_LOAD // largest, 1, min(count, _DRAWS_AT_ONCE)))
+    root, *inner = tree.branches
+    lone = bool(normals) and not inner and len(root.own) == 1 and not root.discrete
+    tabled = lone and at_once >= _LEAST_TABLED
     jobs = [
         (number, clusters, slice(first, min(first + at_once, count)))
         for number, first in product(range(len(arranged.blocks)), range(0, count, at_once))
@@ -83,7 +89,7 @@ def posterior_draws(
         generators = list(map(np.random.default_rng, seeds[job].spawn(len(tree.branches))))
         sampler = _Sampler(tree, block, matrices, own_normals, wider, scheme, arrays, generators)
         units = block.levels[level].units
-        draw = sampler.draw_normal if exact else sampler.draw
+        draw = sampler.draw_normal if exact else sampler.draw_tabled if tabled else sampler.draw
         for branch, u in draw(level, span.stop - span.start).items():
             own = block.broadcast_down(u[branch.outer :], branch.level, level)
             draws[span, units[:, None], branch.own] = own.transpose(1, 2, 0)
@@ -130,6 +136,21 @@ class _Sampler:
                 z = self.rngs[branch.number].standard_normal(shape)
                 drawn[branch] = self._place(branch, above, z, np.zeros(1)).u
         return drawn
+
+    def draw_tabled(self, innermost: int, count: int) -> dict[Branch, Floats]:
+        """`draw` for a lone dimension: all of a cluster's draws share one sweep of fine cells."""
+        (branch,), (rng,) = self.tree.branches, self.rngs
+        t = np.arange(-_TABLE_REACH, _TABLE_REACH, _CELL)[:, None]
+        z, log_weight = np.sinh(t)[None, None], np.log(np.cosh(t)) - np.sinh(t) ** 2 / 2
+        nodes = self._place(branch, self._above(branch, None, 1), z, log_weight)
+        sweep = Sweep(self.tree, self.block, self.matrices, [nodes], self.arrays, 0)
+        running = sweep.conditional[0].reshape(len(t), -1).cumsum(axis=0, dtype=float)
+        # With its number added to each unit's distribution function, one search serves them all.
+        units = np.arange(running.shape[1])
+        ladder = (running / running[-1] + units).T.ravel()
+        cell = ladder.searchsorted(units + rng.random((count, len(units)))) % len(t)
+        z = np.sinh(t[cell, 0] + _CELL * rng.uniform(-0.5, 0.5, cell.shape))[None, :, None]
+        return {branch: self._place(branch, self._above(branch, None, count), z, np.zeros(1)).u}
 
     def _above(self, branch: Branch, outer: Floats | None, count: int) -> Floats:
         if branch.parent is None or outer is None:
