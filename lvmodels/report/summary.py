@@ -406,9 +406,10 @@ def _parameter_table(estimate: Estimate, xname: Sequence[str] | None, alpha: flo
         [name, number(value), "fixed", *[""] * (figures.shape[1] - 2)]
         for name, value in zip(listing.names, estimate.fit.values, strict=True)
     ]
+    at_edge = set(on_boundary(estimate))
     for parameter, row in zip(listing.estimated, figures.itertuples(), strict=True):
         name, value, error, statistic, p, lower, upper, *df = row
-        absent = "boundary" if parameter in estimate.fit.boundary else "none"
+        absent = "boundary" if listing.names[parameter] in at_edge else "none"
         test = ["", ""] if np.isnan(statistic) else [f"{statistic:.3f}", f"{p:.3f}"]
         rows[parameter] = [str(name), number(value), number(error) or absent, *test]
         rows[parameter] += [number(lower), number(upper)]
