@@ -22,6 +22,8 @@ _CERTAIN = 1e-12
 # A class's log-odds that has run to its limit has no standard error. It lies beyond the first, and
 # doubling it changes the odds of being missed by less than the second share, so it is held there.
 _FAR_LOG_ODDS, _NO_EFFECT = 8, 1e-3
+# Odds of being missed that are running to infinity stop beyond these.
+_RUNAWAY_ODDS = 1e3
 
 
 def odds_of_being_missed(problem: Problem, values: Floats) -> tuple[Floats, Floats]:
@@ -65,13 +67,20 @@ def population_size(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
     weights = np.ones(top.size) if top.weight is None else top.weight
     seen, missed = weights.sum(), np.array([weights @ odds])
     gradient = estimate.parameters.widen((weights * (1 + odds)) @ slopes)
+    if estimate.fit.converged and estimate.findings.flat.size and odds.max() < _RUNAWAY_ODDS:
+        # Points that coincide or lie at infinity leave many parameters without an error. The size
+        # lacks one only if it changes along the flat directions itself.
+        estimate = replace(estimate, findings=replace(estimate.findings, undetermined=()))
     found = wald(estimate, missed, gradient[None], (0.0, np.inf))
     if np.isnan(found.errors).any():
         warn(
             "The data do not determine the population size, so it has no standard error and its "
             "estimate is arbitrary. Other sizes fit as well, as when a class, a mass point or a "
             "group is almost never seen. Use fewer classes, points or covariates, or a normal "
-            "factor.",
+            "factor."
+            if estimate.fit.converged
+            else "The fit did not converge, so the population size has no standard error. See "
+            "the notes of summary().",
             ValueWarning,
         )
     variance = found.errors**2 + multiply_weights(weights, top.sampling) @ (odds * (1 + odds))

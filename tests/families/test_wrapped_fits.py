@@ -375,3 +375,11 @@ def test_bad_input_is_refused(family, options, change, message):
 def test_censored_fits_refuse_reml():
     with pytest.raises(ValueError, match="censored gaussian"):
         case("tobit").fit(reml=True)
+
+
+def test_a_separated_inflation_is_marked_as_on_the_boundary():
+    y = [0, 0, 0, 2, 3, 4, 1, 2, 3, 4, 3, 5] * 10
+    data = pd.DataFrame({"y": y, "g": np.tile(np.repeat([0, 1], 6), 10)})
+    res = lv.GLLAMM.from_formula("y ~ 1", data, family="poisson", inflation="g").fit()
+    (row,) = (line for line in str(res.summary()).splitlines() if line.startswith("inflate[g]"))
+    assert row.split()[2] == "boundary"

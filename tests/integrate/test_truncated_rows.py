@@ -187,7 +187,8 @@ def test_without_recaptures_in_a_group_its_size_has_no_limit(formula):
     )
     with pytest.warns(lv.IdentificationWarning, match="no limit"):
         res = model.fit()
-    assert res.population_size().iloc[0, 1:].isna().all()
+    with pytest.warns(UserWarning, match="do not determine the population size"):
+        assert res.population_size().iloc[0, 1:].isna().all()
 
 
 def test_a_class_that_is_always_caught_leaves_the_size_its_error():
@@ -225,6 +226,20 @@ def test_a_mass_point_that_is_always_caught_adds_its_rows_to_the_size():
     missed = np.exp(fit.params[0])
     assert found["estimate"] == pytest.approx(data["w"].sum() + missed, rel=1e-3)
     assert found["std err"] == pytest.approx(np.sqrt(missed + (missed * fit.bse[0]) ** 2), rel=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::lvmodels.IdentificationWarning")
+def test_a_mass_point_too_many_leaves_the_size_its_error():
+    rng, items = np.random.default_rng(8), [*ITEMS, "e"]
+    y = rng.random((80, 5)) < expit(0.3 * rng.normal(size=(80, 1)) - 0.4)
+    data = pd.DataFrame(1 * y[y.any(axis=1)], columns=items)
+    options = {"items": items, "factors": {"F": " + ".join(items)}, "family": "binomial"}
+    options |= {"constraints": [f"loading[F,{item}] = 1" for item in items], "truncated": True}
+    two, three = (
+        lv.FactorModel.from_formula("~ 1", data, mass_points=k, **options).fit() for k in (2, 3)
+    )
+    assert three.bse.isna().any()
+    assert_allclose(three.population_size(), two.population_size(), rtol=0.01)
 
 
 def test_what_cannot_be_truncated_is_refused_by_name():
