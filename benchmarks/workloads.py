@@ -99,7 +99,7 @@ WORKLOADS = {
     "negbin": (_family(22, "negbin"), "glmm:3 glmm:1"),
     "zinb": (partial(simulate.inflated_counts, 1), "inflated"),
     "gamma": (_family(23, "gamma", "log"), "glmm:3 glmm:1"),
-    "ordinal": (_family(24, "ordinal", clusters=2_000), "clmm:5 clmm:1"),
+    "ordinal": (_family(24, "ordinal", clusters=2_000), "clmm:1"),
     "tiny": (partial(mixed, 25, np.full(20, 6), [1.0]), "glmm:7 lme4:7"),
     "gaussian": (_family(26, "gaussian", clusters=20_000), "glmm:1 lme4:1"),
     "gaussian_slopes": (partial(mixed, 27, _tens(2_000), [1.0, 0.5, 0.5], family="gaussian"), "glmm:1 lme4:1 MixedLM"),  # noqa: E501
@@ -114,7 +114,7 @@ WORKLOADS = {
     "mmrm": (partial(simulate.trial, 37, 1_000), "mmrm"),
     "insteval": (partial(_insteval, "gaussian"), "glmm:1 lme4:1"),
     "maximal": (partial(simulate.subjects_by_items, 40), "glmm:1"),
-    "ratings": (partial(simulate.crossed, 41, 1_000_000, (6_000, 3_700), "gaussian"), "glmm:1 lme4:1"),  # noqa: E501
+    "ratings": (partial(simulate.crossed, 41, 1_000_000, (6_000, 3_700), "gaussian"), "glmm:1"),  # noqa: E501
     "insteval_logit": (partial(_insteval, "binomial"), "gpboost glmm:1"),
     "sparse_logit": (partial(simulate.crossed, 42, 100_000, (20_000, 500), "binomial"), "glmm:1 gpboost"),  # noqa: E501
     "items_200": (partial(simulate.two_parameter, 29, 10_000, 200, 0.8), "mirt:61"),
