@@ -184,7 +184,8 @@ class LatentModel(SpecifiedModel):
             Starting values on the printed scale. A Series or dict may name only some parameters.
         starts : int, optional
             Runs from different starting points, of which the best is kept. By default there is one,
-            or three for two or more exploratory factors in a small sample.
+            from the highest maximum that `fit` would find; or three, for exploratory factors in a
+            small sample where that search is too dear.
         maxiter : int, default 300
             The most iterations of a run that stops by itself.
         ddf, cov_type, cov_kwds, n_jobs, disp, rotation

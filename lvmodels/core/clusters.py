@@ -1,8 +1,8 @@
 """Finding equal clusters, and merging, copying, selecting and sampling clusters."""
 
 from collections.abc import Container, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from lvmodels.core.problem import Level, Member, Predictor, Problem, Section
 
 # A subsample has at least about this many of each.
 _OBSERVATIONS, _OBSERVATIONS_PER_SECTION = 20_000, 2_000
+# Normal responses need fewer, as a step more costs their closed form next to nothing.
+_NORMAL_OBSERVATIONS = 4_000
 _CLUSTERS, _MEMBERS_PER_UNIT = 300, 50
 _GOLDEN_RATIO = (np.sqrt(5) - 1) / 2
 # Merging saves too little if more than this share of the clusters are distinct.
@@ -80,15 +82,22 @@ def keep_clusters(problem: Problem, kept: Bools, frequency: Floats) -> Problem:
     return replace(part, levels=(Level(len(frequency), frequency=frequency), *part.levels[1:]))
 
 
-class Copies(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Copies:
     """The copies of some units or observations; those of one origin are consecutive."""
 
-    counts: Ints  # of each origin
-    origin: Ints  # of each copy
+    counts: Ints  # of each origin; booleans select, which is far quicker
 
-    @classmethod
-    def of(cls, counts: Ints) -> "Copies":
-        return cls(counts, np.arange(len(counts)).repeat(counts))
+    @cached_property
+    def origin(self) -> Ints:
+        """Of each copy."""
+        if self.counts.dtype == bool:
+            return np.flatnonzero(self.counts)
+        return np.arange(len(self.counts)).repeat(self.counts)
+
+    @cached_property
+    def _starts(self) -> Ints:
+        return self.counts.cumsum() - self.counts
 
     @property
     def number(self) -> Ints:
@@ -97,11 +106,11 @@ class Copies(NamedTuple):
 
     def place(self, origin: Ints, number: Ints | int) -> Ints:
         """The positions of these copies."""
-        return (self.counts.cumsum() - self.counts)[origin] + number
+        return self._starts[origin] + number
 
     def within(self, holder: Ints, times: Ints | None) -> tuple["Copies", Ints]:
         """The copies of things that these hold so many times each, and the copy that holds each."""
-        inner = Copies.of(self.counts[holder] if times is None else self.counts[holder] * times)
+        inner = Copies(self.counts.take(holder) if times is None else self.counts[holder] * times)
         if self.counts.max(initial=0) <= 1:
             return inner, self.place(holder[inner.origin], 0)
         number = inner.number if times is None else inner.number // times[inner.origin]
@@ -142,7 +151,7 @@ def copy_clusters(
             parents = {k: units[k].place(own[copies.origin], number) for k, own in others}
             parents[first] = parent
         else:
-            copies = Copies.of(np.ones(level.size, int) * (1 if times is None else times))
+            copies = Copies(np.ones(level.size, bool) if times is None else times)
             parents = {}
         members = {
             k: [
@@ -282,8 +291,9 @@ def sample_clusters(problem: Problem, size: int) -> Problem:
 
 
 def _share_wanted(problem: Problem) -> float:
-    wanted = max(_OBSERVATIONS, _OBSERVATIONS_PER_SECTION * len(problem.sections))
-    return wanted / problem.n_observations
+    is_normal = all(section.family.normal for section in problem.sections)
+    least = _NORMAL_OBSERVATIONS if is_normal else _OBSERVATIONS
+    return max(least, _OBSERVATIONS_PER_SECTION * len(problem.sections)) / problem.n_observations
 
 
 def _spread(numbers: Ints, share: float) -> Bools:

@@ -60,7 +60,8 @@ def clean(series: pd.Series, name: str, labels: bool = False) -> Column:
             return np.array(values, dtype=bool if dtype.kind == "b" else np.int64)
     try:
         codes, found = pd.factorize(series)
-        levels = found if dtype.kind in "mM" else pd.Index(found.tolist(), tupleize_cols=False)
+        is_plain = dtype.kind in "mM" or dtype.name == "str"
+        levels = found if is_plain else pd.Index(found.tolist(), tupleize_cols=False)
         if levels.inferred_type == "string":  # they are distinct already
             order = levels.argsort()
             ranks, levels = representatives(order, len(order)), levels[order]

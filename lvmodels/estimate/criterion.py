@@ -30,6 +30,10 @@ class Term(ABC):
     def value(self, objective: Objective, rule: Integrator | None, theta: Floats) -> float:
         return float(self.at(objective, rule, theta)[0])
 
+    def value_of(self, objective: Objective, point: Point) -> float:
+        """`value` where a climb ended. A term that is dear may extrapolate over its last step."""
+        return self.value(objective, point.rule, objective.theta(point.x))
+
 
 @dataclass(frozen=True)
 class Barrier(Term):
@@ -62,7 +66,7 @@ class Criterion:
         objective, scale = self.objective, self.objective.prepared.weight_scale
         theta = objective.theta(point.x)
         each = [term.at(objective, point.rule, theta) for term in self.terms]
-        value, gradient, hessian = (np.sum(own, axis=0) / scale for own in zip(*each, strict=True))
+        value, gradient, hessian = (sum(own) / scale for own in zip(*each, strict=True))
         if not np.isfinite(value):
             return Point(point.x, -np.inf, point.cluster_loglike)
         score, information, tangent = point.score, point.information, objective.tangent(theta)
@@ -73,10 +77,9 @@ class Criterion:
             information = information - tangent.T @ hessian @ tangent - bending
         return replace(point, added=point.added + value, score=score, information=information)
 
-    def term_values(self, rule: Integrator | None, x: Floats) -> tuple[float, ...]:
+    def term_values(self, point: Point) -> tuple[float, ...]:
         """Each term, on the scale of the log-likelihood that is reported."""
-        objective = self.objective
-        return tuple(term.value(objective, rule, objective.theta(x)) for term in self.terms)
+        return tuple(term.value_of(self.objective, point) for term in self.terms)
 
     def behind_barrier(self, weight: float) -> "Criterion":
         """This criterion with a `Barrier`, if the coordinates have an edge."""

@@ -261,7 +261,7 @@ def record(
         iterations,
         integration,
         options,
-        term_values=Criterion(objective, options.terms).term_values(point.rule, point.x),
+        term_values=Criterion(objective, options.terms).term_values(point),
     )
 
 
@@ -273,11 +273,12 @@ def _last_step(ascent: Ascent) -> Point:
     x = point.x + step.change
     if not np.isfinite(objective.values(x)).all():
         return point
-    added = sum(ascent.criterion.term_values(ascent.rule, x)) / objective.prepared.weight_scale
+    end = replace(point, x=x, rule=ascent.rule, stepped_from=point.x)
+    added = sum(ascent.criterion.term_values(end)) / objective.prepared.weight_scale
     if not np.isfinite(added):
         return point
     score = point.score - point.information @ step.change
-    return replace(point, x=x, loglike=point.value + step.gain - added, added=added, score=score)
+    return replace(end, loglike=point.value + step.gain - added, added=added, score=score)
 
 
 def _runaway(ascent: Ascent) -> int:

@@ -45,10 +45,16 @@ class Point:
     added: float = 0.0  # the terms of a criterion
     evaluation: Evaluation | None = None  # what the rule gave, by coefficient
     chain: Floats | None = None  # (coefficients, coordinates): their derivative
+    stepped_from: Floats | None = None  # if a last step was too short to need a pass over the data
 
     @property
     def value(self) -> float:
         return self.loglike + self.added
+
+    @property
+    def evaluated(self) -> Floats:
+        """Where the information was taken."""
+        return self.x if self.stepped_from is None else self.stepped_from
 
 
 class Objective:

@@ -40,6 +40,9 @@ _NEARLY_A_STEP, _NO_COST, _NO_CURVATURE = 8.0, 0.01, 1e-8
 # A step this short, which moves no one row's predictor by more than the next, changes no standard
 # error by 0.5%. Its gain is known well enough if it is under the last, for each cluster.
 _SHORT_STEP, _SMALL_CHANGE, _GAIN_EACH = 0.004, 0.02, 1e-5
+# A climb by an approximate Hessian may stop this many times further off, as it takes one more step
+# before the exact Hessian.
+_ROUGH_STEP_LEFT = 2.5
 # Steps by an approximate Hessian come so near that one exact Hessian is usually the last.
 _BEFORE_EXACT = Goal(0.02, _SHORT_STEP)
 # An estimate is clear of its edge at so many standard errors, or correlations at this eigenvalue.
@@ -177,7 +180,8 @@ class _Refinement:
 
     def _climb(self) -> None:
         ascent = self._ascent
-        goal = _NEAR if is_cheap(ascent.rule) else _one_step_short(ascent)
+        slack = _ROUGH_STEP_LEFT if ascent.rule.for_steps().approximate_hessian else 1
+        goal = _NEAR if is_cheap(ascent.rule) else _one_step_short(ascent, slack)
         # After a stall comes a finer rule. A change of kind is dearer, and worth more tries; so is
         # a rule that was chosen as accurate, which is seldom to blame.
         patient = ascent.rule.has_fallback or ascent.rule is self._chosen
@@ -244,12 +248,13 @@ def _last_goal(ascent: Ascent) -> Goal:
     return _ON_A_RIDGE if has_guess else _one_step_short(ascent)
 
 
-def _one_step_short(ascent: Ascent) -> Goal:
+def _one_step_short(ascent: Ascent, slack: float = 1) -> Goal:
     """From where the last step can be taken without another pass over the data."""
     clusters = min(level.size for level in ascent.objective.prepared.original.levels)
 
     def harmless(x: Floats, step: Floats) -> bool:
         # A short step can still be a long one for the few rows of a rare dummy.
-        return ascent.objective.largest_change(x, step) < _SMALL_CHANGE
+        return ascent.objective.largest_change(x, step) < slack * _SMALL_CHANGE
 
-    return Goal(NEGLIGIBLE, _SHORT_STEP, min(0.5, _GAIN_EACH * clusters), harmless)
+    most = slack**2 * min(0.5, _GAIN_EACH * clusters)
+    return Goal(NEGLIGIBLE, slack * _SHORT_STEP, most, harmless)

@@ -96,6 +96,15 @@ class Restricted(Term):
         rule = _linear(objective, rule)
         return _Determinant.at(rule, objective.mapped(rule, theta, 0).value, self.effects).value
 
+    @np.errstate(all="ignore")
+    def value_of(self, objective: Objective, point: Point) -> float:
+        """To first order, which spares a factorisation. The criterion's sum does not change."""
+        rule, seen = _linear(objective, point.rule), objective.theta(point.evaluated)
+        mapped = objective.mapped(rule, seen, 1)
+        value, found, root, _ = _Determinant.at(rule, mapped.value, self.effects)
+        change = mapped.jacobian[found.varying] @ (objective.theta(point.x) - seen)
+        return value - float(change @ (found.slopes @ root * root).sum(axis=(1, 2))) / 2
+
 
 class _Determinant(NamedTuple):
     value: float  # of the term
@@ -205,7 +214,7 @@ def sensitivity(
     """For Satterthwaite's method, or if ``adjusted`` for Kenward and Roger's; None if exact."""
     if not np.abs(fit.information).max(initial=0) < _EXACT:
         return None
-    rule, x = _linear(objective, point.rule), point.x
+    rule, x = _linear(objective, point.rule), point.evaluated
     fixed, others, information = _split(objective, fit.information)
     if adjusted and _has_tiny_sigma(objective, x):
         raise ValueError(

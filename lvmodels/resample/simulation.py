@@ -85,7 +85,7 @@ class Individuals:
         self._fitted, self._plan, self._new = design.dataset, design.recipe.parsed, data is not None
         self.design = self._on_rows(design, Dataset.read(data)) if self._new else design
         self.problem, self.units, self._observations = individuals(self.design.problem)
-        self._rows = Copies.of(self._row_counts())
+        self._rows = Copies(self._row_counts())
 
     def cells(self, section: int) -> Ints:
         """The rows of the simulated frame that hold a section's observations."""
