@@ -16,7 +16,7 @@ from lvmodels.exceptions import IdentificationWarning
 from lvmodels.factor.parallel_analysis import parallel_analysis
 from lvmodels.spec.spec import Latent
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GLLAMM",

@@ -27,7 +27,7 @@ from lvmodels.diagnostics.normal_scores import NormalScores
 from lvmodels.diagnostics.patterns import Patterns
 from lvmodels.estimate.likelihood import Likelihood
 from lvmodels.inference.estimate import Estimate
-from lvmodels.integrate.grid.cross_loadings import scores_at_simple_structure
+from lvmodels.integrate.choice import scores_by_simpler_rule
 
 # Simulated clusters: enough to know an index to a few percent, and several for each parameter.
 _DRAWS, _DRAWS_A_PARAMETER = 4000, 10
@@ -175,7 +175,7 @@ def _simulated(problem: Problem, values: Floats, count: int) -> Problem:
 
 def _cluster_scores(problem: Problem, values: Floats, refined: bool) -> tuple[Floats, Floats]:
     """Each cluster's log-likelihood and score."""
-    if quick := scores_at_simple_structure(problem, values, refined):
+    if quick := scores_by_simpler_rule(problem, values, refined):
         return quick
     found = Likelihood(problem, refined=refined).at(values, 1, by_cluster=True)
     if found.cluster_scores is None or not np.isfinite(found.cluster_scores).all():

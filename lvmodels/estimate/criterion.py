@@ -7,6 +7,8 @@ A new kind of term is one subclass of `Term`, listed in `FitOptions.terms`.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -66,7 +68,7 @@ class Criterion:
         objective, scale = self.objective, self.objective.prepared.weight_scale
         theta = objective.theta(point.x)
         each = [term.at(objective, point.rule, theta) for term in self.terms]
-        value, gradient, hessian = (sum(own) / scale for own in zip(*each, strict=True))
+        value, gradient, hessian = (reduce(add, own) / scale for own in zip(*each, strict=True))
         if not np.isfinite(value):
             return Point(point.x, -np.inf, point.cluster_loglike)
         score, information, tangent = point.score, point.information, objective.tangent(theta)

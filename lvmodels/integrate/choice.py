@@ -16,6 +16,7 @@ from lvmodels.core.problem import Problem
 from lvmodels.core.truncation import untruncated, zero_rows
 from lvmodels.integrate.gaussian.integrator import closed_form
 from lvmodels.integrate.grid.classes import class_sums
+from lvmodels.integrate.grid.cross_loadings import scores_at_simple_structure
 from lvmodels.integrate.grid.integrator import shared_grid
 from lvmodels.integrate.groups import GroupedProblem, PosteriorByGroup, SumOverGroups
 from lvmodels.integrate.integrator import MODEST_WORK, Integrator
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 METHODS = ("auto", "adaptive", "hermite", "laplace", "qmc")
 # The first steps towards a named rule's maximum are taken on an automatic one this much cheaper.
 _WORTH_A_DETOUR = 5
+_MOST_GRID_FACTORS = 3  # for the scores of cross-loadings; with more, quadrature is quicker
 
 
 class Integrators:
@@ -138,6 +140,18 @@ class Integrators:
         from lvmodels.integrate.quadrature.selection import QuadratureRules
 
         return QuadratureRules(self.problem, self._remember)
+
+
+def scores_by_simpler_rule(
+    problem: Problem, values: Floats, refined: bool
+) -> tuple[Floats, Floats] | None:
+    """Each cluster's log-likelihood and score, if loadings at zero allow a cheaper rule."""
+    structure = problem.structure
+    if structure.truncated or structure.joint_errors or structure.mixtures:
+        return None
+    if len(structure.dimension_levels) > _MOST_GRID_FACTORS or len(problem.levels) > 1:
+        return None
+    return scores_at_simple_structure(problem, values, refined)
 
 
 def posterior_of(problem: Problem, values: Floats) -> Posterior:

@@ -242,7 +242,7 @@ def test_indices_do_not_count_copies_within_the_clusters_of_a_sandwich(family):
 def test_omitted_loadings_have_the_same_indices_on_the_grid_as_by_quadrature(monkeypatch):
     res = model(family="ordinal", factors=TWO, **SCALAR).fit(cov_type="robust")
     quick = res.modification_indices()["mi"]
-    monkeypatch.setattr(omissions, "scores_at_simple_structure", lambda *_: None)
+    monkeypatch.setattr(omissions, "scores_by_simpler_rule", lambda *_: None)
     monkeypatch.setattr(omissions, "_MANY_SUBJECTS", 0)  # so that quadrature is refined
     general = res.modification_indices()["mi"]
     assert quick.to_dict() == approx(general.to_dict(), rel=0.02, abs=0.03)

@@ -12,8 +12,6 @@ from lvmodels.core.parameterisation import printed_parameterisation
 from lvmodels.core.problem import Problem
 from lvmodels.integrate.grid.integrator import shared_grid
 
-_MOST_FACTORS = 3  # with more, adaptive quadrature is quicker
-
 
 def scores_at_simple_structure(
     problem: Problem, values: Floats, refined: bool
@@ -23,10 +21,6 @@ def scores_at_simple_structure(
     None if the grid does not serve, or has no need of this.
     """
     structure = problem.structure
-    if structure.truncated or structure.joint_errors or structure.mixtures:
-        return None
-    if len(structure.dimension_levels) > _MOST_FACTORS or len(problem.levels) > 1:
-        return None
     live, printed = problem.all_live(on_factors=True), printed_parameterisation(structure)
     at = FactorCoefficientMap(problem, printed).at(values[printed.coordinates], 1)
     matrix, correlations = np.zeros(live.shape), at.value[live.sum() :]
