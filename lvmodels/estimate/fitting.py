@@ -15,14 +15,13 @@ from lvmodels.estimate.ascent import NEGLIGIBLE, Ascent, Progress
 from lvmodels.estimate.boundary import settle
 from lvmodels.estimate.criterion import Criterion, Term
 from lvmodels.estimate.fit import (
-    SAME_MAXIMUM,
     USUAL_STEPS,
     Fit,
     FitOptions,
     Integration,
     Status,
 )
-from lvmodels.estimate.multistart import Attempt, Climbs, Search
+from lvmodels.estimate.multistart import Search
 from lvmodels.estimate.named_rule import finish_named
 from lvmodels.estimate.newton import newton_step
 from lvmodels.estimate.objective import Objective, Point, objective_about
@@ -31,9 +30,7 @@ from lvmodels.estimate.posterior_mode import LogPrior, posterior_mode
 from lvmodels.estimate.refinement import finish_accurately, finish_by_value
 from lvmodels.estimate.rehearsal import rehearsed
 from lvmodels.estimate.restricted import Restricted, is_restricted, restricted_information
-from lvmodels.estimate.starts.values import complete_start
 from lvmodels.estimate.stiff import sharpened
-from lvmodels.estimate.vanishing import with_large_shares
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import is_cheap
 
@@ -126,26 +123,11 @@ class Maximiser:
             values = rehearsed(prepared, values)
         found = self._finish(options, objective_about(prepared, values), x, steps, by_value)
         rival = search.after_fit(found.fit)
-        if not (rival or options.starts or options.maxiter or start is not None):
-            rival = self._with_large_shares(options, found)
-        if rival:
+        if rival := rival or search.with_large_shares(found.fit, found.objective, found.point):
             objective = objective_about(prepared, rival.start)
             other = self._finish(options, objective, rival.x, rival.steps)
             found = max(found, other, key=lambda each: each.fit.criterion)
         return found._replace(fit=replace(found.fit, start_loglikes=search.reached))
-
-    def _with_large_shares(self, options: FitOptions, found: Maximum) -> Attempt | None:
-        """A better climb, from where inflation accounts for the zeros."""
-        problem, (fit, objective, point, *_) = self._prepared.problem, found
-        if all(one.family.optional is None for one in problem.sections) or not is_cheap(self._rule):
-            return None
-        assert point.information is not None
-        values, jacobian = objective.values(point.x), objective.jacobian(point.x)
-        if (start := with_large_shares(problem, values, jacobian, point.information)) is None:
-            return None
-        other = Climbs(self._prepared, options, self._rule).attempt(complete_start(problem, start))
-        least = fit.criterion / self._prepared.weight_scale + SAME_MAXIMUM
-        return other if other and other.value > least and not other.runs_away else None
 
     def restricted(self, options: FitOptions, start: Floats | None = None) -> tuple[Maximum, Fit]:
         """The maximum of the restricted likelihood, and that of the likelihood itself."""

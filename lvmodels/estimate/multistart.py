@@ -18,9 +18,10 @@ from lvmodels.estimate.class_em import class_em
 from lvmodels.estimate.criterion import Criterion
 from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions, Status
 from lvmodels.estimate.newton import Goal
-from lvmodels.estimate.objective import Point, objective_about
+from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.starts.values import Starts, complete_start, starts_of
+from lvmodels.estimate.vanishing import with_large_shares
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import CHEAP_WORK, FREE_WORK, MODEST_WORK, Integrator, is_cheap
 from lvmodels.parallel import map_jobs
@@ -159,6 +160,20 @@ class Search:
         if best is None or (best.runs_away and not fit.converged):
             return None
         return best if best.value > fit.criterion / scale + SAME_MAXIMUM else None
+
+    def with_large_shares(self, fit: Fit, objective: Objective, end: Point) -> Attempt | None:
+        """A climb that beats the fit, from where inflation accounts for the zeros."""
+        problem = self._prepared.problem
+        has_shares = any(one.family.optional is not None for one in problem.sections)
+        if self._is_told or self._options.maxiter or not (has_shares and is_cheap(self._rule)):
+            return None
+        assert end.information is not None
+        values, jacobian = objective.values(end.x), objective.jacobian(end.x)
+        if (start := with_large_shares(problem, values, jacobian, end.information)) is None:
+            return None
+        other = self._climbs.attempt(complete_start(problem, start))
+        least = fit.criterion / self._prepared.weight_scale + SAME_MAXIMUM
+        return other if other and other.value > least and not other.runs_away else None
 
     @property
     def _starts(self) -> Starts:

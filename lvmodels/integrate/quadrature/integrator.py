@@ -32,6 +32,8 @@ _EXACT_MODES, _ROUGH_MODES = 1e-7, 0.2
 _EXACT_MARGINS, _ROUGH_MARGINS = 1e-2, 1.5
 # A rule is chosen on one cluster in this many, but on no fewer than this.
 _SAMPLE_SPACING, _LEAST_SAMPLE = 25, 12
+# A visit to a block costs more than its share of the sample, so about this many are visited.
+_SAMPLED_BLOCKS = 12
 # With fewer nodes, a unit's products are too small for BLAS.
 _MANY_NODES = 16
 #: No rule may give one unit more nodes, or a pass more work, than these.
@@ -221,10 +223,11 @@ class Quadrature(Integrator):
         if self._quasi_random or (held and not self.arranged.tree.branches[0].populous):
             return self
         spacing = 1 if held else spacing
-        sample = np.zeros(count, dtype=bool)
-        for block in self.arranged.blocks:
+        sample, blocks = np.zeros(count, dtype=bool), self.arranged.blocks
+        stride = 1 if held else max(1, len(blocks) // _SAMPLED_BLOCKS)
+        for block in (visited := blocks[stride // 2 :: stride]):
             sample[block.clusters[spacing // 2 :: spacing]] = True
-        scale = spacing * (1 if weight is None else weight[sample])
+        scale = spacing * len(blocks) / len(visited) * (1 if weight is None else weight[sample])
 
         def measure(rule: Quadrature) -> tuple[Quadrature, Floats]:
             found = replace(rule, included=sample, held=held).evaluate(coefficients, 0)
