@@ -122,8 +122,8 @@ def main():
         print(f"\n{subjects} subjects, {options.replicates} replicates, all of them counted")
         print(summarise(pd.concat(figures)).to_string(float_format="{:.3f}".format))
         print(
-            "An SD at zero has no interval, and counts as a miss. A coverage has a simulation "
-            f"error of {np.sqrt(0.95 * 0.05 / options.replicates):.3f} for one parameter.\n"
+            "A coverage has a simulation error of "
+            f"{np.sqrt(0.95 * 0.05 / options.replicates):.3f} for one parameter.\n"
             f"Not converged: {(~runs['converged']).sum()}; with a warning: {runs['warned'].sum()}. "
             f"MCEM below quadrature's maximum: median {gap.median():.3f}, largest {gap.max():.3f}."
         )

@@ -179,6 +179,11 @@ def upgraded(plain: Plain, version: int) -> Plain:
     return _from_format_1(plain) if version == 1 else plain
 
 
+def upgraded_design(plain: Plain, version: int) -> Plain:
+    """In format 1, ``scale`` did not reach a negative binomial."""
+    return plain | {"spec": plain["spec"] | {"unscaled": ["negbin"]}} if version == 1 else plain
+
+
 def _from_format_1(plain: Plain) -> Plain:
     extras, rotation, kept = plain["extras"], None, None
     if plain["shown"]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.base.model import GenericLikelihoodModel
 
-from lvmodels.api import arguments
+from lvmodels.api import arguments, saving
 from lvmodels.api.delegation import model_method, unavailable
 from lvmodels.arrays import Floats
 from lvmodels.design.design import Design
@@ -226,6 +226,6 @@ class SpecifiedModel(Storable, GenericLikelihoodModel):
     @classmethod
     def _from_plain(cls, plain: dict[str, Any], version: int) -> Self:
         model = object.__new__(cls)
-        model._source = LazyDesign(plain["design"])
+        model._source = LazyDesign(saving.upgraded_design(plain["design"], version))
         model._label(plain["formula"], plain["nobs"], plain["responses"], plain["names"])
         return model

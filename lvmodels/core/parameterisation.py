@@ -34,6 +34,8 @@ from lvmodels.core.transforms import (
 from lvmodels.families.declarations import Range
 from lvmodels.families.probability import predictor_at
 
+_TRIED = np.array([0.15, 0.5, 0.85])  # correlations at which a prior shows whether it is even
+
 
 class Rescaling(NamedTuple):
     """A latent variable that is rescaled so that no single loading need carry its scale.
@@ -226,13 +228,14 @@ def optimiser_parameterisation(problem: Problem, values: Floats) -> Parameterisa
     structure, roles = problem.structure, Roles(problem)
     space = _Space(structure)
     rescalings = _rescalings(roles, values, space.unconstrained)
-    cholesky, sphere = _covariance_rows(structure, space.unconstrained, rescalings)
+    polar, one_sided = _under_correlation_priors(structure)
+    cholesky, sphere = _covariance_rows(structure, space.unconstrained, rescalings, polar)
     # A positive parameter is held as its logarithm, but for a latent variable's SD, which may be 0.
     positive = structure.of_range(Range.POSITIVE)
     is_sd = np.zeros_like(positive)
     is_sd[[variable.sd for variable in structure.variables if variable.sd >= 0]] = True
     logs = _take_logarithms(structure, space, positive & ~is_sd)
-    squares, signed = _unbound_sds(structure, space, is_sd)
+    squares, signed = _unbound_sds(structure, space, is_sd, one_sided)
     ordered_cuts = _ordered_cuts(problem, space.unconstrained)
     decays = np.flatnonzero(structure.of_kind(Kind.DECAY) & space.unconstrained)
     rate = decays if len(decays) else None
@@ -334,7 +337,24 @@ def _take_predictors(structure: Structure, space: _Space, among: Bools) -> Bools
     return roots
 
 
-def _unbound_sds(structure: Structure, space: _Space, is_sd: Bools) -> tuple[Bools, Bools]:
+def _under_correlation_priors(structure: Structure) -> tuple[Bools, Bools]:
+    """The variables with a prior on a correlation, and those where it prefers one sign.
+
+    As an SD vanishes, its row of a Cholesky factor turns the correlation ever faster. An SD that
+    passes through zero negates the correlation, at which an uneven prior would jump.
+    """
+    priors = structure.priors.by_parameter if structure.priors else {}
+    polar, one_sided = np.zeros((2, len(structure.variables)), dtype=bool)
+    for *pair, parameter in structure.correlations:
+        if prior := priors.get(parameter):
+            polar[pair] = True
+            one_sided[pair] |= not np.allclose(*(prior.smooth(s * _TRIED, 1)[0] for s in (1, -1)))
+    return polar, one_sided
+
+
+def _unbound_sds(
+    structure: Structure, space: _Space, is_sd: Bools, one_sided: Bools
+) -> tuple[Bools, Bools]:
     """The SDs that become squares, and those whose sign the correlations can absorb."""
     squares, signed, negated = np.zeros((3, len(structure.parameters)), dtype=bool)
     sds = np.array([variable.sd for variable in structure.variables], dtype=int)
@@ -343,6 +363,7 @@ def _unbound_sds(structure: Structure, space: _Space, is_sd: Bools) -> tuple[Boo
         flipped = (sds[:, None] == group).any(1)
         negated[correlations] = wanted = flipped[first] != flipped[second]
         agreed = (negated[correlations] == wanted).all()  # by the groups that share a correlation
+        agreed &= not one_sided[flipped].any()
         if agreed and allows_negation(structure.restrictions, negated):
             signed[group] = True
         else:
@@ -351,7 +372,7 @@ def _unbound_sds(structure: Structure, space: _Space, is_sd: Bools) -> tuple[Boo
 
 
 def _covariance_rows(
-    structure: Structure, unconstrained: Bools, rescalings: tuple[Rescaling, ...]
+    structure: Structure, unconstrained: Bools, rescalings: tuple[Rescaling, ...], polar: Bools
 ) -> tuple[Bools, Bools]:
     """The Cholesky rows and the sphere's rows, in blocks whose correlations are all free."""
     free = np.eye(len(structure.variables), dtype=bool)
@@ -359,7 +380,7 @@ def _covariance_rows(
     free[first, second] = free[second, first] = unconstrained[correlations]
     correlated = structure.correlated
     rows = ~(correlated @ (correlated & ~free).any(1)) & np.tril(correlated, -1).any(1)
-    free_sd = unconstrained[[variable.sd for variable in structure.variables]]
+    free_sd = unconstrained[[variable.sd for variable in structure.variables]] & ~polar
     free_sd[[rescaling.variable for rescaling in rescalings if rescaling.normalisation is None]] = (
         False
     )

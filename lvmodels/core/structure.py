@@ -201,6 +201,7 @@ class Structure:
                     restrictions=self.restrictions.among(numbers),
                     variables=variables,
                     correlation_root=None if root is None else root[own, own],
+                    truncated=self.truncated,
                 )
             )
         return structures

@@ -430,7 +430,10 @@ class ParameterTable:
         formula = self._parsed.spec.scale
         if formula is None:
             return
-        found = enumerate(_scale_predictor(response.family) for response in self.responses)
+        found = enumerate(
+            None if one.family.name in self._parsed.spec.unscaled else _scale_predictor(one.family)
+            for one in self.responses
+        )
         scaled = {number: predictor for number, predictor in found if predictor}
         if not scaled:
             able = [name for name in registered() if _scale_predictor(family_named(name))]

@@ -273,14 +273,18 @@ def _blocks(
     membership = next((_column(one) for one in coefficients if is_membership(one.section)), None)
     mixing = np.zeros(top.size, dtype=np.uint64) if membership is None else membership.kinds
     keys = [scramble(column.kinds) + mixing[column.subjects] for column in columns]
+
+    def pooled() -> list[MarginSubjects]:
+        by_group = groupby(sorted(columns, key=_group), _group)
+        return [_pooled(list(own), membership, weight) for _, own in by_group]
+
     if pool:
-        return [_pooled(columns, membership, weight)], any(np.ptp(key) for key in keys)
+        return pooled(), any(np.ptp(key) for key in keys)
     for column, key in zip(columns, keys, strict=True):
         if (key != key[0]).any():
             counts = np.bincount(np.unique(key, return_inverse=True)[1], weight[column.subjects])
             if counts.min() < _SEPARATE_SIZE or len(counts) > _MOST_GROUPS:
-                by_group = groupby(sorted(columns, key=_group), _group)
-                return [_pooled(list(own), membership, weight) for _, own in by_group], True
+                return pooled(), True
     columns = [one for pair in zip(columns, keys, strict=True) for one in _split(*pair)]
     groups = _connected(columns, top.size)
     return [_separate([columns[k] for k in group], membership, weight) for group in groups], False

@@ -107,7 +107,8 @@ def margin_moments(
         none, none_slopes = _only_zeros(items, found, prior)
         if membership is not None:
             none_slopes += np.einsum("cgq,gq->gc", prior_slopes, none) @ share_jacobian
-        seen = 1 - np.sum(prior * none, axis=1)
+        asked = np.any([item.rows >= 0 for item in items], axis=0)  # not so in other `by` groups
+        seen = 1 - asked * np.sum(prior * none, axis=1)
         sizes = sizes / seen
     weight = (prior * sizes[:, None]).ravel()
     chances = [probabilities.reshape(len(probabilities), -1) for probabilities, _, _ in found]

@@ -174,6 +174,16 @@ def idle_sds(problem: Problem, values: Floats) -> set[int]:
     return {problem.structure.variables[k].sd for share in gone for k in set(share.variables)}
 
 
+def steepening(problem: Problem, values: Floats) -> Iterator[Floats]:
+    """For each share that runs from nearly 0 to nearly 1, the change that doubles its log-odds.
+
+    If a few zeros lie beyond every other response, that loses nothing: the share tends to a step.
+    """
+    for share in shares(problem, values):
+        if share.basis.size and share.centre.min() < _EXTREME and share.centre.max() > -_SMALL:
+            yield share.basis @ np.linalg.lstsq(share.design, share.centre, rcond=None)[0]
+
+
 def vanishing(problem: Problem, values: Floats) -> Bools:
     """The coefficients that can lower the share of rows where it is all but zero, and no other.
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.factor.items import Item, ItemModel, Items, items_of
-from lvmodels.factor.loadings import item_model, wald_of
+from lvmodels.factor.loadings import item_model, shown_model, wald_of
 from lvmodels.families import Role, Support
 from lvmodels.families.probability import probability_at
 from lvmodels.inference.estimate import Estimate
@@ -47,15 +47,16 @@ def irt_params(estimate: Estimate) -> pd.DataFrame:
     ['discrimination', 'difficulty', 'discrimination_se', 'difficulty_se']
     """
     items = items_of(estimate)
-    names, (table,) = _irt_table(items, estimate.values[None])
-    errors = wald_of(estimate, lambda values: _irt_table(items, values)[1]).errors
+    names, (table,) = _irt_table(estimate, estimate.values[None])
+    errors = wald_of(estimate, lambda values: _irt_table(estimate, values)[1]).errors
     columns = names + [f"{name}_se" for name in names]
     return pd.DataFrame(np.hstack([table, errors.reshape(table.shape)]), items.labels, columns)
 
 
-def _irt_table(items: Items, values: Floats) -> tuple[list[str], Floats]:
+def _irt_table(estimate: Estimate, values: Floats) -> tuple[list[str], Floats]:
     """The columns' names, and (stack, rows, columns) discriminations and difficulties."""
-    model, factors = items.at(values), items.factor_names
+    items, model = items_of(estimate), shown_model(estimate, values)
+    factors = items.factor_names
     names = [f"discrimination[{factor}]" for factor in factors]
     names = names if len(factors) > 1 else ["discrimination"]
     columns = {name: model.steps[..., number].copy() for number, name in enumerate(names)}

@@ -8,6 +8,7 @@ belongs to the subjects' level. Functions of ``values`` take a stack and are ana
 
 from collections import defaultdict
 from collections.abc import Iterator
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,16 @@ def factor_names(design: Design) -> list[str]:
 def items_of(estimate: Estimate) -> "Items":
     factors_of(estimate.design)
     return Items(estimate.design, _layout(estimate.unrotated))
+
+
+def items_with_covariates(estimate: Estimate) -> "Items":
+    """`items_of`, for a figure that counts what covariates explain."""
+    if not (items := items_of(estimate)).knows_covariates:
+        raise NoItems(
+            "This needs the variances of the covariates, which lvmodels 0.1 did not keep "
+            "when it removed the data. Fit the model again."
+        )
+    return items
 
 
 @cached
@@ -203,6 +214,12 @@ class Items:
     def name(self, item: Item) -> str:
         by_category = item.family.support is Support.UNORDERED
         return item.response.label if by_category else self.labels[item.rows[0]]
+
+    def given_covariates(self, values: Floats) -> ItemModel:
+        """The `ItemModel.pooled` model where the structural covariates are zero."""
+        fixed = copy(self)
+        fixed._covariates = np.zeros_like(self._covariates)
+        return fixed.at(values).pooled()
 
     def at(self, values: Floats) -> ItemModel:
         """A row's variance at a level is ``loadings @ Cov(eta) @ loadings``, what the formula's

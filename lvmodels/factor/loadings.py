@@ -88,12 +88,12 @@ def explained_variance(estimate: Estimate) -> pd.DataFrame:
 @cached
 def item_model(estimate: Estimate) -> ItemModel:
     """The items at the estimates, as a stack of one."""
-    return _shown_model(estimate, estimate.values[None])
+    return shown_model(estimate, estimate.values[None])
 
 
-def _shown_model(estimate: Estimate, values: Floats) -> ItemModel:
-    model = items_of(estimate).at(values)
-    return model.pooled() if estimate.pooled_standardising else model
+def shown_model(estimate: Estimate, values: Floats) -> ItemModel:
+    items = items_of(estimate)
+    return items.given_covariates(values) if estimate.pooled_standardising else items.at(values)
 
 
 def wald_of(
@@ -109,5 +109,5 @@ def wald_of(
 
 @cached
 def _std_loading_errors(estimate: Estimate) -> Floats:
-    errors = wald_of(estimate, lambda values: _shown_model(estimate, values).std_loadings).errors
+    errors = wald_of(estimate, lambda values: shown_model(estimate, values).std_loadings).errors
     return errors.reshape(items_of(estimate).loads.shape)

@@ -13,7 +13,7 @@ from scipy.special import factorial
 from lvmodels.arrays import Floats, Ints
 from lvmodels.design.design import Design
 from lvmodels.exceptions import warn
-from lvmodels.factor.items import Item, ItemModel, Items, items_of
+from lvmodels.factor.items import Item, ItemModel, Items, items_of, items_with_covariates
 from lvmodels.factor.loadings import item_model
 from lvmodels.families import Support
 from lvmodels.inference.estimate import Estimate
@@ -47,7 +47,7 @@ def reliability(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
     UserWarning
         If the items of a sum load with opposite signs.
     """
-    items, design = items_of(estimate), estimate.design
+    items, design = items_with_covariates(estimate), estimate.design
     if design.problem.structure.mixtures:
         raise ValueError("Omega needs normal factors. Use latent_scores().reliability.")
     scales = _scales(estimate)

@@ -5,7 +5,7 @@ import pandas as pd
 
 from lvmodels.arrays import Floats
 from lvmodels.core.structure import Kind
-from lvmodels.factor.items import Items, NoItems, has_loadings, items_of, observed_of
+from lvmodels.factor.items import Items, has_loadings, items_of, items_with_covariates, observed_of
 from lvmodels.factor.loadings import wald_of
 from lvmodels.inference.estimate import Estimate
 from lvmodels.inference.moments import NEAR_ZERO, LatentDistribution, sds_and_corr
@@ -157,10 +157,4 @@ def _indicators(estimate: Estimate) -> Items | None:
     """The items that load on factors; None for a path model."""
     if estimate.design.spec.observed and not has_loadings(estimate.design):
         return None
-    items = items_of(estimate)
-    if not items.knows_covariates:
-        raise NoItems(
-            "This needs the variances of the covariates, which lvmodels 0.1 did not keep "
-            "when it removed the data. Fit the model again."
-        )
-    return items
+    return items_with_covariates(estimate)

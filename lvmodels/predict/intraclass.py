@@ -37,9 +37,8 @@ _ELEMENTS = 200_000  # of nodes times rows at a time
 def icc(estimate: Estimate, exog: Any = None, alpha: float = 0.05) -> pd.DataFrame:
     """Intraclass correlations: between two responses with equal covariates in the same unit.
 
-    Each is the share of the variance at its level and at those that contain it.
-    Gaussian, binomial,
-    ordinal and multinomial responses use the latent response, whose error has the variance
+    Each is the share of the variance at its level and at those that contain it. Gaussian,
+    binomial, ordinal and multinomial responses use the latent response, whose error has variance
     ``sigma**2``, 1, ``pi**2 / 3`` or ``pi**2 / 6``. Counts, and gamma and inflated
     responses, use the observed scale. Variances that depend on covariates are averaged over rows.
     The fitted rows' ``known_variance`` counts as their typical one, which makes the share I².
@@ -106,7 +105,7 @@ def _correlations(
     names = [design.groupings[level].name or "subject" for level in levels]
     studies = heterogeneity(design) if fitted else None
     typical = studies.typical_variance if studies else None
-    found = [_shares(part, own, typical) for own in priors.values()]
+    found = [_shares(part, own, typical, _error_place(design, k)) for k, own in priors.items()]
     estimates, gradients = map(np.concatenate, zip(*found, strict=True))
     kept = np.tile(levels != _subjects(design), len(items))
     names = [name for name, level in zip(names, levels, strict=True) if level != _subjects(design)]
@@ -114,6 +113,14 @@ def _correlations(
     shares = wald(estimate, estimates, estimate.parameters.widen(gradients), PROPORTION)
     shares.errors[shares.errors == 0] = np.nan  # fixed, or at zero
     return [item for item in items for _ in names], names * len(items), shares
+
+
+def _error_place(design: Design, response: int) -> int:
+    """Where a mediator's own error lies among the latent places, or -1."""
+    stand_in = design.recipe.layout.stand_ins.get(response)
+    if stand_in is None:
+        return -1
+    return 1 + int(design.problem.structure.own_dimensions[stand_in].argmax())
 
 
 def _subjects(design: Design) -> int:
@@ -157,7 +164,7 @@ def _error_variance(family: Family, eta: list[Floats] | None = None) -> Floats |
 
 
 def _shares(
-    part: LatentPart, priors: list[PriorAverage], typical: float | None
+    part: LatentPart, priors: list[PriorAverage], typical: float | None, error_place: int
 ) -> tuple[Floats, Floats]:
     """One response's correlations, from its sections, and their gradients by `params`.
 
@@ -176,10 +183,8 @@ def _shares(
         for number in numbers:
             live, matrices[number] = part.live[number], matrices[number].copy()
             matrices[number][live], entries = np.split(entries, [live.sum()])
-        pairs = zip(priors, weights, strict=True)
-        sums = np.sum(
-            [_variances(own, matrices, part.problem, typical) @ w for own, w in pairs], axis=0
-        )
+        each = [_variances(own, matrices, part.problem, typical, error_place) for own in priors]
+        sums = np.sum([own @ w for own, w in zip(each, weights, strict=True)], axis=0)
         return (sums[:, :-1] / sums[:, -1:]).ravel()
 
     # A latent response's variances do not depend on its mean, whose entries need no step.
@@ -195,7 +200,11 @@ def _shares(
 
 
 def _variances(
-    prior: PriorAverage, matrices: list[Floats], problem: Problem, typical: float | None
+    prior: PriorAverage,
+    matrices: list[Floats],
+    problem: Problem,
+    typical: float | None,
+    error_place: int,
 ) -> Floats:
     """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
     family, every = prior.section.family, slice(None)
@@ -206,7 +215,10 @@ def _variances(
     levels, level_of = np.unique(problem.structure.dimension_levels, return_inverse=True)
     by_level = np.zeros((len(located), len(levels), eta.shape[2]))
     for place in prior.normal:
-        by_level[:, level_of[place - 1]] += located[:, place] ** 2
+        if place == error_place:
+            error = located[0, place] ** 2
+        else:
+            by_level[:, level_of[place - 1]] += located[:, place] ** 2
     # Under a log link, a level's part is log(E[exp(effect)**2] / E[exp(effect)]**2).
     log_mean = located[:, 0] + by_level.sum(axis=1) / 2
     for classes in prior.classes:

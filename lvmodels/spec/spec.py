@@ -31,6 +31,7 @@ class Spec:
     offset: dict[str, str | float] = field(default_factory=dict)
     exposure: dict[str, str | float] = field(default_factory=dict)
     scale: str | None = None
+    unscaled: list[str] = field(default_factory=list)  # the families that `scale` leaves alone
     thresholds: str | None = None
     residual: str | list[list[str]] | None = None  # long: a structure; wide: pairs of items
     known_variance: str | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from statsmodels.iolib.smpickle import load_pickle
 
 import lvmodels as lv
@@ -189,3 +190,18 @@ def test_what_monte_carlo_em_and_classes_add_is_saved(pupils, frailty):
     bare = pickle.loads(pickle.dumps(bare))
     assert bare.cov_re.equals(classes.cov_re)
     assert str(bare.summary()) == str(classes.summary())
+
+
+def test_in_format_1_scale_leaves_a_negative_binomial_alone():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"a": rng.normal(size=50), "b": rng.poisson(3, 50), "z": rng.random(50)})
+    long, families = data.melt("z", var_name="kind"), {"a": "gaussian", "b": "negbin"}
+    plain = lv.GLLAMM.from_formula(
+        "value ~ 1", long, item="kind", family=families, scale="z"
+    )._to_plain()
+    del plain["design"]["spec"]["unscaled"]
+    old = pickle.loads(pickle.dumps(lv.GLLAMM._from_plain(plain, 1)))
+    normal = stats.norm.logpdf(data["a"], 0, np.exp(0.7 * data["z"]))
+    expected = normal.sum() + stats.nbinom.logpmf(data["b"], 2, 2 / 3).sum()
+    params = {"Intercept": 0, "sigma[a]": 1, "alpha[b]": 0.5, "scale[z]": 0.7}
+    assert old.loglike(params) == pytest.approx(expected)

@@ -375,3 +375,19 @@ class Own(stats.rv_continuous):
 def test_bad_priors_are_refused_by_name(priors, message):
     with pytest.raises(ValueError, match=message):
         mixed(priors, constraints="Intercept = 0")
+
+
+@pytest.mark.parametrize(("shape", "seed"), [(2, 3), (4, 3), (4, 4)])
+def test_a_correlation_beside_an_sd_of_zero_rests_at_its_priors_mode(shape, seed):
+    rng, n = np.random.default_rng(seed), 500
+    g, h, x = rng.integers(25, size=n), rng.integers(12, size=n), rng.normal(size=n)
+    eta = 0.5 * x + 0.7 * rng.normal(size=25)[g] + 0.5 * rng.normal(size=12)[h]
+    data = pd.DataFrame({"g": g, "h": h, "x": x, "y": rng.random(n) < 1 / (1 + np.exp(-eta))})
+    priors = {"corr[*]": stats.beta(shape, 2, loc=-1, scale=2)}
+    res, without = (
+        lv.GLLAMM.from_formula(f"y ~ x + ({x} | g) + (1 | h)", data, family="binomial", **own).fit()
+        for x, own in [("x", {"priors": priors}), ("1", {})]
+    )
+    assert res.converged and res.on_boundary == ["sd[g:x]"]
+    assert res.llf == pytest.approx(without.llf, abs=0.01)
+    assert res.params["corr[g:Intercept,g:x]"] == pytest.approx(1 - 2 / shape, abs=0.02)

@@ -130,3 +130,21 @@ def test_the_summary_opens_with_the_solution_and_takes_blocks(mimic):
     assert "path[N,A]" in str(summary_col([mimic]))
     with pytest.raises(ValueError, match="blocks='loading' is not known"):
         mimic.summary(blocks="loading")
+
+
+def test_format_1_keeps_its_item_parameters(gappy):
+    data = gappy.assign(**(gappy[["N1", "N2", "N3"]] > 3))
+    res = lv.FactorModel.from_formula(
+        "~ 1", data, factors={"N": SCALES["N"]}, family="binomial", structural="N ~ age"
+    ).fit()
+    old = lv.LatentResults._from_plain(res._to_plain() | {"pooled_standardising": True}, 2)
+    slope, intercept = res.params[["loading[N,N1]", "N1:Intercept"]]
+    found = old.irt_params().loc["N1", ["discrimination", "difficulty"]]
+    assert found.tolist() == pytest.approx([slope, -intercept / slope])
+
+
+def test_a_mediators_own_error_is_no_part_of_its_icc(gappy):
+    res = gaussian(gappy, {"A": SCALES["A"]}, structural=["C1 ~ A", "C2 ~ C1"])
+    path, sigma = res.params[["path[C1,A]", "sigma[C1]"]]
+    found = res.icc().loc[("C1", "subject"), "estimate"]
+    assert found == pytest.approx(path**2 / (path**2 + sigma**2))

@@ -383,3 +383,15 @@ def test_a_separated_inflation_is_marked_as_on_the_boundary():
     res = lv.GLLAMM.from_formula("y ~ 1", data, family="poisson", inflation="g").fit()
     (row,) = (line for line in str(res.summary()).splitlines() if line.startswith("inflate[g]"))
     assert row.split()[2] == "boundary"
+
+
+def test_an_inflation_that_becomes_a_step_at_the_last_zeros_is_separated():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": np.linspace(-2, 2, 200), "y": rng.poisson(2, 200)})
+    data.loc[:8, "y"] = [0] * 8 + [3]
+    model = lv.GLLAMM.from_formula("y ~ 1", data, family="poisson", inflation="x")
+    with pytest.warns(lv.IdentificationWarning, match=r"separation.*inflate\[x\]"):
+        res = model.fit()
+    rest = data["y"][8:]
+    assert res.llf == pytest.approx(stats.poisson.logpmf(rest, rest.mean()).sum(), abs=0.01)
+    assert res.bse.isna().tolist() == [False, True, True]

@@ -252,3 +252,19 @@ def test_what_cannot_be_truncated_is_refused_by_name():
         rasch(data, latent=[lv.Latent("site", groups="w")])
     with pytest.raises(ValueError, match="needs a model with truncated=True"):
         rasch(histories(counts=True), family="poisson", truncated=False).fit().population_size()
+
+
+def test_groups_that_share_nothing_are_the_separate_fits():
+    data = histories(900)
+    data["site"] = np.where(data["x"] > 0, "north", "south")
+    both = rasch(data, by="site").fit()
+    alone = [rasch(own).fit() for _, own in data.groupby("site")]
+    sizes = [one.population_size()["estimate"].sum() for one in (both, *alone)]
+    assert sizes[0] == pytest.approx(sum(sizes[1:]), rel=1e-3)
+    assert_allclose(
+        both.predict(), pd.concat([one.predict() for one in alone]).sort_index(), 0, 1e-3
+    )
+    assert both.gof().m2 == pytest.approx(sum(one.gof().m2 for one in alone), rel=0.01)
+    assert_allclose(
+        both.gof().residuals, pd.concat([one.gof().residuals for one in alone]), 0, 1e-3
+    )

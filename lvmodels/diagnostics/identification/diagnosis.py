@@ -18,7 +18,7 @@ Each finding names *pivots*, whose fixing removes it. They are held before the n
 one fault is reported once. A fit whose information is clearly positive definite is spared all this.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -54,7 +54,7 @@ from lvmodels.diagnostics.identification.uncertainty import (
 )
 from lvmodels.estimate.fit import Fit
 from lvmodels.estimate.origins import inner_fit
-from lvmodels.estimate.vanishing import vanishing
+from lvmodels.estimate.vanishing import steepening, vanishing
 from lvmodels.families import Range
 
 # A scale of this many units makes the responses all but certain.
@@ -155,7 +155,9 @@ def diagnose_fit(problem: Problem, fit: Fit) -> tuple[Diagnosis, Floats, Bools]:
             null = search.add_rank(rank)
     at_zero = vanishing(problem, fit.values)
     if check_separation:
-        search.add_separation(diverging_directions(problem, fit.values, errors, at_zero))
+        directions = diverging_directions(problem, fit.values, errors, at_zero)
+        steps = _diverging_shares(problem, fit, at_zero | directions.any(axis=1))
+        search.add_separation(np.column_stack([directions, *steps]))
     search.add_divergence(diverging)
     search.add_boundaries(at_zero)
     for flatness in search.found:
@@ -232,6 +234,16 @@ def _diverging_scales(problem: Problem, fit: Fit) -> list[int]:
             _NO_LOSS, problem, fit, {effect: fit.values[effect] * (1 + 1 / sizes[effect])}
         )
     ]
+
+
+def _diverging_shares(problem: Problem, fit: Fit, explained: Bools) -> Iterator[Floats]:
+    """The changes by which shares become steps. The data alone cannot show these, since the zeros
+    whose share falls lose a little."""
+    for change in steepening(problem, fit.values):
+        moved = np.flatnonzero(change)
+        further = dict(zip(moved.tolist(), (fit.values + change)[moved], strict=True))
+        if not (explained[moved].any() or falls_by(_NO_LOSS, problem, fit, further)):
+            yield change
 
 
 class _FlatnessSearch:
