@@ -253,11 +253,16 @@ class _Recentring:
                 self.shifts.append(Shift(source, own, np.full(len(own), -mean), logs=True))
 
     def _random_blocks(self) -> list[list[Multiplier]]:
-        """Random coefficients with a free joint distribution and no part in any path."""
+        """Random coefficients with a free joint distribution and no part in any path.
+
+        A prior on a correlation belongs to the printed origin, and is smooth only there.
+        """
         structure, variables = self.structure, self.structure.variables
         direct = np.eye(len(variables), dtype=bool)
         first, second, parameters = arrow_table(structure.correlations)
-        direct[first, second] = direct[second, first] = self.free[parameters]
+        direct[first, second] = direct[second, first] = (self.free & ~structure.has_prior)[
+            parameters
+        ]
         blocks = defaultdict(list)
         for number, variable in enumerate(variables):
             source, block = Multiplier(-1, number, -1), structure.correlated[number]
@@ -284,7 +289,7 @@ class _Recentring:
                 variable = self.structure.variables[numbers[place]]
                 raise ValueError(
                     f"The column of {variable.name} is too far from zero to be told from those of "
-                    "the other random coefficients, given their paths or fixed correlations. "
+                    "the other random coefficients, given their paths, constraints or priors. "
                     + centring_advice(self.structure.parameters[variable.sd].column)
                 )
 

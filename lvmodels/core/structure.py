@@ -216,6 +216,10 @@ class Structure:
         return np.array([parameter.range in ranges for parameter in self.parameters], dtype=bool)
 
     @cached_property
+    def has_prior(self) -> Bools:
+        return np.isin(np.arange(len(self.parameters)), self.priors.numbers if self.priors else [])
+
+    @cached_property
     def absent_errors(self) -> Bools:
         """The sigmas that are fixed at 0."""
         return self.of_kind(Kind.DISPERSION) & (self.restrictions.fixed == 0)

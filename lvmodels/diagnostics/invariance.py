@@ -51,9 +51,9 @@ def invariance_table(design: Design, fit: Callable[[Design], Any]) -> pd.DataFra
 def _fit_indices(results: Any) -> tuple[float, float]:
     try:
         found = results.gof()
-    except ValueError:  # the likelihood ratios stand without a saturated model
+        return found.cfi, found.rmsea
+    except ValueError:  # the likelihood ratios stand without a saturated model or M2
         return np.nan, np.nan
-    return found.cfi, found.rmsea
 
 
 def dif(

@@ -123,7 +123,7 @@ class Maximiser:
             values = rehearsed(prepared, values)
         found = self._finish(options, objective_about(prepared, values), x, steps, by_value)
         rival = search.after_fit(found.fit)
-        if rival := rival or search.with_large_shares(found.fit, found.objective, found.point):
+        if rival := rival or search.with_other_shares(found.fit, found.objective, found.point):
             objective = objective_about(prepared, rival.start)
             other = self._finish(options, objective, rival.x, rival.steps)
             found = max(found, other, key=lambda each: each.fit.criterion)

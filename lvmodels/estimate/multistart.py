@@ -16,12 +16,12 @@ from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.ascent import Ascent, Progress
 from lvmodels.estimate.class_em import class_em
 from lvmodels.estimate.criterion import Criterion
-from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions, Status
+from lvmodels.estimate.fit import SAME_MAXIMUM, USUAL_STEPS, Fit, FitOptions, Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.refinement import finish_accurately
 from lvmodels.estimate.starts.values import Starts, complete_start, starts_of
-from lvmodels.estimate.vanishing import with_large_shares
+from lvmodels.estimate.vanishing import faded, with_large_shares
 from lvmodels.integrate.choice import Integrators
 from lvmodels.integrate.integrator import CHEAP_WORK, FREE_WORK, MODEST_WORK, Integrator, is_cheap
 from lvmodels.parallel import map_jobs
@@ -110,7 +110,8 @@ class Search:
             earlier._learnt if earlier else cache(partial(starts_of, prepared.problem))
         )
         self._rng, self._progress = 0 if rng is None else rng, progress
-        self._is_told = bool(options.starts) or start is not None
+        self._is_given = start is not None
+        self._is_told = bool(options.starts) or self._is_given
         self._waits = False  # for the first fit to show whether a prone design needs a search
         problem = prepared.problem
         self.first = self._starts.best() if start is None else complete_start(problem, start)
@@ -161,17 +162,19 @@ class Search:
             return None
         return best if best.value > fit.criterion / scale + SAME_MAXIMUM else None
 
-    def with_large_shares(self, fit: Fit, objective: Objective, end: Point) -> Attempt | None:
-        """A climb that beats the fit, from where inflation accounts for the zeros."""
-        problem = self._prepared.problem
+    def with_other_shares(self, fit: Fit, objective: Objective, end: Point) -> Attempt | None:
+        """A climb that beats the fit, with another account of its zeros or its overdispersion."""
+        problem, values = self._prepared.problem, objective.values(end.x)
         has_shares = any(one.family.optional is not None for one in problem.sections)
-        if self._is_told or self._options.maxiter or not (has_shares and is_cheap(self._rule)):
-            return None
-        assert end.information is not None
-        values, jacobian = objective.values(end.x), objective.jacobian(end.x)
-        if (start := with_large_shares(problem, values, jacobian, end.information)) is None:
-            return None
-        other = self._climbs.attempt(complete_start(problem, start))
+        start = None
+        if self._is_given and self._options.most_steps >= USUAL_STEPS:
+            if (stuck := faded(problem, self.first)).any():
+                stuck &= faded(problem, values)
+            start = np.where(stuck, np.nan, values) if stuck.any() else None
+        elif has_shares and is_cheap(self._rule) and not (self._is_told or self._options.maxiter):
+            assert end.information is not None
+            start = with_large_shares(problem, values, objective.jacobian(end.x), end.information)
+        other = None if start is None else self._climbs.attempt(complete_start(problem, start))
         least = fit.criterion / self._prepared.weight_scale + SAME_MAXIMUM
         return other if other and other.value > least and not other.runs_away else None
 

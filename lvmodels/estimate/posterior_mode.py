@@ -9,7 +9,7 @@ This has the true slope wherever the force is at a limit. Otherwise the climb is
 force as the multiplier and a stiffer spring: the method of multipliers (Bertsekas 1982).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -42,6 +42,8 @@ _AT_CORNER, _AT_CORNER_BY_DRAWS = 1e-3, 0.2
 # A parameter at a corner keeps this share of its variance, so that the others' are given it. One
 # that keeps under the next is tied to it.
 _HELD, _TIED = 1e-7, 1e-5
+# Beyond this correlation, climbs also start with either SD at this share of its typical size.
+_STRONG, _NEXT_TO_NONE = 0.8, 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +133,7 @@ def posterior_mode(
                 f"The prior on {structure.names[number]} is infinite at 0, and these data let the "
                 "estimate run there. Use a finite density, such as a gamma of shape 1 or more."
             )
-    for term, start in last.zero_sds():
+    for term, start in [*last.zero_sds(), *last.uncorrelated()]:
         fit, other = climb(terms=(term,), start=start, starts=None)
         rival = _Round(problem, priors, term, fit)
         if rival.is_settled(tolerance) and (fit := rival.concluded()).criterion > best.criterion:
@@ -146,6 +148,7 @@ class _Round:
 
     def __init__(self, problem: Problem, priors: Priors, term: LogPrior, fit: Fit) -> None:
         self.fit, self._priors, self._term, self._scale = fit, priors, term, weight_scale(problem)
+        self._problem = problem
         self._gap, self._force, self._taut = term.springs(fit.values)
         self._mirrored = term.corners[3] > 0
         #: (parameters, corners)
@@ -206,6 +209,27 @@ class _Round:
             start[term.numbers[corner]] = term.corners[2, corner] / stiffness[corner] / 10
             rounds.append((replace(term, stiffness=stiffness), start))
         return rounds
+
+    def uncorrelated(self) -> Iterator[tuple[LogPrior, Floats]]:
+        """A strong correlation, as of a slope far from its origin, costs much under a prior.
+
+        There is then a mode where either variable has next to no variance, which may be higher.
+        """
+        structure, values = self._problem.structure, self.fit.values
+        free = np.isnan(structure.restrictions.fixed)
+        for *pair, parameter in structure.correlations:
+            sds = [structure.variables[number].sd for number in pair]
+            strength = abs(values[parameter])
+            if not (structure.has_prior[parameter] and free[sds].all() and strength > _STRONG):
+                continue
+            sizes = Roles(self._problem).sizes[sds]
+            effects = values[sds] * sizes
+            typical = np.sqrt(effects @ effects - 2 * strength * effects.prod())
+            for gone in pair:
+                start = values.copy()
+                start[sds] = typical / sizes * np.where(np.equal(pair, gone), _NEXT_TO_NONE, 1)
+                start[[link.parameter for link in structure.correlations if gone in link[:2]]] = 0
+                yield self._term, start
 
     def concluded(self) -> Fit:
         """The fit without its term's state, and with estimates at their corners held there."""

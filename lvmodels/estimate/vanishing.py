@@ -14,7 +14,7 @@ from scipy.special import logit
 
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.coefficients import coefficients_at
-from lvmodels.core.problem import Problem, coefficient_matrices, predictor_slopes
+from lvmodels.core.problem import Problem, Section, coefficient_matrices, predictor_slopes
 from lvmodels.core.structure import Kind
 
 # Log-odds below the first, even so many SDs up, are small enough for that expansion. Below the
@@ -76,15 +76,17 @@ def at_limits(
     structure, gone, gain = problem.structure, np.zeros(len(values), dtype=bool), 0.0
     absent, present = set[int](), set[int]()
     for share in list(shares(problem, values)):
+        open_ = ~share.basis[structure.has_prior].any(axis=0)  # a prior keeps the others
+        share = share._replace(basis=share.basis[:, open_], design=share.design[:, open_])
         change, further = _to_limit(share, jacobian, score, information)
         (absent if further > -_NO_LOSS else present).update(share.variables.tolist())
         if further > -_NO_LOSS:
             own = np.count_nonzero(share.basis, axis=1) > 0
             values = np.where(own, np.round(values + change, _DECIMALS) + 0.0, values)
             gone, gain = gone | own, gain + further
-    tied = np.flatnonzero(structure.restrictions.matrix.any(axis=0))
+    held = np.flatnonzero(structure.restrictions.matrix.any(axis=0) | structure.has_prior)
     for sd in (structure.variables[number].sd for number in absent - present):
-        if sd >= 0 and sd not in tied:
+        if sd >= 0 and sd not in held:
             values[sd], gone[sd] = 0, True
     return values, np.flatnonzero(gone).tolist(), gain
 
@@ -101,6 +103,7 @@ def _to_limit(
         return 0.0, -np.inf
     step = np.linalg.lstsq(np.nan_to_num(jacobian), share.basis @ rise, rcond=None)[0]
     # By log s, the score is A - B and the information 2 B - A.
+    change += rise * min(_NONE - (share.centre + share.design @ change).max(), 0)
     return share.basis @ change, float(-1.5 * step @ score - step @ information @ step / 2)
 
 
@@ -126,6 +129,26 @@ def with_large_shares(
     inflated = {k for one in structure.parameters if one.predictor for k in one.responses}
     own = [bool(inflated & {*one.responses}) for one in structure.parameters]
     return np.where(structure.of_kind(Kind.DISPERSION) & own, 1.0, start)
+
+
+def faded(problem: Problem, values: Floats) -> Bools:
+    """The parameters of shares and overdispersions that are all but gone from some rows.
+
+    The likelihood is level there whatever the data, so a climb that starts there stays.
+    """
+    found = np.zeros(len(values), dtype=bool)
+    for share in shares(problem, values):
+        found |= share.basis.any(axis=1) & (share.centre.min() < _EXTREME)
+    if owners := overdispersion(problem):
+        matrices = coefficient_matrices(problem.live(), coefficients_at(problem, values))
+        for number, own in owners.items():
+            logs = _log_dispersions(problem.sections[number], matrices[number])
+            found[own] |= np.abs(logs).max() > -_EXTREME
+    return found & np.isnan(problem.structure.restrictions.fixed)
+
+
+def _log_dispersions(section: Section, matrix: Floats) -> Floats:
+    return predictor_slopes(section, matrix)[section.family.dispersion or 0][0]
 
 
 def overdispersion(problem: Problem) -> dict[int, Ints]:
@@ -156,13 +179,11 @@ def with_scales(
     at_edge = np.isin(np.arange(len(values)), boundary)
     gone, needed = np.zeros_like(at_edge), np.zeros_like(at_edge)
     for number, own in owners.items():
-        section = problem.sections[number]
-        logs = predictor_slopes(section, matrices[number])[section.family.dispersion or 0][0]
+        logs = _log_dispersions(problem.sections[number], matrices[number])
         is_gone = at_edge[own].any() and max(logs.min(), -logs.max()) > -_EXTREME
         (gone if is_gone else needed)[own] = True
     free = np.count_nonzero(structure.restrictions.matrix, axis=0) == 0
-    if structure.priors:
-        free[structure.priors.numbers] = False
+    free &= ~structure.has_prior
     idle, lifted = is_scale & free & gone & ~needed, needed & (snapped == 0) & (values != 0)
     values = np.select([idle, lifted], [0.0, values], snapped)
     return values, np.flatnonzero(at_edge & ~lifted | idle).tolist()

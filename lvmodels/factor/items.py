@@ -9,6 +9,7 @@ belongs to the subjects' level. Functions of ``values`` take a stack and are ana
 from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.problem import Problem, Section
 from lvmodels.core.weights import observation_weights
 from lvmodels.data.records import Loading, Response
+from lvmodels.data.regressors import INTERCEPT
 from lvmodels.design.design import Design
 from lvmodels.factor.covariates import DirectEffects, structural_moments
 from lvmodels.families import Family, Support
@@ -30,6 +32,7 @@ from lvmodels.inference.moments import (
     places,
     sds_and_corr,
 )
+from lvmodels.predict.population import with_unseen
 
 
 class NoItems(AttributeError, ValueError):
@@ -286,6 +289,7 @@ def _layout(estimate: Estimate) -> dict[str, Any]:
         raise NoItems("Choice sets have no items to standardise or plot. See loadings.")
     if estimate.kept and estimate.kept.items:
         return estimate.kept.items
+    design = replace(design, problem=(problem := with_unseen(problem, estimate.values)))
     labels = {loading.parameter: loading.label for loading in _indicators(design)}
     loaded = {loading.response for loading in _indicators(design)}
     found, named = defaultdict(list), {}
@@ -326,6 +330,8 @@ def _rows(design: Design, found: dict[Any, list[_ItemRows]], error_level: int) -
     for (response, loadings), parts in sorted(found.items()):
         for predictor in sorted({at for _, at, _ in loadings}):
             own = dict.fromkeys(label for _, at, label in loadings if at == predictor)
+            if design.spec.wide and len(own) > 1:
+                own.pop(INTERCEPT.name, None)  # an effect on all items names none
             observed = [(part.section, part.rows, part.weights) for part in parts]
             direct += [[len(rows), *one] for one in effects.on(observed, predictor, error_level)]
             rows.append([" + ".join(own), len(items), start + predictor])

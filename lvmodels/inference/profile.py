@@ -17,7 +17,7 @@ from lvmodels.core.structure import Kind, Parameter
 from lvmodels.display import figures
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.accuracy import promised
-from lvmodels.estimate.fit import Fit
+from lvmodels.estimate.fit import SAME_MAXIMUM, Fit
 from lvmodels.estimate.fitting import refit
 from lvmodels.estimate.restricted import Restricted, free_effects
 from lvmodels.exceptions import warn
@@ -40,6 +40,8 @@ _ROOT_STEP, _ROOT_TOLERANCE = 0.6, 0.002
 _REACH, _FILLED_REACH = critical_value(0.01), 4
 # Limits on the fits for one side, in case the likelihood is rough or undefined.
 _MOST_STEPS, _MOST_FAILURES, _MOST_FILLS, _MOST_REFINEMENTS = 25, 4, 4, 8
+# A gap whose first half has under this share of its rise may hide a jump.
+_JUMP = 0.35
 # A profile has levelled off once a far step loses this little. Far is so many `Profiler.unit`,
 # or all but this share of the way to the end of the range.
 _LEVEL_LOSS, _FAR_UNITS, _NEAR_EDGE = 0.02, 4, 1e-3
@@ -227,7 +229,10 @@ class Profiler:
             good = self._good(points)
             last = good[-1]
             if self.root(last) >= root:
-                return self._crossing(self._filled(points), root, refine)
+                points = self._filled(points)
+                if self.root(self._good(points)[-1]) < root:
+                    continue
+                return self._crossing(points, root, refine)
             value = last.value + sign * self._step(good)
             if from_no_share and last.value < 0:
                 value = max(last.value + 1, _LEAST_LOG_ODDS)
@@ -266,14 +271,23 @@ class Profiler:
         return far and before.criterion - last.criterion < _LEVEL_LOSS
 
     def _filled(self, points: list[ProfilePoint]) -> list[ProfilePoint]:
-        """With further points wherever a step rose much more than was meant."""
+        """With further points wherever a step rose much more than was meant.
+
+        Such a step may have led to a lower maximum. If so, the points beyond it are dropped.
+        """
         for _ in range(_MOST_FILLS):
             good = self._good(points)
             roots = np.minimum([self.root(point) for point in good], _FILLED_REACH)
             gap = int(np.diff(roots).argmax())
             if roots[gap + 1] - roots[gap] < 2 * _ROOT_STEP or points[-1].failure:
                 break
-            points = [*points, self.at((good[gap].value + good[gap + 1].value) / 2, points)]
+            inner, outer = good[1 : gap + 1], good[gap + 1]
+            middle = self.at((good[gap].value + outer.value) / 2, inner)
+            points = [*points, middle]
+            if self.root(middle) - roots[gap] < _JUMP * (roots[gap + 1] - roots[gap]):
+                again = self.at(outer.value, [*inner, middle])
+                if again.criterion > outer.criterion + SAME_MAXIMUM:
+                    return [*inner, middle, again]
         return points
 
     def _crossing(self, points: list[ProfilePoint], root: float, refine: bool) -> _HalfProfile:

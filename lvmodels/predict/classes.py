@@ -20,6 +20,7 @@ from lvmodels.inference.estimate import Estimate, Overview, cached
 from lvmodels.inference.wald import standard_errors
 from lvmodels.integrate.choice import posterior_of
 from lvmodels.parallel import threads
+from lvmodels.predict.population import with_unseen
 
 # Central differences step by this share of a standard error, over which shares are near linear.
 _STEP = 1e-4
@@ -144,7 +145,7 @@ def fitted_shares(estimate: Estimate) -> list[Floats]:
     """`shares_in` the fitted rows. They outlast those rows."""
     if estimate.kept:
         return estimate.kept.shares
-    return shares_in(estimate.design.problem, estimate.values)
+    return shares_in(with_unseen(estimate.design.problem, estimate.values), estimate.values)
 
 
 def shares_in(problem: Problem, values: Floats) -> list[Floats]:
@@ -194,11 +195,16 @@ def _mass_points(estimate: Estimate, mixture: Mixture) -> pd.DataFrame:
 def _share_errors(estimate: Estimate, mixture: Mixture) -> Floats:
     problem, values = estimate.design.problem, estimate.values
     member = mixture.member.ravel()
+    if problem.structure.truncated and len(member) >= mixture.classes:
+        member = estimate.parameters.estimated  # they all bear on which rows were missed
     chosen = np.eye(len(values))[member]
     errors = standard_errors(estimate, chosen)
     steps = _STEP * np.where(errors > 0, errors, 1)
-    slopes = differences(lambda own: class_shares(problem, own, mixture), values, member, steps)
-    return standard_errors(estimate, slopes @ chosen)
+
+    def shares(own: Floats) -> Floats:
+        return class_shares(with_unseen(problem, own), own, mixture)
+
+    return standard_errors(estimate, differences(shares, values, member, steps) @ chosen)
 
 
 def _class_index(mixture: Mixture) -> pd.Index:

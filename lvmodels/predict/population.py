@@ -41,6 +41,18 @@ def odds_of_being_missed(problem: Problem, values: Floats) -> tuple[Floats, Floa
     return odds, slopes * ~spent
 
 
+def with_unseen(problem: Problem, values: Floats) -> Problem:
+    """The problem in which each truncated row also counts for those like it that were missed."""
+    if not (problem.structure.truncated and problem.sections):
+        return problem
+    with threads():
+        odds = np.fmin(odds_of_being_missed(problem, values)[0], _RUNAWAY_ODDS)
+    top = problem.clusters
+    return replace(
+        problem, levels=(replace(top, frequency=multiply_weights(1 + odds, top.frequency)),)
+    )
+
+
 def population_size(estimate: Estimate, alpha: float = 0.05) -> pd.DataFrame:
     """The rows that were seen and those that ``truncated=True`` hid: the sum of 1 / P(seen).
 

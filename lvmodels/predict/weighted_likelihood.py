@@ -1,6 +1,6 @@
 """Warm's weighted likelihood scores, and the information by which they are weighted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,8 @@ _MOST_OUTCOMES = 100
 # differences; and a move that no longer matters.
 _GRID, _STEP, _SETTLED = np.linspace(-6, 6, 25), 1e-4, 1e-5
 _MOST_MOVES = 60
+# At a peak, the criterion is lower by the second at this distance on either side.
+_ASIDE, _LEAST_FALL = 0.05, 1e-9
 
 
 def fisher_information(
@@ -49,7 +51,7 @@ def _ratio(top: Floats, bottom: Floats) -> Floats:
 @np.errstate(all="ignore")
 def weighted_likelihood(problem: Problem, values: Floats) -> Moments:
     """For each unit, the dimension's value that maximises the likelihood times the root of the
-    information, and the inverse of that information. A unit with no information gets NaN."""
+    information, and the inverse of that information. NaN if its answers set no limit to it."""
     structure = problem.structure
     if structure.groups:
         level = structure.variables[0].level
@@ -75,24 +77,41 @@ def weighted_likelihood(problem: Problem, values: Floats) -> Moments:
         return sum((part.totals(u) for part in parts), np.zeros((2, size)))
 
     def criterion(u: Floats) -> Floats:
-        loglike, information = totals(u)
-        return np.nan_to_num(loglike + np.log(information) / 2, nan=-np.inf, neginf=-np.inf)
+        return _weighted(*totals(u))
 
-    heights = np.array([criterion(np.array([point])) for point in _GRID])
+    loglikes, informations = np.stack([totals(np.array([point])) for point in _GRID], axis=1)
+    heights = _weighted(loglikes, informations)
+    u = _peak(criterion, heights)
+    # Extra zeros keep the likelihood off zero, and the weight may then rise without end.
+    inner = np.pad((heights[1:-1] > heights[:-2]) & (heights[1:-1] > heights[2:]), [(1, 1), (0, 0)])
+    if (lost := np.isnan(u) & inner.any(axis=0)).any():
+        u[lost] = _peak(criterion, np.where(inner & lost, heights, -np.inf))[lost]
+    u[np.ptp(loglikes, axis=0) < _LEAST_FALL] = np.nan  # as for zeros under a hurdle
+    variance = np.where(np.isnan(u), np.nan, 1 / totals(np.nan_to_num(u))[1])
+    return Moments(u[:, None], variance[:, None, None])
+
+
+def _weighted(loglike: Floats, information: Floats) -> Floats:
+    found = loglike + np.log(information) / 2
+    return np.where(np.isfinite(found), found, -np.inf)
+
+
+def _peak(criterion: Callable[[Floats], Floats], heights: Floats) -> Floats:
+    """Each unit's climb from the highest point of the grid; NaN if that leads to no peak."""
     u, height = _GRID[heights.argmax(axis=0)], heights.max(axis=0)
-    informed, reach = np.isfinite(height), np.full(size, _GRID[1] - _GRID[0])
+    reach = np.where(np.isfinite(height), _GRID[1] - _GRID[0], 0)
     for _ in range(_MOST_MOVES):
         below, above = criterion(u - _STEP), criterion(u + _STEP)
         slope, bend = (above - below) / (2 * _STEP), (2 * height - above - below) / _STEP**2
-        move = np.nan_to_num(slope / np.maximum(bend, np.abs(slope) / reach))
+        move = np.nan_to_num(slope / np.maximum(bend, np.abs(slope) / reach), posinf=0, neginf=0)
         if np.abs(move).max() < _SETTLED:
             break
         reached = criterion(u + move)
         better = reached >= height
         u, height = u + move * better, np.maximum(reached, height)
         reach = np.abs(move) * np.where(better, 2, 0.25)
-    variance = np.where(informed, 1 / totals(u)[1], np.nan)
-    return Moments(np.where(informed, u, np.nan)[:, None], variance[:, None, None])
+    falls = height - np.array([criterion(u - _ASIDE), criterion(u + _ASIDE)])
+    return np.where((np.isfinite(falls) & (falls > _LEAST_FALL)).all(axis=0), u, np.nan)
 
 
 class _Answers:

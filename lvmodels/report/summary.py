@@ -413,8 +413,9 @@ def _parameter_table(estimate: Estimate, xname: Sequence[str] | None, alpha: flo
         test = ["", ""] if np.isnan(statistic) else [f"{statistic:.3f}", f"{p:.3f}"]
         rows[parameter] = [str(name), number(value), number(error) or absent, *test]
         rows[parameter] += [number(lower), number(upper)]
-        has_df = np.isfinite(sum(df) + error) or not np.isnan(sum(df) + statistic)
-        rows[parameter] += [f"{x:.1f}".removesuffix(".0") if has_df else "" for x in df]
+        rows[parameter] += [
+            f"{x:.1f}".removesuffix(".0") if not np.isnan(x + error) else "" for x in df
+        ]
     ordered: list[list[str]] = []
     sections = {}
     for title, kinds in _BLOCKS.values():

@@ -354,3 +354,14 @@ def test_tests_of_groups_need_something_to_test(bfi):
         linear(bfi, by=None).invariance()
     with pytest.raises(ValueError, match="share no item"):
         linear(bfi).fit().dif()
+
+
+def test_invariance_without_m2_has_its_likelihood_ratios():
+    rng = np.random.default_rng(0)
+    chances = stats.logistic.cdf(0.2 * rng.normal(size=(80, 1)))
+    data = pd.DataFrame(rng.binomial(250, chances, (80, 4)), columns=WORRY)
+    table = lv.FactorModel.from_formula(
+        "~ 1", data.assign(g=data.index % 2), factors={"N": " + ".join(WORRY)},
+        family="binomial", trials=250, by="g",
+    ).invariance()  # fmt: skip
+    assert table["pvalue"].iloc[1:].between(0, 1).all() and table["cfi"].isna().all()

@@ -391,3 +391,15 @@ def test_a_correlation_beside_an_sd_of_zero_rests_at_its_priors_mode(shape, seed
     assert res.converged and res.on_boundary == ["sd[g:x]"]
     assert res.llf == pytest.approx(without.llf, abs=0.01)
     assert res.params["corr[g:Intercept,g:x]"] == pytest.approx(1 - 2 / shape, abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_correlation_prior_at_a_distant_origin_finds_the_modes_with_one_effect(seed):
+    rng, g = np.random.default_rng(seed), np.arange(120) // 6
+    x, (u, v) = rng.normal(size=120), rng.normal(size=(2, 20))
+    data = pd.DataFrame({"g": g, "x": x + 20, "y": rng.normal(0.7 * u[g] + 0.4 * v[g] * x)})
+    prior = stats.beta(2, 2, loc=-1, scale=2)
+    res = lv.GLLAMM.from_formula("y ~ x + (x | g)", data, priors={"corr[*]": prior}).fit()
+    simpler = [lv.GLLAMM.from_formula(f"y ~ x + ({z} | g)", data).fit().llf for z in ("1", "0 + x")]
+    assert res.converged
+    assert res.llf + res.log_prior > max(simpler) + prior.logpdf(0) - 0.005

@@ -148,3 +148,12 @@ def test_a_mediators_own_error_is_no_part_of_its_icc(gappy):
     path, sigma = res.params[["path[C1,A]", "sigma[C1]"]]
     found = res.icc().loc[("C1", "subject"), "estimate"]
     assert found == pytest.approx(path**2 / (path**2 + sigma**2))
+
+
+def test_a_common_random_intercept_leaves_the_items_their_names(gappy):
+    items, data = " + ".join([SCALES["A"], SCALES["N"]]), gappy.assign(s=np.arange(len(gappy)) % 30)
+    data[["A2", "A3", "A4", "N1", "N2", "N3"]] += np.sin(data[["s"]].to_numpy())
+    res = lv.FactorModel.from_formula(
+        f"{items} ~ 1", data, factors=2, family="gaussian", latent=[lv.Latent("B", groups="s")]
+    ).fit()
+    assert list(res.std_loadings.index) == items.split(" + ")

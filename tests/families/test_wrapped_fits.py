@@ -395,3 +395,38 @@ def test_an_inflation_that_becomes_a_step_at_the_last_zeros_is_separated():
     rest = data["y"][8:]
     assert res.llf == pytest.approx(stats.poisson.logpmf(rest, rest.mean()).sum(), abs=0.01)
     assert res.bse.isna().tolist() == [False, True, True]
+
+
+@pytest.mark.parametrize("start", [{"inflate[Intercept]": -30}, {"alpha": 1e-9}])
+def test_a_start_without_inflation_or_overdispersion_does_not_stay_there(start):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"y": rng.negative_binomial(3, 0.3, 400) * (rng.random(400) > 0.3)})
+    model = lv.GLLAMM.from_formula("y ~ 1", data, family="negbin", inflation="1")
+    fresh = model.fit()
+    assert_allclose(model.fit(fresh.params.to_dict() | start).params, fresh.params, 1e-3)
+
+
+def test_an_inflation_of_zero_leaves_its_other_parameters_to_their_priors():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"y": rng.binomial(4, 0.5, 200), "x": rng.normal(size=200)})
+    priors = {"inflate[x]": stats.norm(1, 0.2), "sd[inflate*]": stats.gamma(3, scale=0.25)}
+    res = lv.GLLAMM.from_formula(
+        "y ~ 1", data.assign(g=data.index // 10), family="poisson", inflation="x + (1 | g)",
+        priors=priors,
+    ).fit()  # fmt: skip
+    assert res.converged and res.on_boundary == ["inflate[Intercept]"]
+    assert_allclose(res.params[["inflate[x]", "sd[inflate:g:Intercept]"]], [1, 0.5], 0.01)
+
+
+@pytest.mark.parametrize("wrapper", ["hurdle", "inflation"])
+def test_weighted_likelihood_scores_of_only_zeros_do_not_run_off(wrapper):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(np.exp(0.8 + 0.4 * rng.normal(size=(400, 1))), (400, 3))
+    data = pd.DataFrame(counts * (rng.random((400, 3)) > 0.25), columns=list("abc"))
+    res = lv.FactorModel.from_formula(
+        "a + b + c ~ 1", data, factors=1, family="poisson", **{wrapper: "1"}
+    ).fit()
+    new = pd.DataFrame({"a": [0, 0, 1], "b": [np.nan, 0, 1], "c": [np.nan, 0, 1]})
+    *zeros, ones = res.latent_scores(data=new, method="wle").mean["F1"]
+    assert -9 < ones < 0
+    assert np.isnan(zeros).all() if wrapper == "hurdle" else -9 < zeros[1] < zeros[0] < 0

@@ -268,3 +268,21 @@ def test_groups_that_share_nothing_are_the_separate_fits():
     assert_allclose(
         both.gof().residuals, pd.concat([one.gof().residuals for one in alone]), 0, 1e-3
     )
+
+
+def test_shares_and_standardised_figures_count_the_rows_that_were_missed():
+    rng = np.random.default_rng(0)
+    z = rng.integers(2, size=20_000)
+    shy = rng.random(len(z)) < np.where(z, 0.9, 0.1)
+    chance = np.where(shy, 0.15, 0.7)[:, None]
+    data = pd.DataFrame(rng.binomial(1, chance, (len(z), 5)), columns=list("abcde")).assign(z=z)
+    res = lv.LatentClassModel.from_formula(
+        "a + b + c + d + e ~ 1", data.query("a + b + c + d + e > 0"), classes=2,
+        family="binomial", membership="z", truncated=True,
+    ).fit()  # fmt: skip
+    assert_allclose(res.class_probs, 0.5, 0, 0.02)
+
+    chance = expit(rng.normal(2 * z - 3))[:, None]
+    data[ITEMS] = rng.binomial(1, chance, (len(z), 4))
+    res = rasch(data.query("a + b + c + d > 0"), structural="F ~ z").fit()
+    assert res.rsquared["F"] == pytest.approx(0.5, abs=0.03)

@@ -11,6 +11,7 @@ from scipy import optimize, stats
 
 import lvmodels as lv
 from lvmodels.inference import small_sds
+from lvmodels.inference.profile import Profiler
 from lvmodels.inference.wald import critical_value, delta_of_values
 
 R = json.loads((Path(__file__).parents[1] / "reference" / "reml.json").read_text())
@@ -247,3 +248,21 @@ def test_what_cannot_be_done_is_refused_with_the_reason(options, arguments, mess
     data = FRAME.assign(y=FRAME.y.abs().round(), w=1 + FRAME.room % 2)
     with pytest.raises(ValueError, match=message):
         model("y ~ x + (1 | room)", data, **options).fit(**arguments)
+
+
+def test_a_profile_leaves_a_lower_maximum_that_a_long_step_led_to(monkeypatch):
+    res = model(ON_THE_BOUNDARY).fit()
+    expected, at = res.profile("x", n_jobs=1).conf_int(), Profiler.at
+    trap = res.params["x"] + 1.5 * res.bse["x"]
+    trapped = []
+
+    def misled(self, value, known):
+        point = at(self, value, known)
+        if value > trap and not trapped:
+            trapped.append(value)
+            return point._replace(criterion=point.criterion - 5)
+        return point
+
+    monkeypatch.setattr(Profiler, "at", misled)
+    assert list(res.profile("x", n_jobs=1).conf_int()) == pytest.approx(list(expected), abs=1e-3)
+    assert trapped
