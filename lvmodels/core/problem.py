@@ -6,7 +6,7 @@ can be other than zero, section by section and row by row, make the vector of *c
 Integrators differentiate by coefficients and know nothing of parameters.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats, Ints, product
+from lvmodels.core.restrictions import Restrictions
 from lvmodels.core.structure import Structure
 from lvmodels.families import Family, Role, Support
 
@@ -319,3 +320,13 @@ def _choose(predictors: tuple[Predictor, ...], choice: Ints, rows: Ints) -> Pred
         if predictor.offset is not None:
             offset[chosen] = predictor.offset[rows[chosen]]
     return Predictor(start, design, offset if offset.any() else None)
+
+
+def constrained(problem: Problem, constraints: dict[int, float]) -> Problem:
+    """The problem in which these parameters are also fixed, at these values."""
+    old = problem.structure.restrictions
+    rows = np.equal.outer(list(constraints), np.arange(old.matrix.shape[1]))
+    restrictions = Restrictions.solve(
+        np.vstack([old.matrix, rows]), np.append(old.constants, list(constraints.values()))
+    )
+    return replace(problem, structure=replace(problem.structure, restrictions=restrictions))

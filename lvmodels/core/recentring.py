@@ -164,8 +164,12 @@ class _Recentring:
                 # Membership's log-odds enter again, alike, times each class's indicator.
                 if variable < 0 or not self.structure.of_kind(Kind.MEMBER)[shift.source.parameter]:
                     self.shifts.append(shift)
+        # A prior on a correlation is smooth only at the printed origin, which is kept if possible.
+        links = arrow_table(self.structure.correlations)
+        under_prior = set(links[:2, self.structure.has_prior[links[2]]].flat)
         for block in self._random_blocks():
-            for source, takers, amounts, _ in self._sweep(block, []):
+            far = _TOO_FAR_IN_PATHS if under_prior & {one.variable for one in block} else _FAR
+            for source, takers, amounts, _ in self._sweep(block, [], far):
                 self._record_random(source.variable, takers, amounts)
         self._check_random()
         sections = tuple(map(self._rewritten, range(len(self.designs))))
@@ -198,12 +202,14 @@ class _Recentring:
                     effect = self.falling[variable].setdefault(key, _EffectColumn(key))
                     add(effect, columns.stop + extra, -1)
 
-    def _sweep(self, sources: list[Multiplier], earlier: list[_EffectColumn]) -> list[Shift]:
+    def _sweep(
+        self, sources: list[Multiplier], earlier: list[_EffectColumn], far: float = _FAR
+    ) -> list[Shift]:
         """Gram-Schmidt in order, on those effects that need it."""
         effects, shifts = earlier + [self.effects[source] for source in sources], []
         if not sources:
             return []
-        for number in np.flatnonzero(_shares_left(effects) < _FAR):
+        for number in np.flatnonzero(_shares_left(effects) < far):
             if number < len(earlier):
                 continue
             effect = effects[number]
@@ -253,16 +259,11 @@ class _Recentring:
                 self.shifts.append(Shift(source, own, np.full(len(own), -mean), logs=True))
 
     def _random_blocks(self) -> list[list[Multiplier]]:
-        """Random coefficients with a free joint distribution and no part in any path.
-
-        A prior on a correlation belongs to the printed origin, and is smooth only there.
-        """
+        """Random coefficients with a free joint distribution and no part in any path."""
         structure, variables = self.structure, self.structure.variables
         direct = np.eye(len(variables), dtype=bool)
         first, second, parameters = arrow_table(structure.correlations)
-        direct[first, second] = direct[second, first] = (self.free & ~structure.has_prior)[
-            parameters
-        ]
+        direct[first, second] = direct[second, first] = self.free[parameters]
         blocks = defaultdict(list)
         for number, variable in enumerate(variables):
             source, block = Multiplier(-1, number, -1), structure.correlated[number]
@@ -289,7 +290,7 @@ class _Recentring:
                 variable = self.structure.variables[numbers[place]]
                 raise ValueError(
                     f"The column of {variable.name} is too far from zero to be told from those of "
-                    "the other random coefficients, given their paths, constraints or priors. "
+                    "the other random coefficients, given their paths or fixed correlations. "
                     + centring_advice(self.structure.parameters[variable.sd].column)
                 )
 

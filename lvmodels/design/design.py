@@ -31,6 +31,7 @@ from lvmodels.data.sample import Sample, inner_weights, read_sample
 from lvmodels.data.scope import Scope
 from lvmodels.data.selection import Purpose
 from lvmodels.data.weights import warn_of_discarded
+from lvmodels.design.chance import below_chance
 from lvmodels.design.constraints import Reason, restrict
 from lvmodels.design.crossing import check_crossed
 from lvmodels.design.group_data import check_groups, sections_by_group
@@ -188,7 +189,8 @@ class Design:
 
     @property
     def cautions(self) -> tuple[str, ...]:
-        return tuple(find_cautions(self.problem.structure, self.roles, self.recipe.one_trial))
+        found = find_cautions(self.problem.structure, self.roles, self.recipe.one_trial)
+        return (*found, *below_chance(self.problem, self.sources, self.responses))
 
     @cached_property
     def exog(self) -> pd.DataFrame:

@@ -22,6 +22,7 @@ from lvmodels.design.parameters import ParameterTable
 from lvmodels.families import Support
 from lvmodels.text import label_text
 
+UNANSWERED = "was never answered"
 _LEAVE_OUT = "Leave out the item or the group"
 
 
@@ -106,7 +107,7 @@ def check_groups(
             raise ValueError(
                 f"In the group {label!r} of {by!r}, the item {item!r} {fault}, so nothing "
                 f"determines {parameter.name}@{label}. {remedy}, or let the groups share that "
-                f"parameter, with {word_for(plain, parameter)!r} in equal=."
+                f"parameter, with {word_for(plain, parameter)!r} in equal= and not in free=."
             )
 
 
@@ -130,7 +131,7 @@ def _faults(
     """Parameters of an item, what its answers lack for them, and a remedy."""
     family = response.family
     if section is None or count < len(own) - family.n_cuts:
-        fault = f"has only {count:,.10g} answer(s)" if count else "was never answered"
+        fault = f"has only {count:,.10g} answer(s)" if count else UNANSWERED
         yield list(own), fault, _LEAVE_OUT
     elif family.support in (Support.ORDERED, Support.UNORDERED):
         counts = np.bincount(section.y.astype(int), minlength=len(response.categories))

@@ -32,8 +32,11 @@ def check_truncated(
         )
     if (unseen := only_zeros(problem)).any():
         labels: pd.Index = groupings[0].labels[np.flatnonzero(unseen)]
+        coded = (one.categories or one.count_labels for one in responses)
+        zeros = dict.fromkeys(own[0] for own in coded if own and own[0])
+        advice = f"Zero is {listing(zeros)}; if that means seen, recode it as 1. Otherwise drop"
         raise ValueError(
             f"truncated=True says that no row has only zeros in "
             f"{listing([response.label for response in responses])}, but these do: "
-            f"{listing(labels)}. Drop those rows, or leave truncated out."
+            f"{listing(labels)}. {advice if zeros else 'Drop'} those rows, or leave truncated out."
         )

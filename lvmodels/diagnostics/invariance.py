@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from lvmodels.design.design import Design
-from lvmodels.design.group_data import gaps
+from lvmodels.design.group_data import UNANSWERED, gaps
 from lvmodels.design.groups import item_parameters
 from lvmodels.diagnostics.comparison import compare, compare_lr_test
 from lvmodels.diagnostics.identification.verdict import checked, identified_rank
 from lvmodels.display.progress import progress_bar
 from lvmodels.estimate.fit import USUAL_STEPS
 from lvmodels.estimate.fitting import maximise
+from lvmodels.exceptions import warn
 from lvmodels.inference.estimate import Estimate, estimate_of
 from lvmodels.parallel import threads
 from lvmodels.spec.options import check_jobs
@@ -102,6 +103,7 @@ def dif(
             "This fit did not converge, so dif() has no maximum to compare with. Refit with a "
             "larger maxiter, other start_params or a simpler model."
         )
+    _warn_of_gaps(design, asked)
     with progress_bar(disp, "Testing items", len(asked)) as advance, threads(n_jobs):
         # Monte Carlo EM ends a little short of the maximum, which would count as DIF.
         null = _refitted(estimate, design) if estimate.mcem else estimate
@@ -110,6 +112,23 @@ def dif(
             rows.append(_test_of_freeing(null, exempt[labels.index(name)]))
             advance(name)
     return pd.DataFrame(rows, asked, ["statistic", "df", "pvalue"])
+
+
+def _warn_of_gaps(design: Design, asked: list[str]) -> None:
+    """An answer that a group never gives may be the very difference, yet cannot be freed."""
+    groups, table = design.problem.structure.groups, design.recipe.layout.plain
+    assert groups is not None and table is not None
+    sentences = dict.fromkeys(
+        f"In the group {groups.labels[gap.group]!r}, {gap.item!r} {gap.fault}. {gap.remedy}."
+        for gap in gaps(table, design.problem, design.sources)
+        if gap.item in asked and gap.fault != UNANSWERED
+    )
+    if sentences:
+        warn(
+            "dif() leaves shared what a group's answers cannot determine, so it may miss even a "
+            f"large difference there. {' '.join(sentences)}",
+            UserWarning,
+        )
 
 
 def _test_of_freeing(null: Estimate, names: list[str]) -> tuple[float, float, float]:

@@ -16,7 +16,7 @@ from lvmodels.core.weights import unit_weights
 from lvmodels.estimate.ascent import Ascent, Progress
 from lvmodels.estimate.class_em import class_em
 from lvmodels.estimate.criterion import Criterion
-from lvmodels.estimate.fit import SAME_MAXIMUM, USUAL_STEPS, Fit, FitOptions, Status
+from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, FitOptions, Status
 from lvmodels.estimate.newton import Goal
 from lvmodels.estimate.objective import Objective, Point, objective_about
 from lvmodels.estimate.refinement import finish_accurately
@@ -57,6 +57,8 @@ _FEW_UNITS = 5
 # A Gaussian random slope's rivals win only against a boundary, or against a maximum with less
 # information than this in some direction. In simulations those that lost had under 3.
 _FIRM = 10.0
+# A limit of so few steps asks for a fit at or near the given start.
+_FEW_STEPS = 3
 
 
 class Top(NamedTuple):
@@ -167,7 +169,7 @@ class Search:
         problem, values = self._prepared.problem, objective.values(end.x)
         has_shares = any(one.family.optional is not None for one in problem.sections)
         start = None
-        if self._is_given and self._options.most_steps >= USUAL_STEPS:
+        if self._is_given and fit.converged and self._options.most_steps > _FEW_STEPS:
             if (stuck := faded(problem, self.first)).any():
                 stuck &= faded(problem, values)
             start = np.where(stuck, np.nan, values) if stuck.any() else None

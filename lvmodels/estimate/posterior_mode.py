@@ -18,13 +18,18 @@ import numpy as np
 from lvmodels.arrays import Bools, Floats, Ints
 from lvmodels.core.canonical import favoured
 from lvmodels.core.linear_algebra import inverse_root, solve_scaled
+from lvmodels.core.prepare import prepare
 from lvmodels.core.priors import Priors
-from lvmodels.core.problem import Problem
+from lvmodels.core.problem import Problem, constrained
+from lvmodels.core.recentring import recentre
 from lvmodels.core.roles import Roles
+from lvmodels.core.structure import Kind
 from lvmodels.core.weights import weight_scale
 from lvmodels.estimate.criterion import Term
-from lvmodels.estimate.fit import Fit, Status
+from lvmodels.estimate.fit import SAME_MAXIMUM, Fit, Status
 from lvmodels.estimate.objective import Objective
+from lvmodels.estimate.starts.values import nearest_feasible, start_values
+from lvmodels.families.declarations import Range
 from lvmodels.integrate.integrator import Integrator
 
 Extra = TypeVar("Extra")
@@ -42,8 +47,8 @@ _AT_CORNER, _AT_CORNER_BY_DRAWS = 1e-3, 0.2
 # A parameter at a corner keeps this share of its variance, so that the others' are given it. One
 # that keeps under the next is tied to it.
 _HELD, _TIED = 1e-7, 1e-5
-# Beyond this correlation, climbs also start with either SD at this share of its typical size.
-_STRONG, _NEXT_TO_NONE = 0.8, 0.05
+# A climb towards an SD of zero starts at this share of its typical size.
+_NEXT_TO_NONE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,26 +119,39 @@ def posterior_mode(
     for number in priors.numbers[~np.isnan(fixed[priors.numbers])].tolist():
         if priors.excludes(number, fixed[number]):
             raise ValueError(f"The prior on {structure.names[number]} excludes {fixed[number]:g}.")
-    term = LogPrior.of(problem, priors)
-    first, extra = climb(terms=(term,))
-    last, steps = _Round(problem, priors, term, first), first.iterations
-    for _ in range(_MOST_ROUNDS):
-        if last.fit.status in (Status.OUT_OF_STEPS, Status.DIVERGED) or last.is_settled(tolerance):
-            break
-        term, start = last.following()
-        fit, extra = climb(terms=(term,), start=start, starts=None)
-        last, steps = _Round(problem, priors, term, fit), steps + fit.iterations
-    else:
+
+    def rounds(term: LogPrior, fit: Fit, extra: Extra) -> tuple[_Round, Extra, int]:
+        """From a first climb on: the last round, what came with it, and the steps of all."""
+        last, steps = _Round(problem, priors, term, fit), fit.iterations
+        for _ in range(_MOST_ROUNDS):
+            is_lost = last.fit.status in (Status.OUT_OF_STEPS, Status.DIVERGED)
+            if is_lost or last.is_settled(tolerance):
+                return last, extra, steps
+            term, start = last.following()
+            fit, extra = climb(terms=(term,), start=_in_range(problem, start), starts=None)
+            last, steps = _Round(problem, priors, term, fit), steps + fit.iterations
         message = "it kept moving at a kink or an end of a prior"
         last.fit = replace(last.fit, status=Status.STALLED, message=message)
+        return last, extra, steps
+
+    term = LogPrior.of(problem, priors)
+    first, extra = climb(terms=(term,))
+    last, extra, steps = rounds(term, first, extra)
     best = last.concluded()
+    for start in last.uncorrelated():
+        found = climb(terms=(term,), start=_in_range(problem, start), starts=None)
+        rival, other, taken = rounds(term, *found)
+        # A fit that converged gives way to one that did not only if that is clearly higher.
+        margin = SAME_MAXIMUM * (best.converged - rival.fit.converged + 0.1)
+        if (fit := rival.concluded()).criterion > best.criterion + margin:
+            best, last, extra, steps = fit, rival, other, taken
     for number in set(best.vanished) & priors.by_parameter.keys():
         if priors.by_parameter[number].poles:
             raise ValueError(
                 f"The prior on {structure.names[number]} is infinite at 0, and these data let the "
                 "estimate run there. Use a finite density, such as a gamma of shape 1 or more."
             )
-    for term, start in [*last.zero_sds(), *last.uncorrelated()]:
+    for term, start in last.zero_sds():
         fit, other = climb(terms=(term,), start=start, starts=None)
         rival = _Round(problem, priors, term, fit)
         if rival.is_settled(tolerance) and (fit := rival.concluded()).criterion > best.criterion:
@@ -141,6 +159,20 @@ def posterior_mode(
     options = replace(best.options, starts=first.options.starts)
     best = replace(best, options=options, start_loglikes=first.start_loglikes)
     return best if noisy else replace(best, iterations=steps), extra
+
+
+def _in_range(problem: Problem, values: Floats) -> Floats:
+    """A move to a corner may leave the correlations without a valid matrix."""
+    structure = problem.structure
+    if not structure.has_prior[structure.of_range(Range.CORRELATION)].any():
+        return values
+    return nearest_feasible(Roles(problem), values)
+
+
+def _start_without(problem: Problem, absent: list[int]) -> Floats:
+    """The automatic start of the model in which these parameters are zero."""
+    simpler = recentre(constrained(problem, dict.fromkeys(absent, 0.0)))
+    return simpler.printed(start_values(prepare(simpler.problem).problem))
 
 
 class _Round:
@@ -210,26 +242,31 @@ class _Round:
             rounds.append((replace(term, stiffness=stiffness), start))
         return rounds
 
-    def uncorrelated(self) -> Iterator[tuple[LogPrior, Floats]]:
+    def uncorrelated(self) -> Iterator[Floats]:
         """A strong correlation, as of a slope far from its origin, costs much under a prior.
 
-        There is then a mode where either variable has next to no variance, which may be higher.
+        The mode where either variable has no variance is then higher, unless the log-likelihood
+        there is lower by more, as `zero_sds` bounds it. A climb that met a corner may be far off.
         """
         structure, values = self._problem.structure, self.fit.values
-        free = np.isnan(structure.restrictions.fixed)
-        for *pair, parameter in structure.correlations:
-            sds = [structure.variables[number].sd for number in pair]
-            strength = abs(values[parameter])
-            if not (structure.has_prior[parameter] and free[sds].all() and strength > _STRONG):
-                continue
-            sizes = Roles(self._problem).sizes[sds]
-            effects = values[sds] * sizes
-            typical = np.sqrt(effects @ effects - 2 * strength * effects.prod())
-            for gone in pair:
-                start = values.copy()
-                start[sds] = typical / sizes * np.where(np.equal(pair, gone), _NEXT_TO_NONE, 1)
-                start[[link.parameter for link in structure.correlations if gone in link[:2]]] = 0
-                yield self._term, start
+        links = [link for link in structure.correlations if structure.has_prior[link.parameter]]
+        if not links:
+            return
+        tied, roles = np.count_nonzero(structure.restrictions.matrix, axis=0), Roles(self._problem)
+        variances = self._variances(self.fit.information)
+        for number in sorted({end for link in links for end in link[:2]}):
+            own = [link.parameter for link in structure.correlations if number in link[:2]]
+            priors = {k: self._priors.by_parameter[k] for k in own if structure.has_prior[k]}
+            saved = sum(one.logpdf(one.median) - one.logpdf(values[k]) for k, one in priors.items())
+            sd = structure.variables[number].sd
+            is_clear = self.fit.converged and 8 * saved * variances[sd] <= values[sd] ** 2
+            is_clear &= not np.isin(own, self._term.numbers).any()
+            if not (tied[[sd, *own]].any() or number in roles.loading_of or is_clear):
+                start = _start_without(self._problem, [sd, *own])
+                others = structure.of_kind(Kind.SD)
+                start[sd] = _NEXT_TO_NONE * (start * roles.sizes)[others].max() / roles.sizes[sd]
+                start[list(priors)] = [one.median for one in priors.values()]
+                yield start
 
     def concluded(self) -> Fit:
         """The fit without its term's state, and with estimates at their corners held there."""

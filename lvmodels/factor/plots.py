@@ -106,10 +106,11 @@ def plot_items(
 
 def _draw_responses(panel: "Axes", chosen: dict[str, ItemCurves], coincide: bool = False) -> None:
     lines: dict[str, Floats] = {}
-    quantities = set()
+    quantities, ranges = set(), list[Any]()
     for name, curves in chosen.items():
         response = curves.item.response
         support, scores = response.family.support, response.scores
+        ranges.append(scores)
         if support is Support.UNORDERED or (scores is not None and len(chosen) == 1):
             labels = [f"{name} = {label_text(category)}" for category in response.categories]
             lines |= dict(zip(labels, curves.probabilities(), strict=True))
@@ -121,6 +122,8 @@ def _draw_responses(panel: "Axes", chosen: dict[str, ItemCurves], coincide: bool
     _draw(panel, lines, min(quantities), coincide=coincide)
     if quantities == {"Probability"}:
         panel.set_ylim(0, 1)
+    elif all(own is not None for own in ranges):  # or else a flat item would look steep
+        panel.set_ylim(np.concatenate(ranges).min(), np.concatenate(ranges).max())
 
 
 def plot_information(

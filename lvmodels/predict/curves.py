@@ -64,6 +64,7 @@ def plot_prediction(
     observed : bool or "rows"
         True adds the fitted responses' means, as rings, at each value of ``x`` or in ten bins.
         ``"rows"`` adds each response as a dot. Counts are brought to the curves' exposure.
+        Only the rows of any category in ``at`` are shown.
     alpha : float
     ax : matplotlib Axes, optional
     """
@@ -74,8 +75,8 @@ def plot_prediction(
             "A choice's probability depends on every alternative in its set, so it has no one "
             "curve. Build the sets to compare and use get_prediction()."
         )
-    if observed not in (False, True, "rows"):
-        raise ValueError(f"observed={observed!r} is not known. Use False, True or 'rows'.")
+    if not np.isscalar(observed) or observed not in (False, True, "rows"):
+        raise ValueError("observed= must be False, True or 'rows'. It shows the fitted rows.")
     if observed and which == "linear" and not all(r.family.normal for r in predictions.responses):
         raise ValueError("Responses are not on the scale of which='linear'. Use which='mean'.")
     covariates, by = predictions.covariates, None if by == spec.item else by
@@ -99,8 +100,14 @@ def plot_prediction(
         rows = CovariateGrid.of(estimate, None)
         rows = replace(rows, cell=nearest(rows.frame[by], groups, by_category)) if by else rows
         place = nearest(rows.frame[x], points, True) if discrete else rows.frame[x].to_numpy(float)
+        shown = np.ones(len(place), dtype=bool)
+        for name, value in (at or {}).items():
+            if name in covariates and covariates[name].levels and name not in (x, by):
+                shown &= rows.frame[name].isin([value]).to_numpy()
         dots = [
-            observed_points(rows, responses, place, exposure, means=observed != "rows")
+            observed_points(
+                rows, np.where(shown, responses, np.nan), place, exposure, means=observed != "rows"
+            )
             for responses, exposure in zip(predictions.observed(), exposures, strict=True)
         ]
 

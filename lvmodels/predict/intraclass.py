@@ -105,7 +105,7 @@ def _correlations(
     names = [design.groupings[level].name or "subject" for level in levels]
     studies = heterogeneity(design) if fitted else None
     typical = studies.typical_variance if studies else None
-    found = [_shares(part, own, typical, _error_place(design, k)) for k, own in priors.items()]
+    found = [_shares(part, own, typical, _error_places(design, k)) for k, own in priors.items()]
     estimates, gradients = map(np.concatenate, zip(*found, strict=True))
     kept = np.tile(levels != _subjects(design), len(items))
     names = [name for name, level in zip(names, levels, strict=True) if level != _subjects(design)]
@@ -115,12 +115,12 @@ def _correlations(
     return [item for item in items for _ in names], names * len(items), shares
 
 
-def _error_place(design: Design, response: int) -> int:
-    """Where a mediator's own error lies among the latent places, or -1."""
-    stand_in = design.recipe.layout.stand_ins.get(response)
+def _error_places(design: Design, response: int) -> Ints:
+    """Where a mediator's own error lies among the latent places."""
+    structure, stand_in = design.problem.structure, design.recipe.layout.stand_ins.get(response)
     if stand_in is None:
-        return -1
-    return 1 + int(design.problem.structure.own_dimensions[stand_in].argmax())
+        return np.zeros(0, dtype=int)
+    return 1 + np.flatnonzero(structure.correlated[stand_in] @ structure.own_dimensions)
 
 
 def _subjects(design: Design) -> int:
@@ -164,7 +164,7 @@ def _error_variance(family: Family, eta: list[Floats] | None = None) -> Floats |
 
 
 def _shares(
-    part: LatentPart, priors: list[PriorAverage], typical: float | None, error_place: int
+    part: LatentPart, priors: list[PriorAverage], typical: float | None, error_places: Ints
 ) -> tuple[Floats, Floats]:
     """One response's correlations, from its sections, and their gradients by `params`.
 
@@ -183,7 +183,7 @@ def _shares(
         for number in numbers:
             live, matrices[number] = part.live[number], matrices[number].copy()
             matrices[number][live], entries = np.split(entries, [live.sum()])
-        each = [_variances(own, matrices, part.problem, typical, error_place) for own in priors]
+        each = [_variances(own, matrices, part.problem, typical, error_places) for own in priors]
         sums = np.sum([own @ w for own, w in zip(each, weights, strict=True)], axis=0)
         return (sums[:, :-1] / sums[:, -1:]).ravel()
 
@@ -204,7 +204,7 @@ def _variances(
     matrices: list[Floats],
     problem: Problem,
     typical: float | None,
-    error_place: int,
+    error_places: Ints,
 ) -> Floats:
     """(latent responses, levels + 1, cases): the variance down to each level, then in all."""
     family, every = prior.section.family, slice(None)
@@ -214,11 +214,10 @@ def _variances(
     located, error = eta[: family.n_locations], typical or _error_variance(family, list(eta[:, 0]))
     levels, level_of = np.unique(problem.structure.dimension_levels, return_inverse=True)
     by_level = np.zeros((len(located), len(levels), eta.shape[2]))
-    for place in prior.normal:
-        if place == error_place:
-            error = located[0, place] ** 2
-        else:
-            by_level[:, level_of[place - 1]] += located[:, place] ** 2
+    for place in np.setdiff1d(prior.normal, error_places):
+        by_level[:, level_of[place - 1]] += located[:, place] ** 2
+    if len(error_places):
+        error = (located[0, error_places] ** 2).sum(axis=0)
     # Under a log link, a level's part is log(E[exp(effect)**2] / E[exp(effect)]**2).
     log_mean = located[:, 0] + by_level.sum(axis=1) / 2
     for classes in prior.classes:

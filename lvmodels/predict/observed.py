@@ -16,22 +16,30 @@ _FEW_VALUES, _BINS = 15, 10
 
 
 class Exposure(NamedTuple):
-    """The exposure of a response's curves."""
+    """The exposure of a response's curves. Under a log link, an offset is the log of one."""
 
     column: str
-    mean: float
-    varies: bool
+    logged: bool
+    mean: float = np.nan
+    varies: bool = False
 
     @classmethod
     def of(cls, design: Design, response: Response, grid: CovariateGrid) -> "Exposure | None":
-        column = argument_for(design.recipe.parsed, "exposure", response)
-        if not isinstance(column, str):
-            return None
-        amounts = grid.frame[column].astype(float)
-        return cls(column, np.average(amounts, weights=grid.weights), amounts.nunique() > 1)
+        for argument in ("exposure", "offset")[: 1 + response.family.multiplicative]:
+            if isinstance(column := argument_for(design.recipe.parsed, argument, response), str):
+                found = cls(column, argument == "offset")
+                amounts = found.amounts(grid)
+                mean = np.average(amounts, weights=grid.weights)
+                return found._replace(mean=mean, varies=bool(np.ptp(amounts)))
+        return None
+
+    def amounts(self, grid: CovariateGrid) -> Floats:
+        values = grid.frame[self.column].to_numpy(float)
+        return np.exp(values) if self.logged else values
 
     def __str__(self) -> str:
-        return f"{self.column} {'averaging' if self.varies else '='} {self.mean:.3g}"
+        name = f"exp({self.column})" if self.logged else self.column
+        return f"{name} {'averaging' if self.varies else '='} {self.mean:.3g}"
 
 
 def observed_points(
@@ -43,7 +51,7 @@ def observed_points(
     """
     weights = rows.weights
     if exposure:  # a mean is then the sum of the responses over the sum of the exposures
-        amounts = rows.frame[exposure.column].to_numpy(float)
+        amounts = exposure.amounts(rows)
         responses, weights = responses * exposure.mean / amounts, weights * amounts
     points = pd.DataFrame({"place": place, "value": responses}, rows.cell).dropna()
     if not means:

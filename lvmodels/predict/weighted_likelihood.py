@@ -64,8 +64,8 @@ def weighted_likelihood(problem: Problem, values: Floats) -> Moments:
     if len(structure.variables) != 1 or structure.mixtures or structure.joint_errors:
         raise ValueError(
             "method='wle' needs one normal factor, with no other latent variable and independent "
-            f"errors. This model has {len(structure.variables)} latent variables. Use "
-            "method='mean', or fit each scale alone."
+            f"errors. This model has {len(structure.variables)} latent variables and mediators. "
+            "Use method='mean', or fit each scale alone."
         )
     level = structure.variables[0].level
     size = problem.levels[level].size

@@ -308,7 +308,9 @@ def test_what_one_group_lacks_can_be_shared(bfi):
     data = bfi.assign(N3=bfi["N3"].mask(older & (bfi["N3"] == 3), 2), N4=bfi["N4"].mask(older))
     results = graded(data, equal=SCALAR).fit()
     assert results.converged and results.bse.notna().all()
-    assert list(results.dif(["N3", "N4"])["df"]) == [10, 6]
+    with pytest.warns(UserWarning, match=r"there. In the group 'c', 'N3' is never 3\. [^.]*\.$"):
+        assert list(results.dif(["N3", "N4"])["df"]) == [10, 6]
+    assert results.plot_items().axes[0].get_ylim() == (1, 6)
     for free, message in ("N3", "'c'.*'N3' is never 3"), ("N4", "'c'.*'N4' was never answered"):
         with pytest.raises(ValueError, match=message):
             graded(data, equal=SCALAR, free=free)

@@ -403,3 +403,12 @@ def test_a_correlation_prior_at_a_distant_origin_finds_the_modes_with_one_effect
     simpler = [lv.GLLAMM.from_formula(f"y ~ x + ({z} | g)", data).fit().llf for z in ("1", "0 + x")]
     assert res.converged
     assert res.llf + res.log_prior > max(simpler) + prior.logpdf(0) - 0.005
+
+
+def test_a_prior_that_forbids_a_distant_slopes_correlation_ends_at_its_corner():
+    rng, (g, t) = np.random.default_rng(2), np.divmod(np.arange(240), 6)
+    u, v = rng.normal(size=(40, 2)).T
+    data = pd.DataFrame({"g": g, "t": t + 5, "y": rng.normal(u[g] + 0.4 * v[g] * (t - 2.5))})
+    res = lv.GLLAMM.from_formula("y ~ t + (t | g)", data, priors={"corr[*]": stats.uniform()}).fit()
+    apart = lv.GLLAMM.from_formula("y ~ t + (t || g)", data).fit()
+    assert res.converged and res.llf == pytest.approx(apart.llf, abs=1e-3)

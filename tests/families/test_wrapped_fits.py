@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -430,3 +431,15 @@ def test_weighted_likelihood_scores_of_only_zeros_do_not_run_off(wrapper):
     *zeros, ones = res.latent_scores(data=new, method="wle").mean["F1"]
     assert -9 < ones < 0
     assert np.isnan(zeros).all() if wrapper == "hurdle" else -9 < zeros[1] < zeros[0] < 0
+
+
+def test_an_item_below_its_fixed_guess_is_named():
+    rng = np.random.default_rng(2)
+    chances = 0.25 + 0.75 * special.expit(1.6 * rng.normal(size=(800, 1)))
+    data = pd.DataFrame(rng.binomial(1, chances * [1, 1, 1, 1, 0.2]), columns=list("abcde"))
+    model = lv.FactorModel.from_formula(
+        "a + b + c + d + e ~ 1", data, factors=1, family="binomial", guessing=0.25
+    )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model.fit()
+    assert any("right answers to 'e' is below" in str(one.message) for one in caught)

@@ -91,3 +91,16 @@ def test_many_visits_are_joined_and_their_labels_do_not_collide(means):
     assert figure.axes[0].lines[0].get_linestyle() == "-"
     assert res.plot_prediction("Diet", ax=axes()).axes[0].lines[0].get_linestyle() == "None"
     plt.close(figure)
+
+
+def test_observed_counts_follow_an_offset_and_the_category_that_is_held():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": np.arange(60) % 3, "arm": np.repeat(["a", "b"], 30)})
+    data = data.assign(log_t=rng.normal(size=60), y=rng.poisson(5, 60))
+    res = lv.GLLAMM.from_formula("y ~ x + arm", data, family="poisson", offset="log_t").fit()
+    ax = axes()
+    res.plot_prediction("x", at={"log_t": np.log(2), "arm": "b"}, observed=True, ax=ax)
+    sums = data.assign(t=np.exp(data["log_t"]))[30:].groupby("x")[["y", "t"]].sum()
+    rings = np.asarray(ax.collections[-1].get_offsets())[:, 1]
+    assert rings == pytest.approx((2 * sums["y"] / sums["t"]).to_numpy())
+    assert ax.get_ylabel().endswith("at exp(log_t) = 2")

@@ -27,14 +27,13 @@ import numpy as np
 
 from lvmodels.arrays import Bools, Floats
 from lvmodels.core.canonical import class_parameters
-from lvmodels.core.problem import Problem
+from lvmodels.core.problem import Problem, constrained
 from lvmodels.core.recentring import recentre
 from lvmodels.core.roles import Roles, rotating, spans
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.core.weights import weight_scale
 from lvmodels.diagnostics.identification.rank import Rank, generic_rank, may_lack_rank
 from lvmodels.diagnostics.identification.remedies import (
-    constrained,
     customary_constraints,
     customary_fit,
     falls_by,

@@ -1,14 +1,12 @@
 """Constraints that restore a model's rank, and refits that put a constraint to the likelihood."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from lvmodels.arrays import Bools, Floats
-from lvmodels.core.problem import Problem
-from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.problem import Problem, constrained
 from lvmodels.core.roles import Roles, rotating
 from lvmodels.core.structure import Kind, Structure, arrow_table
 from lvmodels.diagnostics.identification.rank import Rank, generic_rank
@@ -124,15 +122,6 @@ def falls_by(loss: float, problem: Problem, fit: Fit, constraints: dict[int, flo
     start[list(constraints)] = list(constraints.values())
     found = _refit(fit, constrained(problem, constraints), start)
     return bool(found and found.converged and found.criterion < fit.criterion - loss)
-
-
-def constrained(problem: Problem, constraints: dict[int, float]) -> Problem:
-    old = problem.structure.restrictions
-    rows = np.equal.outer(list(constraints), np.arange(old.matrix.shape[1]))
-    restrictions = Restrictions.solve(
-        np.vstack([old.matrix, rows]), np.append(old.constants, list(constraints.values()))
-    )
-    return replace(problem, structure=replace(problem.structure, restrictions=restrictions))
 
 
 def _refit(fit: Fit, problem: Problem, start: Floats | None) -> Fit | None:
