@@ -1,6 +1,6 @@
 """Time lvmodels beside whichever peers are installed, and print a Markdown table.
 
-    python benchmarks/run.py [WORKLOAD ...] [--threads 2 1] [--no-peers]
+    python benchmarks/run.py [WORKLOAD ...] [--threads 2] [--no-peers]
 
 Times are medians from the data frame to standard errors. Loss is the distance in log-likelihood
 from the true maximum; a peer with a loss under 1 counts as accurate.
@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from workloads import WORKLOADS
@@ -21,6 +22,7 @@ HERE = Path(__file__).parent
 R_PEERS = {"mmrm", "lme4", "lmerTest", "clmm", "glmmTMB", "rmirt", "lavaan", "jags"}
 R_PEERS |= {"inflated", "lavaan_groups", "multipleGroup"}
 THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"
+ROUNDS, ROUNDS_PATIENCE = 3, 20  # no further round starts after so many seconds
 
 
 def run(folder, step, threads):
@@ -44,16 +46,27 @@ def run(folder, step, threads):
     return json.loads((folder / "out").read_text().splitlines()[-1]) | {"megabytes": megabytes}
 
 
+def quickest_rounds(folder, steps):
+    """Each contender's quickest report. They take turns, since a machine's speed drifts."""
+    best, start = {}, time.perf_counter()
+    for _ in range(ROUNDS):
+        for step, threads in steps.items():
+            if report := run(folder, step, threads):
+                best[step] = min(best.get(step, report), report, key=lambda one: one["seconds"])
+        if time.perf_counter() - start > ROUNDS_PATIENCE:
+            break
+    return best
+
+
 def compare(workload, threads, with_peers, versions):
     """The table's rows for one workload. Peers get the first number of threads."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size = run(folder, f"write:{workload}", 1)["size"]
-        ours = [run(folder, f"ours:{count}", count) for count in threads]
-        peers = {
-            p: run(folder, p, threads[0]) for p in WORKLOADS[workload][1].split() if with_peers
-        }
-        peers = {peer: report for peer, report in peers.items() if report}
+        steps = {f"ours:{count}": count for count in threads}
+        steps |= dict.fromkeys(WORKLOADS[workload][1].split() if with_peers else (), threads[0])
+        peers = quickest_rounds(folder, steps)
+        ours = [peers.pop(f"ours:{count}") for count in threads]
         (folder / "reports.json").write_text(json.dumps({"ours": ours[0], **peers}))
         losses = run(folder, "losses", threads[0])["losses"]
     versions.update({peer.split(":")[0]: report["version"] for peer, report in peers.items()})
@@ -76,7 +89,7 @@ def compare(workload, threads, with_peers, versions):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument("--threads", nargs="+", type=int, default=[2, 1])
+    parser.add_argument("--threads", nargs="+", type=int, default=[2])
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     header = ["Workload", "Frame", *(f"Ours, {count} thr. (s)" for count in arguments.threads)]

@@ -198,7 +198,9 @@ class Search:
             return rule.work <= MODEST_WORK if is_small else is_several and is_cheap(rule)
         levels = [variable.level for variable in structure.variables]
         counts = np.bincount(levels + [levels[link.target] for link in structure.correlations])
-        sizes = np.array([level.size for level in problem.levels[: len(counts)]])
+        sizes = np.array([level.size for level in problem.levels[: len(counts)]], dtype=float)
+        # Equal clusters may have been merged.
+        sizes *= max(1, unit_weights(problem, 0).mean() / self._prepared.weight_scale)
         return len(levels) > 1 and is_cheap(rule) and bool((sizes <= _FEW_UNITS * counts).any())
 
     def _affordable(self) -> tuple[int, int]:

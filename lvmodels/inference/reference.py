@@ -153,33 +153,37 @@ def _roles(problem: Problem, level: int) -> Ints:
             continue
         terms, units = section.terms, problem.units(section, level)
         random = terms.column[at_level[terms.variable] & (terms.parameter < 0)]
-        slopes = [_column(section, column) for column in np.unique(random)]
-        for term in np.flatnonzero(is_effect[terms.parameter]):
-            role = _role(_column(section, terms.column[term]), slopes, units)
-            roles[terms.parameter[term]] = max(roles[terms.parameter[term]], role)
+        undecided = np.flatnonzero(is_effect[terms.parameter])
+        # A few whole units show most columns to vary within them.
+        few = np.flatnonzero(units < _FIRST_ROWS * problem.levels[level].size / max(len(units), 1))
+        passes: list[Ints | slice] = [few] if 0 < len(few) < len(units) else []
+        for rows in *passes, slice(None):
+            slopes = [_column(section, column, rows) for column in np.unique(random)]
+            own = [
+                _role(_column(section, column, rows), slopes, units[rows])
+                for column in terms.column[undecided]
+            ]
+            np.maximum.at(roles, terms.parameter[undecided], np.array(own, dtype=int))
+            undecided = undecided[np.not_equal(own, _WITHIN)]
     return roles
 
 
-def _column(section: Section, column: int) -> Floats:
+def _column(section: Section, column: int, rows: Ints | slice) -> Floats:
     """By observation; among alternatives, its spread, which their order does not change."""
+    rows = rows if section.row is None else section.row[rows]
     first, *others = [
-        predictor.design[:, column - predictor.start]
+        predictor.design[rows, column - predictor.start]
         for predictor in section.predictors
         if predictor.start <= column < predictor.columns.stop
     ]
-    values = np.std([first, *others], axis=0) if others else first
-    return values if section.row is None else values[section.row]
+    return np.std([first, *others], axis=0) if others else first
 
 
 def _role(column: Floats, slopes: list[Floats], units: Ints) -> int:
     def is_multiple(of: Floats) -> bool:
-        for rows in slice(_FIRST_ROWS), slice(None):
-            x, z, unit = column[rows], of[rows], units[rows]
-            squares = np.bincount(unit, z * z)
-            multiple = np.bincount(unit, x * z) / np.where(squares > 0, squares, 1)
-            if (np.abs(x - multiple[unit] * z) > _ROUNDING * np.abs(x)).any():
-                return False
-        return True
+        squares = np.bincount(units, of * of)
+        multiple = np.bincount(units, column * of) / np.where(squares > 0, squares, 1)
+        return not (np.abs(column - multiple[units] * of) > _ROUNDING * np.abs(column)).any()
 
     if any(np.array_equal(column, slope) for slope in slopes):
         return _BETWEEN
