@@ -101,9 +101,9 @@ def _to_limit(
     rise, change = np.linalg.lstsq(share.design, wanted, rcond=None)[0].T
     if not np.allclose(share.design @ rise, 1):  # it has no constant
         return 0.0, -np.inf
+    change += rise * min(_NONE - (share.centre + share.design @ change).max(), 0)
     step = np.linalg.lstsq(np.nan_to_num(jacobian), share.basis @ rise, rcond=None)[0]
     # By log s, the score is A - B and the information 2 B - A.
-    change += rise * min(_NONE - (share.centre + share.design @ change).max(), 0)
     return share.basis @ change, float(-1.5 * step @ score - step @ information @ step / 2)
 
 

@@ -10,8 +10,7 @@ import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from lvmodels.arrays import Floats
-from lvmodels.core.problem import Problem
-from lvmodels.core.restrictions import Restrictions
+from lvmodels.core.problem import Problem, constrained
 from lvmodels.core.roles import dispersion_units
 from lvmodels.core.structure import Kind, Parameter
 from lvmodels.display import figures
@@ -309,12 +308,9 @@ class Profiler:
     def at(self, value: float, known: list[ProfilePoint]) -> ProfilePoint:
         if value == self.top.value:
             return self.top
-        structure = self.problem.structure
-        restrictions = structure.restrictions
-        matrix = np.vstack([restrictions.matrix, np.eye(1, len(self.slope), self.number)])
         constant = value or (_ALMOST_ZERO if self.parameter.kind is Kind.FIXED else 0.0)
-        held = Restrictions.solve(matrix, np.append(restrictions.constants, constant))
-        problem = replace(self.problem, structure=replace(structure, restrictions=held))
+        problem = constrained(self.problem, {self.number: constant})
+        held = problem.structure.restrictions
 
         near, *others = sorted(self._good(known), key=lambda point: abs(point.value - value))
         slope = self.slope
